@@ -1,0 +1,1 @@
+"""Requests, pages, scheduling, transfer, workers and models."""

@@ -1,0 +1,1 @@
+"""Checkpoints, and the forward passes that run them."""

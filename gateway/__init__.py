@@ -1,0 +1,1 @@
+"""HTTP: authentication, tenants, wire protocols and text."""

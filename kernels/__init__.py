@@ -1,0 +1,1 @@
+"""Numerical kernels: one small interface, and the back ends behind it."""

@@ -1,0 +1,141 @@
+/* Paged attention, the same for prefill and decode.
+ *
+ * Keys are read from their pages a block at a time and turned into panels that stay in the first
+ * cache, so both products run on the common tile. Blocks begin at multiples of KEY_BLOCK, counted
+ * from position 0, and each query folds them into its softmax in order. A query therefore does the
+ * same arithmetic alone, in any chunk of a prompt, and at any page size (G8).
+ *
+ * Slots past the last query are never loaded: they could hold anything, and 0 * NaN is NaN. */
+
+struct scratch {
+    floats peak[QUERY_ROWS];  /* each query's highest score so far, in every lane */
+    floats total[QUERY_ROWS]; /* its sum of exp(score - peak), lane by lane */
+    floats scores[TILE_ROWS][KEY_BLOCK / LANES];
+    cell weights[TILE_ROWS][KEY_BLOCK];
+    cell keys[KEY_BLOCK * MAX_HEAD_SIZE];   /* [key / PANEL][cells of head size][PANEL] */
+    cell values[MAX_HEAD_SIZE * KEY_BLOCK]; /* [head size / PANEL][cells of KEY_BLOCK][PANEL] */
+    cell queries[QUERY_ROWS * MAX_HEAD_SIZE];
+    float sums[QUERY_ROWS * MAX_HEAD_SIZE];
+};
+
+/* The address of each key in a block. Positions from `end` on get a row of zeros instead. */
+INLINE void locate_block(const struct op *op, const struct step *step, const int64_t *pages, enum half_of_kv half,
+                         int64_t head, int64_t start, int64_t end, const char *slots[KEY_BLOCK]) {
+    static const float zeros[MAX_HEAD_SIZE];
+    const int64_t slot_bytes = op->head_size * number_bytes(step->paired), count = smaller(end - start, KEY_BLOCK);
+    int64_t i = 0;
+    for (int64_t index = start / step->page_size, slot = start % step->page_size; i < count; index++, slot = 0) {
+        const char *plane = plane_of(op, step, pages[index], half, head);
+        for (; slot < step->page_size && i < count; slot++) slots[i++] = plane + slot * slot_bytes;
+    }
+    while (i < KEY_BLOCK) slots[i++] = (const char *)zeros;
+}
+
+/* Fetches the values meanwhile, which come from memory as often as the keys do. */
+INLINE void stage_keys(const char *keys[], const char *values[], int64_t count, int64_t depth, cell *panels) {
+    const int64_t panel_cells = divide_up(depth, LANES) * LANES * PANEL;
+    for (int64_t key = 0; key < count; key += LANES)
+        for (int64_t k = 0; k < depth; k += LANES) {
+            cells square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                square[i] = (cells)load_some((const cell *)keys[key + i] + k, depth - k);
+                __builtin_prefetch((const cell *)values[key + i] + k);
+            }
+            transpose(square);
+            cell *out = panels + key / PANEL * panel_cells + k * PANEL + key % PANEL;
+            UNROLLED for (int i = 0; i < LANES; i++) store(out + i * PANEL, (floats)square[i]);
+        }
+}
+
+INLINE void stage_values(const bool paired, const char *values[], int64_t depth, int64_t size, cell *panels) {
+    for (int64_t k = 0; k < depth; k++)
+        for (int64_t i = 0; i < divide_up(size, PANEL) * PANEL; i += LANES) {
+            cells column = paired ? widen(load_some_halves(values[2 * k] + 2 * i, size - i)) |
+                                        widen(load_some_halves(values[2 * k + 1] + 2 * i, size - i)) << 16
+                                  : (cells)load_some(values[k] + 4 * i, size - i);
+            store(panels + (i / PANEL * KEY_BLOCK + k) * PANEL + i % PANEL, (floats)column);
+        }
+}
+
+/* Turns one query's scores for a block into weights, and rescales what it has summed so far. */
+INLINE void fold_scores(const bool paired, floats *scores, int64_t visible, floats *peak, floats *total, float *sums,
+                        int64_t width, cell *weights) {
+    if (visible < KEY_BLOCK)
+        UNROLLED for (int v = 0; v < KEY_BLOCK / LANES; v++)
+            scores[v] = choose(lane_numbers() + v * LANES < (int32_t)visible, scores[v], splat(-INFINITY));
+
+    floats highest = *peak;
+    UNROLLED for (int v = 0; v < KEY_BLOCK / LANES; v++) highest = maximum(highest, scores[v]);
+    highest = max_lanes(highest);
+
+    floats sum = *total;
+    if (highest[0] > (*peak)[0]) {
+        floats shrink = exp_negative(*peak - highest);
+        for (int64_t i = 0; i < width; i += LANES) store(sums + i, load(sums + i) * shrink);
+        sum *= shrink;
+        *peak = highest;
+    }
+    UNROLLED for (int v = 0; v < KEY_BLOCK / LANES; v++) {
+        floats weight = exp_negative(scores[v] - highest);
+        sum += weight;
+        store_some(paired, weights, v * LANES, weight, LANES);
+    }
+    *total = sum;
+}
+
+/* One group of tokens, for the query heads that share one KV head. */
+INLINE void attend(const bool paired, const struct op *op, const struct step *step, int64_t item, struct scratch *s) {
+    const int64_t head = item / step->group_count, *group = step->groups + item % step->group_count;
+    const int64_t sharing = op->query_heads / op->kv_heads, queries = (group[1] - group[0]) * sharing;
+    const int64_t first = step->rows[group[0]].position, end = first + group[1] - group[0];
+    const int64_t size = op->head_size, depth = depth_in_cells(paired, size), width = divide_up(size, PANEL) * PANEL;
+    const float scale = 1 / sqrtf(size);
+
+    for (int64_t q = 0; q < queries; q++) {
+        const float *query = (float *)row_of(&op->x, group[0] + q / sharing) + (head * sharing + q % sharing) * size;
+        for (int64_t i = 0; i < size; i += LANES)
+            store_some(paired, s->queries + q * depth, i, load_some(query + i, size - i) * scale, size - i);
+        s->peak[q] = splat(-INFINITY);
+        s->total[q] = splat(0);
+    }
+    memset(s->sums, 0, queries * width * sizeof(float));
+
+    for (int64_t start = 0; start < end; start += KEY_BLOCK) {
+        const char *keys[KEY_BLOCK], *values[KEY_BLOCK];
+        const int64_t count = smaller(end - start, KEY_BLOCK);
+        locate_block(op, step, step->rows[group[0]].pages, KEYS, head, start, end, keys);
+        locate_block(op, step, step->rows[group[0]].pages, VALUES, head, start, end, values);
+        stage_keys(keys, values, divide_up(count, PANEL) * PANEL, depth, s->keys);
+        stage_values(paired, values, depth_in_cells(paired, count), size, s->values);
+
+        for (int64_t q = larger(start - first, 0) * sharing; q < queries; q += TILE_ROWS) {
+            const int rows = smaller(queries - q, TILE_ROWS);
+            const int64_t reach = smaller(first + (q + rows - 1) / sharing + 1 - start, KEY_BLOCK);
+
+            for (int64_t key = 0; key < reach; key += PANEL)
+                multiply(paired, rows, &(struct tile){
+                    .x = (char *)(s->queries + q * depth), .x_row_bytes = depth * sizeof(cell),
+                    .panel = s->keys + key * divide_up(depth, LANES) * LANES, .depth = depth,
+                    .out = (char *)&s->scores[0][key / LANES], .out_row_bytes = sizeof s->scores[0]});
+
+            for (int r = 0; r < rows; r++) {
+                int64_t visible = start + KEY_BLOCK <= first ? KEY_BLOCK : first + (q + r) / sharing + 1 - start;
+                fold_scores(paired, s->scores[r], visible, &s->peak[q + r], &s->total[q + r],
+                            s->sums + (q + r) * width, width, s->weights[r]);
+            }
+
+            for (int64_t i = 0; i < width; i += PANEL)
+                multiply(paired, rows, &(struct tile){
+                    .x = (char *)s->weights, .x_row_bytes = sizeof s->weights[0],
+                    .panel = s->values + i * KEY_BLOCK, .depth = depth_in_cells(paired, reach),
+                    .out = (char *)(s->sums + q * width + i), .out_row_bytes = width * sizeof(float), .add = true});
+        }
+    }
+
+    for (int64_t q = 0; q < queries; q++) {
+        const floats total = sum_lanes(s->total[q]);
+        void *out = row_of(&op->out, group[0] + q / sharing);
+        for (int64_t i = 0; i < size; i += LANES)
+            store_some(paired, out, (head * sharing + q % sharing) * size + i, load(s->sums + q * width + i) / total, size - i);
+    }
+}

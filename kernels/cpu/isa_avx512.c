@@ -1,0 +1,47 @@
+/* AVX-512 with BF16: one instruction multiplies and adds sixteen pairs. */
+#if defined(__x86_64__)
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#include "program.h"
+
+static bool supported(void) {
+    return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512bf16,avx512bw,avx512dq,avx512vl"))), apply_to = function)
+#else
+#pragma GCC target("avx512bf16,avx512bw,avx512dq,avx512vl")
+#endif
+
+enum { LANES = 16, TILE_ROWS = 6, ACCUMULATORS = 24 };
+#include "types.h"
+
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE floats maximum(floats a, floats b) { return _mm512_max_ps(a, b); }
+
+INLINE cells zip_low(cells a, cells b) {
+    const cells order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    return (cells)_mm512_permutex2var_epi32((__m512i)a, (__m512i)order, (__m512i)b);
+}
+
+INLINE cells zip_high(cells a, cells b) {
+    const cells order = {8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    return (cells)_mm512_permutex2var_epi32((__m512i)a, (__m512i)order, (__m512i)b);
+}
+
+INLINE floats dot_pairs(cells a, cells b, floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+INLINE halves narrow(floats x) { return (halves)_mm512_cvtneps_pbh(x); }
+INLINE cells widen(halves x) { return (cells)_mm512_cvtepu16_epi32((__m256i)x); }
+
+#include "kernels.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+const struct instruction_set avx512_bf16 = {"avx512-bf16", supported, sizeof(struct scratch), work, sample};
+#endif

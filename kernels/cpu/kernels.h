@@ -1,0 +1,29 @@
+/* The kernels, compiled once for each instruction set. The including file has defined:
+ *
+ *   LANES, TILE_ROWS, ACCUMULATORS   the vector width, and the tile that fits the registers
+ *   multiply_add, maximum            on floats; `maximum` gives its second argument if either is NaN
+ *   zip_low, zip_high                interleave the lower or upper halves of two vectors
+ *   dot_pairs, narrow, widen         bfloat16 */
+
+#include "vector.h"
+#include "tile.h"
+#include "product.h"
+#include "rowwise.h"
+#include "attention.h"
+#include "sample.h"
+
+static void work(const struct op *op, const struct step *step, int64_t rows, int64_t item, void *scratch) {
+    switch (op->kind) {
+    case PRODUCT:
+    case ADD_PRODUCT:
+    case GATED_PRODUCT: product(op, step->paired, rows, item); return;
+    case ATTEND: step->paired ? attend(true, op, step, item, scratch) : attend(false, op, step, item, scratch); return;
+    }
+    for (int64_t row = item * SMALL_OP_ROWS; row < smaller((item + 1) * SMALL_OP_ROWS, rows); row++)
+        switch (op->kind) {
+        case EMBED: embed(op, step, row); break;
+        case RMS_NORM: rms_norm(op, step->paired, row); break;
+        case STORE_KV: store_kv(op, step, row); break;
+        case PICK: pick(op, step, row); break;
+        }
+}

@@ -1,0 +1,194 @@
+/* The Python binding. It trusts its pointers: backend.py checks every size and index first. */
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "program.h"
+#include "team.h"
+
+/* Fastest first. */
+static const struct instruction_set *const INSTRUCTION_SETS[] = {
+#if defined(__x86_64__)
+    &avx512_bf16, &avx2,
+#endif
+    &baseline, NULL,
+};
+
+struct machine {
+    const struct instruction_set *isa;
+    struct team *team;
+};
+
+static PyObject *run_job(struct machine *machine, const struct job *job) {
+    bool ran;
+    Py_BEGIN_ALLOW_THREADS
+    ran = team_run(machine->team, job);
+    Py_END_ALLOW_THREADS
+    return ran ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    PyObject *names = PyList_New(0);
+    for (const struct instruction_set *const *isa = INSTRUCTION_SETS; names && *isa; isa++) {
+        if (!(*isa)->supported()) continue;
+        PyObject *name = PyUnicode_FromString((*isa)->name);
+        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static void stop(PyObject *capsule) {
+    struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    team_stop(machine->team);
+    free(machine);
+}
+
+static PyObject *start(PyObject *module, PyObject *args) {
+    const char *name;
+    int threads;
+    if (!PyArg_ParseTuple(args, "si", &name, &threads)) return NULL;
+    const struct instruction_set *const *isa = INSTRUCTION_SETS;
+    while (*isa && (strcmp((*isa)->name, name) || !(*isa)->supported())) isa++;
+    if (!*isa || threads < 1) return PyErr_Format(PyExc_ValueError, "cannot run %s on %d threads here", name, threads);
+
+    struct machine *machine = malloc(sizeof *machine);
+    if (machine) *machine = (struct machine){*isa, team_start(threads)};
+    if (machine && machine->team) return PyCapsule_New(machine, NULL, stop);
+    free(machine);
+    return PyErr_NoMemory();
+}
+
+/* A step */
+
+struct forward {
+    const struct instruction_set *isa;
+    const struct op *ops;
+    const int64_t *rows; /* how many each operation runs on */
+    struct step step;
+};
+
+static void forward_item(const void *context, int64_t stage, int64_t item, void *scratch) {
+    const struct forward *forward = context;
+    forward->isa->work(&forward->ops[stage], &forward->step, forward->rows[stage], item, scratch);
+}
+
+/* A span as backend.py lays it out: this header, then its tokens, then its pages. */
+struct span {
+    int64_t token_count, page_count, start, outputs, numbers[];
+};
+
+/* Lays out the step's rows, picks and groups, and returns how many rows are picked. */
+static int64_t lay_out(const struct span *span, int64_t row_count, int64_t group_rows, struct row *rows, int64_t *picks,
+                       int64_t *groups, int64_t *group_count) {
+    int64_t picked = 0;
+    for (int64_t row = 0; row < row_count; span = (const void *)(span->numbers + span->token_count + span->page_count))
+        for (int64_t i = 0; i < span->token_count; i++, row++) {
+            rows[row] = (struct row){span->numbers[i], span->start + i, span->numbers + span->token_count};
+            if (span->token_count - i <= span->outputs) picks[picked++] = row;
+            if (i % group_rows == 0) groups[(*group_count)++] = row;
+        }
+    groups[*group_count] = row_count;
+    return picked;
+}
+
+static PyObject *run(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    const char *op_bytes, *spans;
+    Py_ssize_t op_size, span_size;
+    long long row_count, kv, page_bytes, page_size;
+    int paired;
+    if (!PyArg_ParseTuple(args, "Oy#py#LLLL", &capsule, &op_bytes, &op_size, &paired, &spans, &span_size, &row_count, &kv,
+                          &page_bytes, &page_size))
+        return NULL;
+    struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    if (!machine) return NULL;
+
+    const struct op *ops = (const struct op *)op_bytes;
+    const int64_t op_count = op_size / sizeof *ops;
+    int64_t sharing = 1;
+    for (int64_t i = 0; i < op_count; i++)
+        if (ops[i].kind == ATTEND) sharing = larger(sharing, ops[i].query_heads / ops[i].kv_heads);
+
+    struct row *rows = malloc(row_count * sizeof *rows + (2 * row_count + 1 + 2 * op_count) * sizeof(int64_t));
+    if (!rows) return PyErr_NoMemory();
+    int64_t *picks = (int64_t *)(rows + row_count), *groups = picks + row_count;
+    int64_t *op_rows = groups + row_count + 1, *items = op_rows + op_count;
+
+    struct forward forward = {machine->isa, ops, op_rows, {paired, rows, picks, groups, 0, (char *)(intptr_t)kv, page_bytes, page_size}};
+    const int64_t picked = lay_out((const void *)spans, row_count, QUERY_ROWS / sharing, rows, picks, groups, &forward.step.group_count);
+    for (int64_t i = 0, live = row_count; i < op_count; i++) {
+        if (ops[i].kind == PICK) live = picked;
+        op_rows[i] = live;
+        items[i] = item_count(&ops[i], &forward.step, live);
+    }
+    PyObject *result = run_job(machine, &(struct job){op_count, items, forward_item, &forward, machine->isa->scratch_bytes});
+    free(rows);
+    return result;
+}
+
+/* Sampling */
+
+struct choice {
+    int64_t token;
+    bool valid;
+};
+
+struct sampling {
+    const struct instruction_set *isa;
+    const float *logits;
+    int64_t stride, width;
+    const struct draw *draws;
+    struct choice *choices;
+};
+
+static void sampling_item(const void *context, int64_t stage, int64_t row, void *scratch) {
+    const struct sampling *s = context;
+    s->choices[row].valid = s->isa->sample(s->logits + row * s->stride, s->width, &s->draws[row], scratch, &s->choices[row].token);
+}
+
+static PyObject *sample(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    long long logits, stride, width;
+    const char *draws;
+    Py_ssize_t draw_size;
+    if (!PyArg_ParseTuple(args, "OLLLy#", &capsule, &logits, &stride, &width, &draws, &draw_size)) return NULL;
+    struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    if (!machine) return NULL;
+
+    const int64_t rows = draw_size / sizeof(struct draw);
+    struct choice *choices = calloc(rows + 1, sizeof *choices);
+    if (!choices) return PyErr_NoMemory();
+    struct sampling sampling = {machine->isa, (const float *)(intptr_t)logits, stride, width, (const void *)draws, choices};
+    PyObject *ran = run_job(machine, &(struct job){1, &rows, sampling_item, &sampling, (width + PANEL) * sizeof(float)});
+
+    PyObject *tokens = ran ? PyList_New(rows) : NULL;
+    for (int64_t row = 0; tokens && row < rows; row++) {
+        PyObject *token = choices[row].valid ? PyLong_FromLongLong(choices[row].token) : Py_NewRef(Py_None);
+        if (!token || PyList_SetItem(tokens, row, token)) Py_CLEAR(tokens);
+    }
+    Py_XDECREF(ran);
+    free(choices);
+    return tokens;
+}
+
+static PyMethodDef METHODS[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"start", start, METH_VARARGS, NULL},
+    {"run", run, METH_VARARGS, NULL},
+    {"sample", sample, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef MODULE = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = METHODS};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&MODULE);
+#define EXPORT(name) if (module && PyModule_AddIntConstant(module, #name, name)) Py_CLEAR(module)
+    EXPORT(PANEL); EXPORT(QUERY_ROWS); EXPORT(MAX_HEAD_SIZE);
+    EXPORT(EMBED); EXPORT(RMS_NORM); EXPORT(PRODUCT); EXPORT(ADD_PRODUCT);
+    EXPORT(GATED_PRODUCT); EXPORT(STORE_KV); EXPORT(ATTEND); EXPORT(PICK);
+    return module;
+}

@@ -1,0 +1,68 @@
+/* The small operations, each on one row. */
+
+INLINE void *row_of(const struct buffer *buffer, int64_t row) { return buffer->data + row * buffer->row_bytes; }
+
+enum half_of_kv { KEYS, VALUES };
+
+/* Where one head's key or value lies in the first slot of a page. */
+INLINE char *plane_of(const struct op *op, const struct step *step, int64_t page, enum half_of_kv half, int64_t head) {
+    int64_t plane = (op->layer * 2 + half) * op->kv_heads + head;
+    return step->kv + page * step->page_bytes + plane * step->page_size * op->head_size * number_bytes(step->paired);
+}
+
+/* The table is packed like any matrix, so a model with tied embeddings keeps one copy. */
+static void embed(const struct op *op, const struct step *step, int64_t row) {
+    const int64_t token = step->rows[row].token, depth = depth_in_cells(step->paired, op->out.width);
+    const cell *column = (const cell *)op->weight + token / PANEL * depth * PANEL + token % PANEL;
+    cell *out = row_of(&op->out, row);
+    for (int64_t k = 0; k < depth; k++) {
+        cell value = column[k * PANEL];
+        if (step->paired) out[2 * k] = value << 16, out[2 * k + 1] = value & 0xffff0000;
+        else out[k] = value;
+    }
+}
+
+static void rms_norm(const struct op *op, bool paired, int64_t row) {
+    const float *x = row_of(&op->x, row), *weight = op->weight;
+    const int64_t width = op->x.width;
+    floats squares = {0};
+    for (int64_t i = 0; i < width; i += LANES) {
+        floats part = load_some(x + i, width - i);
+        squares = multiply_add(part, part, squares);
+    }
+    const float scale = 1 / sqrtf(sum_lanes(squares)[0] / width + (float)op->epsilon);
+    for (int64_t i = 0; i < width; i += LANES)
+        store_some(paired, row_of(&op->out, row), i, load(x + i) * scale * load(weight + i), width - i);
+}
+
+INLINE void rotate(const float *head, const float *rotation, int64_t size, bool paired, void *out) {
+    const int64_t half = size / 2;
+    for (int64_t i = 0; i < half; i += LANES) {
+        floats first = load_some(head + i, half - i), second = load_some(head + half + i, half - i);
+        floats cos = load_some(rotation + i, half - i), sin = load_some(rotation + half + i, half - i);
+        store_some(paired, out, i, first * cos - second * sin, half - i);
+        store_some(paired, out, half + i, second * cos + first * sin, half - i);
+    }
+}
+
+static void store_kv(const struct op *op, const struct step *step, int64_t row) {
+    const int64_t size = op->head_size, position = step->rows[row].position;
+    const int64_t page = step->rows[row].pages[position / step->page_size];
+    const int64_t slot_offset = position % step->page_size * size * number_bytes(step->paired);
+    const float *rotation = (const float *)op->weight + position * size;
+    float *queries = row_of(&op->x, row);
+    const float *keys = queries + op->query_heads * size, *values = keys + op->kv_heads * size;
+
+    for (int64_t head = 0; head < op->query_heads; head++)
+        rotate(queries + head * size, rotation, size, false, queries + head * size);
+    for (int64_t head = 0; head < op->kv_heads; head++) {
+        rotate(keys + head * size, rotation, size, step->paired, plane_of(op, step, page, KEYS, head) + slot_offset);
+        char *value = plane_of(op, step, page, VALUES, head) + slot_offset;
+        for (int64_t i = 0; i < size; i += LANES)
+            store_some(step->paired, value, i, load_some(values + head * size + i, size - i), size - i);
+    }
+}
+
+static void pick(const struct op *op, const struct step *step, int64_t row) {
+    memcpy(row_of(&op->out, row), row_of(&op->x, step->picks[row]), op->x.row_bytes);
+}

@@ -1,0 +1,63 @@
+/* The one inner loop: a few rows times a panel of PANEL columns.
+ *
+ * Each output is one lane's running sum over the depth, from first cell to last. No sum is split
+ * across lanes, tiles or threads, so its bits cannot depend on the shape of the batch (G8). */
+
+enum { CACHE_LINE = 64, LINES_PER_DEPTH = PANEL * sizeof(cell) / CACHE_LINE };
+
+struct tile {
+    const char *x;
+    int64_t x_row_bytes;
+    const cell *panel; /* [depth][PANEL] */
+    int64_t depth;
+    char *out; /* float32 */
+    int64_t out_row_bytes;
+    bool add;
+    const char *upcoming; /* memory to fetch meanwhile, `upcoming_lines` for each cell of depth */
+    int upcoming_lines;
+};
+
+INLINE void multiply_columns(const bool paired, const int rows, const int vectors, const struct tile *tile, int column) {
+    floats sums[TILE_ROWS][PANEL / LANES];
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
+
+    const char *upcoming = tile->upcoming;
+    const int lines = column == 0 ? tile->upcoming_lines : 0;
+    for (int64_t k = 0; k < tile->depth; k++) {
+        for (int line = 0; line < lines; line++, upcoming += CACHE_LINE) __builtin_prefetch(upcoming, 0, 2);
+
+        floats weights[PANEL / LANES];
+        UNROLLED for (int v = 0; v < vectors; v++) weights[v] = load(tile->panel + k * PANEL + column + v * LANES);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            cells x = ((const cell *)(tile->x + r * tile->x_row_bytes))[k] + (cells){0};
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r][v] = paired ? dot_pairs((cells)weights[v], x, sums[r][v])
+                                    : multiply_add(weights[v], (floats)x, sums[r][v]);
+        }
+    }
+
+    const bool add = tile->add;
+    UNROLLED for (int r = 0; r < rows; r++) {
+        float *out = (float *)(tile->out + r * tile->out_row_bytes) + column;
+        UNROLLED for (int v = 0; v < vectors; v++)
+            store(out + v * LANES, add ? load(out + v * LANES) + sums[r][v] : sums[r][v]);
+    }
+}
+
+/* Fewer rows leave registers for more columns at a time. */
+INLINE void multiply_rows(const bool paired, const int rows, const struct tile *tile) {
+    if (rows > TILE_ROWS) __builtin_unreachable();
+    const int room = ACCUMULATORS / rows;
+    const int fitting = room >= 16 ? 16 : room >= 8 ? 8 : room >= 4 ? 4 : 2;
+    const int vectors = fitting < PANEL / LANES ? fitting : PANEL / LANES;
+    for (int column = 0; column < PANEL; column += vectors * LANES)
+        multiply_columns(paired, rows, vectors, tile, column);
+}
+
+/* Up to TILE_ROWS rows. Each case is compiled with its shape as constants. */
+static __attribute__((noinline)) void multiply(bool paired, int rows, const struct tile *tile) {
+#define SHAPE(n) case n: paired ? multiply_rows(true, n, tile) : multiply_rows(false, n, tile); break
+    switch (rows) { SHAPE(1); SHAPE(2); SHAPE(3); SHAPE(4); SHAPE(5); SHAPE(6); }
+#undef SHAPE
+}

@@ -1,0 +1,129 @@
+"""What a model asks of a back end.
+
+A model describes its forward pass once, as a list of operations over named buffers. A back end
+compiles the list into a program, so a whole step costs one call however many layers there are.
+
+Every back end keeps one promise (G8): the result for a row depends on that row's own sequence
+alone, bit for bit, whatever else is in the batch and however the sequence was cut into spans.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A row of activations for each token: float32, or the weights' dtype where a product reads it."""
+
+    width: int
+    dtype: torch.dtype = torch.float32
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    size: int
+
+
+class Embed(NamedTuple):
+    table: Tensor  # [vocabulary, out.width]
+    out: Buffer
+
+
+class RmsNorm(NamedTuple):
+    x: Buffer
+    weight: Tensor  # [x.width]
+    epsilon: float
+    out: Buffer
+
+
+class Product(NamedTuple):
+    """`out = x @ weight.T`, or `out += ...` with `add`."""
+
+    x: Buffer
+    weight: Tensor  # [out.width, x.width]
+    out: Buffer
+    add: bool = False
+
+
+class GatedProduct(NamedTuple):
+    """`out = silu(x @ gate.T) * (x @ up.T)`."""
+
+    x: Buffer
+    gate: Tensor  # [out.width, x.width]
+    up: Tensor  # [out.width, x.width]
+    out: Buffer
+
+
+class StoreKv(NamedTuple):
+    """Rotates the queries in place, and writes the rotated keys and the values to each token's slot."""
+
+    qkv: Buffer  # query heads, then key heads, then value heads
+    rotations: Tensor  # [positions, 2 (cos, sin), heads.size / 2]
+    heads: Heads
+    layer: int
+
+
+class Attend(NamedTuple):
+    """Causal attention of each token over its sequence's pages, up to and including its own slot."""
+
+    qkv: Buffer
+    heads: Heads
+    layer: int
+    out: Buffer
+
+
+class Pick(NamedTuple):
+    """Keeps the rows whose logits are wanted. Later operations run on those rows only."""
+
+    x: Buffer
+    out: Buffer
+
+
+Op = Embed | RmsNorm | Product | GatedProduct | StoreKv | Attend | Pick
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: Sequence[int]
+    start: int  # position of the first token
+    pages: Sequence[int]  # the sequence's page table, from position 0
+    outputs: int  # how many of the last tokens need logits
+
+
+class Draw(NamedTuple):
+    """How to choose one token. The filters apply in this order, and keep every token tied at their edge."""
+
+    temperature: float  # 0 takes the likeliest token
+    top_k: int  # 0 keeps all
+    top_p: float
+    min_p: float
+    uniform: float  # in [0, 1): the only source of randomness
+
+
+class Program(Protocol):
+    def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
+        """Runs one step, and returns the last operation's buffer, which the next step overwrites.
+
+        `kv` is [pages, layers, 2 (keys, values), kv heads, slots, head size].
+        """
+
+
+class Kernels(Protocol):
+    @property
+    def name(self) -> str:
+        """For people."""
+
+    @property
+    def build(self) -> str:
+        """Differs between any two back ends whose results could differ by a bit."""
+
+    def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> Program: ...
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
+        """One token for each row, or None where the row is no distribution, as when it holds a NaN."""
