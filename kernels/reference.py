@@ -116,7 +116,7 @@ def _attend(op: Attend, row: _Row, kv: Tensor) -> Tensor:
     pages = torch.tensor(row.pages)[positions // page_size]
     slots = kv[pages, op.layer, :, :, positions % page_size].float()  # [positions, 2, kv heads, head size]
     keys, values = slots.permute(1, 2, 0, 3)
-    return (torch.softmax(queries @ keys.mT * heads.size**-0.5, dim=-1) @ values).flatten()
+    return torch.flatten(torch.softmax(queries @ keys.mT * heads.size**-0.5, dim=-1) @ values)
 
 
 def _sample(logits: Tensor, draw: Draw) -> int | None:

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-
 _FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*", "model*.safetensors*"]
 
 
@@ -56,6 +53,9 @@ class Checkpoint:
 
 
 def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
     try:
         return Path(snapshot_download(name, allow_patterns=_FILES))
     except HFValidationError as error:

@@ -113,7 +113,9 @@ class CpuProgram:
             case GatedProduct(x, gate, up, out):
                 self._check_weight(gate, out.width, x.width)
                 self._check_weight(up, out.width, x.width)
-                return self._pack(native.GATED_PRODUCT, (x, narrow), (out, narrow), self._weights.gated_matrix(gate, up))
+                return self._pack(
+                    native.GATED_PRODUCT, (x, narrow), (out, narrow), self._weights.gated_matrix(gate, up)
+                )
             case StoreKv(qkv, rotations, heads, layer):
                 self._use_kv(qkv, heads, layer)
                 _require(rotations.shape[1:] == (2, heads.size // 2), "the rotations do not fit the heads")

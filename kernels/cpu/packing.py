@@ -21,7 +21,7 @@ class Arena:
     def __init__(self) -> None:
         self._chunks = [map_zeros(_CHUNK_BYTES)]
         self._used = 0
-        self._placed = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._placed = WeakIdKeyDictionary()
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize

@@ -1,0 +1,100 @@
+"""Puts the engine's core together from its parts. Nothing here has a socket, a clock or a thread."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tenure.engine.audit.facts import Journal, WorkerFact
+from tenure.engine.audit.recorder import Recorder
+from tenure.engine.decode import DecodeScheduler
+from tenure.engine.dispatcher import Dispatcher
+from tenure.engine.executor import Executor
+from tenure.engine.frames import Frame
+from tenure.engine.guards.access import AccessChecker
+from tenure.engine.guards.admission import Admission
+from tenure.engine.guards.launch import LaunchGate
+from tenure.engine.guards.scrub import Scrubber
+from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.messages import Order
+from tenure.engine.pages import PagePool
+from tenure.engine.prefill import PrefillScheduler
+from tenure.engine.station import Station
+
+
+@dataclass(frozen=True)
+class Guards:
+    """G1 to G5. No setting reaches these: to replace one, a program must bring its own class."""
+
+    launch: type[LaunchGate] = LaunchGate
+    admission: type[Admission] = Admission
+    transfer: type[TransferVerifier] = TransferVerifier
+    access: type[AccessChecker] = AccessChecker
+    scrub: type[Scrubber] = Scrubber
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_requests: int = 1024
+    max_batch: int = 256
+    chunk_tokens: int = 256
+    patience_seconds: int = 120  # with a silent sender
+
+
+@dataclass(frozen=True)
+class Backing:
+    """A loaded model and its two pools, as far as the core needs to know them."""
+
+    fingerprint: str
+    positions: int
+    vocabulary: int
+    end_tokens: frozenset[int]
+    token_bytes: int
+    prefill: Executor
+    decode: Executor
+
+    @property
+    def executors(self) -> dict[str, Executor]:
+        return {"prefill": self.prefill, "decode": self.decode}
+
+    def window(self, configured: int | None, guards: Guards) -> int:
+        pools = {pool: e.memory.pages * e.memory.page_size for pool, e in self.executors.items()}
+        return guards.launch().choose_window(configured, self.positions, pools)
+
+
+class Core:
+    """The dispatcher and both schedulers. Whoever builds it carries their messages and runs their steps."""
+
+    def __init__(
+        self,
+        backing: Backing,
+        window: int,
+        limits: Limits,
+        guards: Guards,
+        journal: Journal,
+        mint_id: Callable[[], int],
+        to_prefill: Callable[[Order], None],
+        to_decode: Callable[[Order | Frame], None],
+    ) -> None:
+        self.admission = guards.admission(window, backing.vocabulary, lambda: secrets.randbits(63))
+        self.dispatcher = Dispatcher(to_prefill, to_decode, mint_id, limits.max_requests)
+
+        self.stations: dict[str, Station] = {}
+        for worker, (name, executor) in enumerate(backing.executors.items()):
+            pages, page_size = executor.memory.pages, executor.memory.page_size
+            journal.append(WorkerFact(worker, worker_name(name), name, pages, page_size, backing.fingerprint))
+            recorder = Recorder(journal, worker, page_size)
+            pool = PagePool(pages, page_size, recorder)
+            self.stations[name] = Station(
+                backing.fingerprint, pool, recorder, self.admission, guards.access(), guards.scrub(pool)
+            )
+
+        report = self.dispatcher.receive
+        verifier = guards.transfer(backing.decode.memory.page_size, backing.token_bytes)
+        self.prefill = PrefillScheduler(self.stations["prefill"], limits.chunk_tokens, report, to_decode)
+        self.decode = DecodeScheduler(
+            self.stations["decode"], verifier, backing.end_tokens, limits.max_batch, limits.patience_seconds, report
+        )
+
+
+def worker_name(pool: str) -> str:
+    return f"{pool}-0"

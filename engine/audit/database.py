@@ -1,0 +1,95 @@
+"""Connections and transactions that mean the same on SQLite and PostgreSQL."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+LOCK_WAIT_SECONDS = 5.0
+_ADVISORY_LOCK = int.from_bytes(b"tenure")
+
+
+class BadDatabaseUrl(Exception):
+    pass
+
+
+class Database:
+    def __init__(self, url: str | URL) -> None:
+        self.url = _parse(url)
+        self.file = Path(self.url.database or "") if self.url.get_backend_name() == "sqlite" else None
+        # Transactions are begun by hand, below, because the drivers cannot say which kind they want.
+        if self.file:
+            self._engine = create_engine(
+                self.url, hide_parameters=True, connect_args={"timeout": LOCK_WAIT_SECONDS, "isolation_level": None}
+            )
+            event.listen(self._engine, "connect", _configure_sqlite)
+            return
+        try:
+            self._engine = create_engine(
+                self.url, hide_parameters=True, pool_pre_ping=True, connect_args={"connect_timeout": 5}
+            )
+        except ImportError as error:
+            raise BadDatabaseUrl("PostgreSQL needs its driver: install Tenure with the `postgres` extra.") from error
+
+    def __str__(self) -> str:
+        return str(self.file or self.url.render_as_string(hide_password=True))
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """One consistent view of the database."""
+        with self._begin("BEGIN", "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY") as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        """A transaction that is durable once the block ends."""
+        with self._begin("BEGIN IMMEDIATE", "SET LOCAL synchronous_commit = on") as connection:
+            yield connection
+
+    @contextmanager
+    def exclusive(self) -> Iterator[Connection]:
+        """A `write` that waits for every other `exclusive`, as appending to the control chain must."""
+        with self.write() as connection:
+            if not self.file:
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
+            yield connection
+
+    def close(self) -> None:
+        """SQLite folds its write-ahead file into the database as the last connection closes."""
+        self._engine.dispose()
+
+    @contextmanager
+    def _begin(self, sqlite: str, postgresql: str) -> Iterator[Connection]:
+        with self._engine.begin() as connection:
+            connection.exec_driver_sql(sqlite if self.file else postgresql)
+            yield connection
+
+
+def cause_of(error: BaseException) -> str:
+    """The database's own words, without the statement."""
+    return str(error.orig if isinstance(error, DBAPIError) else error).strip().partition("\n")[0]
+
+
+def _parse(url: str | URL) -> URL:
+    advice = "Use sqlite:///PATH or postgresql://USER@HOST/NAME."
+    try:
+        parsed = make_url(url)
+    except (ArgumentError, ValueError) as error:
+        raise BadDatabaseUrl(f"The database URL cannot be parsed. {advice}") from error
+    backend = parsed.get_backend_name()
+    if backend in ("postgres", "postgresql"):
+        return parsed.set(drivername="postgresql+psycopg")
+    if backend != "sqlite":
+        raise BadDatabaseUrl(f"{backend} databases are not supported. {advice}")
+    if parsed.database in (None, "", ":memory:"):
+        raise BadDatabaseUrl(f"The audit log must outlive the server, so it cannot be in memory. {advice}")
+    return parsed.set(drivername="sqlite")
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("PRAGMA synchronous = FULL")  # in WAL mode, anything less can lose a commit to a power cut
+    connection.execute("PRAGMA foreign_keys = ON")

@@ -1,0 +1,141 @@
+"""What the log can say. Each kind of fact is a table, and its fields are the columns.
+
+These shapes and codes are the stored format, and are hashed as they stand: docs/audit-log.md says
+how to change them. No field may hold a prompt, an output, a token id or an unkeyed digest (A5).
+"""
+
+import json
+from enum import IntEnum, StrEnum
+from typing import NamedTuple, Protocol
+
+MAX_RUN_PAGES = 256
+
+
+class Holder(NamedTuple):
+    """One attempt at one sequence of a request: the unit that holds pages."""
+
+    request: int
+    sequence: int
+    attempt: int
+
+
+class PageRef(NamedTuple):
+    page: int
+    generation: int
+
+
+PageTable = tuple[PageRef, ...]
+
+
+class Kind(IntEnum):
+    ALLOCATE = 1
+    WRITE = 2
+    READ = 3
+    SHARE = 4
+    UNSHARE = 5
+    COPY = 6
+    SEND = 7
+    RECEIVE = 8
+    RELEASE = 9
+    SCRUB = 10
+    QUARANTINE = 11
+    LOST = 12
+    OPEN = 13  # from this step on, each step writes the page's next slot and reads up to it
+    CUT = 14  # an OPEN stopped after `slot_count` slots, short of the page's end
+
+
+class PageFact(NamedTuple):
+    """An event on `slot_count` slots of `page_count` neighbouring pages, from `first_slot` of `page`."""
+
+    kind: int
+    worker: int
+    request: int
+    sequence: int
+    attempt: int
+    step: int
+    page: int
+    page_count: int
+    generation: int
+    first_slot: int
+    slot_count: int
+    position: int | None = None  # of the first slot, in the holder's sequence
+    transfer: int | None = None
+    source: int | None = None  # RECEIVE: the position that was sent. COPY: the page. CUT: the OPEN's seq.
+    digest: str | None = None  # SHARE: the keyed digest of the sharer's tokens, to the run's end
+    source_digest: str | None = None  # SHARE: the same for the tokens that the pages were written from
+
+
+class WorkerFact(NamedTuple):
+    worker: int
+    name: str
+    pool: str
+    pages: int
+    page_size: int
+    fingerprint: str
+
+
+class RequestFact(NamedTuple):
+    request: int
+    request_id: str
+    started: int
+    tenant: str
+    key_id: str
+    user_digest: str | None
+    trace_id: str | None
+    model: str
+    prompt_tokens: int | None
+
+
+class DeliveryFact(NamedTuple):
+    """Output that `producer` made began to go to the socket of `request`."""
+
+    request: int
+    producer: int
+    sequence: int
+    attempt: int
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    REJECTED = "rejected"
+    FAILED = "failed"
+    LOST = "lost"
+
+
+class OutcomeFact(NamedTuple):
+    request: int
+    outcome: str
+    code: str | None
+    generated_tokens: int | None
+    delivered_tokens: int | None  # None: perhaps some
+
+
+class Note(NamedTuple):
+    """Anything rare: a start or stop, an admin action, a tripped guard, a count of refusals."""
+
+    kind: str
+    actor: str | None
+    request: int | None
+    detail: str  # a JSON object
+
+
+Fact = PageFact | WorkerFact | RequestFact | DeliveryFact | OutcomeFact | Note
+
+
+class Record(NamedTuple):
+    seq: int
+    time: int  # milliseconds since 1970, for people. Order comes from `seq`.
+    fact: Fact
+
+
+class Journal(Protocol):
+    @property
+    def last_seq(self) -> int: ...
+
+    def append(self, fact: Fact) -> int:
+        """Returns the record's sequence number."""
+
+
+def note(kind: str, /, *, actor: str | None = None, request: int | None = None, **detail: object) -> Note:
+    return Note(kind, actor, request, json.dumps(detail, sort_keys=True))

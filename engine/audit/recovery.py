@@ -1,0 +1,55 @@
+"""Closes the chains of servers that died."""
+
+from collections.abc import Iterator
+
+from sqlalchemy import Connection, exists, func, select
+
+from tenure.engine.audit.control import Change, close_chain, registrations
+from tenure.engine.audit.facts import Fact, Kind, Outcome, OutcomeFact, PageFact, note
+from tenure.engine.audit.store import append_facts
+from tenure.engine.audit.tables import deliveries, outcomes, pages, requests, workers
+
+
+def fence_dead_chains(change: Change, instance: str) -> list[int]:
+    """Ends every chain that `instance` left open. The caller holds the lock that proves it dead.
+
+    The closing link takes the chain's next place, so even a writer that somehow lives on can never
+    commit again, and by A3 can deliver nothing more.
+    """
+    connection = change.connection
+    dead = [r.chain for r in registrations(connection) if r.end is None and r.detail["instance"] == instance]
+    for chain in dead:
+        facts: list[Fact] = [*_lost_pages(connection, chain), *_lost_requests(connection, chain), note("fenced")]
+        close_chain(change, append_facts(connection, chain, facts), fenced=True)
+    return dead
+
+
+def _lost_pages(connection: Connection, chain: int) -> Iterator[PageFact]:
+    """Nobody saw these scrubbed, so the log must not say that they were."""
+    sizes = select(workers.c.worker, workers.c.page_size).where(workers.c.chain == chain)
+    page_size = {worker: size for worker, size in connection.execute(sizes)}
+    steps = select(pages.c.worker, func.max(pages.c.step)).where(pages.c.chain == chain).group_by(pages.c.worker)
+    last_step = {worker: step for worker, step in connection.execute(steps)}
+
+    unscrubbed: dict[tuple[int, int], PageFact] = {}
+    ends = select(pages).where(pages.c.chain == chain, pages.c.kind.in_([int(Kind.ALLOCATE), int(Kind.SCRUB)]))
+    for row in connection.execute(ends.order_by(pages.c.seq), execution_options={"yield_per": 10_000}):
+        fact = PageFact(*row[3:])
+        for page in range(fact.page, fact.page + fact.page_count):
+            if fact.kind == Kind.ALLOCATE:
+                unscrubbed[fact.worker, page] = fact
+            else:
+                unscrubbed.pop((fact.worker, page), None)
+
+    for (worker, page), fact in sorted(unscrubbed.items()):
+        yield fact._replace(
+            kind=int(Kind.LOST), step=last_step[worker], page=page, page_count=1, slot_count=page_size[worker]
+        )
+
+
+def _lost_requests(connection: Connection, chain: int) -> Iterator[OutcomeFact]:
+    unfinished = select(requests.c.request, exists().where(deliveries.c.request == requests.c.request)).where(
+        requests.c.chain == chain, ~exists().where(outcomes.c.request == requests.c.request)
+    )
+    for request, delivery_began in connection.execute(unfinished.order_by(requests.c.seq)):
+        yield OutcomeFact(request, Outcome.LOST.value, None, None, None if delivery_began else 0)

@@ -1,0 +1,20 @@
+"""The log's tables, as queries see them. The migrations define their types, keys and triggers."""
+
+from sqlalchemy import column, table
+
+from tenure.engine.audit.chain import TAGS
+from tenure.engine.audit.facts import DeliveryFact, Note, OutcomeFact, PageFact, RequestFact, WorkerFact
+
+TABLES = {
+    fact: table(f"audit_{tag}", *map(column, ("chain", "seq", "time", *fact._fields)))  # type: ignore[attr-defined]
+    for fact, tag in TAGS.items()
+}
+
+pages = TABLES[PageFact]
+workers = TABLES[WorkerFact]
+requests = TABLES[RequestFact]
+deliveries = TABLES[DeliveryFact]
+outcomes = TABLES[OutcomeFact]
+notes = TABLES[Note]
+
+links = table("audit_links", *map(column, ("chain", "first_seq", "last_seq", "version", "hash")))

@@ -1,0 +1,99 @@
+"""Follows each request through its attempts, and tells the workers about it.
+
+Both workers hear of a request from here and never from each other, so the decode worker has an
+independent account to hold a transfer against.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tenure.engine.api import Event, Failure, Output, Overloaded, Progress
+from tenure.engine.guards.admission import Admitted, Assignment
+from tenure.engine.lifecycle import Lifecycle, State
+from tenure.engine.messages import Order, Preempted, Report, Reserved, Withdraw
+
+
+@dataclass
+class _Request:
+    assignment: Assignment
+    notify: Callable[[Event], None]
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
+    generated: list[int] = field(default_factory=list)
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        to_prefill: Callable[[Order], None],
+        to_decode: Callable[[Order], None],
+        mint_id: Callable[[], int],
+        max_requests: int,
+    ) -> None:
+        self._to_prefill = to_prefill
+        self._to_decode = to_decode
+        self._mint_id = mint_id
+        self._max_requests = max_requests
+        self._requests: dict[int, _Request] = {}
+
+    def enqueue(self, admitted: Admitted, notify: Callable[[Event], None]) -> None:
+        """Every queue behind this one holds only requests that are counted here, so all are bounded."""
+        if len(self._requests) >= self._max_requests:
+            raise Overloaded(f"The server already has its limit of {self._max_requests} requests.")
+        request = _Request(Assignment(admitted, 0, self._mint_id()), notify)
+        self._requests[admitted.request] = request
+        self._begin_attempt(request)
+
+    def cancel(self, key: int) -> None:
+        if request := self._requests.get(key):
+            self._withdraw(request)
+            self._end(request, State.CANCELLED)
+
+    def fail_all(self, code: str, detail: str) -> None:
+        for request in list(self._requests.values()):
+            self.receive(Failure(request.assignment.holder, code, detail))
+
+    def receive(self, report: Report) -> None:
+        request = self._requests.get(report.holder.request)
+        if request is None or request.assignment.holder != report.holder:
+            return  # about an attempt that has ended
+        match report:
+            case Output():
+                self._advance(request, State.DECODING)
+                request.generated.append(report.sample.token)
+                request.notify(report)
+                if report.finish:
+                    self._end(request, State.FINISHED)
+            case Progress():
+                self._advance(request, report.state)
+            case Reserved():
+                self._to_prefill(request.assignment)
+            case Preempted():
+                self._withdraw(request)
+                request.lifecycle.move(State.QUEUED)
+                last = request.assignment
+                request.assignment = Assignment(
+                    last.request, last.attempt + 1, self._mint_id(), tuple(request.generated)
+                )
+                self._begin_attempt(request)
+            case Failure():
+                self._withdraw(request)
+                self._end(request, State.FAILED)
+                request.notify(report)
+
+    def _begin_attempt(self, request: _Request) -> None:
+        request.notify(Progress(request.assignment.holder, State.QUEUED))
+        self._to_decode(request.assignment)
+
+    def _advance(self, request: _Request, state: State) -> None:
+        if request.lifecycle.allows(state):
+            request.lifecycle.move(state)
+            request.notify(Progress(request.assignment.holder, state))
+
+    def _withdraw(self, request: _Request) -> None:
+        order = Withdraw(request.assignment.holder, request.assignment.transfer)
+        self._to_decode(order)
+        self._to_prefill(order)
+
+    def _end(self, request: _Request, state: State) -> None:
+        request.lifecycle.move(state)
+        del self._requests[request.assignment.holder.request]

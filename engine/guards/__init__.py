@@ -1,0 +1,9 @@
+"""The isolation guards inside the engine. Each stands alone, so each can be tested with the others broken."""
+
+
+class GuardTripped(Exception):
+    """Fails one request. The message names pages and counts, never content."""
+
+    def __init__(self, guard: str, detail: str) -> None:
+        super().__init__(detail)
+        self.guard = guard

@@ -1,0 +1,79 @@
+"""G2, final rejection: a request is admitted whole or not at all.
+
+A rejection is an exception, not a mark on the request, so there is no rejected request for a queue
+to mistake for a live one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tenure.engine.api import Rejected, Sampling, Submission
+from tenure.engine.audit.facts import Holder
+from tenure.engine.guards import GuardTripped
+
+
+@dataclass(frozen=True, slots=True)
+class Admitted:
+    request: int
+    tenant: str
+    prompt: tuple[int, ...]
+    max_tokens: int
+    sampling: Sampling
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """One attempt at an admitted request. It is the only thing that a queue takes."""
+
+    request: Admitted
+    attempt: int
+    transfer: int
+    generated: tuple[int, ...] = ()  # by earlier attempts
+
+    def __post_init__(self) -> None:
+        if type(self.request) is not Admitted:
+            raise GuardTripped("G2", f"a {type(self.request).__name__} was queued without admission")
+
+    @property
+    def holder(self) -> Holder:
+        return Holder(self.request.request, 0, self.attempt)
+
+    @property
+    def context(self) -> tuple[int, ...]:
+        """What prefill must compute."""
+        return self.request.prompt + self.generated
+
+
+class Admission:
+    def __init__(self, window: int, vocabulary: int, mint_seed: Callable[[], int]) -> None:
+        self._window = window
+        self._vocabulary = vocabulary
+        self._mint_seed = mint_seed
+
+    def admit(self, submission: Submission) -> Admitted:
+        prompt, wanted, sampling = tuple(submission.prompt), submission.max_tokens, submission.sampling
+        if not prompt:
+            raise Rejected("empty_prompt", "The prompt is empty. It needs at least one token.")
+        room = self._window - len(prompt)
+        if room < (0 if wanted == 0 else 1):
+            raise Rejected(
+                "context_length_exceeded",
+                f"The prompt is too long: it has {len(prompt)} tokens, and this model's maximum context length is "
+                f"{self._window} tokens, for prompt and output together. Shorten the prompt.",
+            )
+        if min(prompt) < 0 or max(prompt) >= self._vocabulary:
+            index = next(i for i, token in enumerate(prompt) if not 0 <= token < self._vocabulary)
+            raise Rejected(
+                "invalid_token_id",
+                f"Token {index} of the prompt is outside the vocabulary, whose ids are 0 to {self._vocabulary - 1}.",
+            )
+        max_tokens = room if wanted is None else min(wanted, room)
+        seed = self._mint_seed() if sampling.seed is None else sampling.seed
+        return Admitted(submission.request, submission.tenant, prompt, max_tokens, sampling, seed)
+
+    def confirm(self, assignment: Assignment, pool_tokens: int) -> Assignment:
+        """A worker's own admission. After G1 it should never refuse; if it does, that too is final."""
+        if (tokens := len(assignment.context)) > pool_tokens:
+            raise GuardTripped("G2", f"a context of {tokens} tokens reached a pool of {pool_tokens}")
+        return assignment

@@ -1,0 +1,48 @@
+"""G1, the launch gate: no window is advertised that the pools cannot hold."""
+
+import logging
+from collections.abc import Mapping
+
+log = logging.getLogger(__name__)
+
+_SMALLEST_WINDOW = 2  # one token in, one out
+
+
+class LaunchRefused(Exception):
+    pass
+
+
+class LaunchGate:
+    def choose_window(self, configured: int | None, model_limit: int, pools: Mapping[str, int]) -> int:
+        """`pools` gives the usable tokens of each pool, as it was really allocated."""
+        if configured is not None and configured > model_limit:
+            raise LaunchRefused(
+                f"The context window is {configured} tokens, but the model has only {model_limit} positions. "
+                "Lower --context-window."
+            )
+        smallest = min(pools, key=pools.__getitem__)
+        window = configured or max(min(model_limit, pools[smallest]), _SMALLEST_WINDOW)
+        for pool, tokens in pools.items():
+            self.check_worker(window, pool, tokens)
+
+        if configured is None and window < model_limit:
+            log.warning(
+                "The context window is reduced from the model's %d tokens to %d, which is all that the %s pool holds.",
+                *(model_limit, window, smallest),
+            )
+        for pool, tokens in pools.items():
+            if tokens < 2 * window:
+                log.warning(
+                    "The %s pool holds %d tokens, less than twice the window of %d: one long request can hold up "
+                    "all others. Raise --%s-pool-tokens or lower --context-window.",
+                    *(pool, tokens, window, pool),
+                )
+        return window
+
+    def check_worker(self, window: int, pool: str, tokens: int) -> None:
+        """Applies to every worker, whenever it joins."""
+        if tokens < window:
+            raise LaunchRefused(
+                f"The context window is {window} tokens, but the {pool} pool holds only {tokens}. "
+                f"Raise --{pool}-pool-tokens, or lower --context-window or leave it out."
+            )

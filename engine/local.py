@@ -1,0 +1,72 @@
+"""The engine with both workers in this process, taking turns on one model thread."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from tenure.engine.api import Event, Events, Submission, WorkerStatus
+from tenure.engine.assembly import Backing, Core, Guards, Limits, worker_name
+from tenure.engine.audit.facts import note
+from tenure.engine.audit.writer import LogWriter
+from tenure.engine.frames import Frame
+from tenure.engine.messages import Order, Tick
+from tenure.engine.worker import Worker
+
+
+class LocalEngine:
+    def __init__(self, backing: Backing, window: int, limits: Limits, guards: Guards, log: LogWriter) -> None:
+        self.window = window
+        self._log = log
+        self._core = core = Core(backing, window, limits, guards, log, log.mint_id, self._to_prefill, self._to_decode)
+        self._prefill = Worker[Order](core.prefill, backing.prefill, core.stations["prefill"].recorder, log)
+        self._decode = Worker[Order | Frame](core.decode, backing.decode, core.stations["decode"].recorder, log)
+
+    def submit(self, submission: Submission) -> Events | None:
+        admitted = self._core.admission.admit(submission)
+        if admitted.max_tokens == 0:
+            return None
+        events = asyncio.Queue[Event]()  # bounded by the window: a slow reader holds no pages
+        self._core.dispatcher.enqueue(admitted, events.put_nowait)
+        return events
+
+    def cancel(self, request: int) -> None:
+        self._core.dispatcher.cancel(request)
+
+    def obstacle(self) -> str | None:
+        for name, station in self._core.stations.items():
+            if (usable := station.pool.usable_tokens) < self.window:
+                return f"the {name} pool has {usable} usable tokens, and the window is {self.window}"
+        return None
+
+    def workers(self) -> list[WorkerStatus]:
+        return [
+            WorkerStatus(worker_name(name), name, s.pool.page_size, {k.value: n for k, n in s.pool.census.items()})
+            for name, s in self._core.stations.items()
+        ]
+
+    async def run(self) -> None:
+        """Serves until cancelled, or until a worker cannot go on."""
+        with ThreadPoolExecutor(1, thread_name_prefix="model") as model_thread:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._prefill.run(model_thread))
+                tasks.create_task(self._decode.run(model_thread))
+                while True:
+                    await asyncio.sleep(1)
+                    await self._log.room()  # a sender that the log holds up is not silent
+                    self._decode.post(Tick())
+
+    def interrupt(self, code: str, detail: str) -> None:
+        self._core.dispatcher.fail_all(code, detail)
+
+    async def wind_down(self) -> None:
+        """Returns when every page has been scrubbed, and the log says that the workers have stopped."""
+        stations = self._core.stations
+        while any(s.pool.free < len(s.pool.pages) for s in stations.values()):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        for name in stations:
+            self._log.append(note("worker_stopped", worker=worker_name(name)))
+
+    def _to_prefill(self, order: Order) -> None:
+        self._prefill.post(order)
+
+    def _to_decode(self, message: Order | Frame) -> None:
+        self._decode.post(message)

@@ -1,0 +1,99 @@
+"""A pool's ledger: who holds each page, in which generation, and how much of it is written."""
+
+import heapq
+from collections import Counter
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tenure.engine.audit.facts import Holder, PageRef, PageTable
+from tenure.engine.audit.recorder import Holding, Recorder
+
+
+class PageState(StrEnum):
+    FREE = "free"
+    HELD = "held"
+    RELEASED = "released"
+    QUARANTINED = "quarantined"
+
+
+@dataclass(slots=True)
+class Page:
+    state: PageState = PageState.FREE
+    owner: Holder | None = None
+    generation: int = 0
+    index: int = 0  # its place in its owner's table
+    written: int = 0
+
+
+class LedgerError(Exception):
+    """The books do not add up, so the worker cannot go on."""
+
+
+class PagePool:
+    def __init__(self, pages: int, page_size: int, recorder: Recorder) -> None:
+        self.page_size = page_size
+        self.pages = [Page() for _ in range(pages)]
+        self.census = Counter(dict.fromkeys(PageState, 0) | {PageState.FREE: pages})
+        self._recorder = recorder
+        self._free = list(range(pages))  # a heap: lowest first makes runs, which keep the log small
+        self._generation = 0
+
+    @property
+    def tokens(self) -> int:
+        return len(self.pages) * self.page_size
+
+    @property
+    def usable_tokens(self) -> int:
+        return self.tokens - self.census[PageState.QUARANTINED] * self.page_size
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def holds(self, holder: Holder, ref: PageRef) -> bool:
+        if not 0 <= ref.page < len(self.pages):
+            return False
+        page = self.pages[ref.page]
+        return page.state is PageState.HELD and page.owner == holder and page.generation == ref.generation
+
+    def extend(self, holder: Holder, table: PageTable, count: int) -> PageTable:
+        """The table with `count` more pages. They share one new generation, so they can share a record."""
+        if count > self.free:
+            raise LedgerError(f"{count} pages were asked for, and {self.free} are free")
+        self._generation += 1
+        added = tuple(PageRef(heapq.heappop(self._free), self._generation) for _ in range(count))
+        for index, ref in enumerate(added, len(table)):
+            self.pages[ref.page] = Page(PageState.HELD, holder, ref.generation, index)
+        self.census.update({PageState.FREE: -count, PageState.HELD: count})
+        self._recorder.allocated(holder, added)
+        return table + added
+
+    def mark_written(self, table: PageTable, start: int, end: int) -> None:
+        size = self.page_size
+        for index in range(start // size, self.pages_for(end)):
+            self.pages[table[index].page].written = min(size, end - index * size)
+
+    def release(self, holding: Holding) -> None:
+        self._move(holding, PageState.RELEASED, PageState.HELD)
+        self._recorder.released(*holding)
+
+    def quarantine(self, holding: Holding) -> None:
+        self._move(holding, PageState.QUARANTINED, PageState.RELEASED)
+        self._recorder.quarantined(*holding)
+
+    def reclaim(self, holding: Holding) -> None:
+        self._move(holding, PageState.FREE, PageState.RELEASED, PageState.QUARANTINED)
+        for ref in holding.table:
+            heapq.heappush(self._free, ref.page)
+
+    def _move(self, holding: Holding, to: PageState, *allowed: PageState) -> None:
+        for ref in holding.table:
+            page = self.pages[ref.page]
+            if page.state not in allowed or (page.owner, page.generation) != (holding.holder, ref.generation):
+                raise LedgerError(f"{holding.holder} cannot make {ref} {to}: it is {page}")
+            self.census[page.state] -= 1
+            self.census[to] += 1
+            page.state = to

@@ -1,0 +1,141 @@
+"""The receiving end of transfers: checks frames, says where they go, and notices silence."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from tenure.engine.api import Failure, Sample
+from tenure.engine.audit.facts import Holder, PageTable
+from tenure.engine.frames import Frame, Halted, Manifest, PageFrame, Seal
+from tenure.engine.guards import GuardTripped
+from tenure.engine.guards.admission import Assignment
+from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.messages import tripped
+from tenure.engine.station import Station
+from tenure.engine.step import Arrival
+
+
+@dataclass
+class _Inbound:
+    expected: Manifest
+    table: PageTable
+    opened: int
+    heard: int | None = None
+    accepted: int = 0
+    written: int = 0
+    unwritten: list[Arrival] = field(default_factory=list)
+    seal: Seal | None = None
+
+
+@dataclass
+class _Abandoned:
+    """A transfer that is no longer wanted, and whose sender has not yet said that it has stopped."""
+
+    since: int
+    quarantined: bool = False
+
+
+class Receiver:
+    def __init__(
+        self, station: Station, verifier: TransferVerifier, patience_ticks: int, fail: Callable[[Failure], None]
+    ) -> None:
+        self._station = station
+        self._verifier = verifier
+        self._patience = patience_ticks
+        self._fail = fail
+        self._inbound: dict[int, _Inbound] = {}
+        self._abandoned: dict[int, _Abandoned] = {}
+        self._now = self._last_frame = 0
+
+    def expect(self, assignment: Assignment, table: PageTable) -> None:
+        expected = Manifest.of(assignment, self._station.fingerprint)
+        self._inbound[assignment.transfer] = _Inbound(expected, table, self._now)
+
+    def abandon(self, transfer: int) -> bool:
+        """Writes nothing more for this transfer. Returns whether its sender may still be sending."""
+        inbound = self._inbound.pop(transfer, None)
+        if inbound is None or inbound.seal:
+            return False
+        self._abandoned[transfer] = _Abandoned(self._now)
+        return True
+
+    def receive(self, frame: Frame) -> None:
+        self._last_frame = self._now
+        inbound = self._inbound.get(frame.transfer)
+        match frame:
+            case PageFrame() if inbound:
+                self._accept(inbound, frame)
+            case Seal() if inbound:
+                inbound.seal = inbound.seal or frame
+            case Halted() if inbound:
+                self._fail(Failure(inbound.expected.holder, "transfer_halted", "the sender gave up"))
+                self._close(frame.transfer)
+            case Seal() | Halted():
+                self._close(frame.transfer)
+
+    def take_arrivals(self) -> list[Arrival]:
+        """The frames for the next step to write."""
+        arrivals: list[Arrival] = []
+        for inbound in [inbound for inbound in self._inbound.values() if inbound.unwritten]:
+            try:
+                for arrival in inbound.unwritten:
+                    self._verifier.check_destination(self._station.pool, arrival.holder, arrival.ref)
+            except GuardTripped as error:
+                self._fail(tripped(inbound.expected.holder, error))
+                continue
+            arrivals += inbound.unwritten
+            inbound.unwritten = []
+        return arrivals
+
+    def landed(self, arrival: Arrival) -> None:
+        inbound, slots = self._inbound[arrival.frame.transfer], arrival.frame.slots
+        self._station.pool.mark_written(inbound.table, arrival.position, arrival.position + slots)
+        inbound.written += slots
+
+    def take_complete(self) -> Iterator[tuple[Holder, Sample]]:
+        """Each holder that may now decode, with its first token."""
+        for transfer, inbound in list(self._inbound.items()):
+            if inbound.seal and not inbound.unwritten:
+                del self._inbound[transfer]
+                try:
+                    self._verifier.check_complete(inbound.expected, inbound.written, inbound.seal)
+                except GuardTripped as error:
+                    self._fail(tripped(inbound.expected.holder, error))
+                else:
+                    yield inbound.expected.holder, inbound.seal.first
+
+    def tick(self) -> None:
+        self._now += 1
+        for transfer, abandoned in list(self._abandoned.items()):
+            if self._now - abandoned.since < self._patience:
+                continue
+            if abandoned.quarantined:
+                self._close(transfer)  # the fence: frames of a transfer that nobody knows are dropped unread
+            else:
+                self._quarantine(transfer)
+
+        for transfer, inbound in list(self._inbound.items()):
+            # One that has not begun may just be waiting its turn, for as long as the sender is sending.
+            heard = max(inbound.opened, self._last_frame) if inbound.heard is None else inbound.heard
+            if self._now - heard >= self._patience and not inbound.seal:
+                detail = f"nothing arrived for {self._patience} s, after {inbound.accepted} tokens"
+                self._fail(Failure(inbound.expected.holder, "transfer_timeout", detail, "G3"))
+                self._quarantine(transfer)
+
+    def _accept(self, inbound: _Inbound, frame: PageFrame) -> None:
+        try:
+            self._verifier.check_frame(inbound.expected, inbound.accepted, frame)
+        except GuardTripped as error:
+            self._fail(tripped(inbound.expected.holder, error))
+            return
+        ref = inbound.table[frame.position // self._station.pool.page_size]
+        inbound.unwritten.append(Arrival(inbound.expected.holder, ref, frame.position, frame))
+        inbound.accepted += frame.slots
+        inbound.heard = self._now
+
+    def _quarantine(self, transfer: int) -> None:
+        self._abandoned[transfer] = _Abandoned(self._now, quarantined=True)
+        self._station.scrubber.writer_silent(transfer)
+
+    def _close(self, transfer: int) -> None:
+        self._abandoned.pop(transfer, None)
+        self._station.scrubber.writer_stopped(transfer)

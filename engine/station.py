@@ -1,0 +1,19 @@
+"""What a scheduler works with: its pool, its guards and its recorder."""
+
+from dataclasses import dataclass
+
+from tenure.engine.audit.recorder import Recorder
+from tenure.engine.guards.access import AccessChecker
+from tenure.engine.guards.admission import Admission
+from tenure.engine.guards.scrub import Scrubber
+from tenure.engine.pages import PagePool
+
+
+@dataclass(frozen=True)
+class Station:
+    fingerprint: str
+    pool: PagePool
+    recorder: Recorder
+    admission: Admission
+    access: AccessChecker
+    scrubber: Scrubber

@@ -1,0 +1,50 @@
+"""A worker's loop: plan and apply on the event loop, execute on the model thread."""
+
+import asyncio
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, Protocol, TypeVar
+
+from tenure.engine.audit.recorder import Recorder
+from tenure.engine.audit.writer import LogWriter
+from tenure.engine.executor import Executor
+from tenure.engine.step import Step, StepResult
+
+Message = TypeVar("Message", contravariant=True)
+
+
+class Scheduler(Protocol[Message]):
+    def receive(self, message: Message, /) -> None: ...
+
+    def plan(self) -> Step: ...
+
+    def apply(self, step: Step, result: StepResult) -> None: ...
+
+
+class Worker(Generic[Message]):
+    def __init__(self, scheduler: Scheduler[Message], executor: Executor, recorder: Recorder, log: LogWriter) -> None:
+        self._scheduler = scheduler
+        self._executor = executor
+        self._recorder = recorder
+        self._log = log
+        self._inbox: deque[Message] = deque()
+        self._posted = asyncio.Event()
+
+    def post(self, message: Message) -> None:
+        """Nothing can stop the model thread, so every message, an abort above all, waits for the step to end."""
+        self._inbox.append(message)
+        self._posted.set()
+
+    async def run(self, model_thread: ThreadPoolExecutor) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            await self._log.room()
+            self._posted.clear()
+            while self._inbox:
+                self._scheduler.receive(self._inbox.popleft())
+            if step := self._scheduler.plan():
+                result = await loop.run_in_executor(model_thread, self._executor.execute, step)
+                self._recorder.executed(result.facts)
+                self._scheduler.apply(step, result)
+            else:
+                await self._posted.wait()

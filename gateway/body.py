@@ -1,0 +1,59 @@
+"""Reads a request's JSON body into a model, or says exactly what is wrong with it."""
+
+import codecs
+from typing import Any, TypeVar
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
+
+from tenure.gateway.errors import ApiError
+
+
+class Body(BaseModel):
+    """Unknown fields are harmless, and null means the default."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        return (
+            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(request: web.Request, model: type[B]) -> B:
+    try:
+        raw = await request.read()
+    except web.HTTPRequestEntityTooLarge as error:
+        message = f"The request body is larger than the limit of {request.client_max_size} bytes."
+        raise ApiError(413, "request_too_large", message) from error
+    except web.RequestPayloadError as error:
+        raise ApiError(400, "invalid_body", "The body does not match its length or content-encoding.") from error
+
+    try:
+        document = from_json(_as_utf8(raw))
+    except ValueError as error:
+        raise ApiError(400, "invalid_json", f"The request body is not valid JSON in UTF-8: {error}.") from error
+    if not isinstance(document, dict):
+        raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
+
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
+        problem = first["msg"].removeprefix("Value error, ")
+        code = "missing_parameter" if first["type"] == "missing" else "invalid_parameter"
+        raise ApiError(400, code, f"{param}: {problem}." if param else f"{problem}.", param=param or None) from error
+
+
+def _as_utf8(raw: bytes) -> bytes:
+    """Windows tools write a byte order mark, and PowerShell writes UTF-16."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16").encode()
+    return raw.removeprefix(codecs.BOM_UTF8)

@@ -1,0 +1,58 @@
+"""Errors as clients see them: always JSON, in OpenAI's shape."""
+
+import logging
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+log = logging.getLogger(__name__)
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+        self.headers = headers or {}
+
+    def body(self) -> dict[str, Any]:
+        kinds = {401: "authentication_error", 403: "permission_error"}
+        kind = "server_error" if self.status >= 500 else kinds.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def unavailable(code: str, message: str) -> ApiError:
+    return ApiError(503, code, f"{message} Try again shortly.", headers={"retry-after": "1"})
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    # An exception's message may quote a prompt (A5). Its type and place cannot.
+    log.error("%s in a request:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return ApiError(500, "internal_error", "The server had an error while handling this request.")
+
+
+@web.middleware
+async def render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPException as refusal:  # from the router
+        allowed = {name: value for name, value in refusal.headers.items() if name == "Allow"}
+        message = f"{refusal.reason}: {request.method} {request.raw_path[:200]}"
+        error = ApiError(refusal.status, refusal.reason.lower().replace(" ", "_"), message, headers=allowed)
+    except Exception as failure:
+        error = as_api_error(failure)
+    return web.json_response(error.body(), status=error.status, headers=error.headers)

@@ -1,0 +1,77 @@
+"""The live keys, held in memory so that authentication never waits for the database."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import NamedTuple
+
+from sqlalchemy import select
+from sqlalchemy.exc import SQLAlchemyError
+
+from tenure.engine.audit.chain import CONTROL_CHAIN, Head
+from tenure.engine.audit.database import Database, cause_of
+from tenure.engine.audit.store import read_head
+from tenure.gateway.accounts import Role, api_keys, key_digest
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.4
+_SHORTEST_GAP_SECONDS = 0.05  # however many unknown keys arrive
+
+
+class Caller(NamedTuple):
+    key_id: str
+    tenant: str
+
+
+class Admin(NamedTuple):
+    key_id: str
+    name: str
+    role: Role
+
+
+class Keyring:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._loaded: Head | None = None
+        self._keys: dict[str, Caller | Admin] = {}
+        self._missed = asyncio.Event()
+        self._next_reload = asyncio.Event()
+        self.readable = True
+
+    async def find(self, api_key: str) -> Caller | Admin | None:
+        digest = key_digest(api_key)
+        if digest not in self._keys:  # it may have been made a moment ago
+            self._missed.set()
+            await self._next_reload.wait()
+        return self._keys.get(digest)
+
+    async def run(self) -> None:
+        while True:
+            self._missed.clear()
+            reloaded, self._next_reload = self._next_reload, asyncio.Event()
+            try:
+                await asyncio.to_thread(self._reload)
+                self.readable = True
+            except SQLAlchemyError as error:
+                if self.readable:
+                    log.error("Cannot read keys from %s: %s", self._database, cause_of(error))
+                self.readable = False
+            reloaded.set()
+            await asyncio.sleep(_SHORTEST_GAP_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._missed.wait()
+
+    def _reload(self) -> None:
+        """Every change to a key moves the control chain, so its head says whether there is anything to load."""
+        with self._database.read() as connection:
+            head = read_head(connection, CONTROL_CHAIN)
+            if head != self._loaded:
+                self._keys = {
+                    key.digest: Caller(key.key_id, key.tenant)
+                    if key.tenant
+                    else Admin(key.key_id, key.admin, Role(key.role))
+                    for key in connection.execute(select(api_keys).where(api_keys.c.revoked.is_(None)))
+                }
+                self._loaded = head

@@ -1,0 +1,123 @@
+"""OpenAI's routes: each translates its body into one Generation, and the pieces back."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from tenure.gateway.auth import CALLER
+from tenure.gateway.body import read_body
+from tenure.gateway.errors import as_api_error
+from tenure.gateway.exchange import Exchange, Generation
+from tenure.gateway.headers import REQUEST_ID
+from tenure.gateway.openai.replies import ChatReply, CompletionReply, Reply
+from tenure.gateway.openai.requests import ChatRequest, Common, CompletionRequest
+from tenure.gateway.service import SERVICE, Service
+
+routes = web.RouteTableDef()
+
+Wire = TypeVar("Wire", bound=Common)
+
+_INLINE_CHARACTERS = 1000  # more than this is worth a thread
+_dumps = partial(json.dumps, separators=(",", ":"))
+
+
+@routes.get("/v1/models")
+async def models(request: web.Request) -> web.Response:
+    return web.json_response({"object": "list", "data": [_model(request.app[SERVICE])]})
+
+
+@routes.get("/v1/models/{name:.+}")
+async def model(request: web.Request) -> web.Response:
+    request.app[SERVICE].require_model(request.match_info["name"])
+    return web.json_response(_model(request.app[SERVICE]))
+
+
+@routes.post("/v1/chat/completions")
+async def chat_completions(request: web.Request) -> web.StreamResponse:
+    async def encode(body: ChatRequest) -> list[int]:
+        messages = [message.for_template() for message in body.messages]
+        size = sum(len(message.content) + 20 for message in body.messages)
+        return await _tokenise(size, partial(request.app[SERVICE].template.encode, messages))
+
+    return await _generate(request, "chat", ChatRequest, encode, ChatReply)
+
+
+@routes.post("/v1/completions")
+async def completions(request: web.Request) -> web.StreamResponse:
+    async def encode(body: CompletionRequest) -> list[int]:
+        if isinstance(body.prompt, list):
+            return body.prompt
+        return await _tokenise(
+            len(body.prompt), partial(request.app[SERVICE].vocabulary.encode, body.prompt, add_special=True)
+        )
+
+    return await _generate(request, "text_completion", CompletionRequest, encode, CompletionReply)
+
+
+def _model(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model,
+        "object": "model",
+        "created": service.started // 1000,
+        "owned_by": "tenure",
+        "max_model_len": service.engine.window,
+    }
+
+
+async def _tokenise(characters: int, encode: Callable[[], list[int]]) -> list[int]:
+    return encode() if characters <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
+
+
+async def _generate(
+    request: web.Request,
+    operation: str,
+    wire: type[Wire],
+    encode: Callable[[Wire], Awaitable[list[int]]],
+    reply_type: type[Reply],
+) -> web.StreamResponse:
+    service = request.app[SERVICE]
+    stream = web.StreamResponse(
+        headers={
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-store",
+            "x-accel-buffering": "no",
+        }
+    )
+    try:
+        with Exchange(service, request[CALLER], operation, request.headers) as exchange:
+            request[REQUEST_ID] = exchange.id
+            exchange.check_open()
+            body = await read_body(request, wire)
+            service.require_model(body.model)
+            await exchange.admit(
+                Generation(await encode(body), body.output_limit, body.sampling(), body.stop, body.user)
+            )
+            reply = reply_type(service, exchange, body.alternatives is not None)
+            if not body.stream:
+                return web.json_response(reply.whole(await exchange.whole()), dumps=_dumps)
+
+            # Headers wait for the first token, so a request that fails before it gets a real error status.
+            async for piece in exchange.stream():
+                if chunk := reply.chunk(piece, first=not stream.prepared):
+                    await stream.prepare(request)
+                    await stream.write(_frame(chunk))
+            usage = _frame(reply.usage_chunk()) if body.stream_options.include_usage else b""
+            with suppress(ConnectionError):
+                await stream.write(usage + b"data: [DONE]\n\n")
+    except ConnectionError:
+        pass  # the client has gone
+    except Exception as error:
+        if not stream.prepared:
+            raise
+        with suppress(ConnectionError):  # a stream that just ended would pass for a success
+            await stream.write(_frame(as_api_error(error).body()))
+    return stream
+
+
+def _frame(data: dict[str, Any]) -> bytes:
+    return f"data: {_dumps(data)}\n\n".encode()

@@ -1,0 +1,55 @@
+"""What the routes share."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from opentelemetry.trace import Tracer
+
+from tenure.engine.api import Engine
+from tenure.engine.audit.digests import Digests
+from tenure.engine.audit.writer import LogWriter
+from tenure.gateway.delivery import DeliveryChecker
+from tenure.gateway.errors import ApiError, unavailable
+from tenure.gateway.keyring import Keyring
+from tenure.gateway.refusals import Refusals
+from tenure.gateway.text.template import ChatTemplate
+from tenure.gateway.text.vocabulary import Vocabulary
+
+
+@dataclass
+class Service:
+    model: str
+    started: int
+    engine: Engine
+    vocabulary: Vocabulary
+    template: ChatTemplate
+    keyring: Keyring
+    log: LogWriter
+    digests: Digests
+    refusals: Refusals
+    delivery: DeliveryChecker
+    tracer: Tracer
+    guard_trips: Counter[str] = field(default_factory=Counter)
+    in_flight: int = 0
+    draining: bool = False
+
+    def refusal(self) -> ApiError | None:
+        """Why no new request can be taken now, if so."""
+        if self.draining:
+            return unavailable("shutting_down", "The server is shutting down.")
+        if not self.log.accepting:
+            return log_unavailable()
+        return None
+
+    def require_model(self, name: str | None) -> None:
+        if name not in (None, self.model):
+            message = f"The model {name[:200]!r} is not served here. This server has {self.model!r}."
+            raise ApiError(404, "model_not_found", message, param="model")
+
+
+def log_unavailable() -> ApiError:
+    return unavailable("audit_log_unavailable", "The audit log cannot be written, and nothing is served unlogged.")
+
+
+SERVICE = web.AppKey("service", Service)

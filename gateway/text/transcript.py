@@ -1,0 +1,39 @@
+"""One response's text, as its tokens arrive."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class Transcript:
+    """Releases only text that is final: whole characters, and nothing that may yet begin a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.stopped = False
+        self.length = 0  # characters decoded so far, released or not
+
+    def add(self, spelling: bytes, *, last: bool) -> str:
+        decoded = self._decoder.decode(spelling, last)
+        self.length += len(decoded)
+        text, self._held = self._held + decoded, ""
+
+        # The stop that is complete first wins, so the result does not depend on where tokens divide.
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            return text[: min(matches)[1]]
+        if last:
+            return text
+        keep = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[keep:]
+        return text[:keep]
+
+
+def _possible_start(text: str, stop: str) -> int:
+    """Where the longest tail of `text` that begins `stop` starts, or the end."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

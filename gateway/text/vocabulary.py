@@ -1,0 +1,59 @@
+"""A model's tokenizer: text to token ids, and each id back to its bytes."""
+
+import json
+import re
+from collections.abc import Callable
+
+from tokenizers import Tokenizer
+
+from tenure.engine.models.checkpoint import Checkpoint, ModelError
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        source = checkpoint.read_json("tokenizer.json") | {"truncation": None, "padding": None}
+        try:
+            self._tokenizer, self._literal = (Tokenizer.from_str(json.dumps(source)) for _ in range(2))
+        except Exception as error:  # the library raises nothing more specific
+            raise ModelError(f"Cannot load the tokenizer of {checkpoint.name}: {error}") from error
+        self._literal.encode_special_tokens = True
+
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.control_tokens = {token.content: number for number, token in added.items() if token.special}
+        self._control_ids = frozenset(self.control_tokens.values())
+
+        spell = _speller(json.dumps(source.get("decoder")), checkpoint.name)
+        pieces = self._tokenizer.get_vocab()
+        self._bytes = [b""] * (max(pieces.values()) + 1)
+        for piece, number in pieces.items():
+            self._bytes[number] = piece.encode() if number in added else spell(piece)
+
+    def __len__(self) -> int:
+        return len(self._bytes)
+
+    def encode(self, text: str, *, add_special: bool) -> list[int]:
+        """Control tokens in `text` count as such. The batch call is the one that lets go of the GIL."""
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+
+    def encode_literally(self, text: str) -> list[int]:
+        return list(self._literal.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def spelling(self, token: int) -> bytes:
+        return self._bytes[token]
+
+    def is_control(self, token: int) -> bool:
+        return token in self._control_ids
+
+
+def _speller(decoder: str, model: str) -> Callable[[str], bytes]:
+    if '"ByteLevel"' in decoder:
+        # GPT-2's alphabet: printable bytes stand for themselves, and the rest are numbered from 256.
+        printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+        others = dict(enumerate((byte for byte in range(256) if byte not in printable), 256))
+        return lambda piece: piece.translate(others).encode("latin-1", errors="replace")
+    if '"ByteFallback"' in decoder or '"Metaspace"' in decoder:
+        single_byte = re.compile(r"<0x([0-9A-F]{2})>")
+        return lambda piece: (
+            bytes.fromhex(m[1]) if (m := single_byte.fullmatch(piece)) else piece.replace("▁", " ").encode()
+        )
+    raise ModelError(f"The tokenizer of {model} is neither byte-level nor SentencePiece, so it is not supported.")

@@ -1,0 +1,35 @@
+"""Finds out which version of the stored format a database has, and brings it up to date."""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, inspect, text
+
+VERSIONS = ("0001",)
+
+
+class NewerSchema(Exception):
+    pass
+
+
+def stored_version(connection: Connection) -> str | None:
+    """None for a database that Tenure has never set up."""
+    if not inspect(connection).has_table("alembic_version"):
+        return None
+    version: str | None = connection.scalar(text("SELECT version_num FROM alembic_version"))
+    if version is not None and version not in VERSIONS:
+        raise NewerSchema(
+            f"The database has format version {version}, and this Tenure knows only up to {VERSIONS[-1]}. "
+            "It was written by a newer version: upgrade Tenure. Nothing was changed."
+        )
+    return version
+
+
+def upgrade(connection: Connection) -> None:
+    """Runs inside the caller's exclusive transaction, so it happens wholly, once, or not at all."""
+    if stored_version(connection) == VERSIONS[-1]:
+        return
+    from alembic import command, config  # slow to import, and seldom needed
+
+    settings = config.Config(attributes={"connection": connection})
+    settings.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    command.upgrade(settings, VERSIONS[-1])

@@ -1,0 +1,51 @@
+"""The `tenure` command. Exit status: 0 for success, 1 for a failed operation, 2 for bad usage or settings."""
+
+import logging
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+from sqlalchemy.exc import DBAPIError
+
+from tenure import __version__
+from tenure.engine.audit.database import BadDatabaseUrl, cause_of
+from tenure.engine.audit.writer import Fenced
+from tenure.engine.guards.launch import LaunchRefused
+from tenure.engine.models.checkpoint import ModelError
+from tenure.gateway.accounts import AccountError, BadName
+from tenure.migrations.schema import NewerSchema
+from tenure.ops.commands import accounts, serve
+from tenure.ops.data_dir import DataDirBusy
+from tenure.ops.settings import BadSettings
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(serve.serve)
+app.add_typer(accounts.tenants, name="tenants")
+app.add_typer(accounts.keys, name="keys")
+app.add_typer(accounts.admins, name="admins")
+
+
+@app.callback(invoke_without_command=True)
+def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """A multi-tenant LLM server that logs every KV page."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("tenure").setLevel(logging.INFO)
+    try:
+        app()
+    except* (BadSettings, BadDatabaseUrl, BadName, LaunchRefused, ModelError, NewerSchema) as errors:
+        _exit(2, errors.exceptions[0])
+    except* (AccountError, DataDirBusy, Fenced, OSError) as errors:
+        _exit(1, errors.exceptions[0])
+    except* DBAPIError as errors:
+        _exit(1, f"The database failed: {cause_of(errors.exceptions[0])}")
+
+
+def _exit(status: int, problem: object) -> NoReturn:
+    print(f"Error: {problem}", file=sys.stderr)
+    sys.exit(status)

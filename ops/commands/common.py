@@ -1,0 +1,98 @@
+"""What every command shares: settings as flags, and two ways to print."""
+
+import functools
+import getpass
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tenure.engine.audit import control
+from tenure.ops.data_dir import DataDir
+from tenure.ops.settings import Settings, flag, load_settings
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+Command = Callable[..., None]
+
+
+def with_settings(*names: str) -> Callable[[Command], Command]:
+    """Replaces a command's first parameter, its Settings, with flags for the storage and for `names`."""
+    names = tuple(dict.fromkeys(("data_dir", "database_url", *names)))
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command, assigned=("__name__", "__doc__"))
+        def run(config: Path | None, **arguments: Any) -> None:
+            command(load_settings({name: arguments.pop(name) for name in names}, config), **arguments)
+
+        own = list(inspect.signature(command).parameters.values())[1:]
+        config = typer.Option("--config", envvar="TENURE_CONFIG", metavar="FILE", help="A TOML file of settings.")
+        flags = [*map(_setting_flag, names), _parameter("config", Annotated[Path | None, config])]
+        run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *flags]}
+        return run
+
+    return decorate
+
+
+def _setting_flag(name: str) -> inspect.Parameter:
+    """Taken as text, so that a flag, a variable and a line in the file are all judged by the same rules."""
+    field = Settings.model_fields[name]
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    default = "" if field.default_factory or field.default is None else f" Default: {field.default}."
+    metavar = "|".join(choices) or name.rpartition("_")[2].upper()
+    option = typer.Option(flag(name), help=f"{field.description}{default}", metavar=metavar, show_default=False)
+    return _parameter(name, Annotated[str | None, option])
+
+
+def _parameter(name: str, annotation: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def actor() -> str:
+    try:
+        return f"cli:{getpass.getuser()}"
+    except (KeyError, OSError):  # a container's user may have no name
+        return f"cli:{os.getuid()}"
+
+
+@contextmanager
+def changing(settings: Settings, *, create: bool) -> Iterator[control.Change]:
+    with DataDir(settings).database(create=create) as database, control.change(database, actor()) as change:
+        yield change
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in columns:
+        table.add_column(_cell(column))
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    Console(width=sys.maxsize).print(table)  # an id that is cut short or folded cannot be pasted
+
+
+def print_records(records: Sequence[Mapping[str, object]], empty: str) -> None:
+    if records:
+        print_table(list(records[0]), [record.values() for record in records])
+    else:
+        print(empty)
+
+
+def _cell(value: object) -> Text:
+    """Stored text is shown as text: never as markup, and never as a terminal's control codes."""
+    text = "" if value is None else ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return Text(text if text.isprintable() else repr(text))

@@ -1,0 +1,68 @@
+"""The server as a process: its lock, ports and signals."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from contextlib import ExitStack
+
+import uvloop
+
+from tenure.ops import banner
+from tenure.ops.data_dir import DataDir
+from tenure.ops.loading import load
+from tenure.ops.server import Parts, listening, running
+from tenure.ops.settings import BadSettings, Settings
+from tenure.ops.telemetry import tracer_provider
+
+log = logging.getLogger(__name__)
+
+
+def serve_until_signalled(settings: Settings, quickstart: bool) -> None:
+    data_dir = DataDir(settings)
+    # aiohttp logs a malformed request with its bytes, which may be a prompt or a key (A5). The client gets a 400.
+    logging.getLogger("aiohttp.server").addFilter(lambda record: not record.exc_info)
+    with ExitStack() as stack:
+        # What can fail quickly comes before the model, which may take a while to download.
+        stack.enter_context(data_dir.serving())
+        database = stack.enter_context(data_dir.database(create=True))
+        with ExitStack() as trial:  # until the server is ready, a client should be refused and not left hanging
+            _open_ports(settings, trial)
+        tracing = tracer_provider()
+        stack.callback(tracing.shutdown)
+
+        log.info("Loading %s", settings.model)
+        parts = Parts(settings, load(settings), database, data_dir.digests(), tracing)
+        gc.freeze()  # or each full collection would walk all of torch, in the middle of everyone's stream
+        uvloop.run(_serve(parts, *_open_ports(settings, stack), quickstart))
+
+
+async def _serve(parts: Parts, tenants: socket.socket, admins: socket.socket, quickstart: bool) -> None:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    async with running(parts) as service, listening(service, tenants, admins, parts.settings.drain_seconds):
+        banner.show(parts, service, _url(tenants), _url(admins), quickstart)
+        await stop.wait()
+        log.info("Shutting down, with %d requests to finish.", service.in_flight)
+
+
+def _open_ports(settings: Settings, stack: ExitStack) -> tuple[socket.socket, socket.socket]:
+    return (
+        stack.enter_context(_listen(settings.host, settings.port, "--host or --port")),
+        stack.enter_context(_listen(settings.admin_host, settings.admin_port, "--admin-host or --admin-port")),
+    )
+
+
+def _listen(host: str, port: int, flags: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise BadSettings(f"Cannot listen on {host} port {port}: {error.strerror}. Choose another {flags}.") from error
+
+
+def _url(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

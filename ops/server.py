@@ -1,0 +1,138 @@
+"""Wires a server together, and starts and stops its parts in the right order."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from opentelemetry.trace import TracerProvider
+
+from tenure.engine.assembly import Backing, Guards, Limits
+from tenure.engine.audit import control
+from tenure.engine.audit.clock import now_ms
+from tenure.engine.audit.database import Database
+from tenure.engine.audit.digests import Digests
+from tenure.engine.audit.recovery import fence_dead_chains
+from tenure.engine.audit.writer import LogWriter
+from tenure.engine.local import LocalEngine
+from tenure.gateway.admin.app import admin_app
+from tenure.gateway.app import tenant_app
+from tenure.gateway.delivery import DeliveryChecker
+from tenure.gateway.keyring import Keyring
+from tenure.gateway.refusals import Refusals
+from tenure.gateway.service import Service
+from tenure.gateway.text.template import ChatTemplate
+from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.ops.build import build_id
+from tenure.ops.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_WIND_DOWN_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Loaded:
+    backing: Backing
+    vocabulary: Vocabulary
+    template: ChatTemplate
+    dtype: str
+    kernels: str
+    kernel_build: str
+
+
+@dataclass(frozen=True)
+class Parts:
+    settings: Settings
+    loaded: Loaded
+    database: Database
+    digests: Digests
+    tracing: TracerProvider
+    guards: Guards = field(default_factory=Guards)
+    delivery: DeliveryChecker = field(default_factory=DeliveryChecker)
+
+
+@asynccontextmanager
+async def running(parts: Parts) -> AsyncIterator[Service]:
+    """The engine and its log, with no port open. If a part of it dies, the block is ended with the error."""
+    settings, loaded = parts.settings, parts.loaded
+    limits = Limits(settings.max_requests, settings.max_batch, settings.chunk_tokens)
+    window = loaded.backing.window(settings.context_window, parts.guards)
+    writer = _open_log(parts, window)
+    engine = LocalEngine(loaded.backing, window, limits, parts.guards, writer)
+    service = Service(
+        model=settings.model,
+        started=now_ms(),
+        engine=engine,
+        vocabulary=loaded.vocabulary,
+        template=loaded.template,
+        keyring=Keyring(parts.database),
+        log=writer,
+        digests=parts.digests,
+        refusals=Refusals(writer),
+        delivery=parts.delivery,
+        tracer=parts.tracing.get_tracer("tenure"),
+    )
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(part.run()) for part in (writer, engine, service.keyring, service.refusals)]
+        yield service
+        service.refusals.flush()
+        await _close_log(parts.database, engine, writer)
+        for task in tasks:
+            task.cancel()
+
+
+@asynccontextmanager
+async def listening(
+    service: Service, tenants: socket.socket, admins: socket.socket, drain_seconds: float
+) -> AsyncIterator[None]:
+    """Both ports. On the way out, running requests get `drain_seconds` to finish, and then an error."""
+    runners = []
+    try:
+        for app, listener in ((tenant_app(service), tenants), (admin_app(service), admins)):
+            runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+            await runner.setup()
+            runners.append(runner)
+            await web.SockSite(runner, listener, backlog=2048).start()
+        yield
+        service.draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(drain_seconds):
+                while service.in_flight:  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
+    finally:
+        service.engine.interrupt("shutting_down", "the server stopped")
+        for runner in runners:
+            await runner.cleanup()
+
+
+def _open_log(parts: Parts, window: int) -> LogWriter:
+    instance, loaded = parts.digests.instance(), parts.loaded
+    with control.change(parts.database, "server") as change:
+        for chain in fence_dead_chains(change, instance):
+            log.warning("Boot %d did not shut down. Its pages and unfinished requests are logged as lost.", chain)
+        head = control.open_chain(
+            change,
+            instance=instance,
+            build=build_id(),
+            kernels=loaded.kernel_build,
+            dtype=loaded.dtype,
+            window=window,
+            settings=parts.settings.model_dump(mode="json", exclude={"database_url"}),  # it may hold a password
+        )
+    return LogWriter(parts.database, head)
+
+
+async def _close_log(database: Database, engine: LocalEngine, writer: LogWriter) -> None:
+    try:
+        async with asyncio.timeout(_WIND_DOWN_SECONDS):
+            await engine.wind_down()
+            await writer.durable(writer.last_seq)
+    except TimeoutError:
+        log.error("The audit log could not be closed. Nothing unlogged was delivered, and the next start closes it.")
+        return
+    with control.change(database, "server") as change:
+        control.close_chain(change, writer.head, fenced=False)
