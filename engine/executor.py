@@ -39,7 +39,7 @@ class Runner(Protocol):
 class Executor:
     def __init__(self, memory: Memory, runner: Runner) -> None:
         self.memory = memory
-        self._runner = runner
+        self.runner = runner
 
     def execute(self, step: Step) -> StepResult:
         for holding in step.scrubs:
@@ -66,7 +66,7 @@ class Executor:
 
     def _run(self, runs: Sequence[Run]) -> tuple[dict[Holder, Sample], dict[Holder, str]]:
         try:
-            samples = self._runner.run(runs)
+            samples = self.runner.run(runs)
         except Exception as error:
             if len(runs) == 1:
                 # An exception's message may quote tokens (A5). Its type and place cannot.

@@ -56,7 +56,7 @@ def _facts(name: str, *columns: Column[Any]) -> None:
 def _index(table: str, *columns: str, where: str | None = None) -> None:
     """Never unique: the log must be able to record whatever happened, however wrong."""
     condition = text(where) if where else None
-    name = f"ix_{table}_{columns[-1]}"
+    name = f"ix_{table}_{columns[0]}"
     op.create_index(name, table, list(columns), sqlite_where=condition, postgresql_where=condition)
 
 
@@ -119,7 +119,7 @@ def _log() -> None:
     for table in ("audit_pages", "audit_requests", "audit_deliveries", "audit_outcomes"):
         _index(table, "request")
     _index("audit_notes", "request", where="request IS NOT NULL")
-    _index("audit_pages", "chain", "source", where=f"kind = {CUT}")
+    _index("audit_pages", "source", "chain", "kind", "slot_count", where=f"kind = {CUT}")  # all that the view needs
     _index("audit_requests", "request_id")
     _index("audit_requests", "started")
 

@@ -1,0 +1,52 @@
+# make run        serve the default model; ARGS are passed on, as in ARGS="--port 9000"
+# make test       lint, types, import rules and tests
+# make test-long  the tests that are too slow for that
+# make install    only create .venv, with extras and test tools
+
+# On Linux, PyPI's torch is a CUDA build of several GB. For the small CPU build:
+#   make run TORCH_INDEX=https://download.pytorch.org/whl/cpu
+TORCH_INDEX ?=
+
+CANDIDATES := python3 python3.14 python3.13 python3.12 python3.11 python
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+PYTHON ?= $(shell for p in $(CANDIDATES); do $$p $(NEW_ENOUGH) 2>/dev/null && echo $$p && break; done)
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/*.[ch])
+
+.PHONY: run test test-long lint install
+
+run: .venv/runtime.stamp
+	@exec $(BIN)/tenure serve --quickstart $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+test-long: install
+	$(BIN)/pytest -m long --timeout 0 $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+install: .venv/full.stamp
+
+$(BIN)/pip:
+	@$(or $(PYTHON),false) $(NEW_ENOUGH) || { \
+	  echo "Tenure needs Python 3.11 or later. Get it from your package manager (apt install python3-venv,"; \
+	  echo "brew install python) or https://www.python.org/downloads/, or name it: make PYTHON=/path/to/python"; \
+	  exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/runtime.stamp: $(BUILD_INPUTS) | $(BIN)/pip
+	$(if $(TORCH_INDEX),$(PIP) --index-url $(TORCH_INDEX) torch)
+	$(PIP) --editable .
+	@touch $@
+
+.venv/full.stamp: $(BUILD_INPUTS) | $(BIN)/pip
+	$(if $(TORCH_INDEX),$(PIP) --index-url $(TORCH_INDEX) torch)
+	$(PIP) --editable '.[postgres,test]'
+	@touch $@ .venv/runtime.stamp

@@ -1,0 +1,60 @@
+"""A model with no weights, for exercising everything around a model at any scale.
+
+A token's KV is the token itself, and the next token is a hash of every slot that was read. So, as
+with a real model, one wrong or misplaced slot changes the answer.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from tenure.engine.api import Sample
+from tenure.engine.assembly import Backing
+from tenure.engine.audit.facts import Holder
+from tenure.engine.executor import Executor
+from tenure.engine.step import Run
+
+_SLOT = np.dtype("<i4")
+
+
+class TokenMemory:
+    def __init__(self, pages: int, page_size: int) -> None:
+        self.pages = pages
+        self.page_size = page_size
+        self.kv = np.zeros((pages, page_size), _SLOT)  # token + 1, so that a scrubbed slot is no token
+
+    def gather(self, page: int, slots: int) -> bytes:
+        return self.kv[page, :slots].tobytes()
+
+    def scatter(self, page: int, slots: int, payload: bytes) -> None:
+        self.kv[page, :slots] = np.frombuffer(payload, _SLOT)
+
+    def zero(self, page: int) -> None:
+        self.kv[page] = 0
+
+
+class WeightlessRunner:
+    def __init__(self, memory: TokenMemory, vocabulary: int) -> None:
+        self._memory = memory
+        self._vocabulary = vocabulary
+
+    def run(self, runs: Sequence[Run]) -> dict[Holder, Sample]:
+        kv, size = self._memory.kv, self._memory.page_size
+        for run in runs:
+            for position, token in enumerate(run.tokens, run.start):
+                kv[run.table[position // size].page, position % size] = token + 1
+        samples = {}
+        for run in runs:
+            if run.sample_for:
+                slots = kv[[ref.page for ref in run.table]].reshape(-1)[: run.end]
+                samples[run.holder] = Sample(xxhash.xxh3_64_intdigest(slots.data) % self._vocabulary, 0.0)
+        return samples
+
+
+def weightless_backing(
+    prefill_pages: int, decode_pages: int, page_size: int, positions: int, vocabulary: int
+) -> Backing:
+    memories = TokenMemory(prefill_pages, page_size), TokenMemory(decode_pages, page_size)
+    prefill, decode = (Executor(memory, WeightlessRunner(memory, vocabulary)) for memory in memories)
+    return Backing("weightless", positions, vocabulary, frozenset(), _SLOT.itemsize, prefill, decode)

@@ -1,0 +1,15 @@
+import sys
+from pathlib import Path
+
+from hypothesis import HealthCheck, settings
+
+# `python -m pytest` puts the root on the path, where our kernels/ would hide the package that transformers needs.
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+pytest_plugins = ["tests.support.models", "tests.support.databases", "tests.support.servers", "tests.support.processes"]

@@ -1,0 +1,78 @@
+"""The real model, and small random ones."""
+
+import shutil
+
+import pytest
+import torch
+
+from tenure.engine.models.checkpoint import Checkpoint
+from tenure.gateway.text.template import ChatTemplate
+from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.kernels.reference import ReferenceKernels
+from tests.support.system import require
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+try:
+    from tenure.kernels.cpu.backend import CpuKernels, instruction_sets
+
+    NATIVE = instruction_sets()
+except ImportError:
+    NATIVE = []
+
+NATIVE_NAMES = NATIVE or ["unbuilt"]
+FASTEST = NATIVE_NAMES[0]
+
+
+def kernels_named(name, threads=2):
+    if name == "reference":
+        return ReferenceKernels()
+    require(NATIVE, "a C compiler, to build the native kernels")
+    return CpuKernels(name, threads)
+
+
+def write_random_llama(folder, seed=0, **config):
+    """Sizes that no tile divides, and weights large enough that every input matters."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 211, "hidden_size": 72, "intermediate_size": 101, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 22, "max_position_embeddings": 512}
+    torch.manual_seed(seed)
+    model = LlamaForCausalLM(LlamaConfig(**sizes | heads | {"initializer_range": 0.15} | config))
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 1.5)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    return Checkpoint(str(folder), folder)
+
+
+@pytest.fixture(scope="session")
+def real_checkpoint():
+    return Checkpoint.locate(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def vocabulary(real_checkpoint):
+    return Vocabulary(real_checkpoint)
+
+
+@pytest.fixture(scope="session")
+def template(real_checkpoint, vocabulary):
+    return ChatTemplate(real_checkpoint, vocabulary)
+
+
+@pytest.fixture(scope="session")
+def hf_tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, real_checkpoint):
+    """A folder with the real tokenizer and a random model, whose embedding table is padded past the vocabulary."""
+    folder = tmp_path_factory.mktemp("tiny-model")
+    write_random_llama(folder, vocab_size=49152 + 4096, max_position_embeddings=4096, tie_word_embeddings=True)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(real_checkpoint.file(name), folder)
+    return folder

@@ -1,0 +1,187 @@
+"""A whole server inside the test's process, on real sockets and a real database."""
+
+import asyncio
+import dataclasses
+import json
+import socket
+import threading
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import aiohttp
+import openai
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from tenure.engine.api import Sample
+from tenure.engine.audit import control
+from tenure.gateway import accounts
+from tenure.ops.data_dir import DataDir
+from tenure.ops.loading import load
+from tenure.ops.server import Loaded, Parts, listening, running
+from tenure.ops.settings import Settings
+from tenure.ops.weightless import weightless_backing
+from tests.support.databases import query
+from tests.support.system import eventually
+
+END_TOKEN = 2
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class Script:
+    """Stands in for a model's choices: says `tokens`, then the end token. It can be paused."""
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+        self.allowed = threading.Event()
+        self.allowed.set()
+
+    def run(self, runs):
+        self.allowed.wait()
+        said = {run.holder: run.end - len(run.sample_for.prompt) for run in runs if run.sample_for}
+        return {h: Sample(self.tokens[n] if n < len(self.tokens) else END_TOKEN, -1.0) for h, n in said.items()}
+
+
+@dataclasses.dataclass
+class Reply:
+    status: int
+    headers: dict
+    text: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+    @property
+    def error(self):
+        return self.json["error"]
+
+    @property
+    def frames(self):
+        data = [frame.removeprefix("data: ") for frame in self.text.split("\n\n") if frame]
+        return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+    @property
+    def request_id(self):
+        return self.headers["x-request-id"]
+
+
+class Server:
+    def __init__(self, parts, service, url, admin_url, http, spans):
+        self.parts, self.service, self.url, self.admin_url = parts, service, url, admin_url
+        self.database, self.backing, self.http, self.spans = parts.database, parts.loaded.backing, http, spans
+        self.key = self.tenant("acme")
+
+    def change(self, action, *arguments, **options):
+        with control.change(self.database, "test") as change:
+            return action(change, *arguments, **options)
+
+    def tenant(self, name):
+        return self.change(accounts.create_tenant, name).api_key
+
+    def admin(self, role):
+        return self.change(accounts.create_admin, f"the {role}", accounts.Role(role)).api_key
+
+    def sdk(self):
+        return openai.AsyncOpenAI(
+            base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, _strict_response_validation=True
+        )
+
+    def says(self, text_or_tokens):
+        is_text = isinstance(text_or_tokens, str)
+        script = Script(
+            self.service.vocabulary.encode(text_or_tokens, add_special=False) if is_text else text_or_tokens
+        )
+        self.backing.prefill.runner = self.backing.decode.runner = script
+        return script
+
+    def open(self, method, path, key=None, headers=None, **options):
+        base = self.admin_url if path.startswith("/admin") else self.url
+        headers = {"authorization": f"Bearer {key or self.key}"} | (headers or {})
+        return self.http.request(method, base + path, headers=headers, **options)
+
+    async def call(self, method, path, **options):
+        async with self.open(method, path, **options) as response:
+            return Reply(response.status, response.headers, await response.text())
+
+    async def complete(self, prompt="Hello", key=None, headers=None, **body):
+        return await self.call("POST", "/v1/completions", key=key, headers=headers, json={"prompt": prompt} | body)
+
+    async def chat(self, messages=HELLO, **body):
+        return await self.call("POST", "/v1/chat/completions", json={"messages": messages, "max_tokens": 50} | body)
+
+    def sql(self, statement, **parameters):
+        return query(self.database, statement, **parameters)
+
+    def outcome(self, request_id):
+        sql = """SELECT outcome, code, generated_tokens, delivered_tokens
+                 FROM audit_outcomes JOIN audit_requests USING (request) WHERE request_id = :id"""
+        return self.sql(sql, id=request_id)[0]
+
+    def idle(self):
+        workers = self.service.engine.workers()
+        return not self.service.in_flight and all(w.pages["free"] == sum(w.pages.values()) for w in workers)
+
+    async def settle(self):
+        """Waits until nothing is running, every page is free, and the log has it all."""
+        await eventually(self.idle)
+        await self.service.log.durable(self.service.log.last_seq)
+
+
+@asynccontextmanager
+async def serving(settings, loaded, **replacements):
+    data_dir, spans, tracing = DataDir(settings), InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    tracing.add_span_processor(SimpleSpanProcessor(spans))
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
+    urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
+    with data_dir.database(create=True) as database:
+        parts = Parts(settings, loaded, database, data_dir.digests(), tracing, **replacements)
+        async with (
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
+            running(parts) as service,
+            listening(service, *listeners, drain_seconds=0),
+        ):
+            yield Server(parts, service, *urls, http, spans)
+
+
+@pytest.fixture
+async def serve(tmp_path, vocabulary, template):
+    """Starts a server: on a weightless model with the real tokenizer, unless `model` names one."""
+    stop, tasks = asyncio.Event(), []
+
+    async def keep(started, *arguments, **replacements):  # a task group must be left by the task that entered it
+        async with AsyncExitStack() as stack:
+            started.set_result(await stack.enter_async_context(serving(*arguments, **replacements)))
+            await stop.wait()
+
+    async def start(parts=None, **options):
+        defaults = {
+            "data_dir": tmp_path / "data",
+            "prefill_pool_tokens": 1024,
+            "decode_pool_tokens": 2048,
+            "page_size": 16,
+        }
+        settings = Settings(**defaults | {"model": "weightless"} | options)
+        if settings.model == "weightless":
+            pages = [
+                tokens // settings.page_size for tokens in (settings.prefill_pool_tokens, settings.decode_pool_tokens)
+            ]
+            backing = weightless_backing(*pages, settings.page_size, 1 << 20, len(vocabulary))
+            backing = dataclasses.replace(backing, end_tokens=frozenset({END_TOKEN}))
+            loaded = Loaded(backing, vocabulary, template, "none", "none", "none")
+        else:
+            loaded = load(settings)
+        started = asyncio.get_running_loop().create_future()
+        tasks.append(asyncio.create_task(keep(started, settings, loaded, **parts or {})))
+        await asyncio.wait([started, tasks[-1]], return_when=asyncio.FIRST_COMPLETED)
+        return started.result() if started.done() else tasks.pop().result()
+
+    yield start
+    stop.set()
+    await asyncio.gather(*tasks)
+
+
+@pytest.fixture
+async def server(serve):
+    return await serve()
