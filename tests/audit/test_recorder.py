@@ -1,0 +1,124 @@
+"""The recorder and the page_events view, held against a slot-by-slot account of what happened."""
+
+import random
+from collections import Counter
+
+from tenure.engine.audit.facts import Holder, Kind, PageRef, RequestFact, WorkerFact
+from tenure.engine.audit.recorder import Access, Holding, Move, Recorder, StepFacts
+from tenure.engine.audit.store import append_facts
+from tests.support.rig import ListJournal
+
+SIZE = 4
+ONE, TWO = Holder(1, 0, 0), Holder(2, 0, 0)
+
+
+def table(*pages):
+    return tuple(PageRef(page, 1) for page in pages)
+
+
+def new_recorder():
+    journal = ListJournal([WorkerFact(0, "decode-0", "decode", 1000, SIZE, "f")])
+    journal += [RequestFact(n, f"req_{n}", 0, f"tenant {n}", "key", None, None, "m", 1) for n in range(1, 5)]
+    return Recorder(journal, 0, SIZE), journal
+
+
+def decode(recorder, holder, pages, positions):
+    for position in positions:
+        recorder.executed(StepFacts(accessed=[Access(holder, pages[: position // SIZE + 1], position, 1)]))
+
+
+def events(database, journal, columns="kind, page, first_slot, slot_count, position"):
+    with database.write() as connection, connection.begin_nested() as trial:
+        append_facts(connection, 1, journal)
+        rows = connection.exec_driver_sql(f"SELECT {columns} FROM page_events ORDER BY seq, kind DESC, page").all()
+        trial.rollback()
+    return rows
+
+
+def test_the_view_expands_runs_into_pages(any_database):
+    recorder, journal = new_recorder()
+    pages = table(5, 6, 7, 2)
+    recorder.executed(
+        StepFacts(accessed=[Access(ONE, pages, 3, 11)], sent=[Move(ONE, pages[i], 4, 4 * i, 9) for i in range(2)])
+    )
+
+    assert len(journal) == 5 + 5
+    assert events(any_database, journal) == [
+        *[("write", 5, 3, 1, 3), ("write", 6, 0, 4, 4), ("write", 7, 0, 4, 8), ("write", 2, 0, 2, 12)],
+        *[("read", 5, 0, 4, 0), ("read", 6, 0, 4, 4), ("read", 7, 0, 4, 8), ("read", 2, 0, 2, 12)],
+        *[("send", 5, 0, 4, 0), ("send", 6, 0, 4, 4)],
+    ]
+
+
+def test_a_run_longer_than_the_view_can_expand_is_split(any_database):
+    recorder, journal = new_recorder()
+    recorder.allocated(ONE, table(*range(600)))
+    assert events(any_database, journal, "page") == [(page,) for page in range(600)]
+
+
+def test_decoding_costs_a_record_a_page_and_an_open_one_counts_to_the_pages_end(any_database):
+    recorder, journal = new_recorder()
+    decode(recorder, ONE, table(0, 8), range(6))
+
+    assert [fact.kind for fact in journal[5:]] == [Kind.WRITE, Kind.READ, Kind.OPEN, Kind.OPEN]
+    assert recorder.evidence(ONE) == len(journal)
+    assert events(any_database, journal)[-2:] == [("write", 8, 0, 4, 4), ("read", 8, 0, 4, 4)]
+
+    recorder.released(ONE, table(0, 8))
+    assert events(any_database, journal)[-4:-2] == [("write", 8, 0, 2, 4), ("read", 8, 0, 2, 4)]
+
+
+def test_a_write_under_a_running_reader_makes_it_read_again(database):
+    recorder, journal = new_recorder()
+    decode(recorder, ONE, table(0, 1), range(6))
+    recorder.executed(StepFacts(received=[Move(TWO, PageRef(0, 1), 2, 0, 9, 0)]))
+    decode(recorder, ONE, table(0, 1), [6])
+
+    assert events(database, journal, "request_id, kind, page, slot_count")[-5:] == [
+        ("req_1", "read", 1, 2),
+        ("req_2", "receive", 0, 2),
+        ("req_1", "write", 1, 1),
+        ("req_1", "read", 0, 4),
+        ("req_1", "read", 1, 3),
+    ]
+
+
+def test_whatever_an_engine_does_the_view_shows_every_write_and_whose_slots_were_read(database):
+    for seed in range(150):
+        chance = random.Random(seed)
+        recorder, journal = new_recorder()
+        tables = {Holder(n, 0, 0): table(*chance.choices(range(chance.choice([4, 30])), k=4)) for n in range(1, 4)}
+        lengths = dict.fromkeys(tables, 0)
+        memory, writes, reads = {}, Counter(), set()
+        for _ in range(20):
+            scrubs = [Holding(Holder(4, 0, 0), table(chance.randrange(8)))] if chance.random() < 0.1 else []
+            memory = {slot: tag for slot, tag in memory.items() if not scrubs or slot[0] != scrubs[0].table[0].page}
+            accesses = []
+            for holder, pages in tables.items():
+                start = lengths[holder] if chance.random() < 0.95 else chance.randrange(16)
+                count = chance.choice([1] * 9 + [3])
+                if chance.random() < 0.7 and start + count <= 16:
+                    lengths[holder] = start + count
+                    accesses.append(Access(holder, pages[: (start + count - 1) // SIZE + 1], start, count))
+                    for p in range(start, start + count):
+                        memory[pages[p // SIZE].page, p % SIZE] = (f"req_{holder.request}", p)
+                        writes[f"req_{holder.request}", pages[p // SIZE].page, p % SIZE] += 1
+            for holder, pages, start, count in accesses:
+                for p in range(start + count):
+                    reads.add((f"req_{holder.request}", p, memory.get((pages[p // SIZE].page, p % SIZE))))
+            recorder.executed(StepFacts(scrubbed=scrubs, accessed=accesses))
+        for holder, pages in tables.items():
+            recorder.released(holder, pages)
+
+        memory, logged_writes, logged_reads = {}, Counter(), set()
+        columns = "request_id, kind, page, first_slot, slot_count, position"
+        for request, kind, page, first, count, position in events(database, journal, columns):
+            for i in range(count):
+                if kind == "write":
+                    memory[page, first + i] = (request, position + i)
+                    logged_writes[request, page, first + i] += 1
+                elif kind == "read":
+                    logged_reads.add((request, position + i, memory.get((page, first + i))))
+                elif kind == "scrub":
+                    memory.pop((page, i), None)
+        assert (logged_writes, logged_reads) == (writes, reads), f"seed {seed}"

@@ -1,0 +1,115 @@
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sqlalchemy.exc import DBAPIError
+
+from tenure.engine.audit import control
+from tenure.engine.audit.chain import Head, extend
+from tenure.engine.audit.clock import iso
+from tenure.engine.audit.facts import DeliveryFact, Kind, OutcomeFact, PageFact, Record, RequestFact, WorkerFact, note
+from tenure.engine.audit.recovery import fence_dead_chains
+from tenure.engine.audit.store import read_head, read_records, write_batch
+from tenure.engine.audit.tables import TABLES, links
+from tenure.gateway import accounts
+from tests.support.databases import query, store_chain
+
+KEY = 1 << 40
+
+
+def page_fact(kind, request=KEY, page=0, count=1):
+    return PageFact(int(kind), 0, request, 0, 0, 7, page, count, 1, 0, 4 * count)
+
+
+def request_fact(key):
+    return RequestFact(key, f"req_{key - KEY}", 5, "Zoë's 'shop'", "key_1", None, "ab" * 16, "m", 3)
+
+
+WORKER = WorkerFact(0, "decode-0", "decode", 8, 4, "f")
+ONE_OF_EACH = [
+    WORKER,
+    request_fact(KEY),
+    page_fact(Kind.ALLOCATE),
+    DeliveryFact(KEY, KEY, 0, 0),
+    OutcomeFact(KEY, "completed", None, 2, 2),
+    note("anything", said="\0é"),
+]
+
+
+def test_a_link_is_the_sha256_of_the_documented_bytes():
+    canonical = '[1,3,0,"' + "0" * 64 + '",[[1,1000,"outcomes",[7,"\\u00e9",null,2,0]]]]'
+    head = extend(Head(3), [Record(1, 1000, OutcomeFact(7, "é", None, 2, 0))])
+    assert head == (3, 1, hashlib.sha256(canonical.encode()).hexdigest())
+
+
+def test_what_is_read_back_hashes_to_the_stored_link(any_database):
+    head = store_chain(any_database, ONE_OF_EACH)
+    with any_database.read() as connection:
+        records = read_records(connection, head.chain, 0, head.seq)
+        assert read_head(connection, head.chain) == extend(Head(head.chain), records)
+    assert [record.fact for record in records] == ONE_OF_EACH
+    assert query(any_database, "SELECT time, tenant FROM page_events") == [(iso(records[0].time), "Zoë's 'shop'")]
+
+
+def test_the_database_refuses_to_change_the_log(any_database):
+    store_chain(any_database, ONE_OF_EACH)
+    wholesale = "REPLACE INTO {0} SELECT * FROM {0}" if any_database.file else "TRUNCATE {0}"
+    for table in [links, *TABLES.values()]:
+        for statement in ["UPDATE {0} SET chain = 9", "DELETE FROM {0}", wholesale]:
+            with pytest.raises(DBAPIError, match="append-only"), any_database.write() as connection:
+                connection.exec_driver_sql(statement.format(table.name))
+
+
+def test_one_requests_pages_are_found_without_a_scan(database):
+    plan = [row[-1] for row in query(database, "EXPLAIN QUERY PLAN SELECT * FROM page_events WHERE request_id = 'x'")]
+    assert not [step for step in plan if step.startswith("SCAN")]
+    assert any("cut" in step and "source=?" in step for step in plan)
+
+
+def test_an_admin_action_and_its_record_commit_together(any_database):
+    def create_then_fail():
+        with control.change(any_database, "someone") as change:
+            accounts.create_tenant(change, "acme")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        create_then_fail()
+    assert query(any_database, "SELECT * FROM tenants") == query(any_database, "SELECT * FROM audit_notes") == []
+
+
+def test_concurrent_admin_actions_make_one_unbroken_chain(any_database):
+    def create(number):
+        with control.change(any_database, "someone") as change:
+            accounts.create_tenant(change, f"tenant {number}")
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(create, range(20)))
+    with any_database.read() as connection:
+        head = Head(0)
+        for record in read_records(connection, 0, 0, 1000):
+            head = extend(head, [record])
+        assert head == read_head(connection, 0)
+    assert head.seq == 40
+
+
+def test_the_next_start_closes_a_dead_chain_and_fences_its_writer(any_database):
+    facts = [WORKER, *(request_fact(KEY + n) for n in range(3))]
+    facts += [
+        page_fact(Kind.ALLOCATE, KEY, 0, 2),
+        page_fact(Kind.SCRUB, KEY, 0, 2),
+        OutcomeFact(KEY, "completed", None, 1, 1),
+    ]
+    facts += [page_fact(Kind.ALLOCATE, KEY + 1, 1, 2), DeliveryFact(KEY + 1, KEY + 1, 0, 0)]
+    facts += [page_fact(Kind.ALLOCATE, KEY + 2, 3), page_fact(Kind.RELEASE, KEY + 2, 3)]
+    dead = store_chain(any_database, facts)
+    store_chain(any_database, [WORKER, page_fact(Kind.ALLOCATE)], instance="another server's")
+
+    with control.change(any_database, "server") as change:
+        assert fence_dead_chains(change, "here") == [dead.chain]
+        assert fence_dead_chains(change, "here") == []
+    lost = query(any_database, "SELECT request_id, page FROM page_events WHERE kind = 'lost' ORDER BY page")
+    assert lost == [("req_1", 1), ("req_1", 2), ("req_2", 3)]
+    outcomes = query(any_database, "SELECT outcome, delivered_tokens FROM audit_outcomes ORDER BY request")
+    assert outcomes == [("completed", 1), ("lost", None), ("lost", 0)]
+    with pytest.raises(DBAPIError), any_database.write() as connection:
+        write_batch(connection, dead, [Record(dead.seq + 1, 0, note("from beyond"))])

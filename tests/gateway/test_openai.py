@@ -1,0 +1,143 @@
+"""The wire protocol, on a model that says what it is told to."""
+
+import gzip
+import json
+
+import openai
+import pytest
+
+from tests.support.servers import HELLO
+
+TEXT = "Grüße 😀 from the server. The END is near."
+
+
+def joined(reply):
+    choices = [choice for frame in reply.frames[:-1] for choice in frame["choices"]]
+    return "".join(choice["delta"]["content"] for choice in choices), choices[-1]["finish_reason"]
+
+
+async def test_the_sdk_reads_every_reply_strictly(server):
+    tokens = len(server.says(TEXT).tokens) + 1
+    async with server.sdk() as sdk:
+        [model] = (await sdk.models.list()).data
+        assert (await sdk.models.retrieve(model.id)).max_model_len == 1024
+
+        raw = await sdk.chat.completions.with_raw_response.create(model=model.id, messages=HELLO, logprobs=True)
+        chat = raw.parse()
+        assert (chat.choices[0].message.content, chat.choices[0].finish_reason) == (TEXT, "stop")
+        assert chat.id == raw.headers["x-request-id"]
+        assert chat.usage.completion_tokens == tokens == chat.usage.total_tokens - chat.usage.prompt_tokens
+        assert bytes(byte for entry in chat.choices[0].logprobs.content[:-1] for byte in entry.bytes).decode() == TEXT
+
+        async with sdk.chat.completions.stream(
+            model=model.id, messages=HELLO, stream_options={"include_usage": True}
+        ) as stream:
+            streamed = await stream.get_final_completion()
+        assert (streamed.choices[0].message.content, streamed.usage) == (TEXT, chat.usage)
+
+        completion = await sdk.completions.create(model=model.id, prompt=[5, 6, 7], max_tokens=99, logprobs=0)
+        assert (completion.choices[0].text, completion.usage.prompt_tokens) == (TEXT, 3)
+        logprobs = completion.choices[0].logprobs
+        assert logprobs.text_offset[logprobs.tokens.index(" server")] == TEXT.index(" server")
+
+        with pytest.raises(openai.NotFoundError, match="not served here") as refusal:
+            await sdk.completions.create(model="gpt-4", prompt="Hi")
+        assert refusal.value.code == "model_not_found"
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "finish"),
+    [
+        ({}, TEXT, "stop"),
+        ({"stop": "erver. Th"}, "Grüße 😀 from the s", "stop"),
+        ({"stop": ["nowhere", "", "😀"]}, "Grüße ", "stop"),
+        ({"stop": "near. Or not"}, TEXT, "stop"),
+        ({"max_tokens": 1}, "Gr", "length"),
+        ({"max_tokens": None, "max_completion_tokens": 1}, "Gr", "length"),
+        ({"max_tokens": 0}, "", "length"),
+        ({"ignore_eos": True}, TEXT, "length"),
+    ],
+)
+async def test_streamed_and_whole_replies_say_the_same(server, options, text, finish):
+    server.says(TEXT)
+    [choice] = (await server.chat(**options)).json["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (text, finish)
+
+    stream = await server.chat(stream=True, **options)
+    assert joined(stream) == (text, finish)
+    assert stream.frames[-1] == "[DONE]"
+    assert not any("usage" in frame for frame in stream.frames[:-1])
+
+
+async def test_completions_stream_text_and_stop_at_sixteen_tokens_by_default(server):
+    server.says(" a" * 30)
+    *chunks, usage, _ = (await server.complete(stream=True, stream_options={"include_usage": True})).frames
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == " a" * 16
+    assert (usage["choices"], usage["usage"]["completion_tokens"]) == ([], 16)
+
+
+async def test_bodies_as_real_clients_write_them_are_read_alike(server):
+    plain = {"messages": [{"role": "system", "content": "a\nb"}, {"role": "user", "content": "é"}], "max_tokens": 5}
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    dressed = plain | {"messages": [{"role": "developer", "content": parts, "name": None}, plain["messages"][1]]}
+    dressed |= dict.fromkeys(["temperature", "stop", "seed", "n", "tools", "stream", "stream_options", "logprobs"])
+    dressed |= {"user": 7, "metadata": {}, "store": False, "presence_penalty": 0.0, "top_k": -1, "not_yet_invented": 1}
+    text = json.dumps(plain, ensure_ascii=False)
+
+    replies = [
+        await server.call("POST", "/v1/chat/completions", data=data, headers=headers)
+        for data, headers in [
+            (text.encode(), {"content-type": "application/x-www-form-urlencoded"}),
+            (text.encode("utf-8-sig"), {}),
+            (text.encode("utf-16"), {}),
+            (gzip.compress(text.encode()), {"content-encoding": "gzip"}),
+            (json.dumps(dressed), {}),
+        ]
+    ]
+    assert [reply.status for reply in replies] == [200] * 5
+    assert len({reply.json["choices"][0]["message"]["content"] for reply in replies}) == 1
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "named"),
+    [
+        ("completions", b"", "not valid JSON"),
+        ("completions", b'{"prompt": "a",}', "trailing comma"),
+        ("completions", b'{"prompt": "\xff"}', "UTF-8"),
+        ("completions", b'{"prompt": "\\ud800"}', "not valid JSON"),
+        ("completions", b"[" * 5000, "recursion"),
+        ("completions", b"[]", "JSON object"),
+        ("completions", b'{"prompt": "a", "temperature": NaN}', "temperature"),
+        ("completions", {}, "prompt: Field required"),
+        ("completions", {"prompt": ""}, "empty"),
+        ("completions", {"prompt": [1.5]}, "list of token ids"),
+        ("completions", {"prompt": [1, 10**30]}, "Token 1 of the prompt"),
+        ("completions", {"prompt": "a", "top_p": 1.1}, "top_p"),
+        ("completions", {"prompt": "a", "max_tokens": -1}, "max_tokens"),
+        ("completions", {"prompt": "a", "logprobs": 21}, "logprobs"),
+        ("completions", {"prompt": "a", "suffix": "b"}, "`suffix` is not supported"),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
+        ("chat/completions", {"messages": [{"role": "user"}]}, "needs `content`"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url'"),
+    ],
+)
+async def test_a_bad_request_gets_a_400_that_names_the_cause(server, route, body, named):
+    reply = await server.call("POST", f"/v1/{route}", data=body if isinstance(body, bytes) else json.dumps(body))
+    assert (reply.status, reply.error["type"]) == (400, "invalid_request_error")
+    assert named in reply.error["message"]
+    await server.settle()
+    assert server.outcome(reply.request_id)[:2] == ("rejected", reply.error["code"])
+
+
+async def test_the_routers_own_errors_have_the_same_shape(server):
+    replies = [
+        await server.call("GET", "/v1/nothing"),
+        await server.call("GET", "/v1/completions"),
+        await server.call(
+            "POST", "/v1/completions", data=gzip.compress(b" " * 10**7), headers={"content-encoding": "gzip"}
+        ),
+        await server.call("POST", "/v1/completions", data=b"not gzip", headers={"content-encoding": "gzip"}),
+    ]
+    expected = [(404, "not_found"), (405, "method_not_allowed"), (413, "request_too_large"), (400, "invalid_body")]
+    assert [(reply.status, reply.error["code"]) for reply in replies] == expected

@@ -1,0 +1,88 @@
+import pytest
+
+from tenure.ops import host
+from tenure.ops.settings import BadSettings, Settings, load_settings
+from tenure.ops.sizing import pool_pages
+
+
+@pytest.fixture
+def config(tmp_path):
+    return tmp_path / "tenure.toml"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_beat_variables_and_variables_beat_the_file(config, monkeypatch, encoding):
+    config.write_text("port = 1\r\nadmin-port = 1\r\npage_size = 1\r\n", encoding)
+    monkeypatch.setenv("TENURE_PORT", "2")
+    monkeypatch.setenv("TENURE_ADMIN_PORT", "2")
+    settings = load_settings({"port": "3", "admin_port": None}, config)
+    assert (settings.port, settings.admin_port, settings.page_size) == (3, 2, 1)
+
+
+def test_a_wrong_setting_is_named_with_its_value_and_where_it_came_from(config, monkeypatch):
+    with pytest.raises(BadSettings, match=r"--dtype is 'int8'.*'bfloat16'"):
+        load_settings({"dtype": "int8"}, None)
+    config.write_text("port = 70000")
+    with pytest.raises(BadSettings, match=r"port in .*tenure.toml is 70000.*65535"):
+        load_settings({}, config)
+    config.write_text("contex_window = 5")
+    with pytest.raises(BadSettings, match="Did you mean context_window"):
+        load_settings({}, config)
+    monkeypatch.setenv("TENURE_PAGE_SIZE", "many")
+    with pytest.raises(BadSettings, match="TENURE_PAGE_SIZE is 'many'"):
+        load_settings({}, None)
+
+
+def megabytes(free, **given):
+    """Pages here are a megabyte each."""
+    return pool_pages(Settings(page_size=10, **given), 100_000, 100_000, free * 10**6)
+
+
+def test_pools_take_a_share_of_free_memory_and_at_most_two_gigabytes():
+    assert megabytes(free=1000) == {"prefill": 300, "decode": 300}
+    assert megabytes(free=64_000) == {"prefill": 1000, "decode": 1000}
+    assert megabytes(free=64_000, prefill_pool_tokens=1009) == {"prefill": 100, "decode": 1900}
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"free": 100, "decode_pool_tokens": 2000}, "need 200 MB.* only 100 MB"),
+        ({"free": 100, "decode_pool_tokens": 9}, "less than one page"),
+        ({"free": 1}, "no room"),
+    ],
+)
+def test_pools_that_cannot_be_had_are_refused(options, problem):
+    with pytest.raises(BadSettings, match=problem):
+        megabytes(**options)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/app",
+            "sys/fs/cgroup/pod/app/memory.max": "max",
+            "sys/fs/cgroup/pod/app/memory.current": "600",
+            "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
+            "sys/fs/cgroup/pod/memory.max": "1000",
+            "sys/fs/cgroup/pod/memory.current": "700",
+            "sys/fs/cgroup/pod/memory.stat": "anon 600\ninactive_file 100\n",
+            "sys/fs/cgroup/pod/cpu.max": "50000 100000",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "700",
+            "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 100\n",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "100000",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        },
+    ],
+    ids=["cgroups v2", "cgroups v1"],
+)
+def test_a_containers_limits_are_respected(tmp_path, files):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert (host.free_memory(tmp_path), host.usable_cores(tmp_path)) == (400, 1)
