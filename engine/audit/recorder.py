@@ -95,41 +95,45 @@ class Recorder:
             self._whole_pages(Kind.SCRUB, holder, table)
         self._disturb([move.ref for move in facts.received])
         self._moves(Kind.RECEIVE, facts.received)
-
-        # Within each layer the kernels write every row before any row reads, so the log does too.
-        for access in facts.accessed:
-            self._write(access)
-        for holder, table, start, count in facts.accessed:
-            reader = self._readers[holder]
-            if not reader.current:
-                self._settle(table)
-                reader.seq = self._slots(Kind.READ, holder, table, 0, start + count)
-                # A page that is in a table twice changes under its own reader, unannounced.
-                reader.current = len(reader.pages) == len(table)
-
+        self._accesses(facts.accessed)
         self._settle([move.ref for move in facts.sent])
         self._moves(Kind.SEND, facts.sent)
 
-    def _write(self, access: Access) -> None:
-        holder, table, start, count = access
+    def _accesses(self, accesses: Sequence[Access]) -> None:
+        """Within each layer the kernels write every row before any row reads, so the log does too."""
+        size, steps = self._page_size, [(self._follow(access), access) for access in accesses]
+        for reader, (_, table, start, tokens) in steps:
+            self._disturb(table[start // size : (start + tokens - 1) // size + 1], but=reader)
+        for reader, access in steps:
+            self._write(reader, access)
+        for reader, _ in steps:
+            if not reader.current:
+                self._settle(reader.table)
+                reader.seq = self._slots(Kind.READ, reader.holder, reader.table, 0, reader.length)
+                reader.current = True
+
+    def _follow(self, access: Access) -> _Reader:
+        """Holds the access against what the log has promised for its holder."""
+        holder, table, start, tokens = access
         reader = self._readers.get(holder) or self._readers.setdefault(holder, _Reader(holder))
-        index, slot = divmod(start, self._page_size)
-        self._disturb(table[index : (start + count - 1) // self._page_size + 1], but=reader)
-
         if table != reader.table:
-            grew = table[: len(reader.table)] == reader.table
+            reader.current &= table[: len(reader.table)] == reader.table
             self._watch(reader, table)
-            reader.current &= grew and len(reader.pages) == len(table)
-        reader.current &= count == 1 and start == reader.length
+        # A page that is in a table twice would change under its own reader.
+        reader.current &= tokens == 1 and start == reader.length and len(reader.pages) == len(table)
+        return reader
 
+    def _write(self, reader: _Reader, access: Access) -> None:
+        holder, table, start, tokens = access
         if not reader.current:
             self._cut(reader)
-            self._slots(Kind.WRITE, holder, table, start, start + count)
+            self._slots(Kind.WRITE, holder, table, start, start + tokens)
         elif not reader.opened:
+            index, slot = divmod(start, self._page_size)
             fact = self._fact(Kind.OPEN, holder, table[index], 1, slot, self._page_size - slot, start)
             reader.seq = self._journal.append(fact)
             reader.opened = reader.seq, fact
-        reader.length = start + count
+        reader.length = start + tokens
         if reader.length % self._page_size == 0:
             reader.opened = None
 

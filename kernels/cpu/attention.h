@@ -135,7 +135,8 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
     for (int64_t q = 0; q < queries; q++) {
         const floats total = sum_lanes(s->total[q]);
         void *out = row_of(&op->out, group[0] + q / sharing);
+        const int64_t offset = (head * sharing + q % sharing) * size;
         for (int64_t i = 0; i < size; i += LANES)
-            store_some(paired, out, (head * sharing + q % sharing) * size + i, load(s->sums + q * width + i) / total, size - i);
+            store_some(paired, out, offset + i, load(s->sums + q * width + i) / total, size - i);
     }
 }

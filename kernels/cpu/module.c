@@ -81,16 +81,15 @@ struct span {
 };
 
 /* Lays out the step's rows, picks and groups, and returns how many rows are picked. */
-static int64_t lay_out(const struct span *span, int64_t row_count, int64_t group_rows, struct row *rows, int64_t *picks,
-                       int64_t *groups, int64_t *group_count) {
+static int64_t lay_out(const struct span *span, int64_t row_count, int64_t group_rows, struct step *step) {
     int64_t picked = 0;
     for (int64_t row = 0; row < row_count; span = (const void *)(span->numbers + span->token_count + span->page_count))
         for (int64_t i = 0; i < span->token_count; i++, row++) {
-            rows[row] = (struct row){span->numbers[i], span->start + i, span->numbers + span->token_count};
-            if (span->token_count - i <= span->outputs) picks[picked++] = row;
-            if (i % group_rows == 0) groups[(*group_count)++] = row;
+            step->rows[row] = (struct row){span->numbers[i], span->start + i, span->numbers + span->token_count};
+            if (span->token_count - i <= span->outputs) step->picks[picked++] = row;
+            if (i % group_rows == 0) step->groups[step->group_count++] = row;
         }
-    groups[*group_count] = row_count;
+    step->groups[step->group_count] = row_count;
     return picked;
 }
 
@@ -100,8 +99,8 @@ static PyObject *run(PyObject *module, PyObject *args) {
     Py_ssize_t op_size, span_size;
     long long row_count, kv, page_bytes, page_size;
     int paired;
-    if (!PyArg_ParseTuple(args, "Oy#py#LLLL", &capsule, &op_bytes, &op_size, &paired, &spans, &span_size, &row_count, &kv,
-                          &page_bytes, &page_size))
+    if (!PyArg_ParseTuple(args, "Oy#py#LLLL", &capsule, &op_bytes, &op_size, &paired, &spans, &span_size, &row_count,
+                          &kv, &page_bytes, &page_size))
         return NULL;
     struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
     if (!machine) return NULL;
@@ -117,14 +116,16 @@ static PyObject *run(PyObject *module, PyObject *args) {
     int64_t *picks = (int64_t *)(rows + row_count), *groups = picks + row_count;
     int64_t *op_rows = groups + row_count + 1, *items = op_rows + op_count;
 
-    struct forward forward = {machine->isa, ops, op_rows, {paired, rows, picks, groups, 0, (char *)(intptr_t)kv, page_bytes, page_size}};
-    const int64_t picked = lay_out((const void *)spans, row_count, QUERY_ROWS / sharing, rows, picks, groups, &forward.step.group_count);
+    struct step step = {paired, rows, picks, groups, 0, (char *)(intptr_t)kv, page_bytes, page_size};
+    const int64_t picked = lay_out((const void *)spans, row_count, QUERY_ROWS / sharing, &step);
     for (int64_t i = 0, live = row_count; i < op_count; i++) {
         if (ops[i].kind == PICK) live = picked;
         op_rows[i] = live;
-        items[i] = item_count(&ops[i], &forward.step, live);
+        items[i] = item_count(&ops[i], &step, live);
     }
-    PyObject *result = run_job(machine, &(struct job){op_count, items, forward_item, &forward, machine->isa->scratch_bytes});
+    struct forward forward = {machine->isa, ops, op_rows, step};
+    struct job job = {op_count, items, forward_item, &forward, machine->isa->scratch_bytes};
+    PyObject *result = run_job(machine, &job);
     free(rows);
     return result;
 }
@@ -146,7 +147,8 @@ struct sampling {
 
 static void sampling_item(const void *context, int64_t stage, int64_t row, void *scratch) {
     const struct sampling *s = context;
-    s->choices[row].valid = s->isa->sample(s->logits + row * s->stride, s->width, &s->draws[row], scratch, &s->choices[row].token);
+    struct choice *choice = &s->choices[row];
+    choice->valid = s->isa->sample(s->logits + row * s->stride, s->width, &s->draws[row], scratch, &choice->token);
 }
 
 static PyObject *sample(PyObject *module, PyObject *args) {
@@ -161,8 +163,9 @@ static PyObject *sample(PyObject *module, PyObject *args) {
     const int64_t rows = draw_size / sizeof(struct draw);
     struct choice *choices = calloc(rows + 1, sizeof *choices);
     if (!choices) return PyErr_NoMemory();
-    struct sampling sampling = {machine->isa, (const float *)(intptr_t)logits, stride, width, (const void *)draws, choices};
-    PyObject *ran = run_job(machine, &(struct job){1, &rows, sampling_item, &sampling, (width + PANEL) * sizeof(float)});
+    struct sampling sampling = {machine->isa, (void *)(intptr_t)logits, stride, width, (const void *)draws, choices};
+    struct job job = {1, &rows, sampling_item, &sampling, (width + PANEL) * sizeof(float)};
+    PyObject *ran = run_job(machine, &job);
 
     PyObject *tokens = ran ? PyList_New(rows) : NULL;
     for (int64_t row = 0; tokens && row < rows; row++) {

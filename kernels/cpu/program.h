@@ -47,9 +47,9 @@ struct row {
 
 struct step {
     bool paired;
-    const struct row *rows;
-    const int64_t *picks;  /* the rows that PICK keeps */
-    const int64_t *groups; /* attention takes rows groups[i] to groups[i + 1] together: one sequence's */
+    struct row *rows;
+    int64_t *picks;  /* the rows that PICK keeps */
+    int64_t *groups; /* attention takes rows groups[i] to groups[i + 1] together: one sequence's */
     int64_t group_count;
     char *kv; /* [page][layer][keys, values][kv head][slot][head size] */
     int64_t page_bytes, page_size;

@@ -62,12 +62,16 @@ static bool sample(const float *logits, int64_t count, const struct draw *draw, 
     }
 
     const float sharpness = fmin(1 / draw->temperature, 1e30);
-    for (int64_t i = 0; i < padded; i += LANES) store(weights + i, exp_negative((load(weights + i) - highest) * sharpness));
+    for (int64_t i = 0; i < padded; i += LANES)
+        store(weights + i, exp_negative((load(weights + i) - highest) * sharpness));
 
     float threshold = 0x1p-126f; /* a token of no weight is never chosen */
-    if (0 < draw->top_k && draw->top_k < count) threshold = find_threshold(false, weights, padded, threshold, draw->top_k);
-    if (draw->top_p < 1)
-        threshold = find_threshold(true, weights, padded, threshold, draw->top_p * measure(true, weights, padded, threshold));
+    if (0 < draw->top_k && draw->top_k < count)
+        threshold = find_threshold(false, weights, padded, threshold, draw->top_k);
+    if (draw->top_p < 1) {
+        float wanted = draw->top_p * measure(true, weights, padded, threshold);
+        threshold = find_threshold(true, weights, padded, threshold, wanted);
+    }
     threshold = fmax(threshold, draw->min_p);
 
     *token = find_token(weights, padded, threshold, draw->uniform);

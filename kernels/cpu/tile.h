@@ -17,7 +17,8 @@ struct tile {
     int upcoming_lines;
 };
 
-INLINE void multiply_columns(const bool paired, const int rows, const int vectors, const struct tile *tile, int column) {
+INLINE void multiply_columns(const bool paired, const int rows, const int vectors, const struct tile *tile,
+                             int column) {
     floats sums[TILE_ROWS][PANEL / LANES];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
