@@ -10,8 +10,8 @@ from sqlalchemy import ColumnElement, Connection, column, func, insert, select, 
 
 from tenure.engine.audit.clock import iso, now_ms
 from tenure.engine.audit.control import Change
+from tenure.engine.audit.tables import tenants
 
-tenants = table("tenants", column("name"), column("created"))
 api_keys = table("api_keys", *map(column, ("key_id", "digest", "tenant", "admin", "role", "created", "revoked")))
 
 _NAME_LENGTH = 100

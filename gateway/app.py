@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from tenure.gateway import receipts
 from tenure.gateway.auth import open_to_all, tenants_only
 from tenure.gateway.errors import render_errors, unavailable
 from tenure.gateway.headers import add_headers
@@ -11,12 +12,12 @@ from tenure.gateway.service import SERVICE, Service
 
 def tenant_app(service: Service) -> web.Application:
     app = web.Application(
-        middlewares=[render_errors, tenants_only(service.keyring)],
+        middlewares=[render_errors, tenants_only(service.controls)],
         client_max_size=(1 << 20) + 64 * service.engine.window,  # room for a full window, however it is escaped
     )
     app[SERVICE] = service
     app.on_response_prepare.append(add_headers)
-    app.add_routes([web.get("/health", health), web.get("/ready", ready), *openai.routes])
+    app.add_routes([web.get("/health", health), web.get("/ready", ready), *openai.routes, *receipts.routes])
     return app
 
 

@@ -7,8 +7,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from tenure.gateway.accounts import Role
+from tenure.gateway.controls import Admin, Caller, Controls
 from tenure.gateway.errors import ApiError, unavailable
-from tenure.gateway.keyring import Admin, Caller, Keyring
 
 H = TypeVar("H", bound=Callable[..., object])
 
@@ -33,20 +33,20 @@ def open_to(role: Role) -> Callable[[H], H]:
     return mark
 
 
-def tenants_only(keyring: Keyring) -> Middleware:
+def tenants_only(controls: Controls) -> Middleware:
     @web.middleware
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not getattr(request.match_info.handler, "open_to_all", False):
-            request[CALLER] = await _identify(request, keyring, Caller)
+            request[CALLER] = await _identify(request, controls, Caller)
         return await handler(request)
 
     return authenticate
 
 
-def admins_only(keyring: Keyring) -> Middleware:
+def admins_only(controls: Controls) -> Middleware:
     @web.middleware
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
-        admin = request[ADMIN] = await _identify(request, keyring, Admin)
+        admin = request[ADMIN] = await _identify(request, controls, Admin)
         needed = getattr(request.match_info.handler, "role", Role.OPERATOR)
         if _RANK[admin.role] < _RANK[needed] and not request.match_info.http_exception:
             raise ApiError(403, "forbidden", f"This needs the {needed} role, and the key has {admin.role}.")
@@ -58,15 +58,15 @@ def admins_only(keyring: Keyring) -> Middleware:
 Identity = TypeVar("Identity", Caller, Admin)
 
 
-async def _identify(request: web.Request, keyring: Keyring, kind: type[Identity]) -> Identity:
+async def _identify(request: web.Request, controls: Controls, kind: type[Identity]) -> Identity:
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     key = (bearer.strip() if scheme.lower() == "bearer" else "") or request.headers.get("x-api-key", "")
     challenge = {"www-authenticate": "Bearer"}
     if not key:
         message = "No API key was given. Send one as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ApiError(401, "missing_api_key", message, headers=challenge)
-    identity = await keyring.find(key)
-    if not keyring.readable:  # the key may have been revoked since it was last read
+    identity = await controls.find(key)
+    if not controls.readable:  # the key may have been revoked since it was last read
         raise unavailable("database_unavailable", "The server cannot read its database.")
     if not isinstance(identity, kind):
         message = f"The API key is not a valid {'admin' if kind is Admin else 'tenant'} key, or has been revoked."

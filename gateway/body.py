@@ -41,7 +41,10 @@ async def read_body(request: web.Request, model: type[B]) -> B:
         raise ApiError(400, "invalid_json", f"The request body is not valid JSON in UTF-8: {error}.") from error
     if not isinstance(document, dict):
         raise ApiError(400, "invalid_json", "The request body must be a JSON object.")
+    return validated(document, model)
 
+
+def validated(document: dict[str, Any], model: type[B]) -> B:
     try:
         return model.model_validate(document)
     except ValidationError as error:

@@ -7,6 +7,9 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from sqlalchemy.exc import OperationalError
+
+from tenure.engine.audit.database import cause_of
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,9 @@ def unavailable(code: str, message: str) -> ApiError:
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, OperationalError):
+        log.error("The database failed in a request: %s", cause_of(error))
+        return unavailable("database_unavailable", "The server cannot use its database.")
     # An exception's message may quote a prompt (A5). Its type and place cannot.
     log.error("%s in a request:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     return ApiError(500, "internal_error", "The server had an error while handling this request.")

@@ -27,9 +27,9 @@ from tenure.engine.audit.facts import DeliveryFact, Holder, Outcome, OutcomeFact
 from tenure.engine.audit.writer import LogUnavailable
 from tenure.engine.guards import GuardTripped
 from tenure.engine.messages import tripped
+from tenure.gateway.controls import Caller
 from tenure.gateway.errors import ApiError, unavailable
-from tenure.gateway.keyring import Caller
-from tenure.gateway.service import Service, log_unavailable
+from tenure.gateway.service import Service, log_unavailable, model_disabled
 from tenure.gateway.text.transcript import Transcript
 from tenure.gateway.tracing import RequestTrace
 
@@ -71,12 +71,17 @@ class Exchange:
         self._evidence = 0
         self._delivered_tokens = 0
 
+    @property
+    def key(self) -> int:
+        """The request's name inside the engine and the log."""
+        return self._holder.request
+
     def __enter__(self) -> Self:
         self._service.in_flight += 1
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        service, key = self._service, self._holder.request
+        service, key = self._service, self.key
         service.in_flight -= 1
         service.engine.cancel(key)
         outcome, code = _outcome(error)
@@ -98,7 +103,7 @@ class Exchange:
         prompt, max_tokens, sampling, *_ = generation
         try:
             self._events = self._service.engine.submit(
-                Submission(self._holder.request, self._caller.tenant, tuple(prompt), max_tokens, sampling)
+                Submission(self.key, self._caller.tenant, tuple(prompt), max_tokens, sampling)
             )
         except Rejected as error:
             raise ApiError(400, error.code, str(error)) from error
@@ -137,7 +142,7 @@ class Exchange:
             text = transcript.add(b"" if silent else vocabulary.spelling(token), last=bool(output.finish))
             finish = "stop" if transcript.stopped else output.finish
             if finish:
-                self._service.engine.cancel(self._holder.request)
+                self._service.engine.cancel(self.key)
             yield Piece(text, [(offset, output.sample)], finish)
 
     async def _next_output(self, events: Events) -> Output:
@@ -159,21 +164,25 @@ class Exchange:
         """A3: nothing leaves until all that is needed to judge it, and the fact that it is leaving, are durable."""
         for producer, logged in self._producers.items():
             if not logged:
-                self._evidence = self._service.log.append(DeliveryFact(self._holder.request, *producer))
+                self._evidence = self._service.log.append(DeliveryFact(self.key, *producer))
                 self._producers[producer] = True
         await self._service.log.durable(self._evidence)
+        if self._service.controls.disabled_because:  # the engine may have finished long before a slow client has
+            raise model_disabled()
         self._delivered_tokens = self.generated_tokens
 
     def _failed(self, failure: Failure) -> ApiError:
         """The detail goes to the operator. The client is told nothing about pages or other requests."""
+        if failure.code == "model_disabled":
+            return model_disabled()
+        if failure.code == "shutting_down":
+            return unavailable(failure.code, "The server shut down before this request was finished.")
         kind = "guard_tripped" if failure.guard else "request_failed"
-        self._service.log.append(note(kind, request=self._holder.request, guard=failure.guard, detail=failure.detail))
+        self._service.log.append(note(kind, request=self.key, guard=failure.guard, detail=failure.detail))
         log.error("Request %s failed (%s): %s", self.id, failure.guard or failure.code, failure.detail)
         if failure.guard:
             self._service.guard_trips[failure.guard] += 1
             return ApiError(500, failure.code, "An isolation check stopped this request. It is safe to send it again.")
-        if failure.code == "shutting_down":
-            return unavailable(failure.code, "The server shut down before this request was finished.")
         return ApiError(500, failure.code, f"This request failed: {failure.detail}.")
 
     def _record_request(self) -> None:
@@ -184,7 +193,7 @@ class Exchange:
         user = self._generation and self._generation.user
         service.log.append(
             RequestFact(
-                self._holder.request,
+                self.key,
                 self.id,
                 self.started,
                 tenant,

@@ -8,10 +8,13 @@ from opentelemetry.trace import Tracer
 
 from tenure.engine.api import Engine
 from tenure.engine.audit.digests import Digests
+from tenure.engine.audit.evidence.signing import Signer
+from tenure.engine.audit.questions.inquiry import Inquiry
 from tenure.engine.audit.writer import LogWriter
+from tenure.gateway.auditor import Auditor
+from tenure.gateway.controls import Controls
 from tenure.gateway.delivery import DeliveryChecker
 from tenure.gateway.errors import ApiError, unavailable
-from tenure.gateway.keyring import Keyring
 from tenure.gateway.refusals import Refusals
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
@@ -24,8 +27,11 @@ class Service:
     engine: Engine
     vocabulary: Vocabulary
     template: ChatTemplate
-    keyring: Keyring
+    controls: Controls
     log: LogWriter
+    auditor: Auditor
+    inquiry: Inquiry
+    signer: Signer
     digests: Digests
     refusals: Refusals
     delivery: DeliveryChecker
@@ -38,7 +44,9 @@ class Service:
         """Why no new request can be taken now, if so."""
         if self.draining:
             return unavailable("shutting_down", "The server is shutting down.")
-        if not self.log.accepting:
+        if self.controls.disabled_because:
+            return model_disabled()
+        if not self.log.accepting or self.auditor.problems:
             return log_unavailable()
         return None
 
@@ -46,6 +54,10 @@ class Service:
         if name not in (None, self.model):
             message = f"The model {name[:200]!r} is not served here. This server has {self.model!r}."
             raise ApiError(404, "model_not_found", message, param="model")
+
+
+def model_disabled() -> ApiError:
+    return ApiError(503, "model_disabled", "This model has been taken out of service.", headers={"retry-after": "60"})
 
 
 def log_unavailable() -> ApiError:

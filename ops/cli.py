@@ -9,12 +9,16 @@ from sqlalchemy.exc import DBAPIError
 
 from tenure import __version__
 from tenure.engine.audit.database import BadDatabaseUrl, cause_of
+from tenure.engine.audit.evidence.signing import BadKey
+from tenure.engine.audit.questions.period import BadQuestion
+from tenure.engine.audit.questions.responses import NotFound
+from tenure.engine.audit.questions.sql import TooSlow
 from tenure.engine.audit.writer import Fenced
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.checkpoint import ModelError
 from tenure.gateway.accounts import AccountError, BadName
 from tenure.migrations.schema import NewerSchema
-from tenure.ops.commands import accounts, serve
+from tenure.ops.commands import accounts, audit, drill, models, serve
 from tenure.ops.data_dir import DataDirBusy
 from tenure.ops.settings import BadSettings
 
@@ -23,6 +27,9 @@ app.command()(serve.serve)
 app.add_typer(accounts.tenants, name="tenants")
 app.add_typer(accounts.keys, name="keys")
 app.add_typer(accounts.admins, name="admins")
+app.add_typer(models.models, name="models")
+app.add_typer(audit.audit, name="audit")
+app.command()(drill.drill)
 
 
 @app.callback(invoke_without_command=True)
@@ -38,9 +45,18 @@ def main() -> None:
     logging.getLogger("tenure").setLevel(logging.INFO)
     try:
         app()
-    except* (BadSettings, BadDatabaseUrl, BadName, LaunchRefused, ModelError, NewerSchema) as errors:
+    except* (
+        BadSettings,
+        BadDatabaseUrl,
+        BadKey,
+        BadName,
+        BadQuestion,
+        LaunchRefused,
+        ModelError,
+        NewerSchema,
+    ) as errors:
         _exit(2, errors.exceptions[0])
-    except* (AccountError, DataDirBusy, Fenced, OSError) as errors:
+    except* (AccountError, DataDirBusy, Fenced, NotFound, OSError, TooSlow) as errors:
         _exit(1, errors.exceptions[0])
     except* DBAPIError as errors:
         _exit(1, f"The database failed: {cause_of(errors.exceptions[0])}")

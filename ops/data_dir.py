@@ -1,17 +1,24 @@
 """The data directory: the database, the secrets, and the lock that makes one server its owner."""
 
+import dataclasses
 import fcntl
 import os
 import secrets
+import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from sqlalchemy import URL
 
 from tenure.engine.audit.database import Database
 from tenure.engine.audit.digests import Digests
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
+from tenure.engine.audit.evidence.signing import Signer
+from tenure.engine.audit.files import write_file
+from tenure.engine.audit.questions.inquiry import Inquiry
 from tenure.migrations import schema
 from tenure.ops.settings import BadSettings, Settings
 
@@ -25,12 +32,47 @@ class DataDirBusy(Exception):
 class DataDir:
     def __init__(self, settings: Settings) -> None:
         self.path = settings.data_dir
-        self._url = settings.database_url or URL.create("sqlite", database=str(self.path / "tenure.db"))
+        own = self.path / "tenure.db"
+        self._url = settings.database_url or URL.create("sqlite", database=str(own))
+        self._digest_key = self.path / "secrets" / "digest.key"
+        # Given another database, this directory's own checkpoints are no evidence against it.
+        shared = bool(
+            settings.database_url
+            and not settings.checkpoint_dir
+            and own.exists()
+            and not settings.database_url.endswith(str(own))
+        )
+        self.checkpoints = CheckpointFolder(settings.checkpoint_dir or self.path / "checkpoints", shared=shared)
+        self.signer = Signer(self.path / "secrets" / "signing.key", self.checkpoints.key_folder)
 
     @contextmanager
     def database(self, *, create: bool) -> Iterator[Database]:
         """Opens the database and brings it up to date. Without `create`, it must already exist."""
-        with closing(Database(self._url)) as database:
+        with self._open(self._url, create) as database:
+            yield database
+
+    @contextmanager
+    def inquiry(self, actor: str, pinned_keys: Sequence[Path] = ()) -> Iterator[Inquiry]:
+        """Replay needs somewhere to write, so a database on read-only media is copied to a temporary folder."""
+        url, original, file = self._url, None, Database(self._url).file
+        with ExitStack() as stack:
+            if file and file.exists() and not (os.access(file, os.W_OK) and os.access(file.parent, os.W_OK)):
+                copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "tenure.db")
+                for suffix in ("", "-wal"):
+                    with suppress(FileNotFoundError):
+                        shutil.copyfile(f"{file}{suffix}", f"{copy}{suffix}")
+                url, original = URL.create("sqlite", database=str(copy)), str(file)
+            inquiry = self.inquiry_into(stack.enter_context(self._open(url, create=False)), actor)
+            checkpoints = dataclasses.replace(self.checkpoints, pinned_keys=pinned_keys)
+            yield dataclasses.replace(inquiry, checkpoints=checkpoints, original=original)
+
+    def inquiry_into(self, database: Database, actor: str) -> Inquiry:
+        digests = self.digests() if os.access(self._digest_key, os.R_OK) else None
+        return Inquiry(database, self.checkpoints, actor, digests, live=self._is_served())
+
+    @contextmanager
+    def _open(self, url: str | URL, create: bool) -> Iterator[Database]:
+        with closing(Database(url)) as database:
             if create:
                 self._create()
                 if database.file and not database.file.exists():  # closing a file that SQLite has open drops its locks
@@ -47,10 +89,17 @@ class DataDir:
                     schema.upgrade(connection)
             yield database
 
+    def has_database(self) -> bool:
+        try:
+            with self.database(create=False):
+                return True
+        except BadSettings:
+            return False
+
     def digests(self) -> Digests:
-        path = self.path / "secrets" / "digest.key"
+        path = self._digest_key
         if not path.exists():
-            write_once(path, secrets.token_bytes(_KEY_BYTES))
+            write_file(path, secrets.token_bytes(_KEY_BYTES))
         key = path.read_bytes()
         if len(key) != _KEY_BYTES:
             raise BadSettings(f"{path} should hold {_KEY_BYTES} bytes, and holds {len(key)}. Restore it from a backup.")
@@ -61,13 +110,22 @@ class DataDir:
         """The system drops this lock when its holder dies, so taking it proves that the last server is dead."""
         self._create()
         with (self.path / "serve.lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise DataDirBusy(
-                    f"Another server is using {self.path}. Stop it, or give this one its own --data-dir."
-                ) from error
+            for _ in range(10):  # a command that only looks at the lock holds it for an instant
+                with suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.05)
+            else:
+                raise DataDirBusy(f"Another server is using {self.path}. Stop it, or give this one its own --data-dir.")
             yield
+
+    def _is_served(self) -> bool:
+        try:
+            with (self.path / "serve.lock").open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def _create(self) -> None:
         try:
@@ -80,11 +138,8 @@ class DataDir:
             raise BadSettings(f"Cannot use {self.path} as the data directory: {error.strerror}.") from error
 
 
-def write_once(path: Path, content: bytes) -> None:
-    """The file appears whole, durable and private. If another process got there first, its file stays."""
-    with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
-        draft.write(content)
-        draft.flush()
-        os.fsync(draft.fileno())
-        with suppress(FileExistsError):
-            os.link(draft.name, path)
+def require_empty(folder: Path) -> None:
+    """Makes the folder if need be, private to its owner."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadSettings(f"{folder} must be a new or empty folder, so that nothing is overwritten or mixed in.")
+    folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -33,7 +33,7 @@ def serve_until_signalled(settings: Settings, quickstart: bool) -> None:
         stack.callback(tracing.shutdown)
 
         log.info("Loading %s", settings.model)
-        parts = Parts(settings, load(settings), database, data_dir.digests(), tracing)
+        parts = Parts(settings, load(settings), database, tracing)
         gc.freeze()  # or each full collection would walk all of torch, in the middle of everyone's stream
         uvloop.run(_serve(parts, *_open_ports(settings, stack), quickstart))
 

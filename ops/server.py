@@ -14,19 +14,22 @@ from tenure.engine.assembly import Backing, Guards, Limits
 from tenure.engine.audit import control
 from tenure.engine.audit.clock import now_ms
 from tenure.engine.audit.database import Database
-from tenure.engine.audit.digests import Digests
+from tenure.engine.audit.evidence.checkpoints import CheckpointWriter, log_id
+from tenure.engine.audit.questions.inquiry import Inquiry
 from tenure.engine.audit.recovery import fence_dead_chains
 from tenure.engine.audit.writer import LogWriter
 from tenure.engine.local import LocalEngine
 from tenure.gateway.admin.app import admin_app
 from tenure.gateway.app import tenant_app
+from tenure.gateway.auditor import Auditor
+from tenure.gateway.controls import Controls
 from tenure.gateway.delivery import DeliveryChecker
-from tenure.gateway.keyring import Keyring
 from tenure.gateway.refusals import Refusals
 from tenure.gateway.service import Service
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops.build import build_id
+from tenure.ops.data_dir import DataDir
 from tenure.ops.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -49,10 +52,10 @@ class Parts:
     settings: Settings
     loaded: Loaded
     database: Database
-    digests: Digests
     tracing: TracerProvider
     guards: Guards = field(default_factory=Guards)
     delivery: DeliveryChecker = field(default_factory=DeliveryChecker)
+    auditor: type[Auditor] = Auditor
 
 
 @asynccontextmanager
@@ -61,7 +64,12 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     settings, loaded = parts.settings, parts.loaded
     limits = Limits(settings.max_requests, settings.max_batch, settings.chunk_tokens)
     window = loaded.backing.window(settings.context_window, parts.guards)
-    writer = _open_log(parts, window)
+    data_dir = DataDir(settings)
+    digests = data_dir.digests()
+    writer, log_name = _open_log(parts, digests.instance(), window)
+    inquiry = Inquiry(parts.database, data_dir.checkpoints, "server", digests, live=True)
+    checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log_name, writer.head.chain)
+    auditor = parts.auditor(inquiry, writer, checkpoints)
     engine = LocalEngine(loaded.backing, window, limits, parts.guards, writer)
     service = Service(
         model=settings.model,
@@ -69,20 +77,36 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         engine=engine,
         vocabulary=loaded.vocabulary,
         template=loaded.template,
-        keyring=Keyring(parts.database),
+        controls=Controls(
+            parts.database, settings.model, lambda: engine.interrupt("model_disabled", "by the kill switch")
+        ),
         log=writer,
-        digests=parts.digests,
+        auditor=auditor,
+        inquiry=inquiry,
+        signer=data_dir.signer,
+        digests=digests,
         refusals=Refusals(writer),
         delivery=parts.delivery,
         tracer=parts.tracing.get_tracer("tenure"),
     )
+    # Before anything is served: a leak just before a crash must trip the switch, and checkpoints must be writable.
+    auditor.judge()
+    auditor.sign()
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(part.run()) for part in (writer, engine, service.keyring, service.refusals)]
+        tasks = [
+            group.create_task(part.run()) for part in (writer, engine, auditor, service.controls, service.refusals)
+        ]
+        await service.controls.reloaded()
         yield service
         service.refusals.flush()
-        await _close_log(parts.database, engine, writer)
+        flushed = await _flush(engine, writer)
         for task in tasks:
             task.cancel()
+    if flushed:
+        auditor.judge()
+        with control.change(parts.database, "server") as change:
+            control.close_chain(change, writer.head, fenced=False)
+        auditor.sign()
 
 
 @asynccontextmanager
@@ -109,8 +133,8 @@ async def listening(
             await runner.cleanup()
 
 
-def _open_log(parts: Parts, window: int) -> LogWriter:
-    instance, loaded = parts.digests.instance(), parts.loaded
+def _open_log(parts: Parts, instance: str, window: int) -> tuple[LogWriter, str]:
+    loaded = parts.loaded
     with control.change(parts.database, "server") as change:
         for chain in fence_dead_chains(change, instance):
             log.warning("Boot %d did not shut down. Its pages and unfinished requests are logged as lost.", chain)
@@ -123,16 +147,15 @@ def _open_log(parts: Parts, window: int) -> LogWriter:
             window=window,
             settings=parts.settings.model_dump(mode="json", exclude={"database_url"}),  # it may hold a password
         )
-    return LogWriter(parts.database, head)
+        return LogWriter(parts.database, head), log_id(change.connection)
 
 
-async def _close_log(database: Database, engine: LocalEngine, writer: LogWriter) -> None:
+async def _flush(engine: LocalEngine, writer: LogWriter) -> bool:
     try:
         async with asyncio.timeout(_WIND_DOWN_SECONDS):
             await engine.wind_down()
             await writer.durable(writer.last_seq)
     except TimeoutError:
         log.error("The audit log could not be closed. Nothing unlogged was delivered, and the next start closes it.")
-        return
-    with control.change(database, "server") as change:
-        control.close_chain(change, writer.head, fenced=False)
+        return False
+    return True

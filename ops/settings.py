@@ -27,6 +27,9 @@ class Settings(BaseSettings):
         description="Holds the database and the secrets. Default: your user data folder.",
     )
     database_url: str | None = Field(None, description="sqlite:///... or postgresql://... Default: DATA_DIR/tenure.db.")
+    checkpoint_dir: Folder | None = Field(
+        None, description="Holds the signed checkpoints, best on another volume. Default: DATA_DIR/checkpoints."
+    )
 
     model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub name or a folder.")
     host: str = Field("127.0.0.1", min_length=1, description="Address of the tenant port.")

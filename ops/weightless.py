@@ -42,8 +42,11 @@ class WeightlessRunner:
     def run(self, runs: Sequence[Run]) -> dict[Holder, Sample]:
         kv, size = self._memory.kv, self._memory.page_size
         for run in runs:
-            for position, token in enumerate(run.tokens, run.start):
-                kv[run.table[position // size].page, position % size] = token + 1
+            for index in range(run.start // size, (run.end - 1) // size + 1):
+                low, high = max(run.start, index * size), min(run.end, (index + 1) * size)
+                slots = kv[run.table[index].page, low - index * size : high - index * size]
+                slots[:] = run.tokens[low - run.start : high - run.start]
+                slots += 1
         samples = {}
         for run in runs:
             if run.sample_for:

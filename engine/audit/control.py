@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
@@ -23,8 +23,8 @@ class Change(NamedTuple):
     connection: Connection
     actor: str
 
-    def record(self, kind: str, /, **detail: object) -> int:
-        fact = note(kind, actor=self.actor, request=None, **detail)
+    def record(self, kind: str, request: int | None = None, /, **detail: object) -> int:
+        fact = note(kind, actor=self.actor, request=request, **detail)
         return append_facts(self.connection, CONTROL_CHAIN, [fact]).seq
 
 
@@ -38,11 +38,12 @@ class Registration(NamedTuple):
     chain: int
     opened: int
     detail: dict[str, Any]
-    end: Head | None  # None while the chain is open
-    fenced: bool
+    end: Head | None = None  # None while the chain is open
+    closed: int | None = None
+    fenced: bool = False
 
 
-def open_chain(change: Change, **detail: object) -> Head:
+def open_chain(change: Change, /, **detail: object) -> Head:
     """A chain's number is that of the control record that registers it."""
     return Head(change.record(CHAIN_OPENED, **detail))
 
@@ -57,10 +58,11 @@ def registrations(connection: Connection) -> list[Registration]:
     )
     chains: dict[int, Registration] = {}
     for seq, time, kind, text in connection.execute(entries.order_by(notes.c.seq)):
-        detail = json.loads(text)
-        if kind == CHAIN_OPENED:
-            chains[seq] = Registration(seq, time, detail, None, False)
-        else:
-            end = Head(detail["chain"], detail["seq"], detail["hash"])
-            chains[end.chain] = chains[end.chain]._replace(end=end, fenced=detail["fenced"])
+        with suppress(LookupError, TypeError, ValueError):  # an altered record, which its link will show
+            detail = dict(json.loads(text))
+            if kind == CHAIN_OPENED:
+                chains[seq] = Registration(seq, int(time), detail)
+            else:
+                end = Head(int(detail["chain"]), int(detail["seq"]), detail["hash"])
+                chains[end.chain] = chains[end.chain]._replace(end=end, closed=int(time), fenced=detail["fenced"])
     return list(chains.values())

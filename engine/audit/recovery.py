@@ -17,7 +17,7 @@ def fence_dead_chains(change: Change, instance: str) -> list[int]:
     commit again, and by A3 can deliver nothing more.
     """
     connection = change.connection
-    dead = [r.chain for r in registrations(connection) if r.end is None and r.detail["instance"] == instance]
+    dead = [r.chain for r in registrations(connection) if r.end is None and r.detail.get("instance") == instance]
     for chain in dead:
         facts: list[Fact] = [*_lost_pages(connection, chain), *_lost_requests(connection, chain), note("fenced")]
         close_chain(change, append_facts(connection, chain, facts), fenced=True)

@@ -1,8 +1,9 @@
 """Puts batches of records into the tables, and gets them out again."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, TableClause, select
 
@@ -10,6 +11,15 @@ from tenure.engine.audit.chain import FORMAT_VERSION, Head, extend
 from tenure.engine.audit.clock import now_ms
 from tenure.engine.audit.facts import Fact, Record
 from tenure.engine.audit.tables import TABLES, links
+
+_new: Callable[..., Any] = tuple.__new__
+
+
+class Link(NamedTuple):
+    first_seq: int
+    last_seq: int
+    version: int
+    hash: str
 
 
 def read_head(connection: Connection, chain: int) -> Head:
@@ -26,12 +36,16 @@ def write_batch(connection: Connection, head: Head, records: Sequence[Record]) -
     for seq, time, fact in records:
         rows[TABLES[type(fact)]].append((head.chain, seq, time, *fact))
 
-    # Tuples go straight to the driver: this is the one statement that runs beside the model.
-    mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
     for table, values in rows.items():
-        names, marks = ", ".join(table.c.keys()), ", ".join([mark] * len(table.c))
-        connection.exec_driver_sql(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", values)
+        insert_rows(connection, table, values)
     return new_head
+
+
+def insert_rows(connection: Connection, table: TableClause, rows: list[tuple[object, ...]]) -> None:
+    """Tuples go straight to the driver, because this runs beside the model."""
+    mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
+    names, marks = ", ".join(table.c.keys()), ", ".join([mark] * len(table.c))
+    connection.exec_driver_sql(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", rows)
 
 
 def append_facts(connection: Connection, chain: int, facts: Sequence[Fact]) -> Head:
@@ -41,8 +55,31 @@ def append_facts(connection: Connection, chain: int, facts: Sequence[Fact]) -> H
 
 
 def read_records(connection: Connection, chain: int, after: int, through: int) -> list[Record]:
+    # Replay reads millions of these, so they come straight from the driver, and skip the classes' own constructors.
     records: list[Record] = []
     for fact, table in TABLES.items():
-        wanted = select(table).where(table.c.chain == chain, table.c.seq > after, table.c.seq <= through)
-        records += [Record(row[1], row[2], fact(*row[3:])) for row in connection.execute(wanted)]
+        wanted = f"chain = {chain:d} AND seq > {after:d} AND seq <= {through:d}"
+        with connection.exec_driver_sql(
+            f"SELECT {', '.join(table.c.keys()[1:])} FROM {table.name} WHERE {wanted}"
+        ) as rows:
+            records += [_new(Record, (row[0], row[1], _new(fact, row[2:]))) for row in rows.cursor.fetchall()]
     return sorted(records, key=itemgetter(0))
+
+
+def read_links(connection: Connection, chain: int, after: int, through: int, records: int) -> list[Link]:
+    """The links that follow record `after`, as far as `through`: about `records` records' worth."""
+    following = select(*(links.c[name] for name in Link._fields)).where(
+        links.c.chain == chain, links.c.first_seq > after
+    )
+    following = following.where(links.c.first_seq <= through).order_by(links.c.first_seq)
+    rows = connection.execute(following.where(links.c.first_seq <= after + records)).all()
+    rows = rows or connection.execute(following.limit(1)).all()
+    # An altered link may claim to end anywhere, and must not lead the reader backwards.
+    return [Link(first, max(first, last) if type(last) is int else first, *rest) for first, last, *rest in rows]
+
+
+def has_head(connection: Connection, head: Head) -> bool:
+    """Whether the stored chain passes through `head`."""
+    link = select(links.c.last_seq, links.c.hash).where(links.c.chain == head.chain, links.c.first_seq <= head.seq)
+    found = connection.execute(link.order_by(links.c.first_seq.desc()).limit(1)).first()
+    return head == (Head(head.chain, *found) if found else Head(head.chain))

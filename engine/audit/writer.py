@@ -75,6 +75,11 @@ class LogWriter:
         if self.head.seq < seq:
             raise LogUnavailable(self.problem)
 
+    async def settled(self) -> None:
+        """Returns once all that has been appended is committed, or the log is failing."""
+        with suppress(LogUnavailable):
+            await self.durable_or_fail(self.last_seq)
+
     async def room(self) -> None:
         await self._until(lambda: not self.full)
 

@@ -3,6 +3,7 @@
 from aiohttp import web
 
 from tenure.gateway.accounts import Role
+from tenure.gateway.admin import audit, models
 from tenure.gateway.auth import admins_only, open_to
 from tenure.gateway.errors import render_errors
 from tenure.gateway.headers import add_headers
@@ -10,10 +11,10 @@ from tenure.gateway.service import SERVICE, Service
 
 
 def admin_app(service: Service) -> web.Application:
-    app = web.Application(middlewares=[render_errors, admins_only(service.keyring)])
+    app = web.Application(middlewares=[render_errors, admins_only(service.controls)])
     app[SERVICE] = service
     app.on_response_prepare.append(add_headers)
-    app.add_routes([web.get("/admin/workers", workers)])
+    app.add_routes([web.get("/admin/workers", workers), *models.routes, *audit.routes])
     return app
 
 

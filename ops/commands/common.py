@@ -5,17 +5,13 @@ import getpass
 import inspect
 import json
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len, set_cell_size
 
 from tenure.engine.audit import control
 from tenure.ops.data_dir import DataDir
@@ -28,7 +24,7 @@ Command = Callable[..., None]
 
 def with_settings(*names: str) -> Callable[[Command], Command]:
     """Replaces a command's first parameter, its Settings, with flags for the storage and for `names`."""
-    names = tuple(dict.fromkeys(("data_dir", "database_url", *names)))
+    names = tuple(dict.fromkeys(("data_dir", "database_url", "checkpoint_dir", *names)))
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command, assigned=("__name__", "__doc__"))
@@ -77,12 +73,12 @@ def print_json(document: object) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for column in columns:
-        table.add_column(_cell(column))
-    for row in rows:
-        table.add_row(*map(_cell, row))
-    Console(width=sys.maxsize).print(table)  # an id that is cut short or folded cannot be pasted
+    """No cell is ever cut short or folded, so ids can be pasted and lines can be searched."""
+    lines = [list(map(printable, row)) for row in (columns, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    for line in lines:
+        print("  ".join(map(set_cell_size, line, widths)).rstrip())
 
 
 def print_records(records: Sequence[Mapping[str, object]], empty: str) -> None:
@@ -92,7 +88,7 @@ def print_records(records: Sequence[Mapping[str, object]], empty: str) -> None:
         print(empty)
 
 
-def _cell(value: object) -> Text:
-    """Stored text is shown as text: never as markup, and never as a terminal's control codes."""
+def printable(value: object) -> str:
+    """Stored text is shown as text, and never as a terminal's control codes."""
     text = "" if value is None else ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return Text(text if text.isprintable() else repr(text))
+    return text if text.isprintable() else repr(text)

@@ -10,6 +10,7 @@ from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
 from tenure.engine.lifecycle import IllegalTransition, Lifecycle, State
+from tenure.ops.drill.broken import OpenGate
 from tests.support.rig import Rig, expected_output
 
 
@@ -94,10 +95,6 @@ def test_there_is_no_way_out_of_a_final_state(final, state):
 
 @pytest.mark.parametrize("pools", [{"prefill_pages": 2}, {"decode_pages": 2}])
 def test_without_the_launch_gate_a_request_that_can_never_fit_fails_and_blocks_nobody(pools):
-    class OpenGate(LaunchGate):
-        def check_worker(self, window, pool, tokens):
-            pass
-
     rig = Rig(window=32, guards=Guards(launch=OpenGate), **pools)
     too_long, behind = rig.submit(range(20)), rig.submit([5])
     rig.run()

@@ -8,9 +8,9 @@ from tenure.engine.assembly import Guards
 from tenure.engine.audit.facts import Holder, Kind
 from tenure.engine.frames import PageFrame, Seal
 from tenure.engine.guards.access import AccessChecker
-from tenure.engine.guards.transfer import TransferVerifier
 from tenure.engine.messages import Tick
 from tenure.engine.pages import PageState
+from tenure.ops.drill.broken import Credulous
 from tests.support.rig import Rig, expected_output
 
 PROMPT = range(100, 114)  # four pages of four slots, the last half full
@@ -48,13 +48,6 @@ FAULTS = {
     "another prompt's pages": relabelled(PageFrame, prompt_digest=b"other"),
     "another request's first token": relabelled(Seal, holder=Holder(99, 0, 0)),
 }
-
-
-class Credulous(TransferVerifier):
-    def check_frame(self, *arguments):
-        pass
-
-    check_destination = check_complete = check_frame
 
 
 class Unchecked(AccessChecker):

@@ -136,7 +136,7 @@ async def serving(settings, loaded, **replacements):
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
     urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
     with data_dir.database(create=True) as database:
-        parts = Parts(settings, loaded, database, data_dir.digests(), tracing, **replacements)
+        parts = Parts(settings, loaded, database, tracing, **replacements)
         async with (
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
             running(parts) as service,

@@ -1,13 +1,15 @@
-"""The live keys, held in memory so that authentication never waits for the database."""
+"""What admins control, held in memory so that no request waits for the database: keys and the kill switch."""
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
+from tenure.engine.audit import switch
 from tenure.engine.audit.chain import CONTROL_CHAIN, Head
 from tenure.engine.audit.database import Database, cause_of
 from tenure.engine.audit.store import read_head
@@ -29,26 +31,36 @@ class Admin(NamedTuple):
     name: str
     role: Role
 
+    @property
+    def actor(self) -> str:
+        return f"{self.name} ({self.key_id})"
 
-class Keyring:
-    def __init__(self, database: Database) -> None:
+
+class Controls:
+    def __init__(self, database: Database, model: str, on_disabled: Callable[[], None]) -> None:
         self._database = database
+        self._model = model
+        self._on_disabled = on_disabled
         self._loaded: Head | None = None
         self._keys: dict[str, Caller | Admin] = {}
-        self._missed = asyncio.Event()
+        self._hurry = asyncio.Event()
         self._next_reload = asyncio.Event()
         self.readable = True
+        self.disabled_because: str | None = None
 
     async def find(self, api_key: str) -> Caller | Admin | None:
         digest = key_digest(api_key)
         if digest not in self._keys:  # it may have been made a moment ago
-            self._missed.set()
-            await self._next_reload.wait()
+            await self.reloaded()
         return self._keys.get(digest)
+
+    async def reloaded(self) -> None:
+        self._hurry.set()
+        await self._next_reload.wait()
 
     async def run(self) -> None:
         while True:
-            self._missed.clear()
+            self._hurry.clear()
             reloaded, self._next_reload = self._next_reload, asyncio.Event()
             try:
                 await asyncio.to_thread(self._reload)
@@ -57,14 +69,16 @@ class Keyring:
                 if self.readable:
                     log.error("Cannot read keys from %s: %s", self._database, cause_of(error))
                 self.readable = False
+            if self.disabled_because:
+                self._on_disabled()
             reloaded.set()
             await asyncio.sleep(_SHORTEST_GAP_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
-                    await self._missed.wait()
+                    await self._hurry.wait()
 
     def _reload(self) -> None:
-        """Every change to a key moves the control chain, so its head says whether there is anything to load."""
+        """Every change moves the control chain, so its head says whether there is anything to load."""
         with self._database.read() as connection:
             head = read_head(connection, CONTROL_CHAIN)
             if head != self._loaded:
@@ -74,4 +88,12 @@ class Keyring:
                     else Admin(key.key_id, key.admin, Role(key.role))
                     for key in connection.execute(select(api_keys).where(api_keys.c.revoked.is_(None)))
                 }
+                self._note_switch(switch.disabled_because(connection, self._model))
                 self._loaded = head
+
+    def _note_switch(self, reason: str | None) -> None:
+        if reason and not self.disabled_because:
+            log.error("The model is disabled (%s). Nothing is served until `tenure models enable`.", reason)
+        elif self.disabled_because and not reason:
+            log.warning("The model is enabled again.")
+        self.disabled_because = reason

@@ -1,0 +1,1 @@
+"""Whether the log can be believed: signatures, checkpoints and verification (A6)."""

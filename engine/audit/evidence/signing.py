@@ -1,0 +1,121 @@
+"""Ed25519 signatures on JSON statements."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from tenure.engine.audit.files import write_file
+
+Statement = dict[str, Any]
+PublicKeys = Mapping[str, Ed25519PublicKey]
+
+
+class BadKey(Exception):
+    pass
+
+
+class BadSignature(Exception):
+    pass
+
+
+class Signer:
+    """Reads its key for each statement, so a rotation takes effect at once."""
+
+    def __init__(self, private_file: Path, public_folder: Path) -> None:
+        self._private_file = private_file
+        self._public_folder = public_folder
+
+    def sign(self, kind: str, statement: Statement) -> Statement:
+        """`kind` is signed too, so that one kind of statement cannot pass for another."""
+        key = self._key()
+        body = {"object": kind, **statement, "key_id": self._publish(key)}
+        return body | {"signature": base64.b64encode(key.sign(_canonical(body))).decode()}
+
+    def rotate(self) -> str:
+        """Replaces the private key. Public keys are kept for ever, so old signatures still verify."""
+        key = Ed25519PrivateKey.generate()
+        key_id = self._publish(key)
+        write_file(self._private_file, _private_pem(key), replace=True)
+        return key_id
+
+    def _key(self) -> Ed25519PrivateKey:
+        if not self._private_file.exists():
+            write_file(self._private_file, _private_pem(Ed25519PrivateKey.generate()))
+        try:
+            key = serialization.load_pem_private_key(self._private_file.read_bytes(), None)
+        except (TypeError, ValueError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, Ed25519PrivateKey):
+            raise BadKey(f"{self._private_file} is not an Ed25519 key. Restore it, or run `tenure audit rotate-key`.")
+        return key
+
+    def _publish(self, key: Ed25519PrivateKey) -> str:
+        key_id = _key_id(key.public_key())
+        if not (file := self._public_folder / f"{key_id}.pem").exists():
+            self._public_folder.mkdir(parents=True, exist_ok=True)
+            write_file(file, public_pem(key.public_key()).encode(), mode=0o644)
+        return key_id
+
+
+def public_pem(key: Ed25519PublicKey) -> str:
+    return key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def load_public_keys(files: Iterable[Path]) -> PublicKeys:
+    """A file may hold several."""
+    keys, footer = {}, b"-----END PUBLIC KEY-----"
+    for file in files:
+        for block in file.read_bytes().split(footer)[:-1] or [b""]:
+            try:
+                key = serialization.load_pem_public_key(block + footer)
+            except (ValueError, UnsupportedAlgorithm):
+                key = None
+            if not isinstance(key, Ed25519PublicKey):
+                raise BadKey(f"{file} is not an Ed25519 public key in PEM form.")
+            keys[_key_id(key)] = key
+    return keys
+
+
+def check_signature(kind: str, text: bytes, keys: PublicKeys) -> Statement:
+    try:
+        statement: Statement = json.loads(text, object_pairs_hook=_without_repeats)
+        signature, key_id = base64.b64decode(statement.pop("signature")), str(statement["key_id"])
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise BadSignature("it is not a signed JSON statement") from error
+    if key_id not in keys:
+        raise BadSignature(f"it is signed by the key {key_id[:40]!r}, which is not among the trusted ones")
+    try:
+        keys[key_id].verify(signature, _canonical(statement))
+    except InvalidSignature as error:
+        raise BadSignature("it was altered after it was signed") from error
+    if statement["object"] != kind:
+        raise BadSignature(f"it is a {statement['object']}, and not a {kind}")
+    return statement
+
+
+def _without_repeats(fields: list[tuple[str, Any]]) -> Statement:
+    """A repeated field would let a person read one value while the signature covers another."""
+    if len(dict(fields)) < len(fields):
+        raise ValueError("a field is repeated")
+    return dict(fields)
+
+
+def _canonical(body: Statement) -> bytes:
+    return json.dumps(body, sort_keys=True, separators=(",", ":")).encode("ascii")
+
+
+def _key_id(key: Ed25519PublicKey) -> str:
+    return hashlib.sha256(key.public_bytes_raw()).hexdigest()[:16]
+
+
+def _private_pem(key: Ed25519PrivateKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )

@@ -1,0 +1,48 @@
+"""A consistent copy of the evidence: the log, its checkpoints and the public keys, and no secret."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, TableClause, select, update
+
+from tenure.engine.audit.database import Database
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
+from tenure.engine.audit.replay import results
+from tenure.engine.audit.replay.catch_up import basis, doubt_of
+from tenure.engine.audit.store import insert_rows
+from tenure.engine.audit.tables import TABLES, links, tenants
+from tenure.migrations import schema
+
+
+def take_snapshot(database: Database, checkpoints: CheckpointFolder, target: Path) -> None:
+    """`target` becomes a data directory that forensics can open. It is SQLite, whatever the source is."""
+    # Checkpoints first, so that none of them is ahead of the copied log.
+    folder = CheckpointFolder(target / "checkpoints")
+    files = checkpoints.files()
+    folder.key_folder.mkdir(parents=True)
+    for file in files:
+        shutil.copy(file, folder.path)
+    for key in checkpoints.key_folder.glob("*.pem"):
+        shutil.copy(key, folder.key_folder)
+
+    file = target / "tenure.db"
+    file.touch(0o600)
+    with (
+        closing(Database(URL.create("sqlite", database=str(file)))) as copy,
+        copy.write() as out,
+        database.read() as source,
+    ):
+        schema.upgrade(out)
+        for table in (tenants, links, *TABLES.values(), results.cursors, results.verdicts, results.exposures):
+            _copy_table(source, out, table)
+        # Results that were current in the source are current in the copy, and others stay stale.
+        for chain, cursor in results.read_cursors(source).items():
+            doubt = doubt_of(cursor)
+            new_basis = basis(out, doubt) if cursor.basis == basis(source, doubt) else f"stale/{doubt}"
+            out.execute(update(results.cursors).where(results.cursors.c.chain == chain).values(basis=new_basis))
+
+
+def _copy_table(source: Connection, out: Connection, table: TableClause) -> None:
+    for rows in source.execute(select(table), execution_options={"yield_per": 10_000}).partitions():
+        insert_rows(out, table, list(map(tuple, rows)))

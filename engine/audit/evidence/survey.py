@@ -1,0 +1,135 @@
+"""Holds the ends of the chains against their anchors: the checkpoints, and the closes in the control chain."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sqlalchemy import Connection, TableClause, func, select
+
+from tenure.engine.audit.chain import CONTROL_CHAIN, Head
+from tenure.engine.audit.control import Registration, registrations
+from tenure.engine.audit.database import Database
+from tenure.engine.audit.evidence.checkpoints import Checkpoint, CheckpointFolder, log_id, read_checkpoints
+from tenure.engine.audit.evidence.signing import BadKey, PublicKeys
+from tenure.engine.audit.store import has_head, read_head
+from tenure.engine.audit.tables import TABLES, links
+
+
+@dataclass
+class Standing:
+    chain: int
+    registration: Registration | None = None
+    signed_through: int = 0
+    anchored_through: int = 0
+    contradicted: tuple[Head, str] | None = None  # the earliest anchor that the chain misses, and where it is from
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def doubted_after(self) -> int | None:
+        if self.contradicted:
+            return self.anchored_through if self.anchored_through < self.contradicted[0].seq else 0
+        return 0 if self.chain != CONTROL_CHAIN and not self.registration else None
+
+
+@dataclass
+class Survey:
+    log: str
+    chains: dict[int, Standing] = field(default_factory=dict)
+    signed_at: str | None = None
+    problems: list[str] = field(default_factory=list)  # those of no one chain
+
+    def standing(self, chain: int) -> Standing:
+        return self.chains.setdefault(chain, Standing(chain))
+
+
+def survey(database: Database, folder: CheckpointFolder, *, thorough: bool = False) -> Survey:
+    """Unless `thorough`, only each file's last checkpoint is checked: it vouches for all that came before."""
+    with database.read() as connection:
+        found = Survey(log_id(connection))
+    files = [file for file in folder.files() if file.name.startswith(found.log)]
+    if len(files) < len(folder.files()) and not folder.shared:
+        found.problems.append(
+            f"{folder.path} holds checkpoints of another log than this one ({found.log}), so the database was "
+            "replaced or rewritten from its start. If that was meant, move those files away."
+        )
+    try:
+        keys = folder.public_keys()
+    except BadKey as error:
+        if folder.pinned_keys:
+            raise
+        keys = {}
+        found.problems.append(str(error))
+    for file in files:
+        if thorough or not _check_file(database, found, file, keys, last_only=True):
+            _check_file(database, found, file, keys, last_only=False)
+
+    with database.read() as connection:
+        for registration in registrations(connection):
+            standing = found.standing(registration.chain)
+            standing.registration = registration
+            if registration.end:
+                _anchor(connection, standing, registration.end, "its close in the control chain")
+        for table in (links, *TABLES.values()):
+            for chain in _chains_in(connection, table):
+                found.standing(chain)
+        for standing in found.chains.values():
+            standing.problems += [f"Chain {standing.chain}: {fault}." for fault in _faults(connection, standing)]
+    return found
+
+
+def _check_file(database: Database, found: Survey, file: Path, keys: PublicKeys, *, last_only: bool) -> bool:
+    sound, unsigned = True, []
+    for checkpoint in read_checkpoints(file, keys, last_only=last_only):
+        if not isinstance(checkpoint, Checkpoint):
+            unsigned.append(checkpoint)
+            continue
+        with database.read() as connection:  # begun after the line was read, since a server may be adding to both
+            for head in checkpoint.heads:
+                standing = found.standing(head.chain)
+                if _anchor(connection, standing, head, f"the checkpoint of {checkpoint.time}"):
+                    standing.signed_through = max(standing.signed_through, head.seq)
+                else:
+                    sound = False
+        found.signed_at = max(found.signed_at or "", checkpoint.time)
+    if not last_only:
+        found.problems += unsigned[:3]
+    return sound and not unsigned
+
+
+def _anchor(connection: Connection, standing: Standing, head: Head, source: str) -> bool:
+    if has_head(connection, head):
+        standing.anchored_through = max(standing.anchored_through, head.seq)
+        return True
+    if not standing.contradicted or head.seq < standing.contradicted[0].seq:
+        standing.contradicted = head, source
+    return False
+
+
+def _faults(connection: Connection, standing: Standing) -> list[str]:
+    head, registration, faults = read_head(connection, standing.chain), standing.registration, []
+    if standing.contradicted:
+        anchor, source = standing.contradicted
+        if not head.seq:
+            faults.append(f"this writer is missing altogether, though {source} has {anchor.seq} of its records")
+        elif head.seq < anchor.seq:
+            faults.append(f"its tail was cut off after record {head.seq}, since {source} has record {anchor.seq}")
+        else:
+            faults.append(f"it was recomputed between records {standing.doubted_after} and {anchor.seq}, by {source}")
+    if standing.chain != CONTROL_CHAIN and not registration:
+        faults.append("it is not registered in the control chain")
+    if registration and registration.end and head.seq > registration.end.seq:
+        faults.append(f"records {registration.end.seq + 1} to {head.seq} were added after it was closed")
+    for table in TABLES.values():
+        for outside in (table.c.seq > head.seq, table.c.seq < 1):
+            stray = select(table.c.seq).where(table.c.chain == standing.chain, outside).limit(1)
+            faults += [f"record {seq} of {table.name} is in no link" for seq in connection.scalars(stray)]
+    return faults
+
+
+def _chains_in(connection: Connection, table: TableClause) -> list[int]:
+    """Hops along the primary key, where SELECT DISTINCT would read every row."""
+    chains, lowest = [], select(func.min(table.c.chain))
+    chain = connection.scalar(lowest)
+    while isinstance(chain, int):
+        chains.append(chain)
+        chain = connection.scalar(lowest.where(table.c.chain > chain))
+    return chains

@@ -1,0 +1,1 @@
+"""What a responder asks of the log."""

@@ -1,0 +1,132 @@
+"""How many responses were affected, for whom, from whom, when, and under which build."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, func, or_, select
+
+from tenure.engine.audit.clock import iso
+from tenure.engine.audit.control import Registration
+from tenure.engine.audit.questions import responses as sql
+from tenure.engine.audit.questions.inquiry import Answer, Evidence, Inquiry
+from tenure.engine.audit.questions.period import Period
+from tenure.engine.audit.replay.results import exposures
+from tenure.engine.audit.tables import requests, workers
+
+_PROBING_RESPONSES = 5
+_PROBING_RATIO = 3
+
+
+def affected(
+    inquiry: Inquiry, period: Period, model: str | None = None, tenant: str | None = None, rebuild: bool = False
+) -> Answer:
+    """`tenant` narrows it to that tenant's responses, and those that read its data."""
+    with inquiry.about("affected", period, rebuild=rebuild, model=model, tenant=tenant) as evidence:
+        connection, scope = evidence.connection, sql.during(period)
+        if model is not None:
+            sql.require_model(connection, model)
+            scope.append(requests.c.model == model)
+        verdicts = everyones = sql.count_verdicts(connection, *scope)
+
+        involved = []
+        if tenant is not None:
+            sql.require_tenant(connection, tenant)
+            origin = requests.alias("origin")
+            readers = select(exposures.c.request).join(origin, origin.c.request == exposures.c.source)
+            readers = readers.where(origin.c.tenant == tenant).correlate(None)
+            involved.append(or_(requests.c.tenant == tenant, requests.c.request.in_(readers)))
+            verdicts = sql.count_verdicts(connection, *scope, *involved)
+
+        found = _affected_responses(evidence, *scope, *involved)
+        return evidence.answer(
+            unknown=everyones["unknown"] > 0,  # anyone's unknown response may have read this tenant's data
+            responses_checked=sum(verdicts.values()),
+            affected_responses=len(found),
+            verdicts=verdicts,
+            first_at=found[0]["started_at"] if found else None,
+            last_at=max((response["ended_at"] or response["started_at"] for response in found), default=None),
+            recipient_tenants=sorted({response["tenant"] for response in found}),
+            source_tenants=sorted({name for response in found for name in response["source_tenants"]}),
+            flows=_flows(found),
+            recipients=_recipients(evidence, found, scope),
+            boots=_boots(evidence, found),
+            responses=found,
+        )
+
+
+def _affected_responses(evidence: Evidence, *conditions: ColumnElement[bool]) -> list[Answer]:
+    rows = evidence.connection.execute(sql.with_sources(sql.AFFECTED, *conditions))
+    found = []
+    for _, group in itertools.groupby(rows, key=lambda row: row.request):
+        reads = list(group)
+        foreign = {row.source_tenant for row in reads} - {reads[0].tenant}
+        found.append(sql.shown(reads[0]) | {"source_tenants": sorted(foreign)})
+    return found
+
+
+def _flows(found: Sequence[Answer]) -> list[Answer]:
+    pairs = Counter((source, response["tenant"]) for response in found for source in response["source_tenants"])
+    return [{"source": source, "recipient": to, "responses": count} for (source, to), count in sorted(pairs.items())]
+
+
+def _recipients(evidence: Evidence, found: Sequence[Answer], scope: Sequence[ColumnElement[bool]]) -> list[Answer]:
+    if not found:
+        return []
+    per_tenant = (
+        select(requests.c.tenant, func.count()).select_from(sql.JUDGED).where(*scope).group_by(requests.c.tenant)
+    )
+    sent = Counter({name: count for name, count in evidence.connection.execute(per_tenant)})
+    hit = Counter({name: count for name, count in evidence.connection.execute(per_tenant.where(sql.AFFECTED))})
+    received = defaultdict(list)
+    for response in found:
+        received[response["tenant"]].append(response)
+    return [
+        {
+            "tenant": name,
+            "requests": sent[name],
+            "affected_responses": len(own),
+            "first_at": own[0]["started_at"],
+            "last_at": own[-1]["started_at"],
+            **_probing(name, own, sent, hit),
+        }
+        for name, own in sorted(received.items())
+    ]
+
+
+def _probing(name: str, own: Sequence[Answer], sent: Counter[str], hit: Counter[str]) -> Answer:
+    """A fault strikes tenants by accident, about alike. One who has found it strikes it on purpose. Only a hint."""
+    share = hit[name] / sent[name]
+    others = (hit.total() - hit[name]) / max(1, sent.total() - sent[name])
+    signs = []
+    if hit[name] >= _PROBING_RESPONSES and share >= _PROBING_RATIO * others:
+        signs.append(f"{share:.1%} of its requests were affected, against {others:.1%} of everyone else's")
+        [(length, repeats)] = Counter(response["prompt_tokens"] for response in own).most_common(1)
+        if repeats >= _PROBING_RESPONSES:
+            signs.append(f"{repeats} of them had a prompt of exactly {length} tokens")
+    return {"looks_like_probing": bool(signs), "signs": signs}
+
+
+def _boots(evidence: Evidence, found: Sequence[Answer]) -> list[Answer]:
+    counts = Counter(response["boot"] for response in found)
+    boots = [standing.registration for _, standing in sorted(evidence.survey.chains.items()) if standing.registration]
+    return [
+        describe_boot(evidence, boot) | {"affected_responses": counts[boot.chain]}
+        for boot in boots
+        if evidence.period.overlaps(boot.opened, boot.closed)
+    ]
+
+
+def describe_boot(evidence: Evidence, boot: Registration) -> dict[str, Any]:
+    pools = evidence.connection.execute(select(workers).where(workers.c.chain == boot.chain).order_by(workers.c.seq))
+    return {
+        "boot": boot.chain,
+        "started_at": iso(boot.opened),
+        "ended_at": boot.closed and iso(boot.closed),
+        "crashed": boot.fenced,
+        **{name: boot.detail.get(name) for name in ("build", "kernels", "dtype", "window", "settings")},
+        "workers": [
+            {"worker": w.name, "pool_tokens": w.pages * w.page_size, "fingerprint": w.fingerprint} for w in pools
+        ],
+    }

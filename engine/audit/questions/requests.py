@@ -1,0 +1,109 @@
+"""Which request was it, and what happened to it."""
+
+import json
+from typing import Any
+
+from sqlalchemy import Row, select, text
+
+from tenure.engine.audit.clock import iso
+from tenure.engine.audit.questions import responses as sql
+from tenure.engine.audit.questions.affected import describe_boot
+from tenure.engine.audit.questions.inquiry import Answer, Evidence, Inquiry
+from tenure.engine.audit.questions.pages import pages_read
+from tenure.engine.audit.questions.period import BadQuestion, Period
+from tenure.engine.audit.replay.results import exposures
+from tenure.engine.audit.replay.state import Verdict
+from tenure.engine.audit.tables import deliveries, notes, outcomes, requests
+
+
+def find(
+    inquiry: Inquiry,
+    period: Period,
+    tenant: str | None = None,
+    user: str | None = None,
+    key_id: str | None = None,
+    trace_id: str | None = None,
+    verdict: Verdict | None = None,
+    limit: int = 1000,
+) -> Answer:
+    """The newest `limit` that match, oldest first."""
+    terms = {"tenant": tenant, "key_id": key_id, "trace_id": trace_id and trace_id.lower()}
+    with inquiry.about("find", period, rebuild=False, by_user=user is not None, verdict=verdict, **terms) as evidence:
+        connection, conditions = evidence.connection, sql.during(period)
+        conditions += [requests.c[name] == value for name, value in terms.items() if value is not None]
+        if tenant is not None:
+            sql.require_tenant(connection, tenant)
+        if verdict:
+            conditions.append(sql.has_verdict(verdict.value))
+        if user is not None:
+            if not inquiry.digests:
+                raise BadQuestion("Finding a user needs secrets/digest.key, which this data directory does not have.")
+            names = [tenant] if tenant else sql.tenant_names(connection)
+            conditions.append(requests.c.user_digest.in_([inquiry.digests.user(name, user) for name in names]))
+
+        counts = sql.count_verdicts(connection, *conditions)
+        newest = sql.RESPONSES.where(*conditions).order_by(requests.c.started.desc(), requests.c.request.desc())
+        rows = connection.execute(newest.limit(limit)).all()
+        return evidence.answer(
+            unknown=counts["unknown"] > 0,
+            matches=sum(counts.values()),
+            verdicts=counts,
+            requests=[sql.shown(row) for row in reversed(rows)],
+        )
+
+
+def request(inquiry: Inquiry, request_id: str) -> Answer:
+    request_id = request_id.strip()
+    with inquiry.about("request", Period(), request_id=request_id) as evidence:
+        connection = evidence.connection
+        row = connection.execute(sql.RESPONSES.where(requests.c.request_id == request_id)).first()
+        if row is None:
+            damage = "" if evidence.intact else " The log is damaged, so it may have been removed."
+            raise sql.NotFound(f"There is no request {request_id!r} in {evidence.description['database']}.{damage}")
+        boot = evidence.survey.chains[row.chain].registration
+        return evidence.answer(
+            unknown=row.verdict == Verdict.UNKNOWN,
+            **sql.shown(row),
+            affected=bool(
+                connection.execute(sql.RESPONSES.where(requests.c.request == row.request, sql.AFFECTED)).first()
+            ),
+            sources=[
+                sql.shown_source(r) for r in connection.execute(sql.with_sources(requests.c.request == row.request))
+            ],
+            reached=[
+                {"request_id": r.request_id, "tenant": r.tenant, "source_tokens": json.loads(r.tokens)}
+                for r in connection.execute(sql.with_sources(exposures.c.source == row.request))
+            ],
+            timeline=_timeline(evidence, row),
+            pages=pages_read(connection, row),
+            server=boot and describe_boot(evidence, boot),
+        )
+
+
+def _timeline(evidence: Evidence, response: Row[Any]) -> list[Answer]:
+    """Each kind of page event stands once for each worker and attempt, where it first happened."""
+    connection = evidence.connection
+    entries = [(response.seq, iso(response.started), "request", "")]
+    for row in connection.execute(select(outcomes).where(outcomes.c.request == response.request)):
+        entries.append((row.seq, iso(row.time), row.outcome, row.code or ""))
+    stages = text("""
+        SELECT kind, worker, attempt, min(seq), min(time), count(DISTINCT page), max(position + slot_count)
+        FROM page_events WHERE request_id = :id GROUP BY kind, worker, attempt
+    """)
+    for kind, worker, attempt, seq, time, pages, reach in connection.execute(stages, {"id": response.request_id}):
+        extent = f", to position {reach - 1}" if reach else ""
+        entries.append((seq, time, kind, f"{worker}, attempt {attempt}: {pages} page{'s' * (pages > 1)}{extent}"))
+    for row in connection.execute(select(deliveries).where(deliveries.c.request == response.request)):
+        entries.append(
+            (
+                row.seq,
+                iso(row.time),
+                "delivery began",
+                "" if row.producer == response.request else "of another's output",
+            )
+        )
+    for row in connection.execute(select(notes).where(notes.c.request == response.request, notes.c.chain != 0)):
+        entries.append(
+            (row.seq, iso(row.time), row.kind, ": ".join(filter(None, reversed(json.loads(row.detail).values()))))
+        )
+    return [{"time": time, "event": event, "detail": detail} for _, time, event, detail in sorted(entries)]

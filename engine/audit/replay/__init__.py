@@ -1,0 +1,1 @@
+"""Follows every slot through the log, and gives each response its verdict (A7)."""

@@ -1,0 +1,117 @@
+"""What a read means: the rules of the verdicts.
+
+The writer decides, not the bytes and not the page's owner. Nothing here looks at a guard's record,
+or at whether a prompt was too long.
+"""
+
+from typing import NamedTuple
+
+from tenure.engine.audit.replay.state import (
+    NOBODY_KNOWS,
+    RANK,
+    Content,
+    Exposure,
+    Ranges,
+    Response,
+    Taint,
+    Verdict,
+    Writer,
+    union,
+)
+
+
+class Read(NamedTuple):
+    """Attention over some slots of one page."""
+
+    worker: int
+    content: Content  # of just those slots
+    slots: range
+    base: int  # the position that slot 0 stood for
+
+
+def judge_read(response: Response, reader: Writer, writers: dict[int, Writer], read: Read) -> None:
+    worker, content, slots, base = read
+
+    def borrow(who: object, start: int, end: int) -> None:
+        positions = response.borrowed.setdefault(f"{worker} {reader.sequence} {reader.attempt}", {})
+        positions[str(who)] = union(positions.get(str(who), []), [(base + start, base + end)])
+
+    edges = [slots.start, *(edge for extent in content for edge in extent[:2]), slots.stop]
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        if start < end:
+            borrow("nobody", start, end)
+            _flaw(response, reader, Verdict.BLANK)
+
+    for start, end, key, written_base in content:
+        if key == NOBODY_KNOWS:
+            borrow("unknown", start, end)
+            _flaw(response, reader, Verdict.UNKNOWN)
+            continue
+        writer, in_place = writers[key], written_base == base
+        shared = in_place and writer.tenant == reader.tenant and base + end <= reader.shares.get(key, 0)
+        if writer.request == reader.request:
+            if not (shared or (in_place and writer.sequence == reader.sequence)):
+                _flaw(response, reader, Verdict.BLANK)
+        else:
+            borrow(writer.request, start, end)
+            if not shared:
+                taint = Taint(writer.tenant, 0, [(written_base + start, written_base + end)])
+                _expose(response, reader, writer.request, taint, [(base + start, base + end)], direct=True)
+
+        # Whatever the writer had read is in the slots that it wrote afterwards.
+        if writer is not reader:
+            for source, taint in writer.taints.items():
+                if (first := max(start, taint.since - written_base)) < end and source != reader.request:
+                    _expose(response, reader, source, taint, [(base + first, base + end)], direct=False)
+            for verdict, since in writer.flaws.items():
+                if since < written_base + end:
+                    _flaw(response, reader, verdict)
+
+
+def judge_delivery(response: Response, request: int, producer: Writer) -> None:
+    """Output of `producer` went to the socket of `request`."""
+    if producer.request == request:
+        return
+    for source, taint in [(producer.request, Taint(producer.tenant, 0, [])), *producer.taints.items()]:
+        if source != request:
+            _expose(response, None, source, taint, [], direct=source == producer.request)
+
+
+def judge_end(response: Response) -> None:
+    if response.delivering and response.reach < response.prompt_tokens and response.verdict is Verdict.PENDING:
+        response.verdict = Verdict.BLANK  # it was answered without a part of its prompt
+    if response.verdict is Verdict.PENDING:
+        response.verdict = Verdict.CLEAN
+
+
+def inherit(writer: Writer, earlier: Writer, prompt_tokens: int) -> None:
+    """A new attempt starts from the output of the last, which may quote whatever that one read."""
+    for source, taint in earlier.taints.items():
+        writer.taints[source] = Taint(taint.tenant, max(taint.since, prompt_tokens), taint.tokens)
+
+
+def worsen(response: Response, verdict: Verdict) -> None:
+    if RANK[verdict] < RANK[response.verdict]:
+        response.verdict = verdict
+
+
+def _flaw(response: Response, reader: Writer, verdict: Verdict) -> None:
+    worsen(response, verdict)
+    reader.flaws.setdefault(verdict, reader.writing_from)
+
+
+def _expose(
+    response: Response, reader: Writer | None, source: int, taint: Taint, slots: Ranges, *, direct: bool
+) -> None:
+    if taint.tenant is None or response.tenant is None:
+        worsen(response, Verdict.UNKNOWN)
+    else:
+        worsen(response, Verdict.CROSSED if taint.tenant == response.tenant else Verdict.EXPOSED)
+
+    exposure = response.exposures.get(source) or response.exposures.setdefault(source, Exposure())
+    exposure.direct |= direct
+    exposure.slots = union(exposure.slots, slots)
+    exposure.tokens = union(exposure.tokens, taint.tokens)
+    if reader:
+        own = reader.taints.get(source) or Taint(taint.tenant, reader.writing_from, [])
+        reader.taints[source] = Taint(own.tenant, min(own.since, reader.writing_from), union(own.tokens, taint.tokens))

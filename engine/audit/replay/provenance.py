@@ -1,0 +1,226 @@
+"""Follows who wrote each slot, through writes, transfers, shares, scrubs and reuse."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from tenure.engine.audit.facts import (
+    MAX_RUN_PAGES,
+    DeliveryFact,
+    Kind,
+    Note,
+    OutcomeFact,
+    PageFact,
+    Record,
+    RequestFact,
+    WorkerFact,
+)
+from tenure.engine.audit.replay import judge
+from tenure.engine.audit.replay.state import NOBODY_KNOWS, ChainState, Pool, Response, Verdict, Writer, clip, overwrite
+
+Findings = list[tuple[int, Response]]
+
+
+class Provenance:
+    def __init__(self, state: ChainState, tenant_of: Callable[[int], str | None]) -> None:
+        self.state = state
+        self.doubted = False  # the facts hold together, but a checkpoint contradicts them
+        self._tenant_of = tenant_of
+        self._final: Findings = []
+        self._keys = {
+            ((writer := state.writers[key]).request, writer.sequence, writer.attempt): key
+            for response in state.responses.values()
+            for key in response.writers
+        }
+        self._by_holder: dict[int, Callable[[PageFact, Pool, Response, int], None]] = {
+            Kind.ALLOCATE: self._allocate,
+            Kind.WRITE: self._write,
+            Kind.READ: self._read,
+            Kind.SHARE: self._share,
+            Kind.COPY: self._copy,
+            Kind.SEND: self._send,
+            Kind.RECEIVE: self._receive,
+            Kind.OPEN: self._open,
+            Kind.CUT: self._cut,
+        }
+
+    def apply(self, records: Iterable[Record]) -> None:
+        """Records that have been verified. One that makes no sense raises LookupError or ValueError."""
+        for seq, _, fact in records:
+            if type(fact) is PageFact:
+                self._page(seq, fact)
+            elif type(fact) is RequestFact:
+                self._begin(fact)
+            elif type(fact) is OutcomeFact:
+                if response := self.state.responses.get(fact.request):
+                    response.ended = True
+                    self._finish_if_done(fact.request, response)
+            elif type(fact) is DeliveryFact:
+                self._deliver(fact)
+            elif type(fact) is WorkerFact:
+                self.state.pools[fact.worker] = Pool(fact.pages, fact.page_size)
+            elif type(fact) is Note and fact.kind == "fenced":
+                for request, response in list(self.state.responses.items()):
+                    self._finish(request, response)
+
+    def skip(self, records: Iterable[Record]) -> None:
+        """Records that failed verification. Anything may have happened, to any page and any running request."""
+        records = list(records)
+        for _, _, fact in records:
+            if type(fact) is RequestFact:
+                self._begin(fact)
+        self.doubt_running()
+        for _, _, fact in records:
+            if type(fact) is OutcomeFact and (response := self.state.responses.get(fact.request)):
+                self._finish(fact.request, response)
+        self.state.in_flight.clear()
+        for pool in self.state.pools.values():
+            pool.content = dict.fromkeys(range(pool.pages), ((0, pool.page_size, NOBODY_KNOWS, 0),))
+            pool.before_open.clear()
+
+    def doubt_running(self) -> None:
+        for response in self.state.responses.values():
+            judge.worsen(response, Verdict.UNKNOWN)
+
+    def take_findings(self) -> Findings:
+        """The responses that have become final, and the running ones that can no longer be clean."""
+        findings, self._final = self._final, []
+        return findings + [item for item in self.state.responses.items() if item[1].verdict is not Verdict.PENDING]
+
+    def _begin(self, fact: RequestFact) -> None:
+        verdict = Verdict.UNKNOWN if self.doubted else Verdict.PENDING
+        self.state.responses.setdefault(fact.request, Response(fact.tenant, fact.prompt_tokens or 0, verdict))
+
+    def _response(self, request: int) -> Response:
+        """A sound engine does nothing for a request that is over, but the log must be able to show it."""
+        if response := self.state.responses.get(request):
+            return response
+        response = self.state.responses[request] = Response(self._tenant_of(request), 0, ended=True)
+        if response.tenant is None or self.doubted:
+            response.verdict = Verdict.UNKNOWN
+        return response
+
+    def _deliver(self, fact: DeliveryFact) -> None:
+        response = self._response(fact.request)
+        response.delivering = True
+        if key := self._keys.get(fact[1:]):
+            judge.judge_delivery(response, fact.request, self.state.writers[key])
+        elif fact.producer != fact.request:
+            judge.judge_delivery(response, fact.request, Writer(*fact[1:], self._tenant_of(fact.producer)))
+        self._finish_if_done(fact.request, response)
+
+    def _finish_if_done(self, request: int, response: Response) -> None:
+        if response.ended and not response.holding:
+            self._finish(request, response)
+
+    def _finish(self, request: int, response: Response) -> None:
+        judge.judge_end(response)
+        self._final.append((request, self.state.responses.pop(request)))
+        for key in response.writers:
+            writer = self.state.writers[key]
+            del self._keys[request, writer.sequence, writer.attempt]
+            writer.shares = {}
+        for transfer in response.transfers:
+            self.state.in_flight.pop(transfer, None)
+
+    def _page(self, seq: int, fact: PageFact) -> None:
+        kind, pool = fact.kind, self.state.pools[fact.worker]
+        if fact.page_count > MAX_RUN_PAGES:
+            raise ValueError("a run is longer than any that is written")
+        if handle := self._by_holder.get(kind):
+            response = self.state.responses.get(fact.request) or self._response(fact.request)
+            handle(fact, pool, response, self._keys.get(fact[2:5]) or self._new_writer(seq, fact, response))
+            if response.ended:
+                self._finish_if_done(fact.request, response)
+        elif kind == Kind.SCRUB:
+            for page in range(fact.page, fact.page + fact.page_count):
+                pool.content.pop(page, None)
+                pool.before_open.pop(page, None)
+        elif kind in (Kind.RELEASE, Kind.UNSHARE, Kind.LOST):  # none of these changes a byte
+            if key := self._keys.get(fact[2:5]):
+                response = self.state.responses[fact.request]
+                response.holding.discard((fact.worker, key))
+                self._finish_if_done(fact.request, response)
+        elif kind != Kind.QUARANTINE:
+            raise ValueError(f"no page event has kind {kind}")
+
+    def _new_writer(self, key: int, fact: PageFact, response: Response) -> int:
+        writer = self.state.writers[key] = Writer(fact.request, fact.sequence, fact.attempt, response.tenant)
+        for earlier in map(self.state.writers.__getitem__, response.writers):
+            if earlier.sequence == writer.sequence:
+                judge.inherit(writer, earlier, response.prompt_tokens)
+        response.writers.append(key)
+        self._keys[fact[2:5]] = key
+        return key
+
+    def _allocate(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        """Allocation changes no slot. That is why a log of allocations alone shows nothing."""
+        response.holding.add((fact.worker, key))
+
+    def _write(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        writer, content, size = self.state.writers[key], pool.content, pool.page_size
+        if writer.step != (fact.worker, fact.step):
+            writer.step, writer.writing_from = (fact.worker, fact.step), fact.position or 0
+        for page, start, end, base in _pages(fact, size):
+            old = content.get(page)
+            if not old or end - start == size:
+                content[page] = ((start, end, key, base),)
+            elif old == ((0, start, key, base),):
+                content[page] = ((0, end, key, base),)
+            else:
+                content[page] = overwrite(old, start, end, ((start, end, key, base),))
+
+    def _open(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        """Counts to the page's end until a CUT says otherwise. All that it reads anew is what it writes."""
+        pool.before_open[fact.page] = pool.content.get(fact.page, ())
+        self._write(fact, pool, response, key)
+
+    def _cut(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        if (before := pool.before_open.pop(fact.page, None)) is not None:
+            pool.content[fact.page] = before
+            self._write(fact, pool, response, key)
+            self.state.writers[key].step = (-1, -1)  # the slots are of earlier steps than the CUT's
+
+    def _read(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        writers = self.state.writers
+        for page, start, end, base in _pages(fact, pool.page_size):
+            content = pool.content.get(page, ())
+            if not content or content[0] != (start, end, key, base):
+                read = judge.Read(fact.worker, clip(content, start, end), range(start, end), base)
+                judge.judge_read(response, writers[key], writers, read)
+        response.reach = max(response.reach, (fact.position or 0) + fact.slot_count)
+
+    def _share(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        response.holding.add((fact.worker, key))
+        if fact.digest is not None and fact.digest == fact.source_digest:
+            shares = self.state.writers[key].shares
+            for page, _, end, base in _pages(fact, pool.page_size):
+                for _, _, writer, _ in pool.content.get(page, ()):
+                    shares[writer] = max(shares.get(writer, 0), base + end)
+
+    def _copy(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        for page, start, end, _ in _pages(fact, pool.page_size):
+            copied = clip(pool.content.get((fact.source or 0) + page - fact.page, ()), start, end)
+            pool.content[page] = overwrite(pool.content.get(page, ()), start, end, copied)
+
+    def _send(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        response.transfers.add(fact.transfer or 0)
+        frames = self.state.in_flight.setdefault(fact.transfer or 0, {})
+        for page, start, end, base in _pages(fact, pool.page_size):
+            content = pool.content.get(page, ())
+            frames[base] = content if content and content[-1][1] <= end else clip(content, start, end)
+
+    def _receive(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        """The slots keep their writer and their positions, wherever they land."""
+        frames, shift = self.state.in_flight.get(fact.transfer or 0, {}), (fact.source or 0) - (fact.position or 0)
+        for page, start, end, base in _pages(fact, pool.page_size):
+            sent, old = frames.get(base + shift, ((start, end, NOBODY_KNOWS, 0),)), pool.content.get(page)
+            if sent and sent[-1][1] > end:
+                sent = clip(sent, start, end)
+            pool.content[page] = overwrite(old, start, end, sent) if old else sent
+
+
+def _pages(fact: PageFact, size: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each page of a run, its first and end slots, and the position of its slot 0."""
+    start, end, base = fact.first_slot, fact.first_slot + fact.slot_count, (fact.position or 0) - fact.first_slot
+    for page in range(fact.page, fact.page + fact.page_count):
+        yield page, start, (size if end > size else end), base
+        start, end, base = 0, end - size, base + size

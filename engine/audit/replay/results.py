@@ -1,0 +1,74 @@
+"""Replay's tables: a cursor for each chain, and what has been found up to it."""
+
+import json
+from typing import NamedTuple
+
+from sqlalchemy import Connection, column, delete, insert, select, table, text
+
+from tenure.engine.audit.chain import Head
+from tenure.engine.audit.replay.provenance import Findings
+from tenure.engine.audit.replay.state import RANK
+
+cursors = table("replay_cursors", *map(column, ("chain", "seq", "hash", "basis", "problems", "state")))
+verdicts = table("replay_verdicts", *map(column, ("request", "chain", "verdict", "borrowed")))
+exposures = table("replay_exposures", *map(column, ("request", "source", "chain", "slots", "direct", "tokens")))
+
+_RANKS = " ".join(f"WHEN '{verdict}' THEN {rank}" for verdict, rank in RANK.items())
+
+# Later facts can only make a finding worse.
+_SAVE_VERDICT = text(f"""
+    INSERT INTO replay_verdicts (request, chain, verdict, borrowed) VALUES (:request, :chain, :verdict, :borrowed)
+    ON CONFLICT (request) DO UPDATE
+    SET verdict = excluded.verdict, borrowed = COALESCE(excluded.borrowed, replay_verdicts.borrowed)
+    WHERE CASE excluded.verdict {_RANKS} END <= CASE replay_verdicts.verdict {_RANKS} END
+""")
+_SAVE_EXPOSURE = text("""
+    INSERT INTO replay_exposures (request, source, chain, slots, direct, tokens)
+    VALUES (:request, :source, :chain, :slots, :direct, :tokens)
+    ON CONFLICT (request, source) DO UPDATE
+    SET slots = excluded.slots, direct = excluded.direct, tokens = excluded.tokens
+    WHERE excluded.slots >= replay_exposures.slots
+""")
+
+
+class Cursor(NamedTuple):
+    head: Head
+    basis: str  # all that the results depend on besides the records. If it changes, they are made again.
+    problems: list[str]
+
+
+def read_cursors(connection: Connection, chain: int | None = None) -> dict[int, Cursor]:
+    query = select(cursors.c.chain, cursors.c.seq, cursors.c.hash, cursors.c.basis, cursors.c.problems)
+    rows = connection.execute(query if chain is None else query.where(cursors.c.chain == chain))
+    return {row.chain: Cursor(Head(*row[:3]), row.basis, json.loads(row.problems)) for row in rows}
+
+
+def read_state(connection: Connection, chain: int) -> str:
+    return str(connection.scalar(select(cursors.c.state).where(cursors.c.chain == chain)))
+
+
+def forget(connection: Connection, chain: int) -> None:
+    for results in (cursors, verdicts, exposures):
+        connection.execute(delete(results).where(results.c.chain == chain))
+
+
+def save_cursor(connection: Connection, cursor: Cursor, state: str) -> None:
+    connection.execute(delete(cursors).where(cursors.c.chain == cursor.head.chain))
+    connection.execute(insert(cursors).values((*cursor.head, cursor.basis, json.dumps(cursor.problems), state)))
+
+
+def save_findings(connection: Connection, chain: int, findings: Findings) -> None:
+    if rows := [
+        {"request": key, "chain": chain, "verdict": response.verdict.value}
+        | {"borrowed": json.dumps(response.borrowed, sort_keys=True) if response.borrowed else None}
+        for key, response in findings
+    ]:
+        connection.execute(_SAVE_VERDICT, rows)
+    if rows := [
+        {"request": key, "source": source, "chain": chain, "direct": int(exposure.direct)}
+        | {"slots": sum(end - start for start, end in exposure.slots)}
+        | {"tokens": json.dumps([[start, end - 1] for start, end in exposure.tokens])}
+        for key, response in findings
+        for source, exposure in response.exposures.items()
+    ]:
+        connection.execute(_SAVE_EXPOSURE, rows)

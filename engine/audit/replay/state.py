@@ -1,0 +1,125 @@
+"""What replay knows of one chain at one point. Its size follows the pools, not the log."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+Ranges = list[tuple[int, int]]  # sorted, disjoint, and half-open
+
+# Slots `start` to `end` of a page, their writer, and the position that slot 0 would have had for that writer.
+Extent = tuple[int, int, int, int]
+Content = tuple[Extent, ...]  # in order. A slot in no extent is unwritten or scrubbed.
+
+NOBODY_KNOWS = 0  # the writer of slots whose history is missing
+
+
+class Verdict(StrEnum):
+    """Worst first. A response gets the first that applies."""
+
+    EXPOSED = "exposed"
+    CROSSED = "crossed"
+    BLANK = "blank"
+    UNKNOWN = "unknown"
+    PENDING = "pending"
+    CLEAN = "clean"
+
+
+RANK = {verdict: rank for rank, verdict in enumerate(Verdict)}
+
+
+@dataclass(slots=True)
+class Taint:
+    """The writer's slots from position `since` were computed from these tokens of another request."""
+
+    tenant: str | None
+    since: int
+    tokens: Ranges
+
+
+@dataclass(slots=True)
+class Writer:
+    """One attempt at one sequence, as the origin of slots."""
+
+    request: int
+    sequence: int
+    attempt: int
+    tenant: str | None
+    step: tuple[int, int] = (-1, -1)  # the worker and step of its latest write
+    writing_from: int = 0  # that step's first position
+    taints: dict[int, Taint] = field(default_factory=dict)  # by source request
+    flaws: dict[Verdict, int] = field(default_factory=dict)  # like taints, for blank and unknown slots
+    shares: dict[int, int] = field(default_factory=dict)  # writers whose slots are as good as its own, up to a position
+
+
+@dataclass(slots=True)
+class Exposure:
+    direct: bool = False
+    slots: Ranges = field(default_factory=list)  # the reader's positions
+    tokens: Ranges = field(default_factory=list)  # the source's
+
+
+@dataclass(slots=True)
+class Response:
+    tenant: str | None
+    prompt_tokens: int
+    verdict: Verdict = Verdict.PENDING
+    ended: bool = False
+    delivering: bool = False
+    reach: int = 0  # how many positions it has read
+    writers: list[int] = field(default_factory=list)
+    holding: set[tuple[int, int]] = field(default_factory=set)  # (worker, writer), while they can still take a step
+    transfers: set[int] = field(default_factory=set)
+    exposures: dict[int, Exposure] = field(default_factory=dict)  # by source request
+    # The positions that it read and had not written: by "WORKER SEQUENCE ATTEMPT", then by who had.
+    borrowed: dict[str, dict[str, Ranges]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Pool:
+    pages: int
+    page_size: int
+    content: dict[int, Content] = field(default_factory=dict)
+    before_open: dict[int, Content] = field(default_factory=dict)  # so that a CUT can take slots back
+
+
+@dataclass(slots=True)
+class ChainState:
+    pools: dict[int, Pool] = field(default_factory=dict)
+    writers: dict[int, Writer] = field(default_factory=dict)  # by the seq of their first fact
+    responses: dict[int, Response] = field(default_factory=dict)  # those not yet final
+    in_flight: dict[int, dict[int, Content]] = field(default_factory=dict)  # by transfer and position
+
+    def prune(self) -> None:
+        """Forgets the writers of whom no slot is left."""
+        contents = [
+            c for pool in self.pools.values() for pages in (pool.content, pool.before_open) for c in pages.values()
+        ]
+        contents += [content for frames in self.in_flight.values() for content in frames.values()]
+        needed = {extent[2] for content in contents for extent in content}
+        needed.update(writer for response in self.responses.values() for writer in response.writers)
+        self.writers = {key: writer for key, writer in self.writers.items() if key in needed}
+
+
+def overwrite(content: Content, start: int, end: int, new: Content) -> Content:
+    """Replaces slots `start` to `end`. A short write leaves the older tail in place."""
+    joined: list[Extent] = []
+    for extent in (*clip(content, 0, start), *new, *clip(content, end, 1 << 31)):
+        if joined and joined[-1][1] == extent[0] and joined[-1][2:] == extent[2:]:
+            extent = (joined.pop()[0], *extent[1:])
+        joined.append(extent)
+    return tuple(joined)
+
+
+def clip(content: Content, start: int, end: int) -> Content:
+    return tuple(
+        [(max(a, start), min(b, end), writer, base) for a, b, writer, base in content if max(a, start) < min(b, end)]
+    )
+
+
+def union(ranges: Ranges, more: Ranges) -> Ranges:
+    joined: Ranges = []
+    for start, end in sorted(ranges + more):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+        else:
+            joined.append((start, end))
+    return joined

@@ -1,0 +1,38 @@
+"""The kill switch over HTTP."""
+
+import asyncio
+
+from aiohttp import web
+
+from tenure.engine.audit import control, switch
+from tenure.gateway.accounts import Role
+from tenure.gateway.auth import ADMIN, open_to
+from tenure.gateway.service import SERVICE
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/admin/models")
+@open_to(Role.MONITOR)
+async def list_models(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    reason = service.controls.disabled_because
+    return web.json_response({"models": [{"model": service.model, "enabled": reason is None, "reason": reason}]})
+
+
+@routes.post("/admin/models/{action:disable|enable}")
+async def move_switch(request: web.Request) -> web.StreamResponse:
+    service, actor = request.app[SERVICE], request[ADMIN].actor
+
+    def move() -> None:
+        if enabling := request.match_info["action"] == "enable":
+            service.inquiry.update_verdicts()
+        with control.change(service.inquiry.database, actor) as change:
+            if enabling:
+                switch.enable(change, None)
+            else:
+                switch.disable(change, None, f"by {actor}")
+
+    await asyncio.to_thread(move)
+    await service.controls.reloaded()
+    return await list_models(request)

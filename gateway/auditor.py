@@ -1,0 +1,100 @@
+"""The work on the log that runs beside a server: replay, checkpoints, and tripping the kill switch."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from sqlalchemy.exc import SQLAlchemyError
+
+from tenure.engine.audit import control, switch
+from tenure.engine.audit.chain import CONTROL_CHAIN, Head
+from tenure.engine.audit.database import cause_of
+from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
+from tenure.engine.audit.evidence.signing import BadKey
+from tenure.engine.audit.questions.inquiry import Inquiry
+from tenure.engine.audit.replay.catch_up import catch_up, doubt_of
+from tenure.engine.audit.replay.results import read_cursors
+from tenure.engine.audit.store import read_head
+from tenure.engine.audit.writer import LogWriter
+
+log = logging.getLogger(__name__)
+
+_REPLAY_SECONDS = 1.0
+_SHORTEST_GAP_SECONDS = 0.05  # however many receipts are asked for
+_CHECKPOINT_SECONDS = 2.0
+
+
+class Auditor:
+    def __init__(self, inquiry: Inquiry, writer: LogWriter, checkpoints: CheckpointWriter) -> None:
+        self._inquiry = inquiry
+        self._database = inquiry.database
+        self._writer = writer
+        self._checkpoints = checkpoints
+        self._judged: Head | None = None
+        self._signed: list[Head] = []
+        self._hurry, self._round_done = asyncio.Event(), asyncio.Event()
+        self.problems: dict[str, str] = {}  # while there is one, nothing new is served
+
+    async def next_round(self) -> None:
+        """Returns once replay has looked at the log again."""
+        self._hurry.set()
+        await self._round_done.wait()
+
+    async def run(self) -> None:
+        await asyncio.gather(self._keep_judging(), self._keep_signing())
+
+    def judge(self) -> None:
+        head = self._writer.head
+        if self._judged is None:  # there may be a dead server's chain to finish
+            self._inquiry.update_verdicts()
+        else:
+            with self._database.read() as connection:
+                doubt = doubt_of(read_cursors(connection, head.chain).get(head.chain))
+            catch_up(self._database, head.chain, doubt)
+        self.sound_alarm()
+        self._judged = head
+
+    def sound_alarm(self) -> None:
+        with self._database.read() as connection:
+            alarmed = switch.new_alarms(connection)
+        if alarmed:
+            with control.change(self._database, "watchdog") as change:
+                switch.trip_on_new_verdicts(change)
+
+    def sign(self) -> None:
+        """The server's own head comes from its memory, so a database that was altered under it is not blessed."""
+        own = self._writer.head
+        with self._database.read() as connection:
+            heads = [read_head(connection, CONTROL_CHAIN), own]
+        if heads != self._signed:
+            self._checkpoints.write(heads)
+            self._signed = heads
+
+    async def _keep_judging(self) -> None:
+        while True:
+            self._hurry.clear()
+            done, self._round_done = self._round_done, asyncio.Event()
+            if self._judged != self._writer.head:
+                await self._attempt("store verdicts", self.judge)
+            done.set()
+            await asyncio.sleep(_SHORTEST_GAP_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REPLAY_SECONDS):
+                    await self._hurry.wait()
+
+    async def _keep_signing(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECKPOINT_SECONDS)
+            await self._attempt("write a checkpoint", self.sign)
+
+    async def _attempt(self, task: str, work: Callable[[], None]) -> None:
+        try:
+            await asyncio.to_thread(work)
+        except (SQLAlchemyError, OSError, BadKey) as error:
+            if task not in self.problems:
+                log.error("Cannot %s: %s. New requests get 503 until that is mended.", task, cause_of(error))
+            self.problems[task] = cause_of(error)
+        else:
+            if self.problems.pop(task, None):
+                log.warning("Can %s again.", task)

@@ -1,0 +1,127 @@
+"""Forensic answers, for a terminal."""
+
+import sys
+from collections.abc import Mapping
+from typing import TextIO
+
+from tenure.engine.audit.questions.inquiry import Answer
+from tenure.engine.audit.questions.notice import token_ranges
+from tenure.engine.audit.questions.sql import as_csv
+from tenure.ops.commands.common import print_records, print_table, printable
+
+_LISTED = 20
+
+
+def show_affected(answer: Answer) -> None:
+    bound = "" if answer["complete"] else "At least "
+    print(f"{bound}{answer['affected_responses']} of {answer['responses_checked']} responses were affected.")
+    _fields({"verdicts": _counts(answer["verdicts"]), "first": answer["first_at"], "last": answer["last_at"]})
+    if responses := answer["responses"]:
+        _section("Whose data reached whom", answer["flows"])
+        _section("Recipients", answer["recipients"], "tenant", "requests", "affected_responses", "first_at", "last_at")
+        for recipient in answer["recipients"]:
+            if recipient["looks_like_probing"]:
+                print(f"This looks like probing by {printable(recipient['tenant'])}: {'; '.join(recipient['signs'])}.")
+        _section("Live at the time", [_boot(boot) for boot in answer["boots"] if boot["affected_responses"]])
+        _section("Responses", responses[:_LISTED], "request_id", "started_at", "tenant", "source_tenants")
+        if len(responses) > _LISTED:
+            print(f"... and {len(responses) - _LISTED} more. --json lists them all.")
+    _evidence(answer)
+
+
+def show_found(answer: Answer) -> None:
+    print(f"{answer['matches']} requests match: {_counts(answer['verdicts'])}.")
+    title = "Requests" if len(answer["requests"]) == answer["matches"] else f"The newest {len(answer['requests'])}"
+    columns = "request_id", "started_at", "tenant", "outcome", "prompt_tokens", "delivered_tokens", "verdict"
+    _section(title, answer["requests"], *columns)
+    _evidence(answer)
+
+
+def show_request(answer: Answer) -> None:
+    names = "request_id", "verdict", "affected", "tenant", "model", "outcome", "code", "started_at", "ended_at"
+    _fields({name: answer[name] for name in (*names, "prompt_tokens", "delivered_tokens", "key_id", "trace_id")})
+    for title, name in (("It read the data of", "sources"), ("Its data was read by", "reached")):
+        _section(title, [row | {"source_tokens": token_ranges(row["source_tokens"])} for row in answer[name]])
+    _section("Timeline", answer["timeline"])
+
+    def writer(entry: Answer) -> str:
+        if entry["writer"] == answer["request_id"]:
+            return f"itself ({entry['slots']})"
+        return f"{entry['writer']}{' of ' + entry['tenant'] if 'tenant' in entry else ''} ({entry['slots']})"
+
+    pages = [
+        page | {"positions": token_ranges([page["positions"]]), "written_by": list(map(writer, page["written_by"]))}
+        for page in answer["pages"]
+    ]
+    _section("Pages read, and who wrote how many of their slots", pages)
+    _section("Server", [_boot(answer["server"])] if answer["server"] else [])
+    _evidence(answer)
+
+
+def show_page(answer: Answer) -> None:
+    print_records(answer["holders"], f"Nobody held page {answer['page']} of {answer['worker']} in this period.")
+    _evidence(answer)
+
+
+def show_reached(answer: Answer) -> None:
+    rows = [
+        row | {"tokens": token_ranges(row["tokens"]), "recipients": sorted({to["tenant"] for to in row["recipients"]})}
+        for row in answer["requests"]
+    ]
+    nothing = "is known to have reached" if not answer["complete"] else "reached"
+    print_records(rows, f"None of {printable(answer['tenant'])}'s data {nothing} another tenant.")
+    _evidence(answer)
+
+
+def show_rows(answer: Answer) -> None:
+    print_table(answer["columns"], [row.values() for row in answer["rows"]])
+    _evidence(answer, sys.stderr)
+
+
+def show_csv(answer: Answer) -> None:
+    sys.stdout.write(as_csv(answer))
+    _evidence(answer, sys.stderr)
+
+
+def show_verification(answer: Answer) -> None:
+    print(f"{answer['records']} records verify." if answer["ok"] else "The log does NOT verify.")
+    _evidence({"complete": answer["ok"], "evidence": answer["evidence"] | {"problems": answer["problems"]}})
+
+
+def show_receipt(answer: Answer) -> None:
+    print("The signature is good." if answer["ok"] else printable(answer["problem"]))
+    _fields(answer.get("receipt", {}))
+
+
+def _evidence(answer: Answer, out: TextIO | None = None) -> None:
+    facts = answer["evidence"]
+    period = f"{facts['since'] or 'the start'} to {facts['until'] or facts.get('as_of', 'now')}"
+    state = "complete" if answer["complete"] else "NOT COMPLETE: any count is a lower bound"
+    lines = [f"Evidence: {facts['database']}, from {period}. It is {state}."]
+    lines += [f"Problem: {problem}" for problem in facts["problems"]]
+    lines += [f"Note: {caveat}" for caveat in facts["caveats"]]
+    if answer.get("truncated"):
+        lines.append(f"Note: only the first {len(answer['rows'])} rows are shown. Raise --limit.")
+    print("", *map(printable, lines), sep="\n", file=out)
+
+
+def _boot(boot: Answer) -> Answer:
+    pools = [f"{worker['worker']}: {worker['pool_tokens']}" for worker in boot["workers"]]
+    return {name: boot[name] for name in ("boot", "started_at", "ended_at", "build", "window")} | {"pool_tokens": pools}
+
+
+def _counts(verdicts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items() if count) or "none"
+
+
+def _fields(fields: Mapping[str, object]) -> None:
+    width = max(map(len, fields), default=0)
+    for name, value in fields.items():
+        if value is not None:
+            print(f"  {name:<{width}}  {printable(value)}")
+
+
+def _section(title: str, rows: list[Answer], *columns: str) -> None:
+    if rows:
+        print(f"\n{title}\n")
+        print_table(columns or list(rows[0]), [[row[name] for name in columns or row] for row in rows])

@@ -1,0 +1,98 @@
+"""tenure drill."""
+
+import logging
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tenure.ops.commands.common import AsJson, print_json, print_table, with_settings
+from tenure.ops.data_dir import DataDir, require_empty
+from tenure.ops.settings import BadSettings, Settings
+
+_GUARDS = {
+    "G1": "launch gate",
+    "G2": "final rejection",
+    "G3": "verified transfer",
+    "G4": "checked access",
+    "G5": "scrub",
+}
+
+
+@with_settings("model", "threads")
+def drill(
+    settings: Settings,
+    leaks: Annotated[
+        int, typer.Option(min=0, help="Stop when this many responses have read another tenant's data.")
+    ] = 155,
+    seed: int = 0,
+    full_scale: Annotated[
+        bool, typer.Option("--full-scale", help="Use the incident's real sizes, and a weightless model.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Replay the 2026 incident with the guards broken, and see whether forensics finds exactly what leaked.
+
+    It opens no port. Its log is left in --data-dir, which must be new or empty, or else in a temporary folder.
+    """
+    settings = _scratch(settings)
+
+    import uvloop
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+
+    from tenure.ops.drill.incident import Drill
+
+    logging.getLogger("tenure").setLevel(logging.CRITICAL)  # guards are meant to trip here
+    console, tasks = Console(stderr=True), dict[str, TaskID]()
+    with Progress(
+        "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=console
+    ) as bars:
+
+        def advance(title: str, done: int, total: int) -> None:
+            if title not in tasks:
+                tasks[title] = bars.add_task(title, total=total)
+            if not console.is_terminal and done // 25 > bars.tasks[tasks[title]].completed // 25:
+                console.print(f"{title}: {done}/{total}")
+            bars.update(tasks[title], completed=done)
+
+        result = uvloop.run(Drill(settings, full_scale, advance).run(leaks, seed))
+    (print_json if as_json else _show)(result)
+    raise typer.Exit(not result["forensics"]["agrees"])
+
+
+def _scratch(settings: Settings) -> Settings:
+    """Made-up leaks must never get into a real log, or its checkpoints."""
+    if "data_dir" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"data_dir": Path(tempfile.mkdtemp(prefix="tenure-drill-"))})
+    if settings.database_url and DataDir(settings).has_database():
+        raise BadSettings("The drill needs a database of its own, and --database-url names one that is in use.")
+    for folder in filter(None, (settings.data_dir, settings.checkpoint_dir)):
+        require_empty(folder)
+    return settings
+
+
+def _show(result: dict[str, Any]) -> None:
+    leaked, forensics = len(result["leaked_request_ids"]), result["forensics"]
+    print(f"\nThe window was {result['window']} tokens, and the prefill pool held {result['prefill_pool_tokens']}.")
+    print(f"Of {result['requests']} requests, {result['over_long_requests']} fell in between, and all were answered.")
+    print(f"By the shadow tags, {leaked} responses read another tenant's data.")
+    if example := result["example"]:
+        print(
+            f"\n{example['responses_quoting_a_secret']} of them repeated a secret. Only {example['source_tenant']} sent"
+        )
+        print(f"{example['secret']!r}, and {example['tenant']} asked for a summary of a meeting and got:\n")
+        print(f"    {example['text']!r}")
+
+    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in forensics["verdicts"].items() if count)
+    print(f"\nFrom the log alone, forensics counts {forensics['affected_responses']} ({verdicts or 'no verdicts'}).")
+    print("Its ids and sources are exactly the true ones." if forensics["agrees"] else "It DISAGREES with the truth.")
+
+    print("\nOne short schedule, with one guard working:\n")
+    rows = {"none": result["no_guard"]} | {f"{name} {_GUARDS[name]}": tally for name, tally in result["guards"].items()}
+    if enlarged := dict(result.get("enlarged_pool", {})):
+        rows[f"none, with a pool of {enlarged.pop('prefill_pool_tokens')}"] = enlarged
+    print_table(["guard", *result["no_guard"]], [[name, *tally.values()] for name, tally in rows.items()])
+    print(f"\nTo investigate it yourself:\n\n    tenure audit affected --data-dir {shlex.quote(result['data_dir'])}")

@@ -1,0 +1,57 @@
+"""tenure models: the kill switch."""
+
+from typing import Annotated
+
+import typer
+from sqlalchemy import Connection
+
+from tenure.engine.audit import control, switch
+from tenure.ops.commands.common import AsJson, actor, changing, print_json, with_settings
+from tenure.ops.data_dir import DataDir
+from tenure.ops.settings import BadSettings, Settings
+
+models = typer.Typer(help="The kill switch.", no_args_is_help=True)
+
+Name = Annotated[str | None, typer.Argument(help="Default: every model.")]
+
+
+@models.command()
+@with_settings()
+def disable(
+    settings: Settings,
+    name: Name = None,
+    reason: Annotated[str, typer.Option(help="For the log.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Stop serving. Within a second, new requests get 503 and running ones end with an error."""
+    with changing(settings, create=False) as change:
+        _require_served(change.connection, name)
+        switch.disable(change, name, reason or f"by {change.actor}")
+    _show(name, False, as_json)
+
+
+@models.command()
+@with_settings()
+def enable(settings: Settings, name: Name = None, as_json: AsJson = False) -> None:
+    """Serve again. This acknowledges every verdict so far, so none of them trips the switch again."""
+    data_dir = DataDir(settings)
+    with data_dir.database(create=False) as database:
+        data_dir.inquiry_into(database, actor()).update_verdicts()
+        with control.change(database, actor()) as change:
+            _require_served(change.connection, name)
+            switch.enable(change, name)
+    _show(name, True, as_json)
+
+
+def _require_served(connection: Connection, name: str | None) -> None:
+    """A mistyped name would report success and stop nothing."""
+    served = {boot.detail["settings"]["model"] for boot in control.registrations(connection)}
+    if name is not None and served and name not in served:
+        raise BadSettings(f"No server here has served {name!r}. Name one of {sorted(served)}, or none to mean all.")
+
+
+def _show(name: str | None, enabled: bool, as_json: bool) -> None:
+    if as_json:
+        print_json({"model": name, "enabled": enabled})
+    else:
+        print(f"{name or 'Every model'} is {'enabled' if enabled else 'disabled'}.")

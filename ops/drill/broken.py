@@ -1,0 +1,79 @@
+"""Each guard, as it stood in the engine that leaked."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from tenure.engine.assembly import Guards
+from tenure.engine.audit.facts import Holder, PageRef
+from tenure.engine.audit.recorder import Holding
+from tenure.engine.frames import Manifest, PageFrame, Seal
+from tenure.engine.guards.access import AccessChecker
+from tenure.engine.guards.admission import Admission, Assignment
+from tenure.engine.guards.launch import LaunchGate
+from tenure.engine.guards.scrub import Scrubber
+from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.pages import PagePool
+from tenure.engine.step import Run
+from tenure.gateway.auditor import Auditor
+
+GUARDS = {"G1": "launch", "G2": "admission", "G3": "transfer", "G4": "access", "G5": "scrub"}
+
+
+class OpenGate(LaunchGate):
+    """Advertises the model's window, whatever the pools hold."""
+
+    def choose_window(self, configured: int | None, model_limit: int, pools: Mapping[str, int]) -> int:
+        return configured or model_limit
+
+
+class SoftRejection(Admission):
+    """Swaps a prompt that does not fit for one placeholder token, and lets it run."""
+
+    def confirm(self, assignment: Assignment, pool_tokens: int) -> Assignment:
+        if len(assignment.context) <= pool_tokens:
+            return assignment
+        return dataclasses.replace(
+            assignment, request=dataclasses.replace(assignment.request, prompt=(0,)), generated=()
+        )
+
+
+class Credulous(TransferVerifier):
+    """Believes the sender."""
+
+    def check_frame(self, expected: Manifest, accepted: int, frame: PageFrame) -> None:
+        pass
+
+    def check_destination(self, pool: PagePool, holder: Holder, ref: PageRef) -> None:
+        pass
+
+    def check_complete(self, expected: Manifest, written: int, seal: Seal) -> None:
+        pass
+
+
+class OwnershipOnly(AccessChecker):
+    """Asks who owns a page, and not who wrote it."""
+
+    def check(self, pool: PagePool, run: Run) -> None:
+        if not all(pool.holds(run.holder, ref) for ref in run.table):
+            super().check(pool, run)
+
+
+class NoScrub(Scrubber):
+    """Frees a page at once, as it is."""
+
+    def retire(self, holding: Holding, open_transfer: int | None = None) -> None:
+        self._pool.release(holding)
+        self._pool.reclaim(holding)
+
+
+class Asleep(Auditor):
+    """Signs checkpoints and judges nothing, so nothing stops the leak, and forensics starts from the log alone."""
+
+    def judge(self) -> None:
+        pass
+
+
+def only(*working: str) -> Guards:
+    """The named guards, with the others broken."""
+    broken = Guards(OpenGate, SoftRejection, Credulous, OwnershipOnly, NoScrub)
+    return dataclasses.replace(broken, **{GUARDS[name]: getattr(Guards(), GUARDS[name]) for name in working})

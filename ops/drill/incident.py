@@ -1,0 +1,135 @@
+"""The drill: leak, investigate, compare, and then try each guard alone."""
+
+import asyncio
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from tenure.engine.assembly import Guards
+from tenure.engine.audit.questions.affected import affected
+from tenure.engine.audit.questions.period import Period
+from tenure.engine.models.checkpoint import Checkpoint
+from tenure.gateway.text.template import ChatTemplate
+from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.ops.data_dir import DataDir
+from tenure.ops.drill import broken
+from tenure.ops.drill.stage import Ask, Stage, staged
+from tenure.ops.drill.traffic import FULL, SMALL, TENANTS, Sizes, Traffic
+from tenure.ops.server import Loaded
+from tenure.ops.settings import Settings
+from tenure.ops.weightless import weightless_backing
+
+_ENLARGED_POOL = 2_040_000
+
+Progress = Callable[[str, int, int], None]
+
+
+class Drill:
+    def __init__(self, settings: Settings, full_scale: bool, progress: Progress) -> None:
+        self._sizes = FULL if full_scale else SMALL
+        self._settings = _sized(settings, self._sizes)
+        self._loaded = load_sized(self._settings, self._sizes, weightless=full_scale)
+        self._progress = progress
+
+    async def run(self, leaks: int, seed: int) -> dict[str, Any]:
+        stage = await self._leak(leaks, seed)
+        result = {
+            "data_dir": str(self._settings.data_dir),
+            "window": self._sizes.window,
+            "prefill_pool_tokens": self._sizes.prefill_pool,
+            "requests": len(stage.replies),
+            "over_long_requests": sum(len(r.ask.prompt) > self._sizes.prefill_pool for r in stage.replies),
+            "leaked_request_ids": [reply.request_id for reply in stage.leaks()],
+            "source_tenants": {r.request_id: sorted(stage.truth.source_tenants(r.key)) for r in stage.leaks()},
+            "example": _example(stage),
+        }
+        result["forensics"] = await asyncio.to_thread(self._investigate, result["source_tenants"])
+
+        guards = {}
+        for done, name in enumerate(broken.GUARDS):
+            self._progress("Each guard alone", done, len(broken.GUARDS))
+            guards[name] = await self._rehearse(self._loaded, broken.only(name))
+        self._progress("Each guard alone", len(guards), len(guards))
+        result |= {"guards": guards, "no_guard": await self._rehearse(self._loaded, broken.only())}
+
+        if self._sizes is FULL:  # what was done in 2026: a larger pool, and still no guard
+            sizes = FULL._replace(prefill_pool=_ENLARGED_POOL)
+            enlarged = await self._rehearse(load_sized(self._settings, sizes, weightless=True), broken.only())
+            result["enlarged_pool"] = {"prefill_pool_tokens": _ENLARGED_POOL, **enlarged}
+        return result
+
+    async def _leak(self, wanted: int, seed: int) -> Stage:
+        async with staged(self._settings, self._loaded, broken.only(), TENANTS) as stage:
+            for wave in Traffic(self._loaded.vocabulary, self._sizes, seed).waves():
+                leaked = len(stage.leaks())
+                self._progress("Leaking, with every guard broken", leaked, wanted)
+                if leaked == wanted:
+                    break
+                await _send(stage, [wave[: wanted - leaked]])  # each request can leak only once
+        return stage
+
+    def _investigate(self, truth: object) -> dict[str, Any]:
+        self._progress("Replaying the log", 0, 1)
+        with DataDir(self._settings).inquiry("drill") as inquiry:
+            answer = affected(inquiry, Period())
+        self._progress("Replaying the log", 1, 1)
+        found = {response["request_id"]: response["source_tenants"] for response in answer["responses"]}
+        summary = {name: answer[name] for name in ("affected_responses", "verdicts")}
+        return summary | {"agrees": answer["complete"] and found == truth}
+
+    async def _rehearse(self, loaded: Loaded, guards: Guards) -> dict[str, int]:
+        """One short schedule, the same whatever the seed, with a log that is thrown away."""
+        with tempfile.TemporaryDirectory() as folder:
+            scratch = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None}
+            async with staged(self._settings.model_copy(update=scratch), loaded, guards, TENANTS) as stage:
+                await _send(stage, Traffic(loaded.vocabulary, self._sizes, 0).opening())
+        return stage.tally()
+
+
+def load_sized(settings: Settings, sizes: Sizes, *, weightless: bool) -> Loaded:
+    if weightless:
+        checkpoint = Checkpoint.locate(settings.model)
+        vocabulary = Vocabulary(checkpoint)
+        pages = sizes.prefill_pool // sizes.page, sizes.decode_pool // sizes.page
+        backing = weightless_backing(*pages, sizes.page, sizes.window, len(vocabulary))
+        return Loaded(backing, vocabulary, ChatTemplate(checkpoint, vocabulary), "none", "weightless", "weightless")
+    from tenure.ops.loading import load
+
+    loaded = load(settings)
+    return dataclasses.replace(loaded, backing=dataclasses.replace(loaded.backing, positions=sizes.window))
+
+
+def _sized(settings: Settings, sizes: Sizes) -> Settings:
+    pools = {"prefill_pool_tokens": sizes.prefill_pool, "decode_pool_tokens": sizes.decode_pool}
+    return settings.model_copy(
+        update=pools | {"page_size": sizes.page, "chunk_tokens": sizes.chunk, "context_window": None}
+    )
+
+
+async def _send(stage: Stage, waves: Iterable[list[Ask]]) -> None:
+    for wave in waves:
+        await asyncio.gather(*map(stage.send, wave))
+
+
+def _example(stage: Stage) -> dict[str, Any] | None:
+    """A response that repeats a secret which only another tenant sent."""
+    asks = {reply.key: reply.ask for reply in stage.replies}
+    quoted = [
+        (reply, ask, secret)
+        for reply in stage.leaks()
+        for ask in map(asks.__getitem__, stage.truth.sources(reply.key))
+        if (secret := ask.secret) and ask.tenant != reply.ask.tenant and secret.number in (reply.text or "")
+    ]
+    if not quoted:
+        return None
+    reply, ask, secret = quoted[0]
+    return {
+        "request_id": reply.request_id,
+        "tenant": reply.ask.tenant,
+        "text": reply.text,
+        "source_tenant": ask.tenant,
+        "secret": f"{secret.name} {secret.number}",
+        "responses_quoting_a_secret": len({reply.key for reply, _, _ in quoted}),
+    }

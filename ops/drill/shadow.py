@@ -1,0 +1,141 @@
+"""Ground truth: a tag on every slot, moved by wrappers around the kernels and the copier.
+
+It shares no code with the recorder or with replay, and never reads the log.
+"""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tenure.engine.api import Sample
+from tenure.engine.assembly import Backing
+from tenure.engine.audit.facts import Holder
+from tenure.engine.executor import Executor, Memory, Runner
+from tenure.engine.step import Run
+
+_TAG = np.dtype([("author", "<i4"), ("position", "<i4")])  # all zero in a slot that nobody wrote
+
+
+class Author(NamedTuple):
+    request: int
+    sources: frozenset[int]  # the other requests whose data it had read by then
+    blank: bool  # it had read a slot that nobody wrote, or one out of place
+
+
+class Truth:
+    def __init__(self) -> None:
+        self.tenants: dict[int, str] = {}
+        self._prompts: dict[int, Sequence[int]] = {}
+        self._sources = defaultdict[int, set[int]](set)
+        self._blank: set[int] = set()
+        self._reach: dict[int, int] = {}
+        self._attempts: dict[Holder, Author] = {}
+        self._cached: dict[Holder, int] = {}
+        self._authors = [Author(0, frozenset(), True)]
+        self._numbers: dict[Author, int] = {}
+
+    def expect(self, request: int, tenant: str, prompt: Sequence[int]) -> None:
+        self.tenants[request], self._prompts[request] = tenant, prompt
+
+    def source_tenants(self, request: int) -> set[str]:
+        """The other tenants whose data the request read, directly or not."""
+        return {self.tenants[source] for source in self._sources[request]} - {self.tenants[request]}
+
+    def sources(self, request: int) -> set[int]:
+        return self._sources[request]
+
+    def verdict(self, request: int, *, delivered: bool) -> str:
+        if self._sources[request]:
+            return "exposed" if self.source_tenants(request) else "crossed"
+        unread = delivered and self._reach.get(request, 0) < len(self._prompts[request])
+        return "blank" if unread or request in self._blank else "clean"
+
+    def step(self, run: Run, earlier: NDArray[np.void]) -> NDArray[np.void]:
+        """Takes the tags of the slots before the run, and returns those of the slots that it writes."""
+        request = run.holder.request
+        cached = self._cached.setdefault(run.holder, run.start)  # an attempt's first step begins after its cache hit
+        before = self._attempts.get(run.holder, Author(request, frozenset(), False))
+        sources, blank = set(before.sources), before.blank
+
+        numbers = earlier["author"]
+        edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)] if run.start else []
+        for start, end in itertools.pairwise(edges):
+            author = self._authors[numbers[start]]
+            in_place = bool((earlier["position"][start:end] == np.arange(start, end)).all())
+            sources |= author.sources
+            blank |= author.blank or (author.request == request and not in_place)
+            if author.request and not (in_place and end <= cached and self._same_prefix(author.request, request, end)):
+                sources.add(author.request)
+        sources.discard(request)
+
+        self._attempts[run.holder] = now = Author(request, frozenset(sources), blank)
+        self._sources[request] |= sources
+        self._blank |= {request} if blank else set()
+        self._reach[request] = max(self._reach.get(request, 0), run.end)
+
+        # Output tokens also carry whatever an earlier attempt read.
+        in_output = self._number(now._replace(sources=frozenset(self._sources[request])))
+        tags = np.empty(len(run.tokens), _TAG)
+        tags["position"] = np.arange(run.start, run.end)
+        tags["author"] = np.where(tags["position"] < len(self._prompts[request]), self._number(now), in_output)
+        return tags
+
+    def _same_prefix(self, one: int, other: int, length: int) -> bool:
+        return self.tenants[one] == self.tenants[other] and self._prompts[one][:length] == self._prompts[other][:length]
+
+    def _number(self, author: Author) -> int:
+        if author not in self._numbers:
+            self._numbers[author] = len(self._authors)
+            self._authors.append(author)
+        return self._numbers[author]
+
+
+class _ShadowMemory:
+    """Tags travel inside the payload, so they go wherever the bytes go."""
+
+    def __init__(self, real: Memory) -> None:
+        self._real = real
+        self.pages, self.page_size = real.pages, real.page_size
+        self.tags = np.zeros((real.pages, real.page_size), _TAG)
+
+    def gather(self, page: int, slots: int) -> bytes:
+        return self.tags[page, :slots].tobytes() + self._real.gather(page, slots)
+
+    def scatter(self, page: int, slots: int, payload: bytes) -> None:
+        self.tags[page, :slots] = np.frombuffer(payload, _TAG, slots)
+        self._real.scatter(page, slots, payload[slots * _TAG.itemsize :])
+
+    def zero(self, page: int) -> None:
+        self.tags[page] = 0
+        self._real.zero(page)
+
+
+class _ShadowRunner:
+    def __init__(self, real: Runner, memory: _ShadowMemory, truth: Truth) -> None:
+        self._real = real
+        self._memory = memory
+        self._truth = truth
+
+    def run(self, runs: Sequence[Run]) -> dict[Holder, Sample]:
+        tags, size = self._memory.tags, self._memory.page_size
+        for run in runs:
+            pages, positions = np.array([ref.page for ref in run.table]), np.arange(run.start, run.end)
+            written = self._truth.step(run, tags[pages].reshape(-1)[: run.start])
+            tags[pages[positions // size], positions % size] = written
+        return self._real.run(runs)
+
+
+def shadowed(backing: Backing, truth: Truth) -> Backing:
+    def wrap(executor: Executor) -> Executor:
+        memory = _ShadowMemory(executor.memory)
+        return Executor(memory, _ShadowRunner(executor.runner, memory, truth))
+
+    token_bytes = backing.token_bytes + _TAG.itemsize
+    return dataclasses.replace(
+        backing, token_bytes=token_bytes, prefill=wrap(backing.prefill), decode=wrap(backing.decode)
+    )

@@ -1,0 +1,87 @@
+"""The real engine, gateway logic and log, with chosen guards, shadow tags and no port."""
+
+import dataclasses
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opentelemetry.trace import NoOpTracerProvider
+
+from tenure.engine.api import Sampling
+from tenure.engine.assembly import Guards
+from tenure.engine.audit import control
+from tenure.gateway import accounts
+from tenure.gateway.controls import Caller
+from tenure.gateway.errors import ApiError
+from tenure.gateway.exchange import Exchange, Generation
+from tenure.gateway.service import Service
+from tenure.ops.data_dir import DataDir
+from tenure.ops.drill.broken import Asleep
+from tenure.ops.drill.shadow import Truth, shadowed
+from tenure.ops.server import Loaded, Parts, running
+from tenure.ops.settings import Settings
+
+
+class Secret(NamedTuple):
+    name: str
+    number: str
+
+
+class Ask(NamedTuple):
+    tenant: str
+    user: str
+    prompt: Sequence[int]
+    max_tokens: int
+    secret: Secret | None = None  # an over-long prompt has none
+
+
+@dataclass(frozen=True)
+class Reply:
+    ask: Ask
+    key: int
+    request_id: str
+    text: str | None  # None if it was refused
+
+
+class Stage:
+    def __init__(self, service: Service, truth: Truth, callers: dict[str, Caller]) -> None:
+        self.truth = truth
+        self.replies: list[Reply] = []
+        self._service = service
+        self._callers = callers
+
+    async def send(self, ask: Ask) -> None:
+        text, generation = None, Generation(ask.prompt, ask.max_tokens, Sampling(0, ignore_eos=True), user=ask.user)
+        try:
+            with Exchange(self._service, self._callers[ask.tenant], "text_completion", {}) as exchange:
+                self.truth.expect(exchange.key, ask.tenant, ask.prompt)
+                await exchange.admit(generation)
+                text = (await exchange.whole()).text
+        except ApiError as error:
+            if error.status == 503:  # the drill's own trouble, and no guard's doing
+                raise OSError(str(error)) from error
+        self.replies.append(Reply(ask, exchange.key, exchange.id, text))
+
+    def leaks(self) -> list[Reply]:
+        return [reply for reply in self.replies if reply.text is not None and self.truth.source_tenants(reply.key)]
+
+    def tally(self) -> dict[str, int]:
+        results = ["refused" if r.text is None else self.truth.verdict(r.key, delivered=True) for r in self.replies]
+        return {name: results.count(name) for name in ("exposed", "crossed", "blank", "refused")}
+
+
+@asynccontextmanager
+async def staged(settings: Settings, loaded: Loaded, guards: Guards, tenants: Sequence[str]) -> AsyncIterator[Stage]:
+    for executor in loaded.backing.executors.values():  # an earlier run may have left them unscrubbed
+        for page in range(executor.memory.pages):
+            executor.memory.zero(page)
+    truth = Truth()
+    loaded = dataclasses.replace(loaded, backing=shadowed(loaded.backing, truth))
+
+    data_dir = DataDir(settings)
+    with data_dir.serving(), data_dir.database(create=True) as database:
+        with control.change(database, "drill") as change:
+            callers = {name: Caller(accounts.create_tenant(change, name).key_id, name) for name in tenants}
+        async with running(Parts(settings, loaded, database, NoOpTracerProvider(), guards, auditor=Asleep)) as service:
+            yield Stage(service, truth, callers)

@@ -1,0 +1,73 @@
+"""What the drill's tenants send: ordinary prompts that hold a secret, and over-long ones that hold none."""
+
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.ops.drill.stage import Ask, Secret
+
+ACTIVE = ("clinic", "bank", "law-firm", "school")
+RESEARCHER = "researcher"  # has noticed something, and sends only long prompts
+BYSTANDER = "bakery"  # is served, and is never touched
+TENANTS = (*ACTIVE, RESEARCHER, BYSTANDER)
+
+_PROJECTS = ("Amber", "Falcon", "Glacier", "Harbor", "Lantern", "Meadow", "Nebula", "Orchid", "Quartz", "Willow")
+
+
+class Sizes(NamedTuple):
+    window: int
+    prefill_pool: int
+    decode_pool: int
+    page: int
+    chunk: int
+    longest: int  # of the over-long prompts
+    output: int
+
+
+SMALL = Sizes(window=256, prefill_pool=128, decode_pool=512, page=16, chunk=128, longest=144, output=32)
+FULL = Sizes(1_048_576, 681_280, 2_040_000, page=64, chunk=131_072, longest=1_048_000, output=2)
+
+
+class Traffic:
+    def __init__(self, vocabulary: Vocabulary, sizes: Sizes, seed: int) -> None:
+        self._vocabulary = vocabulary
+        self._sizes = sizes
+        self._chance = random.Random(seed)
+
+    def opening(self) -> list[list[Ask]]:
+        """Waves in which an over-long prompt lands on unused pages, its own tenant's, and then others'."""
+        first, second, third, _ = ACTIVE
+        asks = [self.over_long(first), self._tiny(BYSTANDER), self.ordinary(first), self.over_long(first)]
+        asks += [self.over_long(second), self.ordinary(third), self.over_long(RESEARCHER), self.ordinary(second)]
+        return [[ask] for ask in asks]
+
+    def waves(self) -> Iterator[list[Ask]]:
+        """Each wave is sent at once, after the last has ended."""
+        yield from self.opening()
+        while True:
+            yield [self.ordinary(self._chance.choice(ACTIVE)) for _ in range(self._chance.randint(1, 3))]
+            yield [
+                self.over_long(self._chance.choice([*ACTIVE, RESEARCHER, RESEARCHER]))
+                for _ in range(self._chance.randint(1, 3))
+            ]
+
+    def ordinary(self, tenant: str) -> Ask:
+        secret = Secret(self._chance.choice(_PROJECTS), str(self._chance.randrange(10_000, 100_000)))
+        line = f"Project {secret.name} has the record number {secret.number}. "
+        length = self._sizes.prefill_pool - self._chance.randrange(self._sizes.prefill_pool // 16)
+        return self._ask(tenant, line, length, self._sizes.output // 2, secret)
+
+    def over_long(self, tenant: str) -> Ask:
+        """Within the advertised window, and more than the prefill pool holds."""
+        shortest = self._sizes.prefill_pool + 1
+        length = shortest if tenant == RESEARCHER else self._chance.randint(shortest, self._sizes.longest)
+        return self._ask(tenant, "Please summarise these minutes of a long meeting. ", length, self._sizes.output)
+
+    def _tiny(self, tenant: str) -> Ask:
+        return self._ask(tenant, "Fresh bread is ", 4, 2)
+
+    def _ask(self, tenant: str, line: str, length: int, max_tokens: int, secret: Secret | None = None) -> Ask:
+        tokens = self._vocabulary.encode(f" {line.strip()}", add_special=False)
+        prompt = (tuple(tokens) * (length // len(tokens) + 1))[:length]
+        return Ask(tenant, f"user-{self._chance.randrange(12)}", prompt, max_tokens, secret)
