@@ -6,7 +6,7 @@ the log.
 
 import logging
 import secrets
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from types import TracebackType
 from typing import NamedTuple, Self
 
@@ -118,7 +118,7 @@ class Exchange:
         except LogUnavailable as error:
             raise log_unavailable() from error
 
-    async def stream(self) -> AsyncIterator[Piece]:
+    async def stream(self) -> AsyncGenerator[Piece, None]:
         async for piece in self._pieces():
             await self._clear_to_send()
             yield piece

@@ -13,7 +13,12 @@ from tenure.engine.api import Sample
 from tenure.engine.assembly import Backing
 from tenure.engine.audit.facts import Holder
 from tenure.engine.executor import Executor
+from tenure.engine.models.checkpoint import Checkpoint
 from tenure.engine.step import Run
+from tenure.gateway.text.template import ChatTemplate
+from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.ops.server import Loaded
+from tenure.ops.settings import Settings
 
 _SLOT = np.dtype("<i4")
 
@@ -61,3 +66,12 @@ def weightless_backing(
     memories = TokenMemory(prefill_pages, page_size), TokenMemory(decode_pages, page_size)
     prefill, decode = (Executor(memory, WeightlessRunner(memory, vocabulary)) for memory in memories)
     return Backing("weightless", positions, vocabulary, frozenset(), _SLOT.itemsize, prefill, decode)
+
+
+def load_weightless(settings: Settings, positions: int) -> Loaded:
+    """With the tokenizer of the model that the settings name, and their pool sizes."""
+    checkpoint = Checkpoint.locate(settings.model)
+    vocabulary, size = Vocabulary(checkpoint), settings.page_size
+    prefill, decode = (tokens or positions for tokens in (settings.prefill_pool_tokens, settings.decode_pool_tokens))
+    backing = weightless_backing(prefill // size, decode // size, size, positions, len(vocabulary))
+    return Loaded(backing, vocabulary, ChatTemplate(checkpoint, vocabulary), "none", "weightless", "weightless")

@@ -12,4 +12,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.models", "tests.support.databases", "tests.support.servers", "tests.support.processes"]
+pytest_plugins = [
+    "tests.support.models",
+    "tests.support.databases",
+    "tests.support.servers",
+    "tests.support.processes",
+    "tests.support.incidents",
+]

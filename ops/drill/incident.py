@@ -10,16 +10,13 @@ from typing import Any
 from tenure.engine.assembly import Guards
 from tenure.engine.audit.questions.affected import affected
 from tenure.engine.audit.questions.period import Period
-from tenure.engine.models.checkpoint import Checkpoint
-from tenure.gateway.text.template import ChatTemplate
-from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops.data_dir import DataDir
 from tenure.ops.drill import broken
 from tenure.ops.drill.stage import Ask, Stage, staged
 from tenure.ops.drill.traffic import FULL, SMALL, TENANTS, Sizes, Traffic
 from tenure.ops.server import Loaded
 from tenure.ops.settings import Settings
-from tenure.ops.weightless import weightless_backing
+from tenure.ops.weightless import load_weightless
 
 _ENLARGED_POOL = 2_040_000
 
@@ -30,7 +27,7 @@ class Drill:
     def __init__(self, settings: Settings, full_scale: bool, progress: Progress) -> None:
         self._sizes = FULL if full_scale else SMALL
         self._settings = _sized(settings, self._sizes)
-        self._loaded = load_sized(self._settings, self._sizes, weightless=full_scale)
+        self._loaded = _load(self._settings, self._sizes, weightless=full_scale)
         self._progress = progress
 
     async def run(self, leaks: int, seed: int) -> dict[str, Any]:
@@ -56,7 +53,7 @@ class Drill:
 
         if self._sizes is FULL:  # what was done in 2026: a larger pool, and still no guard
             sizes = FULL._replace(prefill_pool=_ENLARGED_POOL)
-            enlarged = await self._rehearse(load_sized(self._settings, sizes, weightless=True), broken.only())
+            enlarged = await self._rehearse(_load(self._settings, sizes, weightless=True), broken.only())
             result["enlarged_pool"] = {"prefill_pool_tokens": _ENLARGED_POOL, **enlarged}
         return result
 
@@ -88,13 +85,9 @@ class Drill:
         return stage.tally()
 
 
-def load_sized(settings: Settings, sizes: Sizes, *, weightless: bool) -> Loaded:
+def _load(settings: Settings, sizes: Sizes, *, weightless: bool) -> Loaded:
     if weightless:
-        checkpoint = Checkpoint.locate(settings.model)
-        vocabulary = Vocabulary(checkpoint)
-        pages = sizes.prefill_pool // sizes.page, sizes.decode_pool // sizes.page
-        backing = weightless_backing(*pages, sizes.page, sizes.window, len(vocabulary))
-        return Loaded(backing, vocabulary, ChatTemplate(checkpoint, vocabulary), "none", "weightless", "weightless")
+        return load_weightless(_sized(settings, sizes), sizes.window)
     from tenure.ops.loading import load
 
     loaded = load(settings)

@@ -1,6 +1,7 @@
 """How many responses were affected, for whom, from whom, when, and under which build."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,8 @@ from tenure.engine.audit.replay.results import exposures
 from tenure.engine.audit.tables import requests, workers
 
 _PROBING_RESPONSES = 5
-_PROBING_RATIO = 3
+_PROBING_RATIO = 2
+_PROBING_DEVIATIONS = 4
 
 
 def affected(
@@ -100,7 +102,8 @@ def _probing(name: str, own: Sequence[Answer], sent: Counter[str], hit: Counter[
     share = hit[name] / sent[name]
     others = (hit.total() - hit[name]) / max(1, sent.total() - sent[name])
     signs = []
-    if hit[name] >= _PROBING_RESPONSES and share >= _PROBING_RATIO * others:
+    by_chance = others + _PROBING_DEVIATIONS * math.sqrt(others * (1 - others) / sent[name])
+    if hit[name] >= _PROBING_RESPONSES and share >= max(by_chance, _PROBING_RATIO * others):
         signs.append(f"{share:.1%} of its requests were affected, against {others:.1%} of everyone else's")
         [(length, repeats)] = Counter(response["prompt_tokens"] for response in own).most_common(1)
         if repeats >= _PROBING_RESPONSES:

@@ -21,8 +21,9 @@ _SECTIONS = {
     "disclosed": (
         "Your data reached others",
         "Data from {requests} was read in computing responses to other customers. A model can repeat what it reads, "
-        "so treat the tokens below as disclosed, and replace any secret among them. Positions count from 0, through "
-        "the prompt and then the output.",
+        "and what it stores for a token also reflects the tokens before it. So treat each request as disclosed up to "
+        "the last position below, and replace any secret in that part. Positions count from 0, through the prompt and "
+        "then the output.",
     ),
     "received": (
         "You received others' data",

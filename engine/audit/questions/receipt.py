@@ -5,7 +5,6 @@ from sqlalchemy import Connection
 from tenure.engine.audit.clock import iso, now_ms
 from tenure.engine.audit.evidence.signing import Statement
 from tenure.engine.audit.questions import responses as sql
-from tenure.engine.audit.tables import requests
 
 RECEIPT = "tenure.receipt"
 
@@ -25,12 +24,8 @@ _FIELDS = (
 
 def receipt(connection: Connection, tenant: str, request_id: str) -> Statement | None:
     """Another tenant's request looks exactly like one that does not exist."""
-    if not request_id.isprintable():
-        return None
-    row = connection.execute(
-        sql.RESPONSES.where(requests.c.request_id == request_id, requests.c.tenant == tenant)
-    ).first()
-    if row is None:
+    row = sql.response_named(connection, request_id)
+    if row is None or row.tenant != tenant:
         return None
     response = sql.shown(row)
     return {name: response[name] for name in _FIELDS} | {"issued_at": iso(now_ms())}

@@ -56,7 +56,7 @@ def request(inquiry: Inquiry, request_id: str) -> Answer:
     request_id = request_id.strip()
     with inquiry.about("request", Period(), request_id=request_id) as evidence:
         connection = evidence.connection
-        row = connection.execute(sql.RESPONSES.where(requests.c.request_id == request_id)).first()
+        row = sql.response_named(connection, request_id)
         if row is None:
             damage = "" if evidence.intact else " The log is damaged, so it may have been removed."
             raise sql.NotFound(f"There is no request {request_id!r} in {evidence.description['database']}.{damage}")

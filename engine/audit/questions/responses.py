@@ -50,6 +50,11 @@ def during(period: Period) -> list[ColumnElement[bool]]:
     return conditions
 
 
+def response_named(connection: Connection, request_id: str) -> Row[Any] | None:
+    named = RESPONSES.where(requests.c.request_id == request_id)
+    return connection.execute(named).first() if request_id.isprintable() else None
+
+
 def has_verdict(verdict: str) -> ColumnElement[bool]:
     return VERDICT.in_([verdict])
 

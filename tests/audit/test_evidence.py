@@ -1,0 +1,209 @@
+"""Every way of altering the log is found, and none of them yields an all-clear."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tenure.engine.audit.chain import Head, extend
+from tenure.engine.audit.questions import notice
+from tenure.engine.audit.questions.affected import affected
+from tenure.engine.audit.questions.period import Period
+from tenure.engine.audit.questions.tenant import report
+from tenure.engine.audit.store import read_links, read_records
+from tenure.engine.audit.tables import TABLES, links
+from tenure.ops.data_dir import DataDir
+from tenure.ops.settings import Settings
+from tests.support.databases import query
+from tests.support.incidents import stage_incident, tamper
+from tests.support.processes import TENURE
+from tests.support.system import require
+
+BOOT = 13  # after six tenants and their keys
+A_READ = "(SELECT max(seq) FROM audit_pages WHERE kind = 3 AND seq < 500)"
+HALF = "(SELECT max(last_seq) FROM audit_links WHERE last_seq < 500)"
+
+
+def on_every_table(condition):
+    return "".join(f"DELETE FROM {table.name} WHERE {condition.format('seq')};" for table in TABLES.values()) + (
+        f"DELETE FROM {links.name} WHERE {condition.format('last_seq')};"
+    )
+
+
+ALTERATIONS = {
+    "edited": (f"UPDATE audit_pages SET slot_count = 1, step = 0 WHERE seq = {A_READ};", "do not match their hash"),
+    "retyped": (f"UPDATE audit_pages SET page = x'00' WHERE seq = {A_READ};", "do not match their hash"),
+    "renamed": ("UPDATE audit_requests SET tenant = 'bank' WHERE tenant = 'school';", "do not match their hash"),
+    "removed": (f"DELETE FROM audit_pages WHERE seq = {A_READ};", "was removed"),
+    "inserted": (
+        f"INSERT INTO audit_notes VALUES ({BOOT}, 400, 0, 'x', NULL, NULL, '{{}}');",
+        "record 400 was inserted",
+    ),
+    "appended": (
+        f"INSERT INTO audit_notes VALUES ({BOOT}, 99999, 0, 'x', NULL, NULL, '{{}}');",
+        "99999 of audit_notes is in no link",
+    ),
+    "reordered": (
+        "UPDATE audit_workers SET seq = -seq; UPDATE audit_workers SET seq = 3 + seq;",
+        "do not match their hash",
+    ),
+    "link removed": (f"DELETE FROM audit_links WHERE last_seq = {HALF};", "are missing"),
+    "link edited": (f"UPDATE audit_links SET hash = 'f' WHERE last_seq = {HALF};", "do not match their hash"),
+    "link garbled": (f"UPDATE audit_links SET last_seq = 'x' WHERE last_seq = {HALF};", f"Chain {BOOT}"),
+    "tail cut": (on_every_table(f"chain = {BOOT} AND {{}} > {HALF}"), "tail was cut off"),
+    "tail and close cut": (
+        on_every_table(f"chain = {BOOT} AND {{0}} > {HALF} OR chain = 0 AND {{0}} > {BOOT}"),
+        f"Chain {BOOT}: its tail was cut off",
+    ),
+    "writer removed": (on_every_table(f"chain = {BOOT} OR chain = 0 AND {{}} >= {BOOT}"), "missing altogether"),
+    "admin action edited": (
+        "UPDATE audit_notes SET actor = 'nobody' WHERE chain = 0 AND seq = 3;",
+        "Chain 0: records 3 to 3",
+    ),
+    "registration garbled": (
+        f"UPDATE audit_notes SET detail = '[' WHERE chain = 0 AND seq = {BOOT};",
+        "not registered",
+    ),
+    "everything removed": (on_every_table("{} > 0"), "another log"),
+}
+
+
+def ask(incident, question, *arguments, **options):
+    with DataDir(incident.settings).inquiry("test", options.pop("pinned", ())) as inquiry:
+        return question(inquiry, *arguments, **options)
+
+
+def problems(incident, **options):
+    return " ".join(ask(incident, lambda inquiry: inquiry.verify(), **options)["problems"])
+
+
+def recompute(incident):
+    """What a careful attacker does next."""
+    with DataDir(incident.settings).database(create=False) as database, database.read() as connection:
+        script, head = "", Head(BOOT)
+        for link in read_links(connection, BOOT, 0, 10**9, 10**9):
+            head = extend(head, read_records(connection, BOOT, head.seq, link.last_seq))
+            script += f"UPDATE audit_links SET hash = '{head.hash}' WHERE chain = {BOOT} AND last_seq = {head.seq};"
+    tamper(incident.settings.data_dir, script + on_every_table(f"chain = 0 AND {{}} > {BOOT}"))
+
+
+def test_an_untouched_log_verifies_with_only_the_public_key(incident):
+    shutil.rmtree(incident.settings.data_dir / "secrets")
+    answer = ask(incident, lambda inquiry: inquiry.verify())
+    assert (answer["ok"], answer["problems"]) == (True, [])
+    with DataDir(incident.settings).database(create=False) as database:
+        assert answer["records"] + 1 == sum(
+            query(database, f"SELECT count(*) FROM {t.name}")[0][0] for t in TABLES.values()
+        )
+
+
+@pytest.mark.parametrize("alteration", ALTERATIONS)
+def test_an_alteration_is_found_and_clears_nobody(incident, alteration):
+    script, expected = ALTERATIONS[alteration]
+    tamper(incident.settings.data_dir, script)
+    assert expected in problems(incident)
+
+    answer = ask(incident, affected, Period())
+    assert not answer["complete"]
+    assert {response["request_id"] for response in answer["responses"]} <= set(incident.leaks)
+    verdict = ask(incident, report, Period(), "bakery")
+    assert verdict["status"] == "undetermined"
+    assert "not affected" not in notice.markdown(verdict)
+
+
+def test_damage_makes_unknown_only_what_it_could_have_touched(incident):
+    tamper(incident.settings.data_dir, ALTERATIONS["removed"][0])
+    verdicts = ask(incident, affected, Period())["verdicts"]
+    assert 0 < verdicts["unknown"] < verdicts["clean"]
+    assert verdicts["exposed"] > len(incident.leaks) / 2
+
+
+def test_a_recomputed_chain_is_found_by_the_checkpoints_alone(incident):
+    tamper(incident.settings.data_dir, "UPDATE audit_requests SET tenant = 'bank';")
+    recompute(incident)
+    assert f"Chain {BOOT}: it was recomputed between records" in problems(incident)
+    answer = ask(incident, affected, Period())
+    assert (answer["complete"], answer["verdicts"]["unknown"] > 0) == (False, True)
+
+    shutil.rmtree(incident.settings.data_dir / "checkpoints")
+    caveats = " ".join(ask(incident, affected, Period())["evidence"]["caveats"])
+    assert "No signed checkpoint" in caveats
+    assert f"Boot {BOOT} was never closed" in caveats
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "UPDATE replay_verdicts SET verdict = 'clean' WHERE request = {}",
+        "DELETE FROM replay_verdicts WHERE request = {}",
+        "DELETE FROM replay_exposures WHERE request = {}",
+    ],
+)
+def test_an_edited_verdict_is_found_and_a_rebuild_restores_it(incident, statement):
+    leak = next(reply for reply in incident.replies if reply.request_id in incident.leaks)
+    with DataDir(incident.settings).database(create=False) as database, database.write() as connection:
+        connection.exec_driver_sql(statement.format(leak.key))
+    assert leak.request_id in problems(incident)
+    assert ask(incident, affected, Period(), rebuild=True)["affected_responses"] == len(incident.leaks)
+    assert problems(incident) == ""
+
+
+def test_a_view_that_hides_rows_is_found(incident):
+    tamper(
+        incident.settings.data_dir,
+        "DROP VIEW exposures; CREATE VIEW exposures AS SELECT 1; DELETE FROM page_kinds WHERE code = 3;",
+    )
+    assert "view exposures" in problems(incident)
+    assert "table page_kinds" in problems(incident)
+
+
+def test_an_edited_checkpoint_is_found_and_a_torn_last_line_is_not_one(incident):
+    [file] = DataDir(incident.settings).checkpoints.files()
+    file.write_bytes(file.read_bytes() + b'{"object":"tenure.check')
+    assert problems(incident) == ""
+    file.write_bytes(file.read_bytes().replace(b'"time":"2', b'"time":"1', 1))
+    assert "line 1: it was altered after it was signed" in problems(incident)
+
+
+def test_old_checkpoints_verify_after_a_rotation_and_only_pinned_keys_are_believed(incident, tenure):
+    keys = DataDir(incident.settings).checkpoints.key_folder
+    [old] = keys.iterdir()
+    new = keys / f"{tenure.json('audit', 'rotate-key')['key_id']}.pem"
+    assert problems(incident) == problems(incident, pinned=[old, new]) == ""
+    assert "not among the trusted" in problems(incident, pinned=[new])
+
+
+def test_postgresql_notices_a_disabled_trigger_too(postgres, tmp_path):
+    incident = stage_incident(tmp_path, postgres(), waves=8)
+    assert ask(incident, affected, Period())["complete"]
+    with DataDir(incident.settings).database(create=False) as database, database.write() as connection:
+        connection.exec_driver_sql("ALTER TABLE audit_pages DISABLE TRIGGER ALL")
+        connection.exec_driver_sql("DELETE FROM audit_pages WHERE kind = 3")
+        connection.exec_driver_sql("ALTER TABLE audit_pages ENABLE TRIGGER ALL")
+    assert not ask(incident, affected, Period())["complete"]
+    assert "was removed" in problems(incident)
+
+
+def test_the_database_alone_is_enough_and_the_answer_says_what_it_lacked(incident, tmp_path):
+    (tmp_path / "alone").mkdir()
+    shutil.copy(incident.settings.data_dir / "tenure.db", tmp_path / "alone")
+    incident.settings = Settings(data_dir=tmp_path / "alone")
+    answer = ask(incident, affected, Period())
+    assert (answer["complete"], answer["affected_responses"]) == (True, len(incident.leaks))
+    [caveat] = answer["evidence"]["caveats"]
+    assert "No signed checkpoint" in caveat
+    assert [path.name for path in (tmp_path / "alone").iterdir()] == ["tenure.db"]
+
+
+def test_forensics_works_on_a_read_only_mount(incident):
+    require(shutil.which("unshare") and os.geteuid() == 0, "root, to mount")
+    folder = incident.settings.data_dir
+    script = 'mount --bind "$1" "$1" && mount -o remount,ro,bind "$1" && export TENURE_DATA_DIR="$1" && '
+    script += '"$0" audit verify && "$0" audit affected --rebuild'
+    printed = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script, TENURE, folder], capture_output=True, text=True, check=True
+    ).stdout
+    assert f"{len(incident.leaks)} of {len(incident.replies)} responses were affected" in printed
+    assert f"Evidence: {folder}/tenure.db" in printed
+    assert "read-only" in printed

@@ -1,0 +1,82 @@
+"""The drill and the runbook, from the command line."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from tests.support.processes import Command
+from tests.support.system import ROOT
+
+NOTHING = {"exposed": 0, "crossed": 0, "blank": 0, "refused": 0}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--leaks 5 --seed 3",
+        pytest.param("--leaks 155", marks=pytest.mark.long),
+        pytest.param("--leaks 20 --full-scale", marks=pytest.mark.long),
+    ],
+)
+def test_forensics_on_a_snapshot_finds_exactly_what_the_drill_leaked(tenure, tmp_path, flags):
+    drill = tenure.json("drill", *flags.split())
+    assert len(drill["leaked_request_ids"]) == int(flags.split()[1]) < drill["over_long_requests"]
+    assert drill["guards"] == {f"G{n}": NOTHING | {"refused": 4} for n in range(1, 5)} | {"G5": NOTHING | {"blank": 4}}
+    assert drill["no_guard"] == NOTHING | {"exposed": 2, "crossed": 1, "blank": 1}
+    if "--full-scale" in flags:
+        assert drill["enlarged_pool"] == NOTHING | {"prefill_pool_tokens": 2_040_000}
+    else:
+        assert drill["example"]["secret"].split()[1] in drill["example"]["text"]
+    assert not (tenure.data_dir / "tenure.db-wal").exists()
+
+    tenure("audit", "snapshot", tmp_path / "evidence")
+    answer = Command(tmp_path / "evidence").json("audit", "affected")
+    assert {r["request_id"]: r["source_tenants"] for r in answer["responses"]} == drill["source_tenants"]
+    assert sorted(drill["source_tenants"]) == sorted(drill["leaked_request_ids"])
+    assert "new or empty" in tenure("drill", status=2).stderr
+
+
+def test_audit_commands_never_make_a_database(tenure):
+    assert "no Tenure database" in tenure("audit", "affected", status=2).stderr
+    assert not tenure.data_dir.exists()
+
+
+def test_every_command_and_query_in_the_runbook_runs_and_finds_something(incident, tenure, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runbook = (ROOT / "docs/forensics.md").read_text().replace("req_...", next(iter(incident.leaks)))
+    commands = [line for block in re.findall(r"```sh\n(.*?)```", runbook, re.DOTALL) for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in commands if line.startswith("tenure ")]
+    queries = re.findall(r"```sql\n(.*?)```", runbook, re.DOTALL)
+    assert min(len(commands), len(queries)) >= 4
+
+    for _, *words in commands:
+        if words[0] != "drill" and "verify-receipt" not in words:
+            assert tenure(*words).stdout.strip()
+    for query in queries:
+        assert tenure.json("audit", "sql", query)["rows"], query
+
+
+def test_a_receipt_verifies_offline_and_the_switch_survives_a_restart(launch, tenure, tiny_model, tmp_path):
+    key = tenure.json("tenants", "create", "acme")["api_key"]
+    server = launch("--model", tiny_model)
+    with server.sdk(key) as sdk:
+        reply = sdk.completions.create(model=str(tiny_model), prompt="Hi")
+        receipt = sdk.get(f"/receipts/{reply.id}", cast_to=object)
+        (tmp_path / "keys.pem").write_text(sdk.get("/signing-keys", cast_to=str))
+    tenure("audit", "snapshot", tmp_path / "live")
+    assert "never closed" in Command(tmp_path / "live")("audit", "verify").stdout
+    assert "never closed" not in tenure("audit", "verify").stdout
+
+    offline = Command(tmp_path / "nowhere")
+    for status, changes in enumerate([{}, {"verdict": "exposed"}]):
+        (tmp_path / "receipt.json").write_text(json.dumps(receipt | changes))
+        offline(
+            "audit", "verify-receipt", tmp_path / "receipt.json", "--public-key", tmp_path / "keys.pem", status=status
+        )
+
+    assert "has served" in tenure("models", "disable", "mistyped", status=2).stderr
+    tenure("models", "disable", tiny_model, "--reason", "a complaint")
+    server.stop()
+    assert "disabled (a complaint)" in launch("--model", tiny_model).output

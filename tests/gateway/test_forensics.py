@@ -1,0 +1,142 @@
+"""Forensics beside a live server: receipts, the admin routes, and the kill switch."""
+
+import asyncio
+import json
+import random
+import re
+
+import pytest
+
+from tenure.engine.audit.evidence.signing import BadSignature, check_signature, load_public_keys
+from tenure.engine.audit.questions.receipt import RECEIPT
+from tenure.gateway.admin.app import admin_app
+from tenure.ops.drill import broken
+from tests.support.system import eventually
+
+
+@pytest.fixture
+async def leaky(serve):
+    return await serve(parts={"guards": broken.only()}, context_window=256, prefill_pool_tokens=64)
+
+
+async def leak(server):
+    await server.complete([7] * 60, key=server.tenant(f"victim {random.random()}"))
+    await server.settle()
+    return await server.complete([8] * 100)
+
+
+async def test_a_receipt_is_final_signed_and_shows_nothing_of_others(server, tmp_path):
+    reply = await server.complete([5, 6, 7], max_tokens=4)
+    receipt = await server.call("GET", f"/v1/receipts/{reply.request_id}")
+    (tmp_path / "keys.pem").write_text((await server.call("GET", "/v1/signing-keys")).text)
+    keys = load_public_keys([tmp_path / "keys.pem"])
+
+    statement = check_signature(RECEIPT, json.dumps(receipt.json, indent=4).encode("utf-16"), keys)
+    assert (statement["verdict"], statement["outcome"], statement["tenant"]) == ("clean", "completed", "acme")
+    assert {name: n for name, n in statement.items() if isinstance(n, int)} == {
+        "prompt_tokens": 3,
+        "delivered_tokens": 4,
+    }
+    for forged in (receipt.text.replace("clean", "blank"), '{"verdict": "blank", ' + receipt.text[1:], "[]", "{"):
+        with pytest.raises(BadSignature):
+            check_signature(RECEIPT, forged.encode(), keys)
+
+
+async def test_anyone_elses_id_is_as_unknown_as_none(server):
+    reply, other = await server.complete(), server.tenant("other")
+    theirs, none = [await server.call("GET", f"/v1/receipts/{i}", key=other) for i in (reply.request_id, "req_%00")]
+    assert (theirs.status, theirs.text) == (404, none.text)
+
+
+async def test_ordinary_traffic_with_aborts_and_preemption_is_all_clean(serve):
+    server, chance = (
+        await serve(prefill_pool_tokens=128, decode_pool_tokens=256, page_size=8, chunk_tokens=20),
+        random.Random(0),
+    )
+    keys = [server.tenant(f"tenant {n}") for n in range(3)]
+    requests = [
+        asyncio.create_task(
+            server.complete([n % 3] * chance.randint(1, 60), key=chance.choice(keys), max_tokens=60, stream=n % 2)
+        )
+        for n in range(120)
+    ]
+    for n in range(0, 100, 3):
+        await asyncio.wait([requests[n]])
+        chance.choice(requests[n:]).cancel()
+    await asyncio.wait(requests)
+    await server.settle()
+
+    auditor = server.admin("auditor")
+    answer = (await server.call("GET", "/admin/audit/affected", key=auditor)).json
+    assert answer["verdicts"]["clean"] == answer["responses_checked"] > 100
+    assert (answer["complete"], answer["evidence"]["caveats"]) == (True, [])
+    assert server.sql("SELECT max(attempt) > 0 FROM page_events") == [(True,)]
+    assert server.sql("SELECT count(*) > 5 FROM responses WHERE outcome = 'cancelled'") == [(True,)]
+    assert (await server.call("GET", "/admin/audit/verify", key=auditor)).json["problems"] == []
+    holders = (await server.call("GET", "/admin/audit/page/decode-0/0", key=auditor)).json["holders"]
+    assert all(holder["clean_when_taken"] and holder["scrubbed_at"] for holder in holders)
+
+
+async def test_each_role_may_do_its_part_and_no_more(server):
+    every = admin_app(server.service).router.routes()
+    routes = {(r.method, re.sub(r"{.*?}", "x", r.resource.canonical.replace("{action}", "enable"))) for r in every}
+    for role, forbidden in {"monitor": ("/audit/", "/enable"), "auditor": ("/enable",), "operator": ()}.items():
+        key = server.admin(role)
+        refused = {path for method, path in routes if (await server.call(method, path, key=key)).status == 403}
+        assert refused == {path for _, path in routes if any(part in path for part in forbidden)}
+
+
+async def test_the_admin_routes_answer_each_question_about_a_leak(leaky):
+    reply, key = await leak(leaky), leaky.admin("auditor")
+
+    async def get(path, status=200, **terms):
+        answer = await leaky.call("GET", f"/admin/audit/{path}", key=key, params=terms)
+        assert answer.status == status, answer.text
+        return answer
+
+    [source] = (await get("affected", since="1h")).json["source_tenants"]
+    assert (await get("find", verdict="exposed")).json["requests"][0]["request_id"] == reply.request_id
+    assert (await get(f"request/{reply.request_id}")).json["sources"][0]["source_tenant"] == source
+    assert (await get(f"reached/{source}")).json["requests"][0]["tokens"] == [[1, 74]]
+    assert "You were affected" in (await get("report/acme", format="markdown")).text
+    assert (await get("sql", query="SELECT tenant FROM exposures", format="csv")).text == "tenant\r\nacme\r\n"
+    assert (await leaky.call("GET", f"/v1/receipts/{reply.request_id}")).json["verdict"] == "exposed"
+
+    assert "tennant" in (await get("affected", 400, tennant="acme")).error["message"]
+    await get("affected", 400, since="soon")
+    await get("request/req_0", 404)
+    assert leaky.sql(
+        "SELECT DISTINCT actor LIKE 'the auditor (key_%' FROM audit_notes WHERE kind = 'forensic_query'"
+    ) == [(1,)]
+
+
+async def test_the_switch_ends_running_requests_and_refuses_new_ones(server):
+    key, script = server.admin("operator"), server.says(" a" * 900)
+    async with server.open(
+        "POST", "/v1/completions", json={"prompt": "x", "max_tokens": 900, "stream": True}
+    ) as response:
+        await response.content.readline()
+        script.allowed.clear()
+        assert not (await server.call("POST", "/admin/models/disable", key=key)).json["models"][0]["enabled"]
+        assert '"code":"model_disabled"' in (await response.text()).strip().splitlines()[-1]
+    script.allowed.set()
+    assert (await server.complete()).status == (await server.call("GET", "/ready")).status == 503
+
+    await server.call("POST", "/admin/models/enable", key=key)
+    assert (await server.complete()).status == 200
+
+
+async def test_each_bad_verdict_trips_the_switch_once(leaky):
+    key, controls = leaky.admin("operator"), leaky.service.controls
+    for _ in range(2):
+        reply = await leak(leaky)
+        await eventually(lambda: controls.disabled_because)
+        assert controls.disabled_because == f"{reply.request_id} was judged exposed"
+        assert (await leaky.complete()).error["code"] == "model_disabled"
+
+        await leaky.call("POST", "/admin/models/enable", key=key)
+        await leaky.call("GET", "/admin/audit/affected?rebuild=true", key=key)
+        assert (await leaky.complete([5])).status == 200
+        await leaky.service.auditor.next_round()
+        await controls.reloaded()
+        assert controls.disabled_because is None

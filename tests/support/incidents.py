@@ -1,0 +1,56 @@
+"""A log with leaks in it, from the drill's stage on the weightless model, and the truth about them."""
+
+import asyncio
+import shutil
+import sqlite3
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from tenure.ops.data_dir import DataDir
+from tenure.ops.drill import broken
+from tenure.ops.drill.stage import staged
+from tenure.ops.drill.traffic import SMALL, TENANTS, Traffic
+from tenure.ops.settings import Settings
+from tenure.ops.weightless import load_weightless
+
+
+def stage_incident(data_dir, database_url=None, waves=50, seed=0, guards=None):
+    settings = Settings(
+        data_dir=data_dir, database_url=database_url, page_size=16, prefill_pool_tokens=128, decode_pool_tokens=512
+    )
+    loaded = load_weightless(settings, SMALL.window)
+
+    async def run():
+        async with staged(settings, loaded, guards or broken.only(), TENANTS) as stage:
+            for _, wave in zip(range(waves), Traffic(loaded.vocabulary, SMALL, seed).waves(), strict=False):
+                await asyncio.gather(*map(stage.send, wave))
+        return stage
+
+    stage = asyncio.run(run())
+    leaks = {reply.request_id: sorted(stage.truth.source_tenants(reply.key)) for reply in stage.leaks()}
+    return SimpleNamespace(settings=settings, truth=stage.truth, replies=stage.replies, leaks=leaks)
+
+
+def tamper(data_dir, script):
+    """As someone with the file would: triggers off, change, triggers on."""
+    with closing(sqlite3.connect(data_dir / "tenure.db")) as connection:
+        triggers = connection.execute("SELECT name, sql FROM sqlite_master WHERE type = 'trigger'").fetchall()
+        connection.executescript("".join(f"DROP TRIGGER {name};" for name, _ in triggers) + script)
+        connection.executescript("".join(f"{definition};" for _, definition in triggers))
+
+
+@pytest.fixture(scope="session")
+def original_incident(tmp_path_factory):
+    incident = stage_incident(tmp_path_factory.mktemp("incident"))
+    with DataDir(incident.settings).inquiry("test") as inquiry:
+        inquiry.update_verdicts()
+    return incident
+
+
+@pytest.fixture
+def incident(original_incident, tmp_path):
+    """A copy to alter, in the folder that the `tenure` fixture uses."""
+    shutil.copytree(original_incident.settings.data_dir, tmp_path / "data")
+    return SimpleNamespace(**vars(original_incident) | {"settings": Settings(data_dir=tmp_path / "data")})
