@@ -1,6 +1,7 @@
 # make run        serve the default model; ARGS are passed on, as in ARGS="--port 9000"
 # make test       lint, types, import rules and tests
 # make test-long  the tests that are too slow for that
+# make simulate   the fault simulator, for as long as asked: ARGS="--seconds 3600"
 # make install    only create .venv, with extras and test tools
 
 # On Linux, PyPI's torch is a CUDA build of several GB. For the small CPU build:
@@ -15,7 +16,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/*.[ch])
 
-.PHONY: run test test-long lint install
+.PHONY: run test test-long simulate lint install
 
 run: .venv/runtime.stamp
 	@exec $(BIN)/tenure serve --quickstart $(ARGS)
@@ -25,6 +26,9 @@ test: lint
 
 test-long: install
 	$(BIN)/pytest -m long --timeout 0 $(ARGS)
+
+simulate: install
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

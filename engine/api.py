@@ -27,6 +27,7 @@ class Submission:
     prompt: tuple[int, ...]
     max_tokens: int | None
     sampling: Sampling
+    cache_salt: str | None = None  # None keeps the request away from the prefix cache
 
 
 class Sample(NamedTuple):
@@ -39,6 +40,7 @@ class Sample(NamedTuple):
 class Progress:
     holder: Holder
     state: State
+    cached_tokens: int = 0  # as prefill begins
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +100,9 @@ class Engine(Protocol):
 
     def interrupt(self, code: str, detail: str) -> None:
         """Ends every request with a failure."""
+
+    def purge(self, tenants: frozenset[str] | None) -> None:
+        """Evicts these tenants' cached pages, or everyone's."""
 
     def obstacle(self) -> str | None:
         """Why a full window could not be served now, if so."""

@@ -1,9 +1,11 @@
 """Puts the engine's core together from its parts. Nothing here has a socket, a clock or a thread."""
 
+import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.facts import Journal, WorkerFact
 from tenure.engine.audit.recorder import Recorder
 from tenure.engine.decode import DecodeScheduler
@@ -13,23 +15,26 @@ from tenure.engine.frames import Frame
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.launch import LaunchGate
+from tenure.engine.guards.namespace import Namespace
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
 from tenure.engine.messages import Order
 from tenure.engine.pages import PagePool
-from tenure.engine.prefill import PrefillScheduler
+from tenure.engine.prefill import ChunkBudget, PrefillScheduler
+from tenure.engine.prefix_cache import PrefixCache
 from tenure.engine.station import Station
 
 
 @dataclass(frozen=True)
 class Guards:
-    """G1 to G5. No setting reaches these: to replace one, a program must bring its own class."""
+    """G1 to G6. No setting reaches these: to replace one, a program must bring its own class."""
 
     launch: type[LaunchGate] = LaunchGate
     admission: type[Admission] = Admission
     transfer: type[TransferVerifier] = TransferVerifier
     access: type[AccessChecker] = AccessChecker
     scrub: type[Scrubber] = Scrubber
+    namespace: type[Namespace] = Namespace
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Limits:
     max_requests: int = 1024
     max_batch: int = 256
     chunk_tokens: int = 256
+    cache_seconds: int = 300
     patience_seconds: int = 120  # with a silent sender
 
 
@@ -51,6 +57,7 @@ class Backing:
     token_bytes: int
     prefill: Executor
     decode: Executor
+    doubling_position: float = math.inf  # see ChunkBudget
 
     @property
     def executors(self) -> dict[str, Executor]:
@@ -71,6 +78,7 @@ class Core:
         limits: Limits,
         guards: Guards,
         journal: Journal,
+        digests: Digests,
         mint_id: Callable[[], int],
         to_prefill: Callable[[Order], None],
         to_decode: Callable[[Order | Frame], None],
@@ -90,7 +98,9 @@ class Core:
 
         report = self.dispatcher.receive
         verifier = guards.transfer(backing.decode.memory.page_size, backing.token_bytes)
-        self.prefill = PrefillScheduler(self.stations["prefill"], limits.chunk_tokens, report, to_decode)
+        cache = PrefixCache(self.stations["prefill"], guards.namespace(), digests, limits.cache_seconds)
+        chunk = ChunkBudget(limits.chunk_tokens, backing.doubling_position)
+        self.prefill = PrefillScheduler(self.stations["prefill"], cache, chunk, report, to_decode)
         self.decode = DecodeScheduler(
             self.stations["decode"], verifier, backing.end_tokens, limits.max_batch, limits.patience_seconds, report
         )

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 
 from tenure.engine.api import Failure, FinishReason, Output, Sample
 from tenure.engine.audit.facts import Holder, PageTable
-from tenure.engine.audit.recorder import Holding
-from tenure.engine.frames import Frame
+from tenure.engine.frames import Frame, Halted, PageFrame, Seal
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.guards.transfer import TransferVerifier
 from tenure.engine.messages import Order, Preempted, Report, Reserved, Tick, Withdraw, tripped
-from tenure.engine.pages import PageState
 from tenure.engine.receiver import Receiver
 from tenure.engine.station import Station
 from tenure.engine.step import Run, Step, StepResult
@@ -60,7 +58,7 @@ class DecodeScheduler:
                 self._drop(holder)
             case Tick():
                 self._receiver.tick()
-            case _:
+            case PageFrame() | Seal() | Halted():
                 self._receiver.receive(message)
 
     def plan(self) -> Step:
@@ -71,7 +69,8 @@ class DecodeScheduler:
         for holder, sequence in list(self._resident.items()):
             if sequence.next_token is None or self._needs_page(sequence):
                 continue
-            run = Run(holder, sequence.table, sequence.length, (sequence.next_token,), sequence.assignment.request)
+            request = sequence.assignment.request
+            run = Run(holder, request.tenant, sequence.table, sequence.length, (sequence.next_token,), request)
             try:
                 self._station.access.check(self._pool, run)
             except GuardTripped as error:
@@ -105,13 +104,13 @@ class DecodeScheduler:
         unserved = 0
         for holder in sorted(holder for holder, sequence in self._resident.items() if self._needs_page(sequence)):
             # Pages that are already on their way back are worth waiting a step for.
-            while holder in self._resident and self._pool.free + self._pool.census[PageState.RELEASED] <= unserved:
+            while holder in self._resident and self._pool.soon_free <= unserved:
                 youngest = max(self._resident)
                 self._drop(youngest)
                 self._report(Preempted(youngest))
             if sequence := self._resident.get(holder):
                 if self._pool.free:
-                    sequence.table = self._pool.extend(holder, sequence.table, 1)
+                    sequence.table = self._pool.extend(holder, sequence.assignment.request.tenant, sequence.table, 1)
                 else:
                     unserved += 1
         return not unserved
@@ -124,7 +123,8 @@ class DecodeScheduler:
             # A spare page for each resident keeps a newcomer from being preempted at once.
             if needed + len(self._resident) > self._pool.free:
                 return
-            assignment, table = self._waiting.pop(holder), self._pool.extend(holder, (), needed)
+            assignment = self._waiting.pop(holder)
+            table = self._pool.extend(holder, assignment.request.tenant, (), needed)
             self._resident[holder] = _Sequence(assignment, table, tokens, len(assignment.generated))
             self._receiver.expect(assignment, table)
             self._report(Reserved(holder))
@@ -151,4 +151,4 @@ class DecodeScheduler:
         if sequence := self._resident.pop(holder, None):
             transfer = sequence.assignment.transfer
             still_open = self._receiver.abandon(transfer)
-            self._station.scrubber.retire(Holding(holder, sequence.table), transfer if still_open else None)
+            self._station.scrubber.retire(self._pool.holding(holder), transfer if still_open else None)

@@ -58,13 +58,13 @@ class Dispatcher:
             return  # about an attempt that has ended
         match report:
             case Output():
-                self._advance(request, State.DECODING)
+                self._advance(request, Progress(report.holder, State.DECODING))
                 request.generated.append(report.sample.token)
                 request.notify(report)
                 if report.finish:
                     self._end(request, State.FINISHED)
             case Progress():
-                self._advance(request, report.state)
+                self._advance(request, report)
             case Reserved():
                 self._to_prefill(request.assignment)
             case Preempted():
@@ -84,10 +84,10 @@ class Dispatcher:
         request.notify(Progress(request.assignment.holder, State.QUEUED))
         self._to_decode(request.assignment)
 
-    def _advance(self, request: _Request, state: State) -> None:
-        if request.lifecycle.allows(state):
-            request.lifecycle.move(state)
-            request.notify(Progress(request.assignment.holder, state))
+    def _advance(self, request: _Request, progress: Progress) -> None:
+        if request.lifecycle.allows(progress.state):
+            request.lifecycle.move(progress.state)
+            request.notify(progress)
 
     def _withdraw(self, request: _Request) -> None:
         order = Withdraw(request.assignment.holder, request.assignment.transfer)

@@ -47,6 +47,11 @@ class Seal:
     transfer: int
     manifest: Manifest = field(repr=False)
     first: Sample = field(repr=False)  # even this token waits for G3
+    checksum: int = field(repr=False)
+
+    @classmethod
+    def of(cls, transfer: int, manifest: Manifest, first: Sample) -> "Seal":
+        return cls(transfer, manifest, first, checksum(repr(first).encode(), transfer, manifest.tokens))
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,18 +5,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tenure.engine.api import Event, Events, Submission, WorkerStatus
 from tenure.engine.assembly import Backing, Core, Guards, Limits, worker_name
+from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.facts import note
 from tenure.engine.audit.writer import LogWriter
 from tenure.engine.frames import Frame
-from tenure.engine.messages import Order, Tick
+from tenure.engine.messages import Order, Purge, Tick
 from tenure.engine.worker import Worker
 
 
 class LocalEngine:
-    def __init__(self, backing: Backing, window: int, limits: Limits, guards: Guards, log: LogWriter) -> None:
+    def __init__(
+        self, backing: Backing, window: int, limits: Limits, guards: Guards, log: LogWriter, digests: Digests
+    ) -> None:
         self.window = window
         self._log = log
-        self._core = core = Core(backing, window, limits, guards, log, log.mint_id, self._to_prefill, self._to_decode)
+        self._core = core = Core(
+            backing, window, limits, guards, log, digests, log.mint_id, self._to_prefill, self._to_decode
+        )
         self._prefill = Worker[Order](core.prefill, backing.prefill, core.stations["prefill"].recorder, log)
         self._decode = Worker[Order | Frame](core.decode, backing.decode, core.stations["decode"].recorder, log)
 
@@ -30,6 +35,9 @@ class LocalEngine:
 
     def cancel(self, request: int) -> None:
         self._core.dispatcher.cancel(request)
+
+    def purge(self, tenants: frozenset[str] | None) -> None:
+        self._prefill.post(Purge(tenants))
 
     def obstacle(self) -> str | None:
         for name, station in self._core.stations.items():
@@ -52,6 +60,7 @@ class LocalEngine:
                 while True:
                     await asyncio.sleep(1)
                     await self._log.room()  # a sender that the log holds up is not silent
+                    self._prefill.post(Tick())
                     self._decode.post(Tick())
 
     def interrupt(self, code: str, detail: str) -> None:
@@ -60,7 +69,8 @@ class LocalEngine:
     async def wind_down(self) -> None:
         """Returns when every page has been scrubbed, and the log says that the workers have stopped."""
         stations = self._core.stations
-        while any(s.pool.free < len(s.pool.pages) for s in stations.values()):  # noqa: ASYNC110
+        while any(s.pool.free < len(s.pool.pages) for s in stations.values()):
+            self.purge(None)
             await asyncio.sleep(0.01)
         for name in stations:
             self._log.append(note("worker_stopped", worker=worker_name(name)))

@@ -22,6 +22,11 @@ class Tick:
 
 
 @dataclass(frozen=True, slots=True)
+class Purge:
+    tenants: frozenset[str] | None  # None is everyone
+
+
+@dataclass(frozen=True, slots=True)
 class Reserved:
     """The decode worker has pages for the whole context, so prefill will never have to wait for it."""
 
@@ -33,7 +38,7 @@ class Preempted:
     holder: Holder
 
 
-Order = Assignment | Withdraw | Tick
+Order = Assignment | Withdraw | Tick | Purge
 Report = Event | Reserved | Preempted
 
 

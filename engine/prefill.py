@@ -1,18 +1,29 @@
 """The prefill scheduler: computes contexts in chunks, and sends each page on as it fills."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tenure.engine.api import Failure, Progress
 from tenure.engine.audit.facts import Holder, PageTable
-from tenure.engine.audit.recorder import Holding
 from tenure.engine.frames import Frame, Halted, Manifest, Seal
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.lifecycle import State
-from tenure.engine.messages import Order, Report, Withdraw, tripped
+from tenure.engine.messages import Order, Purge, Report, Tick, Withdraw, tripped
+from tenure.engine.prefix_cache import Entry, PrefixCache
 from tenure.engine.station import Station
 from tenure.engine.step import Departure, Run, Step, StepResult
+
+
+@dataclass(frozen=True)
+class ChunkBudget:
+    """Decode waits for each prefill step, so a step is sized by its cost, which grows with position."""
+
+    tokens: int  # at position 0
+    doubling_position: float  # where attention costs as much as all the rest
+
+    def cost(self, position: int) -> float:
+        return 1 + position / self.doubling_position
 
 
 @dataclass
@@ -20,6 +31,7 @@ class _Sequence:
     assignment: Assignment
     context: tuple[int, ...]
     manifest: Manifest
+    cached: Sequence[Entry] = ()
     table: PageTable = ()
     computed: int = 0
     sent: int = 0
@@ -27,11 +39,17 @@ class _Sequence:
 
 class PrefillScheduler:
     def __init__(
-        self, station: Station, chunk_tokens: int, report: Callable[[Report], None], send: Callable[[Frame], None]
+        self,
+        station: Station,
+        cache: PrefixCache,
+        chunk: ChunkBudget,
+        report: Callable[[Report], None],
+        send: Callable[[Frame], None],
     ) -> None:
         self._station = station
         self._pool = station.pool
-        self._chunk_tokens = chunk_tokens
+        self._cache = cache
+        self._chunk = chunk
         self._report = report
         self._send = send
         self._sequences: dict[Holder, _Sequence] = {}  # in order of arrival
@@ -47,17 +65,22 @@ class PrefillScheduler:
                 manifest = Manifest.of(assignment, self._station.fingerprint)
                 self._sequences[assignment.holder] = _Sequence(assignment, assignment.context, manifest)
             case Withdraw(holder, transfer):
-                self._drop(holder)
+                self._drop(holder, donate=True)
                 self._send(Halted(transfer))
+            case Tick():
+                self._cache.tick()
+            case Purge(tenants):
+                self._cache.purge(tenants)
 
     def plan(self) -> Step:
-        step, budget = Step(), self._chunk_tokens
+        step, budget = Step(), float(self._chunk.tokens)
         for holder, sequence in list(self._sequences.items()):
-            if not budget or not self._provide_pages(holder, sequence):
+            if budget < 1 or not self._provide_pages(holder, sequence):
                 break
-            tokens = sequence.context[sequence.computed : sequence.computed + budget]
-            last = sequence.computed + len(tokens) == len(sequence.context)
-            run = Run(holder, sequence.table, sequence.computed, tokens, sequence.assignment.request if last else None)
+            request, start, cost = sequence.assignment.request, sequence.computed, self._chunk.cost(sequence.computed)
+            tokens = sequence.context[start : start + max(1, int(budget / cost))]
+            last = start + len(tokens) == len(sequence.context)
+            run = Run(holder, request.tenant, sequence.table, start, tokens, request if last else None)
             try:
                 self._station.access.check(self._pool, run)
             except GuardTripped as error:
@@ -65,7 +88,7 @@ class PrefillScheduler:
                 continue
             step.runs.append(run)
             step.departures += self._filled_pages(sequence, run.end)
-            budget -= len(tokens)
+            budget -= len(tokens) * cost
         step.scrubs = self._station.scrubber.take_due()
         return step
 
@@ -83,17 +106,22 @@ class PrefillScheduler:
             sequence.computed = run.end
             if run.sample_for:
                 self._report(Progress(run.holder, State.TRANSFERRING))
-                self._send(Seal(sequence.assignment.transfer, sequence.manifest, result.samples[run.holder]))
-                self._drop(run.holder)
+                self._send(Seal.of(sequence.assignment.transfer, sequence.manifest, result.samples[run.holder]))
+                self._drop(run.holder, donate=True)
 
     def _provide_pages(self, holder: Holder, sequence: _Sequence) -> bool:
         """All of a context's pages or none, so two half-served prompts cannot wait for each other."""
-        if not sequence.table:
-            needed = self._pool.pages_for(len(sequence.context))
-            if needed > self._pool.free:
-                return False
-            sequence.table = self._pool.extend(holder, (), needed)
-            self._report(Progress(holder, State.PREFILLING))
+        if sequence.table:
+            return True
+        request, tokens = sequence.assignment.request, len(sequence.context)
+        found = self._cache.find(request, tokens - 1)  # the last token is always computed, for its logits
+        needed = self._pool.pages_for(tokens) - len(found)
+        if needed > self._pool.free:
+            self._cache.make_room(max(0, needed - self._pool.soon_free), keep=found)
+            return False
+        sequence.cached, sequence.computed = found, len(found) * self._pool.page_size
+        sequence.table = self._pool.extend(holder, request.tenant, self._cache.share(holder, request, found), needed)
+        self._report(Progress(holder, State.PREFILLING, sequence.computed))
         return True
 
     def _filled_pages(self, sequence: _Sequence, computed: int) -> list[Departure]:
@@ -107,10 +135,11 @@ class PrefillScheduler:
         ]
 
     def _fail(self, failure: Failure) -> None:
-        self._drop(failure.holder)
+        self._drop(failure.holder, donate=False)
         self._report(failure)
 
-    def _drop(self, holder: Holder) -> None:
+    def _drop(self, holder: Holder, *, donate: bool) -> None:
         sequence = self._sequences.pop(holder, None)
         if sequence and sequence.table:
-            self._station.scrubber.retire(Holding(holder, sequence.table))
+            self._cache.leave(holder, sequence.assignment.request, sequence.cached, donate=donate)
+            self._station.scrubber.retire(self._pool.holding(holder))

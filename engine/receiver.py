@@ -62,7 +62,7 @@ class Receiver:
         self._last_frame = self._now
         inbound = self._inbound.get(frame.transfer)
         match frame:
-            case PageFrame() if inbound:
+            case PageFrame() if inbound and not inbound.seal:
                 self._accept(inbound, frame)
             case Seal() if inbound:
                 inbound.seal = inbound.seal or frame

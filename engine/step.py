@@ -15,6 +15,7 @@ class Run(NamedTuple):
     """Tokens for the model."""
 
     holder: Holder
+    tenant: str
     table: PageTable
     start: int
     tokens: Sequence[int]

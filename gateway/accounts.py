@@ -41,13 +41,19 @@ def key_digest(api_key: str) -> str:
     return hashlib.sha256(api_key.encode(errors="backslashreplace")).hexdigest()
 
 
-def create_tenant(change: Change, name: str) -> NewKey:
+def create_tenant(change: Change, name: str, *, prefix_cache: bool = True) -> NewKey:
     _check_name(name)
     if _tenant_exists(change.connection, name):
         raise AccountError(f"The tenant {name!r} already exists. `tenure keys create` gives it another key.")
-    change.connection.execute(insert(tenants).values(name=name, created=now_ms()))
-    change.record("tenant_created", tenant=name)
+    change.connection.execute(insert(tenants).values(name=name, created=now_ms(), prefix_cache=int(prefix_cache)))
+    change.record("tenant_created", tenant=name, prefix_cache=prefix_cache)
     return create_key(change, name)
+
+
+def update_tenant(change: Change, name: str, *, prefix_cache: bool) -> None:
+    require_tenant(change.connection, name)
+    change.connection.execute(update(tenants).where(tenants.c.name == name).values(prefix_cache=int(prefix_cache)))
+    change.record("tenant_updated", tenant=name, prefix_cache=prefix_cache)
 
 
 def create_key(change: Change, tenant: str) -> NewKey:
@@ -80,7 +86,10 @@ def require_tenant(connection: Connection, name: str) -> None:
 def list_tenants(connection: Connection) -> list[dict[str, Any]]:
     active = select(func.count()).where(api_keys.c.tenant == tenants.c.name, api_keys.c.revoked.is_(None))
     rows = connection.execute(select(tenants, active.scalar_subquery()).order_by(tenants.c.name))
-    return [{"tenant": name, "created_at": iso(created), "active_keys": keys} for name, created, keys in rows]
+    return [
+        {"tenant": name, "created_at": iso(created), "active_keys": keys, "prefix_cache": bool(cache)}
+        for name, created, cache, keys in rows
+    ]
 
 
 def list_keys(connection: Connection, *, admin: bool, tenant: str | None = None) -> list[dict[str, Any]]:

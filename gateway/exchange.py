@@ -42,6 +42,7 @@ class Generation(NamedTuple):
     sampling: Sampling
     stops: Sequence[str] = ()
     user: str | None = None
+    cache_salt: str | None = ""  # None bypasses the prefix cache
 
 
 class Piece(NamedTuple):
@@ -59,6 +60,7 @@ class Exchange:
         self.id = f"req_{secrets.token_hex(16)}"  # random, because a counter would show others' traffic
         self.started = now_ms()
         self.prompt_tokens: int | None = None
+        self.cached_tokens = 0
         self.generated_tokens = 0
         self._service = service
         self._caller = caller
@@ -101,9 +103,10 @@ class Exchange:
         self.check_open()
         self._generation, self.prompt_tokens = generation, len(generation.prompt)
         prompt, max_tokens, sampling, *_ = generation
+        salt = None if self._caller.tenant in self._service.controls.uncached else generation.cache_salt
         try:
             self._events = self._service.engine.submit(
-                Submission(self.key, self._caller.tenant, tuple(prompt), max_tokens, sampling)
+                Submission(self.key, self._caller.tenant, tuple(prompt), max_tokens, sampling, salt)
             )
         except Rejected as error:
             raise ApiError(400, error.code, str(error)) from error
@@ -149,6 +152,8 @@ class Exchange:
         while isinstance(event := await events.get(), Progress):
             self._trace.enter(event)
             self._holder = self._holder._replace(attempt=event.holder.attempt)
+            if event.holder.attempt == 0:  # a later one finds what the first left behind
+                self.cached_tokens += event.cached_tokens
         if isinstance(event, Failure):
             raise self._failed(event)
         try:

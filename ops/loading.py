@@ -39,5 +39,6 @@ def load(settings: Settings) -> Loaded:
         memory = PageMemory(pages, settings.page_size, model.layout)
         executors[pool] = Executor(memory, ModelRunner(model.program, kernels, memory.kv, tokens))
 
-    backing = Backing(model.fingerprint, positions, tokens, checkpoint.end_tokens(), token_bytes, **executors)
+    ends, prefill, decode = checkpoint.end_tokens(), executors["prefill"], executors["decode"]
+    backing = Backing(model.fingerprint, positions, tokens, ends, token_bytes, prefill, decode, model.doubling_position)
     return Loaded(backing, vocabulary, template, dtype, kernels.name, kernels.build)

@@ -62,7 +62,7 @@ class Parts:
 async def running(parts: Parts) -> AsyncIterator[Service]:
     """The engine and its log, with no port open. If a part of it dies, the block is ended with the error."""
     settings, loaded = parts.settings, parts.loaded
-    limits = Limits(settings.max_requests, settings.max_batch, settings.chunk_tokens)
+    limits = Limits(settings.max_requests, settings.max_batch, settings.chunk_tokens, settings.prefix_cache_seconds)
     window = loaded.backing.window(settings.context_window, parts.guards)
     data_dir = DataDir(settings)
     digests = data_dir.digests()
@@ -70,16 +70,14 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     inquiry = Inquiry(parts.database, data_dir.checkpoints, "server", digests, live=True)
     checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log_name, writer.head.chain)
     auditor = parts.auditor(inquiry, writer, checkpoints)
-    engine = LocalEngine(loaded.backing, window, limits, parts.guards, writer)
+    engine = LocalEngine(loaded.backing, window, limits, parts.guards, writer, digests)
     service = Service(
         model=settings.model,
         started=now_ms(),
         engine=engine,
         vocabulary=loaded.vocabulary,
         template=loaded.template,
-        controls=Controls(
-            parts.database, settings.model, lambda: engine.interrupt("model_disabled", "by the kill switch")
-        ),
+        controls=Controls(parts.database, settings.model, engine),
         log=writer,
         auditor=auditor,
         inquiry=inquiry,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_data_path
-from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, ValidationError
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -56,7 +56,12 @@ class Settings(BaseSettings):
 
     max_requests: PositiveInt = Field(1024, description="Most requests running or queued. More get 503.")
     max_batch: int = Field(256, ge=1, le=4096, description="Most requests in one decode step.")
-    chunk_tokens: int = Field(256, ge=1, le=8192, description="Most prompt tokens in one prefill step.")
+    chunk_tokens: int = Field(
+        256, ge=1, le=8192, description="Most prompt tokens in one prefill step; fewer late in a prompt."
+    )
+    prefix_cache_seconds: NonNegativeInt = Field(
+        300, description="How long a cached page is kept after its last use. 0 caches nothing."
+    )
     drain_seconds: NonNegativeFloat = Field(20, description="How long running requests get to finish at shutdown.")
 
 

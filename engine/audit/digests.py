@@ -1,6 +1,8 @@
 """Keyed digests (A5). Without the key, which lives outside the database, they confirm no guess."""
 
 import hashlib
+import struct
+from collections.abc import Iterable, Sequence
 
 
 class Digests:
@@ -10,6 +12,17 @@ class Digests:
     def user(self, tenant: str, user: str) -> str:
         """Differs between tenants, so the log cannot link one person across them."""
         return self._digest(b"user", f"{tenant}\0{user}".encode(errors="surrogatepass")).hex()
+
+    def prefixes(self, tenant: str, pages: Iterable[Sequence[int]]) -> list[str]:
+        """For each page of tokens, a digest of all up to its end. These too differ between tenants."""
+        digest, digests = tenant.encode(), []
+        for tokens in pages:
+            digest = self._digest(b"prefix", digest + struct.pack(f"<{len(tokens)}I", *tokens))
+            digests.append(digest.hex())
+        return digests
+
+    def canary(self, description: str) -> str:
+        return self._digest(b"canary", description.encode()).hex()
 
     def instance(self) -> str:
         """Names the data directory that holds this key."""

@@ -69,7 +69,7 @@ class Recorder:
         self._page_size = page_size
         self._step = 0
         self._readers: dict[Holder, _Reader] = {}
-        self._readers_of: defaultdict[int, set[_Reader]] = defaultdict(set)
+        self._readers_of: defaultdict[int, list[_Reader]] = defaultdict(list)
 
     def evidence(self, holder: Holder) -> int:
         """The record that must be durable before output from the holder's latest step may leave (A3)."""
@@ -79,11 +79,21 @@ class Recorder:
     def allocated(self, holder: Holder, table: PageTable) -> None:
         self._whole_pages(Kind.ALLOCATE, holder, table)
 
+    def shared(self, holder: Holder, table: PageTable, digests: Sequence[str], source_digests: Sequence[str]) -> None:
+        """`table` is the start of the holder's. Each side has a digest for each page."""
+        size = self._page_size
+        for index, count in _runs(table):
+            fact, last = (
+                self._fact(Kind.SHARE, holder, table[index], count, 0, count * size, index * size),
+                index + count - 1,
+            )
+            self._journal.append(fact._replace(digest=digests[last], source_digest=source_digests[last]))
+
+    def unshared(self, holder: Holder, table: PageTable) -> None:
+        self._leave(Kind.UNSHARE, holder, table)
+
     def released(self, holder: Holder, table: PageTable) -> None:
-        if reader := self._readers.pop(holder, None):
-            self._cut(reader)
-            self._watch(reader, ())
-        self._whole_pages(Kind.RELEASE, holder, table)
+        self._leave(Kind.RELEASE, holder, table)
 
     def quarantined(self, holder: Holder, table: PageTable) -> None:
         self._whole_pages(Kind.QUARANTINE, holder, table)
@@ -99,18 +109,26 @@ class Recorder:
         self._settle([move.ref for move in facts.sent])
         self._moves(Kind.SEND, facts.sent)
 
+    def _leave(self, kind: Kind, holder: Holder, table: PageTable) -> None:
+        if reader := self._readers.pop(holder, None):
+            self._cut(reader)
+            self._watch(reader, ())
+        self._whole_pages(kind, holder, table)
+
     def _accesses(self, accesses: Sequence[Access]) -> None:
         """Within each layer the kernels write every row before any row reads, so the log does too."""
         size, steps = self._page_size, [(self._follow(access), access) for access in accesses]
+        overwritten: set[_Reader] = set()
         for reader, (_, table, start, tokens) in steps:
-            self._disturb(table[start // size : (start + tokens - 1) // size + 1], but=reader)
+            overwritten |= self._disturb(table[start // size : (start + tokens - 1) // size + 1], but=reader)
         for reader, access in steps:
             self._write(reader, access)
         for reader, _ in steps:
             if not reader.current:
                 self._settle(reader.table)
                 reader.seq = self._slots(Kind.READ, reader.holder, reader.table, 0, reader.length)
-                reader.current = True
+                # Its next read is logged too, when all that the intruder read in this step is in the log.
+                reader.current = reader not in overwritten
 
     def _follow(self, access: Access) -> _Reader:
         """Holds the access against what the log has promised for its holder."""
@@ -137,13 +155,13 @@ class Recorder:
         if reader.length % self._page_size == 0:
             reader.opened = None
 
-    def _disturb(self, refs: Sequence[PageRef], but: _Reader | None = None) -> None:
+    def _disturb(self, refs: Sequence[PageRef], but: _Reader | None = None) -> set[_Reader]:
         """These pages are about to change, so what the log says of their readers stops holding."""
-        for ref in refs:
-            for reader in self._readers_of.get(ref.page, ()):
-                if reader is not but:
-                    self._cut(reader)
-                    reader.current = False
+        readers = [reader for ref in refs for reader in self._readers_of.get(ref.page, ()) if reader is not but]
+        for reader in readers:
+            self._cut(reader)
+            reader.current = False
+        return set(readers)
 
     def _settle(self, refs: Sequence[PageRef]) -> None:
         """These pages are being read, so the log must say exactly how far they are written."""
@@ -163,7 +181,7 @@ class Recorder:
         for page in reader.pages - pages:
             self._readers_of[page].remove(reader)
         for page in pages - reader.pages:
-            self._readers_of[page].add(reader)
+            self._readers_of[page].append(reader)
         reader.table, reader.pages = table, pages
 
     def _whole_pages(self, kind: Kind, holder: Holder, table: PageTable) -> None:

@@ -19,9 +19,11 @@ class AccessChecker:
             if not pool.holds(run.holder, ref):
                 raise GuardTripped("G4", f"page {ref.page}, generation {ref.generation}, is not this request's")
             page = pool.pages[ref.page]
+            if page.tenant != run.tenant:
+                raise GuardTripped("G4", f"page {ref.page} was shared across tenants")
             if page.index != index:
                 raise GuardTripped("G4", f"page {ref.page} is number {page.index} of its table, but is used as {index}")
-            # Equal, not merely enough: a step may neither skip a slot nor write over one.
+            # Equal, not merely enough: a step may neither skip a slot nor write over one, as in a shared page.
             needed = size if unread > size else unread
             if page.written != needed:
                 raise GuardTripped(

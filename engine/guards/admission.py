@@ -20,6 +20,7 @@ class Admitted:
     max_tokens: int
     sampling: Sampling
     seed: int
+    cache_salt: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,9 @@ class Admission:
             )
         max_tokens = room if wanted is None else min(wanted, room)
         seed = self._mint_seed() if sampling.seed is None else sampling.seed
-        return Admitted(submission.request, submission.tenant, prompt, max_tokens, sampling, seed)
+        return Admitted(
+            submission.request, submission.tenant, prompt, max_tokens, sampling, seed, submission.cache_salt
+        )
 
     def confirm(self, assignment: Assignment, pool_tokens: int) -> Assignment:
         """A worker's own admission. After G1 it should never refuse; if it does, that too is final."""

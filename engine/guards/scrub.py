@@ -18,6 +18,8 @@ class Scrubber:
 
     def retire(self, holding: Holding, open_transfer: int | None = None) -> None:
         """Releases the pages. If a transfer into them is still open, they wait for `writer_stopped`."""
+        if not holding.table:
+            return
         self._pool.release(holding)
         if open_transfer is None:
             self._due.append(holding)

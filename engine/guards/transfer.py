@@ -36,6 +36,8 @@ class TransferVerifier:
         if written != expected.tokens:
             raise GuardTripped("G3", f"the sender finished after {written} of {expected.tokens} reserved tokens")
         _check_manifest(expected, seal.manifest)
+        if seal.checksum != Seal.of(seal.transfer, expected, seal.first).checksum:
+            raise GuardTripped("G3", "the first token fails its checksum")
 
 
 def _check_manifest(expected: Manifest, claimed: Manifest) -> None:

@@ -31,6 +31,7 @@ from tenure.kernels.memory import KvLayout
 class Model:
     program: Program
     layout: KvLayout
+    doubling_position: float  # where attention over the past costs a token as much as its products do
     fingerprint: str  # equal fingerprints give equal bits (G8)
 
 
@@ -38,12 +39,18 @@ def load_llama(checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, max
     config = LlamaConfig.of(checkpoint)
     weights = Weights(checkpoint, dtype)
     program = kernels.compile(_forward(config, weights, dtype), dtype, max_rows)
-    identity = f"{weights.digest()} {dtype} {config.model_dump_json()} {kernels.build}"
-    return Model(program, kv_layout(config, dtype), xxhash.xxh3_128_hexdigest(identity.encode()))
+    layout = KvLayout((config.num_hidden_layers, 2, config.kv_heads), config.head_size, dtype)
+    # Torch computes the rotations and the log-probabilities, whichever kernels run.
+    torch_build = f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
+    identity = f"{weights.digest()} {dtype} {config.model_dump_json()} {kernels.build} {torch_build}"
+    return Model(program, layout, _doubling_position(config), xxhash.xxh3_128_hexdigest(identity.encode()))
 
 
-def kv_layout(config: LlamaConfig, dtype: torch.dtype) -> KvLayout:
-    return KvLayout((config.num_hidden_layers, 2, config.kv_heads), config.head_size, dtype)
+def _doubling_position(config: LlamaConfig) -> float:
+    """By counting multiplications in a layer. Attention does its own at about two thirds of a product's rate."""
+    queries, keys = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
+    products = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+    return 2 / 3 * products / (2 * queries)
 
 
 def _forward(config: LlamaConfig, weights: Weights, dtype: torch.dtype) -> Iterator[Op]:

@@ -55,9 +55,8 @@ class Reply(ABC):
 
     def _usage(self) -> Json:
         prompt, completion = self._exchange.prompt_tokens or 0, self._exchange.generated_tokens
-        return {
-            "usage": {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        }
+        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {"usage": usage | {"prompt_tokens_details": {"cached_tokens": self._exchange.cached_tokens}}}
 
     def _name(self, token: int) -> str:
         """A token that is only part of a character is shown as OpenAI shows it."""

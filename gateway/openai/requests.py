@@ -52,6 +52,7 @@ class Common(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
+    cache_salt: str = Field("", max_length=1000)
 
     @model_validator(mode="before")
     @classmethod

@@ -95,7 +95,9 @@ async def _generate(
             body = await read_body(request, wire)
             service.require_model(body.model)
             await exchange.admit(
-                Generation(await encode(body), body.output_limit, body.sampling(), body.stop, body.user)
+                Generation(
+                    await encode(body), body.output_limit, body.sampling(), body.stop, body.user, body.cache_salt
+                )
             )
             reply = reply_type(service, exchange, body.alternatives is not None)
             if not body.stream:

@@ -31,7 +31,12 @@ def _optional(kind: Any, *names: str) -> list[Column[Any]]:
 
 
 def _accounts() -> None:
-    op.create_table("tenants", Column("name", Text, primary_key=True), *_required(BigInteger, "created"))
+    op.create_table(
+        "tenants",
+        Column("name", Text, primary_key=True),
+        *_required(BigInteger, "created"),
+        *_required(Integer, "prefix_cache"),
+    )
     op.create_table(
         "api_keys",
         Column("key_id", Text, primary_key=True),

@@ -16,14 +16,32 @@ tenants = typer.Typer(help="The customers whose data is kept apart.", no_args_is
 keys = typer.Typer(help="Tenants' API keys.", no_args_is_help=True)
 admins = typer.Typer(help="Keys for the admin port.", no_args_is_help=True)
 
+_PREFIX_CACHE = typer.Option(help="Whether its prompts' KV may be kept for a while, for its own later requests.")
+
 
 @tenants.command("create")
 @with_settings()
-def create_tenant(settings: Settings, name: str, as_json: AsJson = False) -> None:
+def create_tenant(
+    settings: Settings, name: str, prefix_cache: Annotated[bool, _PREFIX_CACHE] = True, as_json: AsJson = False
+) -> None:
     """Create a tenant and its first key."""
     with changing(settings, create=True) as change:
-        key = accounts.create_tenant(change, name)
+        key = accounts.create_tenant(change, name, prefix_cache=prefix_cache)
     _show_key(key, as_json, tenant=name)
+
+
+@tenants.command("update")
+@with_settings()
+def update_tenant(
+    settings: Settings, name: str, prefix_cache: Annotated[bool, _PREFIX_CACHE], as_json: AsJson = False
+) -> None:
+    """Change a tenant's settings."""
+    with changing(settings, create=False) as change:
+        accounts.update_tenant(change, name, prefix_cache=prefix_cache)
+    if as_json:
+        print_json({"tenant": name, "prefix_cache": prefix_cache})
+    else:
+        print(f"Updated {name}.")
 
 
 @tenants.command("list")

@@ -97,7 +97,8 @@ def _load(settings: Settings, sizes: Sizes, *, weightless: bool) -> Loaded:
 def _sized(settings: Settings, sizes: Sizes) -> Settings:
     pools = {"prefill_pool_tokens": sizes.prefill_pool, "decode_pool_tokens": sizes.decode_pool}
     return settings.model_copy(
-        update=pools | {"page_size": sizes.page, "chunk_tokens": sizes.chunk, "context_window": None}
+        update=pools
+        | {"page_size": sizes.page, "chunk_tokens": sizes.chunk, "context_window": None, "prefix_cache_seconds": 0}
     )
 
 

@@ -23,6 +23,7 @@ _TAG = np.dtype([("author", "<i4"), ("position", "<i4")])  # all zero in a slot 
 
 class Author(NamedTuple):
     request: int
+    attempt: int
     sources: frozenset[int]  # the other requests whose data it had read by then
     blank: bool  # it had read a slot that nobody wrote, or one out of place
 
@@ -36,7 +37,7 @@ class Truth:
         self._reach: dict[int, int] = {}
         self._attempts: dict[Holder, Author] = {}
         self._cached: dict[Holder, int] = {}
-        self._authors = [Author(0, frozenset(), True)]
+        self._authors = [Author(0, 0, frozenset(), True)]
         self._numbers: dict[Author, int] = {}
 
     def expect(self, request: int, tenant: str, prompt: Sequence[int]) -> None:
@@ -55,35 +56,40 @@ class Truth:
         unread = delivered and self._reach.get(request, 0) < len(self._prompts[request])
         return "blank" if unread or request in self._blank else "clean"
 
-    def step(self, run: Run, earlier: NDArray[np.void]) -> NDArray[np.void]:
-        """Takes the tags of the slots before the run, and returns those of the slots that it writes."""
+    def tags_for(self, run: Run) -> NDArray[np.void]:
+        """For the slots that the run writes, given all that its attempt has read so far."""
         request = run.holder.request
+        author = self._attempts.setdefault(run.holder, Author(request, run.holder.attempt, frozenset(), False))
+        in_output = author._replace(sources=frozenset(self._sources[request]))  # with what earlier attempts read
+        tags = np.empty(len(run.tokens), _TAG)
+        tags["position"] = positions = np.arange(run.start, run.end)
+        tags["author"] = np.where(
+            positions < len(self._prompts[request]), self._number(author), self._number(in_output)
+        )
+        return tags
+
+    def read(self, run: Run, tags: NDArray[np.void]) -> bool:
+        """Takes the tags of every slot that the run attends over. Returns whether its attempt learnt anything."""
+        request, before = run.holder.request, self._attempts[run.holder]
         cached = self._cached.setdefault(run.holder, run.start)  # an attempt's first step begins after its cache hit
-        before = self._attempts.get(run.holder, Author(request, frozenset(), False))
         sources, blank = set(before.sources), before.blank
 
-        numbers = earlier["author"]
-        edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)] if run.start else []
+        numbers, misplaced = tags["author"], tags["position"] != np.arange(run.end)
+        edges = [0, *((numbers[1:] != numbers[:-1]).nonzero()[0] + 1).tolist(), run.end]
         for start, end in itertools.pairwise(edges):
-            author = self._authors[numbers[start]]
-            in_place = bool((earlier["position"][start:end] == np.arange(start, end)).all())
-            sources |= author.sources
+            author, in_place = self._authors[numbers[start]], not misplaced[start:end].any()
+            if author[:2] != before[:2]:
+                sources |= author.sources
             blank |= author.blank or (author.request == request and not in_place)
             if author.request and not (in_place and end <= cached and self._same_prefix(author.request, request, end)):
                 sources.add(author.request)
         sources.discard(request)
 
-        self._attempts[run.holder] = now = Author(request, frozenset(sources), blank)
+        self._attempts[run.holder] = Author(request, run.holder.attempt, frozenset(sources), blank)
         self._sources[request] |= sources
         self._blank |= {request} if blank else set()
         self._reach[request] = max(self._reach.get(request, 0), run.end)
-
-        # Output tokens also carry whatever an earlier attempt read.
-        in_output = self._number(now._replace(sources=frozenset(self._sources[request])))
-        tags = np.empty(len(run.tokens), _TAG)
-        tags["position"] = np.arange(run.start, run.end)
-        tags["author"] = np.where(tags["position"] < len(self._prompts[request]), self._number(now), in_output)
-        return tags
+        return self._attempts[run.holder] != before
 
     def _same_prefix(self, one: int, other: int, length: int) -> bool:
         return self.tenants[one] == self.tenants[other] and self._prompts[one][:length] == self._prompts[other][:length]
@@ -122,11 +128,17 @@ class _ShadowRunner:
         self._truth = truth
 
     def run(self, runs: Sequence[Run]) -> dict[Holder, Sample]:
-        tags, size = self._memory.tags, self._memory.page_size
+        """As in the kernels, every run writes before any reads."""
+        tags, size, written = self._memory.tags.reshape(-1), self._memory.page_size, []
         for run in runs:
-            pages, positions = np.array([ref.page for ref in run.table]), np.arange(run.start, run.end)
-            written = self._truth.step(run, tags[pages].reshape(-1)[: run.start])
-            tags[pages[positions // size], positions % size] = written
+            slots = (np.array([ref.page * size for ref in run.table])[:, None] + np.arange(size)).reshape(-1)[: run.end]
+            tags[slots[run.start :]] = own = self._truth.tags_for(run)
+            written.append((slots, own))
+        for run, (slots, own) in zip(runs, written, strict=True):
+            if self._truth.read(run, tags[slots]):
+                new = slots[run.start :]
+                intact = tags[new] == own
+                tags[new[intact]] = self._truth.tags_for(run)[intact]
         return self._real.run(runs)
 
 

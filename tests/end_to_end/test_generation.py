@@ -42,7 +42,12 @@ async def test_a_prompt_one_token_short_of_the_window_is_answered_correctly(serv
     reply = await server.complete(prompt, temperature=0, max_tokens=10)
     assert text_of(reply) == " giraffe"
     assert reply.json["choices"][0]["finish_reason"] == "length"
-    assert reply.json["usage"] == {"prompt_tokens": 1023, "completion_tokens": 1, "total_tokens": 1024}
+    assert reply.json["usage"] == {
+        "prompt_tokens": 1023,
+        "completion_tokens": 1,
+        "total_tokens": 1024,
+        "prompt_tokens_details": {"cached_tokens": 0},
+    }
 
     refused = await server.complete([*prompt, 5])
     assert (refused.status, refused.error["code"]) == (400, "context_length_exceeded")

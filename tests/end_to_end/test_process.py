@@ -47,7 +47,8 @@ def test_the_printed_curl_line_and_key_work_and_the_log_has_each_pages_whole_lif
     )
     for pool, page, kind in sql(tenure, events, reply.id):
         lives[pool, page].append(kind)
-    assert lives["prefill", 0] == ["allocate", "write", "read", "send", "release", "scrub"]
+    assert lives["prefill", 0] == ["allocate", "write", "read", "send", "unshare", "release", "scrub"]
+    assert lives["prefill", 1] == ["allocate", "write", "read", "send", "release", "scrub"]
     assert lives["decode", 0] == ["allocate", "receive", "read", "release", "scrub"]
     assert lives["decode", 1] == ["allocate", "receive", "write", "read", "write", "read", "release", "scrub"]
     assert not (tenure.data_dir / "tenure.db-wal").exists()

@@ -19,8 +19,8 @@ A, B, C, FOREIGN = PageRef(0, 1), PageRef(1, 1), PageRef(2, 1), PageRef(3, 2)
 def pool():
     """We hold three pages of four slots, with ten slots written. They hold one, full."""
     pool = PagePool(5, 4, Recorder(ListJournal(), 0, 4))
-    pool.mark_written(pool.extend(OURS, (), 3), 0, 10)
-    pool.mark_written(pool.extend(THEIRS, (), 1), 0, 4)
+    pool.mark_written(pool.extend(OURS, "acme", (), 3), 0, 10)
+    pool.mark_written(pool.extend(THEIRS, "other", (), 1), 0, 4)
     return pool
 
 
@@ -40,9 +40,9 @@ def pool():
     ],
 )
 def test_a_step_that_strays_trips_g4(pool, holder, table, start, count, problem):
-    AccessChecker().check(pool, Run(OURS, (A, B, C), 10, [0, 0], None))
+    AccessChecker().check(pool, Run(OURS, "acme", (A, B, C), 10, [0, 0], None))
     with pytest.raises(GuardTripped, match=problem):
-        AccessChecker().check(pool, Run(holder, table, start, [0] * count, None))
+        AccessChecker().check(pool, Run(holder, "acme", table, start, [0] * count, None))
 
 
 def test_a_released_page_can_be_neither_used_nor_reused_until_it_is_zeroed(pool):
@@ -51,10 +51,10 @@ def test_a_released_page_can_be_neither_used_nor_reused_until_it_is_zeroed(pool)
     due = scrubber.take_due()
     assert not pool.holds(THEIRS, FOREIGN)
     with pytest.raises(LedgerError):
-        pool.extend(OURS, (), 2)
+        pool.extend(OURS, "acme", (), 2)
 
     scrubber.zeroed(due)
-    assert pool.extend(OURS, (), 2) == (PageRef(3, 3), PageRef(4, 3))
+    assert pool.extend(OURS, "acme", (), 2) == (PageRef(3, 3), PageRef(4, 3))
     assert pool.pages[3].written == 0
 
 

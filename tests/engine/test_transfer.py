@@ -7,10 +7,10 @@ import pytest
 from tenure.engine.assembly import Guards
 from tenure.engine.audit.facts import Holder, Kind
 from tenure.engine.frames import PageFrame, Seal
-from tenure.engine.guards.access import AccessChecker
 from tenure.engine.messages import Tick
 from tenure.engine.pages import PageState
 from tenure.ops.drill.broken import Credulous
+from tests.simulation.faults import Unchecked
 from tests.support.rig import Rig, expected_output
 
 PROMPT = range(100, 114)  # four pages of four slots, the last half full
@@ -46,13 +46,9 @@ FAULTS = {
     "another attempt's pages": relabelled(PageFrame, holder=Holder(1, 0, 1)),
     "another model's pages": relabelled(PageFrame, model="other"),
     "another prompt's pages": relabelled(PageFrame, prompt_digest=b"other"),
+    "a wrong first token": lambda f: [replace(f, first=f.first._replace(token=1)) if isinstance(f, Seal) else f],
     "another request's first token": relabelled(Seal, holder=Holder(99, 0, 0)),
 }
-
-
-class Unchecked(AccessChecker):
-    def check(self, pool, run):
-        pass
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -10,7 +10,7 @@ import pytest
 from tenure.engine.api import Output
 from tenure.engine.audit.facts import Holder
 from tenure.engine.frames import PageFrame
-from tenure.gateway.delivery import DeliveryChecker
+from tests.simulation.faults import Trusting
 from tests.support.system import eventually
 
 
@@ -84,11 +84,7 @@ async def test_a_stray_output_ends_the_stream_with_an_error_frame(server, change
 
 
 async def test_without_g7_the_log_still_says_whose_output_went_where(serve):
-    class Unchecked(DeliveryChecker):
-        def check(self, *arguments):
-            pass
-
-    server = await serve(parts={"delivery": Unchecked()})
+    server = await serve(parts={"delivery": Trusting()})
     tamper_with_outputs(server, lambda output: dataclasses.replace(output, holder=Holder(99, 0, 0)))
     assert (await server.complete()).status == 200
     assert server.sql("SELECT producer FROM audit_deliveries") == [(99,)]

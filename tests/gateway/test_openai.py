@@ -33,7 +33,7 @@ async def test_the_sdk_reads_every_reply_strictly(server):
             model=model.id, messages=HELLO, stream_options={"include_usage": True}
         ) as stream:
             streamed = await stream.get_final_completion()
-        assert (streamed.choices[0].message.content, streamed.usage) == (TEXT, chat.usage)
+        assert (streamed.choices[0].message.content, streamed.usage.total_tokens) == (TEXT, chat.usage.total_tokens)
 
         completion = await sdk.completions.create(model=model.id, prompt=[5, 6, 7], max_tokens=99, logprobs=0)
         assert (completion.choices[0].text, completion.usage.prompt_tokens) == (TEXT, 3)

@@ -18,7 +18,12 @@ from tenure.ops.weightless import load_weightless
 
 def stage_incident(data_dir, database_url=None, waves=50, seed=0, guards=None):
     settings = Settings(
-        data_dir=data_dir, database_url=database_url, page_size=16, prefill_pool_tokens=128, decode_pool_tokens=512
+        data_dir=data_dir,
+        database_url=database_url,
+        page_size=16,
+        prefill_pool_tokens=128,
+        decode_pool_tokens=512,
+        prefix_cache_seconds=0,
     )
     loaded = load_weightless(settings, SMALL.window)
 

@@ -6,8 +6,9 @@ from collections import defaultdict, deque
 
 import xxhash
 
-from tenure.engine.api import Failure, Output, Sampling, Submission
+from tenure.engine.api import Failure, Output, Progress, Sampling, Submission
 from tenure.engine.assembly import Core, Guards, Limits
+from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.facts import Kind, PageFact
 from tenure.engine.frames import Frame
 from tenure.engine.messages import Tick
@@ -49,14 +50,14 @@ class Rig:
         guards = guards or Guards()
         self.window = self.backing.window(window, guards)
         self.core = Core(
-            self.backing, self.window, Limits(**limits), guards, self.journal, self._ids.__next__,
+            self.backing, self.window, Limits(**limits), guards, self.journal, Digests(b"key"), self._ids.__next__,
             self.inboxes["prefill"].append, self._to_decode,
         )  # fmt: skip
         self.pools = {name: station.pool for name, station in self.core.stations.items()}
 
-    def submit(self, prompt, max_tokens=4, tenant="acme"):
+    def submit(self, prompt, max_tokens=4, tenant="acme", salt=None):
         key = next(self._ids)
-        admitted = self.core.admission.admit(Submission(key, tenant, tuple(prompt), max_tokens, Sampling()))
+        admitted = self.core.admission.admit(Submission(key, tenant, tuple(prompt), max_tokens, Sampling(), salt))
         self.core.dispatcher.enqueue(admitted, self.events[key].append)
         return key
 
@@ -80,11 +81,15 @@ class Rig:
 
     def wait(self, seconds):
         for _ in range(seconds):
-            self.inboxes["decode"].append(Tick())
+            for inbox in self.inboxes.values():
+                inbox.append(Tick())
             self.run()
 
     def tokens(self, key):
         return [event.sample.token for event in self.events[key] if isinstance(event, Output)]
+
+    def cached(self, key):
+        return sum(event.cached_tokens for event in self.events[key] if isinstance(event, Progress))
 
     def failure(self, key):
         return next((event for event in self.events[key] if isinstance(event, Failure)), None)

@@ -120,11 +120,12 @@ class Server:
         return self.sql(sql, id=request_id)[0]
 
     def idle(self):
+        self.service.engine.purge(None)
         workers = self.service.engine.workers()
         return not self.service.in_flight and all(w.pages["free"] == sum(w.pages.values()) for w in workers)
 
     async def settle(self):
-        """Waits until nothing is running, every page is free, and the log has it all."""
+        """Waits until nothing is running, the cache is emptied, every page is free, and the log has it all."""
         await eventually(self.idle)
         await self.service.log.durable(self.service.log.last_seq)
 

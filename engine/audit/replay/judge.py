@@ -69,16 +69,15 @@ def judge_read(response: Response, reader: Writer, writers: dict[int, Writer], r
 
 
 def judge_delivery(response: Response, request: int, producer: Writer) -> None:
-    """Output of `producer` went to the socket of `request`."""
-    if producer.request == request:
-        return
+    """Output of `producer`, another request's writer, went to the socket of `request`."""
     for source, taint in [(producer.request, Taint(producer.tenant, 0, [])), *producer.taints.items()]:
         if source != request:
             _expose(response, None, source, taint, [], direct=source == producer.request)
 
 
-def judge_end(response: Response) -> None:
-    if response.delivering and response.reach < response.prompt_tokens and response.verdict is Verdict.PENDING:
+def judge_end(response: Response, writers: dict[int, Writer]) -> None:
+    reach = max((writers[key].reach for key in response.writers), default=0)
+    if response.delivering and reach < response.prompt_tokens and response.verdict is Verdict.PENDING:
         response.verdict = Verdict.BLANK  # it was answered without a part of its prompt
     if response.verdict is Verdict.PENDING:
         response.verdict = Verdict.CLEAN

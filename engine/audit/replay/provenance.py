@@ -18,6 +18,8 @@ from tenure.engine.audit.replay.state import NOBODY_KNOWS, ChainState, Pool, Res
 
 Findings = list[tuple[int, Response]]
 
+_REMEMBERED = 200
+
 
 class Provenance:
     def __init__(self, state: ChainState, tenant_of: Callable[[int], str | None]) -> None:
@@ -26,9 +28,7 @@ class Provenance:
         self._tenant_of = tenant_of
         self._final: Findings = []
         self._keys = {
-            ((writer := state.writers[key]).request, writer.sequence, writer.attempt): key
-            for response in state.responses.values()
-            for key in response.writers
+            state.writers[key].holder: key for response in state.responses.values() for key in response.writers
         }
         self._by_holder: dict[int, Callable[[PageFact, Pool, Response, int], None]] = {
             Kind.ALLOCATE: self._allocate,
@@ -54,7 +54,7 @@ class Provenance:
                     response.ended = True
                     self._finish_if_done(fact.request, response)
             elif type(fact) is DeliveryFact:
-                self._deliver(fact)
+                self._deliver(seq, fact)
             elif type(fact) is WorkerFact:
                 self.state.pools[fact.worker] = Pool(fact.pages, fact.page_size)
             elif type(fact) is Note and fact.kind == "fenced":
@@ -98,13 +98,16 @@ class Provenance:
             response.verdict = Verdict.UNKNOWN
         return response
 
-    def _deliver(self, fact: DeliveryFact) -> None:
+    def _deliver(self, seq: int, fact: DeliveryFact) -> None:
         response = self._response(fact.request)
         response.delivering = True
-        if key := self._keys.get(fact[1:]):
-            judge.judge_delivery(response, fact.request, self.state.writers[key])
-        elif fact.producer != fact.request:
-            judge.judge_delivery(response, fact.request, Writer(*fact[1:], self._tenant_of(fact.producer)))
+        if fact.producer != fact.request:
+            writers = self.state.writers
+            lately = (key for key in self.state.lately_tainted if writers[key].holder == fact[1:])
+            if not (key := self._keys.get(fact[1:]) or next(lately, None)):
+                writers[key := seq] = Writer(*fact[1:], self._tenant_of(fact.producer))
+            response.producers.append(key)
+            judge.judge_delivery(response, fact.request, writers[key])
         self._finish_if_done(fact.request, response)
 
     def _finish_if_done(self, request: int, response: Response) -> None:
@@ -112,12 +115,16 @@ class Provenance:
             self._finish(request, response)
 
     def _finish(self, request: int, response: Response) -> None:
-        judge.judge_end(response)
+        for key in response.producers:  # they may have read more since their first token went astray
+            judge.judge_delivery(response, request, self.state.writers[key])
+        judge.judge_end(response, self.state.writers)
         self._final.append((request, self.state.responses.pop(request)))
         for key in response.writers:
             writer = self.state.writers[key]
-            del self._keys[request, writer.sequence, writer.attempt]
+            del self._keys[writer.holder]
             writer.shares = {}
+            if writer.taints:
+                self.state.lately_tainted = [*self.state.lately_tainted[-_REMEMBERED:], key]
         for transfer in response.transfers:
             self.state.in_flight.pop(transfer, None)
 
@@ -172,11 +179,13 @@ class Provenance:
         """Counts to the page's end until a CUT says otherwise. All that it reads anew is what it writes."""
         pool.before_open[fact.page] = pool.content.get(fact.page, ())
         self._write(fact, pool, response, key)
+        self.state.writers[key].reach = (fact.position or 0) + fact.slot_count
 
     def _cut(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         if (before := pool.before_open.pop(fact.page, None)) is not None:
             pool.content[fact.page] = before
-            self._write(fact, pool, response, key)
+            self._open(fact, pool, response, key)
+            del pool.before_open[fact.page]
             self.state.writers[key].step = (-1, -1)  # the slots are of earlier steps than the CUT's
 
     def _read(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
@@ -186,7 +195,7 @@ class Provenance:
             if not content or content[0] != (start, end, key, base):
                 read = judge.Read(fact.worker, clip(content, start, end), range(start, end), base)
                 judge.judge_read(response, writers[key], writers, read)
-        response.reach = max(response.reach, (fact.position or 0) + fact.slot_count)
+        writers[key].reach = (fact.position or 0) + fact.slot_count
 
     def _share(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         response.holding.add((fact.worker, key))

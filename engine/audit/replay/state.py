@@ -45,9 +45,14 @@ class Writer:
     tenant: str | None
     step: tuple[int, int] = (-1, -1)  # the worker and step of its latest write
     writing_from: int = 0  # that step's first position
+    reach: int = 0  # how many positions its latest step read
     taints: dict[int, Taint] = field(default_factory=dict)  # by source request
     flaws: dict[Verdict, int] = field(default_factory=dict)  # like taints, for blank and unknown slots
     shares: dict[int, int] = field(default_factory=dict)  # writers whose slots are as good as its own, up to a position
+
+    @property
+    def holder(self) -> tuple[int, int, int]:
+        return self.request, self.sequence, self.attempt
 
 
 @dataclass(slots=True)
@@ -64,8 +69,8 @@ class Response:
     verdict: Verdict = Verdict.PENDING
     ended: bool = False
     delivering: bool = False
-    reach: int = 0  # how many positions it has read
     writers: list[int] = field(default_factory=list)
+    producers: list[int] = field(default_factory=list)  # other requests' writers whose output it was sent
     holding: set[tuple[int, int]] = field(default_factory=set)  # (worker, writer), while they can still take a step
     transfers: set[int] = field(default_factory=set)
     exposures: dict[int, Exposure] = field(default_factory=dict)  # by source request
@@ -87,6 +92,7 @@ class ChainState:
     writers: dict[int, Writer] = field(default_factory=dict)  # by the seq of their first fact
     responses: dict[int, Response] = field(default_factory=dict)  # those not yet final
     in_flight: dict[int, dict[int, Content]] = field(default_factory=dict)  # by transfer and position
+    lately_tainted: list[int] = field(default_factory=list)  # finished writers, whose output may yet go astray
 
     def prune(self) -> None:
         """Forgets the writers of whom no slot is left."""
@@ -95,7 +101,7 @@ class ChainState:
         ]
         contents += [content for frames in self.in_flight.values() for content in frames.values()]
         needed = {extent[2] for content in contents for extent in content}
-        needed.update(writer for response in self.responses.values() for writer in response.writers)
+        needed.update(self.lately_tainted, *(r.writers + r.producers for r in self.responses.values()))
         self.writers = {key: writer for key, writer in self.writers.items() if key in needed}
 
 

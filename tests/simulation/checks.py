@@ -1,0 +1,101 @@
+"""Runs one seed, and holds what happened against the promises."""
+
+import functools
+import random
+from collections import Counter
+
+from pydantic import TypeAdapter
+from sqlalchemy import create_engine
+
+from tenure.engine.audit.chain import Head
+from tenure.engine.audit.replay.follower import Follower
+from tenure.engine.audit.replay.state import ChainState
+from tenure.engine.audit.store import read_head
+from tenure.migrations import schema
+from tests.simulation.faults import ALL_GUARDS
+from tests.simulation.world import World
+from tests.support.rig import expected_output
+
+REQUESTS = 200
+STATES = TypeAdapter(ChainState)
+
+
+@functools.cache
+def database():
+    engine = create_engine("sqlite://")
+    with engine.begin() as connection:
+        schema.upgrade(connection)
+    return engine
+
+
+def simulate(seed, mode):
+    """`mode` is "guarded", "broken" (the seed picks the guards), or the name of one guard to break."""
+    broken = random.Random(seed).sample(ALL_GUARDS, 7 - seed % 5)
+    broken = broken if mode == "broken" else [mode] if mode in ALL_GUARDS else []
+    try:
+        with database().connect() as connection:  # and rolled back
+            world = World(seed, connection, broken, visible_only=mode == "broken")
+            world.run(REQUESTS)
+            if mode != "broken":
+                check_isolation(world)
+            check_replay(world)
+    except BaseException as error:
+        error.add_note(f"Replay it with: make simulate ARGS='--seed {seed} --mode {mode}'")
+        raise
+    clients = world.clients.values()
+    counts = world.counts + Counter(client.outcome for client in clients)
+    counts += {"preempted": sum(c.attempt > 0 for c in clients), "cache hits": sum(c.cached > 0 for c in clients)}
+    return counts + Counter(requests=len(clients), seeds=1)
+
+
+def check_isolation(world):
+    for client in world.clients.values():
+        assert world.truth.verdict(client.key, delivered=bool(client.tokens)) == "clean", client
+        wanted = min(client.max_tokens, world.window - len(client.prompt))
+        assert (client.outcome == "rejected") == (wanted < 1) or client.outcome == "lost", client
+        length = wanted if client.outcome == "completed" else len(client.tokens)
+        assert client.tokens == expected_output(client.prompt, length), client
+        assert client.outcome != "failed" or client.meddled_with, f"a bystander failed: {client}"
+
+    for executor in world.real.executors.values():
+        assert not executor.memory.kv.any(), "a free page is not zero"
+    unbalanced = """
+        SELECT boot, worker, page, generation FROM page_events WHERE kind IN ('allocate', 'scrub', 'lost')
+        GROUP BY 1, 2, 3, 4 HAVING count(*) <> 2 OR sum(kind = 'allocate') <> 1"""
+    assert world.connection.exec_driver_sql(unbalanced).all() == []
+
+
+def check_replay(world):
+    judged = {}
+    for chain in world.chains:
+        follower, end = Follower(Head(chain), ChainState(), [], None), read_head(world.connection, chain).seq
+        for through in sorted([end, *world.chance.choices(range(end + 1), k=2)]):
+            while (findings := follower.advance(world.connection, through)) is not None:
+                judged |= findings
+            follower.state = STATES.validate_json(STATES.dump_json(follower.state))  # as between two commands
+        assert (follower.problems, follower.state.responses) == ([], {})
+
+    truth = world.truth
+    for key, client in world.clients.items():
+        found = judged.get(key)
+        sources = set(found.exposures) if found else set()
+        producers = {holder.request for holder in client.producers} - {key}
+        possible = truth.sources(key).union(producers, *map(truth.sources, producers)) - {key}
+        # Whatever happened to the process, a token that a client saw has its whole story in the log.
+        assert client.sources_when_delivered - {key} <= sources <= possible, (client, found)
+        assert found or not client.tokens
+        if client.outcome == "lost" or not found:
+            continue
+        world.counts[f"judged {found.verdict}"] += 1
+        if producers:
+            foreign = any(truth.tenants[source] != client.tenant for source in sources)
+            assert (truth.sources(key) | producers <= sources, found.verdict) == (
+                True,
+                "exposed" if foreign else "crossed",
+            )
+        else:
+            assert (found.verdict, sources) == (truth.verdict(key, delivered=bool(client.producers)), possible), (
+                client,
+                found,
+                possible,
+            )

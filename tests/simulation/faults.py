@@ -1,0 +1,94 @@
+"""What can go wrong, and the broken guards that the drill has no need of."""
+
+import dataclasses
+from dataclasses import replace
+
+from tenure.engine.api import Rejected, Sample
+from tenure.engine.assembly import Guards
+from tenure.engine.frames import PageFrame, Seal
+from tenure.engine.guards.access import AccessChecker
+from tenure.engine.guards.namespace import Namespace
+from tenure.gateway.delivery import DeliveryChecker
+from tenure.ops.drill import broken
+
+ALL_GUARDS = ("G1", "G2", "G3", "G4", "G5", "G6", "G7")
+
+
+class Lenient(broken.SoftRejection):
+    """Lets a prompt that is past even the window run as a placeholder."""
+
+    def admit(self, submission):
+        try:
+            return super().admit(submission)
+        except Rejected:
+            return super().admit(replace(submission, prompt=(0,)))
+
+
+class Unchecked(AccessChecker):
+    def check(self, pool, run):
+        pass
+
+
+class NoTenant(Namespace):
+    def key(self, tenant, salt, parent, tokens):
+        return parent, tokens
+
+
+class ConstantHash(Namespace):
+    def key(self, tenant, salt, parent, tokens):
+        return tenant, parent
+
+
+class Trusting(DeliveryChecker):
+    def check(self, output, tenant, holder, index):
+        pass
+
+
+def guards_without(names, chance):
+    parts = {
+        "G1": ("launch", broken.OpenGate),
+        "G2": ("admission", Lenient),
+        "G3": ("transfer", broken.Credulous),
+        "G4": ("access", Unchecked),
+        "G5": ("scrub", broken.NoScrub),
+        "G6": ("namespace", chance.choice([NoTenant, ConstantHash])),
+    }
+    guards = dataclasses.replace(Guards(), **dict(parts[name] for name in names if name in parts))
+    return guards, Trusting() if "G7" in names else DeliveryChecker()
+
+
+def mangle(frame, chance, other_transfers, visible_only):
+    """Returns the fault's name, and what arrives in place of the frame.
+
+    The log records where bytes were said to come from, not the bytes. So it cannot see a frame whose
+    payload or header lies, and `visible_only` leaves those out. G3 alone covers them.
+    """
+    options = {"frame lost": [], "frame repeated": [frame, frame]}
+    if isinstance(frame, PageFrame):
+        if frame.position + frame.slots < frame.manifest.tokens:
+            options["done said early"] = [frame, Seal.of(frame.transfer, frame.manifest, Sample(1))]
+        if frame.slots > 1:  # the payload is eight bytes of tag for each slot, then four of KV
+            payload = frame.payload[:8] + frame.payload[8 * frame.slots :][:4]
+            options["frame shortened"] = [replace(frame, slots=1, payload=payload)]
+        if not visible_only:
+            options["frame corrupted"] = [replace(frame, payload=frame.payload[:-1] + b"\x01")]
+            if other_transfers:
+                options["frame misdirected"] = [frame, replace(frame, transfer=chance.choice(other_transfers))]
+    elif isinstance(frame, Seal) and not visible_only:
+        options["frame corrupted"] = [replace(frame, first=Sample(frame.first.token ^ 1))]
+    return chance.choice(list(options.items()))
+
+
+def corrupt_table(sequence, neighbour, page_size, chance):
+    """A scheduler's own bug. Returns its name, or None if the sequence is too short for the one chosen."""
+    table, fault = list(sequence.table), chance.choice(["foreign page in table", "pages swapped", "slot skipped"])
+    if fault == "foreign page in table" and neighbour is not sequence:
+        table[chance.randrange(len(table))] = chance.choice(neighbour.table)
+    elif fault == "pages swapped" and len(table) > 1:
+        table[0], table[-1] = table[-1], table[0]
+    elif fault == "slot skipped" and sequence.length + 1 < len(table) * page_size:
+        sequence.length += 1
+    else:
+        return None
+    sequence.table = tuple(table)
+    return fault

@@ -1,0 +1,33 @@
+from collections import Counter
+
+import pytest
+
+from tests.simulation.checks import simulate
+from tests.simulation.faults import ALL_GUARDS
+
+SEEDS = range(50)
+
+
+def test_with_guards_on_no_fault_leaks_hangs_or_loses_a_page():
+    total = sum((simulate(seed, "guarded") for seed in SEEDS), Counter())
+    frames = [f"frame {fault}" for fault in ("lost", "repeated", "delayed", "shortened", "corrupted", "misdirected")]
+    others = ["done said early", "process killed", "database stalled", "prefill worker silent", "output misrouted"]
+    others += ["foreign page in table", "pages swapped", "slot skipped", "preempted", "cancelled", "cache hits"]
+    assert [name for name in frames + others if not total[name]] == []
+    assert total["completed"] > total["requests"] / 2
+
+
+def test_with_guards_broken_replay_gives_the_true_verdicts_and_sources():
+    total = sum((simulate(seed, "broken") for seed in SEEDS), Counter())
+    assert min(total[f"judged {verdict}"] for verdict in ("exposed", "crossed", "blank", "clean")) > 100
+
+
+@pytest.mark.parametrize("guard", ALL_GUARDS)
+def test_breaking_any_one_guard_breaks_a_promise(guard):
+    with pytest.raises(AssertionError) as failure:
+        [simulate(seed, guard) for seed in SEEDS]
+    assert f"--mode {guard}" in failure.value.__notes__[0]
+
+
+def test_a_seed_decides_everything():
+    assert simulate(7, "broken") == simulate(7, "broken") != simulate(8, "broken")
