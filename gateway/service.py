@@ -36,7 +36,9 @@ class Service:
     refusals: Refusals
     delivery: DeliveryChecker
     tracer: Tracer
+    write_seconds: float  # how long a client may leave its output unread
     guard_trips: Counter[str] = field(default_factory=Counter)
+    canary_results: Counter[str] = field(default_factory=Counter)
     in_flight: int = 0
     draining: bool = False
 

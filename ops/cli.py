@@ -18,7 +18,7 @@ from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.checkpoint import ModelError
 from tenure.gateway.accounts import AccountError, BadName
 from tenure.migrations.schema import NewerSchema
-from tenure.ops.commands import accounts, audit, drill, models, serve
+from tenure.ops.commands import accounts, audit, bench, check, drill, models, serve
 from tenure.ops.data_dir import DataDirBusy
 from tenure.ops.settings import BadSettings
 
@@ -30,6 +30,8 @@ app.add_typer(accounts.admins, name="admins")
 app.add_typer(models.models, name="models")
 app.add_typer(audit.audit, name="audit")
 app.command()(drill.drill)
+app.command()(check.check)
+app.command()(bench.bench)
 
 
 @app.callback(invoke_without_command=True)

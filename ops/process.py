@@ -5,21 +5,22 @@ import gc
 import logging
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import uvloop
 
+from tenure.gateway.canaries import Canaries
 from tenure.ops import banner
 from tenure.ops.data_dir import DataDir
-from tenure.ops.loading import load
-from tenure.ops.server import Parts, listening, running
+from tenure.ops.server import Loaded, Parts, listening, running
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.telemetry import tracer_provider
 
 log = logging.getLogger(__name__)
 
 
-def serve_until_signalled(settings: Settings, quickstart: bool) -> None:
+def serve_until_signalled(settings: Settings, load: Callable[[Settings], Loaded], quickstart: bool = False) -> None:
     data_dir = DataDir(settings)
     # aiohttp logs a malformed request with its bytes, which may be a prompt or a key (A5). The client gets a 400.
     logging.getLogger("aiohttp.server").addFilter(lambda record: not record.exc_info)
@@ -42,10 +43,15 @@ async def _serve(parts: Parts, tenants: socket.socket, admins: socket.socket, qu
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
-    async with running(parts) as service, listening(service, tenants, admins, parts.settings.drain_seconds):
-        banner.show(parts, service, _url(tenants), _url(admins), quickstart)
-        await stop.wait()
-        log.info("Shutting down, with %d requests to finish.", service.in_flight)
+    async with running(parts) as service:
+        canaries = Canaries(service, parts.loaded.backing.fingerprint)
+        await canaries.round()
+        async with listening(service, tenants, admins, parts.settings.drain_seconds), asyncio.TaskGroup() as group:
+            watching = group.create_task(canaries.run())
+            banner.show(parts, service, _url(tenants), _url(admins), quickstart)
+            await stop.wait()
+            watching.cancel()
+            log.info("Shutting down, with %d requests to finish.", service.in_flight)
 
 
 def _open_ports(settings: Settings, stack: ExitStack) -> tuple[socket.socket, socket.socket]:

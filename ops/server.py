@@ -86,6 +86,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         refusals=Refusals(writer),
         delivery=parts.delivery,
         tracer=parts.tracing.get_tracer("tenure"),
+        write_seconds=settings.write_timeout_seconds,
     )
     # Before anything is served: a leak just before a crash must trip the switch, and checkpoints must be writable.
     auditor.judge()

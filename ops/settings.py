@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_data_path
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -61,6 +69,9 @@ class Settings(BaseSettings):
     )
     prefix_cache_seconds: NonNegativeInt = Field(
         300, description="How long a cached page is kept after its last use. 0 caches nothing."
+    )
+    write_timeout_seconds: PositiveFloat = Field(
+        60, description="A client that reads nothing for this long is dropped."
     )
     drain_seconds: NonNegativeFloat = Field(20, description="How long running requests get to finish at shutdown.")
 

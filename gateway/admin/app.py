@@ -26,5 +26,6 @@ async def workers(request: web.Request) -> web.Response:
             "window": service.engine.window,
             "workers": [status._asdict() for status in service.engine.workers()],
             "guard_trips": service.guard_trips,
+            "canaries": service.canary_results,
         }
     )

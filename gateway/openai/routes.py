@@ -16,6 +16,7 @@ from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.headers import REQUEST_ID
 from tenure.gateway.openai.replies import ChatReply, CompletionReply, Reply
 from tenure.gateway.openai.requests import ChatRequest, Common, CompletionRequest
+from tenure.gateway.outlet import Outlet
 from tenure.gateway.service import SERVICE, Service
 
 routes = web.RouteTableDef()
@@ -23,7 +24,7 @@ routes = web.RouteTableDef()
 Wire = TypeVar("Wire", bound=Common)
 
 _INLINE_CHARACTERS = 1000  # more than this is worth a thread
-_dumps = partial(json.dumps, separators=(",", ":"))
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @routes.get("/v1/models")
@@ -81,44 +82,41 @@ async def _generate(
     reply_type: type[Reply],
 ) -> web.StreamResponse:
     service = request.app[SERVICE]
-    stream = web.StreamResponse(
-        headers={
-            "content-type": "text/event-stream; charset=utf-8",
-            "cache-control": "no-store",
-            "x-accel-buffering": "no",
-        }
-    )
+    outlet = Outlet(request, service.write_seconds)
     try:
         with Exchange(service, request[CALLER], operation, request.headers) as exchange:
             request[REQUEST_ID] = exchange.id
             exchange.check_open()
             body = await read_body(request, wire)
             service.require_model(body.model)
+            prompt = await encode(body)
             await exchange.admit(
-                Generation(
-                    await encode(body), body.output_limit, body.sampling(), body.stop, body.user, body.cache_salt
-                )
+                Generation(prompt, body.output_limit, body.sampling(), body.stop, body.user, body.cache_salt)
             )
             reply = reply_type(service, exchange, body.alternatives is not None)
-            if not body.stream:
-                return web.json_response(reply.whole(await exchange.whole()), dumps=_dumps)
-
-            # Headers wait for the first token, so a request that fails before it gets a real error status.
-            async for piece in exchange.stream():
-                if chunk := reply.chunk(piece, first=not stream.prepared):
-                    await stream.prepare(request)
-                    await stream.write(_frame(chunk))
-            usage = _frame(reply.usage_chunk()) if body.stream_options.include_usage else b""
-            with suppress(ConnectionError):
-                await stream.write(usage + b"data: [DONE]\n\n")
+            if body.stream:
+                await _stream(outlet, exchange, reply, body.stream_options.include_usage)
+            else:
+                await outlet.send_whole(_dumps(reply.whole(await exchange.whole())).encode())
     except ConnectionError:
         pass  # the client has gone
     except Exception as error:
-        if not stream.prepared:
+        if not outlet.response.prepared:
             raise
         with suppress(ConnectionError):  # a stream that just ended would pass for a success
-            await stream.write(_frame(as_api_error(error).body()))
-    return stream
+            await outlet.send_event(_frame(as_api_error(error).body()), last=True)
+    return outlet.response
+
+
+async def _stream(outlet: Outlet, exchange: Exchange, reply: Reply, include_usage: bool) -> None:
+    """Headers wait for the first token, so a request that fails before it gets a real error status."""
+    async for piece in exchange.stream():
+        if not (chunk := reply.chunk(piece, first=not outlet.response.prepared)):
+            continue
+        frames = _frame(chunk)
+        if piece.finish:
+            frames += (_frame(reply.usage_chunk()) if include_usage else b"") + b"data: [DONE]\n\n"
+        await outlet.send_event(frames, last=bool(piece.finish))
 
 
 def _frame(data: dict[str, Any]) -> bytes:

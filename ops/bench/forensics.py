@@ -19,7 +19,7 @@ from tenure.gateway import accounts
 from tenure.gateway.controls import Caller
 from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.service import Service
-from tenure.ops.bench.harness import COMMAND, Figure, storage_flags
+from tenure.ops.bench.harness import COMMAND, Figure, environment, storage_flags
 from tenure.ops.data_dir import DataDir
 from tenure.ops.server import Parts, running
 from tenure.ops.settings import Settings
@@ -46,7 +46,7 @@ def _measure(settings: Settings) -> Iterator[Figure]:
         """The whole command as a user waits for it, its peak memory, and what it printed."""
         start, peak = time.perf_counter(), 0
         with psutil.Popen(
-            [*COMMAND, "audit", *words, *storage_flags(settings), "--json"], stdout=subprocess.PIPE
+            [*COMMAND, "audit", *words, *storage_flags(settings), "--json"], stdout=subprocess.PIPE, env=environment()
         ) as child:
             while True:
                 try:
@@ -55,7 +55,7 @@ def _measure(settings: Settings) -> Iterator[Figure]:
                 except subprocess.TimeoutExpired:
                     peak = max(peak, child.memory_info().rss)
         if child.returncode:
-            raise RuntimeError(f"tenure audit {words[0]} failed: {printed[:2000]}")
+            raise OSError(f"tenure audit {words[0]} failed: {printed[:2000]}")
         return time.perf_counter() - start, peak, printed
 
     sizes = """SELECT (SELECT count(*) FROM page_events) AS events, (SELECT count(*) FROM audit_pages) AS records,

@@ -1,9 +1,27 @@
 """What the benchmarks share."""
 
+import os
+import random
+import re
+import secrets
+import subprocess
 import sys
-from typing import NamedTuple
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import Any, NamedTuple, TypeVar
 
-from tenure.ops.settings import Settings
+import aiohttp
+import psutil
+import uvloop
+
+from tenure.engine.audit import control
+from tenure.gateway import accounts
+from tenure.ops.bench.workloads import TOKEN_IDS
+from tenure.ops.data_dir import DataDir
+from tenure.ops.settings import Settings, flag
+
+T = TypeVar("T")
 
 COMMAND = (sys.executable, "-m", "tenure.ops")
 
@@ -15,6 +33,106 @@ class Figure(NamedTuple):
     at_least: float | None = None
     at_most: float | None = None
 
+    @property
+    def met(self) -> bool | None:
+        """None if it has no target."""
+        if self.at_least is not None:
+            return self.value >= self.at_least
+        return None if self.at_most is None else self.value <= self.at_most
+
+    def __str__(self) -> str:
+        line = f"{self.name:<45}{self.value:>14,.{0 if self.value >= 100 else 2}f} {self.unit}"
+        target = f"at most {self.at_most}" if self.at_least is None else f"at least {self.at_least}"
+        return line if self.met is None else f"{line:<81}{'meets' if self.met else 'MISSES'} {target}"
+
 
 def storage_flags(settings: Settings) -> list[str]:
     return ["--data-dir", str(settings.data_dir)]
+
+
+class Target(NamedTuple):
+    """A server under test."""
+
+    url: str
+    keys: Sequence[str]
+    process: psutil.Process
+    seconds_to_ready: float
+    banner: str
+
+
+@contextmanager
+def server(settings: Settings, *flags: str, command: Sequence[str] = (*COMMAND, "serve")) -> Iterator[Target]:
+    with DataDir(settings).database(create=True) as database, control.change(database, "bench") as change:
+        keys = [accounts.create_tenant(change, f"bench-{secrets.token_hex(4)}").api_key for _ in range(2)]
+    shared = settings.model_dump(
+        mode="json", include={"model", "dtype", "kernels", "threads", "page_size"}, exclude_none=True
+    )
+    flags = (*(word for name, value in shared.items() for word in (flag(name), str(value))), *flags)
+    arguments = [*command, *storage_flags(settings), "--port", "0", "--admin-port", "0", *flags]
+
+    start, banner = time.perf_counter(), ""
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environment()) as child:
+        try:
+            for line in child.stdout or ():
+                banner += line
+                if ready := re.match(r"Tenure is ready at (\S+)", line):
+                    yield Target(ready[1], keys, psutil.Process(child.pid), time.perf_counter() - start, banner)
+                    return
+            raise OSError("The server under test did not start.")
+        finally:
+            child.terminate()
+
+
+def environment() -> dict[str, str]:
+    """Without the user's own settings, which could lead a benchmark into a real log."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("TENURE_")}
+
+
+class Client:
+    def __init__(self, http: aiohttp.ClientSession, url: str, key: str) -> None:
+        self._http = http
+        self._url = f"{url}/v1/completions"
+        self._headers = {"authorization": f"Bearer {key}"}
+
+    async def complete(self, prompt: Sequence[int], tokens: int) -> dict[str, Any]:
+        """Returns the usage."""
+        async with self._post(prompt, tokens, stream=False) as reply:
+            usage: dict[str, Any] = (await reply.json())["usage"]
+        if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), tokens):
+            raise OSError(f"The server reports {usage} for {len(prompt)} tokens in and {tokens} out.")
+        return usage
+
+    async def stream(self, prompt: Sequence[int], tokens: int) -> AsyncIterator[bytes]:
+        """The bytes, as they arrive."""
+        async with self._post(prompt, tokens, stream=True) as reply:
+            async for data in reply.content.iter_any():
+                if b'data: {"error"' in data:
+                    raise OSError(f"A stream failed: {data!r}")
+                yield data
+
+    def _post(
+        self, prompt: Sequence[int], tokens: int, *, stream: bool
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": stream}
+        sampling = {"temperature": 0.7, "top_k": 40, "top_p": 0.95}
+        return self._http.post(self._url, json=body | sampling, headers=self._headers)
+
+
+def drive(url: str, keys: Sequence[str], scenario: Callable[..., Awaitable[T]]) -> T:
+    """Runs `scenario` with a client for each key."""
+
+    async def run() -> T:
+        async with connected() as http:
+            return await scenario(*(Client(http, url, key) for key in keys))
+
+    return uvloop.run(run())
+
+
+def connected() -> aiohttp.ClientSession:
+    timeout = aiohttp.ClientTimeout(total=900)
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout, raise_for_status=True)
+
+
+def fresh_prompt(tokens: int) -> list[int]:
+    """Random, so that no cache helps."""
+    return random.choices(TOKEN_IDS, k=tokens)

@@ -17,6 +17,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve a model."""
-    from tenure.ops.process import serve_until_signalled  # imports torch, which no other command should wait for
+    from tenure.ops.loading import load  # imports torch, which other commands should not wait for
+    from tenure.ops.process import serve_until_signalled
 
-    serve_until_signalled(settings, quickstart)
+    serve_until_signalled(settings, load, quickstart)

@@ -36,7 +36,7 @@ class Truth:
         self._blank: set[int] = set()
         self._reach: dict[int, int] = {}
         self._attempts: dict[Holder, Author] = {}
-        self._cached: dict[Holder, int] = {}
+        self._hits: dict[Holder, tuple[int, dict[int, int]]] = {}
         self._authors = [Author(0, 0, frozenset(), True)]
         self._numbers: dict[Author, int] = {}
 
@@ -71,7 +71,7 @@ class Truth:
     def read(self, run: Run, tags: NDArray[np.void]) -> bool:
         """Takes the tags of every slot that the run attends over. Returns whether its attempt learnt anything."""
         request, before = run.holder.request, self._attempts[run.holder]
-        cached = self._cached.setdefault(run.holder, run.start)  # an attempt's first step begins after its cache hit
+        self._hits.setdefault(run.holder, (run.start, {}))
         sources, blank = set(before.sources), before.blank
 
         numbers, misplaced = tags["author"], tags["position"] != np.arange(run.end)
@@ -81,7 +81,8 @@ class Truth:
             if author[:2] != before[:2]:
                 sources |= author.sources
             blank |= author.blank or (author.request == request and not in_place)
-            if author.request and not (in_place and end <= cached and self._same_prefix(author.request, request, end)):
+            shared = in_place and self._came_from_cache(run, author.request, end)
+            if author.request and not shared:
                 sources.add(author.request)
         sources.discard(request)
 
@@ -91,8 +92,15 @@ class Truth:
         self._reach[request] = max(self._reach.get(request, 0), run.end)
         return self._attempts[run.holder] != before
 
-    def _same_prefix(self, one: int, other: int, length: int) -> bool:
-        return self.tenants[one] == self.tenants[other] and self._prompts[one][:length] == self._prompts[other][:length]
+    def _came_from_cache(self, run: Run, author: int, end: int) -> bool:
+        """Whether slots up to `end` are the attempt's by right. Its first step begins just after its cache hit."""
+        first_start, rights = self._hits[run.holder]
+        reader = run.holder.request
+        if run.start == first_start >= end and self.tenants.get(author) == self.tenants[reader]:
+            rights[author] = max(
+                rights.get(author, 0), end * (self._prompts[author][:end] == self._prompts[reader][:end])
+            )
+        return end <= rights.get(author, 0)
 
     def _number(self, author: Author) -> int:
         if author not in self._numbers:

@@ -42,15 +42,15 @@ def test_the_printed_curl_line_and_key_work_and_the_log_has_each_pages_whole_lif
     assert server.stop() == 0
 
     lives = defaultdict(list)
-    events = (
-        "SELECT pool, page, kind FROM page_events WHERE request_id = ? AND tenant = 'default' ORDER BY seq, kind DESC"
-    )
+    events = "SELECT pool, page, kind FROM page_events WHERE request_id = ? AND tenant = 'default' ORDER BY seq, kind DESC, page"
     for pool, page, kind in sql(tenure, events, reply.id):
         lives[pool, page].append(kind)
-    assert lives["prefill", 0] == ["allocate", "write", "read", "send", "unshare", "release", "scrub"]
-    assert lives["prefill", 1] == ["allocate", "write", "read", "send", "release", "scrub"]
-    assert lives["decode", 0] == ["allocate", "receive", "read", "release", "scrub"]
-    assert lives["decode", 1] == ["allocate", "receive", "write", "read", "write", "read", "release", "scrub"]
+    assert list(lives.values()) == [
+        ["allocate", "receive", "read", "release", "scrub"],
+        ["allocate", "receive", "write", "read", "write", "read", "release", "scrub"],
+        ["allocate", "write", "read", "send", "unshare", "release", "scrub"],  # full, so it stayed in the cache
+        ["allocate", "write", "read", "send", "release", "scrub"],
+    ]
     assert not (tenure.data_dir / "tenure.db-wal").exists()
 
 
@@ -70,7 +70,7 @@ def test_after_a_kill_the_next_start_logs_what_was_lost_and_mints_no_key(launch,
     server = launch("--model", tiny_model, "--quickstart")
     assert "tnr_" not in server.output
     assert "keys create acme" in server.output
-    assert sql(tenure, "SELECT outcome, delivered_tokens FROM audit_outcomes") == [("lost", None)]
+    assert sql(tenure, "SELECT outcome, delivered_tokens FROM responses WHERE tenant = 'acme'") == [("lost", None)]
     ends = (
         "SELECT sum(kind = 'allocate'), sum(kind = 'scrub'), sum(kind = 'lost') FROM page_events WHERE request_id = ?"
     )

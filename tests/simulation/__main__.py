@@ -3,7 +3,9 @@
 import argparse
 import itertools
 import logging
+import sys
 import time
+import traceback
 from collections import Counter
 
 from tests.simulation.checks import simulate
@@ -22,12 +24,17 @@ totals = {mode: Counter() for mode in ([options.mode] if options.mode else ["gua
 deadline = time.monotonic() + options.seconds
 for seed in itertools.count(options.first_seed) if options.seed is None else [options.seed]:
     for mode, total in totals.items():
-        total += simulate(seed, mode)
+        try:
+            total += simulate(seed, mode)
+        except Exception:
+            traceback.print_exc()
+            total["FAILED seeds"] += 1
     done = sum(total["requests"] for total in totals.values())
     if done >= options.requests if options.requests else time.monotonic() > deadline:
         break
 
 for mode, total in totals.items():
-    print(f"{mode}: every check held")
+    print(mode)
     for name, count in sorted(total.items()):
         print(f"  {count:>10,}  {name}")
+sys.exit(any(total["FAILED seeds"] for total in totals.values()))

@@ -69,17 +69,19 @@ def public_pem(key: Ed25519PublicKey) -> str:
 
 
 def load_public_keys(files: Iterable[Path]) -> PublicKeys:
-    """A file may hold several."""
+    return {name: key for file in files for name, key in parse_public_keys(file.read_bytes(), str(file)).items()}
+
+
+def parse_public_keys(pem: bytes, source: str = "It") -> PublicKeys:
     keys, footer = {}, b"-----END PUBLIC KEY-----"
-    for file in files:
-        for block in file.read_bytes().split(footer)[:-1] or [b""]:
-            try:
-                key = serialization.load_pem_public_key(block + footer)
-            except (ValueError, UnsupportedAlgorithm):
-                key = None
-            if not isinstance(key, Ed25519PublicKey):
-                raise BadKey(f"{file} is not an Ed25519 public key in PEM form.")
-            keys[_key_id(key)] = key
+    for block in pem.split(footer)[:-1] or [b""]:
+        try:
+            key = serialization.load_pem_public_key(block + footer)
+        except (ValueError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, Ed25519PublicKey):
+            raise BadKey(f"{source} is not an Ed25519 public key in PEM form.")
+        keys[_key_id(key)] = key
     return keys
 
 

@@ -1,0 +1,68 @@
+"""What everything but the model can carry, and what the server costs to keep."""
+
+import asyncio
+import re
+import sys
+import time
+from collections.abc import Iterator
+
+from tenure.engine.models.checkpoint import Checkpoint
+from tenure.ops.bench.harness import Client, Figure, Target, drive, fresh_prompt, server
+from tenure.ops.settings import Settings
+
+_STREAMS = 256
+_IDLE_SECONDS = 65  # long enough to take in a round of the canaries
+
+
+def gateway(settings: Settings) -> Iterator[Figure]:
+    """On the weightless model. The client shares the machine."""
+    command = [sys.executable, "-m", "tenure.ops.bench.weightless_server"]
+    with server(settings, "--decode-pool-tokens", "262144", command=command) as target:
+        seconds = drive(target.url, target.keys[:1], lambda client: _short_requests(client, 4000, 32, 8))
+        yield Figure("short requests (32 tokens in, 8 out)", 4000 / seconds, "a second", at_least=200)
+        yield Figure(
+            f"tokens over {_STREAMS} streams", drive(target.url, target.keys[:1], _streams), "a second", at_least=10_000
+        )
+
+
+def footprint(settings: Settings) -> Iterator[Figure]:
+    weights = sum(file.stat().st_size for file in Checkpoint.locate(settings.model).weight_files())
+    with server(settings) as target:
+        yield Figure("ready after", target.seconds_to_ready, "s", at_most=10)
+        pools = 1e6 * sum(map(int, re.findall(r"(\d+) MB\)", target.banner)))
+        resident = []
+        for count in (2000, 10_000):  # the first are the warm-up
+            drive(target.url, target.keys[:1], lambda client, n=count: _short_requests(client, n, 6, 2))
+            resident.append(target.process.memory_info().rss)
+        yield Figure(
+            "resident memory beyond weights and pools", (resident[1] - weights - pools) / 1e6, "MB", at_most=700
+        )
+        yield Figure("growth over 10,000 requests", (resident[1] - resident[0]) / 1e6, "MB")
+        yield Figure("idle", _idle_share(target), "% of a core", at_most=2)
+
+
+async def _short_requests(client: Client, count: int, prompt: int, output: int) -> float:
+    remaining = iter(range(count))
+
+    async def keep_asking() -> None:
+        for _ in remaining:
+            await client.complete(fresh_prompt(prompt), output)
+
+    start = time.perf_counter()
+    await asyncio.gather(*(keep_asking() for _ in range(64)))
+    return time.perf_counter() - start
+
+
+async def _streams(client: Client) -> float:
+    async def count_chunks() -> int:
+        return b"".join([data async for data in client.stream(fresh_prompt(32), 500)]).count(b"data: {")
+
+    start = time.perf_counter()
+    return sum(await asyncio.gather(*(count_chunks() for _ in range(_STREAMS)))) / (time.perf_counter() - start)
+
+
+def _idle_share(target: Target) -> float:
+    time.sleep(3)
+    before = sum(target.process.cpu_times()[:2])
+    time.sleep(_IDLE_SECONDS)
+    return 100 * (sum(target.process.cpu_times()[:2]) - before) / _IDLE_SECONDS

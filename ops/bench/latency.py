@@ -1,0 +1,65 @@
+"""What a chat feels: the next turn's first token, and pauses while someone else's long prompt is read."""
+
+import asyncio
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+
+from tenure.ops.bench.harness import Client, Figure, drive, fresh_prompt, server
+from tenure.ops.settings import Settings
+
+_ROUNDS = 3
+
+
+def latency(settings: Settings) -> Iterator[Figure]:
+    with server(settings) as target:
+        yield from drive(target.url, target.keys, _next_turn)
+        yield from drive(target.url, target.keys, _pauses)
+
+
+async def _next_turn(ours: Client, theirs: Client) -> list[Figure]:
+    async def first_token(client: Client, prompt: list[int], *, cached: bool) -> float:
+        start = time.perf_counter()
+        usage = await client.complete(prompt, 1)
+        if bool(usage["prompt_tokens_details"]["cached_tokens"]) != cached:
+            raise OSError(f"The cache did not behave as it should: {usage}")
+        return time.perf_counter() - start
+
+    rounds = []
+    for _ in range(_ROUNDS):
+        history = fresh_prompt(2000)
+        await ours.complete(history, 1)
+        turn = history + fresh_prompt(40)
+        warm = await first_token(ours, turn, cached=True)
+        neighbour = await first_token(theirs, turn, cached=False)
+        rounds.append((await first_token(ours, fresh_prompt(len(turn)), cached=False), warm, neighbour))
+    return [
+        Figure("first token, 2,040 tokens cold", 1000 * statistics.median(cold for cold, _, _ in rounds), "ms"),
+        Figure("first token, after 2,000 of them", 1000 * statistics.median(warm for _, warm, _ in rounds), "ms"),
+        Figure("sooner by", statistics.median(cold / warm for cold, warm, _ in rounds), "x", at_least=10),
+        Figure(
+            "another tenant's same prompt, to cold", statistics.median(other / cold for cold, _, other in rounds), "x"
+        ),
+    ]
+
+
+async def _pauses(chatting: Client, reading: Client) -> list[Figure]:
+    arrivals: list[list[float]] = [[] for _ in range(4)]
+
+    async def listen(times: list[float]) -> None:
+        async for _ in chatting.stream(fresh_prompt(32), 2000):
+            times.append(time.perf_counter())
+
+    streams = [asyncio.create_task(listen(times)) for times in arrivals]
+    await asyncio.sleep(1)
+    for _ in range(_ROUNDS):
+        await reading.complete(fresh_prompt(4096), 1)
+    for stream, times in zip(streams, arrivals, strict=True):
+        if stream.done():
+            stream.result()
+            raise OSError("A stream ended before the long prompts did.")
+        stream.cancel()
+        times.append(time.perf_counter())
+    longest = max(later - earlier for times in arrivals for earlier, later in itertools.pairwise(times))
+    return [Figure("longest pause beside a 4,096-token prompt", 1000 * longest, "ms", at_most=250)]

@@ -1,0 +1,29 @@
+from tenure.gateway.canaries import Canaries
+
+
+async def test_a_changed_answer_trips_the_switch_even_against_an_earlier_starts_baseline(server):
+    await Canaries(server.service, "fingerprint").round()
+    restarted = Canaries(server.service, "fingerprint")
+    await restarted.round()
+    assert (server.service.canary_results, server.service.controls.disabled_because) == ({"matched": 4}, None)
+    assert server.service.engine.workers()[0].pages["cached"] == 0
+
+    memory = server.backing.decode.memory
+    scatter = memory.scatter
+    memory.scatter = lambda page, slots, payload: scatter(
+        page, slots, b"\1" + payload[1:]
+    )  # after G3, and unseen by the log
+    await Canaries(server.service, "another fingerprint").round()
+    assert server.service.controls.disabled_because is None
+    await restarted.round()
+    assert "differs from its first" in server.service.controls.disabled_because
+    assert (await server.complete()).error["code"] == "model_disabled"
+
+
+async def test_a_timeout_only_alerts(server, caplog):
+    script = server.says("late")
+    script.allowed.clear()
+    await Canaries(server.service, "fingerprint", timeout_seconds=0.05).round()
+    script.allowed.set()
+    assert "got no answer" in caplog.text
+    assert (server.service.canary_results, (await server.complete()).status) == ({"unanswered": 1}, 200)
