@@ -42,7 +42,8 @@ def test_the_printed_curl_line_and_key_work_and_the_log_has_each_pages_whole_lif
     assert server.stop() == 0
 
     lives = defaultdict(list)
-    events = "SELECT pool, page, kind FROM page_events WHERE request_id = ? AND tenant = 'default' ORDER BY seq, kind DESC, page"
+    events = """SELECT pool, page, kind FROM page_events WHERE request_id = ? AND tenant = 'default'
+                ORDER BY seq, kind DESC, page"""
     for pool, page, kind in sql(tenure, events, reply.id):
         lives[pool, page].append(kind)
     assert list(lives.values()) == [
