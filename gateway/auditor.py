@@ -17,6 +17,7 @@ from tenure.engine.audit.replay.catch_up import catch_up, doubt_of
 from tenure.engine.audit.replay.results import read_cursors
 from tenure.engine.audit.store import read_head
 from tenure.engine.audit.writer import LogWriter
+from tenure.gateway.threads import on_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ class Auditor:
 
     async def _attempt(self, task: str, work: Callable[[], None]) -> None:
         try:
-            await asyncio.to_thread(work)
+            await on_own_thread(work)
         except (SQLAlchemyError, OSError, BadKey) as error:
             if task not in self.problems:
                 log.error("Cannot %s: %s. New requests get 503 until that is mended.", task, cause_of(error))

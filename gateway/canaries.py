@@ -8,20 +8,17 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Sequence
 
-from sqlalchemy import select
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import Sampling
 from tenure.engine.audit import control, switch
-from tenure.engine.audit.chain import CONTROL_CHAIN
 from tenure.engine.audit.facts import note
-from tenure.engine.audit.tables import notes
 from tenure.gateway.controls import Caller
 from tenure.gateway.errors import ApiError
 from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.service import Service
+from tenure.gateway.threads import on_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +28,6 @@ _PROMPTS = {
     + "The marker is",
 }
 _OUTPUT_TOKENS = 6
-_BASELINE = "canary_baseline"
 _IDLE_TO_BUSY = 150  # so that they take well under 1% of the engine, however slow it is
 
 
@@ -43,12 +39,11 @@ class Canaries:
         self._fingerprint = fingerprint
         self._interval = interval_seconds
         self._timeout = timeout_seconds
-        self._baselines: dict[str, str] = {}
-        self._quickest = timeout_seconds
+        self._quickest: float | None = None
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(max(self._interval, _IDLE_TO_BUSY * self._quickest if self._baselines else 0))
+            await asyncio.sleep(max(self._interval, _IDLE_TO_BUSY * (self._quickest or 0)))
             await self.round()
 
     async def round(self) -> None:
@@ -66,7 +61,7 @@ class Canaries:
                 self._service.log.append(note("canary_unanswered", tenant=tenant, reason=reason))
                 self._service.canary_results["unanswered"] += 1
                 return
-        self._quickest = min(self._quickest, time.monotonic() - started)
+        self._quickest = min(self._quickest or self._timeout, time.monotonic() - started)
 
     async def _probe(self, tenant: str, text: str) -> None:
         service = self._service
@@ -78,23 +73,18 @@ class Canaries:
 
         question = service.digests.canary(json.dumps([self._fingerprint, prompt, len(samples)]))
         answer = service.digests.canary(json.dumps(samples))
-        if question not in self._baselines:
-            self._baselines[question] = await asyncio.to_thread(self._first_answer, question, answer)
-        matched = self._baselines[question] == answer
+        matched = await on_own_thread(lambda: self._first_answer(question, answer)) == answer
         service.canary_results["matched" if matched else "mismatched"] += 1
         if not matched:
-            await asyncio.to_thread(self._trip, f"the canary's answer in {exchange.id} differs from its first")
+            await on_own_thread(lambda: self._trip(f"the canary's answer in {exchange.id} differs from its first"))
             await service.controls.reloaded()
 
     def _first_answer(self, question: str, answer: str) -> str:
         with control.change(self._service.inquiry.database, "watchdog") as change:
-            stored: Sequence[str] = change.connection.scalars(
-                select(notes.c.detail).where(notes.c.chain == CONTROL_CHAIN, notes.c.kind == _BASELINE)
-            ).all()
-            known = {entry["question"]: entry["answer"] for entry in map(json.loads, stored)}
+            known = switch.canary_baselines(change.connection)
             if question not in known:
-                change.record(_BASELINE, fingerprint=self._fingerprint, question=question, answer=answer)
-        return str(known.get(question, answer))
+                change.record(switch.BASELINE, fingerprint=self._fingerprint, question=question, answer=answer)
+        return known.get(question, answer)
 
     def _trip(self, reason: str) -> None:
         with control.change(self._service.inquiry.database, "watchdog") as change:

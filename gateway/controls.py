@@ -15,6 +15,7 @@ from tenure.engine.audit.database import Database, cause_of
 from tenure.engine.audit.store import read_head
 from tenure.engine.audit.tables import tenants
 from tenure.gateway.accounts import Role, api_keys, key_digest
+from tenure.gateway.threads import on_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class Controls:
             self._hurry.clear()
             reloaded, self._next_reload = self._next_reload, asyncio.Event()
             try:
-                await asyncio.to_thread(self._reload)
+                await on_own_thread(self._reload)
                 self.readable = True
             except SQLAlchemyError as error:
                 if self.readable:

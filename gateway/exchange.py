@@ -96,7 +96,6 @@ class Exchange:
 
     def check_open(self) -> None:
         if refusal := self._service.refusal():
-            self._refused = True
             raise refusal
 
     async def admit(self, generation: Generation) -> None:

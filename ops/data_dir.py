@@ -2,9 +2,9 @@
 
 import dataclasses
 import fcntl
+import hashlib
 import os
 import secrets
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
+from tenure.engine.audit import control
 from tenure.engine.audit.database import Database
 from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
@@ -20,6 +21,7 @@ from tenure.engine.audit.evidence.signing import Signer
 from tenure.engine.audit.files import write_file
 from tenure.engine.audit.questions.inquiry import Inquiry
 from tenure.migrations import schema
+from tenure.ops.scratch_copy import LOCKED, copy_database, why_unwritable
 from tenure.ops.settings import BadSettings, Settings
 
 _KEY_BYTES = 32
@@ -43,6 +45,8 @@ class DataDir:
             and not settings.database_url.endswith(str(own))
         )
         self.checkpoints = CheckpointFolder(settings.checkpoint_dir or self.path / "checkpoints", shared=shared)
+        self._named_checkpoints = settings.checkpoint_dir is not None
+        self._url_digest = hashlib.sha256(str(self._url).encode(errors="replace")).hexdigest()
         self.signer = Signer(self.path / "secrets" / "signing.key", self.checkpoints.key_folder)
 
     @contextmanager
@@ -53,18 +57,25 @@ class DataDir:
 
     @contextmanager
     def inquiry(self, actor: str, pinned_keys: Sequence[Path] = ()) -> Iterator[Inquiry]:
-        """Replay needs somewhere to write, so a database on read-only media is copied to a temporary folder."""
-        url, original, file = self._url, None, Database(self._url).file
+        """Replay needs somewhere to write, so a database that cannot or must not be written is copied first."""
+        if self._named_checkpoints and not self.checkpoints.path.is_dir():
+            raise BadSettings(f"--checkpoint-dir is {self.checkpoints.path}, which is not a folder.")
+        url, original, caveats, file = self._url, None, [], Database(self._url).file
         with ExitStack() as stack:
-            if file and file.exists() and not (os.access(file, os.W_OK) and os.access(file.parent, os.W_OK)):
+            if file and file.exists() and (reason := why_unwritable(file)):
                 copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "tenure.db")
-                for suffix in ("", "-wal"):
-                    with suppress(FileNotFoundError):
-                        shutil.copyfile(f"{file}{suffix}", f"{copy}{suffix}")
+                copy_database(file, copy, in_use=reason == LOCKED)
                 url, original = URL.create("sqlite", database=str(copy)), str(file)
+                caveats.append(f"The database is {reason}, so this question was not recorded in it.")
             inquiry = self.inquiry_into(stack.enter_context(self._open(url, create=False)), actor)
+
             checkpoints = dataclasses.replace(self.checkpoints, pinned_keys=pinned_keys)
-            yield dataclasses.replace(inquiry, checkpoints=checkpoints, original=original)
+            if not (self._named_checkpoints or checkpoints.files()) and (
+                logged := _logged_checkpoints(inquiry.database)
+            ):
+                checkpoints = dataclasses.replace(checkpoints, path=logged)
+                caveats.append(f"The checkpoints are from {logged}, on the log's own word. Give --checkpoint-dir.")
+            yield dataclasses.replace(inquiry, checkpoints=checkpoints, original=original, caveats=caveats)
 
     def inquiry_into(self, database: Database, actor: str) -> Inquiry:
         digests = self.digests() if os.access(self._digest_key, os.R_OK) else None
@@ -117,11 +128,15 @@ class DataDir:
                 time.sleep(0.05)
             else:
                 raise DataDirBusy(f"Another server is using {self.path}. Stop it, or give this one its own --data-dir.")
+            lock.truncate(0)
+            print(self._url_digest, end="", file=lock, flush=True)  # which database it serves
             yield
 
     def _is_served(self) -> bool:
         try:
             with (self.path / "serve.lock").open() as lock:
+                if lock.read() != self._url_digest:
+                    return False
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
             return isinstance(error, BlockingIOError)
@@ -136,6 +151,14 @@ class DataDir:
             (self.path / "secrets").mkdir(0o700, exist_ok=True)
         except OSError as error:
             raise BadSettings(f"Cannot use {self.path} as the data directory: {error.strerror}.") from error
+
+
+def _logged_checkpoints(database: Database) -> Path | None:
+    with database.read() as connection:
+        boots = control.registrations(connection)
+    settings = boots[-1].detail.get("settings") if boots else None
+    folder = settings.get("checkpoint_dir") if isinstance(settings, dict) else None
+    return Path(folder) if isinstance(folder, str) and Path(folder).is_dir() else None
 
 
 def require_empty(folder: Path) -> None:

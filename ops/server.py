@@ -146,7 +146,9 @@ def _open_log(parts: Parts, instance: str, window: int) -> tuple[LogWriter, str]
             window=window,
             settings=parts.settings.model_dump(mode="json", exclude={"database_url"}),  # it may hold a password
         )
-        return LogWriter(parts.database, head), log_id(change.connection)
+        name = log_id(change.connection)
+    parts.database.fold()  # so that even a careless copy of the file alone shows that a chain is open
+    return LogWriter(parts.database, head), name
 
 
 async def _flush(engine: LocalEngine, writer: LogWriter) -> bool:

@@ -57,6 +57,12 @@ class Database:
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
             yield connection
 
+    def fold(self) -> None:
+        """Moves what SQLite has in its write-ahead file into the database file."""
+        if self.file:
+            with self._engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(FULL)")
+
     def close(self) -> None:
         """SQLite folds its write-ahead file into the database as the last connection closes."""
         self._engine.dispose()

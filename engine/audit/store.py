@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, TableClause, select
+from sqlalchemy import Connection, TableClause, func, select
 
 from tenure.engine.audit.chain import FORMAT_VERSION, Head, extend
 from tenure.engine.audit.clock import now_ms
 from tenure.engine.audit.facts import Fact, Record
-from tenure.engine.audit.tables import TABLES, links
+from tenure.engine.audit.tables import TABLES, links, notes
 
 _new: Callable[..., Any] = tuple.__new__
 
@@ -51,7 +51,9 @@ def insert_rows(connection: Connection, table: TableClause, rows: list[tuple[obj
 def append_facts(connection: Connection, chain: int, facts: Sequence[Fact]) -> Head:
     """Adds a link wherever the chain now ends. The caller's transaction must be exclusive."""
     head, now = read_head(connection, chain), now_ms()
-    return write_batch(connection, head, [Record(seq, now, fact) for seq, fact in enumerate(facts, head.seq + 1)])
+    # Records whose link was removed must not block the kill switch. The new link fails verification for them.
+    taken = max(head.seq, connection.scalar(select(func.max(notes.c.seq)).where(notes.c.chain == chain)) or 0)
+    return write_batch(connection, head, [Record(seq, now, fact) for seq, fact in enumerate(facts, taken + 1)])
 
 
 def read_records(connection: Connection, chain: int, after: int, through: int) -> list[Record]:

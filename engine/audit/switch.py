@@ -10,6 +10,7 @@ from tenure.engine.audit.replay.results import verdicts
 from tenure.engine.audit.tables import notes, requests
 
 _DISABLED, _ENABLED, _SEEN = "model_disabled", "model_enabled", "verdict_seen"
+BASELINE, _BASELINES_DROPPED = "canary_baseline", "canary_baselines_dropped"
 
 
 def disabled_because(connection: Connection, model: str) -> str | None:
@@ -33,6 +34,20 @@ def enable(change: Change, model: str | None) -> None:
     """Acknowledges every verdict so far."""
     _mark_seen(change)
     change.record(_ENABLED, model=model)
+
+
+def canary_baselines(connection: Connection) -> dict[str, str]:
+    """The digest of each question's first answer, by the digest of the question."""
+    entries = select(notes.c.kind, notes.c.detail).where(notes.c.chain == CONTROL_CHAIN).order_by(notes.c.seq)
+    known: dict[str, str] = {}
+    for kind, text in connection.execute(entries.where(notes.c.kind.in_([BASELINE, _BASELINES_DROPPED]))):
+        entry = json.loads(text)
+        known = known | {entry["question"]: entry["answer"]} if kind == BASELINE else {}
+    return known
+
+
+def drop_canary_baselines(change: Change) -> None:
+    change.record(_BASELINES_DROPPED)
 
 
 def trip_on_new_verdicts(change: Change) -> None:

@@ -1,6 +1,5 @@
 """The forensic questions over HTTP. Each answers with the JSON that its command prints."""
 
-import asyncio
 import dataclasses
 from collections.abc import Callable
 from typing import Literal, TypeVar
@@ -19,6 +18,7 @@ from tenure.gateway.auth import ADMIN, open_to
 from tenure.gateway.body import Body, read_body, validated
 from tenure.gateway.errors import ApiError
 from tenure.gateway.service import SERVICE
+from tenure.gateway.threads import on_own_thread
 
 routes = web.RouteTableDef()
 
@@ -78,7 +78,7 @@ async def _ask(request: web.Request, question: Callable[[Inquiry], Answer]) -> A
     service, admin = request.app[SERVICE], request[ADMIN]
     await service.log.settled()
     try:
-        return await asyncio.to_thread(question, dataclasses.replace(service.inquiry, actor=admin.actor))
+        return await on_own_thread(lambda: question(dataclasses.replace(service.inquiry, actor=admin.actor)))
     except BadQuestion as error:
         raise ApiError(400, "invalid_parameter", str(error)) from error
     except NotFound as error:

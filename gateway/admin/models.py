@@ -1,13 +1,12 @@
 """The kill switch over HTTP."""
 
-import asyncio
-
 from aiohttp import web
 
 from tenure.engine.audit import control, switch
 from tenure.gateway.accounts import Role
 from tenure.gateway.auth import ADMIN, open_to
 from tenure.gateway.service import SERVICE
+from tenure.gateway.threads import on_own_thread
 
 routes = web.RouteTableDef()
 
@@ -33,6 +32,6 @@ async def move_switch(request: web.Request) -> web.StreamResponse:
             else:
                 switch.disable(change, None, f"by {actor}")
 
-    await asyncio.to_thread(move)
+    await on_own_thread(move)
     await service.controls.reloaded()
     return await list_models(request)

@@ -14,7 +14,7 @@ def upgrade() -> None:
         "replay_cursors",
         Column("chain", BigInteger, primary_key=True, autoincrement=False),
         Column("seq", BigInteger, nullable=False),
-        *(Column(name, Text, nullable=False) for name in ("hash", "basis", "problems", "state")),
+        *(Column(name, Text, nullable=False) for name in ("hash", "basis", "tally", "problems", "state")),
     )
     op.create_table(
         "replay_verdicts",

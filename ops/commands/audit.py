@@ -72,7 +72,7 @@ def ask_find(
     key_id: str | None = None,
     trace_id: str | None = None,
     verdict: Verdict | None = None,
-    limit: Annotated[int, typer.Option(min=1, help="List at most this many, the newest.")] = 1000,
+    limit: Annotated[int, typer.Option(min=1, max=2**31, help="List at most this many, the newest.")] = 1000,
     as_json: AsJson = False,
 ) -> None:
     """List requests and their verdicts."""
@@ -172,7 +172,7 @@ def snapshot(settings: Settings, folder: Path, as_json: AsJson = False) -> None:
     """Copy the evidence, even from a live server, into a new folder that --data-dir can open. It holds no secret."""
     with DataDir(settings).inquiry(actor()) as inquiry:
         require_empty(folder)
-        inquiry.put_on_record("snapshot", folder=str(folder.absolute()))
+        inquiry.put_on_record(inquiry.update_verdicts(), "snapshot", folder=str(folder.absolute()))
         take_snapshot(inquiry.database, inquiry.checkpoints, folder)
     if as_json:
         print_json({"snapshot": str(folder.absolute())})

@@ -32,13 +32,22 @@ def disable(
 
 @models.command()
 @with_settings()
-def enable(settings: Settings, name: Name = None, as_json: AsJson = False) -> None:
+def enable(
+    settings: Settings,
+    name: Name = None,
+    new_baseline: Annotated[
+        bool, typer.Option("--new-baseline", help="Forget the canaries' first answers, if those were the wrong ones.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Serve again. This acknowledges every verdict so far, so none of them trips the switch again."""
     data_dir = DataDir(settings)
     with data_dir.database(create=False) as database:
         data_dir.inquiry_into(database, actor()).update_verdicts()
         with control.change(database, actor()) as change:
             _require_served(change.connection, name)
+            if new_baseline:
+                switch.drop_canary_baselines(change)
             switch.enable(change, name)
     _show(name, True, as_json)
 

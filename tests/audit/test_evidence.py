@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tenure.engine.audit import control, switch
 from tenure.engine.audit.chain import Head, extend
 from tenure.engine.audit.questions import notice
 from tenure.engine.audit.questions.affected import affected
@@ -65,6 +66,10 @@ ALTERATIONS = {
         f"UPDATE audit_notes SET detail = '[' WHERE chain = 0 AND seq = {BOOT};",
         "not registered",
     ),
+    "last admin link removed": (
+        "DELETE FROM audit_links WHERE chain = 0 AND last_seq = (SELECT max(seq) FROM audit_notes WHERE chain = 0);",
+        "is in no link",
+    ),
     "everything removed": (on_every_table("{} > 0"), "another log"),
 }
 
@@ -110,6 +115,9 @@ def test_an_alteration_is_found_and_clears_nobody(incident, alteration):
     verdict = ask(incident, report, Period(), "bakery")
     assert verdict["status"] == "undetermined"
     assert "not affected" not in notice.markdown(verdict)
+    assert expected in problems(incident), "asking changed the evidence"
+    with DataDir(incident.settings).database(create=False) as database, control.change(database, "test") as change:
+        switch.disable(change, None, "it still works")
 
 
 def test_damage_makes_unknown_only_what_it_could_have_touched(incident):
@@ -144,6 +152,8 @@ def test_an_edited_verdict_is_found_and_a_rebuild_restores_it(incident, statemen
     leak = next(reply for reply in incident.replies if reply.request_id in incident.leaks)
     with DataDir(incident.settings).database(create=False) as database, database.write() as connection:
         connection.exec_driver_sql(statement.format(leak.key))
+    assert not ask(incident, affected, Period())["complete"]
+    assert ask(incident, report, Period(), "bakery")["status"] == "undetermined"
     assert leak.request_id in problems(incident)
     assert ask(incident, affected, Period(), rebuild=True)["affected_responses"] == len(incident.leaks)
     assert problems(incident) == ""
@@ -207,3 +217,17 @@ def test_forensics_works_on_a_read_only_mount(incident):
     assert f"{len(incident.leaks)} of {len(incident.replies)} responses were affected" in printed
     assert f"Evidence: {folder}/tenure.db" in printed
     assert "read-only" in printed
+
+
+def test_an_edit_that_keeps_the_tally_still_clears_nobody(incident):
+    with DataDir(incident.settings).database(create=False) as database, database.write() as connection:
+        connection.exec_driver_sql("UPDATE replay_exposures SET source = -source")
+    assert ask(incident, report, Period(), "bakery")["status"] == "undetermined"
+
+
+def test_a_locked_database_can_still_be_questioned_and_preserved(incident, tenure, tmp_path):
+    with DataDir(incident.settings).database(create=False) as database, database.write():
+        assert "The database is locked" in tenure("audit", "affected").stdout
+        tenure("audit", "snapshot", tmp_path / "evidence")
+    incident.settings = Settings(data_dir=tmp_path / "evidence")
+    assert ask(incident, affected, Period())["affected_responses"] == len(incident.leaks)

@@ -16,6 +16,7 @@ from tenure.engine.audit.questions.responses import NotFound
 from tenure.ops.data_dir import DataDir
 from tenure.ops.drill.traffic import TENANTS
 from tenure.ops.settings import Settings
+from tests.support.databases import query
 from tests.support.incidents import stage_incident
 
 EVER = Period()
@@ -37,8 +38,8 @@ def found(answer):
     return {response["request_id"]: response["source_tenants"] for response in answer["responses"]}
 
 
-def rows(inquiry, query, **options):
-    return [tuple(row.values()) for row in sql.run_sql(inquiry, query, **options)["rows"]]
+def rows(inquiry, statement, **options):
+    return [tuple(row.values()) for row in sql.run_sql(inquiry, statement, **options)["rows"]]
 
 
 @pytest.mark.parametrize("rebuild", [False, True])
@@ -81,6 +82,7 @@ def test_a_mistyped_name_is_an_error_and_not_an_all_clear(inquiry):
         lambda: affected(inquiry, EVER, tenant="bnak"),
         lambda: affected(inquiry, EVER, model="gpt-4"),
         lambda: tenant.report(inquiry, EVER, "bank\0"),
+        lambda: requests.find(inquiry, EVER, key_id="key_typo"),
         lambda: pages.page(inquiry, EVER, "decode-7", 0),
         lambda: pages.page(inquiry, EVER, "decode-0", 32),
     ):
@@ -184,19 +186,24 @@ def test_text_in_a_csv_stays_text(inquiry):
 
 def test_every_question_goes_on_the_record_without_the_end_users_name(inquiry):
     requests.find(inquiry, EVER, user="ZEBRA")
-    [_, (actor, detail)] = rows(
-        inquiry, "SELECT actor, detail FROM audit_notes WHERE chain = 0 ORDER BY seq DESC LIMIT 2"
-    )
-    assert (actor, json.loads(detail)["question"], "ZEBRA" in detail) == ("the responder", "find", False)
+    sql.run_sql(inquiry, "SELECT 'it''s ZEBRA', 'req_0a' -- ZEBRA")
+    asked = query(inquiry.database, "SELECT actor, detail FROM audit_notes WHERE chain = 0 ORDER BY seq DESC LIMIT 2")
+    assert [(actor, json.loads(detail)["question"]) for actor, detail in asked] == [
+        ("the responder", q) for q in ("sql", "find")
+    ]
+    assert json.loads(asked[0].detail)["query"] == "SELECT ?, 'req_0a' ?"
+    assert "ZEBRA" not in str(asked)
 
 
 def test_a_snapshot_verifies_answers_alike_and_holds_no_secret(known, inquiry, tmp_path):
     inquiry.update_verdicts()
     assert inquiry.verify()["problems"] == []
     take_snapshot(inquiry.database, inquiry.checkpoints, tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoints", "tenure.db"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["SNAPSHOT.txt", "checkpoints", "tenure.db"]
+    taken = (tmp_path / "tenure.db").read_bytes()
     assert not any(b"PRIVATE" in file.read_bytes() for file in tmp_path.rglob("*.*"))
     with DataDir(Settings(data_dir=tmp_path)).inquiry("another") as copy:
         assert copy.verify()["ok"]
         assert found(affected(copy, EVER)) == known.leaks
         assert rows(copy, "SELECT * FROM api_keys") == []
+    assert (tmp_path / "tenure.db").read_bytes() == taken

@@ -1,3 +1,4 @@
+from tenure.engine.audit import switch
 from tenure.gateway.canaries import Canaries
 
 
@@ -18,6 +19,12 @@ async def test_a_changed_answer_trips_the_switch_even_against_an_earlier_starts_
     await restarted.round()
     assert "differs from its first" in server.service.controls.disabled_because
     assert (await server.complete()).error["code"] == "model_disabled"
+
+    server.change(switch.drop_canary_baselines)
+    server.change(switch.enable, None)
+    await server.service.controls.reloaded()
+    await restarted.round()
+    assert server.service.controls.disabled_because is None
 
 
 async def test_a_timeout_only_alerts(server, caplog):

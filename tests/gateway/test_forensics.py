@@ -4,6 +4,8 @@ import asyncio
 import json
 import random
 import re
+import subprocess
+import threading
 
 import pytest
 
@@ -11,6 +13,7 @@ from tenure.engine.audit.evidence.signing import BadSignature, check_signature, 
 from tenure.engine.audit.questions.receipt import RECEIPT
 from tenure.gateway.admin.app import admin_app
 from tenure.ops.drill import broken
+from tests.support.processes import Command
 from tests.support.system import eventually
 
 
@@ -140,3 +143,32 @@ async def test_each_bad_verdict_trips_the_switch_once(leaky):
         await leaky.service.auditor.next_round()
         await controls.reloaded()
         assert controls.disabled_because is None
+
+
+async def test_a_plain_copy_of_a_live_database_is_flagged_and_clears_nobody(serve, tenure, tmp_path):
+    await asyncio.to_thread(tenure, "tenants", "create", "early")
+    server = await serve(checkpoint_dir=tmp_path / "elsewhere")
+    await server.complete()
+    copy = Command(tmp_path / "copy")
+    copy.data_dir.mkdir()
+    await asyncio.to_thread(subprocess.run, ["cp", server.database.file, copy.data_dir], check=True)
+
+    await asyncio.to_thread(tenure, "audit", "snapshot", tmp_path / "proper")
+    assert list((tmp_path / "proper/checkpoints").glob("*.jsonl"))
+    empty = ["--checkpoint-dir", copy.data_dir]
+    assert "never closed" in (await asyncio.to_thread(copy, "audit", "affected", *empty)).stdout
+    assert (await asyncio.to_thread(copy.json, "audit", "report", "early", *empty, status=1))[
+        "status"
+    ] == "undetermined"
+
+
+async def test_the_switch_does_not_wait_for_tenants_threads_and_its_refusals_are_in_the_log(server):
+    key, release = server.admin("operator"), threading.Event()
+    busy = [asyncio.create_task(asyncio.to_thread(release.wait)) for _ in range(40)]
+    try:
+        await server.call("POST", "/admin/models/disable", key=key)
+        refused = await server.complete()
+    finally:
+        release.set()
+    await asyncio.gather(*busy, server.settle())
+    assert server.outcome(refused.request_id) == ("failed", "model_disabled", 0, 0)

@@ -14,6 +14,8 @@ from tenure.engine.audit.store import insert_rows
 from tenure.engine.audit.tables import TABLES, links, tenants
 from tenure.migrations import schema
 
+MARKER = "SNAPSHOT.txt"
+
 
 def take_snapshot(database: Database, checkpoints: CheckpointFolder, target: Path) -> None:
     """`target` becomes a data directory that forensics can open. It is SQLite, whatever the source is."""
@@ -26,6 +28,7 @@ def take_snapshot(database: Database, checkpoints: CheckpointFolder, target: Pat
     for key in checkpoints.key_folder.glob("*.pem"):
         shutil.copy(key, folder.key_folder)
 
+    (target / MARKER).write_text("While this file is here, `tenure audit` works on a copy and changes nothing here.\n")
     file = target / "tenure.db"
     file.touch(0o600)
     with (

@@ -45,19 +45,21 @@ class Inquiry:
     actor: str
     digests: Digests | None = None
     live: bool = False  # a server is known to be writing to the database
-    original: str | None = None  # set if `database` is a scratch copy of one that cannot be written
+    original: str | None = None  # set if `database` is a scratch copy of one that cannot or must not be written
+    caveats: Sequence[str] = ()
 
     @contextmanager
     def about(self, question: str, period: Period, /, *, rebuild: bool = False, **terms: object) -> Iterator[Evidence]:
         as_of = now_ms()
-        self.put_on_record(question, **period.shown(), **terms)
         found = self.update_verdicts(rebuild=rebuild)
+        self.put_on_record(found, question, **period.shown(), **terms)
         with self.database.read() as connection:
             cursors, problems = results.read_cursors(connection), list(found.problems)
             for chain, standing in sorted(found.chains.items()):
                 boot = standing.registration
                 if not boot or period.overlaps(boot.opened, boot.closed):
                     problems += (cursors[chain].problems if chain in cursors else []) + standing.problems
+                    problems += results.alterations(connection, cursors.get(chain))
             description = self._describe(found, period) | {"as_of": iso(as_of), "problems": problems}
             yield Evidence(connection, period, found, description)
 
@@ -67,6 +69,10 @@ class Inquiry:
             catch_up(self.database, chain, standing.doubted_after, rebuild=rebuild)
         return found
 
+    def confirms(self) -> bool:
+        """Whether the whole log, read again, gives the stored verdicts. An all-clear needs this."""
+        return not verify(self.database, survey(self.database, self.checkpoints, thorough=True))[1]
+
     def verify(self) -> Answer:
         """It changes no stored verdict, and goes on the record last, so that it judges the log as it found it."""
         found = survey(self.database, self.checkpoints, thorough=True)
@@ -74,15 +80,18 @@ class Inquiry:
         description = self._describe(found, Period())
         description["caveats"] += self._unsigned(found)
         if not problems:  # a damaged log is left exactly as it is
-            self.put_on_record("verify")
+            self.put_on_record(found, "verify")
         return {"ok": not problems, "records": records, "problems": problems, "evidence": description}
 
-    def put_on_record(self, question: str, /, **terms: object) -> None:
+    def put_on_record(self, found: Survey, question: str, /, **terms: object) -> None:
+        """Unless the control chain is damaged, since a record added to it would cover up how."""
+        if found.problems or found.standing(CONTROL_CHAIN).problems:
+            return
         with control.change(self.database, self.actor) as change:
             change.record("forensic_query", question=question, **terms)
 
     def _describe(self, found: Survey, period: Period) -> Answer:
-        caveats = []
+        caveats = list(self.caveats)
         if not found.signed_at:
             caveats.append(
                 f"No signed checkpoint was found in {self.checkpoints.path}, so a chain that was recomputed, or cut "
@@ -95,8 +104,6 @@ class Inquiry:
                 f"Boot {chain} was never closed. Its server crashed, or was running when this copy was made, so later "
                 "responses may be missing. A plain copy of a live tenure.db also loses what is in tenure.db-wal."
             )
-        if self.original:
-            caveats.append("The database is read-only, so this question was not recorded in it.")
         return {
             "database": self.original or str(self.database),
             "log": found.log,

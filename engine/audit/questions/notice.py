@@ -94,7 +94,7 @@ def _evidence(report: Answer) -> Iterator[str]:
     else:
         yield "The log is unbroken. No signed checkpoint was at hand to compare it with."
     if not evidence["closed"]:
-        yield "The log was still being written when this copy was made, so it may lack the latest responses."
+        yield "This copy of the log was never closed, so it may lack the latest responses."
 
 
 def _escaped(text: str) -> str:

@@ -1,6 +1,7 @@
 """Which request was it, and what happened to it."""
 
 import json
+import re
 from typing import Any
 
 from sqlalchemy import Row, select, text
@@ -28,6 +29,9 @@ def find(
 ) -> Answer:
     """The newest `limit` that match, oldest first."""
     terms = {"tenant": tenant, "key_id": key_id, "trace_id": trace_id and trace_id.lower()}
+    for name, value, form in (("key", key_id, r"key_[0-9a-f]{16}|canary"), ("trace", trace_id, r"[0-9a-fA-F]{32}")):
+        if value is not None and not re.fullmatch(form, value):
+            raise BadQuestion(f"{value[:20]!r}... is not a {name} id, which looks like {form.partition('|')[0]}.")
     with inquiry.about("find", period, rebuild=False, by_user=user is not None, verdict=verdict, **terms) as evidence:
         connection, conditions = evidence.connection, sql.during(period)
         conditions += [requests.c[name] == value for name, value in terms.items() if value is not None]

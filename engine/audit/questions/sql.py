@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 import sqlite3
 import time
 from contextlib import closing
@@ -29,7 +30,7 @@ class TooSlow(Exception):
 def run_sql(inquiry: Inquiry, query: str, seconds: float = 30, limit: int = 100_000) -> Answer:
     if not query.strip(" \t\r\n;") or not query.replace("\n", "").replace("\r", "").replace("\t", "").isprintable():
         raise BadQuestion("The query is empty, or has a control character in it.")
-    with inquiry.about("sql", Period(), query=query) as evidence:
+    with inquiry.about("sql", Period(), query=_masked(query)) as evidence:
         if inquiry.database.file:
             columns, rows = _on_sqlite(inquiry.database.file, query, seconds, limit + 1)
         else:
@@ -37,6 +38,12 @@ def run_sql(inquiry: Inquiry, query: str, seconds: float = 30, limit: int = 100_
         names = [name if name not in columns[:i] else f"{name}_{i + 1}" for i, name in enumerate(columns)]
         records = [dict(zip(names, map(_plain, row), strict=True)) for row in rows[:limit]]
         return evidence.answer(columns=names, rows=records, truncated=len(rows) > limit)
+
+
+def _masked(query: str) -> str:
+    """A responder may paste in what a customer saw, and the log must never hold that (A5). Ids are kept."""
+    strings = r"""'(?:[^']|'')*'?|"[^"]*"?|--.*|/\*[\s\S]*?(?:\*/|$)|\$(\w*)\$[\s\S]*?\$\1\$"""
+    return re.sub(strings, lambda text: text[0] if re.fullmatch(r"'(req|key)_[0-9a-f]+'", text[0]) else "?", query)
 
 
 def as_csv(answer: Answer) -> str:

@@ -51,6 +51,9 @@ def report(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
         received = own("exposed")
         touched = disclosed["count"] or received["count"]
         facts = evidence.description
+        closed = len(facts["open_boots"]) <= inquiry.live
+        # With no checkpoint to say where an open chain had got to, it may be a copy that lost its write-ahead file.
+        complete = complete and bool(touched or ((closed or facts["last_checkpoint"]) and inquiry.confirms()))
         return {
             "tenant": tenant,
             "status": "affected" if touched else "not_affected" if complete else "undetermined",
@@ -61,7 +64,7 @@ def report(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
             "blank": own("blank"),
             "verdicts": sql.count_verdicts(connection, *mine),
             "evidence": {name: facts[name] for name in ("log", "since", "until", "as_of", "last_checkpoint")}
-            | {"intact": evidence.intact, "closed": len(facts["open_boots"]) <= inquiry.live},
+            | {"closed": closed},
         }
 
 

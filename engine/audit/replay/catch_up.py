@@ -69,8 +69,9 @@ def _try_to_reach(database: Database, chain: int, goal: int, doubted_after: int 
         with database.exclusive() as connection:  # brief, because a server's log waits for it
             if results.read_cursors(connection, chain).get(chain) != stored:
                 return False
-            stored = Cursor(follower.head, wanted_basis, follower.problems)
+            follower.problems = follower.problems + results.alterations(connection, stored)
             results.save_findings(connection, chain, findings)
+            stored = Cursor(follower.head, wanted_basis, results.tally(connection, chain), follower.problems)
             results.save_cursor(connection, stored, state)
 
 

@@ -9,7 +9,7 @@ from tenure.engine.audit.chain import Head
 from tenure.engine.audit.replay.provenance import Findings
 from tenure.engine.audit.replay.state import RANK
 
-cursors = table("replay_cursors", *map(column, ("chain", "seq", "hash", "basis", "problems", "state")))
+cursors = table("replay_cursors", *map(column, ("chain", "seq", "hash", "basis", "tally", "problems", "state")))
 verdicts = table("replay_verdicts", *map(column, ("request", "chain", "verdict", "borrowed")))
 exposures = table("replay_exposures", *map(column, ("request", "source", "chain", "slots", "direct", "tokens")))
 
@@ -34,17 +34,33 @@ _SAVE_EXPOSURE = text("""
 class Cursor(NamedTuple):
     head: Head
     basis: str  # all that the results depend on besides the records. If it changes, they are made again.
+    tally: str  # of the findings as replay left them
     problems: list[str]
 
 
 def read_cursors(connection: Connection, chain: int | None = None) -> dict[int, Cursor]:
-    query = select(cursors.c.chain, cursors.c.seq, cursors.c.hash, cursors.c.basis, cursors.c.problems)
+    query = select(cursors.c.chain, cursors.c.seq, cursors.c.hash, cursors.c.basis, cursors.c.tally, cursors.c.problems)
     rows = connection.execute(query if chain is None else query.where(cursors.c.chain == chain))
-    return {row.chain: Cursor(Head(*row[:3]), row.basis, json.loads(row.problems)) for row in rows}
+    return {row.chain: Cursor(Head(*row[:3]), row.basis, row.tally, json.loads(row.problems)) for row in rows}
 
 
 def read_state(connection: Connection, chain: int) -> str:
     return str(connection.scalar(select(cursors.c.state).where(cursors.c.chain == chain)))
+
+
+def tally(connection: Connection, chain: int) -> str:
+    """A tripwire for edits to the findings, cheap because it leaves out the clean ones."""
+    counts = text("""
+        SELECT verdict, count(*) FROM replay_verdicts WHERE verdict <> 'clean' AND chain = :chain GROUP BY verdict
+        UNION ALL SELECT 'sources', count(*) FROM replay_exposures WHERE chain = :chain ORDER BY 1
+    """)
+    return json.dumps(list(map(tuple, connection.execute(counts, {"chain": chain}))), default=repr)
+
+
+def alterations(connection: Connection, cursor: Cursor | None) -> list[str]:
+    if cursor is None or cursor.tally == tally(connection, cursor.head.chain):
+        return []
+    return [f"Chain {cursor.head.chain}: its stored verdicts were altered. Run `verify`, then `affected --rebuild`."]
 
 
 def forget(connection: Connection, chain: int) -> None:
@@ -54,7 +70,9 @@ def forget(connection: Connection, chain: int) -> None:
 
 def save_cursor(connection: Connection, cursor: Cursor, state: str) -> None:
     connection.execute(delete(cursors).where(cursors.c.chain == cursor.head.chain))
-    connection.execute(insert(cursors).values((*cursor.head, cursor.basis, json.dumps(cursor.problems), state)))
+    connection.execute(
+        insert(cursors).values((*cursor.head, cursor.basis, cursor.tally, json.dumps(cursor.problems), state))
+    )
 
 
 def save_findings(connection: Connection, chain: int, findings: Findings) -> None:
