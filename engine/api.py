@@ -1,5 +1,6 @@
-"""All that the gateway sees of the engine. Every message is plain data."""
+"""All that the gateway sees of the engine. Every message is plain data, but for a compiled grammar."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -7,6 +8,21 @@ from tenure.engine.audit.facts import Holder
 from tenure.engine.lifecycle import State
 
 FinishReason = Literal["stop", "length"]
+
+
+class Cursor(Protocol):
+    """One sequence's place in a grammar."""
+
+    def advance(self, tokens: Sequence[int]) -> None: ...
+
+    def allowed(self) -> bytes | None:
+        """A bit for each token, lowest first. None if the grammar cannot go on."""
+
+
+class Grammar(Protocol):
+    """Compiled for one request, and never kept for another."""
+
+    def start(self) -> Cursor: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,22 +34,33 @@ class Sampling:
     seed: int | None = None
     logprobs: int | None = None  # how many alternatives to report beside the chosen token
     ignore_eos: bool = False
+    score_prompt: bool = False  # report log-probabilities for the prompt too
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Submission:
+    """One sequence: one choice for one prompt."""
+
     request: int
     tenant: str
     prompt: tuple[int, ...]
     max_tokens: int | None
     sampling: Sampling
     cache_salt: str | None = None  # None keeps the request away from the prefix cache
+    sequence: int = 0
+    choice: int = 0
 
 
 class Sample(NamedTuple):
     token: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    prompt: tuple["Sample", ...] = ()  # with the first token, if asked for: the prompt's, from its second
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,11 +119,14 @@ class Engine(Protocol):
     def window(self) -> int:
         """The most tokens, prompt and output together, that the launch gate found room for."""
 
-    def submit(self, submission: Submission) -> Events | None:
-        """Admits the request or raises. Events end with a finish or a failure; None means no work is due."""
+    def submit(self, submissions: Sequence[Submission]) -> Events | None:
+        """Admits all of a request's sequences, or raises.
 
-    def cancel(self, request: int) -> None:
-        """Harmless if the request has already ended."""
+        Each one's events end with a finish or a failure. None means that no work is due.
+        """
+
+    def cancel(self, request: int, sequence: int) -> None:
+        """Harmless if the sequence has already ended."""
 
     def interrupt(self, code: str, detail: str) -> None:
         """Ends every request with a failure."""

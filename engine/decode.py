@@ -24,7 +24,7 @@ class _Sequence:
     assignment: Assignment
     table: PageTable
     length: int  # positions whose KV is in the pages, or is due by transfer
-    generated: int
+    generated: list[int]
     next_token: int | None = None  # None until the transfer is verified
 
 
@@ -70,7 +70,15 @@ class DecodeScheduler:
             if sequence.next_token is None or self._needs_page(sequence):
                 continue
             request = sequence.assignment.request
-            run = Run(holder, request.tenant, sequence.table, sequence.length, (sequence.next_token,), request)
+            run = Run(
+                holder,
+                request.tenant,
+                sequence.table,
+                sequence.length,
+                (sequence.next_token,),
+                request,
+                sequence.generated,
+            )
             try:
                 self._station.access.check(self._pool, run)
             except GuardTripped as error:
@@ -125,18 +133,19 @@ class DecodeScheduler:
                 return
             assignment = self._waiting.pop(holder)
             table = self._pool.extend(holder, assignment.request.tenant, (), needed)
-            self._resident[holder] = _Sequence(assignment, table, tokens, len(assignment.generated))
+            self._resident[holder] = _Sequence(assignment, table, tokens, list(assignment.generated))
             self._receiver.expect(assignment, table)
             self._report(Reserved(holder))
 
     def _emit(self, holder: Holder, sample: Sample) -> None:
         sequence = self._resident[holder]
-        request, index = sequence.assignment.request, sequence.generated
-        sequence.next_token, sequence.generated = sample.token, index + 1
+        request, index = sequence.assignment.request, len(sequence.generated)
+        sequence.next_token = sample.token
+        sequence.generated.append(sample.token)
         finish: FinishReason | None = None
         if sample.token in self._end_tokens and not request.sampling.ignore_eos:
             finish = "stop"
-        elif sequence.generated == request.max_tokens:
+        elif index + 1 >= request.max_tokens:
             finish = "length"
         if finish:
             self._drop(holder)

@@ -4,10 +4,10 @@ Both workers hear of a request from here and never from each other, so the decod
 independent account to hold a transfer against.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tenure.engine.api import Event, Failure, Output, Overloaded, Progress
+from tenure.engine.api import Event, Failure, Output, Overloaded, Progress, Rejected
 from tenure.engine.guards.admission import Admitted, Assignment
 from tenure.engine.lifecycle import Lifecycle, State
 from tenure.engine.messages import Order, Preempted, Report, Reserved, Withdraw
@@ -33,18 +33,21 @@ class Dispatcher:
         self._to_decode = to_decode
         self._mint_id = mint_id
         self._max_requests = max_requests
-        self._requests: dict[int, _Request] = {}
+        self._requests: dict[tuple[int, int], _Request] = {}  # by request and sequence
 
-    def enqueue(self, admitted: Admitted, notify: Callable[[Event], None]) -> None:
-        """Every queue behind this one holds only requests that are counted here, so all are bounded."""
-        if len(self._requests) >= self._max_requests:
+    def enqueue(self, sequences: Sequence[Admitted], notify: Callable[[Event], None]) -> None:
+        """Every queue behind this one holds only sequences that are counted here, so all are bounded."""
+        if len(sequences) > self._max_requests:
+            raise Rejected("too_many_choices", f"This server runs at most {self._max_requests} sequences at once.")
+        if len(self._requests) + len(sequences) > self._max_requests:
             raise Overloaded(f"The server already has its limit of {self._max_requests} requests.")
-        request = _Request(Assignment(admitted, 0, self._mint_id()), notify)
-        self._requests[admitted.request] = request
-        self._begin_attempt(request)
+        for admitted in sequences:
+            request = _Request(Assignment(admitted, 0, self._mint_id()), notify)
+            self._requests[admitted.request, admitted.sequence] = request
+            self._begin_attempt(request)
 
-    def cancel(self, key: int) -> None:
-        if request := self._requests.get(key):
+    def cancel(self, key: int, sequence: int) -> None:
+        if request := self._requests.get((key, sequence)):
             self._withdraw(request)
             self._end(request, State.CANCELLED)
 
@@ -53,7 +56,7 @@ class Dispatcher:
             self.receive(Failure(request.assignment.holder, code, detail))
 
     def receive(self, report: Report) -> None:
-        request = self._requests.get(report.holder.request)
+        request = self._requests.get(report.holder[:2])
         if request is None or request.assignment.holder != report.holder:
             return  # about an attempt that has ended
         match report:
@@ -96,4 +99,4 @@ class Dispatcher:
 
     def _end(self, request: _Request, state: State) -> None:
         request.lifecycle.move(state)
-        del self._requests[request.assignment.holder.request]
+        del self._requests[request.assignment.holder[:2]]

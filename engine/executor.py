@@ -78,5 +78,5 @@ class Executor:
                 {holder: sample for samples, _ in results for holder, sample in samples.items()},
                 {holder: problem for _, errors in results for holder, problem in errors.items()},
             )
-        unanswered = [run.holder for run in runs if run.sample_for and run.holder not in samples]
-        return samples, dict.fromkeys(unanswered, "the logits are not finite")
+        unanswered = [run.holder for run in runs if (run.sample_for or run.score_for) and run.holder not in samples]
+        return samples, dict.fromkeys(unanswered, "its logits are not finite, or its grammar cannot go on")

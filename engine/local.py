@@ -1,6 +1,7 @@
 """The engine with both workers in this process, taking turns on one model thread."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tenure.engine.api import Event, Events, Submission, WorkerStatus
@@ -25,16 +26,16 @@ class LocalEngine:
         self._prefill = Worker[Order](core.prefill, backing.prefill, core.stations["prefill"].recorder, log)
         self._decode = Worker[Order | Frame](core.decode, backing.decode, core.stations["decode"].recorder, log)
 
-    def submit(self, submission: Submission) -> Events | None:
-        admitted = self._core.admission.admit(submission)
-        if admitted.max_tokens == 0:
+    def submit(self, submissions: Sequence[Submission]) -> Events | None:
+        admitted = [self._core.admission.admit(submission) for submission in submissions]
+        if not any(sequence.max_tokens or sequence.sampling.score_prompt for sequence in admitted):
             return None
         events = asyncio.Queue[Event]()  # bounded by the window: a slow reader holds no pages
         self._core.dispatcher.enqueue(admitted, events.put_nowait)
         return events
 
-    def cancel(self, request: int) -> None:
-        self._core.dispatcher.cancel(request)
+    def cancel(self, request: int, sequence: int) -> None:
+        self._core.dispatcher.cancel(request, sequence)
 
     def purge(self, tenants: frozenset[str] | None) -> None:
         self._prefill.post(Purge(tenants))

@@ -1,9 +1,9 @@
 """The prefill scheduler: computes contexts in chunks, and sends each page on as it fills."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tenure.engine.api import Failure, Progress
+from tenure.engine.api import Failure, Progress, Sample
 from tenure.engine.audit.facts import Holder, PageTable
 from tenure.engine.frames import Frame, Halted, Manifest, Seal
 from tenure.engine.guards import GuardTripped
@@ -35,6 +35,11 @@ class _Sequence:
     table: PageTable = ()
     computed: int = 0
     sent: int = 0
+    scores: list[Sample] = field(default_factory=list)
+
+    @property
+    def scoring(self) -> bool:
+        return self.assignment.request.sampling.score_prompt and not self.assignment.generated
 
 
 class PrefillScheduler:
@@ -75,12 +80,15 @@ class PrefillScheduler:
     def plan(self) -> Step:
         step, budget = Step(), float(self._chunk.tokens)
         for holder, sequence in list(self._sequences.items()):
+            if budget >= 1 and self._follows_a_twin(sequence, step):
+                continue
             if budget < 1 or not self._provide_pages(holder, sequence):
                 break
             request, start, cost = sequence.assignment.request, sequence.computed, self._chunk.cost(sequence.computed)
             tokens = sequence.context[start : start + max(1, int(budget / cost))]
             last = start + len(tokens) == len(sequence.context)
-            run = Run(holder, request.tenant, sequence.table, start, tokens, request if last else None)
+            wants = request if last else None, sequence.assignment.generated, request if sequence.scoring else None
+            run = Run(holder, request.tenant, sequence.table, start, tokens, *wants)
             try:
                 self._station.access.check(self._pool, run)
             except GuardTripped as error:
@@ -104,17 +112,29 @@ class PrefillScheduler:
             sequence = self._sequences[run.holder]
             self._pool.mark_written(run.table, run.start, run.end)
             sequence.computed = run.end
+            if run.score_for:
+                sequence.scores += result.samples[run.holder].prompt
             if run.sample_for:
+                first = result.samples[run.holder]._replace(prompt=tuple(sequence.scores))
                 self._report(Progress(run.holder, State.TRANSFERRING))
-                self._send(Seal.of(sequence.assignment.transfer, sequence.manifest, result.samples[run.holder]))
+                self._send(Seal.of(sequence.assignment.transfer, sequence.manifest, first))
                 self._drop(run.holder, donate=True)
+
+    def _follows_a_twin(self, sequence: _Sequence, step: Step) -> bool:
+        """A request's other choices wait for the first, and then share the pages that it leaves in the cache."""
+        if sequence.table or not step.runs:
+            return False
+        ahead = self._sequences[step.runs[-1].holder]
+        twins = ahead.manifest.holder.request == sequence.manifest.holder.request and ahead.context == sequence.context
+        return twins and ahead.assignment.request.choice == 0
 
     def _provide_pages(self, holder: Holder, sequence: _Sequence) -> bool:
         """All of a context's pages or none, so two half-served prompts cannot wait for each other."""
         if sequence.table:
             return True
         request, tokens = sequence.assignment.request, len(sequence.context)
-        found = self._cache.find(request, tokens - 1)  # the last token is always computed, for its logits
+        # Logits come only from tokens that are computed: always the last, and all of a prompt that is scored.
+        found = self._cache.find(request, 0 if sequence.scoring else tokens - 1)
         needed = self._pool.pages_for(tokens) - len(found)
         if needed > self._pool.free:
             self._cache.make_room(max(0, needed - self._pool.soon_free), keep=found)

@@ -1,6 +1,7 @@
 """Runs the model on one pool, and samples from its logits."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from tenure.engine.api import Sample
 from tenure.engine.audit.facts import Holder
 from tenure.engine.guards.admission import Admitted
+from tenure.engine.steering import Steering
 from tenure.engine.step import Run
 from tenure.kernels.interface import Draw, Kernels, Program, Span
 
@@ -20,34 +22,55 @@ class ModelRunner:
         self._kernels = kernels
         self._kv = kv
         self._vocabulary = vocabulary
+        self._steering = Steering()
 
     def run(self, runs: Sequence[Run]) -> dict[Holder, Sample]:
-        spans = [Span(r.tokens, r.start, [ref.page for ref in r.table], int(bool(r.sample_for))) for r in runs]
+        counts = [len(run.tokens) if run.score_for else int(bool(run.sample_for)) for run in runs]
+        spans = [Span(r.tokens, r.start, [ref.page for ref in r.table], n) for r, n in zip(runs, counts, strict=True)]
         logits = self._program.run(spans, self._kv)[:, : self._vocabulary]  # past that, the table is padding
-        wanted = [(run, run.sample_for) for run in runs if run.sample_for]
+        ends = dict(zip((run.holder for run in runs), itertools.accumulate(counts), strict=True))
+
+        samples = self._sample([(run, run.sample_for, ends[run.holder] - 1) for run in runs if run.sample_for], logits)
+        for run in runs:
+            if run.score_for and (run.holder in samples or not run.sample_for):
+                rows = logits[ends[run.holder] - len(run.tokens) : ends[run.holder]]
+                if rows.isfinite().all():
+                    samples[run.holder] = samples.get(run.holder, Sample(0))._replace(
+                        prompt=_scores(run, run.score_for, rows)
+                    )
+                else:
+                    samples.pop(run.holder, None)
+        return samples
+
+    def _sample(self, wanted: Sequence[tuple[Run, Admitted, int]], logits: Tensor) -> dict[Holder, Sample]:
         if not wanted:
             return {}
-        tokens = self._kernels.sample(logits, [_draw(request, run.holder.sequence, run.end) for run, request in wanted])
-
+        rows = logits if len(wanted) == len(logits) else logits[[row for _, _, row in wanted]]
+        steered = self._steering.apply(rows, [(run, request) for run, request, _ in wanted])
+        tokens = self._kernels.sample(steered, [_draw(request, run.end) for run, request, _ in wanted])
         samples = {}
-        for row, ((run, request), token) in enumerate(zip(wanted, tokens, strict=True)):
+        for (run, request, row), token in zip(wanted, tokens, strict=True):
             if token is not None:
                 count = request.sampling.logprobs
                 samples[run.holder] = Sample(token) if count is None else _with_logprobs(logits[row], token, count)
         return samples
 
 
-def _draw(request: Admitted, choice: int, position: int) -> Draw:
+def _draw(request: Admitted, position: int) -> Draw:
     """Randomness is a function of seed, choice and position (G8), so there is no generator to mix up."""
-    bits = hashlib.blake2b(f"{request.seed} {choice} {position}".encode(), digest_size=8).digest()
-    sampling = request.sampling
-    return Draw(
-        sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, (int.from_bytes(bits) >> 11) / 2**53
-    )
+    bits = hashlib.blake2b(f"{request.seed} {request.choice} {position}".encode(), digest_size=8).digest()
+    sampling, uniform = request.sampling, (int.from_bytes(bits) >> 11) / 2**53
+    return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, uniform)
+
+
+def _scores(run: Run, request: Admitted, rows: Tensor) -> tuple[Sample, ...]:
+    """Each row predicts the prompt's next token."""
+    following, count = request.prompt[run.start + 1 : run.end + 1], request.sampling.logprobs or 0
+    return tuple(_with_logprobs(row, token, count) for row, token in zip(rows, following, strict=False))
 
 
 def _with_logprobs(logits: Tensor, token: int, count: int) -> Sample:
-    """The model's own probabilities, before temperature and filters."""
+    """The model's own probabilities, before penalties, temperature and filters."""
     logprobs = logits.log_softmax(0).clamp_(min=_LOWEST_LOGPROB)
     best = logprobs.topk(min(count, len(logprobs)))
     return Sample(token, float(logprobs[token]), tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True)))

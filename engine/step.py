@@ -20,6 +20,8 @@ class Run(NamedTuple):
     start: int
     tokens: Sequence[int]
     sample_for: Admitted | None  # None in the middle of a prompt
+    generated: Sequence[int] = ()  # the sequence's output so far, for penalties and grammars
+    score_for: Admitted | None = None  # set while a prompt's own log-probabilities are wanted
 
     @property
     def end(self) -> int:

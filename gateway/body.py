@@ -1,5 +1,6 @@
 """Reads a request's JSON body into a model, or says exactly what is wrong with it."""
 
+import asyncio
 import codecs
 from typing import Any, TypeVar
 
@@ -8,6 +9,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from tenure.gateway.errors import ApiError
+
+MAX_DEPTH = 200  # the parser's own
+_INLINE_BYTES = 32_000  # more than this is worth a thread
 
 
 class Body(BaseModel):
@@ -26,18 +30,26 @@ class Body(BaseModel):
 B = TypeVar("B", bound=Body)
 
 
-async def read_body(request: web.Request, model: type[B]) -> B:
+async def read_body(request: web.Request, model: type[B], seconds: float) -> B:
     try:
-        raw = await request.read()
+        async with asyncio.timeout(seconds):
+            raw = await request.read()
+    except TimeoutError as error:
+        raise ApiError(408, "request_timeout", f"The request body did not arrive within {seconds:g} s.") from error
     except web.HTTPRequestEntityTooLarge as error:
         message = f"The request body is larger than the limit of {request.client_max_size} bytes."
         raise ApiError(413, "request_too_large", message) from error
     except web.RequestPayloadError as error:
         raise ApiError(400, "invalid_body", "The body does not match its length or content-encoding.") from error
+    return _parse(raw, model) if len(raw) < _INLINE_BYTES else await asyncio.to_thread(_parse, raw, model)
 
+
+def _parse(raw: bytes, model: type[B]) -> B:
     try:
-        document = from_json(_as_utf8(raw))
+        document = from_json(_as_utf8(raw), allow_inf_nan=False)
     except ValueError as error:
+        if "recursion limit" in str(error):
+            raise ApiError(400, "invalid_json", f"The body is nested deeper than the limit of {MAX_DEPTH}.") from error
         raise ApiError(400, "invalid_json", f"The request body is not valid JSON in UTF-8: {error}.") from error
     if not isinstance(document, dict):
         raise ApiError(400, "invalid_json", "The request body must be a JSON object.")

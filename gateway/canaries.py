@@ -66,10 +66,10 @@ class Canaries:
     async def _probe(self, tenant: str, text: str) -> None:
         service = self._service
         prompt = service.vocabulary.encode(text, add_special=True)[-max(1, service.engine.window - _OUTPUT_TOKENS) :]
-        generation = Generation(prompt, _OUTPUT_TOKENS, Sampling(0, logprobs=5, ignore_eos=True), cache_salt=None)
+        generation = Generation([prompt], _OUTPUT_TOKENS, Sampling(0, logprobs=5, ignore_eos=True), cache_salt=None)
         with Exchange(service, Caller("canary", tenant), "text_completion", {}) as exchange:
             await exchange.admit(generation)
-            samples = (await exchange.whole()).samples
+            samples = (await exchange.whole())[0].samples
 
         question = service.digests.canary(json.dumps([self._fingerprint, prompt, len(samples)]))
         answer = service.digests.canary(json.dumps(samples))

@@ -1,4 +1,4 @@
-"""Errors as clients see them: always JSON, in OpenAI's shape."""
+"""Errors as clients see them: always JSON, in OpenAI's shape, or Anthropic's on its routes."""
 
 import logging
 import traceback
@@ -35,6 +35,11 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else kinds.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
+    def anthropic_body(self) -> dict[str, Any]:
+        kinds = {401: "authentication", 403: "permission", 404: "not_found", 500: "api", 503: "overloaded"}
+        kind = "request_too_large" if self.status == 413 else f"{kinds.get(self.status, 'invalid_request')}_error"
+        return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code}}
+
 
 def unavailable(code: str, message: str) -> ApiError:
     return ApiError(503, code, f"{message} Try again shortly.", headers={"retry-after": "1"})
@@ -61,4 +66,8 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
         error = ApiError(refusal.status, refusal.reason.lower().replace(" ", "_"), message, headers=allowed)
     except Exception as failure:
         error = as_api_error(failure)
-    return web.json_response(error.body(), status=error.status, headers=error.headers)
+    body = error.anthropic_body() if request.path.startswith("/v1/messages") else error.body()
+    response = web.json_response(body, status=error.status, headers=error.headers)
+    if error.status == 408:
+        response.force_close()
+    return response

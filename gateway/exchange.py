@@ -4,53 +4,39 @@ Routes can reach the engine only through here, so none can skip admission, the d
 the log.
 """
 
+import itertools
+import json
 import logging
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from tenure.engine.api import (
-    Events,
-    Failure,
-    FinishReason,
-    Output,
-    Overloaded,
-    Progress,
-    Rejected,
-    Sample,
-    Sampling,
-    Submission,
-)
+from tenure.engine.api import Event, Events, Failure, Overloaded, Progress, Rejected, Sampling, Submission
 from tenure.engine.audit.clock import now_ms
 from tenure.engine.audit.facts import DeliveryFact, Holder, Outcome, OutcomeFact, RequestFact, note
 from tenure.engine.audit.writer import LogUnavailable
 from tenure.engine.guards import GuardTripped
 from tenure.engine.messages import tripped
+from tenure.gateway.choice import Choice, Piece, joined
 from tenure.gateway.controls import Caller
 from tenure.gateway.errors import ApiError, unavailable
 from tenure.gateway.service import Service, log_unavailable, model_disabled
-from tenure.gateway.text.transcript import Transcript
 from tenure.gateway.tracing import RequestTrace
 
 log = logging.getLogger(__name__)
 
 
 class Generation(NamedTuple):
-    prompt: Sequence[int]
+    """The one internal request that every protocol is translated to."""
+
+    prompts: Sequence[Sequence[int]]
     max_tokens: int | None
     sampling: Sampling
     stops: Sequence[str] = ()
     user: str | None = None
     cache_salt: str | None = ""  # None bypasses the prefix cache
-
-
-class Piece(NamedTuple):
-    """Output that is cleared to be sent."""
-
-    text: str
-    samples: list[tuple[int, Sample]]  # each with the offset of its text in the whole output
-    finish: FinishReason | None
+    choices: int = 1  # for each prompt
 
 
 class Exchange:
@@ -58,25 +44,27 @@ class Exchange:
 
     def __init__(self, service: Service, caller: Caller, operation: str, headers: Mapping[str, str]) -> None:
         self.id = f"req_{secrets.token_hex(16)}"  # random, because a counter would show others' traffic
+        self.key = service.log.mint_id()  # its name inside the engine and the log
         self.started = now_ms()
+        self.unfinished = 0  # choices
         self.prompt_tokens: int | None = None
-        self.cached_tokens = 0
         self.generated_tokens = 0
         self._service = service
         self._caller = caller
-        self._holder = Holder(service.log.mint_id(), 0, 0)
         self._trace = RequestTrace(service.tracer, headers, operation, service.model, self.id, caller.tenant)
-        self._generation: Generation | None = None
+        self._user: str | None = None
+        self._submissions: list[Submission] = []
+        self._choices: list[Choice] = []
         self._events: Events | None = None
         self._recorded = self._refused = False
-        self._producers: dict[Holder, bool] = {}  # and whether the log says that their delivery began
+        self._producers: set[Holder] = set()
+        self._unlogged: list[Holder] = []  # those of them whose delivery is not yet in the log
         self._evidence = 0
-        self._delivered_tokens = 0
+        self._output_tokens = self._delivered_tokens = 0
 
     @property
-    def key(self) -> int:
-        """The request's name inside the engine and the log."""
-        return self._holder.request
+    def cached_tokens(self) -> int:
+        return sum(choice.cached_tokens for choice in self._choices)
 
     def __enter__(self) -> Self:
         self._service.in_flight += 1
@@ -85,7 +73,8 @@ class Exchange:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         service, key = self._service, self.key
         service.in_flight -= 1
-        service.engine.cancel(key)
+        for sequence in range(len(self._choices)):
+            service.engine.cancel(key, sequence)
         outcome, code = _outcome(error)
         if self._refused or not (self._recorded or service.log.accepting):
             service.refusals.count(self._caller.tenant, code or outcome.value)
@@ -100,13 +89,17 @@ class Exchange:
 
     async def admit(self, generation: Generation) -> None:
         self.check_open()
-        self._generation, self.prompt_tokens = generation, len(generation.prompt)
-        prompt, max_tokens, sampling, *_ = generation
-        salt = None if self._caller.tenant in self._service.controls.uncached else generation.cache_salt
+        service, tenant = self._service, self._caller.tenant
+        salt = None if tenant in service.controls.uncached else generation.cache_salt
+        prompts = [tuple(prompt) for prompt in generation.prompts]
+        self._user, self.prompt_tokens = generation.user, sum(map(len, prompts))
+        self._submissions = [
+            Submission(self.key, tenant, prompt, generation.max_tokens, generation.sampling, salt, sequence, choice)
+            for sequence, (prompt, choice) in enumerate(itertools.product(prompts, range(generation.choices)))
+        ]
+        self._choices = [Choice(submission, service.vocabulary, generation.stops) for submission in self._submissions]
         try:
-            self._events = self._service.engine.submit(
-                Submission(self.key, self._caller.tenant, tuple(prompt), max_tokens, sampling, salt)
-            )
+            self._events = service.engine.submit(self._submissions)
         except Rejected as error:
             raise ApiError(400, error.code, str(error)) from error
         except Overloaded as error:
@@ -121,59 +114,61 @@ class Exchange:
             raise log_unavailable() from error
 
     async def stream(self) -> AsyncGenerator[Piece, None]:
+        """The choices' pieces, as they come."""
         async for piece in self._pieces():
             await self._clear_to_send()
             yield piece
 
-    async def whole(self) -> Piece:
-        pieces = [piece async for piece in self._pieces()]
+    async def whole(self) -> list[Piece]:
+        """One piece for each choice."""
+        pieces: list[list[Piece]] = [[] for _ in self._choices]
+        async for piece in self._pieces():
+            pieces[piece.choice].append(piece)
         await self._clear_to_send()
-        samples = [sample for piece in pieces for sample in piece.samples]
-        return Piece("".join(piece.text for piece in pieces), samples, pieces[-1].finish)
+        return list(map(joined, pieces))
 
     async def _pieces(self) -> AsyncIterator[Piece]:
-        if self._events is None or self._generation is None:
-            yield Piece("", [], "length")
-            return
-        vocabulary, transcript = self._service.vocabulary, Transcript(self._generation.stops)
-        finish: FinishReason | None = None
-        while not finish:
-            output = await self._next_output(self._events)
-            token, offset = output.sample.token, transcript.length
-            silent = output.finish == "stop" or vocabulary.is_control(token)
-            text = transcript.add(b"" if silent else vocabulary.spelling(token), last=bool(output.finish))
-            finish = "stop" if transcript.stopped else output.finish
-            if finish:
-                self._service.engine.cancel(self.key)
-            yield Piece(text, [(offset, output.sample)], finish)
+        self.unfinished = len(self._choices)
+        while self.unfinished:
+            empty = None if self._events else Piece(len(self._choices) - self.unfinished, "", [], "length")
+            if piece := self._take(await self._events.get()) if self._events else empty:
+                self.unfinished -= bool(piece.finish)
+                yield piece
 
-    async def _next_output(self, events: Events) -> Output:
-        while isinstance(event := await events.get(), Progress):
-            self._trace.enter(event)
-            self._holder = self._holder._replace(attempt=event.holder.attempt)
-            if event.holder.attempt == 0:  # a later one finds what the first left behind
-                self.cached_tokens += event.cached_tokens
+    def _take(self, event: Event) -> Piece | None:
         if isinstance(event, Failure):
             raise self._failed(event)
+        choice = self._choices[event.holder.sequence % len(self._choices)]  # a stray one then fails the check
+        if isinstance(event, Progress):
+            self._trace.enter(event)
+            choice.note(event)
+            return None
+        if choice.finished:  # by a stop string, which the engine does not know of
+            return None
         try:
-            self._service.delivery.check(event, self._caller.tenant, self._holder, self.generated_tokens)
+            self._service.delivery.check(event, self._caller.tenant, choice.holder, choice.tokens)
         except GuardTripped as error:
-            raise self._failed(tripped(self._holder, error)) from error
-        self.generated_tokens += 1
-        self._producers.setdefault(event.holder, False)
+            raise self._failed(tripped(choice.holder, error)) from error
+        if event.holder not in self._producers:
+            self._producers.add(event.holder)
+            self._unlogged.append(event.holder)
         self._evidence = max(self._evidence, event.evidence)
-        return event
+
+        piece = choice.take(event)
+        self.generated_tokens += len(piece.samples)
+        self._output_tokens += len(piece.samples) or len(piece.scores)  # scores alone are output too
+        if piece.finish:
+            self._service.engine.cancel(self.key, piece.choice)
+        return piece
 
     async def _clear_to_send(self) -> None:
         """A3: nothing leaves until all that is needed to judge it, and the fact that it is leaving, are durable."""
-        for producer, logged in self._producers.items():
-            if not logged:
-                self._evidence = self._service.log.append(DeliveryFact(self.key, *producer))
-                self._producers[producer] = True
+        while self._unlogged:
+            self._evidence = self._service.log.append(DeliveryFact(self.key, *self._unlogged.pop(0)))
         await self._service.log.durable(self._evidence)
         if self._service.controls.disabled_because:  # the engine may have finished long before a slow client has
             raise model_disabled()
-        self._delivered_tokens = self.generated_tokens
+        self._delivered_tokens = self._output_tokens
 
     def _failed(self, failure: Failure) -> ApiError:
         """The detail goes to the operator. The client is told nothing about pages or other requests."""
@@ -194,7 +189,7 @@ class Exchange:
             return
         self._recorded = True
         service, (key_id, tenant) = self._service, self._caller
-        user = self._generation and self._generation.user
+        lengths = [len(submission.prompt) for submission in self._submissions]
         service.log.append(
             RequestFact(
                 self.key,
@@ -202,10 +197,11 @@ class Exchange:
                 self.started,
                 tenant,
                 key_id,
-                service.digests.user(tenant, user) if user else None,
+                service.digests.user(tenant, self._user) if self._user else None,
                 self._trace.trace_id,
                 service.model,
                 self.prompt_tokens,
+                json.dumps(lengths) if len(lengths) > 1 else None,
             )
         )
 

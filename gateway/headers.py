@@ -10,4 +10,4 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
     response.headers["server"] = "tenure"
     response.headers["x-content-type-options"] = "nosniff"
     if REQUEST_ID in request:
-        response.headers["x-request-id"] = request[REQUEST_ID]
+        response.headers["x-request-id"] = response.headers["request-id"] = request[REQUEST_ID]

@@ -18,6 +18,7 @@ _PATIENCE_SECONDS = 3
 
 @routes.get("/v1/receipts/{id}")
 async def get_receipt(request: web.Request) -> web.Response:
+    """The signed verdict on one of the caller's own responses."""
     service = request.app[SERVICE]
 
     def look() -> Statement | None:
@@ -39,5 +40,6 @@ async def get_receipt(request: web.Request) -> web.Response:
 
 @routes.get("/v1/signing-keys")
 async def signing_keys(request: web.Request) -> web.Response:
+    """The public keys that verify receipts."""
     keys = await asyncio.to_thread(request.app[SERVICE].inquiry.checkpoints.public_keys)
     return web.Response(text="".join(map(public_pem, keys.values())), content_type="application/x-pem-file")

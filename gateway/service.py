@@ -12,6 +12,7 @@ from tenure.engine.audit.evidence.signing import Signer
 from tenure.engine.audit.questions.inquiry import Inquiry
 from tenure.engine.audit.writer import LogWriter
 from tenure.gateway.auditor import Auditor
+from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.controls import Controls
 from tenure.gateway.delivery import DeliveryChecker
 from tenure.gateway.errors import ApiError, unavailable
@@ -27,6 +28,7 @@ class Service:
     engine: Engine
     vocabulary: Vocabulary
     template: ChatTemplate
+    grammars: Grammars
     controls: Controls
     log: LogWriter
     auditor: Auditor
@@ -36,7 +38,7 @@ class Service:
     refusals: Refusals
     delivery: DeliveryChecker
     tracer: Tracer
-    write_seconds: float  # how long a client may leave its output unread
+    client_seconds: float  # how long a client may take to send a request, or leave its output unread
     guard_trips: Counter[str] = field(default_factory=Counter)
     canary_results: Counter[str] = field(default_factory=Counter)
     in_flight: int = 0

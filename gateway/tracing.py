@@ -21,7 +21,7 @@ class RequestTrace:
         self, tracer: trace.Tracer, headers: Mapping[str, str], operation: str, model: str, request_id: str, tenant: str
     ) -> None:
         self._tracer = tracer
-        self._stage: trace.Span = trace.INVALID_SPAN
+        self._stages: dict[int, trace.Span] = {}  # by sequence
         self._root = tracer.start_span(
             f"{operation} {model}",
             TraceContextTextMapPropagator().extract(headers),
@@ -41,15 +41,17 @@ class RequestTrace:
         return trace.format_trace_id(number) if number else None
 
     def enter(self, progress: Progress) -> None:
-        self._stage.end()
-        self._stage = self._tracer.start_span(
+        sequence = progress.holder.sequence
+        self._stages.get(sequence, trace.INVALID_SPAN).end()
+        self._stages[sequence] = self._tracer.start_span(
             _SPAN_NAMES[progress.state],
             trace.set_span_in_context(self._root),
-            attributes={"tenure.attempt": progress.holder.attempt},
+            attributes={"tenure.sequence": sequence, "tenure.attempt": progress.holder.attempt},
         )
 
     def end(self, outcome: str, error_code: str | None, input_tokens: int, output_tokens: int) -> None:
-        self._stage.end()
+        for stage in self._stages.values():
+            stage.end()
         self._root.set_attributes(
             {
                 "tenure.outcome": outcome,

@@ -22,6 +22,7 @@ from tenure.engine.local import LocalEngine
 from tenure.gateway.admin.app import admin_app
 from tenure.gateway.app import tenant_app
 from tenure.gateway.auditor import Auditor
+from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.controls import Controls
 from tenure.gateway.delivery import DeliveryChecker
 from tenure.gateway.refusals import Refusals
@@ -77,6 +78,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         engine=engine,
         vocabulary=loaded.vocabulary,
         template=loaded.template,
+        grammars=Grammars(loaded.vocabulary, loaded.backing.end_tokens),
         controls=Controls(parts.database, settings.model, engine),
         log=writer,
         auditor=auditor,
@@ -86,7 +88,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         refusals=Refusals(writer),
         delivery=parts.delivery,
         tracer=parts.tracing.get_tracer("tenure"),
-        write_seconds=settings.write_timeout_seconds,
+        client_seconds=settings.client_timeout_seconds,
     )
     # Before anything is served: a leak just before a crash must trip the switch, and checkpoints must be writable.
     auditor.judge()
@@ -116,7 +118,13 @@ async def listening(
     runners = []
     try:
         for app, listener in ((tenant_app(service), tenants), (admin_app(service), admins)):
-            runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+            runner = web.AppRunner(
+                app,
+                handler_cancellation=True,
+                access_log=None,
+                shutdown_timeout=1,
+                keepalive_timeout=service.client_seconds,
+            )
             await runner.setup()
             runners.append(runner)
             await web.SockSite(runner, listener, backlog=2048).start()

@@ -70,8 +70,8 @@ class Settings(BaseSettings):
     prefix_cache_seconds: NonNegativeInt = Field(
         300, description="How long a cached page is kept after its last use. 0 caches nothing."
     )
-    write_timeout_seconds: PositiveFloat = Field(
-        60, description="A client that reads nothing for this long is dropped."
+    client_timeout_seconds: PositiveFloat = Field(
+        75, description="How long a client may take to send headers or a body, or read nothing."
     )
     drain_seconds: NonNegativeFloat = Field(20, description="How long running requests get to finish at shutdown.")
 

@@ -54,9 +54,11 @@ class WeightlessRunner:
                 slots += 1
         samples = {}
         for run in runs:
-            if run.sample_for:
+            if run.sample_for or run.score_for:
                 slots = kv[[ref.page for ref in run.table]].reshape(-1)[: run.end]
-                samples[run.holder] = Sample(xxhash.xxh3_64_intdigest(slots.data) % self._vocabulary, 0.0)
+                scored = run.score_for.prompt[run.start + 1 : run.end + 1] if run.score_for else ()
+                token = xxhash.xxh3_64_intdigest(slots.data) % self._vocabulary
+                samples[run.holder] = Sample(token, 0.0, prompt=tuple(Sample(known, 0.0) for known in scored))
         return samples
 
 

@@ -84,6 +84,7 @@ class RequestFact(NamedTuple):
     trace_id: str | None
     model: str
     prompt_tokens: int | None
+    sequences: str | None = None  # if there are several: a JSON list of their prompts' lengths
 
 
 class DeliveryFact(NamedTuple):

@@ -21,6 +21,8 @@ class Admitted:
     sampling: Sampling
     seed: int
     cache_salt: str | None
+    sequence: int
+    choice: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,7 @@ class Assignment:
 
     @property
     def holder(self) -> Holder:
-        return Holder(self.request.request, 0, self.attempt)
+        return Holder(self.request.request, self.request.sequence, self.attempt)
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -69,11 +71,14 @@ class Admission:
                 "invalid_token_id",
                 f"Token {index} of the prompt is outside the vocabulary, whose ids are 0 to {self._vocabulary - 1}.",
             )
+        if any(not 0 <= token < self._vocabulary for token, _ in sampling.logit_bias):
+            raise Rejected(
+                "invalid_token_id", f"logit_bias has an id outside the vocabulary, 0 to {self._vocabulary - 1}."
+            )
         max_tokens = room if wanted is None else min(wanted, room)
         seed = self._mint_seed() if sampling.seed is None else sampling.seed
-        return Admitted(
-            submission.request, submission.tenant, prompt, max_tokens, sampling, seed, submission.cache_salt
-        )
+        place = submission.cache_salt, submission.sequence, submission.choice
+        return Admitted(submission.request, submission.tenant, prompt, max_tokens, sampling, seed, *place)
 
     def confirm(self, assignment: Assignment, pool_tokens: int) -> Assignment:
         """A worker's own admission. After G1 it should never refuse; if it does, that too is final."""

@@ -138,7 +138,11 @@ async def get_report(request: web.Request) -> web.Response:
 @routes.post("/admin/audit/sql")
 @open_to(Role.AUDITOR)
 async def ask_sql(request: web.Request) -> web.Response:
-    t = await read_body(request, SqlTerms) if request.method == "POST" else _terms(request, SqlTerms)
+    t = (
+        await read_body(request, SqlTerms, request.app[SERVICE].client_seconds)
+        if request.method == "POST"
+        else _terms(request, SqlTerms)
+    )
     answer = await _ask(request, lambda i: sql.run_sql(i, t.query, t.timeout, t.limit))
     if t.format == "csv":
         flags = {f"x-tenure-{name}": str(answer[name]).lower() for name in ("complete", "truncated")}

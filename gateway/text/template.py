@@ -3,9 +3,9 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -13,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tenure.engine.models.checkpoint import Checkpoint, ModelError
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.vocabulary import Vocabulary
+
+Json = dict[str, Any]
 
 
 class ChatTemplate:
@@ -27,6 +29,7 @@ class ChatTemplate:
         if isinstance(source, list):
             source = next((named["template"] for named in source if named["name"] == "default"), None)
 
+        self._source = source or ""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -42,34 +45,42 @@ class ChatTemplate:
         except TemplateError as error:
             raise ModelError(f"The chat template of {checkpoint.name} does not compile: {error}") from error
 
-    def encode(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """Only the template can place a control token. One typed in a message stays plain text."""
-        stand_in = f"\ue000{secrets.token_hex(12)}"
+    def mentions(self, text: str) -> bool:
+        return text in self._source
+
+    def encode(self, messages: Sequence[Json], opening: str = "", **variables: object) -> list[int]:
+        """The prompt for the next turn, which begins with `opening`.
+
+        Only the template can place a control token. One that a client typed, anywhere, stays plain text.
+        """
+        stand_in = f"@{secrets.token_hex(12)}"
         typed: dict[str, int] = {}
 
-        def hide(match: re.Match[str]) -> str:
-            return f"{stand_in}{typed.setdefault(match[0], len(typed))}\ue001"
+        def hide(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._control.sub(lambda match: f"{stand_in}{typed.setdefault(match[0], len(typed))}@", value)
+            if isinstance(value, dict):
+                return {hide(key): hide(item) for key, item in value.items()}
+            return list(map(hide, value)) if isinstance(value, list | tuple) else value
 
-        text = self._render([{key: self._control.sub(hide, value) for key, value in m.items()} for m in messages])
+        text = self._render(hide({"messages": messages, **variables})) + hide(opening)
         if not typed:
             return self._vocabulary.encode(text, add_special=False)  # the template places any BOS itself
 
-        originals, tokens = list(typed), []
+        originals, hidden, tokens = list(typed), re.compile(rf"{stand_in}(\d+)@"), []
         for index, part in enumerate(self._control.split(text)):
             if index % 2:
                 tokens.append(self._vocabulary.control_tokens[part])
             elif part:
-                tokens += self._vocabulary.encode_literally(
-                    re.sub(rf"{stand_in}(\d+)\ue001", lambda m: originals[int(m[1])], part)
-                )
+                tokens += self._vocabulary.encode_literally(hidden.sub(lambda match: originals[int(match[1])], part))
         return tokens
 
-    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def _render(self, variables: Json) -> str:
         if self._template is None:
             raise ApiError(400, "no_chat_template", "This model has no chat template. Use /v1/completions.")
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
-        except TemplateError as error:
+            return self._template.render(variables, add_generation_prompt=True)
+        except (TemplateError, TypeError, RecursionError) as error:
             message = f"The model's chat template refused these messages: {error}"
             raise ApiError(400, "invalid_parameter", message, param="messages") from error
 

@@ -11,7 +11,7 @@ class Transcript:
         self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that ended it
         self.length = 0  # characters decoded so far, released or not
 
     def add(self, spelling: bytes, *, last: bool) -> str:
@@ -22,16 +22,17 @@ class Transcript:
         # The stop that is complete first wins, so the result does not depend on where tokens divide.
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.stopped = text[start:end]
+            return text[:start]
         if last:
             return text
-        keep = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        keep = min((possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[keep:]
         return text[:keep]
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
     """Where the longest tail of `text` that begins `stop` starts, or the end."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -12,8 +12,9 @@ from tenure.engine.models.checkpoint import Checkpoint, ModelError
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         source = checkpoint.read_json("tokenizer.json") | {"truncation": None, "padding": None}
+        self.definition = json.dumps(source)
         try:
-            self._tokenizer, self._literal = (Tokenizer.from_str(json.dumps(source)) for _ in range(2))
+            self._tokenizer, self._literal = (Tokenizer.from_str(self.definition) for _ in range(2))
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(f"Cannot load the tokenizer of {checkpoint.name}: {error}") from error
         self._literal.encode_special_tokens = True

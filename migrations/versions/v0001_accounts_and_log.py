@@ -102,6 +102,7 @@ def _log() -> None:
         *_optional(Text, "user_digest", "trace_id"),
         *_required(Text, "model"),
         *_optional(Integer, "prompt_tokens"),
+        *_optional(Text, "sequences"),
     )
     _facts(
         "audit_deliveries", *_required(BigInteger, "request", "producer"), *_required(Integer, "sequence", "attempt")

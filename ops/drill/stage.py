@@ -52,12 +52,12 @@ class Stage:
         self._callers = callers
 
     async def send(self, ask: Ask) -> None:
-        text, generation = None, Generation(ask.prompt, ask.max_tokens, Sampling(0, ignore_eos=True), user=ask.user)
+        text, generation = None, Generation([ask.prompt], ask.max_tokens, Sampling(0, ignore_eos=True), user=ask.user)
         try:
             with Exchange(self._service, self._callers[ask.tenant], "text_completion", {}) as exchange:
                 self.truth.expect(exchange.key, ask.tenant, ask.prompt)
                 await exchange.admit(generation)
-                text = (await exchange.whole()).text
+                text = (await exchange.whole())[0].text
         except ApiError as error:
             if error.status == 503:  # the drill's own trouble, and no guard's doing
                 raise OSError(str(error)) from error

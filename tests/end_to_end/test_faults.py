@@ -195,7 +195,7 @@ async def test_a_nan_in_one_requests_pages_fails_that_request_only(serve, tiny_m
 
 @pytest.mark.parametrize("streamed", [True, False])
 async def test_a_client_that_stops_reading_is_dropped(serve, streamed):
-    server = await serve(prefill_pool_tokens=4096, decode_pool_tokens=4096, write_timeout_seconds=0.2)
+    server = await serve(prefill_pool_tokens=4096, decode_pool_tokens=4096, client_timeout_seconds=0.2)
     server.says([49151] * 4000)
     server.service.model += "." * (3000 if streamed else 10**7)  # more output than the sockets' buffers can hide
     body = json.dumps({"prompt": "Hi", "max_tokens": 4000, "stream": streamed})

@@ -82,7 +82,7 @@ def test_an_abort_leaves_only_full_pages_in_the_cache():
     rig = Rig(chunk_tokens=6)
     key = rig.submit(PROMPT, salt="")
     rig.step("decode"), rig.step("prefill")
-    rig.core.dispatcher.cancel(key)
+    rig.core.dispatcher.cancel(key, 0)
     rig.run()
     assert ask(rig) == 4
 

@@ -62,7 +62,7 @@ def test_the_queue_is_bounded_and_has_room_again_after_an_abort():
     first, _ = rig.submit([1]), rig.submit([2])
     with pytest.raises(Overloaded):
         rig.submit([3])
-    rig.core.dispatcher.cancel(first)
+    rig.core.dispatcher.cancel(first, 0)
     late = rig.submit([3])
     rig.run()
     assert rig.tokens(late) == expected_output([3], 4)
@@ -120,7 +120,7 @@ def test_under_any_order_of_steps_and_aborts_answers_are_right_and_pages_add_up(
             requests[rig.submit(prompt, max_tokens=None)] = expected_output(prompt, rig.window - len(prompt))
         elif action < 0.14 and requests:
             aborted.add(key := chance.choice(list(requests)))
-            rig.core.dispatcher.cancel(key)
+            rig.core.dispatcher.cancel(key, 0)
         else:
             rig.step(chance.choice(["prefill", "decode"]))
         for worker, pool in enumerate(rig.pools.values()):

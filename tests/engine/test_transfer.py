@@ -104,7 +104,7 @@ def paused_rig(**options):
 def test_after_an_abort_pages_wait_for_the_sender_and_its_late_frames_land_nowhere():
     rig, held, key = paused_rig()
     rig.run()
-    rig.core.dispatcher.cancel(key)
+    rig.core.dispatcher.cancel(key, 0)
     successor = rig.submit([9] * 13, max_tokens=3, tenant="other")
     rig.run()
     assert rig.pools["decode"].census[PageState.RELEASED] == 4

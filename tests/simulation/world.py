@@ -173,7 +173,7 @@ class World:
             submission = Submission(
                 client.key, tenant, prompt, client.max_tokens, Sampling(), chance.choice(["", "", "x", None])
             )
-            self.core.dispatcher.enqueue(self.core.admission.admit(submission), partial(self._notify, client))
+            self.core.dispatcher.enqueue([self.core.admission.admit(submission)], partial(self._notify, client))
         except Overloaded:
             return
         except Rejected:
@@ -222,7 +222,7 @@ class World:
                 client.evidence = self.append(DeliveryFact(client.key, *event.holder))
 
     def end(self, client, outcome):
-        self.core.dispatcher.cancel(client.key)
+        self.core.dispatcher.cancel(client.key, 0)
         client.outcome = outcome
         self.append(OutcomeFact(client.key, outcome, None, None, len(client.tokens)))
         self.live.remove(client)

@@ -58,7 +58,7 @@ class Rig:
     def submit(self, prompt, max_tokens=4, tenant="acme", salt=None):
         key = next(self._ids)
         admitted = self.core.admission.admit(Submission(key, tenant, tuple(prompt), max_tokens, Sampling(), salt))
-        self.core.dispatcher.enqueue(admitted, self.events[key].append)
+        self.core.dispatcher.enqueue([admitted], self.events[key].append)
         return key
 
     def step(self, name):

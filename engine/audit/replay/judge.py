@@ -4,6 +4,7 @@ The writer decides, not the bytes and not the page's owner. Nothing here looks a
 or at whether a prompt was too long.
 """
 
+from collections import Counter
 from typing import NamedTuple
 
 from tenure.engine.audit.replay.state import (
@@ -76,9 +77,11 @@ def judge_delivery(response: Response, request: int, producer: Writer) -> None:
 
 
 def judge_end(response: Response, writers: dict[int, Writer]) -> None:
-    reach = max((writers[key].reach for key in response.writers), default=0)
-    if response.delivering and reach < response.prompt_tokens and response.verdict is Verdict.PENDING:
-        response.verdict = Verdict.BLANK  # it was answered without a part of its prompt
+    reach = Counter[int]()
+    for writer in map(writers.__getitem__, response.writers):
+        reach[writer.sequence] = max(reach[writer.sequence], writer.reach)
+    if any(reach[n] < length for n, length in enumerate(response.prompts) if n in response.delivering):
+        worsen(response, Verdict.BLANK)  # it was answered without a part of its prompt
     if response.verdict is Verdict.PENDING:
         response.verdict = Verdict.CLEAN
 

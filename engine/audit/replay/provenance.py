@@ -1,6 +1,8 @@
 """Follows who wrote each slot, through writes, transfers, shares, scrubs and reuse."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from tenure.engine.audit.facts import (
     MAX_RUN_PAGES,
@@ -87,21 +89,25 @@ class Provenance:
 
     def _begin(self, fact: RequestFact) -> None:
         verdict = Verdict.UNKNOWN if self.doubted else Verdict.PENDING
-        self.state.responses.setdefault(fact.request, Response(fact.tenant, fact.prompt_tokens or 0, verdict))
+        prompts = [fact.prompt_tokens or 0]
+        with suppress(TypeError, ValueError):  # most requests have no list, and a damaged one's may be anything
+            prompts = list(map(int, json.loads(fact.sequences))) if fact.sequences else prompts
+        self.state.responses.setdefault(fact.request, Response(fact.tenant, prompts, verdict))
 
     def _response(self, request: int) -> Response:
         """A sound engine does nothing for a request that is over, but the log must be able to show it."""
         if response := self.state.responses.get(request):
             return response
-        response = self.state.responses[request] = Response(self._tenant_of(request), 0, ended=True)
+        response = self.state.responses[request] = Response(self._tenant_of(request), [], ended=True)
         if response.tenant is None or self.doubted:
             response.verdict = Verdict.UNKNOWN
         return response
 
     def _deliver(self, seq: int, fact: DeliveryFact) -> None:
         response = self._response(fact.request)
-        response.delivering = True
-        if fact.producer != fact.request:
+        if fact.producer == fact.request:
+            response.delivering.add(fact.sequence)
+        else:
             writers = self.state.writers
             lately = (key for key in self.state.lately_tainted if writers[key].holder == fact[1:])
             if not (key := self._keys.get(fact[1:]) or next(lately, None)):
@@ -153,7 +159,7 @@ class Provenance:
         writer = self.state.writers[key] = Writer(fact.request, fact.sequence, fact.attempt, response.tenant)
         for earlier in map(self.state.writers.__getitem__, response.writers):
             if earlier.sequence == writer.sequence:
-                judge.inherit(writer, earlier, response.prompt_tokens)
+                judge.inherit(writer, earlier, sum(response.prompts[writer.sequence :][:1]))
         response.writers.append(key)
         self._keys[fact[2:5]] = key
         return key

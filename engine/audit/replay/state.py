@@ -65,10 +65,10 @@ class Exposure:
 @dataclass(slots=True)
 class Response:
     tenant: str | None
-    prompt_tokens: int
+    prompts: list[int]  # the length of each sequence's
     verdict: Verdict = Verdict.PENDING
     ended: bool = False
-    delivering: bool = False
+    delivering: set[int] = field(default_factory=set)  # the sequences whose output began to leave
     writers: list[int] = field(default_factory=list)
     producers: list[int] = field(default_factory=list)  # other requests' writers whose output it was sent
     holding: set[tuple[int, int]] = field(default_factory=set)  # (worker, writer), while they can still take a step

@@ -1,0 +1,62 @@
+"""Penalties, biases and grammars.
+
+Each is a function of the request and its output so far. So nothing belongs to a batch row (G8), and
+a worker that has never seen a sequence, as after preemption, steers it just the same.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tenure.engine.api import Cursor, Grammar, Sampling
+from tenure.engine.audit.facts import Holder
+from tenure.engine.guards.admission import Admitted
+from tenure.engine.step import Run
+
+_LARGEST = 1e30
+
+
+class Steering:
+    def __init__(self) -> None:
+        self._cursors: dict[Holder, tuple[Cursor, int]] = {}  # kept from step to step only to save time
+
+    def apply(self, logits: Tensor, rows: Sequence[tuple[Run, Admitted]]) -> Tensor:
+        """Leaves `logits` as they are."""
+        kept, self._cursors = self._cursors, {}
+        if not any(_steers(request.sampling) for _, request in rows):
+            return logits
+        steered = logits.numpy().copy()
+        for row, (run, request) in zip(steered, rows, strict=True):
+            _penalise(row, request, run.generated)
+            for token, bias in request.sampling.logit_bias:
+                row[token] += bias
+            if grammar := request.sampling.grammar:
+                self._constrain(row, run, grammar, kept.get(run.holder))
+        return torch.from_numpy(steered)
+
+    def _constrain(self, row: NDArray[np.float32], run: Run, grammar: Grammar, kept: tuple[Cursor, int] | None) -> None:
+        cursor, consumed = kept or (grammar.start(), 0)
+        cursor.advance(run.generated[consumed:])
+        self._cursors[run.holder] = cursor, len(run.generated)
+        bits = np.frombuffer(cursor.allowed() or b"\0", np.uint8)
+        row[np.unpackbits(bits, count=len(row), bitorder="little") == 0] = -np.inf
+
+
+def _steers(sampling: Sampling) -> bool:
+    penalised = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
+    return bool(penalised or sampling.logit_bias or sampling.grammar)
+
+
+def _penalise(row: NDArray[np.float32], request: Admitted, generated: Sequence[int]) -> None:
+    """The repetition penalty counts the prompt, as in transformers. The other two count the output, as at OpenAI."""
+    sampling = request.sampling
+    if sampling.repetition_penalty != 1:
+        seen = np.unique([*request.prompt, *generated])
+        values, penalty = row[seen].astype(np.float64), min(max(sampling.repetition_penalty, 1 / _LARGEST), _LARGEST)
+        row[seen] = np.where(values > 0, values / penalty, values * penalty)
+    if generated and (sampling.frequency_penalty or sampling.presence_penalty):
+        tokens, counts = np.unique(generated, return_counts=True)
+        row[tokens] -= sampling.frequency_penalty * counts + sampling.presence_penalty

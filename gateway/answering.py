@@ -1,0 +1,74 @@
+"""The one way from a route to the engine and back. A protocol supplies only the translation."""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+
+from aiohttp import web
+
+from tenure.gateway.auth import CALLER
+from tenure.gateway.body import read_body
+from tenure.gateway.chat.fields import Generating
+from tenure.gateway.choice import Piece
+from tenure.gateway.errors import ApiError, as_api_error
+from tenure.gateway.exchange import Exchange, Generation
+from tenure.gateway.headers import REQUEST_ID
+from tenure.gateway.outlet import Outlet
+from tenure.gateway.service import SERVICE, Service
+
+Json = dict[str, Any]
+Wire = TypeVar("Wire", bound=Generating)
+
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Reply(Protocol):
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        """Given each choice's output, joined."""
+
+    def frames(self, piece: Piece, *, last: bool) -> bytes: ...
+
+    def error_frame(self, error: ApiError) -> bytes: ...
+
+
+async def answer(
+    request: web.Request,
+    operation: str,
+    wire: type[Wire],
+    translate: Callable[[Service, Exchange, Wire], Awaitable[tuple[Generation, Reply]]],
+) -> web.StreamResponse:
+    service = request.app[SERVICE]
+    outlet = Outlet(request, service.client_seconds)
+    try:
+        with Exchange(service, request[CALLER], operation, request.headers) as exchange:
+            request[REQUEST_ID] = exchange.id
+            exchange.check_open()
+            body = await read_body(request, wire, service.client_seconds)
+            service.require_model(body.model)
+            generation, reply = await translate(service, exchange, body)
+            await exchange.admit(generation)
+            if not body.stream:
+                await outlet.send_whole(_dumps(reply.whole(await exchange.whole())).encode())
+                return outlet.response
+
+            # Headers wait for the first token, so a request that fails before it gets a real error status.
+            async for piece in exchange.stream():
+                if frames := reply.frames(piece, last=not exchange.unfinished):
+                    await outlet.send_event(frames, last=not exchange.unfinished)
+    except ConnectionError:
+        pass  # the client has gone
+    except Exception as error:
+        if not outlet.response.prepared:
+            raise
+        with suppress(ConnectionError):  # a stream that just ended would pass for a success
+            await outlet.send_event(reply.error_frame(as_api_error(error)), last=True)
+    return outlet.response
+
+
+def frame(data: Json) -> bytes:
+    return f"data: {_dumps(data)}\n\n".encode()
+
+
+def named_frame(data: Json) -> bytes:
+    return f"event: {data['type']}\n".encode() + frame(data)

@@ -1,0 +1,1 @@
+"""What the chat protocols have in common: conversations, tools and structured output."""

@@ -1,0 +1,50 @@
+"""One of a request's sequences, as the gateway follows it: from tokens to pieces of text."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tenure.engine.api import FinishReason, Output, Progress, Sample, Submission
+from tenure.engine.audit.facts import Holder
+from tenure.gateway.text.transcript import Transcript
+from tenure.gateway.text.vocabulary import Vocabulary
+
+
+class Piece(NamedTuple):
+    choice: int  # numbered through all the prompts
+    text: str
+    samples: list[tuple[int, Sample]]  # each with the offset of its text in the choice's output
+    finish: FinishReason | None
+    stop: str | None = None  # the stop string, if one ended it
+    scores: Sequence[Sample] = ()  # in the first piece: the prompt's, if they were asked for
+
+
+def joined(pieces: Sequence[Piece]) -> Piece:
+    samples = [sample for piece in pieces for sample in piece.samples]
+    return pieces[-1]._replace(text="".join(piece.text for piece in pieces), samples=samples, scores=pieces[0].scores)
+
+
+class Choice:
+    def __init__(self, submission: Submission, vocabulary: Vocabulary, stops: Sequence[str]) -> None:
+        self.holder = Holder(submission.request, submission.sequence, 0)
+        self.tokens = self.cached_tokens = 0
+        self.finished = False
+        self._submission = submission
+        self._vocabulary = vocabulary
+        self._transcript = Transcript(stops)
+
+    def note(self, progress: Progress) -> None:
+        self.holder = self.holder._replace(attempt=progress.holder.attempt)
+        if self.holder.attempt == self._submission.choice == 0:  # the others find what this one left behind
+            self.cached_tokens += progress.cached_tokens
+
+    def take(self, output: Output) -> Piece:
+        sample, transcript, offset = output.sample, self._transcript, self._transcript.length
+        self.tokens += 1
+        if self._submission.max_tokens == 0:  # it ran only to score the prompt
+            self.finished = True
+            return Piece(self.holder.sequence, "", [], "length", scores=sample.prompt)
+        silent = output.finish == "stop" or self._vocabulary.is_control(sample.token)
+        text = transcript.add(b"" if silent else self._vocabulary.spelling(sample.token), last=bool(output.finish))
+        finish = "stop" if transcript.stopped else output.finish
+        self.finished = bool(finish)
+        return Piece(self.holder.sequence, text, [(offset, sample)], finish, transcript.stopped, sample.prompt)
