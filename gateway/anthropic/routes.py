@@ -67,7 +67,13 @@ class MessageReply:
         events: list[Json] = []
         if not self._begun:
             self._begun = True
-            message: Json = {**self._fixed, "content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+            message: Json = {
+                **self._fixed,
+                "content": [],
+                "stop_reason": None,
+                "stop_sequence": None,
+                "usage": self._usage(),
+            }
             events.append({"type": "message_start", "message": message})
         events += map(_event, self._blocks.add(piece))
         if last:

@@ -18,6 +18,7 @@ MAX_SCHEMA_BYTES = 256_000
 
 # Left free to add whitespace, a small model can add it until the window is full.
 _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
 
 Schema = dict[str, Any]
 
@@ -68,4 +69,24 @@ class Grammars:
 
 
 def _json(schema: Schema) -> str:
-    return f"%json {json.dumps(schema | _SPACING)}"
+    combined = '"allOf"' in json.dumps(schema)  # its parts may each list some of the properties
+    return f"%json {json.dumps((schema if combined else _closed(schema)) | _SPACING)}"
+
+
+def _closed(schema: Any) -> Any:
+    """Allows only the properties that are listed. That is still valid, and a model cannot invent more for ever."""
+    if not isinstance(schema, dict):
+        return schema
+    closed, listed = dict(schema), schema.get("properties")
+    for keyword in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(keyword), dict):
+            closed[keyword] = {name: _closed(part) for name, part in schema[keyword].items()}
+    if "items" in schema:
+        closed["items"] = _closed(schema["items"])
+    if listed is None and isinstance(schema.get("anyOf"), list):
+        closed["anyOf"] = list(map(_closed, schema["anyOf"]))
+
+    required = schema.get("required", [])
+    if isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required):
+        return closed if schema.keys() & _OPEN_ENDED else closed | {"additionalProperties": False}
+    return closed

@@ -29,8 +29,8 @@ def tamper_with_outputs(server, change):
     submit = server.service.engine.submit
 
     class Events:
-        def __init__(self, submission):
-            self.events = submit(submission)
+        def __init__(self, submissions):
+            self.events = submit(submissions)
 
         async def get(self):
             event = await self.events.get()

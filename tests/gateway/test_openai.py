@@ -1,5 +1,6 @@
 """The wire protocol, on a model that says what it is told to."""
 
+import asyncio
 import gzip
 import json
 
@@ -9,6 +10,10 @@ import pytest
 from tests.support.servers import HELLO
 
 TEXT = "Grüße 😀 from the server. The END is near."
+
+
+def schema(definition):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": definition}}
 
 
 def joined(reply):
@@ -105,9 +110,9 @@ async def test_bodies_as_real_clients_write_them_are_read_alike(server):
         ("completions", b'{"prompt": "a",}', "trailing comma"),
         ("completions", b'{"prompt": "\xff"}', "UTF-8"),
         ("completions", b'{"prompt": "\\ud800"}', "not valid JSON"),
-        ("completions", b"[" * 5000, "recursion"),
+        ("completions", b"[" * 5000, "limit of 200"),
         ("completions", b"[]", "JSON object"),
-        ("completions", b'{"prompt": "a", "temperature": NaN}', "temperature"),
+        ("completions", b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
         ("completions", {}, "prompt: Field required"),
         ("completions", {"prompt": ""}, "empty"),
         ("completions", {"prompt": [1.5]}, "list of token ids"),
@@ -116,11 +121,35 @@ async def test_bodies_as_real_clients_write_them_are_read_alike(server):
         ("completions", {"prompt": "a", "max_tokens": -1}, "max_tokens"),
         ("completions", {"prompt": "a", "logprobs": 21}, "logprobs"),
         ("completions", {"prompt": "a", "suffix": "b"}, "`suffix` is not supported"),
+        ("completions", {"prompt": "a", "n": 129}, "128"),
+        ("completions", {"prompt": ["a"] * 300, "n": 2}, "limit of 512"),
+        ("completions", {"prompt": ["a", ""]}, "empty"),
+        ("completions", {"prompt": "a", "stop": ["a"] * 65}, "at most 64"),
+        ("completions", {"prompt": "a", "logit_bias": {"49152": 1}}, "logit_bias"),
+        ("completions", {"prompt": "a", "best_of": 2}, "best_of"),
+        ("chat/completions", {"messages": HELLO * 10_001}, "at most 10000"),
+        ("chat/completions", {"messages": HELLO, "tools": [{"name": "f"}] * 513}, "at most 512"),
+        ("chat/completions", {"messages": HELLO, "tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, "`tools` lacks"),
+        (
+            "chat/completions",
+            {"messages": HELLO, "response_format": schema({"$ref": "#/nowhere"})},
+            "cannot be enforced",
+        ),
+        ("chat/completions", {"messages": HELLO, "response_format": schema({"uniqueItems": True})}, "uniqueItems"),
+        (
+            "chat/completions",
+            {"messages": HELLO, "response_format": schema({"const": "x" * 300_000})},
+            "limit of 256000",
+        ),
+        ("responses", {"input": "a", "previous_response_id": "resp_1"}, "stores no content"),
+        ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", {"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "needs `content`"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url'"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_a_bad_request_gets_a_400_that_names_the_cause(server, route, body, named):
     reply = await server.call("POST", f"/v1/{route}", data=body if isinstance(body, bytes) else json.dumps(body))
@@ -141,3 +170,34 @@ async def test_the_routers_own_errors_have_the_same_shape(server):
     ]
     expected = [(404, "not_found"), (405, "method_not_allowed"), (413, "request_too_large"), (400, "invalid_body")]
     assert [(reply.status, reply.error["code"]) for reply in replies] == expected
+
+
+async def test_a_list_of_prompts_gets_n_choices_each_in_order_and_each_prompt_is_computed_and_counted_once(server):
+    prompts = [[5] * 40, [6] * 70]
+    alone = [(await server.complete(prompt, cache_salt="alone")).json["choices"][0]["text"] for prompt in prompts]
+    reply = await server.complete(prompts, n=3)
+    assert [(choice["index"], choice["text"]) for choice in reply.json["choices"]] == [
+        (i, alone[i // 3]) for i in range(6)
+    ]
+    assert list(reply.json["usage"].values()) == [110, 96, 206, {"cached_tokens": 0}]
+
+    texts = [""] * 6
+    for chunk in (await server.complete(prompts, n=3, stream=True)).frames[:-1]:
+        texts[chunk["choices"][0]["index"]] += chunk["choices"][0]["text"]
+    assert texts == [alone[i // 3] for i in range(6)]
+
+    await server.settle()
+    shared = "SELECT sequence, sum(slot_count) FROM page_events WHERE request_id = :id AND kind = 'share' GROUP BY 1"
+    assert server.sql(shared, id=reply.request_id) == [(1, 32), (2, 32), (4, 64), (5, 64)]
+    assert (await server.call("GET", f"/v1/receipts/{reply.request_id}")).json["verdict"] == "clean"
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /v1/comp", b"POST /v1/completions HTTP/1.1\r\nhost: x\r\n{}content-length: 9\r\n\r\n["]
+)
+async def test_a_half_open_or_very_slow_connection_is_closed(serve, sent):
+    server = await serve(client_timeout_seconds=0.2)
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(server.url.rpartition(":")[2]))
+    writer.write(sent.replace(b"{}", f"x-api-key: {server.key}\r\n".encode()))
+    assert (await reader.readline())[:12] == (b"HTTP/1.1 408" if sent.endswith(b"[") else b"")
+    writer.close()

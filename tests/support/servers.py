@@ -8,6 +8,7 @@ import threading
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
+import anthropic
 import openai
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -30,7 +31,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Script:
-    """Stands in for a model's choices: says `tokens`, then the end token. It can be paused."""
+    """Stands in for a model's choices: says `tokens`, then the end token. It can be paused, and keeps the prompt."""
 
     def __init__(self, tokens):
         self.tokens = tokens
@@ -39,6 +40,7 @@ class Script:
 
     def run(self, runs):
         self.allowed.wait()
+        self.prompt = next((run.sample_for.prompt for run in runs if run.sample_for), None)
         said = {run.holder: run.end - len(run.sample_for.prompt) for run in runs if run.sample_for}
         return {h: Sample(self.tokens[n] if n < len(self.tokens) else END_TOKEN, -1.0) for h, n in said.items()}
 
@@ -86,6 +88,11 @@ class Server:
     def sdk(self):
         return openai.AsyncOpenAI(
             base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, _strict_response_validation=True
+        )
+
+    def anthropic(self):
+        return anthropic.AsyncAnthropic(
+            base_url=self.url, api_key=self.key, max_retries=0, _strict_response_validation=True
         )
 
     def says(self, text_or_tokens):
@@ -156,7 +163,7 @@ async def serve(tmp_path, vocabulary, template):
             started.set_result(await stack.enter_async_context(serving(*arguments, **replacements)))
             await stop.wait()
 
-    async def start(parts=None, **options):
+    async def start(parts=None, template=template, **options):
         defaults = {
             "data_dir": tmp_path / "data",
             "prefill_pool_tokens": 1024,
