@@ -1,8 +1,10 @@
-"""How much of this machine may be used, given any container's limits."""
+"""This machine: how much of it may be used, given any container's limits, and how its memory is kept."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -31,6 +33,15 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(quota) == 2 and quota[0].isdigit():
             cores.append(math.ceil(int(quota[0]) / int(quota[1])))
     return min(cores)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each frame's buffer back to the system, and faulting it in again costs far more than the copy."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 16 << 20)
+        mallopt(trim_threshold, 128 << 20)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import uvloop
 
 from tenure.gateway.canaries import Canaries
-from tenure.ops import banner
+from tenure.ops import banner, host
 from tenure.ops.data_dir import DataDir
 from tenure.ops.server import Loaded, Parts, listening, running
 from tenure.ops.settings import BadSettings, Settings
@@ -35,6 +35,7 @@ def serve_until_signalled(settings: Settings, load: Callable[[Settings], Loaded]
 
         log.info("Loading %s", settings.model)
         parts = Parts(settings, load(settings), database, tracing)
+        host.keep_freed_memory()
         gc.freeze()  # or each full collection would walk all of torch, in the middle of everyone's stream
         uvloop.run(_serve(parts, *_open_ports(settings, stack), quickstart))
 
@@ -61,14 +62,16 @@ def _open_ports(settings: Settings, stack: ExitStack) -> tuple[socket.socket, so
     )
 
 
-def _listen(host: str, port: int, flags: str) -> socket.socket:
+def _listen(address: str, port: int, flags: str) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     except OSError as error:
-        raise BadSettings(f"Cannot listen on {host} port {port}: {error.strerror}. Choose another {flags}.") from error
+        raise BadSettings(
+            f"Cannot listen on {address} port {port}: {error.strerror}. Choose another {flags}."
+        ) from error
 
 
 def _url(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    bound, port, *_ = listener.getsockname()
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
