@@ -15,8 +15,8 @@ class Cursor(Protocol):
 
     def advance(self, tokens: Sequence[int]) -> None: ...
 
-    def allowed(self) -> bytes | None:
-        """A bit for each token, lowest first. None if the grammar cannot go on."""
+    def allowed(self) -> bytes | str:
+        """A bit for each token, lowest first; or why the grammar cannot go on."""
 
 
 class Grammar(Protocol):

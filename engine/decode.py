@@ -94,7 +94,7 @@ class DecodeScheduler:
             self._receiver.landed(arrival)
         for run in step.runs:
             if run.holder in result.errors:
-                self._fail(Failure(run.holder, "model_error", result.errors[run.holder]))
+                self._fail(result.errors[run.holder])
                 continue
             self._pool.mark_written(run.table, run.start, run.end)
             self._resident[run.holder].length = run.end

@@ -5,10 +5,10 @@ Nothing else touches a pool's memory.
 
 import logging
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from tenure.engine.api import Sample
+from tenure.engine.api import Failure, Sample
 from tenure.engine.audit.facts import Holder
 from tenure.engine.audit.recorder import Access, Move, StepFacts
 from tenure.engine.frames import PageFrame, checksum
@@ -32,8 +32,8 @@ class Memory(Protocol):
 
 
 class Runner(Protocol):
-    def run(self, runs: Sequence[Run]) -> dict[Holder, Sample]:
-        """A sample for each run that asks for one, unless its logits are no distribution."""
+    def run(self, runs: Sequence[Run]) -> Mapping[Holder, Sample | Failure]:
+        """A result for each run that asks for a sample or for scores."""
 
 
 class Executor:
@@ -51,7 +51,9 @@ class Executor:
             self.memory.scatter(ref.page, frame.slots, frame.payload)
             received.append(Move(holder, ref, frame.slots, position, frame.transfer, frame.position))
 
-        samples, errors = self._run(step.runs) if step.runs else ({}, {})
+        results = self._run(step.runs) if step.runs else {}
+        samples = {holder: result for holder, result in results.items() if isinstance(result, Sample)}
+        errors = {holder: result for holder, result in results.items() if isinstance(result, Failure)}
         accessed = [Access(run.holder, run.table, run.start, len(run.tokens)) for run in step.runs]
 
         frames, sent = [], []
@@ -64,19 +66,12 @@ class Executor:
                 sent.append(Move(manifest.holder, ref, slots, position, transfer))
         return StepResult(StepFacts(step.scrubs, received, accessed, sent), samples, frames, errors)
 
-    def _run(self, runs: Sequence[Run]) -> tuple[dict[Holder, Sample], dict[Holder, str]]:
+    def _run(self, runs: Sequence[Run]) -> Mapping[Holder, Sample | Failure]:
         try:
-            samples = self.runner.run(runs)
+            return self.runner.run(runs)
         except Exception as error:
-            if len(runs) == 1:
-                # An exception's message may quote tokens (A5). Its type and place cannot.
-                log.error("%s in a step:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-                return {}, {runs[0].holder: f"the model raised {type(error).__name__}"}
-            # Alone, each run writes the same bits again (G8), and only the culprit fails.
-            results = [self._run([run]) for run in runs]
-            return (
-                {holder: sample for samples, _ in results for holder, sample in samples.items()},
-                {holder: problem for _, errors in results for holder, problem in errors.items()},
-            )
-        unanswered = [run.holder for run in runs if (run.sample_for or run.score_for) and run.holder not in samples]
-        return samples, dict.fromkeys(unanswered, "its logits are not finite, or its grammar cannot go on")
+            if len(runs) > 1:  # alone, each run writes the same bits again (G8), and only the culprit fails
+                return {holder: result for run in runs for holder, result in self._run([run]).items()}
+            # An exception's message may quote tokens (A5). Its type and place cannot.
+            log.error("%s in a step:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+            return {runs[0].holder: Failure(runs[0].holder, "model_error", f"the model raised {type(error).__name__}")}

@@ -107,7 +107,7 @@ class PrefillScheduler:
             self._send(frame)
         for run in step.runs:
             if run.holder in result.errors:
-                self._fail(Failure(run.holder, "model_error", result.errors[run.holder]))
+                self._fail(result.errors[run.holder])
                 continue
             sequence = self._sequences[run.holder]
             self._pool.mark_written(run.table, run.start, run.end)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tenure.engine.api import Sample
+from tenure.engine.api import Failure, Sample
 from tenure.engine.audit.facts import Holder
 from tenure.engine.guards.admission import Admitted
 from tenure.engine.steering import Steering
@@ -24,7 +24,7 @@ class ModelRunner:
         self._vocabulary = vocabulary
         self._steering = Steering()
 
-    def run(self, runs: Sequence[Run]) -> dict[Holder, Sample]:
+    def run(self, runs: Sequence[Run]) -> dict[Holder, Sample | Failure]:
         counts = [len(run.tokens) if run.score_for else int(bool(run.sample_for)) for run in runs]
         spans = [Span(r.tokens, r.start, [ref.page for ref in r.table], n) for r, n in zip(runs, counts, strict=True)]
         logits = self._program.run(spans, self._kv)[:, : self._vocabulary]  # past that, the table is padding
@@ -32,28 +32,32 @@ class ModelRunner:
 
         samples = self._sample([(run, run.sample_for, ends[run.holder] - 1) for run in runs if run.sample_for], logits)
         for run in runs:
-            if run.score_for and (run.holder in samples or not run.sample_for):
+            if run.score_for and isinstance(sample := samples.get(run.holder, Sample(0)), Sample):
                 rows = logits[ends[run.holder] - len(run.tokens) : ends[run.holder]]
-                if rows.isfinite().all():
-                    samples[run.holder] = samples.get(run.holder, Sample(0))._replace(
-                        prompt=_scores(run, run.score_for, rows)
-                    )
-                else:
-                    samples.pop(run.holder, None)
+                scored = sample._replace(prompt=_scores(run, run.score_for, rows))
+                samples[run.holder] = scored if rows.isfinite().all() else _not_finite(run)
         return samples
 
-    def _sample(self, wanted: Sequence[tuple[Run, Admitted, int]], logits: Tensor) -> dict[Holder, Sample]:
+    def _sample(self, wanted: Sequence[tuple[Run, Admitted, int]], logits: Tensor) -> dict[Holder, Sample | Failure]:
         if not wanted:
             return {}
         rows = logits if len(wanted) == len(logits) else logits[[row for _, _, row in wanted]]
-        steered = self._steering.apply(rows, [(run, request) for run, request, _ in wanted])
+        steered, stuck = self._steering.apply(rows, [(run, request) for run, request, _ in wanted])
         tokens = self._kernels.sample(steered, [_draw(request, run.end) for run, request, _ in wanted])
-        samples = {}
+        samples: dict[Holder, Sample | Failure] = {}
         for (run, request, row), token in zip(wanted, tokens, strict=True):
-            if token is not None:
+            if run.holder in stuck:
+                samples[run.holder] = Failure(run.holder, "unsupported_schema", stuck[run.holder])
+            elif token is None:
+                samples[run.holder] = _not_finite(run)
+            else:
                 count = request.sampling.logprobs
                 samples[run.holder] = Sample(token) if count is None else _with_logprobs(logits[row], token, count)
         return samples
+
+
+def _not_finite(run: Run) -> Failure:
+    return Failure(run.holder, "model_error", "the logits are not finite")
 
 
 def _draw(request: Admitted, position: int) -> Draw:

@@ -23,26 +23,28 @@ class Steering:
     def __init__(self) -> None:
         self._cursors: dict[Holder, tuple[Cursor, int]] = {}  # kept from step to step only to save time
 
-    def apply(self, logits: Tensor, rows: Sequence[tuple[Run, Admitted]]) -> Tensor:
-        """Leaves `logits` as they are."""
+    def apply(self, logits: Tensor, rows: Sequence[tuple[Run, Admitted]]) -> tuple[Tensor, dict[Holder, str]]:
+        """Leaves `logits` as they are. Also returns why any sequence's grammar is stuck."""
         kept, self._cursors = self._cursors, {}
         if not any(_steers(request.sampling) for _, request in rows):
-            return logits
-        steered = logits.numpy().copy()
+            return logits, {}
+        steered, stuck = logits.numpy().copy(), {}
         for row, (run, request) in zip(steered, rows, strict=True):
             _penalise(row, request, run.generated)
             for token, bias in request.sampling.logit_bias:
                 row[token] += bias
             if grammar := request.sampling.grammar:
-                self._constrain(row, run, grammar, kept.get(run.holder))
-        return torch.from_numpy(steered)
+                if isinstance(mask := self._mask(run, grammar, kept.get(run.holder)), str):
+                    stuck[run.holder] = mask
+                else:
+                    row[np.unpackbits(np.frombuffer(mask, np.uint8), count=len(row), bitorder="little") == 0] = -np.inf
+        return torch.from_numpy(steered), stuck
 
-    def _constrain(self, row: NDArray[np.float32], run: Run, grammar: Grammar, kept: tuple[Cursor, int] | None) -> None:
+    def _mask(self, run: Run, grammar: Grammar, kept: tuple[Cursor, int] | None) -> bytes | str:
         cursor, consumed = kept or (grammar.start(), 0)
         cursor.advance(run.generated[consumed:])
         self._cursors[run.holder] = cursor, len(run.generated)
-        bits = np.frombuffer(cursor.allowed() or b"\0", np.uint8)
-        row[np.unpackbits(bits, count=len(row), bitorder="little") == 0] = -np.inf
+        return cursor.allowed()
 
 
 def _steers(sampling: Sampling) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tenure.engine.api import Sample
+from tenure.engine.api import Failure, Sample
 from tenure.engine.audit.facts import Holder, PageRef, PageTable
 from tenure.engine.audit.recorder import Holding, StepFacts
 from tenure.engine.frames import Manifest, PageFrame
@@ -65,4 +65,4 @@ class StepResult:
     facts: StepFacts
     samples: dict[Holder, Sample]
     frames: list[PageFrame]
-    errors: dict[Holder, str]
+    errors: dict[Holder, Failure]

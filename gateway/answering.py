@@ -20,6 +20,7 @@ from tenure.gateway.service import SERVICE, Service
 Json = dict[str, Any]
 Wire = TypeVar("Wire", bound=Generating)
 
+_INLINE_TOKENS = 500  # more than this is worth a thread
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -44,12 +45,12 @@ async def answer(
         with Exchange(service, request[CALLER], operation, request.headers) as exchange:
             request[REQUEST_ID] = exchange.id
             exchange.check_open()
-            body = await read_body(request, wire, service.client_seconds)
+            body = await read_body(request, wire, exchange.tenant)
             service.require_model(body.model)
             generation, reply = await translate(service, exchange, body)
             await exchange.admit(generation)
             if not body.stream:
-                await outlet.send_whole(_dumps(reply.whole(await exchange.whole())).encode())
+                await outlet.send_whole(await _rendered(service, exchange, reply))
                 return outlet.response
 
             # Headers wait for the first token, so a request that fails before it gets a real error status.
@@ -64,6 +65,16 @@ async def answer(
         with suppress(ConnectionError):  # a stream that just ended would pass for a success
             await outlet.send_event(reply.error_frame(as_api_error(error)), last=True)
     return outlet.response
+
+
+async def _rendered(service: Service, exchange: Exchange, reply: Reply) -> bytes:
+    pieces = await exchange.whole()
+
+    def render() -> bytes:
+        return _dumps(reply.whole(pieces)).encode()
+
+    small = sum(len(piece.samples) + len(piece.scores) for piece in pieces) <= _INLINE_TOKENS
+    return render() if small else await service.threads.run(exchange.tenant, render)
 
 
 def frame(data: Json) -> bytes:

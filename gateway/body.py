@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from tenure.gateway.errors import ApiError
+from tenure.gateway.service import SERVICE
 
 MAX_DEPTH = 200  # the parser's own
 _INLINE_BYTES = 32_000  # more than this is worth a thread
@@ -30,7 +31,9 @@ class Body(BaseModel):
 B = TypeVar("B", bound=Body)
 
 
-async def read_body(request: web.Request, model: type[B], seconds: float) -> B:
+async def read_body(request: web.Request, model: type[B], asker: str) -> B:
+    service = request.app[SERVICE]
+    seconds = service.client_seconds
     try:
         async with asyncio.timeout(seconds):
             raw = await request.read()
@@ -41,7 +44,9 @@ async def read_body(request: web.Request, model: type[B], seconds: float) -> B:
         raise ApiError(413, "request_too_large", message) from error
     except web.RequestPayloadError as error:
         raise ApiError(400, "invalid_body", "The body does not match its length or content-encoding.") from error
-    return _parse(raw, model) if len(raw) < _INLINE_BYTES else await asyncio.to_thread(_parse, raw, model)
+    return (
+        _parse(raw, model) if len(raw) < _INLINE_BYTES else await service.threads.run(asker, lambda: _parse(raw, model))
+    )
 
 
 def _parse(raw: bytes, model: type[B]) -> B:

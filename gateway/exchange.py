@@ -45,6 +45,7 @@ class Exchange:
     def __init__(self, service: Service, caller: Caller, operation: str, headers: Mapping[str, str]) -> None:
         self.id = f"req_{secrets.token_hex(16)}"  # random, because a counter would show others' traffic
         self.key = service.log.mint_id()  # its name inside the engine and the log
+        self.tenant = caller.tenant
         self.started = now_ms()
         self.unfinished = 0  # choices
         self.prompt_tokens: int | None = None
@@ -176,6 +177,8 @@ class Exchange:
             return model_disabled()
         if failure.code == "shutting_down":
             return unavailable(failure.code, "The server shut down before this request was finished.")
+        if failure.code == "unsupported_schema":
+            return ApiError(400, failure.code, f"The schema cannot be enforced: {failure.detail}")
         kind = "guard_tripped" if failure.guard else "request_failed"
         self._service.log.append(note(kind, request=self.key, guard=failure.guard, detail=failure.detail))
         log.error("Request %s failed (%s): %s", self.id, failure.guard or failure.code, failure.detail)

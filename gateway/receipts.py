@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
 
@@ -19,27 +20,28 @@ _PATIENCE_SECONDS = 3
 @routes.get("/v1/receipts/{id}")
 async def get_receipt(request: web.Request) -> web.Response:
     """The signed verdict on one of the caller's own responses."""
-    service = request.app[SERVICE]
+    service, tenant = request.app[SERVICE], request[CALLER].tenant
 
     def look() -> Statement | None:
         with service.inquiry.database.read() as connection:
-            return receipt(connection, request[CALLER].tenant, request.match_info["id"])
+            return receipt(connection, tenant, request.match_info["id"])
 
     with suppress(TimeoutError):
         async with asyncio.timeout(_PATIENCE_SECONDS):
             await service.log.settled()  # the response may have ended an instant ago
-            while (found := await asyncio.to_thread(look)) and "pending" in (
+            while (found := await service.threads.run(tenant, look)) and "pending" in (
                 found["verdict"],
                 found["outcome"] or "pending",
             ):
                 await service.auditor.next_round()
-    if not (found := await asyncio.to_thread(look)):
+    if not (found := await service.threads.run(tenant, look)):
         raise ApiError(404, "receipt_not_found", "None of your responses has that id.")
-    return web.json_response(await asyncio.to_thread(service.signer.sign, RECEIPT, found))
+    return web.json_response(await service.threads.run(tenant, partial(service.signer.sign, RECEIPT, found)))
 
 
 @routes.get("/v1/signing-keys")
 async def signing_keys(request: web.Request) -> web.Response:
     """The public keys that verify receipts."""
-    keys = await asyncio.to_thread(request.app[SERVICE].inquiry.checkpoints.public_keys)
+    service = request.app[SERVICE]
+    keys = await service.threads.run(request[CALLER].tenant, service.inquiry.checkpoints.public_keys)
     return web.Response(text="".join(map(public_pem, keys.values())), content_type="application/x-pem-file")

@@ -19,6 +19,7 @@ from tenure.gateway.errors import ApiError, unavailable
 from tenure.gateway.refusals import Refusals
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.gateway.threads import TenantThreads
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Service:
     delivery: DeliveryChecker
     tracer: Tracer
     client_seconds: float  # how long a client may take to send a request, or leave its output unread
+    threads: TenantThreads = field(default_factory=TenantThreads)
     guard_trips: Counter[str] = field(default_factory=Counter)
     canary_results: Counter[str] = field(default_factory=Counter)
     in_flight: int = 0
@@ -53,6 +55,12 @@ class Service:
         if not self.log.accepting or self.auditor.problems:
             return log_unavailable()
         return None
+
+    def require_chance_to_fit(self, characters: int) -> None:
+        """Spares tokenising a text that could not fit even if every token were the longest."""
+        if (least := characters // self.vocabulary.longest) > self.engine.window:
+            problem = f"it has at least {least} tokens, and this model's maximum context length is {self.engine.window}"
+            raise ApiError(400, "context_length_exceeded", f"The prompt is too long: {problem} tokens.")
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, self.model):

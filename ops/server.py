@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from tenure.engine.local import LocalEngine
 from tenure.gateway.admin.app import admin_app
 from tenure.gateway.app import tenant_app
 from tenure.gateway.auditor import Auditor
-from tenure.gateway.chat.grammar import Grammars
+from tenure.gateway.chat.grammar import STACK_BYTES, Grammars
 from tenure.gateway.controls import Controls
 from tenure.gateway.delivery import DeliveryChecker
 from tenure.gateway.refusals import Refusals
@@ -63,6 +64,7 @@ class Parts:
 async def running(parts: Parts) -> AsyncIterator[Service]:
     """The engine and its log, with no port open. If a part of it dies, the block is ended with the error."""
     settings, loaded = parts.settings, parts.loaded
+    threading.stack_size(STACK_BYTES)
     limits = Limits(settings.max_requests, settings.max_batch, settings.chunk_tokens, settings.prefix_cache_seconds)
     window = loaded.backing.window(settings.context_window, parts.guards)
     data_dir = DataDir(settings)

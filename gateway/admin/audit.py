@@ -139,7 +139,7 @@ async def get_report(request: web.Request) -> web.Response:
 @open_to(Role.AUDITOR)
 async def ask_sql(request: web.Request) -> web.Response:
     t = (
-        await read_body(request, SqlTerms, request.app[SERVICE].client_seconds)
+        await read_body(request, SqlTerms, request[ADMIN].actor)
         if request.method == "POST"
         else _terms(request, SqlTerms)
     )

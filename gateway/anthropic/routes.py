@@ -7,6 +7,7 @@ from aiohttp import web
 
 from tenure.gateway.answering import Json, Reply, answer, named_frame
 from tenure.gateway.anthropic.requests import MessagesRequest
+from tenure.gateway.auth import CALLER
 from tenure.gateway.body import read_body
 from tenure.gateway.chat.blocks import Blocks, Change
 from tenure.gateway.chat.conversation import prepare
@@ -37,15 +38,15 @@ async def create_message(request: web.Request) -> web.StreamResponse:
 @takes(MessagesRequest, "input_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     """The length of the prompt that /v1/messages would make of this."""
-    service = request.app[SERVICE]
-    body = await read_body(request, MessagesRequest, service.client_seconds)
+    service, tenant = request.app[SERVICE], request[CALLER].tenant
+    body = await read_body(request, MessagesRequest, tenant)
     service.require_model(body.model)
-    prepared = await prepare(service, body.conversation(), body.sampling())
+    prepared = await prepare(service, tenant, body.conversation(), body.sampling())
     return web.json_response({"input_tokens": len(prepared.prompt)})
 
 
 async def _translate(service: Service, exchange: Exchange, body: MessagesRequest) -> tuple[Generation, Reply]:
-    prompt, sampling, style = await prepare(service, body.conversation(), body.sampling())
+    prompt, sampling, style = await prepare(service, exchange.tenant, body.conversation(), body.sampling())
     generation = Generation(
         [prompt], body.max_tokens, sampling, body.stop_sequences, body.metadata.user_id, body.cache_salt
     )

@@ -1,6 +1,5 @@
 """A conversation in no particular protocol, and how it becomes a prompt."""
 
-import asyncio
 import dataclasses
 import json
 from collections.abc import Sequence
@@ -56,16 +55,15 @@ class Prepared(NamedTuple):
     style: Style
 
 
-async def prepare(service: Service, conversation: Conversation, sampling: Sampling) -> Prepared:
+async def prepare(service: Service, tenant: str, conversation: Conversation, sampling: Sampling) -> Prepared:
+    characters = len(conversation.opening) + sum(len(turn.text) for turn in conversation.turns)
+    service.require_chance_to_fit(characters)
     plain = (
         not conversation.tools and conversation.schema is None and not any(turn.calls for turn in conversation.turns)
     )
-    if (
-        plain
-        and len(conversation.opening) + sum(len(turn.text) + 20 for turn in conversation.turns) <= _INLINE_CHARACTERS
-    ):
+    if plain and characters + 20 * len(conversation.turns) <= _INLINE_CHARACTERS:
         return _prepare(service, conversation, sampling)
-    return await asyncio.to_thread(_prepare, service, conversation, sampling)
+    return await service.threads.run(tenant, lambda: _prepare(service, conversation, sampling))
 
 
 def _prepare(service: Service, conversation: Conversation, sampling: Sampling) -> Prepared:
@@ -75,6 +73,8 @@ def _prepare(service: Service, conversation: Conversation, sampling: Sampling) -
 
     forced = conversation.use == "required"
     if constrained := forced or conversation.schema is not None:
+        if conversation.opening:
+            raise ApiError(400, "invalid_parameter", "An answer cannot be continued under a schema or a forced call.")
         answer = None if forced else conversation.schema
         grammar = service.grammars.compile(answer, callable_tools, "parameters" if llama else "arguments")
         sampling, form = dataclasses.replace(sampling, grammar=grammar, ignore_eos=False), "bare"

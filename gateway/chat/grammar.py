@@ -7,20 +7,31 @@ cache of them, so none can show one tenant what another has asked for (G6).
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from llguidance import LLMatcher, LLTokenizer
+from pydantic import AfterValidator
 
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 256_000
 
+# llguidance recurses through a schema and its references, and running out of stack would end the process.
+MAX_SCHEMA_DEPTH = 4000
+STACK_BYTES = 128 << 20  # for every thread. It is only address space until it is used.
+
 # Left free to add whitespace, a small model can add it until the window is full.
 _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
 
-Schema = dict[str, Any]
+
+def _finite(schema: dict[str, Any]) -> dict[str, Any]:
+    json.dumps(schema, allow_nan=False)
+    return schema
+
+
+Schema = Annotated[dict[str, Any], AfterValidator(_finite)]
 
 
 class Matcher:
@@ -35,9 +46,9 @@ class Matcher:
     def advance(self, tokens: Sequence[int]) -> None:
         self._matcher.consume_tokens(list(tokens))
 
-    def allowed(self) -> bytes | None:
+    def allowed(self) -> bytes | str:
         mask = self._matcher.compute_bitmask()
-        return None if self._matcher.is_error() else mask
+        return self._matcher.get_error().strip().partition("\n")[0][:500] if self._matcher.is_error() else mask
 
 
 class Grammars:
@@ -51,31 +62,47 @@ class Grammars:
 
     def compile(self, answer: Schema | None, calls: Mapping[str, Schema], arguments_key: str) -> Matcher:
         """Output that is a JSON value of the schema `answer`, or a call of one of the functions in `calls`."""
-        rules = [_json(answer)] if answer is not None else []
-        for name, parameters in calls.items():
-            opening = f'{{"name": {json.dumps(name)}, "{arguments_key}": '
-            rules.append(f'{json.dumps(opening)} {_json({"type": "object"} | parameters)} "}}"')
-        source = "start: " + " | ".join(rules)
-        if len(source) > MAX_SCHEMA_BYTES:
-            raise ApiError(
-                400, "schema_too_large", f"The schemas are larger than the limit of {MAX_SCHEMA_BYTES} bytes."
-            )
+        _check_size([answer, calls])
+        if any(parameters.get("type", "object") != "object" for parameters in calls.values()):
+            raise ApiError(400, "unsupported_schema", "A tool's parameters must be a schema of type `object`.")
 
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(source), log_level=0)
-        if Matcher(matcher).allowed() is None:  # the first mask is the slow one, and the copies keep its work
-            problem = matcher.get_error().strip().partition("\n")[0][:500]
-            raise ApiError(400, "unsupported_schema", f"The schema cannot be enforced: {problem}")
-        return Matcher(matcher)
+        for adapt in (_closed, dict):  # closing can contradict a schema that is put together from parts
+            rules = [] if answer is None else [_json(adapt(answer))]
+            for name, parameters in calls.items():
+                opening = f'{{"name": {json.dumps(name)}, "{arguments_key}": '
+                rules.append(f'{json.dumps(opening)} {_json(adapt({"type": "object"} | parameters))} "}}"')
+            source = LLMatcher.grammar_from_lark("start: " + " | ".join(rules))
+            matcher = Matcher(LLMatcher(self._tokenizer, source, log_level=0))
+            if isinstance(
+                first := matcher.allowed(), bytes
+            ):  # the first mask is the slow one, and copies keep its work
+                return matcher
+            problem = first
+        raise ApiError(400, "unsupported_schema", f"The schema cannot be enforced: {problem}")
+
+
+def _check_size(schemas: object) -> None:
+    if len(json.dumps(schemas)) > MAX_SCHEMA_BYTES:
+        raise ApiError(400, "schema_too_large", f"The schemas are larger than the limit of {MAX_SCHEMA_BYTES} bytes.")
+    level, depth, targets = [schemas], 0, set()
+    while level:
+        targets |= {str(node["$ref"]) for node in level if isinstance(node, dict) and "$ref" in node}
+        parts = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
+        level, depth = [part for group in parts for part in group], depth + 1
+    if depth * (len(targets) + 1) > MAX_SCHEMA_DEPTH:
+        problem = (
+            f"{len(targets)} references at a depth of {depth} could nest deeper than the limit of {MAX_SCHEMA_DEPTH}"
+        )
+        raise ApiError(400, "schema_too_large", f"The schemas' {problem}.")
 
 
 def _json(schema: Schema) -> str:
-    combined = '"allOf"' in json.dumps(schema)  # its parts may each list some of the properties
-    return f"%json {json.dumps((schema if combined else _closed(schema)) | _SPACING)}"
+    return f"%json {json.dumps(schema | _SPACING)}"
 
 
 def _closed(schema: Any) -> Any:
     """Allows only the properties that are listed. That is still valid, and a model cannot invent more for ever."""
-    if not isinstance(schema, dict):
+    if not isinstance(schema, dict) or "allOf" in schema:
         return schema
     closed, listed = dict(schema), schema.get("properties")
     for keyword in ("properties", "$defs", "definitions"):

@@ -88,6 +88,7 @@ class Splitter:
             call = from_json(body, allow_inf_nan=False)
             name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
             arguments = from_json(arguments, allow_inf_nan=False) if isinstance(arguments, str) else arguments
+            written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
             sound = name in self._style.tools and isinstance(arguments, dict)
         except (KeyError, TypeError, ValueError):
             sound = False
@@ -95,7 +96,7 @@ class Splitter:
             yield Part("text", as_written)
         elif not (self._style.one_call and self.calls):
             self.calls += 1
-            yield Part("call", json.dumps(arguments, ensure_ascii=False), name, f"call_{secrets.token_hex(12)}")
+            yield Part("call", written, name, f"call_{secrets.token_hex(12)}")
 
 
 def text_of(parts: Iterable[Part], kind: str) -> str:

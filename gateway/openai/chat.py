@@ -49,7 +49,7 @@ class TemplateOptions(Body):
 
 
 class ChatRequest(Completing, WithTools):
-    REFUSED: ClassVar = {
+    REFUSED: ClassVar = Completing.REFUSED | {
         "functions": ([[]], "use `tools`"),
         "function_call": (["none", "auto"], "use `tool_choice`"),
         "modalities": ([["text"]], "the model writes only text"),
@@ -70,7 +70,7 @@ async def translate(service: Service, exchange: Exchange, body: ChatRequest) -> 
     thinking = False if body.reasoning_effort == "none" else body.chat_template_kwargs.enable_thinking
     conversation = body.conversation([message.turn() for message in body.messages], body.response_format, thinking)
     logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
-    prompt, sampling, style = await prepare(service, conversation, body.steered(logprobs))
+    prompt, sampling, style = await prepare(service, exchange.tenant, conversation, body.steered(logprobs))
     return body.generation([prompt], sampling, None), ChatReply(service, exchange, body, style)
 
 

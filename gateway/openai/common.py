@@ -25,6 +25,20 @@ class StreamOptions(Body):
 
 
 class Completing(Generating):
+    # vLLM's own, which would change the answer.
+    REFUSED: ClassVar = {
+        **dict.fromkeys(
+            ("guided_json", "guided_choice", "guided_regex", "guided_grammar", "structured_outputs"),
+            ([], "use `response_format` on /v1/chat/completions"),
+        ),
+        **dict.fromkeys(
+            ("min_tokens", "stop_token_ids", "bad_words", "use_beam_search", "continue_final_message"),
+            ([0, []], "it would be ignored, and the answer would not be the one asked for"),
+        ),
+        "truncate_prompt_tokens": ([], "a prompt is never shortened"),
+        "chat_template": ([], "only the model's own template is run"),
+    }
+
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)

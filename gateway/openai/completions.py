@@ -1,6 +1,5 @@
 """/v1/completions."""
 
-import asyncio
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
 
@@ -9,12 +8,14 @@ from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 from tenure.engine.api import Sample
 from tenure.gateway.answering import Json, Reply
 from tenure.gateway.choice import Piece
+from tenure.gateway.errors import ApiError
 from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.openai.common import Alternatives, ChoicesReply, Completing
 from tenure.gateway.service import Service
 from tenure.gateway.text.transcript import Transcript
 
 MAX_SEQUENCES = 512  # prompts times choices
+MAX_SCORES = 500_000
 
 _DEFAULT_TOKENS = 16  # this route's, at OpenAI
 _INLINE_CHARACTERS = 1000
@@ -32,7 +33,10 @@ def _listed(prompt: Any) -> list[str | list[int]]:
 
 
 class CompletionRequest(Completing):
-    REFUSED: ClassVar = {"suffix": ([""], "the model cannot fill in a middle")}
+    REFUSED: ClassVar = Completing.REFUSED | {
+        "suffix": ([""], "the model cannot fill in a middle"),
+        "response_format": ([{"type": "text"}], "use /v1/chat/completions"),
+    }
 
     prompt: Annotated[
         SkipValidation[list[str | list[int]]],
@@ -53,8 +57,12 @@ async def translate(service: Service, exchange: Exchange, body: CompletionReques
         return [p if isinstance(p, list) else service.vocabulary.encode(p, add_special=True) for p in body.prompt]
 
     characters = sum(len(prompt) + 20 for prompt in body.prompt if isinstance(prompt, str))
-    prompts = encode() if characters <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
+    service.require_chance_to_fit(max((len(prompt) for prompt in body.prompt if isinstance(prompt, str)), default=0))
+    prompts = encode() if characters <= _INLINE_CHARACTERS else await service.threads.run(exchange.tenant, encode)
     sampling = body.steered(body.logprobs, score_prompt=body.echo and body.logprobs is not None)
+    if sampling.score_prompt and (scores := sum(map(len, prompts)) * body.n * (1 + (body.logprobs or 0))) > MAX_SCORES:
+        message = f"Scoring these prompts would give {scores} log-probabilities, more than the limit of {MAX_SCORES}."
+        raise ApiError(400, "invalid_parameter", message, param="echo")
     return body.generation(prompts, sampling, _DEFAULT_TOKENS), CompletionReply(service, exchange, body, prompts)
 
 

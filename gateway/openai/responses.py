@@ -85,13 +85,15 @@ class ResponseRequest(WithTools):
                 turns.append(Turn("tool", item.output, answers=item.call_id))
             elif item.type == "function_call":
                 turn = turns.pop() if turns and turns[-1].role == "assistant" else Turn("assistant", "")
-                turns.append(turn._replace(calls=[*turn.calls, Call(item.call_id, item.name, item.arguments)]))
+                calls = turn.calls if isinstance(turn.calls, list) else []
+                calls.append(Call(item.call_id, item.name, item.arguments))
+                turns.append(turn._replace(calls=calls))
         return turns
 
 
 async def translate(service: Service, exchange: Exchange, body: ResponseRequest) -> tuple[Generation, Reply]:
     conversation = body.conversation(body.turns(), body.text.format, False if body.reasoning.effort == "none" else None)
-    prompt, sampling, style = await prepare(service, conversation, body.sampling())
+    prompt, sampling, style = await prepare(service, exchange.tenant, conversation, body.sampling())
     generation = Generation(
         [prompt], body.max_output_tokens, sampling, (), body.user or body.safety_identifier, body.cache_salt
     )

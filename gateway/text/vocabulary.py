@@ -28,6 +28,7 @@ class Vocabulary:
         self._bytes = [b""] * (max(pieces.values()) + 1)
         for piece, number in pieces.items():
             self._bytes[number] = piece.encode() if number in added else spell(piece)
+        self.longest = max(map(len, self._bytes))
 
     def __len__(self) -> int:
         return len(self._bytes)

@@ -6,13 +6,13 @@ It shares no code with the recorder or with replay, and never reads the log.
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tenure.engine.api import Sample
+from tenure.engine.api import Failure, Sample
 from tenure.engine.assembly import Backing
 from tenure.engine.audit.facts import Holder
 from tenure.engine.executor import Executor, Memory, Runner
@@ -135,7 +135,7 @@ class _ShadowRunner:
         self._memory = memory
         self._truth = truth
 
-    def run(self, runs: Sequence[Run]) -> dict[Holder, Sample]:
+    def run(self, runs: Sequence[Run]) -> Mapping[Holder, Sample | Failure]:
         """As in the kernels, every run writes before any reads."""
         tags, size, written = self._memory.tags.reshape(-1), self._memory.page_size, []
         for run in runs:

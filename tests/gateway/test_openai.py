@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import threading
 
 import openai
 import pytest
@@ -14,6 +15,15 @@ TEXT = "Grüße 😀 from the server. The END is near."
 
 def schema(definition):
     return {"type": "json_schema", "json_schema": {"name": "x", "schema": definition}}
+
+
+def chained(links, nesting=0):
+    definitions = {str(links): {"type": "integer"}}
+    for n in range(links):
+        definitions[str(n)] = {"$ref": f"#/$defs/{n + 1}"}
+        for _ in range(nesting):
+            definitions[str(n)] = {"items": definitions[str(n)]}
+    return {"$defs": definitions, "$ref": "#/$defs/0"}
 
 
 def joined(reply):
@@ -142,6 +152,16 @@ async def test_bodies_as_real_clients_write_them_are_read_alike(server):
             {"messages": HELLO, "response_format": schema({"const": "x" * 300_000})},
             "limit of 256000",
         ),
+        ("chat/completions", {"messages": HELLO, "response_format": schema(chained(3000))}, "limit of 4000"),
+        ("chat/completions", {"messages": HELLO, "guided_choice": ["a"]}, "`guided_choice` is not supported"),
+        (
+            "chat/completions",
+            {"messages": HELLO, "tools": [{"name": "f", "parameters": {"type": "string"}}], "tool_choice": "required"},
+            "`object`",
+        ),
+        ("chat/completions", {"messages": [{"role": "user", "content": "a " * 10**6}]}, "at least"),
+        ("completions", {"prompt": [5] * 1000, "n": 128, "echo": True, "logprobs": 5}, "limit of 500000"),
+        ("responses", b'{"input": "a", "tools": [{"name": "f", "parameters": {"maximum": 1e999}}]}', "parameters"),
         ("responses", {"input": "a", "previous_response_id": "resp_1"}, "stores no content"),
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),
         ("chat/completions", {"messages": []}, "messages"),
@@ -201,3 +221,33 @@ async def test_a_half_open_or_very_slow_connection_is_closed(serve, sent):
     writer.write(sent.replace(b"{}", f"x-api-key: {server.key}\r\n".encode()))
     assert (await reader.readline())[:12] == (b"HTTP/1.1 408" if sent.endswith(b"[") else b"")
     writer.close()
+
+
+@pytest.mark.parametrize(
+    ("definition", "statuses"),
+    [
+        (chained(790), {200}),
+        (chained(30, nesting=115), {200, 400}),
+        ({"type": "object", "required": ["b"], "anyOf": [{"properties": {"a": {"type": "integer"}}}]}, {200}),
+        ({"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(2000)}}, {400}),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, {400}),
+    ],
+    ids=["long", "deep", "in parts", "too wide", "endless"],
+)
+async def test_a_schema_at_the_limits_is_enforced_or_refused_and_never_a_server_error(
+    serve, tiny_model, definition, statuses
+):
+    server = await serve(model=str(tiny_model))
+    reply = await server.chat(response_format=schema(definition), seed=0)
+    assert reply.status in statuses, reply.text
+    assert reply.status == 200 or reply.error["code"] == "unsupported_schema"
+
+
+async def test_a_tenants_slow_work_holds_up_only_its_own(server):
+    other, release = server.tenant("other"), threading.Event()
+    backlog = [asyncio.create_task(server.service.threads.run("acme", release.wait)) for _ in range(50)]
+    try:
+        assert (await server.complete("a " * 600, key=other)).status == 200
+    finally:
+        release.set()
+    await asyncio.gather(*backlog)
