@@ -45,6 +45,7 @@ async def _serve(parts: Parts, tenants: socket.socket, admins: socket.socket, qu
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
     async with running(parts) as service:
+        service.grammars.warm_up()
         canaries = Canaries(service, parts.loaded.backing.fingerprint)
         await canaries.round()
         async with listening(service, tenants, admins, parts.settings.drain_seconds), asyncio.TaskGroup() as group:

@@ -7,6 +7,7 @@ cache of them, so none can show one tenant what another has asked for (G6).
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 from llguidance import LLMatcher, LLTokenizer
@@ -16,6 +17,7 @@ from tenure.gateway.errors import ApiError
 from tenure.gateway.text.vocabulary import Vocabulary
 
 MAX_SCHEMA_BYTES = 256_000
+MAX_SCHEMA_KEYS = 1000  # in one object. The time to compile its properties grows with their square.
 
 # llguidance recurses through a schema and its references, and running out of stack would end the process.
 MAX_SCHEMA_DEPTH = 4000
@@ -60,6 +62,11 @@ class Grammars:
     def _tokenizer(self) -> LLTokenizer:
         return LLTokenizer(self._vocabulary.definition, len(self._vocabulary), self._end_tokens or None)
 
+    def warm_up(self) -> None:
+        """Indexing the vocabulary holds the GIL for a noticeable time, so it is best done before anyone is served."""
+        with suppress(ValueError):  # then only requests that need a grammar fail
+            self.compile({}, {}, "")
+
     def compile(self, answer: Schema | None, calls: Mapping[str, Schema], arguments_key: str) -> Matcher:
         """Output that is a JSON value of the schema `answer`, or a call of one of the functions in `calls`."""
         _check_size([answer, calls])
@@ -86,6 +93,10 @@ def _check_size(schemas: object) -> None:
         raise ApiError(400, "schema_too_large", f"The schemas are larger than the limit of {MAX_SCHEMA_BYTES} bytes.")
     level, depth, targets = [schemas], 0, set()
     while level:
+        if any(isinstance(node, dict) and len(node) > MAX_SCHEMA_KEYS for node in level):
+            raise ApiError(
+                400, "schema_too_large", f"An object in a schema has more than the limit of {MAX_SCHEMA_KEYS} keys."
+            )
         targets |= {str(node["$ref"]) for node in level if isinstance(node, dict) and "$ref" in node}
         parts = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
         level, depth = [part for group in parts for part in group], depth + 1

@@ -152,7 +152,8 @@ async def test_bodies_as_real_clients_write_them_are_read_alike(server):
             {"messages": HELLO, "response_format": schema({"const": "x" * 300_000})},
             "limit of 256000",
         ),
-        ("chat/completions", {"messages": HELLO, "response_format": schema(chained(3000))}, "limit of 4000"),
+        ("chat/completions", {"messages": HELLO, "response_format": schema(chained(900))}, "limit of 4000"),
+        ("chat/completions", {"messages": HELLO, "response_format": schema(chained(3000))}, "limit of 1000"),
         ("chat/completions", {"messages": HELLO, "guided_choice": ["a"]}, "`guided_choice` is not supported"),
         (
             "chat/completions",
@@ -229,7 +230,7 @@ async def test_a_half_open_or_very_slow_connection_is_closed(serve, sent):
         (chained(790), {200}),
         (chained(30, nesting=115), {200, 400}),
         ({"type": "object", "required": ["b"], "anyOf": [{"properties": {"a": {"type": "integer"}}}]}, {200}),
-        ({"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(2000)}}, {400}),
+        ({"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(1000)}}, {400}),
         ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, {400}),
     ],
     ids=["long", "deep", "in parts", "too wide", "endless"],
