@@ -1,6 +1,6 @@
 """All that the gateway sees of the engine. Every message is plain data, but for a compiled grammar."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -103,11 +103,19 @@ class Overloaded(Exception):
     """The request could be served, but not now."""
 
 
+class Share(NamedTuple):
+    """What the workers know of a tenant's terms."""
+
+    weight: float = 1.0
+    cache_tokens: int | None = None  # the most that it may leave in the prefix cache
+
+
 class WorkerStatus(NamedTuple):
     name: str
     pool: str
     page_size: int
     pages: dict[str, int]  # by state
+    runs: list[tuple[str, str | None, int]]  # the pool in order: state, tenant, and how many pages
 
 
 class Events(Protocol):
@@ -128,11 +136,13 @@ class Engine(Protocol):
     def cancel(self, request: int, sequence: int) -> None:
         """Harmless if the sequence has already ended."""
 
-    def interrupt(self, code: str, detail: str) -> None:
-        """Ends every request with a failure."""
+    def interrupt(self, code: str, detail: str, tenants: frozenset[str] | None = None) -> None:
+        """Ends these tenants' requests with a failure, or everyone's."""
 
-    def purge(self, tenants: frozenset[str] | None) -> None:
-        """Evicts these tenants' cached pages, or everyone's."""
+    def set_shares(self, shares: Mapping[str, Share]) -> None: ...
+
+    def purge(self) -> None:
+        """Evicts every cached page that is not in use."""
 
     def obstacle(self) -> str | None:
         """Why a full window could not be served now, if so."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.facts import Journal, WorkerFact
 from tenure.engine.audit.recorder import Recorder
-from tenure.engine.decode import DecodeScheduler
+from tenure.engine.decode import Batch, DecodeScheduler
 from tenure.engine.dispatcher import Dispatcher
 from tenure.engine.executor import Executor
 from tenure.engine.frames import Frame
@@ -43,6 +43,7 @@ class Limits:
     max_batch: int = 256
     chunk_tokens: int = 256
     cache_seconds: int = 300
+    min_batch: int = 16
     patience_seconds: int = 120  # with a silent sender
 
 
@@ -58,6 +59,7 @@ class Backing:
     prefill: Executor
     decode: Executor
     doubling_position: float = math.inf  # see ChunkBudget
+    free_rows: int = 16  # about where a decode step stops waiting for memory, and more rows begin to cost time
 
     @property
     def executors(self) -> dict[str, Executor]:
@@ -92,17 +94,17 @@ class Core:
             journal.append(WorkerFact(worker, worker_name(name), name, pages, page_size, backing.fingerprint))
             recorder = Recorder(journal, worker, page_size)
             pool = PagePool(pages, page_size, recorder)
-            self.stations[name] = Station(
-                backing.fingerprint, pool, recorder, self.admission, guards.access(), guards.scrub(pool)
-            )
+            checks = self.admission, guards.access(), guards.scrub(pool)
+            self.stations[name] = Station(worker_name(name), name, backing.fingerprint, pool, recorder, *checks)
 
         report = self.dispatcher.receive
         verifier = guards.transfer(backing.decode.memory.page_size, backing.token_bytes)
         cache = PrefixCache(self.stations["prefill"], guards.namespace(), digests, limits.cache_seconds)
         chunk = ChunkBudget(limits.chunk_tokens, backing.doubling_position)
         self.prefill = PrefillScheduler(self.stations["prefill"], cache, chunk, report, to_decode)
+        batch = Batch(limits.max_batch, limits.min_batch)
         self.decode = DecodeScheduler(
-            self.stations["decode"], verifier, backing.end_tokens, limits.max_batch, limits.patience_seconds, report
+            self.stations["decode"], verifier, backing.end_tokens, batch, limits.patience_seconds, report
         )
 
 

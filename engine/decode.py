@@ -1,22 +1,44 @@
 """The decode scheduler: reserves pages, takes in their contents, and generates.
 
-It cannot deadlock. Any one request fits the pool, a short pool takes pages from the youngest
-request, and nobody is let in ahead of an older one. So the oldest always moves on.
+It cannot deadlock. Any one request fits the pool, nobody is let in ahead of the tenant whose turn it
+is, and the oldest resident is never preempted. So the oldest always moves on.
 """
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tenure.engine.api import Failure, FinishReason, Output, Sample
 from tenure.engine.audit.facts import Holder, PageTable
+from tenure.engine.fairness import Fairness
 from tenure.engine.frames import Frame, Halted, PageFrame, Seal
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.guards.transfer import TransferVerifier
-from tenure.engine.messages import Order, Preempted, Report, Reserved, Tick, Withdraw, tripped
+from tenure.engine.messages import Order, Preempted, Report, Reserved, Shares, Tick, Withdraw, tripped
 from tenure.engine.receiver import Receiver
 from tenure.engine.station import Station
 from tenure.engine.step import Run, Step, StepResult
+
+# A newcomer takes a place only from a tenant that would still hold this many times as much, for its weight.
+# Near-equals would otherwise keep preempting each other.
+_CROWDING = 2
+
+
+class Batch(NamedTuple):
+    """Rows in a step."""
+
+    most: int
+    least: int  # to which it may shrink for the sake of fairness
+
+
+class _Load(NamedTuple):
+    places: int = 0
+    pages: int = 0
+
+    def plus(self, places: int, pages: int) -> "_Load":
+        return _Load(self.places + places, self.pages + pages)
 
 
 @dataclass
@@ -26,6 +48,11 @@ class _Sequence:
     length: int  # positions whose KV is in the pages, or is due by transfer
     generated: list[int]
     next_token: int | None = None  # None until the transfer is verified
+    stepped: int = 0  # when it last had a row
+
+    @property
+    def tenant(self) -> str:
+        return self.assignment.request.tenant
 
 
 class DecodeScheduler:
@@ -34,7 +61,7 @@ class DecodeScheduler:
         station: Station,
         verifier: TransferVerifier,
         end_tokens: frozenset[int],
-        max_batch: int,
+        batch: Batch,
         patience_ticks: int,
         report: Callable[[Report], None],
     ) -> None:
@@ -42,8 +69,10 @@ class DecodeScheduler:
         self._pool = station.pool
         self._receiver = Receiver(station, verifier, patience_ticks, self._fail)
         self._end_tokens = end_tokens
-        self._max_batch = max_batch
+        self._batch = batch
         self._report = report
+        self._fairness = Fairness()
+        self._steps = 0
         self._waiting: dict[Holder, Assignment] = {}
         self._resident: dict[Holder, _Sequence] = {}  # holders sort by age, since request keys only grow
 
@@ -58,27 +87,19 @@ class DecodeScheduler:
                 self._drop(holder)
             case Tick():
                 self._receiver.tick()
+            case Shares(shares):
+                self._fairness.shares = shares
             case PageFrame() | Seal() | Halted():
                 self._receiver.receive(message)
 
     def plan(self) -> Step:
         self._start_verified()
-        if self._grow():
-            self._reserve()
+        self._reserve()
+        self._grow()
         step = Step(arrivals=self._receiver.take_arrivals())
-        for holder, sequence in list(self._resident.items()):
-            if sequence.next_token is None or self._needs_page(sequence):
-                continue
+        for holder, sequence, token in self._rows():
             request = sequence.assignment.request
-            run = Run(
-                holder,
-                request.tenant,
-                sequence.table,
-                sequence.length,
-                (sequence.next_token,),
-                request,
-                sequence.generated,
-            )
+            run = Run(holder, request.tenant, sequence.table, sequence.length, (token,), request, sequence.generated)
             try:
                 self._station.access.check(self._pool, run)
             except GuardTripped as error:
@@ -99,6 +120,7 @@ class DecodeScheduler:
             self._pool.mark_written(run.table, run.start, run.end)
             self._resident[run.holder].length = run.end
             self._emit(run.holder, result.samples[run.holder])
+        self._start_verified()
 
     def _start_verified(self) -> None:
         for holder, first in self._receiver.take_complete():
@@ -107,35 +129,80 @@ class DecodeScheduler:
     def _needs_page(self, sequence: _Sequence) -> bool:
         return sequence.next_token is not None and sequence.length == len(sequence.table) * self._pool.page_size
 
-    def _grow(self) -> bool:
-        """Gives a page to each sequence that has filled its last. Returns whether all have one."""
+    def _rows(self) -> Iterator[tuple[Holder, _Sequence, int]]:
+        """Each tenant gets its share of the step, and its sequences take turns at that."""
+        self._steps += 1
+        ready = defaultdict(list)
+        for holder, sequence in self._resident.items():
+            if sequence.next_token is not None and not self._needs_page(sequence):
+                ready[sequence.tenant].append((holder, sequence, sequence.next_token))
+        wanted = {tenant: len(rows) for tenant, rows in ready.items()}
+        for tenant, count in self._fairness.divide(wanted, self._batch.least).items():
+            self._fairness.charge(tenant, count)
+            for row in sorted(ready[tenant], key=lambda row: row[1].stepped)[:count]:
+                row[1].stepped = self._steps
+                yield row
+
+    def _reserve(self) -> None:
+        while order := self._fairness.in_turn({waiter.request.tenant: None for waiter in self._waiting.values()}):
+            tenant = order[0]
+            holder = min(holder for holder, waiter in self._waiting.items() if waiter.request.tenant == tenant)
+            tokens = len(self._waiting[holder].context)
+            needed = self._pool.pages_for(tokens)
+            # A spare page for each resident keeps a newcomer from being preempted at once.
+            roomy = len(self._resident) < self._batch.most and needed + len(self._resident) <= self._pool.free
+            if not (roomy or self._make_way(tenant, needed)):
+                return
+            assignment = self._waiting.pop(holder)
+            table = self._pool.extend(holder, tenant, (), needed)
+            self._resident[holder] = _Sequence(assignment, table, tokens, list(assignment.generated))
+            self._receiver.expect(assignment, table)
+            self._fairness.charge(tenant, tokens)
+            self._report(Reserved(holder))
+
+    def _make_way(self, tenant: str, needed: int) -> bool:
+        """Preempts a tenant that crowds this one out, if there is such. Returns whether there is room now."""
+        while victim := self._victim(loads := self._loads()):
+            crowder = self._resident[victim]
+            after = loads[crowder.tenant].plus(-1, -len(crowder.table)), loads[tenant].plus(1, needed)
+            if self._part(crowder.tenant, after[0]) < _CROWDING * self._part(tenant, after[1]):
+                break
+            if len(self._resident) < self._batch.most and needed <= self._pool.soon_free:
+                return needed <= self._pool.free
+            self._preempt(victim)
+        return False
+
+    def _grow(self) -> None:
+        """Gives a page to each sequence that has filled its last."""
         unserved = 0
         for holder in sorted(holder for holder, sequence in self._resident.items() if self._needs_page(sequence)):
             # Pages that are already on their way back are worth waiting a step for.
             while holder in self._resident and self._pool.soon_free <= unserved:
-                youngest = max(self._resident)
-                self._drop(youngest)
-                self._report(Preempted(youngest))
+                self._preempt(self._victim(self._loads()) or holder)
             if sequence := self._resident.get(holder):
                 if self._pool.free:
-                    sequence.table = self._pool.extend(holder, sequence.assignment.request.tenant, sequence.table, 1)
+                    sequence.table = self._pool.extend(holder, sequence.tenant, sequence.table, 1)
                 else:
                     unserved += 1
-        return not unserved
 
-    def _reserve(self) -> None:
-        while self._waiting and len(self._resident) < self._max_batch:
-            holder = min(self._waiting)
-            tokens = len(self._waiting[holder].context)
-            needed = self._pool.pages_for(tokens)
-            # A spare page for each resident keeps a newcomer from being preempted at once.
-            if needed + len(self._resident) > self._pool.free:
-                return
-            assignment = self._waiting.pop(holder)
-            table = self._pool.extend(holder, assignment.request.tenant, (), needed)
-            self._resident[holder] = _Sequence(assignment, table, tokens, list(assignment.generated))
-            self._receiver.expect(assignment, table)
-            self._report(Reserved(holder))
+    def _victim(self, loads: Mapping[str, _Load]) -> Holder | None:
+        """The youngest sequence of the tenant that holds most."""
+        youngest = {self._resident[holder].tenant: holder for holder in sorted(self._resident)[1:]}
+        return youngest[max(youngest, key=lambda tenant: self._part(tenant, loads[tenant]))] if youngest else None
+
+    def _loads(self) -> Mapping[str, _Load]:
+        loads = defaultdict[str, _Load](_Load)
+        for sequence in self._resident.values():
+            loads[sequence.tenant] = loads[sequence.tenant].plus(1, len(sequence.table))
+        return loads
+
+    def _part(self, tenant: str, load: _Load) -> float:
+        """Of the batch or of the pool, whichever is the greater, for the tenant's weight."""
+        return max(load.places / self._batch.most, load.pages / len(self._pool.pages)) / self._fairness.weight(tenant)
+
+    def _preempt(self, holder: Holder) -> None:
+        self._drop(holder)
+        self._report(Preempted(holder))
 
     def _emit(self, holder: Holder, sample: Sample) -> None:
         sequence = self._resident[holder]

@@ -4,6 +4,7 @@ Both workers hear of a request from here and never from each other, so the decod
 independent account to hold a transfer against.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -34,16 +35,19 @@ class Dispatcher:
         self._mint_id = mint_id
         self._max_requests = max_requests
         self._requests: dict[tuple[int, int], _Request] = {}  # by request and sequence
+        self._counts = Counter[str]()  # of those, by tenant
 
     def enqueue(self, sequences: Sequence[Admitted], notify: Callable[[Event], None]) -> None:
         """Every queue behind this one holds only sequences that are counted here, so all are bounded."""
         if len(sequences) > self._max_requests:
             raise Rejected("too_many_choices", f"This server runs at most {self._max_requests} sequences at once.")
-        if len(self._requests) + len(sequences) > self._max_requests:
+        tenant = sequences[0].tenant
+        if not self._has_room(tenant, len(sequences)):
             raise Overloaded(f"The server already has its limit of {self._max_requests} requests.")
         for admitted in sequences:
             request = _Request(Assignment(admitted, 0, self._mint_id()), notify)
             self._requests[admitted.request, admitted.sequence] = request
+            self._counts[tenant] += 1
             self._begin_attempt(request)
 
     def cancel(self, key: int, sequence: int) -> None:
@@ -51,9 +55,10 @@ class Dispatcher:
             self._withdraw(request)
             self._end(request, State.CANCELLED)
 
-    def fail_all(self, code: str, detail: str) -> None:
+    def fail(self, code: str, detail: str, tenants: frozenset[str] | None) -> None:
         for request in list(self._requests.values()):
-            self.receive(Failure(request.assignment.holder, code, detail))
+            if tenants is None or request.assignment.request.tenant in tenants:
+                self.receive(Failure(request.assignment.holder, code, detail))
 
     def receive(self, report: Report) -> None:
         request = self._requests.get(report.holder[:2])
@@ -83,6 +88,14 @@ class Dispatcher:
                 self._end(request, State.FAILED)
                 request.notify(report)
 
+    def _has_room(self, tenant: str, more: int) -> bool:
+        """Nobody is refused for another's backlog: a tenant within its even part may pass the limit, up to double."""
+        total = len(self._requests) + more
+        if total <= self._max_requests:
+            return True
+        even_part = self._max_requests / len({tenant, *+self._counts})
+        return self._counts[tenant] + more <= even_part and total <= 2 * self._max_requests
+
     def _begin_attempt(self, request: _Request) -> None:
         request.notify(Progress(request.assignment.holder, State.QUEUED))
         self._to_decode(request.assignment)
@@ -99,4 +112,5 @@ class Dispatcher:
 
     def _end(self, request: _Request, state: State) -> None:
         request.lifecycle.move(state)
+        self._counts[request.assignment.request.tenant] -= 1
         del self._requests[request.assignment.holder[:2]]

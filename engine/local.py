@@ -1,16 +1,16 @@
 """The engine with both workers in this process, taking turns on one model thread."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from tenure.engine.api import Event, Events, Submission, WorkerStatus
+from tenure.engine.api import Event, Events, Share, Submission, WorkerStatus
 from tenure.engine.assembly import Backing, Core, Guards, Limits, worker_name
 from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.facts import note
 from tenure.engine.audit.writer import LogWriter
 from tenure.engine.frames import Frame
-from tenure.engine.messages import Order, Purge, Tick
+from tenure.engine.messages import Order, Purge, Shares, Tick
 from tenure.engine.worker import Worker
 
 
@@ -37,8 +37,12 @@ class LocalEngine:
     def cancel(self, request: int, sequence: int) -> None:
         self._core.dispatcher.cancel(request, sequence)
 
-    def purge(self, tenants: frozenset[str] | None) -> None:
-        self._prefill.post(Purge(tenants))
+    def set_shares(self, shares: Mapping[str, Share]) -> None:
+        self._prefill.post(Shares(shares))
+        self._decode.post(Shares(shares))
+
+    def purge(self) -> None:
+        self._prefill.post(Purge())
 
     def obstacle(self) -> str | None:
         for name, station in self._core.stations.items():
@@ -47,31 +51,29 @@ class LocalEngine:
         return None
 
     def workers(self) -> list[WorkerStatus]:
-        return [
-            WorkerStatus(worker_name(name), name, s.pool.page_size, {k.value: n for k, n in s.pool.census.items()})
-            for name, s in self._core.stations.items()
-        ]
+        return [station.status() for station in self._core.stations.values()]
 
     async def run(self) -> None:
         """Serves until cancelled, or until a worker cannot go on."""
         with ThreadPoolExecutor(1, thread_name_prefix="model") as model_thread:
+            turn = asyncio.Lock()
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._prefill.run(model_thread))
-                tasks.create_task(self._decode.run(model_thread))
+                tasks.create_task(self._prefill.run(model_thread, turn))
+                tasks.create_task(self._decode.run(model_thread, turn))
                 while True:
                     await asyncio.sleep(1)
                     await self._log.room()  # a sender that the log holds up is not silent
                     self._prefill.post(Tick())
                     self._decode.post(Tick())
 
-    def interrupt(self, code: str, detail: str) -> None:
-        self._core.dispatcher.fail_all(code, detail)
+    def interrupt(self, code: str, detail: str, tenants: frozenset[str] | None = None) -> None:
+        self._core.dispatcher.fail(code, detail, tenants)
 
     async def wind_down(self) -> None:
         """Returns when every page has been scrubbed, and the log says that the workers have stopped."""
         stations = self._core.stations
         while any(s.pool.free < len(s.pool.pages) for s in stations.values()):
-            self.purge(None)
+            self.purge()
             await asyncio.sleep(0.01)
         for name in stations:
             self._log.append(note("worker_stopped", worker=worker_name(name)))

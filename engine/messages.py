@@ -1,8 +1,9 @@
 """What the dispatcher and the workers tell each other. KV travels apart from these, in frames."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tenure.engine.api import Event, Failure
+from tenure.engine.api import Event, Failure, Share
 from tenure.engine.audit.facts import Holder
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
@@ -23,7 +24,12 @@ class Tick:
 
 @dataclass(frozen=True, slots=True)
 class Purge:
-    tenants: frozenset[str] | None  # None is everyone
+    """Empty the prefix cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shares:
+    by_tenant: Mapping[str, Share]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +44,7 @@ class Preempted:
     holder: Holder
 
 
-Order = Assignment | Withdraw | Tick | Purge
+Order = Assignment | Withdraw | Tick | Purge | Shares
 Report = Event | Reserved | Preempted
 
 

@@ -1,12 +1,15 @@
 """A pool's ledger: who holds each page, in which generation, and how much of it is written."""
 
 import heapq
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from enum import StrEnum
 
 from tenure.engine.audit.facts import Holder, PageRef, PageTable
 from tenure.engine.audit.recorder import Holding, Recorder
+
+_MAP_PAGES = 2048
 
 
 class PageState(StrEnum):
@@ -58,6 +61,12 @@ class PagePool:
     def soon_free(self) -> int:
         """With the pages that are on their way back."""
         return self.free + self.census[PageState.RELEASED]
+
+    def runs(self) -> list[tuple[str, str | None, int]]:
+        """The pool in order, or an even sample of a large one. A free page is nobody's."""
+        sample = self.pages[:: -(-len(self.pages) // _MAP_PAGES)]
+        looks = ((p.state.value, None if p.state is PageState.FREE else p.tenant) for p in sample)
+        return [(*look, len(list(run))) for look, run in itertools.groupby(looks)]
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

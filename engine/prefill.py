@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from tenure.engine.api import Failure, Progress, Sample
 from tenure.engine.audit.facts import Holder, PageTable
+from tenure.engine.fairness import Fairness
 from tenure.engine.frames import Frame, Halted, Manifest, Seal
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.lifecycle import State
-from tenure.engine.messages import Order, Purge, Report, Tick, Withdraw, tripped
+from tenure.engine.messages import Order, Purge, Report, Shares, Tick, Withdraw, tripped
 from tenure.engine.prefix_cache import Entry, PrefixCache
 from tenure.engine.station import Station
 from tenure.engine.step import Departure, Run, Step, StepResult
@@ -57,6 +58,7 @@ class PrefillScheduler:
         self._chunk = chunk
         self._report = report
         self._send = send
+        self._fairness = Fairness()
         self._sequences: dict[Holder, _Sequence] = {}  # in order of arrival
 
     def receive(self, order: Order) -> None:
@@ -74,16 +76,22 @@ class PrefillScheduler:
                 self._send(Halted(transfer))
             case Tick():
                 self._cache.tick()
-            case Purge(tenants):
-                self._cache.purge(tenants)
+            case Purge():
+                self._cache.purge()
+            case Shares(shares):
+                self._fairness.shares = shares
+                self._cache.set_quotas({t: s.cache_tokens for t, s in shares.items() if s.cache_tokens is not None})
 
     def plan(self) -> Step:
-        step, budget = Step(), float(self._chunk.tokens)
-        for holder, sequence in list(self._sequences.items()):
-            if budget >= 1 and self._follows_a_twin(sequence, step):
-                continue
-            if budget < 1 or not self._provide_pages(holder, sequence):
+        step, budget, short_of_pages = Step(), float(self._chunk.tokens), False
+        for holder, sequence in self._in_turn():
+            if budget < 1:
                 break
+            if not sequence.table:
+                if short_of_pages or self._follows_a_twin(sequence, step):
+                    continue
+                if short_of_pages := not self._provide_pages(holder, sequence):
+                    continue  # those that have their pages go on, and will free them
             request, start, cost = sequence.assignment.request, sequence.computed, self._chunk.cost(sequence.computed)
             tokens = sequence.context[start : start + max(1, int(budget / cost))]
             last = start + len(tokens) == len(sequence.context)
@@ -97,6 +105,7 @@ class PrefillScheduler:
             step.runs.append(run)
             step.departures += self._filled_pages(sequence, run.end)
             budget -= len(tokens) * cost
+            self._fairness.charge(request.tenant, len(tokens))
         step.scrubs = self._station.scrubber.take_due()
         return step
 
@@ -120,9 +129,14 @@ class PrefillScheduler:
                 self._send(Seal.of(sequence.assignment.transfer, sequence.manifest, first))
                 self._drop(run.holder, donate=True)
 
+    def _in_turn(self) -> list[tuple[Holder, _Sequence]]:
+        order = self._fairness.in_turn(dict.fromkeys(s.manifest.tenant for s in self._sequences.values()))
+        places = {tenant: place for place, tenant in enumerate(order)}
+        return sorted(self._sequences.items(), key=lambda item: places[item[1].manifest.tenant])
+
     def _follows_a_twin(self, sequence: _Sequence, step: Step) -> bool:
         """A request's other choices wait for the first, and then share the pages that it leaves in the cache."""
-        if sequence.table or not step.runs:
+        if not step.runs:
             return False
         ahead = self._sequences[step.runs[-1].holder]
         twins = ahead.manifest.holder.request == sequence.manifest.holder.request and ahead.context == sequence.context
@@ -130,8 +144,6 @@ class PrefillScheduler:
 
     def _provide_pages(self, holder: Holder, sequence: _Sequence) -> bool:
         """All of a context's pages or none, so two half-served prompts cannot wait for each other."""
-        if sequence.table:
-            return True
         request, tokens = sequence.assignment.request, len(sequence.context)
         # Logits come only from tokens that are computed: always the last, and all of a prompt that is scored.
         found = self._cache.find(request, 0 if sequence.scoring else tokens - 1)

@@ -1,8 +1,8 @@
 """Keeps the full pages of past prompts in the prefill pool, for their own tenant to use again."""
 
 import itertools
-from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tenure.engine.audit.digests import Digests
@@ -34,6 +34,8 @@ class PrefixCache:
         self._lifetime = lifetime_ticks
         self._now = 0
         self._entries: dict[Hashable, Entry] = {}
+        self._pages = Counter[str]()  # by tenant
+        self._quotas: Mapping[str, int] = {}
         # Those that nobody holds, oldest first. An entry is always older than its parent, so it goes first.
         self._idle = OrderedDict[Entry, None]()
 
@@ -71,6 +73,7 @@ class PrefixCache:
                 if index not in full:
                     break
                 self._entries[key] = Entry(key, request.tenant, holder, full[index], digest)
+                self._pages[request.tenant] += 1
                 left.append(full[index])
             path.append(self._entries[key])
 
@@ -81,13 +84,23 @@ class PrefixCache:
             if not self._pool.pages[entry.ref.page].sharers:
                 self._idle[entry] = None
                 self._idle.move_to_end(entry)
+        self._trim(request.tenant)
 
     def tick(self) -> None:
         self._now += 1
         self._evict(list(itertools.takewhile(lambda entry: self._now - entry.used > self._lifetime, self._idle)))
 
-    def purge(self, tenants: frozenset[str] | None) -> None:
-        self._evict([entry for entry in self._idle if tenants is None or entry.tenant in tenants])
+    def purge(self) -> None:
+        self._evict(list(self._idle))
+
+    def set_quotas(self, tokens: Mapping[str, int]) -> None:
+        self._quotas = tokens
+        for tenant in tokens:
+            self._trim(tenant)
+
+    def _trim(self, tenant: str) -> None:
+        if tenant in self._quotas and (over := self._pages[tenant] - self._quotas[tenant] // self._pool.page_size) > 0:
+            self._evict(list(itertools.islice((entry for entry in self._idle if entry.tenant == tenant), over)))
 
     def _pages_of(self, request: Admitted, limit: int) -> Iterator[tuple[int, ...]]:
         size = self._pool.page_size
@@ -102,6 +115,7 @@ class PrefixCache:
         by_writer = defaultdict(list)
         for entry in entries:
             del self._entries[entry.key], self._idle[entry]
+            self._pages[entry.tenant] -= 1
             by_writer[entry.writer].append(entry.ref)
         for writer, refs in by_writer.items():
             self._station.scrubber.retire(Holding(writer, tuple(sorted(refs))))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tenure.engine.api import WorkerStatus
 from tenure.engine.audit.recorder import Recorder
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
@@ -11,9 +12,15 @@ from tenure.engine.pages import PagePool
 
 @dataclass(frozen=True)
 class Station:
+    name: str
+    role: str  # prefill or decode
     fingerprint: str
     pool: PagePool
     recorder: Recorder
     admission: Admission
     access: AccessChecker
     scrubber: Scrubber
+
+    def status(self) -> WorkerStatus:
+        census = {state.value: count for state, count in self.pool.census.items()}
+        return WorkerStatus(self.name, self.role, self.pool.page_size, census, self.pool.runs())

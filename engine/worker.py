@@ -35,16 +35,18 @@ class Worker(Generic[Message]):
         self._inbox.append(message)
         self._posted.set()
 
-    async def run(self, model_thread: ThreadPoolExecutor) -> None:
+    async def run(self, model_thread: ThreadPoolExecutor, turn: asyncio.Lock) -> None:
+        """A step is planned only when the thread is free for it, so it takes in all that has arrived by then."""
         loop = asyncio.get_running_loop()
         while True:
             await self._log.room()
-            self._posted.clear()
-            while self._inbox:
-                self._scheduler.receive(self._inbox.popleft())
-            if step := self._scheduler.plan():
-                result = await loop.run_in_executor(model_thread, self._executor.execute, step)
-                self._recorder.executed(result.facts)
-                self._scheduler.apply(step, result)
-            else:
+            async with turn:
+                self._posted.clear()
+                while self._inbox:
+                    self._scheduler.receive(self._inbox.popleft())
+                if step := self._scheduler.plan():
+                    result = await loop.run_in_executor(model_thread, self._executor.execute, step)
+                    self._recorder.executed(result.facts)
+                    self._scheduler.apply(step, result)
+            if not step:
                 await self._posted.wait()

@@ -44,7 +44,7 @@ async def answer(
     try:
         with Exchange(service, request[CALLER], operation, request.headers) as exchange:
             request[REQUEST_ID] = exchange.id
-            exchange.check_open()
+            exchange.open()
             body = await read_body(request, wire, exchange.tenant)
             service.require_model(body.model)
             generation, reply = await translate(service, exchange, body)

@@ -4,11 +4,13 @@ from aiohttp import web
 
 from tenure.gateway import models, openapi, receipts
 from tenure.gateway.anthropic import routes as anthropic
-from tenure.gateway.auth import open_to_all, tenants_only
+from tenure.gateway.auth import CALLER, open_to_all, tenants_only
+from tenure.gateway.body import INTAKE, Intake
 from tenure.gateway.errors import render_errors, unavailable
 from tenure.gateway.headers import add_headers
 from tenure.gateway.openai import routes as openai
 from tenure.gateway.service import SERVICE, Service
+from tenure.gateway.tenancy import routes as tenancy
 
 
 def tenant_app(service: Service) -> web.Application:
@@ -16,8 +18,8 @@ def tenant_app(service: Service) -> web.Application:
         middlewares=[render_errors, tenants_only(service.controls)],
         client_max_size=(4 << 20) + 64 * service.engine.window,  # room for a full window, however it is escaped
     )
-    app[SERVICE] = service
-    app.on_response_prepare.append(add_headers)
+    app[SERVICE], app[INTAKE] = service, Intake(service.client_seconds, service.threads)
+    app.on_response_prepare.extend([add_headers, _add_limits])
     app.add_routes(
         [
             web.get("/health", health),
@@ -25,11 +27,17 @@ def tenant_app(service: Service) -> web.Application:
             *openai.routes,
             *anthropic.routes,
             *models.routes,
+            *tenancy.routes,
             *receipts.routes,
             *openapi.routes,
         ]
     )
     return app
+
+
+async def _add_limits(request: web.Request, response: web.StreamResponse) -> None:
+    if CALLER in request:
+        response.headers.update(request.app[SERVICE].meter.headers(request[CALLER].tenant))
 
 
 @open_to_all

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -36,6 +37,12 @@ class Auditor:
         self._signed: list[Head] = []
         self._hurry, self._round_done = asyncio.Event(), asyncio.Event()
         self.problems: dict[str, str] = {}  # while there is one, nothing new is served
+        self.verdicts = dict.fromkeys(("exposed", "crossed", "blank", "unknown", "clean"), 0)  # since this start
+        self._current_at = time.monotonic()
+
+    @property
+    def lag_seconds(self) -> float:
+        return 0 if self._judged == self._writer.head else time.monotonic() - self._current_at
 
     async def next_round(self) -> None:
         """Returns once replay has looked at the log again."""
@@ -46,7 +53,7 @@ class Auditor:
         await asyncio.gather(self._keep_judging(), self._keep_signing())
 
     def judge(self) -> None:
-        head = self._writer.head
+        head, began = self._writer.head, time.monotonic()
         if self._judged is None:  # there may be a dead server's chain to finish
             self._inquiry.update_verdicts()
         else:
@@ -54,7 +61,10 @@ class Auditor:
                 doubt = doubt_of(read_cursors(connection, head.chain).get(head.chain))
             catch_up(self._database, head.chain, doubt)
         self.sound_alarm()
-        self._judged = head
+        with self._database.read() as connection:
+            if cursor := read_cursors(connection, head.chain).get(head.chain):
+                self.verdicts = self.verdicts | cursor.verdicts
+        self._judged, self._current_at = head, began
 
     def sound_alarm(self) -> None:
         with self._database.read() as connection:
@@ -78,6 +88,8 @@ class Auditor:
             done, self._round_done = self._round_done, asyncio.Event()
             if self._judged != self._writer.head:
                 await self._attempt("store verdicts", self.judge)
+            else:
+                self._current_at = time.monotonic()
             done.set()
             await asyncio.sleep(_SHORTEST_GAP_SECONDS)
             with suppress(TimeoutError):

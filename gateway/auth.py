@@ -6,9 +6,9 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from tenure.gateway.accounts import Role
-from tenure.gateway.controls import Admin, Caller, Controls
-from tenure.gateway.errors import ApiError, unavailable
+from tenure.gateway.errors import ApiError, suspended, unavailable
+from tenure.gateway.tenancy.controls import Admin, Caller, Controls
+from tenure.gateway.tenancy.keys import Role
 
 H = TypeVar("H", bound=Callable[..., object])
 
@@ -37,7 +37,9 @@ def tenants_only(controls: Controls) -> Middleware:
     @web.middleware
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
         if not getattr(request.match_info.handler, "open_to_all", False):
-            request[CALLER] = await _identify(request, controls, Caller)
+            caller = request[CALLER] = await _identify(request, controls, Caller)
+            if caller.tenant in controls.suspended:
+                raise suspended()
         return await handler(request)
 
     return authenticate
@@ -46,6 +48,8 @@ def tenants_only(controls: Controls) -> Middleware:
 def admins_only(controls: Controls) -> Middleware:
     @web.middleware
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if getattr(request.match_info.handler, "open_to_all", False):
+            return await handler(request)
         admin = request[ADMIN] = await _identify(request, controls, Admin)
         needed = getattr(request.match_info.handler, "role", Role.OPERATOR)
         if _RANK[admin.role] < _RANK[needed] and not request.match_info.http_exception:
@@ -69,6 +73,8 @@ async def _identify(request: web.Request, controls: Controls, kind: type[Identit
     if not controls.readable:  # the key may have been revoked since it was last read
         raise unavailable("database_unavailable", "The server cannot read its database.")
     if not isinstance(identity, kind):
-        message = f"The API key is not a valid {'admin' if kind is Admin else 'tenant'} key, or has been revoked."
+        message = (
+            f"The API key is not a valid {'admin' if kind is Admin else 'tenant'} key, or has expired or been revoked."
+        )
         raise ApiError(401, "invalid_api_key", message, headers=challenge)
     return identity

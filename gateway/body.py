@@ -2,17 +2,25 @@
 
 import asyncio
 import codecs
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from tenure.gateway.errors import ApiError
-from tenure.gateway.service import SERVICE
+from tenure.gateway.threads import TenantThreads
 
 MAX_DEPTH = 200  # the parser's own
 _INLINE_BYTES = 32_000  # more than this is worth a thread
+
+
+class Intake(NamedTuple):
+    seconds: float  # how long a body may take to arrive
+    threads: TenantThreads
+
+
+INTAKE = web.AppKey("intake", Intake)
 
 
 class Body(BaseModel):
@@ -32,8 +40,7 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_body(request: web.Request, model: type[B], asker: str) -> B:
-    service = request.app[SERVICE]
-    seconds = service.client_seconds
+    seconds, threads = request.app[INTAKE]
     try:
         async with asyncio.timeout(seconds):
             raw = await request.read()
@@ -44,9 +51,7 @@ async def read_body(request: web.Request, model: type[B], asker: str) -> B:
         raise ApiError(413, "request_too_large", message) from error
     except web.RequestPayloadError as error:
         raise ApiError(400, "invalid_body", "The body does not match its length or content-encoding.") from error
-    return (
-        _parse(raw, model) if len(raw) < _INLINE_BYTES else await service.threads.run(asker, lambda: _parse(raw, model))
-    )
+    return _parse(raw, model) if len(raw) < _INLINE_BYTES else await threads.run(asker, lambda: _parse(raw, model))
 
 
 def _parse(raw: bytes, model: type[B]) -> B:

@@ -14,10 +14,10 @@ from sqlalchemy.exc import SQLAlchemyError
 from tenure.engine.api import Sampling
 from tenure.engine.audit import control, switch
 from tenure.engine.audit.facts import note
-from tenure.gateway.controls import Caller
 from tenure.gateway.errors import ApiError
 from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.service import Service
+from tenure.gateway.tenancy.controls import Caller
 from tenure.gateway.threads import on_own_thread
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Canaries:
                 reason = error.code if isinstance(error, ApiError) else type(error).__name__
                 log.error("The canary %s got no answer (%s), so it proved nothing.", tenant, reason)
                 self._service.log.append(note("canary_unanswered", tenant=tenant, reason=reason))
-                self._service.canary_results["unanswered"] += 1
+                self._service.metrics.canary_results["unanswered"] += 1
                 return
         self._quickest = min(self._quickest or self._timeout, time.monotonic() - started)
 
@@ -74,7 +74,7 @@ class Canaries:
         question = service.digests.canary(json.dumps([self._fingerprint, prompt, len(samples)]))
         answer = service.digests.canary(json.dumps(samples))
         matched = await on_own_thread(lambda: self._first_answer(question, answer)) == answer
-        service.canary_results["matched" if matched else "mismatched"] += 1
+        service.metrics.canary_results["matched" if matched else "mismatched"] += 1
         if not matched:
             await on_own_thread(lambda: self._trip(f"the canary's answer in {exchange.id} differs from its first"))
             await service.controls.reloaded()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tenure.engine.api import FinishReason, Output, Progress, Sample, Submission
 from tenure.engine.audit.facts import Holder
+from tenure.engine.lifecycle import State
 from tenure.gateway.text.transcript import Transcript
 from tenure.gateway.text.vocabulary import Vocabulary
 
@@ -26,25 +27,27 @@ def joined(pieces: Sequence[Piece]) -> Piece:
 class Choice:
     def __init__(self, submission: Submission, vocabulary: Vocabulary, stops: Sequence[str]) -> None:
         self.holder = Holder(submission.request, submission.sequence, 0)
-        self.tokens = self.cached_tokens = 0
-        self.finished = False
+        self.tokens = self.prompt_tokens = self.cached_tokens = 0
+        self.finish: FinishReason | None = None
         self._submission = submission
         self._vocabulary = vocabulary
         self._transcript = Transcript(stops)
 
-    def note(self, progress: Progress) -> None:
+    def note(self, progress: Progress) -> bool:
+        """Returns whether a prompt has now begun to be read. It counts once, for its first choice."""
         self.holder = self.holder._replace(attempt=progress.holder.attempt)
-        if self.holder.attempt == self._submission.choice == 0:  # the others find what this one left behind
-            self.cached_tokens += progress.cached_tokens
+        if progress.state is State.QUEUED or self.prompt_tokens or self._submission.choice:
+            return False
+        self.prompt_tokens, self.cached_tokens = len(self._submission.prompt), progress.cached_tokens
+        return True
 
     def take(self, output: Output) -> Piece:
         sample, transcript, offset = output.sample, self._transcript, self._transcript.length
         self.tokens += 1
         if self._submission.max_tokens == 0:  # it ran only to score the prompt
-            self.finished = True
+            self.finish = "length"
             return Piece(self.holder.sequence, "", [], "length", scores=sample.prompt)
         silent = output.finish == "stop" or self._vocabulary.is_control(sample.token)
         text = transcript.add(b"" if silent else self._vocabulary.spelling(sample.token), last=bool(output.finish))
-        finish = "stop" if transcript.stopped else output.finish
-        self.finished = bool(finish)
-        return Piece(self.holder.sequence, text, [(offset, sample)], finish, transcript.stopped, sample.prompt)
+        self.finish = "stop" if transcript.stopped else output.finish
+        return Piece(self.holder.sequence, text, [(offset, sample)], self.finish, transcript.stopped, sample.prompt)

@@ -31,18 +31,23 @@ class ApiError(Exception):
         self.headers = headers or {}
 
     def body(self) -> dict[str, Any]:
-        kinds = {401: "authentication_error", 403: "permission_error"}
+        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
         kind = "server_error" if self.status >= 500 else kinds.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def anthropic_body(self) -> dict[str, Any]:
-        kinds = {401: "authentication", 403: "permission", 404: "not_found", 500: "api", 503: "overloaded"}
+        kinds = {401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit"}
+        kinds |= {500: "api", 503: "overloaded"}
         kind = "request_too_large" if self.status == 413 else f"{kinds.get(self.status, 'invalid_request')}_error"
         return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code}}
 
 
 def unavailable(code: str, message: str) -> ApiError:
     return ApiError(503, code, f"{message} Try again shortly.", headers={"retry-after": "1"})
+
+
+def suspended() -> ApiError:
+    return ApiError(403, "tenant_suspended", "This account is suspended. Ask the server's operator.")
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -1,28 +1,31 @@
 """One authenticated request for generation, whatever protocol it came by.
 
-Routes can reach the engine only through here, so none can skip admission, the delivery check or
-the log.
+Routes can reach the engine only through here, so none can skip limits, admission, the delivery
+check or the log.
 """
 
+import dataclasses
 import itertools
 import json
 import logging
 import secrets
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from types import TracebackType
 from typing import NamedTuple, Self
 
 from tenure.engine.api import Event, Events, Failure, Overloaded, Progress, Rejected, Sampling, Submission
-from tenure.engine.audit.clock import now_ms
 from tenure.engine.audit.facts import DeliveryFact, Holder, Outcome, OutcomeFact, RequestFact, note
 from tenure.engine.audit.writer import LogUnavailable
 from tenure.engine.guards import GuardTripped
 from tenure.engine.messages import tripped
 from tenure.gateway.choice import Choice, Piece, joined
-from tenure.gateway.controls import Caller
-from tenure.gateway.errors import ApiError, unavailable
+from tenure.gateway.errors import ApiError, suspended, unavailable
 from tenure.gateway.service import Service, log_unavailable, model_disabled
-from tenure.gateway.tracing import RequestTrace
+from tenure.gateway.telemetry.observer import Observer
+from tenure.gateway.tenancy.controls import Caller
+from tenure.gateway.tenancy.meter import Lease
+from tenure.gateway.tenancy.usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -46,18 +49,20 @@ class Exchange:
         self.id = f"req_{secrets.token_hex(16)}"  # random, because a counter would show others' traffic
         self.key = service.log.mint_id()  # its name inside the engine and the log
         self.tenant = caller.tenant
-        self.started = now_ms()
+        self.started = service.meter.clock()
         self.unfinished = 0  # choices
         self.prompt_tokens: int | None = None
         self.generated_tokens = 0
         self._service = service
         self._caller = caller
-        self._trace = RequestTrace(service.tracer, headers, operation, service.model, self.id, caller.tenant)
+        self._observer = Observer(service.tracer, service.metrics, headers, operation, self.id, caller.tenant)
+        self._lease = Lease(service.meter, caller.tenant, self.started)
+        self._open_ended = False
         self._user: str | None = None
         self._submissions: list[Submission] = []
         self._choices: list[Choice] = []
         self._events: Events | None = None
-        self._recorded = self._refused = False
+        self._recorded = False
         self._producers: set[Holder] = set()
         self._unlogged: list[Holder] = []  # those of them whose delivery is not yet in the log
         self._evidence = 0
@@ -77,25 +82,39 @@ class Exchange:
         for sequence in range(len(self._choices)):
             service.engine.cancel(key, sequence)
         outcome, code = _outcome(error)
-        if self._refused or not (self._recorded or service.log.accepting):
-            service.refusals.count(self._caller.tenant, code or outcome.value)
-        else:
-            self._record_request()
-            service.log.append(OutcomeFact(key, outcome.value, code, self.generated_tokens, self._delivered_tokens))
-        self._trace.end(outcome.value, code, self.prompt_tokens or 0, self.generated_tokens)
+        refusal = None
+        if isinstance(error, ApiError) and not self._recorded:
+            for_load = error.status == 429 or error.code == "overloaded"
+            refusal = error if for_load else self._lease.note_rejection(error)
+        if refusal or not (self._recorded or service.log.accepting):
+            self._refuse(refusal.code if refusal else code or outcome.value)
+            if refusal and refusal is not error:
+                raise refusal
+            return
 
-    def check_open(self) -> None:
-        if refusal := self._service.refusal():
-            raise refusal
+        read = self.prompt_tokens if error is None else sum(choice.prompt_tokens for choice in self._choices)
+        usage = Usage(1, read or 0, self.cached_tokens, self.generated_tokens)
+        self._record_request()
+        counts = self.generated_tokens, self._delivered_tokens, usage.prompt_tokens, usage.cached_tokens
+        service.log.append(OutcomeFact(key, outcome.value, code, *counts))
+        self._lease.settle(usage)
+        self._observer.ended(outcome.value, code, usage, [choice.finish for choice in self._choices if choice.finish])
+
+    def open(self) -> None:
+        """The checks that need no body."""
+        self._check_open()
+        self._lease.enter()
 
     async def admit(self, generation: Generation) -> None:
-        self.check_open()
+        self._check_open()
         service, tenant = self._service, self._caller.tenant
-        salt = None if tenant in service.controls.uncached else generation.cache_salt
+        uncached = tenant in service.controls.shares and service.controls.shares[tenant].cache_tokens == 0
+        salt = None if uncached else generation.cache_salt
         prompts = [tuple(prompt) for prompt in generation.prompts]
         self._user, self.prompt_tokens = generation.user, sum(map(len, prompts))
+        max_tokens = self._reserve(list(map(len, prompts)), generation)
         self._submissions = [
-            Submission(self.key, tenant, prompt, generation.max_tokens, generation.sampling, salt, sequence, choice)
+            Submission(self.key, tenant, prompt, max_tokens, generation.sampling, salt, sequence, choice)
             for sequence, (prompt, choice) in enumerate(itertools.product(prompts, range(generation.choices)))
         ]
         self._choices = [Choice(submission, service.vocabulary, generation.stops) for submission in self._submissions]
@@ -104,8 +123,8 @@ class Exchange:
         except Rejected as error:
             raise ApiError(400, error.code, str(error)) from error
         except Overloaded as error:
-            self._refused = True
             raise unavailable("overloaded", str(error)) from error
+        self._observer.admitted(generation.sampling, generation.max_tokens, generation.choices)
 
         # The engine is already at work. Waiting here gives a 503, not a silence, if the log has just failed.
         self._record_request()
@@ -141,10 +160,11 @@ class Exchange:
             raise self._failed(event)
         choice = self._choices[event.holder.sequence % len(self._choices)]  # a stray one then fails the check
         if isinstance(event, Progress):
-            self._trace.enter(event)
-            choice.note(event)
+            self._observer.progressed(event)
+            if choice.note(event):
+                self._observer.read_prompt(choice.prompt_tokens, choice.cached_tokens)
             return None
-        if choice.finished:  # by a stop string, which the engine does not know of
+        if choice.finish:  # by a stop string, which the engine does not know of
             return None
         try:
             self._service.delivery.check(event, self._caller.tenant, choice.holder, choice.tokens)
@@ -155,7 +175,10 @@ class Exchange:
             self._unlogged.append(event.holder)
         self._evidence = max(self._evidence, event.evidence)
 
+        if self._open_ended and not (event.finish or self._lease.extend()):
+            event = dataclasses.replace(event, finish="length")
         piece = choice.take(event)
+        self._observer.generated(len(piece.samples))
         self.generated_tokens += len(piece.samples)
         self._output_tokens += len(piece.samples) or len(piece.scores)  # scores alone are output too
         if piece.finish:
@@ -166,15 +189,43 @@ class Exchange:
         """A3: nothing leaves until all that is needed to judge it, and the fact that it is leaving, are durable."""
         while self._unlogged:
             self._evidence = self._service.log.append(DeliveryFact(self.key, *self._unlogged.pop(0)))
+        since = time.time_ns()
         await self._service.log.durable(self._evidence)
-        if self._service.controls.disabled_because:  # the engine may have finished long before a slow client has
-            raise model_disabled()
+        self._observer.waited_for_log(since, first=not self._delivered_tokens)
+        self._check_allowed()  # the engine may have finished long before a slow client has
         self._delivered_tokens = self._output_tokens
+
+    def _reserve(self, prompts: Sequence[int], generation: Generation) -> int | None:
+        """Returns the maximum for the engine. Without one, each choice reserves a token, and more as it goes."""
+        wanted, window = generation.max_tokens, self._service.engine.window
+        self._open_ended = wanted is None
+        outputs = [max(0, min(1 if wanted is None else wanted, window - length)) for length in prompts]
+        self._lease.reserve(prompts, generation.choices, outputs)
+        limits = self._service.controls.limits(self.tenant).on_tokens
+        return min(limits) if wanted is None and limits else wanted
+
+    def _refuse(self, code: str) -> None:
+        self._lease.settle(None)
+        self._service.refusals.count(self.tenant, code)
+        self._observer.refused(code)
+
+    def _check_open(self) -> None:
+        if refusal := self._service.refusal():
+            raise refusal
+        self._check_allowed()
+
+    def _check_allowed(self) -> None:
+        if self._service.controls.disabled_because:
+            raise model_disabled()
+        if self.tenant in self._service.controls.suspended:
+            raise suspended()
 
     def _failed(self, failure: Failure) -> ApiError:
         """The detail goes to the operator. The client is told nothing about pages or other requests."""
         if failure.code == "model_disabled":
             return model_disabled()
+        if failure.code == "tenant_suspended":
+            return suspended()
         if failure.code == "shutting_down":
             return unavailable(failure.code, "The server shut down before this request was finished.")
         if failure.code == "unsupported_schema":
@@ -182,8 +233,9 @@ class Exchange:
         kind = "guard_tripped" if failure.guard else "request_failed"
         self._service.log.append(note(kind, request=self.key, guard=failure.guard, detail=failure.detail))
         log.error("Request %s failed (%s): %s", self.id, failure.guard or failure.code, failure.detail)
+        self._service.metrics.transfers["failed"] += failure.guard == "G3" or failure.code == "transfer_halted"
         if failure.guard:
-            self._service.guard_trips[failure.guard] += 1
+            self._service.metrics.guard_trips[failure.guard] += 1
             return ApiError(500, failure.code, "An isolation check stopped this request. It is safe to send it again.")
         return ApiError(500, failure.code, f"This request failed: {failure.detail}.")
 
@@ -201,10 +253,11 @@ class Exchange:
                 tenant,
                 key_id,
                 service.digests.user(tenant, self._user) if self._user else None,
-                self._trace.trace_id,
+                self._observer.trace_id,
                 service.model,
                 self.prompt_tokens,
                 json.dumps(lengths) if len(lengths) > 1 else None,
+                self._lease.tokens,
             )
         )
 
@@ -213,7 +266,8 @@ def _outcome(error: BaseException | None) -> tuple[Outcome, str | None]:
     if error is None:
         return Outcome.COMPLETED, None
     if isinstance(error, ApiError):
-        return Outcome.REJECTED if error.status < 500 else Outcome.FAILED, error.code
+        invalid = error.status < 500 and error.status != 403
+        return Outcome.REJECTED if invalid else Outcome.FAILED, error.code
     if isinstance(error, ConnectionError) or not isinstance(error, Exception):
         return Outcome.CANCELLED, None
     return Outcome.FAILED, "internal_error"

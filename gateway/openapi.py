@@ -20,9 +20,11 @@ _ERROR = {"type": "object", "required": ["error"], "properties": {"error": _DETA
 _FAILURES = {
     400: "The request is not valid, or does not fit. The message names the cause.",
     401: "The key is missing or not valid.",
+    403: "The tenant is suspended.",
     404: "There is no such model or receipt.",
     408: "The body did not arrive in time.",
     413: "The body is too large.",
+    429: "A limit is reached. See `retry-after` and `x-ratelimit-*`.",
     500: "A guard stopped the request, or it failed.",
     503: "It cannot be served now. See `retry-after`.",
 }
@@ -81,7 +83,7 @@ def _operation(path: str, handler: Any, references: dict[Any, Json]) -> Json:
     if path.endswith("keys"):
         content = {"application/x-pem-file": {}}
 
-    statuses = list(_FAILURES) if body else [503] if is_open else [401, *[404] * bool(parameters), 503]
+    statuses = list(_FAILURES) if body else [503] if is_open else [401, 403, *[404] * bool(parameters), 503]
     error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
     operation: Json = {
         "operationId": handler.__name__,

@@ -1,22 +1,23 @@
 """What the routes share."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from aiohttp import web
 from opentelemetry.trace import Tracer
 
-from tenure.engine.api import Engine
+from tenure.engine.api import Engine, Share
 from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.evidence.signing import Signer
 from tenure.engine.audit.questions.inquiry import Inquiry
 from tenure.engine.audit.writer import LogWriter
 from tenure.gateway.auditor import Auditor
 from tenure.gateway.chat.grammar import Grammars
-from tenure.gateway.controls import Controls
 from tenure.gateway.delivery import DeliveryChecker
 from tenure.gateway.errors import ApiError, unavailable
-from tenure.gateway.refusals import Refusals
+from tenure.gateway.telemetry.metrics import Metrics
+from tenure.gateway.tenancy.controls import Controls
+from tenure.gateway.tenancy.meter import Meter
+from tenure.gateway.tenancy.refusals import Refusals
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.gateway.threads import TenantThreads
@@ -31,6 +32,7 @@ class Service:
     template: ChatTemplate
     grammars: Grammars
     controls: Controls
+    meter: Meter
     log: LogWriter
     auditor: Auditor
     inquiry: Inquiry
@@ -39,12 +41,24 @@ class Service:
     refusals: Refusals
     delivery: DeliveryChecker
     tracer: Tracer
+    metrics: Metrics
     client_seconds: float  # how long a client may take to send a request, or leave its output unread
     threads: TenantThreads = field(default_factory=TenantThreads)
-    guard_trips: Counter[str] = field(default_factory=Counter)
-    canary_results: Counter[str] = field(default_factory=Counter)
     in_flight: int = 0
     draining: bool = False
+    _shares: dict[str, Share] = field(default_factory=dict)
+
+    def enforce_controls(self) -> None:
+        """Called again and again, because a request that was running at a change may yet add to the cache."""
+        controls = self.controls
+        if controls.shares != self._shares:
+            self._shares = controls.shares
+            self.engine.set_shares(self._shares)
+        if controls.disabled_because:
+            self.engine.interrupt("model_disabled", "by the kill switch")
+            self.engine.purge()
+        elif controls.suspended:
+            self.engine.interrupt("tenant_suspended", "by an operator", controls.suspended)
 
     def refusal(self) -> ApiError | None:
         """Why no new request can be taken now, if so."""

@@ -6,8 +6,9 @@ import shutil
 import sys
 
 from tenure.engine.audit import control
-from tenure.gateway import accounts
 from tenure.gateway.service import Service
+from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.keys import Role
 from tenure.ops.commands.common import actor
 from tenure.ops.server import Parts
 
@@ -21,6 +22,7 @@ def show(parts: Parts, service: Service, url: str, admin_url: str, quickstart: b
         megabytes = tokens * loaded.backing.token_bytes / 1e6
         rows[f"{worker.pool} pool"] = f"{tokens} tokens ({pages} pages of {worker.page_size}, {megabytes:.0f} MB)"
     rows |= {"window": f"{service.engine.window} tokens", "audit log": str(parts.database), "admin": admin_url}
+    rows["console"] = f"{admin_url}/console"
     lines = [f"  {name:<14}{value}" for name, value in rows.items()]
     print("\n".join(["", *lines, "", *_keys(parts, url, quickstart), f"Tenure is ready at {url}"]), flush=True)
 
@@ -39,7 +41,7 @@ def _keys(parts: Parts, url: str, quickstart: bool) -> list[str]:
                 "",
             ]
         key = accounts.create_tenant(change, "default").api_key
-        admin_key = accounts.create_admin(change, "admin", accounts.Role.OPERATOR).api_key
+        admin_key = accounts.create_admin(change, "admin", Role.OPERATOR).api_key
 
     question = {"role": "user", "content": "What is the capital of France?"}
     body = json.dumps({"model": parts.settings.model, "messages": [question], "temperature": 0, "stream": True})

@@ -16,19 +16,23 @@ from tenure.engine.audit.questions.sql import TooSlow
 from tenure.engine.audit.writer import Fenced
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.checkpoint import ModelError
-from tenure.gateway.accounts import AccountError, BadName
+from tenure.gateway.tenancy.accounts import BadName
+from tenure.gateway.tenancy.keys import AccountError
+from tenure.gateway.tenancy.limits import BadLimit
 from tenure.migrations.schema import NewerSchema
-from tenure.ops.commands import accounts, audit, bench, check, drill, models, serve
+from tenure.ops.commands import audit, bench, check, console, drill, keys, models, serve, tenants
 from tenure.ops.data_dir import DataDirBusy
 from tenure.ops.settings import BadSettings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(serve.serve)
-app.add_typer(accounts.tenants, name="tenants")
-app.add_typer(accounts.keys, name="keys")
-app.add_typer(accounts.admins, name="admins")
+app.add_typer(tenants.tenants, name="tenants")
+app.add_typer(keys.keys, name="keys")
+app.add_typer(keys.admins, name="admins")
+app.command()(tenants.usage)
 app.add_typer(models.models, name="models")
 app.add_typer(audit.audit, name="audit")
+app.command()(console.console)
 app.command()(drill.drill)
 app.command()(check.check)
 app.command()(bench.bench)
@@ -51,6 +55,7 @@ def main() -> None:
         BadSettings,
         BadDatabaseUrl,
         BadKey,
+        BadLimit,
         BadName,
         BadQuestion,
         LaunchRefused,

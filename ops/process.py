@@ -5,52 +5,57 @@ import gc
 import logging
 import signal
 import socket
+import ssl
 from collections.abc import Callable
 from contextlib import ExitStack
 
 import uvloop
 
 from tenure.gateway.canaries import Canaries
-from tenure.ops import banner, host
+from tenure.ops import banner, host, logs, ports, telemetry
 from tenure.ops.data_dir import DataDir
 from tenure.ops.server import Loaded, Parts, listening, running
-from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.telemetry import tracer_provider
+from tenure.ops.settings import Settings, stray_variables
 
 log = logging.getLogger(__name__)
 
 
 def serve_until_signalled(settings: Settings, load: Callable[[Settings], Loaded], quickstart: bool = False) -> None:
     data_dir = DataDir(settings)
-    # aiohttp logs a malformed request with its bytes, which may be a prompt or a key (A5). The client gets a 400.
-    logging.getLogger("aiohttp.server").addFilter(lambda record: not record.exc_info)
     with ExitStack() as stack:
+        stack.enter_context(logs.server_log(settings))
+        for warning in stray_variables():
+            log.warning(warning)
         # What can fail quickly comes before the model, which may take a while to download.
+        tls = ports.tls_context(settings)
+        observers = stack.enter_context(telemetry.from_environment())
         stack.enter_context(data_dir.serving())
         database = stack.enter_context(data_dir.database(create=True))
         with ExitStack() as trial:  # until the server is ready, a client should be refused and not left hanging
             _open_ports(settings, trial)
-        tracing = tracer_provider()
-        stack.callback(tracing.shutdown)
 
         log.info("Loading %s", settings.model)
-        parts = Parts(settings, load(settings), database, tracing)
+        parts = Parts(settings, load(settings), database, observers)
         host.keep_freed_memory()
         gc.freeze()  # or each full collection would walk all of torch, in the middle of everyone's stream
-        uvloop.run(_serve(parts, *_open_ports(settings, stack), quickstart))
+        uvloop.run(_serve(parts, *_open_ports(settings, stack), tls, quickstart))
 
 
-async def _serve(parts: Parts, tenants: socket.socket, admins: socket.socket, quickstart: bool) -> None:
+async def _serve(
+    parts: Parts, tenants: socket.socket, admins: socket.socket, tls: ssl.SSLContext | None, quickstart: bool
+) -> None:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
+    if tls:
+        loop.add_signal_handler(signal.SIGHUP, ports.renew, tls, parts.settings)
     async with running(parts) as service:
         service.grammars.warm_up()
         canaries = Canaries(service, parts.loaded.backing.fingerprint)
-        await canaries.round()
-        async with listening(service, tenants, admins, parts.settings.drain_seconds), asyncio.TaskGroup() as group:
+        await asyncio.create_task(canaries.round())  # a task, so that later log lines do not carry its ids
+        async with listening(parts, service, tenants, admins, tls), asyncio.TaskGroup() as group:
             watching = group.create_task(canaries.run())
-            banner.show(parts, service, _url(tenants), _url(admins), quickstart)
+            banner.show(parts, service, ports.url_of(tenants, tls), ports.url_of(admins, tls), quickstart)
             await stop.wait()
             watching.cancel()
             log.info("Shutting down, with %d requests to finish.", service.in_flight)
@@ -58,21 +63,6 @@ async def _serve(parts: Parts, tenants: socket.socket, admins: socket.socket, qu
 
 def _open_ports(settings: Settings, stack: ExitStack) -> tuple[socket.socket, socket.socket]:
     return (
-        stack.enter_context(_listen(settings.host, settings.port, "--host or --port")),
-        stack.enter_context(_listen(settings.admin_host, settings.admin_port, "--admin-host or --admin-port")),
+        stack.enter_context(ports.listen(settings.host, settings.port, "--host or --port")),
+        stack.enter_context(ports.listen(settings.admin_host, settings.admin_port, "--admin-host or --admin-port")),
     )
-
-
-def _listen(address: str, port: int, flags: str) -> socket.socket:
-    try:
-        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    except OSError as error:
-        raise BadSettings(
-            f"Cannot listen on {address} port {port}: {error.strerror}. Choose another {flags}."
-        ) from error
-
-
-def _url(listener: socket.socket) -> str:
-    bound, port, *_ = listener.getsockname()
-    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

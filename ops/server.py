@@ -3,13 +3,11 @@
 import asyncio
 import logging
 import socket
+import ssl
 import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-
-from aiohttp import web
-from opentelemetry.trace import TracerProvider
 
 from tenure.engine.assembly import Backing, Guards, Limits
 from tenure.engine.audit import control
@@ -24,15 +22,21 @@ from tenure.gateway.admin.app import admin_app
 from tenure.gateway.app import tenant_app
 from tenure.gateway.auditor import Auditor
 from tenure.gateway.chat.grammar import STACK_BYTES, Grammars
-from tenure.gateway.controls import Controls
 from tenure.gateway.delivery import DeliveryChecker
-from tenure.gateway.refusals import Refusals
 from tenure.gateway.service import Service
+from tenure.gateway.telemetry.disk import DiskWatch
+from tenure.gateway.telemetry.metrics import Metrics
+from tenure.gateway.telemetry.vitals import Vitals
+from tenure.gateway.tenancy.controls import Controls
+from tenure.gateway.tenancy.meter import Meter
+from tenure.gateway.tenancy.refusals import Refusals
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops.build import build_id
 from tenure.ops.data_dir import DataDir
+from tenure.ops.ports import site
 from tenure.ops.settings import Settings
+from tenure.ops.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +58,7 @@ class Parts:
     settings: Settings
     loaded: Loaded
     database: Database
-    tracing: TracerProvider
+    telemetry: Telemetry = field(default_factory=Telemetry)
     guards: Guards = field(default_factory=Guards)
     delivery: DeliveryChecker = field(default_factory=DeliveryChecker)
     auditor: type[Auditor] = Auditor
@@ -65,7 +69,8 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     """The engine and its log, with no port open. If a part of it dies, the block is ended with the error."""
     settings, loaded = parts.settings, parts.loaded
     threading.stack_size(STACK_BYTES)
-    limits = Limits(settings.max_requests, settings.max_batch, settings.chunk_tokens, settings.prefix_cache_seconds)
+    sizes = settings.max_requests, settings.max_batch, settings.chunk_tokens
+    limits = Limits(*sizes, settings.prefix_cache_seconds, settings.min_batch or loaded.backing.free_rows)
     window = loaded.backing.window(settings.context_window, parts.guards)
     data_dir = DataDir(settings)
     digests = data_dir.digests()
@@ -74,6 +79,10 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log_name, writer.head.chain)
     auditor = parts.auditor(inquiry, writer, checkpoints)
     engine = LocalEngine(loaded.backing, window, limits, parts.guards, writer, digests)
+    controls = Controls(parts.database, settings.model)
+    meter = Meter(controls.limits)
+    with parts.database.read() as connection:
+        meter.restore(connection)
     service = Service(
         model=settings.model,
         started=now_ms(),
@@ -81,7 +90,8 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         vocabulary=loaded.vocabulary,
         template=loaded.template,
         grammars=Grammars(loaded.vocabulary, loaded.backing.end_tokens),
-        controls=Controls(parts.database, settings.model, engine),
+        controls=controls,
+        meter=meter,
         log=writer,
         auditor=auditor,
         inquiry=inquiry,
@@ -89,17 +99,17 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         digests=digests,
         refusals=Refusals(writer),
         delivery=parts.delivery,
-        tracer=parts.tracing.get_tracer("tenure"),
+        tracer=parts.telemetry.tracer,
+        metrics=Metrics(parts.telemetry.meter, settings.model),
         client_seconds=settings.client_timeout_seconds,
     )
     # Before anything is served: a leak just before a crash must trip the switch, and checkpoints must be writable.
     auditor.judge()
     auditor.sign()
     async with asyncio.TaskGroup() as group:
-        tasks = [
-            group.create_task(part.run()) for part in (writer, engine, auditor, service.controls, service.refusals)
-        ]
-        await service.controls.reloaded()
+        tasks = [group.create_task(part.run()) for part in (writer, engine, auditor, service.refusals)]
+        tasks.append(group.create_task(controls.run(service.enforce_controls)))
+        await controls.reloaded()
         yield service
         service.refusals.flush()
         flushed = await _flush(engine, writer)
@@ -114,32 +124,24 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
 
 @asynccontextmanager
 async def listening(
-    service: Service, tenants: socket.socket, admins: socket.socket, drain_seconds: float
+    parts: Parts, service: Service, tenants: socket.socket, admins: socket.socket, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[None]:
-    """Both ports. On the way out, running requests get `drain_seconds` to finish, and then an error."""
-    runners = []
-    try:
-        for app, listener in ((tenant_app(service), tenants), (admin_app(service), admins)):
-            runner = web.AppRunner(
-                app,
-                handler_cancellation=True,
-                access_log=None,
-                shutdown_timeout=1,
-                keepalive_timeout=service.client_seconds,
-            )
-            await runner.setup()
-            runners.append(runner)
-            await web.SockSite(runner, listener, backlog=2048).start()
+    """Both ports. On the way out, running requests get a while to finish, and then an error."""
+    settings, telemetry = parts.settings, parts.telemetry
+    disk = DiskWatch(parts.database, int(settings.log_disk_gb * 1e9) if settings.log_disk_gb else None)
+    vitals = Vitals(service, disk, telemetry.meter)
+    async with asyncio.TaskGroup() as group, AsyncExitStack() as stack:
+        for watcher in (disk, vitals):
+            stack.callback(group.create_task(watcher.run()).cancel)
+        for app, listener in ((admin_app(service, vitals, telemetry.scrape), admins), (tenant_app(service), tenants)):
+            await stack.enter_async_context(site(app, listener, tls, service.client_seconds))
+        stack.callback(service.engine.interrupt, "shutting_down", "the server stopped")
         yield
         service.draining = True
         with suppress(TimeoutError):
-            async with asyncio.timeout(drain_seconds):
+            async with asyncio.timeout(settings.drain_seconds):
                 while service.in_flight:  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
-    finally:
-        service.engine.interrupt("shutting_down", "the server stopped")
-        for runner in runners:
-            await runner.cleanup()
 
 
 def _open_log(parts: Parts, instance: str, window: int) -> tuple[LogWriter, str]:

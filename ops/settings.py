@@ -1,7 +1,9 @@
 """Settings, from flags, then TENURE_* variables, then a TOML file."""
 
 import difflib
+import os
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,7 +20,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 Port = Annotated[int, Field(ge=0, le=65535)]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Place = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
 class BadSettings(Exception):
@@ -30,12 +32,12 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="TENURE_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
 
-    data_dir: Folder = Field(
+    data_dir: Place = Field(
         default_factory=lambda: user_data_path("tenure"),
         description="Holds the database and the secrets. Default: your user data folder.",
     )
     database_url: str | None = Field(None, description="sqlite:///... or postgresql://... Default: DATA_DIR/tenure.db.")
-    checkpoint_dir: Folder | None = Field(
+    checkpoint_dir: Place | None = Field(
         None, description="Holds the signed checkpoints, best on another volume. Default: DATA_DIR/checkpoints."
     )
 
@@ -44,6 +46,8 @@ class Settings(BaseSettings):
     port: Port = Field(8000, description="The tenant port. 0 takes a free one.")
     admin_host: str = Field("127.0.0.1", min_length=1, description="Address of the admin port.")
     admin_port: Port = Field(8001, description="The admin port. 0 takes a free one.")
+    tls_cert: Place | None = Field(None, description="A PEM certificate chain. With it, both ports speak only TLS.")
+    tls_key: Place | None = Field(None, description="Its private key. Default: in the same file.")
 
     context_window: Annotated[int, Field(ge=2)] | None = Field(
         None, description="Most tokens in one request, prompt and output together. Default: all that fits."
@@ -64,6 +68,9 @@ class Settings(BaseSettings):
 
     max_requests: PositiveInt = Field(1024, description="Most requests running or queued. More get 503.")
     max_batch: int = Field(256, ge=1, le=4096, description="Most requests in one decode step.")
+    min_batch: Annotated[int, Field(ge=1, le=4096)] | None = Field(
+        None, description="A decode step shrinks to give each tenant its share, but not below this. Default: 16."
+    )
     chunk_tokens: int = Field(
         256, ge=1, le=8192, description="Most prompt tokens in one prefill step; fewer late in a prompt."
     )
@@ -74,6 +81,12 @@ class Settings(BaseSettings):
         75, description="How long a client may take to send headers or a body, or read nothing."
     )
     drain_seconds: NonNegativeFloat = Field(20, description="How long running requests get to finish at shutdown.")
+
+    log_format: Literal["auto", "json", "text"] = Field("auto", description="auto is text on a terminal, else JSON.")
+    log_level: Literal["info", "warning", "error"] = Field("info", description="info has a line for each request.")
+    log_disk_gb: PositiveFloat | None = Field(
+        None, description="Room for the database, to forecast when it fills. Default: a SQLite file's own disk."
+    )
 
 
 def load_settings(flags: dict[str, Any], config: Path | None) -> Settings:
@@ -90,6 +103,14 @@ def load_settings(flags: dict[str, Any], config: Path | None) -> Settings:
         else:
             source = f"TENURE_{name.upper()}" if name in environment else f"{name} in {config}"
         raise BadSettings(f"{source} is {first['input']!r}. {first['msg']}.") from error
+
+
+def stray_variables() -> Iterator[str]:
+    """Likely typing errors. Others pass, since Kubernetes sets TENURE_* for a service of that name."""
+    known = [f"TENURE_{name.upper()}" for name in (*Settings.model_fields, "config")]
+    for name in sorted(os.environ.keys() - set(known)):
+        if name.startswith("TENURE_") and (close := difflib.get_close_matches(name, known, n=1, cutoff=0.9)):
+            yield f"{name} is not a setting, and is ignored. Did you mean {close[0]}?"
 
 
 def flag(name: str) -> str:

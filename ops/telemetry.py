@@ -1,26 +1,87 @@
-"""OpenTelemetry, set up by the standard OTEL_* variables. Nothing is exported unless an endpoint is given."""
+"""OpenTelemetry, set up by the standard OTEL_* variables. Nothing is exported unless they say so.
+
+Exporters work on threads of their own, from bounded queues, so a dead collector holds up no request.
+"""
 
 import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
+from opentelemetry import metrics, trace
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from prometheus_client import CollectorRegistry, generate_latest
 
 from tenure import __version__
 from tenure.ops.settings import BadSettings
 
+_FAREWELL_SECONDS = 3  # for the last export
+_EXPORTERS = {"TRACES": {"otlp", "none"}, "METRICS": {"otlp", "prometheus", "none"}}
 
-def tracer_provider() -> TracerProvider:
+
+@dataclass(frozen=True)
+class Telemetry:
+    """By default, none."""
+
+    tracer: trace.Tracer = field(default_factory=trace.NoOpTracer)
+    meter: metrics.Meter = field(default_factory=lambda: metrics.NoOpMeter("tenure"))
+    registry: CollectorRegistry = field(default_factory=CollectorRegistry)
+
+    def scrape(self) -> bytes:
+        return generate_latest(self.registry)
+
+
+@contextmanager
+def from_environment() -> Iterator[Telemetry]:
     resource = Resource.create({SERVICE_NAME: "tenure", SERVICE_VERSION: __version__})
-    provider = TracerProvider(resource=resource.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
-    if _otlp_setting("ENDPOINT") and os.environ.get("OTEL_TRACES_EXPORTER") != "none":
-        if (protocol := _otlp_setting("PROTOCOL")) not in (None, "http/protobuf"):
-            raise BadSettings(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}. Use http/protobuf, usually on port 4318.")
+    resource, registry = resource.merge(OTELResourceDetector().detect()), CollectorRegistry()
+    tracing = TracerProvider(resource=resource, shutdown_on_exit=False)
+    readers: list[MetricReader] = [PrometheusMetricReader(scope_info_enabled=False, registry=registry)]
+    if _exports("TRACES"):
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 
-        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    return provider
+        tracing.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    if _exports("METRICS"):
+        from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+
+        readers.append(PeriodicExportingMetricReader(OTLPMetricExporter()))
+    metering = MeterProvider(readers, resource, shutdown_on_exit=False)
+    try:
+        yield Telemetry(tracing.get_tracer("tenure", __version__), metering.get_meter("tenure", __version__), registry)
+    finally:
+        farewells = [threading.Thread(target=provider.shutdown, daemon=True) for provider in (tracing, metering)]
+        for farewell in farewells:
+            farewell.start()
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for farewell in farewells:
+            farewell.join(max(0, deadline - time.monotonic()))
 
 
-def _otlp_setting(name: str) -> str | None:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}") or None
+def _exports(signal: str) -> bool:
+    given = os.environ.get(variable := f"OTEL_{signal}_EXPORTER", "")
+    exporters = {name.strip().lower() for name in given.split(",")} - {""}
+    if exporters - _EXPORTERS[signal]:
+        raise BadSettings(f"{variable} is {given!r}. Use {' or '.join(sorted(_EXPORTERS[signal]))}.")
+    variable, endpoint = _otlp_setting(signal, "ENDPOINT")
+    if not ("otlp" in exporters if exporters else endpoint):
+        return False
+    if endpoint and urlsplit(endpoint).scheme not in ("http", "https"):
+        raise BadSettings(f"{variable} is {endpoint!r}. Use a URL, such as http://127.0.0.1:4318.")
+    variable, protocol = _otlp_setting(signal, "PROTOCOL")
+    if protocol not in ("", "http/protobuf"):
+        raise BadSettings(f"{variable} is {protocol!r}. Use http/protobuf, usually on port 4318.")
+    return True
+
+
+def _otlp_setting(signal: str, name: str) -> tuple[str, str]:
+    own = f"OTEL_EXPORTER_OTLP_{signal}_{name}"
+    variable = own if os.environ.get(own) else f"OTEL_EXPORTER_OTLP_{name}"
+    return variable, os.environ.get(variable, "")

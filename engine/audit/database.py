@@ -57,6 +57,13 @@ class Database:
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
             yield connection
 
+    def size(self) -> int:
+        """In bytes."""
+        sqlite = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        with self.read() as connection:
+            query = sqlite if self.file else "SELECT pg_database_size(current_database())"
+            return int(connection.exec_driver_sql(query).scalar_one())
+
     def fold(self) -> None:
         """Moves what SQLite has in its write-ahead file into the database file."""
         if self.file:

@@ -85,6 +85,7 @@ class RequestFact(NamedTuple):
     model: str
     prompt_tokens: int | None
     sequences: str | None = None  # if there are several: a JSON list of their prompts' lengths
+    reserved_tokens: int = 0  # against its tenant's limits, at admission
 
 
 class DeliveryFact(NamedTuple):
@@ -110,6 +111,8 @@ class OutcomeFact(NamedTuple):
     code: str | None
     generated_tokens: int | None
     delivered_tokens: int | None  # None: perhaps some
+    charged_prompt_tokens: int = 0  # of the prompts that the engine began to read
+    cached_tokens: int = 0  # of those
 
 
 class Note(NamedTuple):

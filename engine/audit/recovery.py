@@ -48,8 +48,9 @@ def _lost_pages(connection: Connection, chain: int) -> Iterator[PageFact]:
 
 
 def _lost_requests(connection: Connection, chain: int) -> Iterator[OutcomeFact]:
-    unfinished = select(requests.c.request, exists().where(deliveries.c.request == requests.c.request)).where(
+    delivering = exists().where(deliveries.c.request == requests.c.request)
+    unfinished = select(requests.c.request, requests.c.prompt_tokens, delivering).where(
         requests.c.chain == chain, ~exists().where(outcomes.c.request == requests.c.request)
     )
-    for request, delivery_began in connection.execute(unfinished.order_by(requests.c.seq)):
-        yield OutcomeFact(request, Outcome.LOST.value, None, None, None if delivery_began else 0)
+    for request, prompt_tokens, began in connection.execute(unfinished.order_by(requests.c.seq)):
+        yield OutcomeFact(request, Outcome.LOST.value, None, None, None if began else 0, prompt_tokens if began else 0)

@@ -20,4 +20,4 @@ notes = TABLES[Note]
 links = table("audit_links", *map(column, ("chain", "first_seq", "last_seq", "version", "hash")))
 
 # Not part of the log, but part of the evidence: it tells a tenant with no requests from a mistyped name.
-tenants = table("tenants", column("name"), column("created"), column("prefix_cache"))
+tenants = table("tenants", *map(column, ("name", "created", "prefix_cache", "suspended")))

@@ -47,6 +47,10 @@ class LogWriter:
         return self.head.seq + len(self._buffer)
 
     @property
+    def lag_seconds(self) -> float:
+        return max(0, now_ms() - self._buffer[0].time) / 1000 if self._buffer else 0
+
+    @property
     def full(self) -> bool:
         """Workers stop planning. What is under way can still be recorded, and that is bounded."""
         return len(self._buffer) >= self._capacity

@@ -1,31 +1,37 @@
-"""The admin port's application, and its view of the workers."""
+"""The admin port."""
+
+from collections.abc import Callable
 
 from aiohttp import web
 
-from tenure.gateway.accounts import Role
-from tenure.gateway.admin import audit, models
-from tenure.gateway.auth import admins_only, open_to
+from tenure.gateway.admin import audit, models, status, tenants
+from tenure.gateway.admin.terms import DESK, Desk, name_mistakes
+from tenure.gateway.auth import admins_only
+from tenure.gateway.body import INTAKE, Intake
+from tenure.gateway.console import routes as console
 from tenure.gateway.errors import render_errors
 from tenure.gateway.headers import add_headers
 from tenure.gateway.service import SERVICE, Service
+from tenure.gateway.telemetry.vitals import VITALS, Vitals
+from tenure.gateway.tenancy.controls import Controls
+from tenure.gateway.threads import TenantThreads
 
 
-def admin_app(service: Service) -> web.Application:
-    app = web.Application(middlewares=[render_errors, admins_only(service.controls)])
-    app[SERVICE] = service
-    app.on_response_prepare.append(add_headers)
-    app.add_routes([web.get("/admin/workers", workers), *models.routes, *audit.routes])
+def forensic_app(desk: Desk, controls: Controls, client_seconds: float) -> web.Application:
+    """All that needs only a log."""
+    app = web.Application(middlewares=[render_errors, admins_only(controls), name_mistakes])
+    app[DESK], app[INTAKE] = desk, Intake(client_seconds, TenantThreads())
+    app.on_response_prepare.extend([add_headers, _keep_private])
+    app.add_routes([*audit.routes, *console.routes])
     return app
 
 
-@open_to(Role.MONITOR)
-async def workers(request: web.Request) -> web.Response:
-    service = request.app[SERVICE]
-    return web.json_response(
-        {
-            "window": service.engine.window,
-            "workers": [status._asdict() for status in service.engine.workers()],
-            "guard_trips": service.guard_trips,
-            "canaries": service.canary_results,
-        }
-    )
+def admin_app(service: Service, vitals: Vitals, scrape: Callable[[], bytes]) -> web.Application:
+    app = forensic_app(Desk(service.inquiry, service.log.settled), service.controls, service.client_seconds)
+    app[SERVICE], app[VITALS], app[status.SCRAPE] = service, vitals, scrape
+    app.add_routes([*status.routes, *models.routes, *tenants.routes])
+    return app
+
+
+async def _keep_private(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["cache-control"] = "no-store"

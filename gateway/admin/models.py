@@ -3,9 +3,9 @@
 from aiohttp import web
 
 from tenure.engine.audit import control, switch
-from tenure.gateway.accounts import Role
 from tenure.gateway.auth import ADMIN, open_to
 from tenure.gateway.service import SERVICE
+from tenure.gateway.tenancy.keys import Role
 from tenure.gateway.threads import on_own_thread
 
 routes = web.RouteTableDef()

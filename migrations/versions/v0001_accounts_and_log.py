@@ -3,7 +3,17 @@
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, CheckConstraint, Column, ForeignKey, Integer, PrimaryKeyConstraint, Text, text
+from sqlalchemy import (
+    BigInteger,
+    CheckConstraint,
+    Column,
+    Double,
+    ForeignKey,
+    Integer,
+    PrimaryKeyConstraint,
+    Text,
+    text,
+)
 
 from tenure.migrations.dialects import append_only, iso_time
 
@@ -36,6 +46,13 @@ def _accounts() -> None:
         Column("name", Text, primary_key=True),
         *_required(BigInteger, "created"),
         *_required(Integer, "prefix_cache"),
+        *_optional(BigInteger, "suspended"),
+    )
+    op.create_table(
+        "limits",
+        *_required(Text, "tenant", "name"),
+        *_optional(Double, "value"),
+        PrimaryKeyConstraint("tenant", "name"),
     )
     op.create_table(
         "api_keys",
@@ -44,7 +61,7 @@ def _accounts() -> None:
         Column("tenant", Text, ForeignKey("tenants.name")),
         *_optional(Text, "admin", "role"),
         *_required(BigInteger, "created"),
-        *_optional(BigInteger, "revoked"),
+        *_optional(BigInteger, "expires", "revoked"),
         CheckConstraint("(tenant IS NULL) = (admin IS NOT NULL) AND (admin IS NULL) = (role IS NULL)", "one_owner"),
     )
 
@@ -103,6 +120,7 @@ def _log() -> None:
         *_required(Text, "model"),
         *_optional(Integer, "prompt_tokens"),
         *_optional(Text, "sequences"),
+        *_required(BigInteger, "reserved_tokens"),
     )
     _facts(
         "audit_deliveries", *_required(BigInteger, "request", "producer"), *_required(Integer, "sequence", "attempt")
@@ -113,6 +131,7 @@ def _log() -> None:
         *_required(Text, "outcome"),
         *_optional(Text, "code"),
         *_optional(Integer, "generated_tokens", "delivered_tokens"),
+        *_required(Integer, "charged_prompt_tokens", "cached_tokens"),
     )
     _facts(
         "audit_notes",

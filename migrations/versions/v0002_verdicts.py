@@ -15,6 +15,7 @@ def upgrade() -> None:
         Column("chain", BigInteger, primary_key=True, autoincrement=False),
         Column("seq", BigInteger, nullable=False),
         *(Column(name, Text, nullable=False) for name in ("hash", "basis", "tally", "problems", "state")),
+        Column("clean", BigInteger, nullable=False),
     )
     op.create_table(
         "replay_verdicts",
@@ -43,7 +44,8 @@ def upgrade() -> None:
         CREATE VIEW responses AS
         SELECT r.request_id, r.tenant, r.key_id, r.user_digest, r.trace_id, r.model, r.chain AS boot,
                {iso_time("r.started")} AS started_at, {iso_time("o.time")} AS ended_at, o.outcome, o.code,
-               r.prompt_tokens, o.generated_tokens, o.delivered_tokens, COALESCE(v.verdict, 'pending') AS verdict
+               r.prompt_tokens, o.generated_tokens, o.delivered_tokens, o.charged_prompt_tokens, o.cached_tokens,
+               COALESCE(v.verdict, 'pending') AS verdict
         FROM audit_requests r
         LEFT JOIN audit_outcomes o ON o.request = r.request
         LEFT JOIN replay_verdicts v ON v.request = r.request

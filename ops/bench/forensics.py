@@ -11,14 +11,13 @@ from contextlib import aclosing
 
 import psutil
 import uvloop
-from opentelemetry.trace import NoOpTracerProvider
 
 from tenure.engine.api import Sampling
 from tenure.engine.audit import control
-from tenure.gateway import accounts
-from tenure.gateway.controls import Caller
 from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.service import Service
+from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.controls import Caller
 from tenure.ops.bench.harness import COMMAND, Figure, environment, storage_flags
 from tenure.ops.data_dir import DataDir
 from tenure.ops.server import Parts, running
@@ -91,9 +90,7 @@ async def _write_log(settings: Settings) -> None:
                 events, last = connection.exec_driver_sql(counted).one()
             return events, last or seq
 
-        async with running(
-            Parts(settings, load_weightless(settings, _WINDOW), database, NoOpTracerProvider())
-        ) as service:
+        async with running(Parts(settings, load_weightless(settings, _WINDOW), database)) as service:
             clients = [asyncio.create_task(_client(service, callers, seed)) for seed in range(_CLIENTS)]
             events = seq = 0
             while events < _EVENTS:

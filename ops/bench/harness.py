@@ -16,7 +16,7 @@ import psutil
 import uvloop
 
 from tenure.engine.audit import control
-from tenure.gateway import accounts
+from tenure.gateway.tenancy import accounts
 from tenure.ops.bench.workloads import TOKEN_IDS
 from tenure.ops.data_dir import DataDir
 from tenure.ops.settings import Settings, flag

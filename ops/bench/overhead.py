@@ -14,7 +14,6 @@ from typing import Any
 from unittest.mock import patch
 
 import uvloop
-from opentelemetry.trace import NoOpTracerProvider
 
 from tenure.engine import executor
 from tenure.engine.audit import control
@@ -25,9 +24,9 @@ from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
-from tenure.gateway import accounts
 from tenure.gateway.auditor import Auditor
 from tenure.gateway.delivery import DeliveryChecker
+from tenure.gateway.tenancy import accounts
 from tenure.kernels.memory import PageMemory
 from tenure.ops.bench.harness import Client, Figure, connected
 from tenure.ops.bench.race import tokens_per_second
@@ -91,16 +90,13 @@ async def _crowds(settings: Settings, timers: _Timers) -> tuple[Counter[str], in
         with control.change(database, "bench") as change:
             key = accounts.create_tenant(change, "overhead").api_key
         tenants, admins = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))
-        async with (
-            running(Parts(settings, load(settings), database, NoOpTracerProvider())) as service,
-            listening(service, tenants, admins, 0),
-            connected() as http,
-        ):
+        parts = Parts(settings, load(settings), database)
+        async with running(parts) as service, listening(parts, service, tenants, admins), connected() as http:
             client = Client(http, f"http://127.0.0.1:{tenants.getsockname()[1]}", key)
             timers.nanoseconds.clear()
             start = time.process_time_ns()
             for _ in range(_ROUNDS):
                 await tokens_per_second(WORKLOADS["crowd"], client)
-                service.engine.purge(None)  # so that cached pages' scrubbing is counted too
+                service.engine.purge()  # so that cached pages' scrubbing is counted too
             await service.auditor.next_round()
             return timers.nanoseconds.copy(), time.process_time_ns() - start

@@ -16,16 +16,12 @@ from tenure.engine.audit.questions.period import Period
 from tenure.engine.audit.questions.receipt import RECEIPT
 from tenure.engine.audit.replay.state import Verdict
 from tenure.ops.commands import answers
-from tenure.ops.commands.common import AsJson, actor, changing, print_json, with_settings
+from tenure.ops.commands.common import AsJson, Since, Until, actor, changing, print_json, with_settings
 from tenure.ops.data_dir import DataDir, require_empty
 from tenure.ops.settings import BadSettings, Settings
 
 audit = typer.Typer(help="Forensics. Status 1 means that the evidence is not complete.", no_args_is_help=True)
 
-Since = Annotated[
-    str | None, typer.Option(metavar="TIME", help="A date, ISO 8601 (UTC unless zoned), or an age like 24h.")
-]
-Until = Annotated[str | None, typer.Option(metavar="TIME", help="Likewise. A date takes in that whole day.")]
 PublicKeys = Annotated[
     list[Path] | None,
     typer.Option(

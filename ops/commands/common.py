@@ -12,12 +12,17 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from rich.cells import cell_len, set_cell_size
+from sqlalchemy import Connection
 
 from tenure.engine.audit import control
 from tenure.ops.data_dir import DataDir
 from tenure.ops.settings import Settings, flag, load_settings
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Since = Annotated[
+    str | None, typer.Option(metavar="TIME", help="A date, ISO 8601 (UTC unless zoned), or an age like 24h.")
+]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Likewise. A date takes in that whole day.")]
 
 Command = Callable[..., None]
 
@@ -68,6 +73,12 @@ def changing(settings: Settings, *, create: bool) -> Iterator[control.Change]:
         yield change
 
 
+@contextmanager
+def reading(settings: Settings) -> Iterator[Connection]:
+    with DataDir(settings).database(create=False) as database, database.read() as connection:
+        yield connection
+
+
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
@@ -86,6 +97,21 @@ def print_records(records: Sequence[Mapping[str, object]], empty: str) -> None:
         print_table(list(records[0]), [record.values() for record in records])
     else:
         print(empty)
+
+
+def print_list(noun: str, records: Sequence[Mapping[str, object]], as_json: bool) -> None:
+    if as_json:
+        print_json({noun: records})
+    else:
+        print_records(records, f"There are no {noun}. `tenure {noun} create` makes one.")
+
+
+def print_fields(fields: Mapping[str, object], as_json: bool) -> None:
+    if as_json:
+        print_json(fields)
+        return
+    for name, value in fields.items():
+        print(f"{name:<{max(map(len, fields))}}  {printable(value) or '-'}")
 
 
 def printable(value: object) -> str:

@@ -6,16 +6,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opentelemetry.trace import NoOpTracerProvider
-
 from tenure.engine.api import Sampling
 from tenure.engine.assembly import Guards
 from tenure.engine.audit import control
-from tenure.gateway import accounts
-from tenure.gateway.controls import Caller
 from tenure.gateway.errors import ApiError
 from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.service import Service
+from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.controls import Caller
 from tenure.ops.data_dir import DataDir
 from tenure.ops.drill.broken import Asleep
 from tenure.ops.drill.shadow import Truth, shadowed
@@ -83,5 +81,5 @@ async def staged(settings: Settings, loaded: Loaded, guards: Guards, tenants: Se
     with data_dir.serving(), data_dir.database(create=True) as database:
         with control.change(database, "drill") as change:
             callers = {name: Caller(accounts.create_tenant(change, name).key_id, name) for name in tenants}
-        async with running(Parts(settings, loaded, database, NoOpTracerProvider(), guards, auditor=Asleep)) as service:
+        async with running(Parts(settings, loaded, database, guards=guards, auditor=Asleep)) as service:
             yield Stage(service, truth, callers)

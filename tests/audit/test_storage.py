@@ -11,7 +11,7 @@ from tenure.engine.audit.facts import DeliveryFact, Kind, OutcomeFact, PageFact,
 from tenure.engine.audit.recovery import fence_dead_chains
 from tenure.engine.audit.store import read_head, read_records, write_batch
 from tenure.engine.audit.tables import TABLES, links
-from tenure.gateway import accounts
+from tenure.gateway.tenancy import accounts
 from tests.support.databases import query, store_chain
 
 KEY = 1 << 40
@@ -37,7 +37,7 @@ ONE_OF_EACH = [
 
 
 def test_a_link_is_the_sha256_of_the_documented_bytes():
-    canonical = '[1,3,0,"' + "0" * 64 + '",[[1,1000,"outcomes",[7,"\\u00e9",null,2,0]]]]'
+    canonical = '[1,3,0,"' + "0" * 64 + '",[[1,1000,"outcomes",[7,"\\u00e9",null,2,0,0,0]]]]'
     head = extend(Head(3), [Record(1, 1000, OutcomeFact(7, "é", None, 2, 0))])
     assert head == (3, 1, hashlib.sha256(canonical.encode()).hexdigest())
 

@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-from tenure.gateway import accounts
+from tenure.gateway.tenancy import accounts
 from tests.support.models import REAL_MODEL
 from tests.support.system import eventually
 

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from tenure.gateway import accounts
 from tenure.gateway.admin.app import admin_app
 from tenure.gateway.app import tenant_app
+from tenure.gateway.tenancy import accounts, keys
 
 
 def every_route(app):
@@ -24,14 +24,14 @@ async def test_every_route_is_closed_unless_marked_open(server, key):
     open_routes = set()
     for app, base, other in [
         (tenant_app, server.url, server.admin("operator")),
-        (admin_app, server.admin_url, server.key),
+        (lambda service: admin_app(service, None, None), server.admin_url, server.key),
     ]:
         headers = {} if key == "none" else {"authorization": f"Bearer {'tnr_é' if key == 'wrong' else other}"}
         routes = [*every_route(app(server.service)), ("GET", "/no/such/route")]
         open_routes |= {
             path for (_, path), status in (await statuses(server, base, routes, headers)).items() if status != 401
         }
-    assert open_routes == {"/health", "/ready"}
+    assert open_routes == {"/health", "/ready", "/console", "/console/x"}
 
 
 @pytest.mark.parametrize("header", ["Authorization: Bearer {}", "authorization: bearer  {}", "x-api-key: {}"])
@@ -45,7 +45,7 @@ async def test_a_new_key_works_at_once_and_a_revoked_one_stops(server):
     key_id, key = server.change(accounts.create_key, "acme")
     assert (await server.call("GET", "/v1/models", key=key)).status == 200
 
-    server.change(accounts.revoke_key, key_id, admin=False)
+    server.change(keys.revoke, key_id, admin=False)
     while (reply := await server.call("GET", "/v1/models", key=key)).status == 200:
         pass
     assert (reply.status, reply.error["code"]) == (401, "invalid_api_key")

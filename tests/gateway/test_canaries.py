@@ -6,7 +6,7 @@ async def test_a_changed_answer_trips_the_switch_even_against_an_earlier_starts_
     await Canaries(server.service, "fingerprint").round()
     restarted = Canaries(server.service, "fingerprint")
     await restarted.round()
-    assert (server.service.canary_results, server.service.controls.disabled_because) == ({"matched": 4}, None)
+    assert (+server.service.metrics.canary_results, server.service.controls.disabled_because) == ({"matched": 4}, None)
     assert server.service.engine.workers()[0].pages["cached"] == 0
 
     memory = server.backing.decode.memory
@@ -33,4 +33,4 @@ async def test_a_timeout_only_alerts(server, caplog):
     await Canaries(server.service, "fingerprint", timeout_seconds=0.05).round()
     script.allowed.set()
     assert "got no answer" in caplog.text
-    assert (server.service.canary_results, (await server.complete()).status) == ({"unanswered": 1}, 200)
+    assert (+server.service.metrics.canary_results, (await server.complete()).status) == ({"unanswered": 1}, 200)

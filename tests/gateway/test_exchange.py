@@ -57,7 +57,7 @@ async def test_one_page_for_a_longer_reservation_fails_the_request_and_sends_no_
     assert (await server.complete([7] * 10)).status == 200
     await server.settle()
     assert server.outcome(reply.request_id) == ("failed", "isolation_guard", 0, 0)
-    assert server.service.guard_trips == {"G3": 1}
+    assert +server.service.metrics.guard_trips == {"G3": 1}
     [(detail,)] = server.sql("SELECT detail FROM audit_notes WHERE kind = 'guard_tripped'")
     assert "16 of 100" in detail
 
@@ -80,7 +80,7 @@ async def test_a_stray_output_ends_the_stream_with_an_error_frame(server, change
     assert reply.frames[-1]["error"]["code"] == "isolation_guard"
     await server.settle()
     assert server.outcome(reply.request_id) == ("failed", "isolation_guard", 2, 2)
-    assert server.service.guard_trips == {"G7": 1}
+    assert +server.service.metrics.guard_trips == {"G7": 1}
 
 
 async def test_without_g7_the_log_still_says_whose_output_went_where(serve):
@@ -173,7 +173,7 @@ async def test_a_request_is_one_trace_with_a_span_for_each_stage(server):
     reply = await server.complete(headers={"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"})
     *stages, root = server.spans.get_finished_spans()
 
-    assert [span.name for span in stages] == ["queue", "prefill", "transfer", "decode"]
+    assert [span.name for span in stages] == ["queue", "prefill", "transfer", "log", "decode"]
     assert {span.parent.span_id for span in stages} == {root.context.span_id}
     assert {span.context.trace_id for span in [root, *stages]} == {int("ab" * 16, 16)}
     assert root.attributes["gen_ai.response.id"] == reply.request_id

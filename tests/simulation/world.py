@@ -114,7 +114,7 @@ class World:
         while self.live or self.buffer or any(pool.free < len(pool.pages) for pool in pools):
             assert self.now < deadline, "a request never ended, or a page never came back"
             if not self.live:
-                self.inboxes["prefill"].append(Purge(None))
+                self.inboxes["prefill"].append(Purge())
                 self.now += 5
             self.turn()
 

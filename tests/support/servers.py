@@ -11,17 +11,22 @@ import aiohttp
 import anthropic
 import openai
 import pytest
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from prometheus_client import CollectorRegistry
 
 from tenure.engine.api import Sample
 from tenure.engine.audit import control
-from tenure.gateway import accounts
+from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.keys import Role
 from tenure.ops.data_dir import DataDir
 from tenure.ops.loading import load
 from tenure.ops.server import Loaded, Parts, listening, running
 from tenure.ops.settings import Settings
+from tenure.ops.telemetry import Telemetry
 from tenure.ops.weightless import weightless_backing
 from tests.support.databases import query
 from tests.support.system import eventually
@@ -73,17 +78,17 @@ class Server:
     def __init__(self, parts, service, url, admin_url, http, spans):
         self.parts, self.service, self.url, self.admin_url = parts, service, url, admin_url
         self.database, self.backing, self.http, self.spans = parts.database, parts.loaded.backing, http, spans
-        self.key = self.tenant("acme")
+        self.key, self.operator = self.tenant("acme"), None
 
     def change(self, action, *arguments, **options):
         with control.change(self.database, "test") as change:
             return action(change, *arguments, **options)
 
-    def tenant(self, name):
-        return self.change(accounts.create_tenant, name).api_key
+    def tenant(self, name, **limits):
+        return self.change(accounts.create_tenant, name, limits).api_key
 
     def admin(self, role):
-        return self.change(accounts.create_admin, f"the {role}", accounts.Role(role)).api_key
+        return self.change(accounts.create_admin, f"the {role}", Role(role)).api_key
 
     def sdk(self):
         return openai.AsyncOpenAI(
@@ -104,9 +109,14 @@ class Server:
         return script
 
     def open(self, method, path, key=None, headers=None, **options):
-        base = self.admin_url if path.startswith("/admin") else self.url
+        base = self.admin_url if path.startswith(("/admin", "/metrics")) else self.url
         headers = {"authorization": f"Bearer {key or self.key}"} | (headers or {})
         return self.http.request(method, base + path, headers=headers, **options)
+
+    async def ask(self, method, path, **body):
+        """As an operator."""
+        self.operator = self.operator or self.admin("operator")
+        return await self.call(method, path, key=self.operator, json=body or None)
 
     async def call(self, method, path, **options):
         async with self.open(method, path, **options) as response:
@@ -127,7 +137,7 @@ class Server:
         return self.sql(sql, id=request_id)[0]
 
     def idle(self):
-        self.service.engine.purge(None)
+        self.service.engine.purge()
         workers = self.service.engine.workers()
         return not self.service.in_flight and all(w.pages["free"] == sum(w.pages.values()) for w in workers)
 
@@ -141,14 +151,19 @@ class Server:
 async def serving(settings, loaded, **replacements):
     data_dir, spans, tracing = DataDir(settings), InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
     tracing.add_span_processor(SimpleSpanProcessor(spans))
+    registry = CollectorRegistry()
+    metering = MeterProvider(
+        [PrometheusMetricReader(scope_info_enabled=False, registry=registry)], shutdown_on_exit=False
+    )
+    telemetry = Telemetry(tracing.get_tracer("tenure"), metering.get_meter("tenure"), registry)
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
     urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
     with data_dir.database(create=True) as database:
-        parts = Parts(settings, loaded, database, tracing, **replacements)
+        parts = Parts(settings, loaded, database, telemetry, **replacements)
         async with (
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
             running(parts) as service,
-            listening(service, *listeners, drain_seconds=0),
+            listening(parts, service, *listeners),
         ):
             yield Server(parts, service, *urls, http, spans)
 
@@ -169,6 +184,7 @@ async def serve(tmp_path, vocabulary, template):
             "prefill_pool_tokens": 1024,
             "decode_pool_tokens": 2048,
             "page_size": 16,
+            "drain_seconds": 0,
         }
         settings = Settings(**defaults | {"model": "weightless"} | options)
         if settings.model == "weightless":

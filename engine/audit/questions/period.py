@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tenure.engine.audit.clock import EPOCH, iso
 
 _UNITS = {"s(ec(ond)?s?)?": 1, "m(in(ute)?s?)?": 60, "h(rs?|ours?)?": 3600, "d(ays?)?": 86_400, "w(eeks?)?": 604_800}
-_DAY = timedelta(days=1)
+_DAY, _MILLISECOND = timedelta(days=1), timedelta(milliseconds=1)
 
 
 class BadQuestion(Exception):
@@ -39,24 +39,24 @@ class Period(NamedTuple):
         return {name: None if value is None else iso(value) for name, value in self._asdict().items()}
 
 
-def moment(text: str, now: int, *, end: bool = False) -> int:
+def moment(text: str, now: int, *, end: bool = False, ahead: bool = False) -> int:
+    """A bare span such as 24h lies behind `now`, or `ahead` of it."""
     try:
-        return (_parse(text.strip().lower(), EPOCH + timedelta(milliseconds=now), end) - EPOCH) // timedelta(
-            milliseconds=1
-        )
+        return (_parse(text.strip().lower(), EPOCH + now * _MILLISECOND, end, ahead) - EPOCH) // _MILLISECOND
     except (ValueError, OverflowError) as error:
         raise BadQuestion(
             f"{text[:100]!r} is not a time that can be read in only one way. Use a date (2026-08-27), "
-            "ISO 8601 (2026-08-27T09:30, UTC unless it has a zone), or an age (90m, 24h, 7d)."
+            "ISO 8601 (2026-08-27T09:30, UTC unless it has a zone), or a span (90m, 24h, 7d)."
         ) from error
 
 
-def _parse(text: str, now: datetime, end: bool) -> datetime:
+def _parse(text: str, now: datetime, end: bool, ahead: bool) -> datetime:
     if text == "now":
         return now
     for unit, seconds in _UNITS.items():
-        if age := re.fullmatch(rf"-?(\d+(?:\.\d+)?) ?{unit}( ago)?", text):
-            return now - timedelta(seconds=float(age[1]) * seconds)
+        if span := re.fullmatch(rf"-?(\d+(?:\.\d+)?) ?{unit}( ago)?", text):
+            later = ahead and not (text.startswith("-") or text.endswith("ago"))
+            return now + timedelta(seconds=float(span[1]) * (seconds if later else -seconds))
 
     day = {"today": now.date(), "yesterday": now.date() - _DAY}.get(text)
     if numbers := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", text) or re.fullmatch(r"(\d{4})(\d\d)(\d\d)", text):

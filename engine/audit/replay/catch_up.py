@@ -71,7 +71,9 @@ def _try_to_reach(database: Database, chain: int, goal: int, doubted_after: int 
                 return False
             follower.problems = follower.problems + results.alterations(connection, stored)
             results.save_findings(connection, chain, findings)
-            stored = Cursor(follower.head, wanted_basis, results.tally(connection, chain), follower.problems)
+            stored = Cursor(
+                follower.head, wanted_basis, results.tally(connection, chain), follower.problems, follower.state.clean
+            )
             results.save_cursor(connection, stored, state)
 
 

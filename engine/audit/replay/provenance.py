@@ -124,6 +124,7 @@ class Provenance:
         for key in response.producers:  # they may have read more since their first token went astray
             judge.judge_delivery(response, request, self.state.writers[key])
         judge.judge_end(response, self.state.writers)
+        self.state.clean += response.verdict is Verdict.CLEAN and bool(response.prompts)  # once, if it comes back
         self._final.append((request, self.state.responses.pop(request)))
         for key in response.writers:
             writer = self.state.writers[key]

@@ -9,7 +9,9 @@ from tenure.engine.audit.chain import Head
 from tenure.engine.audit.replay.provenance import Findings
 from tenure.engine.audit.replay.state import RANK
 
-cursors = table("replay_cursors", *map(column, ("chain", "seq", "hash", "basis", "tally", "problems", "state")))
+cursors = table(
+    "replay_cursors", *map(column, ("chain", "seq", "hash", "basis", "tally", "problems", "clean", "state"))
+)
 verdicts = table("replay_verdicts", *map(column, ("request", "chain", "verdict", "borrowed")))
 exposures = table("replay_exposures", *map(column, ("request", "source", "chain", "slots", "direct", "tokens")))
 
@@ -36,12 +38,19 @@ class Cursor(NamedTuple):
     basis: str  # all that the results depend on besides the records. If it changes, they are made again.
     tally: str  # of the findings as replay left them
     problems: list[str]
+    clean: int
+
+    @property
+    def verdicts(self) -> dict[str, int]:
+        return {name: count for name, count in json.loads(self.tally) if name != "sources"} | {"clean": self.clean}
 
 
 def read_cursors(connection: Connection, chain: int | None = None) -> dict[int, Cursor]:
-    query = select(cursors.c.chain, cursors.c.seq, cursors.c.hash, cursors.c.basis, cursors.c.tally, cursors.c.problems)
+    query = select(*list(cursors.c)[:-1])
     rows = connection.execute(query if chain is None else query.where(cursors.c.chain == chain))
-    return {row.chain: Cursor(Head(*row[:3]), row.basis, row.tally, json.loads(row.problems)) for row in rows}
+    return {
+        row.chain: Cursor(Head(*row[:3]), row.basis, row.tally, json.loads(row.problems), row.clean) for row in rows
+    }
 
 
 def read_state(connection: Connection, chain: int) -> str:
@@ -71,7 +80,9 @@ def forget(connection: Connection, chain: int) -> None:
 def save_cursor(connection: Connection, cursor: Cursor, state: str) -> None:
     connection.execute(delete(cursors).where(cursors.c.chain == cursor.head.chain))
     connection.execute(
-        insert(cursors).values((*cursor.head, cursor.basis, cursor.tally, json.dumps(cursor.problems), state))
+        insert(cursors).values(
+            (*cursor.head, cursor.basis, cursor.tally, json.dumps(cursor.problems), cursor.clean, state)
+        )
     )
 
 

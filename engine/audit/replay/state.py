@@ -93,6 +93,7 @@ class ChainState:
     responses: dict[int, Response] = field(default_factory=dict)  # those not yet final
     in_flight: dict[int, dict[int, Content]] = field(default_factory=dict)  # by transfer and position
     lately_tainted: list[int] = field(default_factory=list)  # finished writers, whose output may yet go astray
+    clean: int = 0  # how many responses have been found so
 
     def prune(self) -> None:
         """Forgets the writers of whom no slot is left."""

@@ -1,0 +1,34 @@
+"""What a monitor may see."""
+
+from collections.abc import Callable
+
+from aiohttp import web
+
+from tenure.gateway.auth import open_to
+from tenure.gateway.telemetry.vitals import VITALS
+from tenure.gateway.tenancy.keys import Role
+from tenure.gateway.threads import on_own_thread
+
+routes = web.RouteTableDef()
+
+SCRAPE = web.AppKey[Callable[[], bytes]]("scrape")
+
+
+@routes.get("/admin/workers")
+@open_to(Role.MONITOR)
+async def get_workers(request: web.Request) -> web.Response:
+    return web.json_response(request.app[VITALS].read())
+
+
+@routes.get("/admin/history")
+@open_to(Role.MONITOR)
+async def get_history(request: web.Request) -> web.Response:
+    return web.json_response({"seconds": list(request.app[VITALS].history)})
+
+
+@routes.get("/metrics")
+@open_to(Role.MONITOR)
+async def get_metrics(request: web.Request) -> web.Response:
+    request.app[VITALS].read()
+    text = await on_own_thread(request.app[SCRAPE])
+    return web.Response(body=text, headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"})

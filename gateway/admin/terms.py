@@ -1,0 +1,69 @@
+"""What the admin routes share: strict parameters, and the way to the database."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ConfigDict
+
+from tenure.engine.audit.clock import now_ms
+from tenure.engine.audit.questions.inquiry import Inquiry
+from tenure.engine.audit.questions.period import BadQuestion, Period
+from tenure.engine.audit.questions.responses import NotFound
+from tenure.engine.audit.questions.sql import TooSlow
+from tenure.gateway.auth import ADMIN
+from tenure.gateway.body import Body, read_body, validated
+from tenure.gateway.errors import ApiError
+from tenure.gateway.tenancy.accounts import BadName
+from tenure.gateway.tenancy.keys import AccountError, NoSuchAccount
+from tenure.gateway.tenancy.limits import BadLimit
+
+
+class Desk(NamedTuple):
+    """A log to put questions to, with or without a server."""
+
+    inquiry: Inquiry
+    settle: Callable[[], Awaitable[None]]  # returns once all that has happened is in it
+
+
+DESK = web.AppKey("desk", Desk)
+
+
+class Terms(Body):
+    model_config = ConfigDict(extra="forbid")  # a mistyped filter must not pass for a narrower answer
+
+
+class When(Terms):
+    since: str | None = None
+    until: str | None = None
+
+    @property
+    def period(self) -> Period:
+        return Period.parse(self.since, self.until, now_ms())
+
+
+T = TypeVar("T", bound=Terms)
+
+
+def from_query(request: web.Request, model: type[T], **from_path: str) -> T:
+    return validated({name: value for name, value in request.query.items() if value} | from_path, model)
+
+
+async def from_body(request: web.Request, model: type[T]) -> T:
+    """No body is an empty one."""
+    return await read_body(request, model, request[ADMIN].actor) if request.body_exists else validated({}, model)
+
+
+@web.middleware
+async def name_mistakes(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (BadQuestion, BadName, BadLimit) as error:
+        raise ApiError(400, "invalid_parameter", str(error)) from error
+    except (NotFound, NoSuchAccount) as error:
+        raise ApiError(404, "not_found", str(error)) from error
+    except AccountError as error:
+        raise ApiError(409, "conflict", str(error)) from error
+    except TooSlow as error:
+        raise ApiError(400, "query_timeout", str(error)) from error

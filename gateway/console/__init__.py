@@ -1,0 +1,1 @@
+"""The operator's console: static pages, which get their data from the admin routes."""

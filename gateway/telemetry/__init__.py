@@ -1,0 +1,1 @@
+"""Traces and metrics. They hold ids and counts, never content (A5)."""

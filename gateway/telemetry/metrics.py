@@ -1,0 +1,75 @@
+"""What is counted as requests go by.
+
+Counts are plain counters, which the SDK reads when it collects. That is cheap enough to do at every
+token, and a series can start at zero, so that an alert sees its first step up.
+"""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from opentelemetry.metrics import CallbackOptions, Meter, Observation
+
+_MOST_TENANTS = 100  # with a label of their own. Later ones share one.
+_OTHERS = "_others"
+
+# From the GenAI conventions.
+_DURATIONS = [0.01 * 2**n for n in range(14)]
+_FIRST_TOKEN = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0]
+_PER_TOKEN = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5]
+
+Reading = Callable[[], Mapping[Any, float]]
+
+
+def observed(read: Reading, *labels: str) -> list[Callable[[CallbackOptions], Iterable[Observation]]]:
+    """`read` gives values by label, or by tuple of labels. It is called on an exporter's thread."""
+
+    def callback(_: CallbackOptions) -> Iterable[Observation]:
+        for key, value in dict(read()).items():
+            yield Observation(value, dict(zip(labels, key if isinstance(key, tuple) else [key], strict=True)))
+
+    return [callback]
+
+
+class Metrics:
+    def __init__(self, meter: Meter, model: str) -> None:
+        self.model = model
+        self.recent_first_tokens = deque[tuple[float, float]](maxlen=2000)  # when, and how long it took
+        self._labelled: set[str] = set()
+
+        def counter(name: str, unit: str, text: str, *labels: str, zeros: Iterable[object] = ()) -> Counter[Any]:
+            counts = Counter(dict.fromkeys(zeros, 0))
+            meter.create_observable_counter(f"tenure.{name}", observed(lambda: counts, *labels), unit, text)
+            return counts
+
+        self.tokens = counter("tokens", "{token}", "Tokens read and generated", "tenant", "type")
+        self.requests = counter("requests", "{request}", "Requests that have ended", "tenant", "outcome")
+        self.refusals = counter("refusals", "{request}", "Refusals for rate or overload", "tenant", "code")
+        self.restarts = counter("restarts", "{sequence}", "Sequences begun again, as after preemption", "tenant")
+        self.cache = counter("cache.tokens", "{token}", "Prompt tokens, by the cache", "result", zeros=["hit", "miss"])
+        self.transfers = counter("transfers", "{transfer}", "KV transfers", "result", zeros=["verified", "failed"])
+        guards = ["G2", "G3", "G4", "G7"]  # those that can stop a request
+        self.guard_trips = counter("guard.trips", "{request}", "Requests that a guard stopped", "guard", zeros=guards)
+        results = ["matched", "mismatched", "unanswered"]
+        self.canary_results = counter("canary.results", "{answer}", "The canaries' answers", "result", zeros=results)
+
+        def histogram(name: str, text: str, bounds: list[float]) -> Any:
+            return meter.create_histogram(name, "s", text, explicit_bucket_boundaries_advisory=bounds)
+
+        self.duration = histogram("gen_ai.server.request.duration", "From arrival to the last byte", _DURATIONS)
+        self._first_token = histogram("gen_ai.server.time_to_first_token", "From arrival to a token", _FIRST_TOKEN)
+        self.time_per_output_token = histogram("gen_ai.server.time_per_output_token", "After the first", _PER_TOKEN)
+        self.queue_wait = histogram("tenure.queue.wait", "From admission to the start of prefill", _DURATIONS)
+
+    def label(self, tenant: str) -> str:
+        if tenant not in self._labelled:
+            if len(self._labelled) >= _MOST_TENANTS:
+                return _OTHERS
+            self._labelled.add(tenant)
+            self.restarts[tenant] = self.requests[tenant, "failed"] = self.refusals[tenant, "overloaded"] = 0
+        return tenant
+
+    def first_token(self, seconds: float, attributes: Mapping[str, str]) -> None:
+        self._first_token.record(seconds, attributes)
+        self.recent_first_tokens.append((time.monotonic(), seconds))

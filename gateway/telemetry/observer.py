@@ -1,0 +1,100 @@
+"""Tells one request's story to its trace, the metrics and the server's log."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+
+from opentelemetry.trace import Tracer
+
+from tenure.engine.api import Progress, Sampling
+from tenure.engine.lifecycle import State
+from tenure.gateway.telemetry.metrics import Metrics
+from tenure.gateway.telemetry.tracing import LOG_FIELDS, RequestTrace
+from tenure.gateway.tenancy.usage import Usage
+
+log = logging.getLogger("tenure.requests")
+
+
+class Observer:
+    def __init__(
+        self, tracer: Tracer, metrics: Metrics, headers: Mapping[str, str], operation: str, request_id: str, tenant: str
+    ) -> None:
+        self._metrics = metrics
+        self._tenant = metrics.label(tenant)
+        self._canary = tenant.startswith("_")
+        self._gen_ai = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "tenure",
+            "gen_ai.request.model": metrics.model,
+            "gen_ai.response.model": metrics.model,
+        }
+        names = self._gen_ai | {"gen_ai.response.id": request_id, "tenure.tenant": tenant}
+        self._trace = RequestTrace(tracer, headers, f"{operation} {metrics.model}", names)
+        self.trace_id = self._trace.trace_id
+        self._started = time.monotonic()
+        self._queued: float | None = None
+        self._first_output: float | None = None
+        self._log_wait_ns = 0
+        LOG_FIELDS.set({"request_id": request_id, "trace_id": self.trace_id, "tenant": tenant})
+
+    def admitted(self, sampling: Sampling, max_tokens: int | None, choices: int) -> None:
+        self._queued = time.monotonic()
+        asked = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": float(sampling.top_k)}
+        asked |= {"choice.count": choices} | ({} if max_tokens is None else {"max_tokens": min(max_tokens, 1 << 62)})
+        self._trace.root.set_attributes({f"gen_ai.request.{name}": value for name, value in asked.items()})
+
+    def progressed(self, progress: Progress) -> None:
+        self._trace.enter(progress)
+        if progress.state is not State.QUEUED and self._queued is not None:
+            self._metrics.queue_wait.record(time.monotonic() - self._queued, {"tenant": self._tenant})
+            self._queued = None
+        if progress.state is State.DECODING:
+            self._metrics.transfers["verified"] += 1
+        elif progress.state is State.QUEUED and progress.holder.attempt:
+            self._metrics.restarts[self._tenant] += 1
+
+    def read_prompt(self, tokens: int, cached: int) -> None:
+        self._metrics.tokens[self._tenant, "input"] += tokens
+        self._metrics.cache["hit"] += cached
+        self._metrics.cache["miss"] += tokens - cached
+
+    def generated(self, tokens: int) -> None:
+        self._metrics.tokens[self._tenant, "output"] += tokens
+        if self._first_output is None:
+            self._first_output = time.monotonic()
+            if not self._canary:
+                self._metrics.first_token(self._first_output - self._started, self._gen_ai)
+
+    def waited_for_log(self, since_ns: int, *, first: bool) -> None:
+        """The wait before the first output is a span. Later ones only add to a sum."""
+        self._log_wait_ns += time.time_ns() - since_ns
+        if first:
+            self._trace.waited_for_log(since_ns)
+
+    def refused(self, code: str) -> None:
+        self._metrics.refusals[self._tenant, code] += 1
+        self._trace.end(code, {"tenure.outcome": "refused"})
+
+    def ended(self, outcome: str, code: str | None, usage: Usage, finishes: Sequence[str]) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        self._trace.end(
+            code,
+            {
+                "tenure.outcome": outcome,
+                "tenure.log_wait": self._log_wait_ns / 1e9,
+                "gen_ai.response.finish_reasons": finishes,
+                "gen_ai.usage.input_tokens": usage.prompt_tokens,
+                "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+                "gen_ai.usage.output_tokens": usage.completion_tokens,
+            },
+        )
+        if self._canary:
+            return
+        metrics.requests[self._tenant, outcome] += 1
+        metrics.duration.record(now - self._started, self._gen_ai | ({"error.type": code} if code else {}))
+        if outcome == "completed" and self._first_output and usage.completion_tokens > len(finishes):
+            later = usage.completion_tokens / len(finishes) - 1
+            metrics.time_per_output_token.record((now - self._first_output) / later, self._gen_ai)
+        fields = {"outcome": outcome, "code": code, "seconds": round(now - self._started, 3), **usage.shown()}
+        del fields["requests"], fields["total_tokens"]
+        log.info("Request %s", outcome, extra={"fields": fields})

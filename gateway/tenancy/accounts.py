@@ -1,0 +1,116 @@
+"""Tenants and admins. Every change commits together with its record in the control chain."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import Connection, func, insert, select, update
+
+from tenure.engine.audit.clock import iso, now_ms
+from tenure.engine.audit.control import Change
+from tenure.engine.audit.tables import tenants
+from tenure.gateway.tenancy import keys
+from tenure.gateway.tenancy.keys import AccountError, NewKey, NoSuchAccount, Role, api_keys
+from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, store_limits
+
+_NAME_LENGTH = 100
+
+
+class BadName(AccountError):
+    pass
+
+
+def create_tenant(
+    change: Change, name: str, limits: Mapping[str, Setting] | None = None, *, prefix_cache: bool = True
+) -> NewKey:
+    _check_name(name)
+    if _tenant_exists(change.connection, name):
+        raise AccountError(f"The tenant {name!r} already exists. `tenure keys create` gives it another key.")
+    change.connection.execute(insert(tenants).values(name=name, created=now_ms(), prefix_cache=int(prefix_cache)))
+    store_limits(change.connection, name, limits or {})
+    change.record("tenant_created", tenant=name, prefix_cache=prefix_cache, **limits or {})
+    return create_key(change, name)
+
+
+def update_tenant(
+    change: Change, name: str, limits: Mapping[str, Setting] | None = None, *, prefix_cache: bool | None = None
+) -> None:
+    require_tenant(change.connection, name)
+    store_limits(change.connection, name, limits or {})
+    changed: dict[str, object] = dict(limits or {})
+    if prefix_cache is not None:
+        change.connection.execute(update(tenants).where(tenants.c.name == name).values(prefix_cache=int(prefix_cache)))
+        changed["prefix_cache"] = prefix_cache
+    if changed:
+        change.record("tenant_updated", tenant=name, **changed)
+
+
+def set_defaults(change: Change, limits: Mapping[str, Setting]) -> None:
+    if limits:
+        store_limits(change.connection, DEFAULTS, limits)
+        change.record("defaults_updated", **limits)
+
+
+def set_suspended(change: Change, name: str, suspended: bool) -> None:
+    """Doing so twice changes nothing."""
+    require_tenant(change.connection, name)
+    otherwise = tenants.c.suspended.is_(None) if suspended else tenants.c.suspended.is_not(None)
+    move = update(tenants).where(tenants.c.name == name, otherwise).values(suspended=now_ms() if suspended else None)
+    if change.connection.execute(move).rowcount:
+        change.record("tenant_suspended" if suspended else "tenant_resumed", tenant=name)
+
+
+def create_key(change: Change, tenant: str, expires: int | None = None) -> NewKey:
+    require_tenant(change.connection, tenant)
+    return keys.mint(change, expires, tenant=tenant)
+
+
+def create_admin(change: Change, name: str, role: Role, expires: int | None = None) -> NewKey:
+    _check_name(name)
+    return keys.mint(change, expires, admin=name, role=role.value)
+
+
+def require_tenant(connection: Connection, name: str) -> None:
+    if not _tenant_exists(connection, name):
+        raise NoSuchAccount(f"There is no tenant {name!r}. `tenure tenants list` shows them.")
+
+
+def list_tenants(connection: Connection, name: str | None = None) -> list[dict[str, Any]]:
+    """The limits shown are those in force. `own_limits` names the ones that do not come from the defaults."""
+    active = select(func.count()).where(api_keys.c.tenant == tenants.c.name, keys.usable(now_ms()))
+    query, book = select(tenants, active.scalar_subquery().label("active_keys")), LimitBook(connection)
+    if name is not None:
+        require_tenant(connection, name)
+        query = query.where(tenants.c.name == name)
+    return [
+        {
+            "tenant": row.name,
+            "created_at": iso(row.created),
+            "suspended_at": row.suspended and iso(row.suspended),
+            "active_keys": row.active_keys,
+            "prefix_cache": bool(row.prefix_cache),
+            **book.of(row.name)._asdict(),
+            "own_limits": book.own(row.name),
+        }
+        for row in connection.execute(query.order_by(tenants.c.name))
+    ]
+
+
+def list_keys(connection: Connection, *, admin: bool, tenant: str | None = None) -> list[dict[str, Any]]:
+    if tenant is not None:
+        require_tenant(connection, tenant)
+    return keys.described(connection, keys.is_admin(admin) if tenant is None else api_keys.c.tenant == tenant)
+
+
+def _tenant_exists(connection: Connection, name: str) -> bool:
+    return name.isprintable() and connection.scalar(select(tenants.c.name).where(tenants.c.name == name)) is not None
+
+
+def _check_name(name: str) -> None:
+    """A name is for ever, since the log keeps it. Names that begin with an underscore are kept for Tenure's use."""
+    well_formed = name.isprintable() and re.fullmatch(r"[^\s_](.*\S)?", name) and len(name) <= _NAME_LENGTH
+    if not well_formed or name in (".", ".."):  # no URL can name those
+        raise BadName(
+            f"{name!r} cannot be a name. Use 1 to {_NAME_LENGTH} printable characters, "
+            "with no space at either end and no underscore first."
+        )

@@ -1,0 +1,121 @@
+"""API keys: random, shown once, and stored only as digests."""
+
+import hashlib
+import secrets
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Row, and_, column, insert, or_, select, table, update
+
+from tenure.engine.audit.clock import iso, now_ms
+from tenure.engine.audit.control import Change
+from tenure.engine.audit.questions.period import BadQuestion, moment
+
+api_keys = table(
+    "api_keys", *map(column, ("key_id", "digest", "tenant", "admin", "role", "created", "expires", "revoked"))
+)
+
+
+class Role(StrEnum):
+    MONITOR = "monitor"
+    AUDITOR = "auditor"
+    OPERATOR = "operator"
+
+
+class AccountError(Exception):
+    pass
+
+
+class NoSuchAccount(AccountError):
+    pass
+
+
+class NewKey(NamedTuple):
+    key_id: str
+    api_key: str
+
+
+def key_digest(api_key: str) -> str:
+    """A key has 256 random bits, so a fast, unsalted hash gives nothing to guess at."""
+    return hashlib.sha256(api_key.encode(errors="backslashreplace")).hexdigest()
+
+
+def expiry(text: str) -> int | None:
+    """A span from now (30d), a time, a date (through that day), or `never`."""
+    now = now_ms()
+    if text.strip().lower() == "never":
+        return None
+    if (when := moment(text, now, end=True, ahead=True)) < now:
+        raise BadQuestion(f"{text!r} is in the past. Use `now`, a later time, a span such as 30d, or `never`.")
+    return when
+
+
+def mint(change: Change, expires: int | None, **owner: str) -> NewKey:
+    prefix = "tnr_admin_" if "admin" in owner else "tnr_"
+    key = NewKey(f"key_{secrets.token_hex(8)}", prefix + secrets.token_hex(32))
+    row = {"key_id": key.key_id, "digest": key_digest(key.api_key), "created": now_ms(), "expires": expires}
+    change.connection.execute(insert(api_keys).values(row | owner))
+    change.record("key_created", key_id=key.key_id, expires=expires and iso(expires), **owner)
+    return key
+
+
+def revoke(change: Change, key_id: str, *, admin: bool) -> None:
+    """Revoking a key twice changes nothing."""
+    if _find(change.connection, key_id, admin).revoked is None:
+        change.connection.execute(update(api_keys).where(api_keys.c.key_id == key_id).values(revoked=now_ms()))
+        change.record("key_revoked", key_id=key_id)
+
+
+def expire(change: Change, key_id: str, expires: int | None) -> dict[str, Any]:
+    _find_usable(change.connection, key_id)
+    change.connection.execute(update(api_keys).where(api_keys.c.key_id == key_id).values(expires=expires))
+    change.record("key_expiry_set", key_id=key_id, expires=expires and iso(expires))
+    return described(change.connection, api_keys.c.key_id == key_id)[0]
+
+
+def rotate(change: Change, key_id: str, old_until: int | None, expires: int | None) -> tuple[str, NewKey]:
+    """A new key for the same tenant, who is also returned. The old one's life is never made longer."""
+    old = _find_usable(change.connection, key_id)
+    expire(change, key_id, min(filter(None, (old_until, old.expires)), default=None))
+    key = mint(change, expires, tenant=old.tenant)
+    change.record("key_rotated", key_id=key_id, successor=key.key_id)
+    return old.tenant, key
+
+
+def usable(now: int) -> ColumnElement[bool]:
+    return and_(api_keys.c.revoked.is_(None), or_(api_keys.c.expires.is_(None), api_keys.c.expires > now))
+
+
+def is_admin(admin: bool) -> ColumnElement[bool]:
+    return api_keys.c.admin.is_not(None) if admin else api_keys.c.admin.is_(None)
+
+
+def described(connection: Connection, which: ColumnElement[bool]) -> list[dict[str, Any]]:
+    query = select(api_keys, usable(now_ms()).label("usable")).where(which)
+    return [
+        {
+            "key_id": key.key_id,
+            **({"name": key.admin, "role": key.role} if key.admin else {"tenant": key.tenant}),
+            "status": "active" if key.usable else "revoked" if key.revoked else "expired",
+            "created_at": iso(key.created),
+            "expires_at": key.expires and iso(key.expires),
+            "revoked_at": key.revoked and iso(key.revoked),
+        }
+        for key in connection.execute(query.order_by(api_keys.c.created, api_keys.c.key_id))
+    ]
+
+
+def _find(connection: Connection, key_id: str, admin: bool) -> Row[Any]:
+    named = select(api_keys).where(api_keys.c.key_id == key_id, is_admin(admin))
+    if not (key_id.isprintable() and (found := connection.execute(named).first())):
+        kind, command = ("admin", "admins") if admin else ("tenant", "keys")
+        raise NoSuchAccount(f"No {kind} key has that id. Ids begin with key_, and `tenure {command} list` shows them.")
+    return found
+
+
+def _find_usable(connection: Connection, key_id: str) -> Row[Any]:
+    """A key that has stopped working never works again."""
+    found = _find(connection, key_id, admin=False)
+    if found.revoked or (found.expires and found.expires <= now_ms()):
+        raise AccountError(f"{key_id} has {'been revoked' if found.revoked else 'expired'}. Create a new key instead.")
+    return found

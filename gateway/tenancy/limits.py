@@ -1,0 +1,75 @@
+"""What a tenant may use. A limit that it does not set comes from the defaults, and failing that there is none."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple
+
+from sqlalchemy import Connection, column, delete, insert, select, table
+
+limits = table("limits", column("tenant"), column("name"), column("value"))
+
+DEFAULTS = ""  # in place of a tenant's name
+_LARGEST = 10**15
+_WEIGHTS = 0.001, 1000
+
+Setting = float | Literal["unlimited", "default"]
+
+
+class BadLimit(ValueError):
+    pass
+
+
+class TenantLimits(NamedTuple):
+    rpm: int | None = None
+    tpm: int | None = None
+    max_concurrent: int | None = None
+    kv_tokens: int | None = None
+    monthly_tokens: int | None = None
+    weight: float = 1
+
+    @property
+    def on_tokens(self) -> list[int]:
+        return [limit for limit in (self.tpm, self.kv_tokens, self.monthly_tokens) if limit]
+
+
+def parse_setting(name: str, given: object) -> Setting:
+    """Takes numbers as people write them: 60, 10,000, 50k, 1.5M."""
+    text = "default" if given is None else str(given).strip().lower()
+    if text == "default":
+        return "default"
+    if text in ("unlimited", "none") and name != "weight":
+        return "unlimited"
+    plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", text) if name != "weight" else text
+    number = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) ?([kmb]?)", plain)
+    value = Decimal(number[1]) * 1000 ** " kmb".index(number[2] or " ") if number else Decimal(0)
+    if name == "weight":
+        if _WEIGHTS[0] <= float(value) <= _WEIGHTS[1]:
+            return int(value) if value == int(value) else float(value)
+        raise BadLimit(f"weight is {given!r}. Use a number from {_WEIGHTS[0]} to {_WEIGHTS[1]}, or `default`.")
+    if 1 <= value <= _LARGEST and value == int(value):
+        return int(value)
+    raise BadLimit(f"{name} is {given!r}. Use a whole number from 1, such as 600 or 50k, or `unlimited` or `default`.")
+
+
+def store_limits(connection: Connection, tenant: str, settings: Mapping[str, Setting]) -> None:
+    connection.execute(delete(limits).where(limits.c.tenant == tenant, limits.c.name.in_(list(settings))))
+    for name, value in settings.items():
+        if value != "default":
+            connection.execute(insert(limits).values((tenant, name, None if value == "unlimited" else value)))
+
+
+class LimitBook:
+    """Every limit that is set, at one moment."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._set = defaultdict[str, dict[str, Any]](dict)
+        for tenant, name, value in connection.execute(select(limits)):
+            self._set[tenant][name] = value if value is None or value % 1 else int(value)
+
+    def of(self, tenant: str) -> TenantLimits:
+        return TenantLimits(**self._set[DEFAULTS] | self._set[tenant])
+
+    def own(self, tenant: str) -> list[str]:
+        return sorted(self._set[tenant])

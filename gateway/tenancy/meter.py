@@ -1,0 +1,223 @@
+"""Holds tenants to their limits. A request reserves what it may use, and settles for what it did.
+
+A minute is the last 60 seconds, so no burst at the edge of one can double a rate.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection, select
+
+from tenure.engine.audit.clock import iso, now_ms
+from tenure.engine.audit.questions.period import Period
+from tenure.engine.audit.tables import outcomes, requests
+from tenure.gateway.errors import ApiError
+from tenure.gateway.tenancy.limits import TenantLimits
+from tenure.gateway.tenancy.usage import CHARGES, ENDED, Usage, by_day, month_of
+
+_MINUTE = 60_000
+_REJECTIONS_A_MINUTE = 1200  # each is a row in the log. More are answered with 429, and only counted.
+
+_NOUNS = {
+    "rpm": "requests a minute",
+    "tpm": "tokens a minute",
+    "max_concurrent": "requests at once",
+    "kv_tokens": "KV tokens held at once",
+    "monthly_tokens": "tokens a month",
+}
+_HEADERS = {
+    "rpm": "requests",
+    "tpm": "tokens",
+    "max_concurrent": "concurrent",
+    "kv_tokens": "kv-tokens",
+    "monthly_tokens": "monthly-tokens",
+}
+
+
+class LastMinute:
+    def __init__(self) -> None:
+        self._entries = deque[tuple[int, int]]()
+        self._total = 0
+
+    def add(self, time: int, amount: int) -> None:
+        self.total(time)
+        self._entries.append((time, amount))
+        self._total += amount
+
+    def take_back(self, time: int, amount: int) -> None:
+        with suppress(ValueError):  # it has already aged out
+            self._entries.remove((time, amount))
+            self._total -= amount
+
+    def total(self, now: int) -> int:
+        while self._entries and self._entries[0][0] <= now - _MINUTE:
+            self._total -= self._entries.popleft()[1]
+        return self._total
+
+    def seconds_to_empty(self, now: int) -> int:
+        return math.ceil((self._entries[-1][0] + _MINUTE - now) / 1000) if self.total(now) else 0
+
+    def seconds_until(self, now: int, at_most: int) -> float:
+        left = self.total(now)
+        for time, amount in self._entries if left > at_most else ():
+            if (left := left - amount) <= max(at_most, 0):
+                return (time + _MINUTE - now) / 1000
+        return 0
+
+
+@dataclass
+class Account:
+    starts: LastMinute = field(default_factory=LastMinute)
+    spent: LastMinute = field(default_factory=LastMinute)
+    rejections: LastMinute = field(default_factory=LastMinute)
+    months: defaultdict[int, Usage] = field(default_factory=lambda: defaultdict(Usage))
+    running: int = 0
+    reserved: int = 0
+    kv_tokens: int = 0
+
+    def charge(self, started: int, ended: int, usage: Usage) -> None:
+        month = month_of(started)[0]
+        self.months[month] = self.months[month].plus(usage)
+        self.spent.add(ended, usage.tokens)
+
+
+class Meter:
+    def __init__(self, limits_of: Callable[[str], TenantLimits], clock: Callable[[], int] = now_ms) -> None:
+        self.limits_of = limits_of
+        self.clock = clock
+        self.accounts = defaultdict[str, Account](Account)
+
+    def restore(self, connection: Connection) -> None:
+        """A restart forgives nothing."""
+        now = self.clock()
+        for tenant, day, usage in by_day(connection, Period(month_of(now)[0])):
+            months, month = self.accounts[tenant].months, month_of(day)[0]
+            months[month] = months[month].plus(usage)
+        lately = select(requests.c.tenant, requests.c.started, outcomes.c.time, *CHARGES).select_from(ENDED)
+        lately = lately.where(requests.c.started > now - 60 * _MINUTE, outcomes.c.time > now - _MINUTE)
+        rows = connection.execute(lately.order_by(outcomes.c.time)).all()
+        for tenant, _, ended, *charges in rows:
+            self.accounts[tenant].spent.add(ended, Usage(1, *charges).tokens)
+        for started, tenant in sorted((row.started, row.tenant) for row in rows):
+            self.accounts[tenant].starts.add(started, 1)
+
+    def this_month(self, tenant: str) -> Usage:
+        return self.accounts[tenant].months[month_of(self.clock())[0]]
+
+    def remaining(self, tenant: str) -> dict[str, int]:
+        """Of each limit that is set, less what running requests have reserved."""
+        limits, account, now = self.limits_of(tenant), self.accounts[tenant], self.clock()
+        used: dict[str, Callable[[], int]] = {
+            "rpm": lambda: account.starts.total(now),
+            "tpm": lambda: account.spent.total(now) + account.reserved,
+            "max_concurrent": lambda: account.running,
+            "kv_tokens": lambda: account.kv_tokens,
+            "monthly_tokens": lambda: self.this_month(tenant).tokens + account.reserved,
+        }
+        return {name: max(0, limit - use()) for name, use in used.items() if (limit := getattr(limits, name))}
+
+    def headers(self, tenant: str) -> dict[str, str]:
+        limits, account, headers = self.limits_of(tenant), self.accounts[tenant], {}
+        for name, left in self.remaining(tenant).items():
+            headers[f"x-ratelimit-limit-{_HEADERS[name]}"] = str(getattr(limits, name))
+            headers[f"x-ratelimit-remaining-{_HEADERS[name]}"] = str(left)
+            if window := {"rpm": account.starts, "tpm": account.spent}.get(name):
+                headers[f"x-ratelimit-reset-{_HEADERS[name]}"] = f"{window.seconds_to_empty(self.clock())}s"
+        return headers
+
+    def require(self, tenant: str, **wanted: int) -> None:
+        limits, remaining = self.limits_of(tenant), self.remaining(tenant)
+        short = [name for name, amount in wanted.items() if amount > remaining.get(name, amount)]
+        for name in short:
+            if wanted[name] > (limit := getattr(limits, name)):
+                raise ApiError(
+                    400,
+                    "exceeds_tenant_limit",
+                    f"This request needs up to {wanted[name]} tokens, for prompt and output, and your limit is "
+                    f"{limit} {_NOUNS[name]}. Shorten the prompt, or lower or leave out the maximum output.",
+                )
+        if short:
+            refusals = (self._refusal(tenant, name, wanted[name], remaining[name]) for name in short)
+            raise max(refusals, key=lambda refusal: int(refusal.headers["retry-after"]))
+
+    def _refusal(self, tenant: str, name: str, wanted: int, left: int) -> ApiError:
+        limit, account, now = getattr(self.limits_of(tenant), name), self.accounts[tenant], self.clock()
+        need = f" This request needs up to {wanted}, and {left} are left." if wanted > 1 else ""
+        problem, seconds = f"You have reached your limit of {limit} {_NOUNS[name]}.{need}", 1.0
+        if name == "monthly_tokens" and self.this_month(tenant).tokens + wanted > limit:
+            renewal = month_of(now)[1]
+            headers = {"retry-after": str(math.ceil((renewal - now) / 1000)), "x-should-retry": "false"}
+            return ApiError(429, "insufficient_quota", f"{problem} It renews on {iso(renewal)[:10]}.", headers=headers)
+        if window := {"rpm": account.starts, "tpm": account.spent}.get(name):
+            seconds = window.seconds_until(now, limit - wanted)  # running requests may yet give their part back
+        return _too_many(problem, seconds)
+
+
+class Lease:
+    """One request's claim on its tenant's limits."""
+
+    def __init__(self, meter: Meter, tenant: str, started: int) -> None:
+        self.tokens = 0
+        self._meter = meter
+        self._tenant = tenant
+        self._account = meter.accounts[tenant]
+        self._started = started
+        self._entered = False
+        self._kv_tokens = 0
+
+    def enter(self) -> None:
+        """What can be judged before the body is read."""
+        self._meter.require(self._tenant, rpm=1, max_concurrent=1, monthly_tokens=1)
+        self._account.starts.add(self._started, 1)
+        self._account.running += 1
+        self._entered = True
+
+    def reserve(self, prompts: Sequence[int], choices: int, outputs: Sequence[int]) -> None:
+        """Lengths, by prompt. A prompt is charged once, but each choice holds a copy of its KV."""
+        self._take(sum(prompts) + choices * sum(outputs), choices * (sum(prompts) + sum(outputs)))
+
+    def extend(self) -> bool:
+        """One more token, if it is there. A request with no maximum goes on so, and blocks no others meanwhile."""
+        try:
+            self._take(1, 1)
+        except ApiError:
+            return False
+        return True
+
+    def note_rejection(self, error: ApiError) -> ApiError | None:
+        """If there have been too many to log one by one, returns the refusal to send."""
+        rejections, now = self._account.rejections, self._meter.clock()
+        if rejections.total(now) < _REJECTIONS_A_MINUTE:
+            rejections.add(now, 1)
+            return None
+        if error.status >= 500:
+            return error
+        problem = f"More than {_REJECTIONS_A_MINUTE} of your requests in a minute were invalid. So is this: {error}"
+        return _too_many(problem, rejections.seconds_until(now, _REJECTIONS_A_MINUTE - 1))
+
+    def settle(self, usage: Usage | None) -> None:
+        """None for a request that was refused, which costs nothing."""
+        account = self._account
+        account.running -= self._entered
+        account.reserved -= self.tokens
+        account.kv_tokens -= self._kv_tokens
+        if usage:
+            account.charge(self._started, self._meter.clock(), usage)
+        elif self._entered:
+            account.starts.take_back(self._started, 1)
+
+    def _take(self, tokens: int, kv_tokens: int) -> None:
+        if self._meter.limits_of(self._tenant).on_tokens:
+            self._meter.require(self._tenant, tpm=tokens, monthly_tokens=tokens, kv_tokens=kv_tokens)
+        self.tokens += tokens
+        self._kv_tokens += kv_tokens
+        self._account.reserved += tokens
+        self._account.kv_tokens += kv_tokens
+
+
+def _too_many(problem: str, seconds: float) -> ApiError:
+    wait = max(1, math.ceil(seconds))
+    return ApiError(429, "rate_limit_exceeded", f"{problem} Try again in {wait} s.", headers={"retry-after": str(wait)})

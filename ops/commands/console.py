@@ -1,0 +1,42 @@
+"""tenure console."""
+
+import asyncio
+import signal
+from typing import Annotated
+
+import typer
+
+from tenure.ops.commands.common import actor, with_settings
+from tenure.ops.data_dir import DataDir
+from tenure.ops.settings import Settings
+
+
+@with_settings("tls_cert", "tls_key")
+def console(
+    settings: Settings,
+    host: Annotated[str, typer.Option("--host", "--admin-host")] = "127.0.0.1",
+    port: Annotated[int, typer.Option("--port", "--admin-port", min=0, max=65535, help="0 takes a free one.")] = 8002,
+) -> None:
+    """Open the console's incident pages on a stored log, with no model and no server."""
+    asyncio.run(_show(settings, host, port))
+
+
+async def _show(settings: Settings, host: str, port: int) -> None:
+    from tenure.gateway.admin.app import forensic_app  # slow to import, like the rest of the gateway
+    from tenure.gateway.admin.terms import Desk
+    from tenure.gateway.tenancy.controls import Controls
+    from tenure.gateway.tenancy.keys import Role
+    from tenure.ops import ports
+
+    stop, tls = asyncio.Event(), ports.tls_context(settings)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with DataDir(settings).inquiry(actor()) as inquiry, ports.listen(host, port, "--host or --port") as listener:
+        controls = Controls(inquiry.database, settings.model)
+        app = forensic_app(Desk(inquiry, lambda: asyncio.sleep(0)), controls, settings.client_timeout_seconds)
+        async with asyncio.TaskGroup() as group, ports.site(app, listener, tls, settings.client_timeout_seconds):
+            watching = group.create_task(controls.run(lambda: None))
+            link = f"{ports.url_of(listener, tls)}/console#key={controls.invite(actor(), Role.AUDITOR)}"
+            print(f"This link holds an auditor's key, which works until you press Ctrl-C:\n\n{link}", flush=True)
+            await stop.wait()
+            watching.cancel()

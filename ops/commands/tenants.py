@@ -1,0 +1,162 @@
+"""tenure tenants and tenure usage. A running server sees each change within a second."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tenure.engine.audit.clock import now_ms
+from tenure.engine.audit.questions.period import Period
+from tenure.engine.audit.questions.sql import as_csv
+from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, TenantLimits, parse_setting
+from tenure.gateway.tenancy.usage import statement
+from tenure.ops.commands.common import (
+    AsJson,
+    Since,
+    Until,
+    changing,
+    print_fields,
+    print_json,
+    print_list,
+    print_records,
+    reading,
+    with_settings,
+)
+from tenure.ops.commands.keys import show_key
+from tenure.ops.settings import BadSettings, Settings
+
+tenants = typer.Typer(help="The customers whose data is kept apart.", no_args_is_help=True)
+
+_LIMIT = "N|unlimited|default"
+Rpm = Annotated[str | None, typer.Option(metavar=_LIMIT, help="Requests in any 60 seconds.")]
+Tpm = Annotated[str | None, typer.Option(metavar=_LIMIT, help="Tokens, in and out, in any 60 seconds.")]
+MaxConcurrent = Annotated[str | None, typer.Option(metavar=_LIMIT, help="Requests running or queued.")]
+KvTokens = Annotated[str | None, typer.Option(metavar=_LIMIT, help="Tokens of KV that its requests may hold.")]
+MonthlyTokens = Annotated[str | None, typer.Option(metavar=_LIMIT, help="Tokens in a calendar month, in UTC.")]
+Weight = Annotated[str | None, typer.Option(metavar="N|default", help="Its share of a busy engine, against 1.")]
+_PREFIX_CACHE = typer.Option(help="Whether its prompts' KV may be kept for a while, for its own later requests.")
+
+
+@tenants.command("create")
+@with_settings()
+def create_tenant(
+    settings: Settings,
+    name: str,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    max_concurrent: MaxConcurrent = None,
+    kv_tokens: KvTokens = None,
+    monthly_tokens: MonthlyTokens = None,
+    weight: Weight = None,
+    prefix_cache: Annotated[bool, _PREFIX_CACHE] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Create a tenant and its first key."""
+    limits = _given(rpm, tpm, max_concurrent, kv_tokens, monthly_tokens, weight)
+    with changing(settings, create=True) as change:
+        key = accounts.create_tenant(change, name, limits, prefix_cache=prefix_cache)
+    show_key(key, as_json, tenant=name)
+
+
+@tenants.command("update")
+@with_settings()
+def update_tenant(
+    settings: Settings,
+    name: str,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    max_concurrent: MaxConcurrent = None,
+    kv_tokens: KvTokens = None,
+    monthly_tokens: MonthlyTokens = None,
+    weight: Weight = None,
+    prefix_cache: Annotated[bool | None, _PREFIX_CACHE] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change a tenant's limits."""
+    limits = _given(rpm, tpm, max_concurrent, kv_tokens, monthly_tokens, weight)
+    if not limits and prefix_cache is None:
+        raise BadSettings("There is nothing to change. Give a limit, such as --rpm 600.")
+    with changing(settings, create=False) as change:
+        accounts.update_tenant(change, name, limits, prefix_cache=prefix_cache)
+        [tenant] = accounts.list_tenants(change.connection, name)
+    print_fields(tenant, as_json)
+
+
+@tenants.command("defaults")
+@with_settings()
+def set_defaults(
+    settings: Settings,
+    rpm: Rpm = None,
+    tpm: Tpm = None,
+    max_concurrent: MaxConcurrent = None,
+    kv_tokens: KvTokens = None,
+    monthly_tokens: MonthlyTokens = None,
+    weight: Weight = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show or set the limits of every tenant that has none of its own."""
+    limits = _given(rpm, tpm, max_concurrent, kv_tokens, monthly_tokens, weight)
+    with changing(settings, create=bool(limits)) as change:
+        accounts.set_defaults(change, limits)
+        defaults = LimitBook(change.connection).of(DEFAULTS)
+    print_fields(defaults._asdict(), as_json)
+
+
+@tenants.command("list")
+@with_settings()
+def list_tenants(settings: Settings, as_json: AsJson = False) -> None:
+    """List the tenants, with the limits in force."""
+    with reading(settings) as connection:
+        print_list("tenants", accounts.list_tenants(connection), as_json)
+
+
+@tenants.command()
+@with_settings()
+def suspend(settings: Settings, name: str, as_json: AsJson = False) -> None:
+    """End a tenant's requests, scrub its cached pages, and refuse its keys."""
+    _set_suspended(settings, name, True, as_json)
+
+
+@tenants.command()
+@with_settings()
+def resume(settings: Settings, name: str, as_json: AsJson = False) -> None:
+    """Serve a suspended tenant again."""
+    _set_suspended(settings, name, False, as_json)
+
+
+@with_settings()
+def usage(
+    settings: Settings,
+    since: Since = None,
+    until: Until = None,
+    tenant: str | None = None,
+    as_json: AsJson = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Requests and tokens by tenant and UTC day, from the log."""
+    if as_json and csv:
+        raise BadSettings("Give --json or --csv, not both.")
+    with reading(settings) as connection:
+        answer = statement(connection, Period.parse(since, until, now_ms()), tenant)
+    if csv:
+        sys.stdout.write(as_csv(answer))
+    elif as_json:
+        print_json(answer)
+    else:
+        print_records(answer["rows"], "No request has ended in this period.")
+
+
+def _given(*texts: str | None) -> dict[str, Setting]:
+    named = zip(TenantLimits._fields, texts, strict=True)
+    return {name: parse_setting(name, text) for name, text in named if text is not None}
+
+
+def _set_suspended(settings: Settings, name: str, suspended: bool, as_json: bool) -> None:
+    with changing(settings, create=False) as change:
+        accounts.set_suspended(change, name, suspended)
+        [tenant] = accounts.list_tenants(change.connection, name)
+    if as_json:
+        print_json(tenant)
+    else:
+        print(f"{name} is {'suspended' if suspended else 'active'}.")
