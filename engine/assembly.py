@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -59,6 +60,7 @@ class Backing:
     prefill: Executor
     decode: Executor
     doubling_position: float = math.inf  # see ChunkBudget
+    brief_chunk: int = sys.maxsize  # the prompt tokens that can be read without making others wait noticeably
     free_rows: int = 16  # about where a decode step stops waiting for memory, and more rows begin to cost time
 
     @property
@@ -100,7 +102,10 @@ class Core:
         report = self.dispatcher.receive
         verifier = guards.transfer(backing.decode.memory.page_size, backing.token_bytes)
         cache = PrefixCache(self.stations["prefill"], guards.namespace(), digests, limits.cache_seconds)
-        chunk = ChunkBudget(limits.chunk_tokens, backing.doubling_position)
+        brief = min(limits.chunk_tokens, backing.brief_chunk)
+        chunk = ChunkBudget(
+            lambda: brief if len(self.dispatcher) > 1 else limits.chunk_tokens, backing.doubling_position
+        )
         self.prefill = PrefillScheduler(self.stations["prefill"], cache, chunk, report, to_decode)
         batch = Batch(limits.max_batch, limits.min_batch)
         self.decode = DecodeScheduler(

@@ -94,10 +94,10 @@ class DecodeScheduler:
 
     def plan(self) -> Step:
         self._start_verified()
-        self._reserve()
+        newcomers = self._reserve() | self._receiver.sealed_tenants()
         self._grow()
         step = Step(arrivals=self._receiver.take_arrivals())
-        for holder, sequence, token in self._rows():
+        for holder, sequence, token in self._rows(newcomers):
             request = sequence.assignment.request
             run = Run(holder, request.tenant, sequence.table, sequence.length, (token,), request, sequence.generated)
             try:
@@ -129,21 +129,26 @@ class DecodeScheduler:
     def _needs_page(self, sequence: _Sequence) -> bool:
         return sequence.next_token is not None and sequence.length == len(sequence.table) * self._pool.page_size
 
-    def _rows(self) -> Iterator[tuple[Holder, _Sequence, int]]:
-        """Each tenant gets its share of the step, and its sequences take turns at that."""
+    def _rows(self, newcomers: set[str]) -> Iterator[tuple[Holder, _Sequence, int]]:
+        """Each tenant gets its share of the step, and its sequences take turns at that.
+
+        A newcomer has no row yet, but its first token waits for this step. So it counts as having one.
+        """
         self._steps += 1
         ready = defaultdict(list)
         for holder, sequence in self._resident.items():
             if sequence.next_token is not None and not self._needs_page(sequence):
                 ready[sequence.tenant].append((holder, sequence, sequence.next_token))
-        wanted = {tenant: len(rows) for tenant, rows in ready.items()}
+        wanted = dict.fromkeys(sorted(newcomers), 1) | {tenant: len(rows) for tenant, rows in ready.items()}
         for tenant, count in self._fairness.divide(wanted, self._batch.least).items():
-            self._fairness.charge(tenant, count)
             for row in sorted(ready[tenant], key=lambda row: row[1].stepped)[:count]:
                 row[1].stepped = self._steps
+                self._fairness.charge(tenant, 1)
                 yield row
 
-    def _reserve(self) -> None:
+    def _reserve(self) -> set[str]:
+        """Returns the tenants that were let in."""
+        admitted = set()
         while order := self._fairness.in_turn({waiter.request.tenant: None for waiter in self._waiting.values()}):
             tenant = order[0]
             holder = min(holder for holder, waiter in self._waiting.items() if waiter.request.tenant == tenant)
@@ -152,13 +157,15 @@ class DecodeScheduler:
             # A spare page for each resident keeps a newcomer from being preempted at once.
             roomy = len(self._resident) < self._batch.most and needed + len(self._resident) <= self._pool.free
             if not (roomy or self._make_way(tenant, needed)):
-                return
+                break
             assignment = self._waiting.pop(holder)
             table = self._pool.extend(holder, tenant, (), needed)
             self._resident[holder] = _Sequence(assignment, table, tokens, list(assignment.generated))
             self._receiver.expect(assignment, table)
-            self._fairness.charge(tenant, tokens)
+            self._fairness.charge(tenant, 0 if assignment.attempt else tokens)  # being preempted is no service
             self._report(Reserved(holder))
+            admitted.add(tenant)
+        return admitted
 
     def _make_way(self, tenant: str, needed: int) -> bool:
         """Preempts a tenant that crowds this one out, if there is such. Returns whether there is room now."""

@@ -37,6 +37,9 @@ class Dispatcher:
         self._requests: dict[tuple[int, int], _Request] = {}  # by request and sequence
         self._counts = Counter[str]()  # of those, by tenant
 
+    def __len__(self) -> int:
+        return len(self._requests)
+
     def enqueue(self, sequences: Sequence[Admitted], notify: Callable[[Event], None]) -> None:
         """Every queue behind this one holds only sequences that are counted here, so all are bounded."""
         if len(sequences) > self._max_requests:

@@ -20,7 +20,7 @@ from tenure.engine.step import Departure, Run, Step, StepResult
 class ChunkBudget:
     """Decode waits for each prefill step, so a step is sized by its cost, which grows with position."""
 
-    tokens: int  # at position 0
+    tokens: Callable[[], int]  # at position 0
     doubling_position: float  # where attention costs as much as all the rest
 
     def cost(self, position: int) -> float:
@@ -83,7 +83,7 @@ class PrefillScheduler:
                 self._cache.set_quotas({t: s.cache_tokens for t, s in shares.items() if s.cache_tokens is not None})
 
     def plan(self) -> Step:
-        step, budget, short_of_pages = Step(), float(self._chunk.tokens), False
+        step, budget, short_of_pages = Step(), float(self._chunk.tokens()), False
         for holder, sequence in self._in_turn():
             if budget < 1:
                 break

@@ -86,6 +86,9 @@ class Receiver:
             inbound.unwritten = []
         return arrivals
 
+    def sealed_tenants(self) -> set[str]:
+        return {inbound.expected.tenant for inbound in self._inbound.values() if inbound.seal}
+
     def landed(self, arrival: Arrival) -> None:
         inbound, slots = self._inbound[arrival.frame.transfer], arrival.frame.slots
         self._station.pool.mark_written(inbound.table, arrival.position, arrival.position + slots)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A row of activations for each token: float32, or the weights' dtype where a product reads it."""
+    """A row of activations for each token: float32, or at least the weights' precision where a product reads it."""
 
     width: int
     dtype: torch.dtype = torch.float32
@@ -42,12 +42,13 @@ class RmsNorm(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`out = x @ weight.T`, or `out += ...` with `add`."""
+    """`out = x @ weight.T + bias`, or `out += ...` with `add`."""
 
     x: Buffer
     weight: Tensor  # [out.width, x.width]
     out: Buffer
     add: bool = False
+    bias: Tensor | None = None  # [out.width]
 
 
 class GatedProduct(NamedTuple):
@@ -66,6 +67,8 @@ class StoreKv(NamedTuple):
     rotations: Tensor  # [positions, 2 (cos, sin), heads.size / 2]
     heads: Heads
     layer: int
+    norms: Tensor | None = None  # [2 (queries, keys), heads.size]: RMS norms of each head, before it is rotated
+    epsilon: float = 0
 
 
 class Attend(NamedTuple):

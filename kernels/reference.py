@@ -82,9 +82,9 @@ def _evaluate(op: Op, row: _Row, kv: Tensor) -> Tensor:
         case Embed(table):
             return table[row.token]
         case RmsNorm(x, weight, epsilon):
-            return row.values[x] * (row.values[x].square().mean() + epsilon).rsqrt() * weight
-        case Product(x, weight, out, add):
-            product = weight @ row.values[x]
+            return _normalised(row.values[x], weight, epsilon)
+        case Product(x, weight, out, add, bias):
+            product = weight @ row.values[x] + (0 if bias is None else bias)
             return row.values[out] + product if add else product
         case GatedProduct(x, gate, up):
             return silu(gate @ row.values[x]) * (up @ row.values[x])
@@ -96,9 +96,15 @@ def _evaluate(op: Op, row: _Row, kv: Tensor) -> Tensor:
             return row.values[x]
 
 
+def _normalised(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight
+
+
 def _store_kv(op: StoreKv, row: _Row, kv: Tensor) -> Tensor:
     heads = op.heads
     turning, values = row.values[op.qkv].view(-1, heads.size).split([heads.query + heads.kv, heads.kv])
+    if op.norms is not None:
+        turning = _normalised(turning, op.norms[[0] * heads.query + [1] * heads.kv], op.epsilon)
     cos, sin = op.rotations[row.position]
     first, second = turning.chunk(2, dim=1)
     turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=1)

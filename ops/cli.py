@@ -20,7 +20,7 @@ from tenure.gateway.tenancy.accounts import BadName
 from tenure.gateway.tenancy.keys import AccountError
 from tenure.gateway.tenancy.limits import BadLimit
 from tenure.migrations.schema import NewerSchema
-from tenure.ops.commands import audit, bench, check, console, drill, keys, models, serve, tenants
+from tenure.ops.commands import audit, bench, check, console, drill, keys, models, serve, storage, tenants
 from tenure.ops.data_dir import DataDirBusy
 from tenure.ops.settings import BadSettings
 
@@ -33,6 +33,7 @@ app.command()(tenants.usage)
 app.add_typer(models.models, name="models")
 app.add_typer(audit.audit, name="audit")
 app.command()(console.console)
+app.command()(storage.backup)
 app.command()(drill.drill)
 app.command()(check.check)
 app.command()(bench.bench)

@@ -52,8 +52,10 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-def renew(context: ssl.SSLContext, settings: Settings) -> None:
+def renew(context: ssl.SSLContext | None, settings: Settings) -> None:
     """New connections get the files' present certificate. A bad one leaves the old in use."""
+    if not context:
+        return
     try:
         tls_context(settings)  # a load that fails half-way would spoil the live context
         _load(context, settings)

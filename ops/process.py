@@ -47,8 +47,7 @@ async def _serve(
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
-    if tls:
-        loop.add_signal_handler(signal.SIGHUP, ports.renew, tls, parts.settings)
+    loop.add_signal_handler(signal.SIGHUP, ports.renew, tls, parts.settings)
     async with running(parts) as service:
         service.grammars.warm_up()
         canaries = Canaries(service, parts.loaded.backing.fingerprint)

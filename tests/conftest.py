@@ -18,4 +18,5 @@ pytest_plugins = [
     "tests.support.servers",
     "tests.support.processes",
     "tests.support.incidents",
+    "tests.support.browser",
 ]

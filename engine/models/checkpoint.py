@@ -1,6 +1,7 @@
 """A model's files, from a folder or the Hugging Face hub. No code from a repository is ever run."""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,10 @@ class Checkpoint:
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download  # slow to import
     from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()  # they would come between the lines of a structured log
     try:
         return Path(snapshot_download(name, allow_patterns=_FILES))
     except HFValidationError as error:

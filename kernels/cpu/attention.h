@@ -78,7 +78,7 @@ INLINE void fold_scores(const bool paired, floats *scores, int64_t visible, floa
     UNROLLED for (int v = 0; v < KEY_BLOCK / LANES; v++) {
         floats weight = exp_negative(scores[v] - highest);
         sum += weight;
-        store_some(paired, weights, v * LANES, weight, LANES);
+        store_operand(paired, weights, v * LANES, weight, LANES);
     }
     *total = sum;
 }
@@ -94,7 +94,7 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
     for (int64_t q = 0; q < queries; q++) {
         const float *query = (float *)row_of(&op->x, group[0] + q / sharing) + (head * sharing + q % sharing) * size;
         for (int64_t i = 0; i < size; i += LANES)
-            store_some(paired, s->queries + q * depth, i, load_some(query + i, size - i) * scale, size - i);
+            store_operand(paired, s->queries + q * size, i, load_some(query + i, size - i) * scale, size - i);
         s->peak[q] = splat(-INFINITY);
         s->total[q] = splat(0);
     }
@@ -114,7 +114,7 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
 
             for (int64_t key = 0; key < reach; key += PANEL)
                 multiply(paired, rows, &(struct tile){
-                    .x = (char *)(s->queries + q * depth), .x_row_bytes = depth * sizeof(cell),
+                    .x = (char *)(s->queries + q * size), .x_row_bytes = size * sizeof(cell),
                     .panel = s->keys + key * divide_up(depth, LANES) * LANES, .depth = depth,
                     .out = (char *)&s->scores[0][key / LANES], .out_row_bytes = sizeof s->scores[0]});
 
@@ -137,6 +137,6 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
         void *out = row_of(&op->out, group[0] + q / sharing);
         const int64_t offset = (head * sharing + q % sharing) * size;
         for (int64_t i = 0; i < size; i += LANES)
-            store_some(paired, out, offset + i, load(s->sums + q * width + i) / total, size - i);
+            store_operand(paired, out, offset + i, load(s->sums + q * width + i) / total, size - i);
     }
 }

@@ -63,6 +63,7 @@ class CpuProgram:
         _require(dtype in (torch.bfloat16, torch.float32), f"the native kernels do not compute in {dtype}")
         self._machine = machine
         self._dtype = dtype
+        self._operands = dtype if native.multiplies_pairs(machine) else torch.float32
         self._max_rows = max_rows
         self._weights, self._activations = Arena(), Arena()
         self._buffers: dict[Buffer, Tensor] = {}
@@ -106,21 +107,30 @@ class CpuProgram:
             case RmsNorm(x, weight, epsilon, out):
                 _require(weight.shape == (x.width,) == (out.width,), "a norm's widths differ")
                 return self._pack(native.RMS_NORM, (x, wide), (out, narrow), self._weights.floats(weight), 0, epsilon)
-            case Product(x, weight, out, add):
+            case Product(x, weight, out, add, bias):
                 self._check_weight(weight, out.width, x.width)
                 kind = native.ADD_PRODUCT if add else native.PRODUCT
-                return self._pack(kind, (x, narrow), (out, wide), self._weights.matrix(weight))
+                product = self._pack(kind, (x, narrow), (out, wide), self._weights.matrix(weight))
+                if bias is None:
+                    return product
+                _require(bias.shape == (out.width,), "a bias does not fit its product")
+                return product + self._pack(native.ADD_BIAS, (out, wide), (out, wide), self._weights.floats(bias))
             case GatedProduct(x, gate, up, out):
                 self._check_weight(gate, out.width, x.width)
                 self._check_weight(up, out.width, x.width)
                 return self._pack(
                     native.GATED_PRODUCT, (x, narrow), (out, narrow), self._weights.gated_matrix(gate, up)
                 )
-            case StoreKv(qkv, rotations, heads, layer):
+            case StoreKv(qkv, rotations, heads, layer, norms, epsilon):
                 self._use_kv(qkv, heads, layer)
                 _require(rotations.shape[1:] == (2, heads.size // 2), "the rotations do not fit the heads")
                 self._positions = min(self._positions, len(rotations))
-                return self._pack(native.STORE_KV, (qkv, wide), (qkv, wide), self._weights.floats(rotations), layer)
+                store = self._pack(native.STORE_KV, (qkv, wide), (qkv, wide), self._weights.floats(rotations), layer)
+                if norms is None:
+                    return store
+                _require(norms.shape == (2, heads.size), "the heads' norms do not fit them")
+                scales = self._weights.floats(norms)
+                return self._pack(native.HEAD_NORM, (qkv, wide), (qkv, wide), scales, 0, epsilon) + store
             case Attend(qkv, heads, layer, out):
                 self._use_kv(qkv, heads, layer)
                 _require(out.width == heads.query * heads.size, "attention's output does not fit the heads")
@@ -163,7 +173,8 @@ class CpuProgram:
         for buffer, dtype in (x, out):
             _require(buffer.dtype == dtype, f"a buffer is {buffer.dtype}, where {dtype} is needed")
             if buffer not in self._buffers:
-                self._buffers[buffer] = self._activations.zeros(self._max_rows, padded(buffer.width), dtype=dtype)
+                stored = self._operands if dtype == self._dtype else dtype
+                self._buffers[buffer] = self._activations.zeros(self._max_rows, padded(buffer.width), dtype=stored)
             rows = self._buffers[buffer]
             fields += rows.data_ptr(), buffer.width, rows.stride(0) * rows.itemsize
             self._result = rows[:, : buffer.width]

@@ -14,10 +14,15 @@ static bool supported(void) { return __builtin_cpu_supports("avx2") && __builtin
 #pragma GCC target("avx2,fma")
 #endif
 
-enum { LANES = 8, TILE_ROWS = 4, ACCUMULATORS = 8 };
+enum { LANES = 8, TILE_ROWS = 6, ACCUMULATORS = 8 };
 #include "types.h"
 
-INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
+/* A tile needs all sixteen registers. Given the intrinsic, GCC moves the sums between them, and spills some. */
+INLINE floats multiply_add(floats a, floats b, floats c) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+}
+
 INLINE floats maximum(floats a, floats b) { return _mm256_max_ps(a, b); }
 
 #define ZIP(a, b, halves) _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), halves)
@@ -32,5 +37,5 @@ INLINE cells zip_high(cells a, cells b) { return (cells)ZIP((floats)a, (floats)b
 #pragma clang attribute pop
 #endif
 
-const struct instruction_set avx2 = {"avx2", supported, sizeof(struct scratch), work, sample};
+const struct instruction_set avx2 = {"avx2", supported, MULTIPLIES_PAIRS, sizeof(struct scratch), work, sample};
 #endif

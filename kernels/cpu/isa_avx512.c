@@ -17,7 +17,7 @@ static bool supported(void) {
 #pragma GCC target("avx512bf16,avx512bw,avx512dq,avx512vl")
 #endif
 
-enum { LANES = 16, TILE_ROWS = 6, ACCUMULATORS = 24 };
+enum { LANES = 16, TILE_ROWS = 6, ACCUMULATORS = 24, MULTIPLIES_PAIRS = true };
 #include "types.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -43,5 +43,6 @@ INLINE cells widen(halves x) { return (cells)_mm512_cvtepu16_epi32((__m256i)x); 
 #pragma clang attribute pop
 #endif
 
-const struct instruction_set avx512_bf16 = {"avx512-bf16", supported, sizeof(struct scratch), work, sample};
+const struct instruction_set avx512_bf16 = {"avx512-bf16", supported, MULTIPLIES_PAIRS,
+                                            sizeof(struct scratch), work, sample};
 #endif

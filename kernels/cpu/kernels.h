@@ -3,7 +3,8 @@
  *   LANES, TILE_ROWS, ACCUMULATORS   the vector width, and the tile that fits the registers
  *   multiply_add, maximum            on floats; `maximum` gives its second argument if either is NaN
  *   zip_low, zip_high                interleave the lower or upper halves of two vectors
- *   dot_pairs, narrow, widen         bfloat16 */
+ *   narrow, widen                    bfloat16
+ *   MULTIPLIES_PAIRS, dot_pairs      whether one instruction multiplies pairs of those, and that instruction */
 
 #include "vector.h"
 #include "tile.h"
@@ -24,6 +25,8 @@ static void work(const struct op *op, const struct step *step, int64_t rows, int
         case EMBED: embed(op, step, row); break;
         case RMS_NORM: rms_norm(op, step->paired, row); break;
         case STORE_KV: store_kv(op, step, row); break;
+        case ADD_BIAS: add_bias(op, row); break;
+        case HEAD_NORM: head_norm(op, row); break;
         case PICK: pick(op, step, row); break;
         }
 }

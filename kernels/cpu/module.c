@@ -61,6 +61,11 @@ static PyObject *start(PyObject *module, PyObject *args) {
     return PyErr_NoMemory();
 }
 
+static PyObject *multiplies_pairs(PyObject *module, PyObject *capsule) {
+    struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    return machine ? PyBool_FromLong(machine->isa->multiplies_pairs) : NULL;
+}
+
 /* A step */
 
 struct forward {
@@ -180,6 +185,7 @@ static PyObject *sample(PyObject *module, PyObject *args) {
 static PyMethodDef METHODS[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"start", start, METH_VARARGS, NULL},
+    {"multiplies_pairs", multiplies_pairs, METH_O, NULL},
     {"run", run, METH_VARARGS, NULL},
     {"sample", sample, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
@@ -192,6 +198,6 @@ PyMODINIT_FUNC PyInit__native(void) {
 #define EXPORT(name) if (module && PyModule_AddIntConstant(module, #name, name)) Py_CLEAR(module)
     EXPORT(PANEL); EXPORT(QUERY_ROWS); EXPORT(MAX_HEAD_SIZE);
     EXPORT(EMBED); EXPORT(RMS_NORM); EXPORT(PRODUCT); EXPORT(ADD_PRODUCT);
-    EXPORT(GATED_PRODUCT); EXPORT(STORE_KV); EXPORT(ATTEND); EXPORT(PICK);
+    EXPORT(GATED_PRODUCT); EXPORT(STORE_KV); EXPORT(ATTEND); EXPORT(PICK); EXPORT(ADD_BIAS); EXPORT(HEAD_NORM);
     return module;
 }

@@ -24,9 +24,10 @@ static void product(const struct op *op, bool paired, int64_t rows, int64_t item
     };
 
     /* A thread's next panel follows this one in memory. The tiles share the job of fetching it, so
-     * that memory is busy for as long as the arithmetic is. A lone tile just looks a little ahead. */
+     * that memory is busy for as long as the arithmetic is. A single pass just looks a little ahead. */
     int64_t tiles = divide_up(end - first, TILE_ROWS), unfetched = LINES_PER_DEPTH;
-    tile.upcoming = (const char *)(tile.panel + (tiles == 1 ? 32 : depth) * PANEL);
+    const bool single_pass = tiles == 1 && vectors_at_once(end - first) * LANES == PANEL;
+    tile.upcoming = (const char *)(tile.panel + (single_pass ? 32 : depth) * PANEL);
 
     for (int64_t row = first, count; row < end; row += count, tiles--) {
         count = divide_up(end - row, tiles);
@@ -41,7 +42,7 @@ static void product(const struct op *op, bool paired, int64_t rows, int64_t item
         for (int r = 0; gated && r < count; r++, out += op->out.row_bytes)
             for (int v = 0; v < PANEL / 2 / LANES; v++) {
                 floats activation = silu(gate_and_up[r][0][v]) * gate_and_up[r][1][v];
-                store_some(paired, out, panel * PANEL / 2 + v * LANES, activation, LANES);
+                store_operand(paired, out, panel * PANEL / 2 + v * LANES, activation, LANES);
             }
     }
 }

@@ -17,7 +17,7 @@ enum {
     MAX_HEAD_SIZE = 256,
 };
 
-enum op_kind { EMBED, RMS_NORM, PRODUCT, ADD_PRODUCT, GATED_PRODUCT, STORE_KV, ATTEND, PICK };
+enum op_kind { EMBED, RMS_NORM, PRODUCT, ADD_PRODUCT, GATED_PRODUCT, STORE_KV, ATTEND, PICK, ADD_BIAS, HEAD_NORM };
 
 /* Rows are padded to a multiple of PANEL numbers, so loops over them need no tail. */
 struct buffer {
@@ -58,6 +58,7 @@ struct step {
 struct instruction_set {
     const char *name;
     bool (*supported)(void);
+    bool multiplies_pairs; /* if not, the rows that a product reads are float32 whatever the weights are */
     size_t scratch_bytes;
     /* Does one of the `item_count` independent parts of an operation on `rows` rows. */
     void (*work)(const struct op *, const struct step *, int64_t rows, int64_t item, void *scratch);

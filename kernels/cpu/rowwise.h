@@ -22,17 +22,33 @@ static void embed(const struct op *op, const struct step *step, int64_t row) {
     }
 }
 
-static void rms_norm(const struct op *op, bool paired, int64_t row) {
-    const float *x = row_of(&op->x, row), *weight = op->weight;
-    const int64_t width = op->x.width;
+INLINE void normalise(const float *x, const float *weight, int64_t width, float epsilon, bool paired, void *out) {
     floats squares = {0};
     for (int64_t i = 0; i < width; i += LANES) {
         floats part = load_some(x + i, width - i);
         squares = multiply_add(part, part, squares);
     }
-    const float scale = 1 / sqrtf(sum_lanes(squares)[0] / width + (float)op->epsilon);
+    const float scale = 1 / sqrtf(sum_lanes(squares)[0] / width + epsilon);
     for (int64_t i = 0; i < width; i += LANES)
-        store_some(paired, row_of(&op->out, row), i, load(x + i) * scale * load(weight + i), width - i);
+        store_operand(paired, out, i, load_some(x + i, width - i) * scale * load(weight + i), width - i);
+}
+
+static void rms_norm(const struct op *op, bool paired, int64_t row) {
+    normalise(row_of(&op->x, row), op->weight, op->x.width, op->epsilon, paired, row_of(&op->out, row));
+}
+
+/* In place, on each query and key head. The weight is the queries', then the keys'. */
+static void head_norm(const struct op *op, int64_t row) {
+    const int64_t size = op->head_size;
+    for (int64_t head = 0; head < op->query_heads + op->kv_heads; head++) {
+        float *x = (float *)row_of(&op->x, row) + head * size;
+        normalise(x, (const float *)op->weight + (head < op->query_heads ? 0 : size), size, op->epsilon, false, x);
+    }
+}
+
+static void add_bias(const struct op *op, int64_t row) {
+    float *x = row_of(&op->x, row);
+    for (int64_t i = 0; i < op->x.width; i += LANES) store(x + i, load(x + i) + load((const float *)op->weight + i));
 }
 
 INLINE void rotate(const float *head, const float *rotation, int64_t size, bool paired, void *out) {

@@ -1,9 +1,11 @@
-/* bfloat16 for processors that have none: it is the upper half of a float32. */
+/* bfloat16 for processors that have none: it is the upper half of a float32.
+ *
+ * Weights and KV stay in pairs, and are taken apart as they are loaded. The other operand of a product is used far
+ * more often than it is made, so it is kept as float32. */
 
-INLINE floats dot_pairs(cells a, cells b, floats sum) {
-    sum = multiply_add((floats)(a << 16), (floats)(b << 16), sum);
-    return multiply_add((floats)(a & 0xffff0000), (floats)(b & 0xffff0000), sum);
-}
+enum { MULTIPLIES_PAIRS = false };
+
+INLINE floats dot_pairs(cells a, cells b, floats sum) { __builtin_unreachable(); }
 
 /* Rounds to the nearest, ties to even. */
 INLINE halves narrow(floats x) {

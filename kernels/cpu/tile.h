@@ -18,23 +18,31 @@ struct tile {
 };
 
 INLINE void multiply_columns(const bool paired, const int rows, const int vectors, const struct tile *tile,
-                             int column) {
+                             int column, const char *upcoming, const int lines) {
     floats sums[TILE_ROWS][PANEL / LANES];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
 
-    const char *upcoming = tile->upcoming;
-    const int lines = column == 0 ? tile->upcoming_lines : 0;
-    for (int64_t k = 0; k < tile->depth; k++) {
+    const int parts = paired && !MULTIPLIES_PAIRS ? 2 : 1; /* of each cell of the panel */
+    const cell *panel = tile->panel + column, *operands[TILE_ROWS];
+    UNROLLED for (int r = 0; r < rows; r++) operands[r] = (const cell *)(tile->x + r * tile->x_row_bytes);
+
+    for (int64_t k = 0, depth = tile->depth; k < depth; k++) {
         for (int line = 0; line < lines; line++, upcoming += CACHE_LINE) __builtin_prefetch(upcoming, 0, 2);
 
-        floats weights[PANEL / LANES];
-        UNROLLED for (int v = 0; v < vectors; v++) weights[v] = load(tile->panel + k * PANEL + column + v * LANES);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            cells x = ((const cell *)(tile->x + r * tile->x_row_bytes))[k] + (cells){0};
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] = paired ? dot_pairs((cells)weights[v], x, sums[r][v])
-                                    : multiply_add(weights[v], (floats)x, sums[r][v]);
+        UNROLLED for (int part = 0; part < parts; part++) {
+            if (part) __asm__("" ::: "memory"); /* load the pairs again, as there are no registers to keep them in */
+            cells weights[PANEL / LANES];
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                weights[v] = (cells)load(panel + k * PANEL + v * LANES);
+                if (parts == 2) weights[v] = part ? weights[v] & 0xffff0000 : weights[v] << 16;
+            }
+            UNROLLED for (int r = 0; r < rows; r++) {
+                cells x = operands[r][k * parts + part] + (cells){0};
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    sums[r][v] = paired && MULTIPLIES_PAIRS ? dot_pairs(weights[v], x, sums[r][v])
+                                                            : multiply_add((floats)weights[v], (floats)x, sums[r][v]);
+            }
         }
     }
 
@@ -47,13 +55,20 @@ INLINE void multiply_columns(const bool paired, const int rows, const int vector
 }
 
 /* Fewer rows leave registers for more columns at a time. */
+INLINE int vectors_at_once(const int rows) {
+    const int room = ACCUMULATORS / rows;
+    return smaller(room >= 16 ? 16 : room >= 8 ? 8 : room >= 4 ? 4 : 2, PANEL / LANES);
+}
+
 INLINE void multiply_rows(const bool paired, const int rows, const struct tile *tile) {
     if (rows > TILE_ROWS) __builtin_unreachable();
-    const int room = ACCUMULATORS / rows;
-    const int fitting = room >= 16 ? 16 : room >= 8 ? 8 : room >= 4 ? 4 : 2;
-    const int vectors = fitting < PANEL / LANES ? fitting : PANEL / LANES;
-    for (int column = 0; column < PANEL; column += vectors * LANES)
-        multiply_columns(paired, rows, vectors, tile, column);
+    const int vectors = vectors_at_once(rows), passes = PANEL / LANES / vectors;
+    for (int pass = 0, fetched = 0; pass < passes; pass++) {
+        const int lines = (pass + 1) * tile->upcoming_lines / passes - fetched;
+        const char *upcoming = tile->upcoming + fetched * tile->depth * CACHE_LINE;
+        multiply_columns(paired, rows, vectors, tile, pass * vectors * LANES, upcoming, lines);
+        fetched += lines;
+    }
 }
 
 /* Up to TILE_ROWS rows. Each case is compiled with its shape as constants. */

@@ -42,6 +42,11 @@ INLINE void store_some(bool paired, void *row, int64_t index, floats x, int64_t 
     }
 }
 
+/* The same, into a row that a product will read. */
+INLINE void store_operand(bool paired, void *row, int64_t index, floats x, int64_t count) {
+    store_some(paired && MULTIPLIES_PAIRS, row, index, x, count);
+}
+
 INLINE floats load(const void *from) { return load_some(from, LANES); }
 INLINE void store(void *to, floats x) { memcpy(to, &x, sizeof x); }
 

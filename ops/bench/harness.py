@@ -24,6 +24,7 @@ from tenure.ops.settings import Settings, flag
 T = TypeVar("T")
 
 COMMAND = (sys.executable, "-m", "tenure.ops")
+WEIGHTS = 1, 1, 3  # of the tenants of a server under test
 
 
 class Figure(NamedTuple):
@@ -63,12 +64,22 @@ class Target(NamedTuple):
 @contextmanager
 def server(settings: Settings, *flags: str, command: Sequence[str] = (*COMMAND, "serve")) -> Iterator[Target]:
     with DataDir(settings).database(create=True) as database, control.change(database, "bench") as change:
-        keys = [accounts.create_tenant(change, f"bench-{secrets.token_hex(4)}").api_key for _ in range(2)]
+        keys = [accounts.create_tenant(change, secrets.token_hex(4), {"weight": w}).api_key for w in WEIGHTS]
     shared = settings.model_dump(
         mode="json", include={"model", "dtype", "kernels", "threads", "page_size"}, exclude_none=True
     )
     flags = (*(word for name, value in shared.items() for word in (flag(name), str(value))), *flags)
-    arguments = [*command, *storage_flags(settings), "--port", "0", "--admin-port", "0", *flags]
+    arguments = [
+        *command,
+        *storage_flags(settings),
+        "--port",
+        "0",
+        "--admin-port",
+        "0",
+        "--log-level",
+        "warning",
+        *flags,
+    ]
 
     start, banner = time.perf_counter(), ""
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environment()) as child:

@@ -14,8 +14,8 @@ _ROUNDS = 3
 
 def latency(settings: Settings) -> Iterator[Figure]:
     with server(settings) as target:
-        yield from drive(target.url, target.keys, _next_turn)
-        yield from drive(target.url, target.keys, _pauses)
+        yield from drive(target.url, target.keys[:2], _next_turn)
+        yield from drive(target.url, target.keys[:2], _pauses)
 
 
 async def _next_turn(ours: Client, theirs: Client) -> list[Figure]:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _OTHERS = {
     "overhead": "overhead",
     "latency": "latency",
+    "fairness": "fairness",
     "gateway": "capacity",
     "footprint": "capacity",
     "forensics": "forensics",

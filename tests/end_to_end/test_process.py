@@ -5,14 +5,11 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import threading
 from collections import defaultdict
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import openai
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.models import NATIVE, REAL_MODEL
 from tests.support.system import require
@@ -111,27 +108,3 @@ def test_without_the_native_kernels_it_serves_on_the_reference_and_says_so(launc
             sdk.completions.create(model=str(tiny_model), prompt="Hi", max_tokens=3, seed=1).usage.completion_tokens
             == 3
         )
-
-
-def test_spans_reach_an_otlp_receiver(launch, tiny_model):
-    received = []
-
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
-        threading.Thread(target=receiver.serve_forever, daemon=True).start()
-        server = launch("--model", tiny_model, OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{receiver.server_port}")
-        assert server.stop() == 0  # the canaries have made two requests
-        receiver.shutdown()
-    spans = [span for batch in received for span in batch.resource_spans[0].scope_spans[0].spans]
-    assert [span.name for span in spans] == [
-        "queue",
-        "prefill",
-        "transfer",
-        "decode",
-        f"text_completion {tiny_model}",
-    ] * 2

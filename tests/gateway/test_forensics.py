@@ -81,9 +81,13 @@ async def test_ordinary_traffic_with_aborts_and_preemption_is_all_clean(serve):
 
 
 async def test_each_role_may_do_its_part_and_no_more(server):
-    every = admin_app(server.service).router.routes()
-    routes = {(r.method, re.sub(r"{.*?}", "x", r.resource.canonical.replace("{action}", "enable"))) for r in every}
-    for role, forbidden in {"monitor": ("/audit/", "/enable"), "auditor": ("/enable",), "operator": ()}.items():
+    routes = {
+        (route.method, re.sub(r"{.*?}", "x", route.resource.canonical.replace("{kind}", "keys").replace(*action)))
+        for route in admin_app(server.service, None, None).router.routes()
+        for action in [("{action}", "enable" if "models" in route.resource.canonical else "resume")]
+    }
+    changes = ("/enable", "/tenants", "/keys", "/admins", "/defaults")
+    for role, forbidden in {"monitor": ("/audit/", "/usage", *changes), "auditor": changes, "operator": ()}.items():
         key = server.admin(role)
         refused = {path for method, path in routes if (await server.call(method, path, key=key)).status == 403}
         assert refused == {path for _, path in routes if any(part in path for part in forbidden)}

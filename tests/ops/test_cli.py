@@ -60,3 +60,17 @@ def test_a_window_that_does_not_fit_stops_the_launch_with_both_numbers(tenure, t
     error = tenure("serve", "--model", tiny_model, *flags, status=2).stderr.splitlines()[-1]
     assert "2048" in error
     assert "1024" in error
+
+
+def test_limits_defaults_suspension_and_key_changes(tenure):
+    key_id = tenure.json("tenants", "create", "acme", "--tpm", "50k", "--weight", "3")["key_id"]
+    assert tenure.json("tenants", "defaults", "--rpm", "60")["rpm"] == 60
+    shown = tenure.json("tenants", "update", "acme", "--tpm", "unlimited", "--kv-tokens", "8,192")
+    assert [shown[name] for name in ("rpm", "tpm", "kv_tokens", "weight")] == [60, None, 8192, 3]
+    assert "rpm is '0'" in tenure("tenants", "update", "acme", "--rpm", "0", status=2).stderr
+    assert tenure.json("tenants", "suspend", "acme")["suspended_at"]
+    assert not tenure.json("tenants", "resume", "acme")["suspended_at"]
+
+    successor = tenure.json("keys", "rotate", key_id)["key_id"]
+    assert "has expired" in tenure("keys", "expire", key_id, "--at", "never", status=1).stderr
+    assert tenure.json("keys", "expire", successor, "--at", "2999-12-31")["expires_at"] == "3000-01-01T00:00:00.000Z"

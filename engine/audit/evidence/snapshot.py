@@ -1,6 +1,7 @@
 """A consistent copy of the evidence: the log, its checkpoints and the public keys, and no secret."""
 
 import shutil
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -18,7 +19,15 @@ MARKER = "SNAPSHOT.txt"
 
 
 def take_snapshot(database: Database, checkpoints: CheckpointFolder, target: Path) -> None:
-    """`target` becomes a data directory that forensics can open. It is SQLite, whatever the source is."""
+    """`target` becomes a data directory that forensics can open."""
+    (target / MARKER).write_text("While this file is here, `tenure audit` works on a copy and changes nothing here.\n")
+    copy_evidence(database, checkpoints, target)
+
+
+def copy_evidence(
+    database: Database, checkpoints: CheckpointFolder, target: Path, also: Sequence[TableClause] = ()
+) -> None:
+    """The copy is SQLite, whatever the source is."""
     # Checkpoints first, so that none of them is ahead of the copied log.
     folder = CheckpointFolder(target / "checkpoints")
     files = checkpoints.files()
@@ -28,7 +37,6 @@ def take_snapshot(database: Database, checkpoints: CheckpointFolder, target: Pat
     for key in checkpoints.key_folder.glob("*.pem"):
         shutil.copy(key, folder.key_folder)
 
-    (target / MARKER).write_text("While this file is here, `tenure audit` works on a copy and changes nothing here.\n")
     file = target / "tenure.db"
     file.touch(0o600)
     with (
@@ -36,16 +44,17 @@ def take_snapshot(database: Database, checkpoints: CheckpointFolder, target: Pat
         copy.write() as out,
         database.read() as source,
     ):
-        schema.upgrade(out)
-        for table in (tenants, links, *TABLES.values(), results.cursors, results.verdicts, results.exposures):
-            _copy_table(source, out, table)
-        # Results that were current in the source are current in the copy, and others stay stale.
-        for chain, cursor in results.read_cursors(source).items():
-            doubt = doubt_of(cursor)
-            new_basis = basis(out, doubt) if cursor.basis == basis(source, doubt) else f"stale/{doubt}"
-            out.execute(update(results.cursors).where(results.cursors.c.chain == chain).values(basis=new_basis))
+        copy_tables(source, out, also)
 
 
-def _copy_table(source: Connection, out: Connection, table: TableClause) -> None:
-    for rows in source.execute(select(table), execution_options={"yield_per": 10_000}).partitions():
-        insert_rows(out, table, list(map(tuple, rows)))
+def copy_tables(source: Connection, out: Connection, also: Sequence[TableClause]) -> None:
+    """Into an empty database."""
+    schema.upgrade(out)
+    for table in (tenants, *also, links, *TABLES.values(), results.cursors, results.verdicts, results.exposures):
+        for rows in source.execute(select(table), execution_options={"yield_per": 10_000}).partitions():
+            insert_rows(out, table, list(map(tuple, rows)))
+    # Results that were current in the source are current in the copy, and others stay stale.
+    for chain, cursor in results.read_cursors(source).items():
+        doubt = doubt_of(cursor)
+        new_basis = basis(out, doubt) if cursor.basis == basis(source, doubt) else f"stale/{doubt}"
+        out.execute(update(results.cursors).where(results.cursors.c.chain == chain).values(basis=new_basis))

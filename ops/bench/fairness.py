@@ -1,0 +1,69 @@
+"""Whether a busy engine is shared by weight, and whether a light tenant feels a heavy one's backlog."""
+
+import asyncio
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+
+from tenure.ops.bench.harness import Client, Figure, drive, fresh_prompt, server
+from tenure.ops.settings import Settings
+
+_BACKLOG = 200
+_SAMPLES = 60
+_STREAMS = 32
+_WARM_UP_SECONDS, _SECONDS = 15, 60
+
+
+def fairness(settings: Settings) -> Iterator[Figure]:
+    with server(settings) as target:
+        yield from drive(target.url, target.keys[:2], _beside_a_backlog)
+        yield from drive(target.url, target.keys[1:], _by_weight)
+
+
+@asynccontextmanager
+async def _busy(client: Client, streams: int) -> AsyncIterator[Counter[str]]:
+    """Keeps that many requests open, and counts the tokens that arrive. A refusal ends the benchmark."""
+    counts = Counter[str]()
+
+    async def keep_asking() -> None:
+        while True:
+            async for data in client.stream(fresh_prompt(64), random.randint(32, 96)):
+                counts["tokens"] += data.count(b"data: {")
+
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(keep_asking()) for _ in range(streams)]
+        yield counts
+        for task in tasks:
+            task.cancel()
+
+
+async def _beside_a_backlog(heavy: Client, light: Client) -> list[Figure]:
+    waits = []
+    async with _busy(heavy, _BACKLOG):
+        for _ in range(_SAMPLES):
+            await asyncio.sleep(random.uniform(0.5, 1.5))
+            start = time.perf_counter()
+            arrivals = [time.perf_counter() async for _ in light.stream(fresh_prompt(64), 8)]
+            waits.append(1000 * (arrivals[0] - start))
+    return [
+        Figure(f"first token beside {_BACKLOG} requests, median", statistics.median(waits), "ms"),
+        Figure(
+            f"first token beside {_BACKLOG} requests, p95", statistics.quantiles(waits, n=20)[-1], "ms", at_most=1000
+        ),
+    ]
+
+
+async def _by_weight(one: Client, three: Client) -> list[Figure]:
+    async with _busy(one, _STREAMS) as less, _busy(three, _STREAMS) as more:
+        await asyncio.sleep(_WARM_UP_SECONDS)
+        less.clear()
+        more.clear()
+        await asyncio.sleep(_SECONDS)
+        ratio = more["tokens"] / less["tokens"]
+    return [
+        Figure("tokens at weight 3, to weight 1", ratio, "x"),
+        Figure("off by", abs(ratio / 3 - 1) * 100, "%", at_most=10),
+    ]

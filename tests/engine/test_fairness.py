@@ -1,0 +1,110 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tenure.engine.api import Overloaded, Share
+from tenure.engine.fairness import Fairness
+from tenure.engine.messages import Shares
+from tests.support.rig import Rig, expected_output
+
+
+def share(rig, **shares):
+    for inbox in rig.inboxes.values():
+        inbox.append(Shares(shares))
+
+
+def turns(rig, count):
+    for _ in range(count):
+        rig.step("decode"), rig.step("prefill")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "rows"),
+    [
+        ({"one": 40}, {"one": 40}),
+        ({"one": 30, "three": 30}, {"one": 10, "three": 30}),
+        ({"one": 5, "three": 5}, {"one": 5, "three": 5}),
+        ({"one": 200, "light": 1}, {"one": 16, "light": 1}),
+        ({"one": 50, "three": 50, "light": 1}, {"one": 4, "three": 12, "light": 1}),
+    ],
+)
+def test_rows_follow_the_weights_but_a_step_is_never_needlessly_small(wanted, rows):
+    fairness = Fairness()
+    fairness.shares = {"three": Share(3)}
+    assert fairness.divide(wanted, least=17) == rows
+
+
+@given(st.dictionaries(st.text(max_size=2), st.tuples(st.integers(1, 300), st.floats(0.001, 1000)), min_size=1))
+def test_no_weight_stalls_a_step_or_gives_rows_that_nobody_wants(tenants):
+    fairness, wanted = Fairness(), {name: rows for name, (rows, _) in tenants.items()}
+    fairness.shares = {name: Share(weight) for name, (_, weight) in tenants.items()}
+    for _ in range(3):
+        rows = fairness.divide(wanted, 16)
+        assert any(rows.values())
+        assert all(0 <= rows[name] <= wanted[name] for name in wanted)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "output", "pages", "batch"),
+    [(4, 40, 2000, 256), (100, 2, 2000, 256), (20, 20, 100, 256), (20, 20, 2000, 6), (30, 10, 12, 256)],
+    ids=["short of rows", "short of prefill", "short of pages", "short of places", "one at a time"],
+)
+def test_two_busy_tenants_get_tokens_by_their_weights(prompt, output, pages, batch):
+    rig, chance = Rig(prefill_pages=200, decode_pages=pages, max_batch=batch, chunk_tokens=64), random.Random(0)
+    share(rig, three=Share(3))
+    running, done = {"one": [], "three": []}, {"one": 0, "three": 0}
+    while done["one"] < 100:
+        for tenant, keys in running.items():
+            done[tenant] += len(keys)
+            keys[:] = [key for key in keys if not getattr(rig.events[key][-1], "finish", None)]
+            done[tenant] -= len(keys)
+            keys += [rig.submit(chance.choices(range(99), k=prompt), output, tenant) for _ in range(24 - len(keys))]
+        turns(rig, 1)
+    assert done["three"] / done["one"] == pytest.approx(3, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("pages", "batch", "prompt"),
+    [(6000, 256, 8), (6000, 256, 100), (150, 256, 8), (6000, 8, 8)],
+    ids=["behind decode", "behind prefill", "pool full", "batch full"],
+)
+def test_a_light_tenant_does_not_wait_for_anothers_backlog(pages, batch, prompt):
+    rig = Rig(prefill_pages=100, decode_pages=pages, max_batch=batch, chunk_tokens=64)
+    heavy = [rig.submit([n] * prompt, 60, "heavy") for n in range(200)]
+    for _ in range(3):
+        turns(rig, 15)
+        light = rig.submit(range(30), 3, "light")
+        turns(rig, 5)
+        assert rig.tokens(light)
+    assert len(rig.tokens(heavy[-1])) < 60
+
+    rig.run()
+    assert [rig.tokens(key) for key in heavy] == [expected_output([n] * prompt, 60) for n in range(200)]
+    rig.assert_spotless()
+
+
+def test_a_full_queue_refuses_only_those_who_fill_it_and_is_still_bounded():
+    rig = Rig(max_requests=10)
+    for _ in range(10):
+        rig.submit([1], tenant="heavy")
+    for _ in range(5):
+        rig.submit([1], tenant="light")
+    for tenant in ("heavy", "light"):
+        with pytest.raises(Overloaded):
+            rig.submit([1], tenant=tenant)
+    for number in range(5):
+        rig.submit([1], tenant=f"newcomer {number}")
+    with pytest.raises(Overloaded):
+        rig.submit([1], tenant="one too many")
+
+
+def test_a_tenants_cached_pages_stay_within_its_quota():
+    rig = Rig(prefill_pages=30, decode_pages=30)
+    share(rig, small=Share(cache_tokens=16))
+    for tenant, first in [("other", 0), ("small", 0), ("small", 50), ("small", 100)]:
+        rig.submit(range(first, first + 13), tenant=tenant, salt="")
+        rig.run()
+    cached = [page.tenant for page in rig.pools["prefill"].pages if page.state == "cached"]
+    assert (cached.count("small"), cached.count("other")) == (4, 3)
