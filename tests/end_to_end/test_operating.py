@@ -188,7 +188,7 @@ def test_a_backup_of_a_running_server_restores_keys_budgets_and_evidence(
     verified = tenure.json("audit", "verify")
     assert (verified["ok"], bool(verified["evidence"]["last_checkpoint"])) == (True, True)
     server = launch("--model", tiny_model)
-    with pytest.raises(openai.RateLimitError, match="30 tokens a month.* 10 are left"):
+    with pytest.raises(openai.RateLimitError, match=r"30 tokens a month.* 10 are left"):
         server.sdk(key).completions.create(**ask)
     [found] = tenure.json("audit", "find", "--user", "ann")["requests"]
     assert (found["request_id"], found["verdict"]) == (reply.id, "clean")

@@ -55,7 +55,7 @@ function tiles({ guard_trips, canaries, verdicts, log }, latest) {
   const tripped = Object.entries(guard_trips).filter(([, count]) => count);
   const unclean = sum(verdicts) - verdicts.clean;
   const forecast = log.days_until_full < 365 ? `full in ${counted(Math.floor(log.days_until_full), "day")}` : null;
-  const size = log.bytes == null ? null : `${compact(log.bytes / 1e6)} MB`;
+  const size = log.bytes == null ? null : `${compact(Math.ceil(log.bytes / 1e6))} MB`;
   return [
     tile("Requests", number(latest?.running ?? 0), "running or queued"),
     tripped.length
@@ -80,7 +80,7 @@ function tiles({ guard_trips, canaries, verdicts, log }, latest) {
       : tile(
           "Audit log",
           "Durable",
-          [size, forecast ?? `replay ${seconds(log.replay_lag_seconds)} behind`].filter(Boolean).join(", "),
+          [size, forecast ?? `replay lag ${seconds(log.replay_lag_seconds)}`].filter(Boolean).join(", "),
           forecast ? "warn" : "good",
         ),
   ];
