@@ -45,6 +45,7 @@ class Limits:
     chunk_tokens: int = 256
     cache_seconds: int = 300
     min_batch: int = 16
+    sent_bytes: int = 256 << 20  # in one step
     patience_seconds: int = 120  # with a silent sender
 
 
@@ -60,7 +61,8 @@ class Backing:
     prefill: Executor
     decode: Executor
     doubling_position: float = math.inf  # see ChunkBudget
-    brief_chunk: int = sys.maxsize  # the prompt tokens that can be read without making others wait noticeably
+    chunk_tokens: int = 256  # what suits the device, where nobody says otherwise
+    brief_chunk: int = sys.maxsize  # the tokens that one step can take without making others wait noticeably
     free_rows: int = 16  # about where a decode step stops waiting for memory, and more rows begin to cost time
 
     @property
@@ -104,10 +106,14 @@ class Core:
         cache = PrefixCache(self.stations["prefill"], guards.namespace(), digests, limits.cache_seconds)
         brief = min(limits.chunk_tokens, backing.brief_chunk)
         chunk = ChunkBudget(
-            lambda: brief if len(self.dispatcher) > 1 else limits.chunk_tokens, backing.doubling_position
+            lambda: brief if len(self.dispatcher) > 1 else limits.chunk_tokens,
+            backing.doubling_position,
+            max(1, limits.sent_bytes // backing.token_bytes),
         )
         self.prefill = PrefillScheduler(self.stations["prefill"], cache, chunk, report, to_decode)
-        batch = Batch(limits.max_batch, limits.min_batch)
+        batch = Batch(
+            limits.max_batch, limits.min_batch, max(limits.min_batch, min(limits.max_batch, backing.brief_chunk))
+        )
         self.decode = DecodeScheduler(
             self.stations["decode"], verifier, backing.end_tokens, batch, limits.patience_seconds, report
         )

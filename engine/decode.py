@@ -27,10 +27,9 @@ _CROWDING = 2
 
 
 class Batch(NamedTuple):
-    """Rows in a step."""
-
-    most: int
-    least: int  # to which it may shrink for the sake of fairness
+    places: int  # for sequences that hold pages
+    least_rows: int  # in a step, if that many are ready
+    most_rows: int
 
 
 class _Load(NamedTuple):
@@ -140,7 +139,7 @@ class DecodeScheduler:
             if sequence.next_token is not None and not self._needs_page(sequence):
                 ready[sequence.tenant].append((holder, sequence, sequence.next_token))
         wanted = dict.fromkeys(sorted(newcomers), 1) | {tenant: len(rows) for tenant, rows in ready.items()}
-        for tenant, count in self._fairness.divide(wanted, self._batch.least).items():
+        for tenant, count in self._fairness.divide(wanted, self._batch.least_rows, self._batch.most_rows).items():
             for row in sorted(ready[tenant], key=lambda row: row[1].stepped)[:count]:
                 row[1].stepped = self._steps
                 self._fairness.charge(tenant, 1)
@@ -155,7 +154,7 @@ class DecodeScheduler:
             tokens = len(self._waiting[holder].context)
             needed = self._pool.pages_for(tokens)
             # A spare page for each resident keeps a newcomer from being preempted at once.
-            roomy = len(self._resident) < self._batch.most and needed + len(self._resident) <= self._pool.free
+            roomy = len(self._resident) < self._batch.places and needed + len(self._resident) <= self._pool.free
             if not (roomy or self._make_way(tenant, needed)):
                 break
             assignment = self._waiting.pop(holder)
@@ -174,7 +173,7 @@ class DecodeScheduler:
             after = loads[crowder.tenant].plus(-1, -len(crowder.table)), loads[tenant].plus(1, needed)
             if self._part(crowder.tenant, after[0]) < _CROWDING * self._part(tenant, after[1]):
                 break
-            if len(self._resident) < self._batch.most and needed <= self._pool.soon_free:
+            if len(self._resident) < self._batch.places and needed <= self._pool.soon_free:
                 return needed <= self._pool.free
             self._preempt(victim)
         return False
@@ -205,7 +204,7 @@ class DecodeScheduler:
 
     def _part(self, tenant: str, load: _Load) -> float:
         """Of the batch or of the pool, whichever is the greater, for the tenant's weight."""
-        return max(load.places / self._batch.most, load.pages / len(self._pool.pages)) / self._fairness.weight(tenant)
+        return max(load.places / self._batch.places, load.pages / len(self._pool.pages)) / self._fairness.weight(tenant)
 
     def _preempt(self, holder: Holder) -> None:
         self._drop(holder)

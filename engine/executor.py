@@ -11,7 +11,7 @@ from typing import Protocol
 from tenure.engine.api import Failure, Sample
 from tenure.engine.audit.facts import Holder
 from tenure.engine.audit.recorder import Access, Move, StepFacts
-from tenure.engine.frames import PageFrame, checksum
+from tenure.engine.frames import PageFrame, Payload, checksum
 from tenure.engine.step import Run, Step, StepResult
 
 log = logging.getLogger(__name__)
@@ -24,11 +24,14 @@ class Memory(Protocol):
     @property
     def page_size(self) -> int: ...
 
-    def gather(self, page: int, slots: int) -> bytes: ...
+    def gather(self, page: int, slots: int) -> Payload: ...
 
-    def scatter(self, page: int, slots: int, payload: bytes) -> None: ...
+    def scatter(self, page: int, slots: int, payload: Payload) -> None: ...
 
     def zero(self, page: int) -> None: ...
+
+    def finish(self) -> None:
+        """Returns once a device has really done all that it was asked."""
 
 
 class Runner(Protocol):
@@ -64,6 +67,7 @@ class Executor:
                     PageFrame(transfer, manifest, position, slots, payload, checksum(payload, transfer, position))
                 )
                 sent.append(Move(manifest.holder, ref, slots, position, transfer))
+        self.memory.finish()
         return StepResult(StepFacts(step.scrubs, received, accessed, sent), samples, frames, errors)
 
     def _run(self, runs: Sequence[Run]) -> Mapping[Holder, Sample | Failure]:

@@ -29,21 +29,27 @@ class Fairness:
     def charge(self, tenant: str, tokens: float) -> None:
         self._served[tenant] = max(self._served.get(tenant, 0), self._now) + tokens / self.weight(tenant)
 
-    def divide(self, wanted: Mapping[str, int], least: int) -> dict[str, int]:
-        """Each tenant's rows in one step.
+    def divide(self, wanted: Mapping[str, int], least: int, most: int) -> dict[str, int]:
+        """Each tenant's rows in one step, in proportion to its weight unless it wants fewer.
 
-        The most modest, for its weight, gets all that it wants, and the others get rows in proportion.
-        Then the step is filled up to `least` rows, since a smaller one would be no quicker.
+        The step is as large as gives the most modest tenant all that it wants, but it is held to about
+        `least` to `most` rows: a smaller one would be no quicker, and a larger would keep a newcomer waiting.
         """
+        if not wanted:
+            return {}
         weights = {tenant: self.weight(tenant) for tenant in wanted}
-        level, rows, weight = 0.0, least, sum(weights.values())
-        for tenant in sorted(wanted, key=lambda tenant: wanted[tenant] / weights[tenant]):
-            enough = wanted[tenant] / weights[tenant]
-            if level and rows / weight < enough:
-                level = max(level, rows / weight)
-                break
-            level, rows, weight = enough, rows - wanted[tenant], weight - weights[tenant]
+        modest_first = sorted(wanted, key=lambda tenant: wanted[tenant] / weights[tenant])
 
-        due = {t: min(wanted[t], level * weights[t] + self._owed.get(t, 0) + 1e-9) for t in wanted}
+        def level_at(rows: float) -> float:
+            """Rows for each unit of weight."""
+            weight = sum(weights.values())
+            for tenant in modest_first[:-1]:
+                if wanted[tenant] / weights[tenant] <= rows / weight:
+                    rows, weight = rows - wanted[tenant], weight - weights[tenant]
+            return rows / weight
+
+        level = min(max(wanted[modest_first[0]] / weights[modest_first[0]], level_at(least)), level_at(most))
+        level = max(level, 1 / max(weights.values()))  # however many tenants there are, somebody moves
+        due = {t: min(wanted[t], level * weights[t] + self._owed.get(t, 0) + 1e-6) for t in wanted}
         self._owed = {tenant: rows % 1 for tenant, rows in due.items()}
         return {tenant: int(rows) for tenant, rows in due.items()}

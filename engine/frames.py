@@ -4,16 +4,28 @@ A transfer is its pages in order, then a Seal; or it ends early with Halted. A s
 more about a transfer after either of those.
 """
 
+import hashlib
 import struct
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import xxhash
+from typing import NamedTuple, Protocol
 
 from tenure.engine.api import Sample
 from tenure.engine.audit.facts import Holder
 from tenure.engine.guards.admission import Assignment
+
+
+class OnDevice(Protocol):
+    """Bytes that stay on a GPU, between two pools that share it."""
+
+    def __len__(self) -> int: ...
+
+    def __bytes__(self) -> bytes: ...
+
+    def crc32c(self) -> int: ...
+
+
+Payload = bytes | OnDevice
 
 
 class Manifest(NamedTuple):
@@ -28,7 +40,7 @@ class Manifest(NamedTuple):
     @classmethod
     def of(cls, assignment: Assignment, fingerprint: str) -> "Manifest":
         context = assignment.context
-        digest = xxhash.xxh3_128_digest(array("q", context).tobytes())
+        digest = hashlib.blake2b(array("i", context), digest_size=16).digest()
         return cls(assignment.request.tenant, assignment.holder, fingerprint, len(context), digest)
 
 
@@ -38,7 +50,7 @@ class PageFrame:
     manifest: Manifest = field(repr=False)
     position: int
     slots: int
-    payload: bytes = field(repr=False)
+    payload: Payload = field(repr=False)
     checksum: int = field(repr=False)
 
 
@@ -51,7 +63,7 @@ class Seal:
 
     @classmethod
     def of(cls, transfer: int, manifest: Manifest, first: Sample) -> "Seal":
-        return cls(transfer, manifest, first, checksum(repr(first).encode(), transfer, manifest.tokens))
+        return cls(transfer, manifest, first, _addressed(repr(first).encode(), transfer, manifest.tokens))
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +74,14 @@ class Halted:
 Frame = PageFrame | Seal | Halted
 
 
-def checksum(payload: bytes, transfer: int, position: int) -> int:
-    """Seeded with the page's address, so that a sound payload under the wrong header fails too."""
-    return xxhash.xxh3_64_intdigest(payload, xxhash.xxh3_64_intdigest(struct.pack("<qq", transfer, position)))
+def checksum(payload: Payload, transfer: int, position: int) -> int:
+    if not isinstance(payload, bytes):
+        return _addressed(payload.crc32c().to_bytes(4), transfer, position)
+    import xxhash  # not at the top, so that the engine can be checked on a GPU machine that has little installed
+
+    return _addressed(xxhash.xxh3_64_digest(payload), transfer, position)
+
+
+def _addressed(content: bytes, transfer: int, position: int) -> int:
+    """Bound to its address, so that sound content under the wrong header fails too."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8, salt=struct.pack("<qq", transfer, position)).digest())

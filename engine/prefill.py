@@ -22,6 +22,7 @@ class ChunkBudget:
 
     tokens: Callable[[], int]  # at position 0
     doubling_position: float  # where attention costs as much as all the rest
+    sent_tokens: int  # the most that one step copies out, since a cached prefix is all ready at once
 
     def cost(self, position: int) -> float:
         return 1 + position / self.doubling_position
@@ -36,6 +37,7 @@ class _Sequence:
     table: PageTable = ()
     computed: int = 0
     sent: int = 0
+    first: Sample | None = None  # once all is computed
     scores: list[Sample] = field(default_factory=list)
 
     @property
@@ -85,13 +87,16 @@ class PrefillScheduler:
     def plan(self) -> Step:
         step, budget, short_of_pages = Step(), float(self._chunk.tokens()), False
         for holder, sequence in self._in_turn():
-            if budget < 1:
+            if budget < 1 or len(step.departures) * self._pool.page_size >= self._chunk.sent_tokens:
                 break
             if not sequence.table:
                 if short_of_pages or self._follows_a_twin(sequence, step):
                     continue
                 if short_of_pages := not self._provide_pages(holder, sequence):
                     continue  # those that have their pages go on, and will free them
+            if sequence.first:
+                step.departures += self._filled_pages(sequence, sequence.computed)
+                continue
             request, start, cost = sequence.assignment.request, sequence.computed, self._chunk.cost(sequence.computed)
             tokens = sequence.context[start : start + max(1, int(budget / cost))]
             last = start + len(tokens) == len(sequence.context)
@@ -124,10 +129,12 @@ class PrefillScheduler:
             if run.score_for:
                 sequence.scores += result.samples[run.holder].prompt
             if run.sample_for:
-                first = result.samples[run.holder]._replace(prompt=tuple(sequence.scores))
+                sequence.first = result.samples[run.holder]._replace(prompt=tuple(sequence.scores))
                 self._report(Progress(run.holder, State.TRANSFERRING))
-                self._send(Seal.of(sequence.assignment.transfer, sequence.manifest, first))
-                self._drop(run.holder, donate=True)
+        for holder in dict.fromkeys(frame.manifest.holder for frame in result.frames):
+            if (done := self._sequences.get(holder)) and done.first and done.sent == len(done.context):
+                self._send(Seal.of(done.assignment.transfer, done.manifest, done.first))
+                self._drop(holder, donate=True)
 
     def _in_turn(self) -> list[tuple[Holder, _Sequence]]:
         order = self._fairness.in_turn(dict.fromkeys(s.manifest.tenant for s in self._sequences.values()))
@@ -163,7 +170,7 @@ class PrefillScheduler:
             Departure(
                 transfer, sequence.manifest, sequence.table[position // size], position, min(size, end - position)
             )
-            for position in range(sequence.sent, end, size)
+            for position in range(sequence.sent, min(end, sequence.sent + self._chunk.sent_tokens), size)
         ]
 
     def _fail(self, failure: Failure) -> None:

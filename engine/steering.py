@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tenure.engine.api import Cursor, Grammar, Sampling
@@ -28,17 +27,18 @@ class Steering:
         kept, self._cursors = self._cursors, {}
         if not any(_steers(request.sampling) for _, request in rows):
             return logits, {}
-        steered, stuck = logits.numpy().copy(), {}
+        steered, stuck = logits.clone(), {}
         for row, (run, request) in zip(steered, rows, strict=True):
             _penalise(row, request, run.generated)
-            for token, bias in request.sampling.logit_bias:
-                row[token] += bias
+            if biases := dict(request.sampling.logit_bias):
+                row[list(biases)] += row.new_tensor(list(biases.values()))
             if grammar := request.sampling.grammar:
                 if isinstance(mask := self._mask(run, grammar, kept.get(run.holder)), str):
                     stuck[run.holder] = mask
                 else:
-                    row[np.unpackbits(np.frombuffer(mask, np.uint8), count=len(row), bitorder="little") == 0] = -np.inf
-        return torch.from_numpy(steered), stuck
+                    banned = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(row), bitorder="little") == 0
+                    row.masked_fill_(torch.from_numpy(banned).to(row.device), -torch.inf)
+        return steered, stuck
 
     def _mask(self, run: Run, grammar: Grammar, kept: tuple[Cursor, int] | None) -> bytes | str:
         cursor, consumed = kept or (grammar.start(), 0)
@@ -52,13 +52,13 @@ def _steers(sampling: Sampling) -> bool:
     return bool(penalised or sampling.logit_bias or sampling.grammar)
 
 
-def _penalise(row: NDArray[np.float32], request: Admitted, generated: Sequence[int]) -> None:
+def _penalise(row: Tensor, request: Admitted, generated: Sequence[int]) -> None:
     """The repetition penalty counts the prompt, as in transformers. The other two count the output, as at OpenAI."""
     sampling = request.sampling
     if sampling.repetition_penalty != 1:
-        seen = np.unique([*request.prompt, *generated])
-        values, penalty = row[seen].astype(np.float64), min(max(sampling.repetition_penalty, 1 / _LARGEST), _LARGEST)
-        row[seen] = np.where(values > 0, values / penalty, values * penalty)
+        seen = torch.from_numpy(np.unique([*request.prompt, *generated])).to(row.device)
+        values, penalty = row[seen].double(), min(max(sampling.repetition_penalty, 1 / _LARGEST), _LARGEST)
+        row[seen] = torch.where(values > 0, values / penalty, values * penalty).float()
     if generated and (sampling.frequency_penalty or sampling.presence_penalty):
-        tokens, counts = np.unique(generated, return_counts=True)
+        tokens, counts = (torch.from_numpy(part).to(row.device) for part in np.unique(generated, return_counts=True))
         row[tokens] -= sampling.frequency_penalty * counts + sampling.presence_penalty

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from tenure.kernels.bounds import Unsupported
 from tenure.kernels.interface import Kernels
 from tenure.kernels.reference import ReferenceKernels
 
@@ -13,21 +14,48 @@ log = logging.getLogger(__name__)
 _REMEDY = "Install a C compiler and Python's headers, then install Tenure again."
 
 
-class KernelsUnavailable(Exception):
-    pass
-
-
-def choose_kernels(wanted: Literal["auto", "native", "reference"], threads: int) -> Kernels:
+def choose_kernels(
+    device: Literal["auto", "cpu", "cuda"], wanted: Literal["auto", "native", "reference", "triton"], threads: int
+) -> Kernels:
+    if wanted in ("native", "reference") and device == "cuda":
+        raise Unsupported(f"--device is cuda, but --kernels {wanted} run only on the CPU. Leave one of them out.")
+    if wanted == "triton" or device == "cuda":
+        return _triton(device)
+    if (device, wanted) == ("auto", "auto") and torch.cuda.is_available():
+        try:
+            return _triton(device)
+        except Unsupported as error:
+            log.warning("Serving on the CPU. %s", error)
     if wanted != "reference":
         try:
             from tenure.kernels.cpu.backend import CpuKernels, instruction_sets
         except ImportError as error:
             problem = f"The native kernels were not built ({error})."
             if wanted == "native":
-                raise KernelsUnavailable(f"{problem} {_REMEDY}") from error
+                raise Unsupported(f"{problem} {_REMEDY}") from error
             log.warning("%s Serving on the reference kernels, which are much slower. %s", problem, _REMEDY)
         else:
             torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need
             return CpuKernels(instruction_sets()[0], threads)
     torch.set_num_threads(threads)
     return ReferenceKernels()
+
+
+def _triton(device: str) -> Kernels:
+    if device == "cuda" and not torch.cuda.is_available():
+        cause = (
+            "sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "has no CUDA in it"
+        )
+        raise Unsupported(f"--device is cuda, but torch {torch.__version__} {cause}. --device cpu needs no GPU.")
+    try:
+        from tenure.kernels.gpu.arithmetic import INTERPRETED
+        from tenure.kernels.gpu.backend import GpuKernels
+    except ImportError as error:
+        raise Unsupported(f"Triton cannot be imported ({error}). It comes with torch's CUDA builds.") from error
+    if INTERPRETED:
+        return GpuKernels(torch.device("cpu"))
+    if device == "cpu" or not torch.cuda.is_available():
+        raise Unsupported("--kernels is triton, which needs a GPU, or TRITON_INTERPRET=1 to run very slowly without.")
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+        raise Unsupported(f"The GPU is a {torch.cuda.get_device_name()}. The kernels need NVIDIA's Ampere or later.")
+    return GpuKernels(torch.device("cuda"))

@@ -7,9 +7,10 @@ Every back end keeps one promise (G8): the result for a row depends on that row'
 alone, bit for bit, whatever else is in the batch and however the sequence was cut into spans.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, SupportsBytes
 
 import torch
 from torch import Tensor
@@ -109,6 +110,41 @@ class Draw(NamedTuple):
     uniform: float  # in [0, 1): the only source of randomness
 
 
+class KvLayout(NamedTuple):
+    """What one token's KV looks like: `planes` vectors of `width` numbers. A model declares it."""
+
+    planes: tuple[int, ...]
+    width: int
+    dtype: torch.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return math.prod(self.planes) * self.width * self.dtype.itemsize
+
+
+class OnDevice(SupportsBytes, Protocol):
+    def __len__(self) -> int: ...
+
+    def crc32c(self) -> int: ...
+
+
+class Pages(Protocol):
+    """The memory behind a pool."""
+
+    pages: int
+    page_size: int
+    kv: Tensor
+
+    def gather(self, page: int, slots: int) -> bytes | OnDevice: ...
+
+    def scatter(self, page: int, slots: int, payload: SupportsBytes) -> None: ...
+
+    def zero(self, page: int) -> None: ...
+
+    def finish(self) -> None:
+        """Returns once all that was asked of it has really happened."""
+
+
 class Program(Protocol):
     def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
         """Runs one step, and returns the last operation's buffer, which the next step overwrites.
@@ -125,6 +161,14 @@ class Kernels(Protocol):
     @property
     def build(self) -> str:
         """Differs between any two back ends whose results could differ by a bit."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtypes(self) -> Sequence[torch.dtype]: ...
+
+    def memory(self, pages: int, page_size: int, layout: KvLayout) -> Pages: ...
 
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> Program: ...
 

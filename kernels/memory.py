@@ -3,23 +3,13 @@
 import math
 import mmap
 from contextlib import suppress
-from typing import NamedTuple
+from typing import SupportsBytes
 
 import numpy as np
 import torch
 from torch import Tensor
 
-
-class KvLayout(NamedTuple):
-    """What one token's KV looks like: `planes` vectors of `width` numbers. A model declares it."""
-
-    planes: tuple[int, ...]
-    width: int
-    dtype: torch.dtype
-
-    @property
-    def token_bytes(self) -> int:
-        return math.prod(self.planes) * self.width * self.dtype.itemsize
+from tenure.kernels.interface import KvLayout
 
 
 def map_zeros(size: int) -> Tensor:
@@ -44,9 +34,12 @@ class PageMemory:
         """A copy of the page's first slots. The tail stays behind."""
         return self._bytes[page, :, :slots].tobytes()
 
-    def scatter(self, page: int, slots: int, payload: bytes) -> None:
+    def scatter(self, page: int, slots: int, payload: SupportsBytes) -> None:
         target = self._bytes[page, :, :slots]
-        target[...] = np.frombuffer(payload, np.uint8).reshape(target.shape)
+        target[...] = np.frombuffer(bytes(payload), np.uint8).reshape(target.shape)
 
     def zero(self, page: int) -> None:
         self._bytes[page] = 0
+
+    def finish(self) -> None:
+        pass

@@ -24,10 +24,13 @@ from tenure.kernels.interface import (
     Span,
     StoreKv,
 )
+from tenure.kernels.memory import PageMemory
 
 
 class ReferenceKernels:
     name = "reference (plain torch)"
+    device, dtypes = torch.device("cpu"), (torch.bfloat16, torch.float16, torch.float32)
+    memory = PageMemory
 
     @property
     def build(self) -> str:

@@ -49,7 +49,6 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tenure").setLevel(logging.INFO)
     try:
         app()
     except* (

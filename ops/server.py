@@ -69,7 +69,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     """The engine and its log, with no port open. If a part of it dies, the block is ended with the error."""
     settings, loaded = parts.settings, parts.loaded
     threading.stack_size(STACK_BYTES)
-    sizes = settings.max_requests, settings.max_batch, settings.chunk_tokens
+    sizes = settings.max_requests, settings.max_batch, settings.chunk_tokens or loaded.backing.chunk_tokens
     limits = Limits(*sizes, settings.prefix_cache_seconds, settings.min_batch or loaded.backing.free_rows)
     window = loaded.backing.window(settings.context_window, parts.guards)
     data_dir = DataDir(settings)

@@ -59,9 +59,9 @@ class Settings(BaseSettings):
         None, description="Size of the decode pool. Default: from free memory."
     )
     page_size: int = Field(32, ge=1, le=4096, description="Tokens in a page.")
-    device: Literal["auto", "cpu"] = Field("auto", description="Where the model runs.")
-    dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="Precision of weights and KV.")
-    kernels: Literal["auto", "native", "reference"] = Field("auto", description="Which kernels to use.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field("auto", description="Precision of weights and KV.")
+    kernels: Literal["auto", "native", "reference", "triton"] = Field("auto", description="Which kernels to use.")
     threads: Annotated[int, Field(ge=1, le=256)] | None = Field(
         None, description="Threads for the kernels. Default: one for each usable core."
     )
@@ -69,10 +69,11 @@ class Settings(BaseSettings):
     max_requests: PositiveInt = Field(1024, description="Most requests running or queued. More get 503.")
     max_batch: int = Field(256, ge=1, le=4096, description="Most requests in one decode step.")
     min_batch: Annotated[int, Field(ge=1, le=4096)] | None = Field(
-        None, description="A decode step shrinks to give each tenant its share, but not below this. Default: 16."
+        None,
+        description="A decode step shrinks to give each tenant its share, but not below this. Default: 16; GPU, 128.",
     )
-    chunk_tokens: int = Field(
-        256, ge=1, le=8192, description="Most prompt tokens in one prefill step; fewer late in a prompt."
+    chunk_tokens: Annotated[int, Field(ge=1, le=8192)] | None = Field(
+        None, description="Most prompt tokens in one prefill step. Default: 256; GPU, 2048."
     )
     prefix_cache_seconds: NonNegativeInt = Field(
         300, description="How long a cached page is kept after its last use. 0 caches nothing."

@@ -1,17 +1,33 @@
-"""Decides how many pages each pool gets."""
+"""Decides how many pages each pool gets, and what size of step suits a device."""
+
+import math
+from typing import NamedTuple
 
 from tenure.ops.settings import BadSettings, Settings, flag
 
-_CPU_POOL_BYTES = 2_000_000_000
-_SHARE_OF_FREE_MEMORY = 0.6  # the rest is for activations, frames in flight and everyone else
-
-# Pools are committed at start-up, so they stop at what a CPU can keep busy: a few long requests, or a full batch.
-_WINDOWS = {"prefill": 2, "decode": 4}
 _LONG_REQUEST_TOKENS = 8192
 
 
-def pool_pages(settings: Settings, positions: int, token_bytes: int, free_bytes: int) -> dict[str, int]:
+class Device(NamedTuple):
+    most_bytes: float  # for the pools together
+    share: float  # of free memory. The rest is for frames in flight, and everyone else.
+    reserve_bytes: int  # what the pools must leave in any case
+    windows: dict[str, int]  # pools are committed at start-up, so they stop at what the device can keep busy
+    prefill_share: float
+    chunk_tokens: int
+    timed_tokens: int  # enough for a step to be bound by arithmetic
+    free_rows: int
+
+
+CPU = Device(2e9, 0.6, 0, {"prefill": 2, "decode": 4}, 1 / 2, chunk_tokens=256, timed_tokens=48, free_rows=16)
+GPU = Device(math.inf, 0.95, 2 << 30, {"prefill": 64, "decode": 128}, 1 / 3, 2048, timed_tokens=1024, free_rows=128)
+
+
+def pool_pages(
+    settings: Settings, positions: int, token_bytes: int, free_bytes: int, device: Device = CPU
+) -> dict[str, int]:
     """A size that is given is rounded down to whole pages. The launch gate judges the result."""
+    free_bytes = max(0, free_bytes - device.reserve_bytes)
     size, page_bytes = settings.page_size, settings.page_size * token_bytes
     given = {"prefill": settings.prefill_pool_tokens, "decode": settings.decode_pool_tokens}
     pages = {pool: tokens // size for pool, tokens in given.items() if tokens is not None}
@@ -26,10 +42,12 @@ def pool_pages(settings: Settings, positions: int, token_bytes: int, free_bytes:
         )
 
     unsized = [pool for pool in given if pool not in pages]
-    room = int(min(_CPU_POOL_BYTES - taken, _SHARE_OF_FREE_MEMORY * (free_bytes - taken))) // page_bytes
+    room = int(min(device.most_bytes - taken, device.share * (free_bytes - taken))) // page_bytes
     window = -(-max(positions, _LONG_REQUEST_TOKENS) // size)
-    for index, pool in enumerate(unsized):  # prefill comes first, and leaves decode at least as much
-        pages[pool] = min(_WINDOWS[pool] * window, room // (len(unsized) - index))
+    for pool in unsized:
+        # Prefill comes first. It takes more than its share only for the window's sake, and never more than half.
+        part = room if pool == unsized[-1] else min(room // 2, max(int(room * device.prefill_share), window))
+        pages[pool] = min(device.windows[pool] * window, part)
         room -= pages[pool]
         if pages[pool] < 1:
             raise BadSettings(

@@ -13,6 +13,7 @@ from tenure.engine.api import Sample
 from tenure.engine.assembly import Backing
 from tenure.engine.audit.facts import Holder
 from tenure.engine.executor import Executor
+from tenure.engine.frames import Payload
 from tenure.engine.models.checkpoint import Checkpoint
 from tenure.engine.step import Run
 from tenure.gateway.text.template import ChatTemplate
@@ -32,11 +33,14 @@ class TokenMemory:
     def gather(self, page: int, slots: int) -> bytes:
         return self.kv[page, :slots].tobytes()
 
-    def scatter(self, page: int, slots: int, payload: bytes) -> None:
-        self.kv[page, :slots] = np.frombuffer(payload, _SLOT)
+    def scatter(self, page: int, slots: int, payload: Payload) -> None:
+        self.kv[page, :slots] = np.frombuffer(bytes(payload), _SLOT)
 
     def zero(self, page: int) -> None:
         self.kv[page] = 0
+
+    def finish(self) -> None:
+        pass
 
 
 class WeightlessRunner:

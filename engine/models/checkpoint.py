@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*", "model*.safetensors*"]
+_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*", "model.*.index.json"]
 
 
 class ModelError(Exception):
@@ -17,11 +17,13 @@ class ModelError(Exception):
 class Checkpoint:
     name: str
     folder: Path
+    from_hub: bool = False
 
     @classmethod
     def locate(cls, name: str) -> "Checkpoint":
+        """The weights are fetched only when asked for, so that a model can be refused before a long download."""
         folder = Path(name).expanduser()
-        return cls(name, folder if folder.is_dir() else _download(name))
+        return cls(name, folder) if folder.is_dir() else cls(name, _download(name, _FILES), from_hub=True)
 
     def file(self, name: str) -> Path:
         path = self.folder / name
@@ -50,10 +52,18 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         index = self.read_json("model.safetensors.index.json", required=False)
         names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
-        return [self.file(name) for name in sorted(names)]
+        missing = sorted(name for name in names if not (self.folder / name).is_file())
+        if missing and self.from_hub:
+            _download(self.name, missing, revision=self.folder.name)
+        if missing := [name for name in missing if not (self.folder / name).is_file()]:
+            raise ModelError(
+                f"The model {self.name} has no {missing[0]} (looked in {self.folder}). If its download was cut off, "
+                "run it again. Weights must be safetensors, since pickled ones can run code."
+            )
+        return [self.folder / name for name in sorted(names)]
 
 
-def _download(name: str) -> Path:
+def _download(name: str, files: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download  # slow to import
     from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -61,7 +71,7 @@ def _download(name: str) -> Path:
     if not sys.stderr.isatty():
         disable_progress_bars()  # they would come between the lines of a structured log
     try:
-        return Path(snapshot_download(name, allow_patterns=_FILES))
+        return Path(snapshot_download(name, allow_patterns=files, revision=revision))
     except HFValidationError as error:
         raise ModelError(f"The model {name!r} is neither a folder nor a hub name like owner/model.") from error
     except GatedRepoError as error:
@@ -69,4 +79,5 @@ def _download(name: str) -> Path:
     except RepositoryNotFoundError as error:
         raise ModelError(f"There is no folder or hub model {name}. For a private one, set HF_TOKEN.") from error
     except Exception as error:  # the hub client's transport errors have no common base
-        raise ModelError(f"{name} is not a folder, and could not be downloaded: {error}") from error
+        advice = "Check the network and the disk, and start again: finished files are kept."
+        raise ModelError(f"{name} is not a folder, and could not be downloaded: {error} {advice}") from error

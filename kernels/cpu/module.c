@@ -1,4 +1,4 @@
-/* The Python binding. It trusts its pointers: backend.py checks every size and index first. */
+/* The Python binding. It trusts its pointers: bounds.py checks every size and index first. */
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>

@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 
 from tenure.engine.models.checkpoint import Checkpoint
-from tenure.ops.bench.harness import Client, Figure, Target, drive, fresh_prompt, server
+from tenure.ops.bench.figure import Figure
+from tenure.ops.bench.harness import Client, Target, drive, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _STREAMS = 256

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
-from tenure.ops.bench.harness import Client, Figure, drive, fresh_prompt, server
+from tenure.ops.bench.figure import Figure
+from tenure.ops.bench.harness import Client, drive, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _BACKLOG = 200

@@ -18,7 +18,8 @@ from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.service import Service
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.controls import Caller
-from tenure.ops.bench.harness import COMMAND, Figure, environment, storage_flags
+from tenure.ops.bench.figure import Figure
+from tenure.ops.bench.harness import COMMAND, environment, storage_flags
 from tenure.ops.data_dir import DataDir
 from tenure.ops.server import Parts, running
 from tenure.ops.settings import Settings

@@ -27,26 +27,6 @@ COMMAND = (sys.executable, "-m", "tenure.ops")
 WEIGHTS = 1, 1, 3  # of the tenants of a server under test
 
 
-class Figure(NamedTuple):
-    name: str
-    value: float
-    unit: str
-    at_least: float | None = None
-    at_most: float | None = None
-
-    @property
-    def met(self) -> bool | None:
-        """None if it has no target."""
-        if self.at_least is not None:
-            return self.value >= self.at_least
-        return None if self.at_most is None else self.value <= self.at_most
-
-    def __str__(self) -> str:
-        line = f"{self.name:<45}{self.value:>14,.{0 if self.value >= 100 else 2}f} {self.unit}"
-        target = f"at most {self.at_most}" if self.at_least is None else f"at least {self.at_least}"
-        return line if self.met is None else f"{line:<81}{'meets' if self.met else 'MISSES'} {target}"
-
-
 def storage_flags(settings: Settings) -> list[str]:
     return ["--data-dir", str(settings.data_dir)]
 
@@ -66,7 +46,7 @@ def server(settings: Settings, *flags: str, command: Sequence[str] = (*COMMAND, 
     with DataDir(settings).database(create=True) as database, control.change(database, "bench") as change:
         keys = [accounts.create_tenant(change, secrets.token_hex(4), {"weight": w}).api_key for w in WEIGHTS]
     shared = settings.model_dump(
-        mode="json", include={"model", "dtype", "kernels", "threads", "page_size"}, exclude_none=True
+        mode="json", include={"model", "device", "dtype", "kernels", "threads", "page_size"}, exclude_none=True
     )
     flags = (*(word for name, value in shared.items() for word in (flag(name), str(value))), *flags)
     arguments = [

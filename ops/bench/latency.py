@@ -6,7 +6,8 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from tenure.ops.bench.harness import Client, Figure, drive, fresh_prompt, server
+from tenure.ops.bench.figure import Figure
+from tenure.ops.bench.harness import Client, drive, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _ROUNDS = 3

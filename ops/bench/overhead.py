@@ -28,7 +28,8 @@ from tenure.gateway.auditor import Auditor
 from tenure.gateway.delivery import DeliveryChecker
 from tenure.gateway.tenancy import accounts
 from tenure.kernels.memory import PageMemory
-from tenure.ops.bench.harness import Client, Figure, connected
+from tenure.ops.bench.figure import Figure
+from tenure.ops.bench.harness import Client, connected
 from tenure.ops.bench.race import tokens_per_second
 from tenure.ops.bench.workloads import WORKLOADS
 from tenure.ops.data_dir import DataDir

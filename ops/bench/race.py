@@ -12,7 +12,8 @@ from pathlib import Path
 
 from tenure.engine.models.checkpoint import Checkpoint
 from tenure.ops import host
-from tenure.ops.bench.harness import Client, Figure, drive, fresh_prompt, server
+from tenure.ops.bench.figure import Figure
+from tenure.ops.bench.harness import Client, drive, fresh_prompt, server
 from tenure.ops.bench.workloads import WORKLOADS, Workload
 from tenure.ops.settings import Settings
 

@@ -13,7 +13,7 @@ from tenure.ops.commands.common import AsJson, print_json, with_settings
 from tenure.ops.settings import BadSettings, Settings
 
 if TYPE_CHECKING:
-    from tenure.ops.bench.harness import Figure
+    from tenure.ops.bench.figure import Figure
 
 # Each is a function of that name, in the module named here. They are imported only when run.
 _OTHERS = {
@@ -27,7 +27,7 @@ _OTHERS = {
 _NAMES = [*WORKLOADS, *_OTHERS]
 
 
-@with_settings("model", "dtype", "kernels", "threads", "page_size")
+@with_settings("model", "device", "dtype", "kernels", "threads", "page_size")
 def bench(
     settings: Settings,
     names: Annotated[

@@ -21,7 +21,7 @@ _GUARDS = {
 }
 
 
-@with_settings("model", "threads")
+@with_settings("model", "device", "threads")
 def drill(
     settings: Settings,
     leaks: Annotated[

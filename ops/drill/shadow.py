@@ -16,6 +16,7 @@ from tenure.engine.api import Failure, Sample
 from tenure.engine.assembly import Backing
 from tenure.engine.audit.facts import Holder
 from tenure.engine.executor import Executor, Memory, Runner
+from tenure.engine.frames import Payload
 from tenure.engine.step import Run
 
 _TAG = np.dtype([("author", "<i4"), ("position", "<i4")])  # all zero in a slot that nobody wrote
@@ -118,15 +119,19 @@ class _ShadowMemory:
         self.tags = np.zeros((real.pages, real.page_size), _TAG)
 
     def gather(self, page: int, slots: int) -> bytes:
-        return self.tags[page, :slots].tobytes() + self._real.gather(page, slots)
+        return self.tags[page, :slots].tobytes() + bytes(self._real.gather(page, slots))
 
-    def scatter(self, page: int, slots: int, payload: bytes) -> None:
+    def scatter(self, page: int, slots: int, payload: Payload) -> None:
+        payload = bytes(payload)
         self.tags[page, :slots] = np.frombuffer(payload, _TAG, slots)
         self._real.scatter(page, slots, payload[slots * _TAG.itemsize :])
 
     def zero(self, page: int) -> None:
         self.tags[page] = 0
         self._real.zero(page)
+
+    def finish(self) -> None:
+        self._real.finish()
 
 
 class _ShadowRunner:

@@ -6,7 +6,7 @@ from collections import Counter
 from tenure.engine.audit.facts import Holder, Kind, PageRef, RequestFact, WorkerFact
 from tenure.engine.audit.recorder import Access, Holding, Move, Recorder, StepFacts
 from tenure.engine.audit.store import append_facts
-from tests.support.rig import ListJournal
+from tests.support.stepping import ListJournal
 
 SIZE = 4
 ONE, TWO = Holder(1, 0, 0), Holder(2, 0, 0)

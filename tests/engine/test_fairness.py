@@ -25,6 +25,7 @@ def turns(rig, count):
     [
         ({"one": 40}, {"one": 40}),
         ({"one": 30, "three": 30}, {"one": 10, "three": 30}),
+        ({"one": 200, "three": 200}, {"one": 10, "three": 30}),
         ({"one": 5, "three": 5}, {"one": 5, "three": 5}),
         ({"one": 200, "light": 1}, {"one": 16, "light": 1}),
         ({"one": 50, "three": 50, "light": 1}, {"one": 4, "three": 12, "light": 1}),
@@ -33,7 +34,7 @@ def turns(rig, count):
 def test_rows_follow_the_weights_but_a_step_is_never_needlessly_small(wanted, rows):
     fairness = Fairness()
     fairness.shares = {"three": Share(3)}
-    assert fairness.divide(wanted, least=17) == rows
+    assert fairness.divide(wanted, least=17, most=40) == rows
 
 
 @given(st.dictionaries(st.text(max_size=2), st.tuples(st.integers(1, 300), st.floats(0.001, 1000)), min_size=1))
@@ -41,7 +42,7 @@ def test_no_weight_stalls_a_step_or_gives_rows_that_nobody_wants(tenants):
     fairness, wanted = Fairness(), {name: rows for name, (rows, _) in tenants.items()}
     fairness.shares = {name: Share(weight) for name, (_, weight) in tenants.items()}
     for _ in range(3):
-        rows = fairness.divide(wanted, 16)
+        rows = fairness.divide(wanted, 16, 64)
         assert any(rows.values())
         assert all(0 <= rows[name] <= wanted[name] for name in wanted)
 

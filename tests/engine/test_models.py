@@ -1,14 +1,18 @@
 import json
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from tenure.engine.models.checkpoint import Checkpoint, ModelError
-from tenure.engine.models.llama import load_llama
+from tenure.engine.models.model import load_model
+from tenure.ops.loading import load
+from tenure.ops.settings import Settings
 from tests.support.forward import logits_of, random_tokens
-from tests.support.models import FASTEST, NATIVE_NAMES, REAL_MODEL, kernels_named, write_random_llama
+from tests.support.models import FASTEST, NATIVE_NAMES, REAL_MODEL, kernels_named, write_random_model
 from tests.support.system import ROOT
 
 
@@ -29,7 +33,7 @@ def test_bfloat16_logits_are_closer_to_float32_than_transformers_own(real_checkp
     """The tolerance is the error that transformers itself makes by running this passage in bfloat16."""
     length = 70 if kernels == "reference" else 300
     tokens, exact, theirs = (part[:length] for part in passage)
-    model = load_llama(real_checkpoint, kernels_named(kernels), torch.bfloat16, 128)
+    model = load_model(real_checkpoint, kernels_named(kernels), torch.bfloat16, 128)
     [ours] = logits_of(model, [tokens], page_size=16, chunks=(1, 1, 45, 100))
 
     assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
@@ -38,21 +42,61 @@ def test_bfloat16_logits_are_closer_to_float32_than_transformers_own(real_checkp
 
 def test_float32_logits_agree_with_transformers(real_checkpoint, passage):
     tokens, exact, _ = passage
-    model = load_llama(real_checkpoint, kernels_named(FASTEST), torch.float32, 128)
+    model = load_model(real_checkpoint, kernels_named(FASTEST), torch.float32, 128)
     [ours] = logits_of(model, [tokens], page_size=16, chunks=(1, 1, 45, 100))
     torch.testing.assert_close(ours, exact, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_the_reference_agrees_with_transformers_on_odd_sizes(tmp_path, tied):
-    checkpoint, tokens = write_random_llama(tmp_path, tie_word_embeddings=tied, rope_theta=500), random_tokens(50)
-    [ours] = logits_of(load_llama(checkpoint, kernels_named("reference"), torch.float32, 64), [tokens])
-    torch.testing.assert_close(ours, oracle(tmp_path, torch.float32, tokens), atol=1e-4, rtol=0)
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = {"original_max_position_embeddings": 128, "rope_theta": 500.0}
+FAMILIES = {
+    "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "shard": "60KB"}),
+    "llama, biased and linear": (
+        "llama",
+        {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}, "stored": torch.float32},
+    ),
+    "mistral": ("mistral", {"sliding_window": None, "stored": torch.float16}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen3 with yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
+}
+
+
+@pytest.mark.parametrize("kernels", [*NATIVE_NAMES, "reference", "triton"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_agrees_with_transformers_on_odd_sizes(tmp_path, name, kernels):
+    (family, options), tokens, kernels = FAMILIES[name], random_tokens(21), kernels_named(kernels)
+    checkpoint = write_random_model(tmp_path, family, **options)
+    exact = oracle(tmp_path, torch.float32, tokens)
+    for dtype in {torch.float32, options.get("stored", torch.bfloat16)} & set(kernels.dtypes):
+        [ours] = logits_of(load_model(checkpoint, kernels, dtype, 64), [tokens], chunks=(1, 20))
+        own_error = (oracle(tmp_path, dtype, tokens) - exact).abs().max()
+        torch.testing.assert_close(ours, exact, atol=1e-4 + float(own_error), rtol=0)
+
+
+def test_a_qwen_config_as_published_and_stretched_as_its_card_says(tmp_path):
+    checkpoint, tokens = write_random_model(tmp_path, "qwen2"), random_tokens(21)
+    config = {name: value for name, value in checkpoint.read_json("config.json").items() if name != "rope_parameters"}
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    older = {"rope_theta": 1e6, "rope_scaling": yarn, "sliding_window": 16, "use_sliding_window": False}
+    (tmp_path / "config.json").write_text(json.dumps(config | older))
+
+    model = load_model(checkpoint, kernels_named(FASTEST), torch.float32, 64)
+    assert model.architecture.positions == 2048
+    torch.testing.assert_close(
+        logits_of(model, [tokens])[0], oracle(tmp_path, torch.float32, tokens), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.long
+async def test_the_larger_smollm2_answers(serve):
+    server = await serve(model="HuggingFaceTB/SmolLM2-360M-Instruct")
+    reply = await server.chat([{"role": "user", "content": "What is the capital of France?"}], temperature=0)
+    assert "Paris" in reply.json["choices"][0]["message"]["content"]
 
 
 def test_the_fingerprint_changes_with_whatever_could_change_a_bit(tmp_path):
     def fingerprint(name, kernels=FASTEST, dtype=torch.float32, **options):
-        return load_llama(write_random_llama(tmp_path / name, **options), kernels_named(kernels), dtype, 8).fingerprint
+        return load_model(write_random_model(tmp_path / name, **options), kernels_named(kernels), dtype, 8).fingerprint
 
     others = [
         fingerprint("weights", seed=1),
@@ -68,8 +112,13 @@ def test_the_fingerprint_changes_with_whatever_could_change_a_bit(tmp_path):
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "'linear'"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope'"),
+        ({"rope_scaling": {"type": "yarn", "mscale": 0.7}}, "mscale is 0.7"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "Only LlamaForCausalLM"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"num_key_value_heads": 4}, "must divide"),
+        ({"num_hidden_layers": 1}, "have model.layers.1"),
+        ({"mlp_bias": True}, "mlp_bias"),
         ({"sliding_window": 128}, "sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": 80}, "config.json implies"),
@@ -80,14 +129,45 @@ def test_a_model_that_is_not_implemented_is_refused_by_name(tiny_model, tmp_path
     shutil.copy(tiny_model / "model.safetensors", tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny_model / "config.json").read_text()) | change))
     with pytest.raises(ModelError, match=named):
-        load_llama(Checkpoint.locate(str(tmp_path)), kernels_named("reference"), torch.float32, 8)
+        load_model(Checkpoint.locate(str(tmp_path)), kernels_named("reference"), torch.float32, 8)
 
 
 def test_weights_that_were_cut_short_are_reported(tiny_model, tmp_path):
     shutil.copy(tiny_model / "config.json", tmp_path)
     (tmp_path / "model.safetensors").write_bytes((tiny_model / "model.safetensors").read_bytes()[:-100])
-    with pytest.raises(ModelError, match="Download it again"):
-        load_llama(Checkpoint.locate(str(tmp_path)), kernels_named("reference"), torch.float32, 8)
+    with pytest.raises(ModelError, match="download it again"):
+        load_model(Checkpoint.locate(str(tmp_path)), kernels_named("reference"), torch.float32, 8)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    checkpoint = write_random_model(tmp_path, shard="60KB")
+    checkpoint.weight_files()[1].unlink()
+    with pytest.raises(ModelError, match=r"no model-00002-of.*cut off"):
+        load_model(checkpoint, kernels_named("reference"), torch.float32, 8)
+
+
+def test_a_model_that_is_too_large_is_refused_before_its_weights_are_looked_for(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path / "large", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((tiny_model / "config.json").read_text()) | {"intermediate_size": 10**11}
+    (tmp_path / "large/config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=r"need 86400.0 GB in torch.bfloat16, and only .* smaller model"):
+        load(Settings(model=str(tmp_path / "large")))
+
+
+def test_a_gated_repository_says_what_to_do(tenure):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("x-error-code", "GatedRepo")
+            self.send_header("content-length", "0")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        result = tenure("serve", "--model", "a/b", "--port", 0, "--admin-port", 0, status=2, HF_ENDPOINT=endpoint)
+        hub.shutdown()
+    assert "Accept its terms on the hub, and set HF_TOKEN" in result.stderr
 
 
 def test_a_mistyped_folder_is_reported():

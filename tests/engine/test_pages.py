@@ -9,7 +9,7 @@ from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.pages import LedgerError, PagePool
 from tenure.engine.step import Run
-from tests.support.rig import ListJournal
+from tests.support.stepping import ListJournal
 
 OURS, THEIRS = Holder(1, 0, 0), Holder(2, 0, 0)
 A, B, C, FOREIGN = PageRef(0, 1), PageRef(1, 1), PageRef(2, 1), PageRef(3, 2)

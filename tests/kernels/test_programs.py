@@ -5,11 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tenure.engine.models.llama import load_llama
+from tenure.engine.models.model import load_model
 from tenure.kernels.interface import Span
 from tenure.kernels.memory import PageMemory, map_zeros
 from tests.support.forward import logits_of, random_tokens
-from tests.support.models import FASTEST, NATIVE_NAMES, kernels_named, write_random_llama
+from tests.support.models import FASTEST, NATIVE_NAMES, kernels_named, write_random_model
 
 DTYPES = [torch.float32, torch.bfloat16]
 SHAPES = {
@@ -23,11 +23,11 @@ SHAPES = {
 def model(tmp_path_factory):
     @functools.cache
     def checkpoint(shape):
-        return write_random_llama(tmp_path_factory.mktemp(shape), **SHAPES[shape])
+        return write_random_model(tmp_path_factory.mktemp(shape), **SHAPES[shape])
 
     @functools.cache
     def load(kernels, dtype, shape="odd", threads=2):
-        return load_llama(checkpoint(shape), kernels_named(kernels, threads), dtype, max_rows=900)
+        return load_model(checkpoint(shape), kernels_named(kernels, threads), dtype, max_rows=900)
 
     return load
 

@@ -62,6 +62,7 @@ class World:
             chunk_tokens=chance.randint(3, 40),
             cache_seconds=chance.choice([0, 1, 3, 100]),
             patience_seconds=PATIENCE_SECONDS,
+            sent_bytes=chance.choice([50, 200, 10**6]),
         )
         self.fault_rate = chance.choice([0, 0.01, 0.05])
         self.prefixes = [tuple(chance.choices(range(1, 9), k=100)) for _ in range(2)]

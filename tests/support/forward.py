@@ -5,14 +5,13 @@ import random
 import torch
 
 from tenure.kernels.interface import Span
-from tenure.kernels.memory import PageMemory
 
 
 def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0):
     """Every position's logits, for each sequence. They share each step, in a new order, cut by `chunks` in turn."""
     chance = random.Random(seed)
     counts = [-(-len(tokens) // page_size) for tokens in sequences]
-    memory = PageMemory(sum(counts) + 3, page_size, model.layout)
+    memory = model.kernels.memory(sum(counts) + 3, page_size, model.layout)
     memory.kv.fill_(torch.nan)
     free = chance.sample(range(memory.pages), memory.pages)
     tables = [[free.pop() for _ in range(count)] for count in counts]
@@ -25,7 +24,7 @@ def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0):
             start, turn = len(rows[i]), turn + 1
             tokens = sequences[i][start : start + chunks[turn % len(chunks)]]
             spans.append(Span(tokens, start, tables[i], len(tokens)))
-        logits = model.program.run(spans, memory.kv).clone().split([span.outputs for span in spans])
+        logits = model.program.run(spans, memory.kv).cpu().clone().split([span.outputs for span in spans])
         for i, part in zip(live, logits, strict=True):
             rows[i] += part
     return [torch.stack(sequence) for sequence in rows]

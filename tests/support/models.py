@@ -9,6 +9,7 @@ from tenure.engine.models.checkpoint import Checkpoint
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.kernels.reference import ReferenceKernels
+from tests.support.devices import triton_kernels
 from tests.support.system import require
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,23 +28,35 @@ FASTEST = NATIVE_NAMES[0]
 def kernels_named(name, threads=2):
     if name == "reference":
         return ReferenceKernels()
+    if name == "triton":
+        return triton_kernels()
     require(NATIVE, "a C compiler, to build the native kernels")
     return CpuKernels(name, threads)
 
 
-def write_random_llama(folder, seed=0, **config):
+def write_random_model(folder, family="llama", seed=0, stored=torch.bfloat16, shard="1GB", **config):
     """Sizes that no tile divides, and weights large enough that every input matters."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = {"vocab_size": 211, "hidden_size": 72, "intermediate_size": 101, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 22, "max_position_embeddings": 512}
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**sizes | heads | {"initializer_range": 0.15} | config))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **sizes | heads | {"initializer_range": 0.15} | config)
+    )
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data.uniform_(0.5, 1.5)
-    model.to(torch.bfloat16).save_pretrained(folder)
+        elif "bias" in name:
+            weight.data.normal_(0, 0.5)
+    model.to(stored).save_pretrained(folder, max_shard_size=shard)
     return Checkpoint(str(folder), folder)
+
+
+def with_tokenizer(folder, checkpoint):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(checkpoint.file(name), folder)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -72,7 +85,5 @@ def hf_tokenizer():
 def tiny_model(tmp_path_factory, real_checkpoint):
     """A folder with the real tokenizer and a random model, whose embedding table is padded past the vocabulary."""
     folder = tmp_path_factory.mktemp("tiny-model")
-    write_random_llama(folder, vocab_size=49152 + 4096, max_position_embeddings=4096, tie_word_embeddings=True)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(real_checkpoint.file(name), folder)
-    return folder
+    write_random_model(folder, vocab_size=49152 + 4096, max_position_embeddings=4096, tie_word_embeddings=True)
+    return with_tokenizer(folder, real_checkpoint)

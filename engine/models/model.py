@@ -1,0 +1,36 @@
+"""A checkpoint, compiled for a back end."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+import xxhash
+
+from tenure.engine.models.architecture import Architecture
+from tenure.engine.models.checkpoint import Checkpoint
+from tenure.engine.models.config import Config
+from tenure.engine.models.decoder import forward
+from tenure.engine.models.weights import Weights
+from tenure.kernels.interface import Kernels, KvLayout, Program
+
+
+@dataclass(frozen=True)
+class Model:
+    kernels: Kernels
+    program: Program
+    architecture: Architecture
+    layout: KvLayout
+    fingerprint: str  # equal fingerprints give equal bits (G8)
+
+
+def load_model(checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype, max_rows: int) -> Model:
+    architecture, weights = Config.of(checkpoint).architecture, Weights(checkpoint, dtype)
+    architecture = dataclasses.replace(architecture, tied=architecture.tied and not weights.has_own_head())
+    program = kernels.compile(forward(architecture, weights.take, dtype), dtype, max_rows)
+    weights.require_all_taken()
+    # Torch computes the rotations and the log-probabilities, whichever kernels run.
+    torch_build = f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
+    identity = f"{weights.digest()} {dtype} {architecture} {kernels.build} {torch_build}"
+    return Model(
+        kernels, program, architecture, architecture.layout(dtype), xxhash.xxh3_128_hexdigest(identity.encode())
+    )

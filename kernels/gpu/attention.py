@@ -1,0 +1,124 @@
+"""Paged attention, with the same arithmetic for prefill and decode.
+
+A context is cut into splits at multiples of SPLIT, counted from position 0. Each split's softmax is
+worked out alone, and the splits are folded together in order. For a prompt, one program does all of
+that. For decoding, the splits go to different programs and a second kernel folds them. The tile and
+the order are the same, so the bits are too (G8).
+
+Pages are read in place. Slots past a tile's last query are never loaded: 0 * NaN is NaN.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tenure.kernels.gpu.arithmetic import EXACT, multiply_add, narrow, store
+from tenure.kernels.gpu.batch import QUERY_ROWS, SPLIT, Batch
+from tenure.kernels.interface import Heads
+
+MAX_HEAD_SIZE = 128
+_KEY_BYTES = 128  # of one dimension of a block of keys
+_DECODE_PROGRAMS = 2048
+_FLOOR = tl.constexpr(-1e30)  # the peak of no scores. It is finite, so that an unseen split folds in as nothing.
+
+
+def part_width(heads: Heads) -> int:
+    """A split's result for one query head: its sums, its peak and its total."""
+    return _padded(heads) + 4
+
+
+def attend(qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch, out: Tensor, parts: Tensor | None = None) -> None:
+    """`kv` is one layer's part of the pool. With `parts`, [splits, query heads, part width], each row is a tile."""
+    padded, tiles = _padded(heads), batch.tile_count
+    lanes = 1 if parts is None else min(64, triton.cdiv(_DECODE_PROGRAMS, tiles * heads.kv))
+    _attend[tiles, heads.kv, lanes](
+        *(qkv, kv, out, parts, batch.tiles, batch.positions, batch.tables, batch.pages, batch.first_parts),
+        *(math.log2(math.e) / math.sqrt(heads.size), qkv.stride(0), kv.stride(0), out.stride(0)),
+        *(*heads, padded, kv.shape[3], QUERY_ROWS, _KEY_BYTES // kv.itemsize, SPLIT),
+        num_stages=3 if kv.itemsize == 2 else 1,
+        **EXACT,
+    )
+    if parts is not None:
+        places = parts, out, batch.positions, batch.first_parts, out.stride(0)
+        _fold_parts[tiles, heads.query](*places, heads.query, heads.size, padded, SPLIT, num_warps=1, **EXACT)
+
+
+def _padded(heads: Heads) -> int:
+    return int(max(16, triton.next_power_of_2(heads.size)))
+
+
+@triton.jit
+def _fold(peak, total, sums, split_peak, split_total, split_sums):
+    new_peak = tl.maximum(peak, split_peak)
+    old, new = tl.exp2(peak - new_peak), tl.exp2(split_peak - new_peak)
+    return new_peak, total * old + split_total * new, sums * old + split_sums * new
+
+
+@triton.jit
+def _attend(
+    qkv, kv, out, parts, tiles, positions, tables, pages, first_parts, scale, qkv_stride, page_stride, out_stride,
+    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
+    """A tile is a few consecutive tokens of one sequence, times the query heads that share one KV head."""
+    SHARING: tl.constexpr = QUERY_HEADS // KV_HEADS
+    tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # the longest first
+    first_row = tl.load(tiles + tile)
+    count, start = tl.load(tiles + tile + 1) - first_row, tl.load(positions + first_row)
+    table, end = pages + tl.load(tables + first_row), start + count
+
+    r, i = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    token, head = r // SHARING, kv_head * SHARING + r % SHARING
+    row, present = (first_row + token).to(tl.int64), (token < count) & (i < SIZE)
+    queries = narrow(tl.load(qkv + row * qkv_stride + head * SIZE + i, present, other=0.0), kv.dtype.element_ty)
+    keys_plane = kv + kv_head * PAGE_SIZE * SIZE
+    values_plane = keys_plane + KV_HEADS * PAGE_SIZE * SIZE
+
+    all_peak, all_total = tl.full((ROWS, 1), _FLOOR, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    all_sums = tl.zeros((ROWS, PADDED), tl.float32)
+    for split in range(tl.program_id(2), tl.cdiv(end, SPLIT), tl.num_programs(2)):
+        peak, total = tl.full((ROWS, 1), _FLOOR, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+        sums = tl.zeros((ROWS, PADDED), tl.float32)
+        for block in range(split * SPLIT, tl.minimum(split * SPLIT + SPLIT, end), KEYS):
+            key = block + tl.arange(0, KEYS)
+            page = tl.load(table + key // PAGE_SIZE, key < end, other=0).to(tl.int64)
+            slots = (page * page_stride + key % PAGE_SIZE * SIZE)[:, None] + i
+            written = (key < end)[:, None] & (i < SIZE)
+
+            keys = tl.load(keys_plane + slots, written, other=0.0)
+            scores = multiply_add(queries, tl.trans(keys), tl.zeros((ROWS, KEYS), tl.float32)) * scale
+            scores = tl.where(key[None, :] <= start + token, scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+            shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+            peak, total = new_peak, total * shrink + tl.sum(weights, 1, keep_dims=True)
+            values = tl.load(values_plane + slots, written, other=0.0)
+            sums = multiply_add(narrow(weights, kv.dtype.element_ty), values, sums * shrink)
+
+        if parts is None:
+            all_peak, all_total, all_sums = _fold(all_peak, all_total, all_sums, peak, total, sums)
+        else:
+            part = parts + ((tl.load(first_parts + first_row) + split).to(tl.int64) * QUERY_HEADS + head) * (PADDED + 4)
+            tl.store(part + i, sums, token < count)
+            tl.store(part + PADDED, peak, token < count)
+            tl.store(part + PADDED + 1, total, token < count)
+
+    if parts is None:
+        store(out + row * out_stride + head * SIZE + i, all_sums / all_total, present)
+
+
+@triton.jit
+def _fold_parts(
+    parts, out, positions, first_parts, out_stride,
+    QUERY_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
+    row, head, i = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
+    first = tl.load(first_parts + row).to(tl.int64)
+    peak, total, sums = tl.full((), _FLOOR, tl.float32), tl.zeros((), tl.float32), tl.zeros((PADDED,), tl.float32)
+    for split in range(tl.load(positions + row) // SPLIT + 1):
+        part = parts + ((first + split) * QUERY_HEADS + head) * (PADDED + 4)
+        peak, total, sums = _fold(
+            peak, total, sums, tl.load(part + PADDED), tl.load(part + PADDED + 1), tl.load(part + i)
+        )
+    store(out + row * out_stride + head * SIZE + i, sums / total, i < SIZE)

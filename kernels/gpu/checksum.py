@@ -1,0 +1,60 @@
+"""CRC32C on the device.
+
+A CRC is linear: it is the sum of each word times a power of x that depends only on the word's distance
+from the end. So every word can be worked on at once. Polynomials are reflected, with x^0 in the top bit.
+"""
+
+import itertools
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_POLYNOMIAL = tl.constexpr(0x82F63B78)
+_ONE, _ALL = 1 << 31, 0xFFFFFFFF
+_BLOCK = 1024
+
+
+class Crc32c:
+    def __init__(self, max_words: int, device: torch.device) -> None:
+        def powers(first: int, step: int, count: int) -> list[int]:
+            return list(itertools.accumulate([step] * (count - 1), _times, initial=first))
+
+        word = _POLYNOMIAL.value  # x^32
+        in_block = powers(word, word, _BLOCK)
+        factors = in_block + powers(_ONE, in_block[-1], triton.cdiv(max_words, _BLOCK))
+        self._factors = torch.from_numpy(np.array(factors, np.uint32).view(np.int32)).to(device)
+
+    def __call__(self, words: Tensor) -> int:
+        result = words.new_zeros(1)
+        _checksum[triton.cdiv(len(words), _BLOCK),](words, self._factors, result, len(words), _BLOCK)
+        return ~int(result) & _ALL
+
+
+def _times(a: int, b: int) -> int:
+    product = 0
+    for bit in reversed(range(32)):
+        product ^= b * (a >> bit & 1)
+        b = b >> 1 ^ _POLYNOMIAL.value * (b & 1)
+    return product
+
+
+@triton.jit
+def _multiplied(a, b):
+    a, b = a.to(tl.uint32, bitcast=True), b.to(tl.uint32, bitcast=True)
+    product = a ^ a
+    for bit in tl.static_range(32):
+        product ^= (a >> (31 - bit) & 1) * b
+        b = b >> 1 ^ (b & 1) * _POLYNOMIAL
+    return product.to(tl.int32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _checksum(words, factors, result, count, BLOCK: tl.constexpr):
+    block, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    i = count - 1 - (block * BLOCK + lane)
+    word = tl.load(words + i, i >= 0, other=0) ^ tl.where(i == 0, -1, 0)  # the register starts as all ones
+    part = tl.xor_sum(_multiplied(word, tl.load(factors + lane)))
+    tl.atomic_xor(result, _multiplied(part, tl.load(factors + BLOCK + block)))

@@ -1,0 +1,89 @@
+"""A pool on the device. Copies and scrubs go on the step's own stream, so the device runs them in order."""
+
+import math
+from typing import SupportsBytes
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tenure.kernels.gpu.checksum import Crc32c
+from tenure.kernels.interface import KvLayout
+
+_BLOCK = 1024
+
+
+class DeviceCopy:
+    """Slots on their way between two pools of one device."""
+
+    def __init__(self, words: Tensor, crc: Crc32c) -> None:
+        self.words = words
+        self._crc = crc
+
+    def __len__(self) -> int:
+        return self.words.nbytes
+
+    def __bytes__(self) -> bytes:
+        return self.words.cpu().numpy().tobytes()
+
+    def crc32c(self) -> int:
+        """Of what the device holds now, so the receiver's check is its own."""
+        return self._crc(self.words)
+
+
+class DeviceMemory:
+    def __init__(self, pages: int, page_size: int, layout: KvLayout, device: torch.device) -> None:
+        self.pages = pages
+        self.page_size = page_size
+        # The last page is scratch, for padding rows. It is no part of `pages`, so nobody can be given it.
+        self.kv = torch.zeros(pages + 1, *layout.planes, page_size, layout.width, dtype=layout.dtype, device=device)
+        self._planes = math.prod(layout.planes)
+        self._words = self.kv.view(torch.int32).view(pages + 1, -1)
+        self._plane_words = self._words.shape[1] // self._planes
+        self._crc = Crc32c(self._words.shape[1], device)
+
+    def gather(self, page: int, slots: int) -> DeviceCopy:
+        count = self._count(slots)
+        words = self._words.new_empty(self._planes * count)
+        _copy[self._planes, triton.cdiv(count, _BLOCK)](
+            self._words[page], words, self._plane_words, count, count, _BLOCK
+        )
+        return DeviceCopy(words, self._crc)
+
+    def scatter(self, page: int, slots: int, payload: SupportsBytes) -> None:
+        if isinstance(payload, DeviceCopy):
+            words = payload.words
+        else:
+            words = torch.tensor(np.frombuffer(bytes(payload), np.int32), device=self.kv.device)
+        if len(words) != self._planes * (count := self._count(slots)):
+            raise ValueError(f"{words.nbytes} bytes are not {slots} slots")
+        _copy[self._planes, triton.cdiv(count, _BLOCK)](
+            words, self._words[page], count, self._plane_words, count, _BLOCK
+        )
+
+    def zero(self, page: int) -> None:
+        count = self._words.shape[1]
+        _zero[triton.cdiv(count, _BLOCK),](self._words[page], count, _BLOCK)
+
+    def finish(self) -> None:
+        if self.kv.is_cuda:
+            torch.cuda.current_stream().synchronize()
+
+    def _count(self, slots: int) -> int:
+        if not 0 < slots <= self.page_size:
+            raise ValueError(f"a page of {self.page_size} slots has no {slots}")
+        return self._plane_words // self.page_size * slots
+
+
+@triton.jit
+def _copy(source, target, source_stride, target_stride, count, BLOCK: tl.constexpr):
+    plane, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + plane * target_stride + i, tl.load(source + plane * source_stride + i, i < count), i < count)
+
+
+@triton.jit
+def _zero(words, count, BLOCK: tl.constexpr):
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(words + i, 0, i < count)

@@ -1,0 +1,23 @@
+"""One measurement, and its target."""
+
+from typing import NamedTuple
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    unit: str
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool | None:
+        """None if it has no target."""
+        if self.at_least is not None:
+            return self.value >= self.at_least
+        return None if self.at_most is None else self.value <= self.at_most
+
+    def __str__(self) -> str:
+        line = f"{self.name:<45}{self.value:>14,.{0 if self.value >= 100 else 2}f} {self.unit}"
+        target = f"at most {self.at_most}" if self.at_least is None else f"at least {self.at_least}"
+        return line if self.met is None else f"{line:<81}{'meets' if self.met else 'MISSES'} {target}"

@@ -1,0 +1,190 @@
+"""Each Triton kernel beside torch's own, and beside the card's measured limits. It needs only torch and Triton."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import triton.testing
+from torch import Tensor
+from torch.nn import functional
+
+from tenure.engine.models.architecture import Architecture
+from tenure.kernels.bounds import Unsupported
+from tenure.kernels.choice import choose_kernels
+from tenure.kernels.gpu import attention, product, rowwise
+from tenure.kernels.gpu.batch import QUERY_ROWS, Batch
+from tenure.kernels.interface import Draw, Kernels, KvLayout, Pages, Span
+from tenure.ops.bench.figure import Figure
+from tenure.ops.bench.random_models import SHAPES, random_program
+
+_DTYPE = torch.bfloat16
+_PAGE_SIZE = 32
+
+Work = Callable[[], object]
+
+
+@dataclass
+class Bench:
+    kernels: Kernels
+    seconds: Callable[[Work], float]
+    prompt: int = 2048  # tokens in a prefill step, and in each decoding row's past
+    batch: int = 64
+    limit_side: int = 8192
+
+    def random(self, *shape: int, dtype: torch.dtype = _DTYPE) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=self.kernels.device)
+
+    @functools.cached_property
+    def bandwidth(self) -> float:
+        """Bytes read and written a second, by a large copy."""
+        source = self.random(8 * self.limit_side**2)
+        target = torch.empty_like(source)
+        return 2 * source.nbytes / self.seconds(lambda: target.copy_(source))
+
+    @functools.cached_property
+    def arithmetic(self) -> float:
+        square = self.random(self.limit_side, self.limit_side)
+        return 2 * self.limit_side**3 / self.seconds(lambda: square @ square.T)
+
+    def figures(self, shape: Architecture, targets: bool) -> Iterator[Figure]:
+        for part in (self._products, self._attention, self._small_kernels, self._steps):
+            yield from (figure if targets else figure._replace(at_least=None) for figure in part(shape))
+
+    def _race(
+        self,
+        name: str,
+        ours: Work,
+        torchs: Work | None,
+        moved: float,
+        flops: float = 0,
+        *,
+        of_torch: float | None = None,
+        of_limit: float | None = None,
+    ) -> Iterator[Figure]:
+        taken, least = self.seconds(ours), max(moved / self.bandwidth, flops / self.arithmetic)
+        yield Figure(name, 1e6 * taken, "us")
+        if torchs:
+            yield Figure("  of torch's speed", 100 * self.seconds(torchs) / taken, "%", of_torch)
+        yield Figure("  of the card's limit", 100 * least / taken, "%", of_limit)
+
+    def _products(self, shape: Architecture) -> Iterator[Figure]:
+        down, gate, up = self.random(shape.width, shape.inner), *self.random(2, shape.inner, shape.width)
+        for rows in (1, self.batch, self.prompt):
+            x, inner = self.random(rows, shape.width), self.random(rows, shape.inner)
+            out, flops = self.random(rows, shape.width, dtype=torch.float32), 2 * rows * down.numel()
+            ours, torchs = (
+                functools.partial(product.multiply, inner, down, out),
+                functools.partial(functional.linear, inner, down),
+            )
+            yield from self._race(f"product, {rows} rows", ours, torchs, down.nbytes, flops, of_torch=80)
+
+            def gated(x: Tensor = x) -> object:
+                return functional.silu(x @ gate.T) * (x @ up.T)
+
+            ours = functools.partial(product.multiply, x, gate, inner, up=up)
+            yield from self._race(f"gated product, {rows} rows", ours, gated, 2 * gate.nbytes, 2 * flops, of_torch=80)
+
+    def _attention(self, shape: Architecture) -> Iterator[Figure]:
+        heads = shape.heads
+        memory, spans = self._decoding(shape.layout(_DTYPE)._replace(planes=(1, 2, heads.kv)), self.batch)
+        for name, step in (("decode", spans), ("prefill", [spans[0]._replace(tokens=[0] * self.prompt, start=0)])):
+            batch = self._batch(step, QUERY_ROWS * heads.kv // heads.query)
+            qkv = self.random(batch.rows, (heads.query + 2 * heads.kv) * heads.size, dtype=torch.float32)
+            out, decoding = self.random(batch.rows, heads.query * heads.size), name == "decode"
+            parts = qkv.new_empty(batch.part_count, heads.query, attention.part_width(heads)) if decoding else None
+            queries = self.random(len(step), heads.query, len(step[0].tokens), heads.size)
+            keys, values = self.random(2, len(step), heads.kv, self.prompt, heads.size)
+            dense = functional.scaled_dot_product_attention
+            yield from self._race(
+                f"{name} attention, {len(step)} x {self.prompt} tokens",
+                functools.partial(attention.attend, qkv, heads, memory.kv[:, 0], batch, out, parts),
+                functools.partial(dense, queries, keys, values, is_causal=not decoding, enable_gqa=True),
+                2 * keys.nbytes,
+                (4 if decoding else 2) * queries.numel() * self.prompt,
+                of_torch=None if decoding else 80,
+                of_limit=80 if decoding else None,
+            )
+
+    def _small_kernels(self, shape: Architecture) -> Iterator[Figure]:
+        heads, width, rows, wide = shape.heads, shape.width, self.prompt, torch.float32
+        x, weight, out = self.random(rows, width, dtype=wide), self.random(width, dtype=wide), self.random(rows, width)
+        norms = (
+            lambda: rowwise.rms_norm(x, weight, 1e-6, out),
+            lambda: functional.rms_norm(x, [width], weight).to(_DTYPE),
+        )
+        yield from self._race(f"RMS norm, {rows} rows", *norms, x.nbytes + out.nbytes)
+
+        memory, [span] = self._decoding(shape.layout(_DTYPE), 1)
+        batch = self._batch([span._replace(tokens=[0] * rows, start=0)], 1)
+        qkv = self.random(rows, (heads.query + 2 * heads.kv) * heads.size, dtype=wide)
+        turns = shape.rope.rotations(rows, heads.size).to(qkv.device)
+        store = functools.partial(rowwise.store_kv, qkv, turns, None, 0, heads, memory.kv[:, 0], batch)
+        yield from self._race(f"rotation and KV write, {rows} rows", store, None, 2 * qkv.nbytes)
+
+        page, payload = memory.kv[0], memory.gather(0, _PAGE_SIZE)
+        copy = page.clone()
+        yield from self._race("page gather", lambda: memory.gather(0, _PAGE_SIZE), page.clone, 2 * page.nbytes)
+        scatters = lambda: memory.scatter(0, _PAGE_SIZE, payload), lambda: page.copy_(copy)
+        yield from self._race("page scatter", *scatters, 2 * page.nbytes)
+        yield from self._race("page scrub", lambda: memory.zero(0), page.zero_, page.nbytes)
+        if not isinstance(payload, bytes):
+            yield from self._race("page checksum", payload.crc32c, None, page.nbytes)
+
+        logits, draws = self.random(self.batch, shape.vocabulary, dtype=wide), [Draw(0.7, 0, 0.9, 0, 0.5)] * self.batch
+        samplers = lambda: self.kernels.sample(logits, draws), lambda: logits.softmax(1).sort(1).values.cumsum(1)
+        yield from self._race(f"top-p sampling, {self.batch} rows", *samplers, logits.nbytes)
+
+    def _steps(self, shape: Architecture) -> Iterator[Figure]:
+        program, layout = (
+            random_program(shape, self.kernels, _DTYPE, max(self.prompt, self.batch)),
+            shape.layout(_DTYPE),
+        )
+        read = shape.layers * shape.layer_weights + shape.vocabulary * shape.width
+        memory, spans = self._decoding(layout, self.batch)
+        for rows in (1, self.batch):
+
+            def step(rows: int = rows) -> None:
+                self.kernels.sample(program.run(spans[:rows], memory.kv), [Draw(0, 0, 1, 0, 0)] * rows)
+
+            moved = read * _DTYPE.itemsize + rows * self.prompt * layout.token_bytes
+            yield from self._race(f"decode step, {rows} rows", step, None, moved, 2 * rows * read, of_limit=70)
+        prefill = functools.partial(program.run, [spans[0]._replace(tokens=[0] * self.prompt, start=0)], memory.kv)
+        flops = 2 * self.prompt * shape.layers * shape.layer_weights
+        yield from self._race(f"prefill step, {self.prompt} tokens", prefill, None, 0, flops)
+
+    def _decoding(self, layout: KvLayout, rows: int) -> tuple[Pages, list[Span]]:
+        """Each row's pages are scattered through the pool."""
+        pages = -(-self.prompt // _PAGE_SIZE)
+        memory = self.kernels.memory(rows * pages, _PAGE_SIZE, layout)
+        memory.kv.normal_()
+        return memory, [
+            Span([0], self.prompt - 1, table, 1) for table in torch.randperm(rows * pages).view(rows, -1).tolist()
+        ]
+
+    def _batch(self, spans: list[Span], tile_tokens: int) -> Batch:
+        batch = Batch(max(self.prompt, self.batch), sum(len(span.pages) for span in spans), self.kernels.device)
+        batch.load(spans, tile_tokens)
+        return batch
+
+
+def main() -> None:
+    try:
+        kernels = choose_kernels("cuda", "triton", 1)
+    except Unsupported as error:
+        sys.exit(f"The benchmarks need a GPU. {error}")
+    bench = Bench(kernels, lambda work: triton.testing.do_bench(work, return_mode="median") / 1000)
+    print(kernels.name, Figure("copy bandwidth", bench.bandwidth / 1e9, "GB/s"), sep="\n")
+    print(Figure("bfloat16 products", bench.arithmetic / 1e12, "TFLOP/s"))
+    for name, shape in SHAPES.items():
+        print(f"\nIn the shape of {name}. Torch's attention has its keys in one piece, not in pages.")
+        try:
+            for figure in bench.figures(shape, targets="8B" in name):
+                print(figure, flush=True)
+        except torch.OutOfMemoryError:
+            print("The rest does not fit this card.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The engine's core on the Triton kernels: two pools, transfers on the device, the cache, and preemption."""
+
+import pytest
+import torch
+
+from tenure.engine.api import Output, Sampling
+from tenure.engine.assembly import Backing
+from tenure.engine.executor import Executor
+from tenure.engine.frames import PageFrame
+from tenure.engine.models.architecture import Architecture
+from tenure.engine.runner import ModelRunner
+from tenure.kernels.interface import Heads
+from tenure.ops.bench.random_models import SHAPES, random_program
+from tests.support.stepping import Stepper
+
+SAMPLING = Sampling(0.9, seed=1, logprobs=2, repetition_penalty=1.3, frequency_penalty=0.1, logit_bias=((3, 1.0),))
+
+
+@pytest.fixture(scope="module")
+def engine(kernels):
+    tiny = Architecture(211, 40, 50, 1, Heads(2, 1, 64), 64, head_norms=True)
+    shape = SHAPES["Qwen3-0.6B"] if kernels.device.type == "cuda" else tiny
+    program, layout = random_program(shape, kernels, torch.bfloat16, 64), shape.layout(torch.bfloat16)
+
+    def build(decode_pages, **limits):
+        memories = [kernels.memory(pages, 4, layout) for pages in (8, decode_pages)]
+        executors = [Executor(memory, ModelRunner(program, kernels, memory.kv, 200)) for memory in memories]
+        return Stepper(Backing("random", 64, 200, frozenset(), layout.token_bytes, *executors), **limits)
+
+    return build
+
+
+def samples(rig, key):
+    return [event.sample for event in rig.events[key] if isinstance(event, Output)]
+
+
+def test_an_answer_is_the_same_bits_alone_and_after_a_cache_hit_chunking_and_preemption(engine):
+    alone = engine(8)
+    expected = alone.submit(range(5), 6, salt="", sampling=SAMPLING)
+    alone.run()
+
+    crowded = engine(5, chunk_tokens=3)
+    keys = [crowded.submit(range(5), 6, salt="", sampling=SAMPLING)]
+    for name in ("decode", "prefill", "prefill"):
+        crowded.step(name)
+    keys.append(crowded.submit(range(5), 6, salt="", sampling=SAMPLING))
+    crowded.run()
+    assert len(samples(alone, expected)) == 6
+    assert [samples(crowded, key) for key in keys] == [samples(alone, expected)] * 2
+    assert crowded.cached(keys[1])
+    assert crowded.events[keys[1]][-1].holder.attempt
+    crowded.empty_cache()
+    crowded.assert_spotless()
+
+
+def test_a_page_that_changes_on_the_device_between_the_pools_is_refused(engine):
+    def corrupt(frame):
+        if isinstance(frame, PageFrame):
+            frame.payload.words[-1] ^= 1
+        return [frame]
+
+    rig = engine(8)
+    rig.network = corrupt
+    key = rig.submit([1, 2])
+    rig.run()
+    assert (rig.failure(key).guard, rig.tokens(key)) == ("G3", [])
+    rig.assert_spotless()

@@ -1,0 +1,39 @@
+"""Compiles every Triton kernel for a GPU that is not here, with the arguments of real launches. Prints what it made."""
+
+import dataclasses
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tenure.kernels.gpu.backend import GpuKernels
+from tenure.kernels.interface import Draw, Span
+from tenure.ops.bench.random_models import SHAPES, random_program
+
+
+def main(capability, dtype):
+    target, compiled, launch = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
+    here = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**here))
+
+    def only_compile(self, *arguments, **options):
+        kernel = launch(self, *arguments, **options | {"warmup": True})
+        compiled[kernel.hash] = [kernel.name, kernel.metadata.shared, len(kernel.asm["cubin"])]
+
+    triton.JITFunction.run = only_compile
+    kernels = GpuKernels(torch.device("cpu"))
+    shape = dataclasses.replace(SHAPES["Qwen3-0.6B"], layers=1, vocabulary=12_800, qkv_bias=True)
+    program, memory = random_program(shape, kernels, dtype, 2048), kernels.memory(64, 32, shape.layout(dtype))
+    for rows in (1, 2048):
+        logits = program.run([Span([0] * rows, 0, range(64), 1)], memory.kv)
+    kernels.sample(logits, [Draw(1, 0, 1, 0, 0)])
+    payload = memory.gather(0, 32)
+    payload.crc32c(), memory.scatter(1, 32, payload), memory.zero(0)
+    print(json.dumps(list(compiled.values())))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), getattr(torch, sys.argv[2]))

@@ -1,0 +1,96 @@
+"""The engine's core, stepped by hand."""
+
+import itertools
+from collections import defaultdict, deque
+
+from tenure.engine.api import Failure, Output, Progress, Sampling, Submission
+from tenure.engine.assembly import Core, Guards, Limits
+from tenure.engine.audit.digests import Digests
+from tenure.engine.audit.facts import Kind, PageFact
+from tenure.engine.frames import Frame
+from tenure.engine.messages import Purge, Tick
+
+
+class ListJournal(list):
+    @property
+    def last_seq(self):
+        return len(self)
+
+    def append(self, fact):
+        super().append(fact)
+        return len(self)
+
+    def pages(self, kind, worker=None):
+        facts = [f for f in self if isinstance(f, PageFact) and f.kind == kind and worker in (None, f.worker)]
+        return [(f.worker, f.page + i, f.generation) for f in facts for i in range(f.page_count)]
+
+
+class Stepper:
+    def __init__(self, backing, window=None, guards=None, **limits):
+        self.journal, self.events = ListJournal(), defaultdict(list)
+        self.inboxes = {"prefill": deque(), "decode": deque()}
+        self.network = lambda frame: [frame]  # what becomes of each frame on its way
+        self.backing = backing
+        self._ids = itertools.count(1)
+        guards = guards or Guards()
+        self.window = self.backing.window(window, guards)
+        self.core = Core(
+            self.backing, self.window, Limits(**limits), guards, self.journal, Digests(b"key"), self._ids.__next__,
+            self.inboxes["prefill"].append, self._to_decode,
+        )  # fmt: skip
+        self.pools = {name: station.pool for name, station in self.core.stations.items()}
+
+    def submit(self, prompt, max_tokens=4, tenant="acme", salt=None, sampling=None):
+        key = next(self._ids)
+        admitted = self.core.admission.admit(
+            Submission(key, tenant, tuple(prompt), max_tokens, sampling or Sampling(), salt)
+        )
+        self.core.dispatcher.enqueue([admitted], self.events[key].append)
+        return key
+
+    def step(self, name):
+        """Returns whether the worker had anything to do."""
+        scheduler, inbox = getattr(self.core, name), self.inboxes[name]
+        had_mail = bool(inbox)
+        while inbox:
+            scheduler.receive(inbox.popleft())
+        if step := scheduler.plan():
+            result = self.backing.executors[name].execute(step)
+            self.core.stations[name].recorder.executed(result.facts)
+            scheduler.apply(step, result)
+        return had_mail or bool(step)
+
+    def run(self):
+        for _ in range(100_000):
+            if not any([self.step("decode"), self.step("prefill"), *self.inboxes.values()]):
+                return
+        raise AssertionError("the engine never came to rest")
+
+    def wait(self, seconds):
+        for _ in range(seconds):
+            for inbox in self.inboxes.values():
+                inbox.append(Tick())
+            self.run()
+
+    def empty_cache(self):
+        self.inboxes["prefill"].append(Purge())
+        self.run()
+
+    def tokens(self, key):
+        return [event.sample.token for event in self.events[key] if isinstance(event, Output)]
+
+    def cached(self, key):
+        return sum(event.cached_tokens for event in self.events[key] if isinstance(event, Progress))
+
+    def failure(self, key):
+        return next((event for event in self.events[key] if isinstance(event, Failure)), None)
+
+    def assert_spotless(self):
+        for name, pool in self.pools.items():
+            assert pool.free == len(pool.pages)
+            assert not self.backing.executors[name].memory.kv[: len(pool.pages)].any()
+        allocated = sorted(self.journal.pages(Kind.ALLOCATE))
+        assert allocated == sorted(self.journal.pages(Kind.RELEASE)) == sorted(self.journal.pages(Kind.SCRUB))
+
+    def _to_decode(self, message):
+        self.inboxes["decode"].extend(self.network(message) if isinstance(message, Frame) else [message])
