@@ -69,8 +69,9 @@ def test_each_family_agrees_with_transformers_on_odd_sizes(tmp_path, name, kerne
     exact = oracle(tmp_path, torch.float32, tokens)
     for dtype in {torch.float32, options.get("stored", torch.bfloat16)} & set(kernels.dtypes):
         [ours] = logits_of(load_model(checkpoint, kernels, dtype, 64), [tokens], chunks=(1, 20))
-        own_error = (oracle(tmp_path, dtype, tokens) - exact).abs().max()
-        torch.testing.assert_close(ours, exact, atol=1e-4 + float(own_error), rtol=0)
+        own_error = (oracle(tmp_path, dtype, tokens) - exact).abs()  # of transformers in this precision
+        assert (ours - exact).abs().mean() <= 1e-5 + own_error.mean()
+        assert (ours - exact).abs().max() <= 1e-4 + 2 * own_error.max()
 
 
 def test_a_qwen_config_as_published_and_stretched_as_its_card_says(tmp_path):

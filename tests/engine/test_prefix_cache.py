@@ -108,8 +108,19 @@ def test_without_the_tenant_in_the_key_g4_refuses_the_page_and_without_g4_too_it
 
 def test_chunks_shrink_as_attention_grows():
     rig = Rig(prefill_pages=100, decode_pages=100)
-    rig.core.prefill._chunk = ChunkBudget(100, doubling_position=100)
+    rig.core.prefill._chunk = ChunkBudget(lambda: 100, doubling_position=100, sent_tokens=1000)
     rig.submit(range(300), max_tokens=1)
     rig.run()
     writes = [fact.slot_count for fact in rig.journal if getattr(fact, "kind", None) == Kind.WRITE]
     assert writes == [100, 50, 40, 34, 30, 28, 18]
+
+
+def test_a_cached_prefix_is_sent_a_bounded_part_at_a_time():
+    rig = Rig(prefill_pages=20, decode_pages=20, sent_bytes=64)  # 16 tokens
+    for _ in range(2):
+        key, sent = rig.submit(range(70), salt=""), []
+        while not rig.tokens(key):
+            rig.step("decode"), rig.step("prefill")
+            sent.append(sum(getattr(frame, "slots", 0) for frame in rig.inboxes["decode"]))
+        rig.run()
+    assert (rig.cached(key), sent[:5], rig.tokens(key)) == (68, [16, 16, 16, 16, 6], expected_output(range(70), 4))
