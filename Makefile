@@ -58,5 +58,5 @@ $(BIN)/pip:
 
 .venv/full.stamp: $(BUILD_INPUTS) | $(BIN)/pip
 	$(if $(TORCH_INDEX),$(PIP) --index-url $(TORCH_INDEX) torch)
-	$(PIP) --editable '.[postgres,test]'
+	$(PIP) --editable '.[cluster,test]'
 	@touch $@ .venv/runtime.stamp

@@ -1,8 +1,8 @@
 """All that the gateway sees of the engine. Every message is plain data, but for a compiled grammar."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from tenure.engine.audit.facts import Holder
 from tenure.engine.lifecycle import State
@@ -19,8 +19,11 @@ class Cursor(Protocol):
         """A bit for each token, lowest first; or why the grammar cannot go on."""
 
 
+@runtime_checkable
 class Grammar(Protocol):
     """Compiled for one request, and never kept for another."""
+
+    source: str  # for another process to compile
 
     def start(self) -> Cursor: ...
 
@@ -116,10 +119,7 @@ class WorkerStatus(NamedTuple):
     page_size: int
     pages: dict[str, int]  # by state
     runs: list[tuple[str, str | None, int]]  # the pool in order: state, tenant, and how many pages
-
-
-class Events(Protocol):
-    async def get(self) -> Event: ...
+    log_lag: float = 0  # in seconds, if it has a chain of its own
 
 
 class Engine(Protocol):
@@ -127,10 +127,10 @@ class Engine(Protocol):
     def window(self) -> int:
         """The most tokens, prompt and output together, that the launch gate found room for."""
 
-    def submit(self, submissions: Sequence[Submission]) -> Events | None:
-        """Admits all of a request's sequences, or raises.
+    def submit(self, submissions: Sequence[Submission], notify: Callable[[Event], None]) -> bool:
+        """Admits all of a request's sequences, or raises. Returns whether any work is due.
 
-        Each one's events end with a finish or a failure. None means that no work is due.
+        Each one's events end with a finish or a failure. `notify` must not call the engine.
         """
 
     def cancel(self, request: int, sequence: int) -> None:

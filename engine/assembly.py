@@ -3,7 +3,7 @@
 import math
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tenure.engine.audit.digests import Digests
@@ -19,11 +19,13 @@ from tenure.engine.guards.launch import LaunchGate
 from tenure.engine.guards.namespace import Namespace
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
-from tenure.engine.messages import Order
+from tenure.engine.messages import Order, Report
 from tenure.engine.pages import PagePool
 from tenure.engine.prefill import ChunkBudget, PrefillScheduler
 from tenure.engine.prefix_cache import PrefixCache
 from tenure.engine.station import Station
+
+ROLES = "prefill", "decode"
 
 
 @dataclass(frozen=True)
@@ -51,27 +53,64 @@ class Limits:
 
 @dataclass(frozen=True)
 class Backing:
-    """A loaded model and its two pools, as far as the core needs to know them."""
+    """A loaded model and its pools, as far as the core needs to know them."""
 
     fingerprint: str
     positions: int
     vocabulary: int
     end_tokens: frozenset[int]
     token_bytes: int
-    prefill: Executor
-    decode: Executor
+    executors: Mapping[str, Executor]  # by pool
     doubling_position: float = math.inf  # see ChunkBudget
     chunk_tokens: int = 256  # what suits the device, where nobody says otherwise
     brief_chunk: int = sys.maxsize  # the tokens that one step can take without making others wait noticeably
     free_rows: int = 16  # about where a decode step stops waiting for memory, and more rows begin to cost time
 
-    @property
-    def executors(self) -> dict[str, Executor]:
-        return {"prefill": self.prefill, "decode": self.decode}
-
     def window(self, configured: int | None, guards: Guards) -> int:
         pools = {pool: e.memory.pages * e.memory.page_size for pool, e in self.executors.items()}
         return guards.launch().choose_window(configured, self.positions, pools)
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """Builds stations and schedulers."""
+
+    backing: Backing
+    limits: Limits
+    guards: Guards
+    journal: Journal
+    admission: Admission
+
+    def station(self, role: str, name: str, number: int, tenant: str | None = None) -> Station:
+        """`number` must differ between all workers whose chains are replayed together."""
+        memory, fingerprint = self.backing.executors[role].memory, self.backing.fingerprint
+        self.journal.append(WorkerFact(number, name, role, memory.pages, memory.page_size, fingerprint, tenant))
+        recorder = Recorder(self.journal, number, memory.page_size)
+        pool = PagePool(memory.pages, memory.page_size, recorder)
+        checks = self.admission, self.guards.access(), self.guards.scrub(pool)
+        return Station(name, role, fingerprint, pool, recorder, *checks)
+
+    def prefill(
+        self,
+        station: Station,
+        digests: Digests,
+        others_wait: Callable[[], bool],
+        report: Callable[[Report], None],
+        send: Callable[[Frame], None],
+    ) -> PrefillScheduler:
+        backing, limits = self.backing, self.limits
+        cache = PrefixCache(station, self.guards.namespace(), digests, limits.cache_seconds)
+        full, brief = limits.chunk_tokens, min(limits.chunk_tokens, backing.brief_chunk)
+        sent_tokens = max(1, limits.sent_bytes // backing.token_bytes)
+        chunk = ChunkBudget(lambda: brief if others_wait() else full, backing.doubling_position, sent_tokens)
+        return PrefillScheduler(station, cache, chunk, report, send)
+
+    def decode(self, station: Station, report: Callable[[Report], None]) -> DecodeScheduler:
+        backing, limits = self.backing, self.limits
+        verifier = self.guards.transfer(station.pool.page_size, backing.token_bytes)
+        most_rows = max(limits.min_batch, min(limits.max_batch, backing.brief_chunk))
+        batch = Batch(limits.max_batch, limits.min_batch, most_rows)
+        return DecodeScheduler(station, verifier, backing.end_tokens, batch, limits.patience_seconds, report)
 
 
 class Core:
@@ -89,35 +128,14 @@ class Core:
         to_prefill: Callable[[Order], None],
         to_decode: Callable[[Order | Frame], None],
     ) -> None:
-        self.admission = guards.admission(window, backing.vocabulary, lambda: secrets.randbits(63))
-        self.dispatcher = Dispatcher(to_prefill, to_decode, mint_id, limits.max_requests)
-
-        self.stations: dict[str, Station] = {}
-        for worker, (name, executor) in enumerate(backing.executors.items()):
-            pages, page_size = executor.memory.pages, executor.memory.page_size
-            journal.append(WorkerFact(worker, worker_name(name), name, pages, page_size, backing.fingerprint))
-            recorder = Recorder(journal, worker, page_size)
-            pool = PagePool(pages, page_size, recorder)
-            checks = self.admission, guards.access(), guards.scrub(pool)
-            self.stations[name] = Station(worker_name(name), name, backing.fingerprint, pool, recorder, *checks)
-
-        report = self.dispatcher.receive
-        verifier = guards.transfer(backing.decode.memory.page_size, backing.token_bytes)
-        cache = PrefixCache(self.stations["prefill"], guards.namespace(), digests, limits.cache_seconds)
-        brief = min(limits.chunk_tokens, backing.brief_chunk)
-        chunk = ChunkBudget(
-            lambda: brief if len(self.dispatcher) > 1 else limits.chunk_tokens,
-            backing.doubling_position,
-            max(1, limits.sent_bytes // backing.token_bytes),
-        )
-        self.prefill = PrefillScheduler(self.stations["prefill"], cache, chunk, report, to_decode)
-        batch = Batch(
-            limits.max_batch, limits.min_batch, max(limits.min_batch, min(limits.max_batch, backing.brief_chunk))
-        )
-        self.decode = DecodeScheduler(
-            self.stations["decode"], verifier, backing.end_tokens, batch, limits.patience_seconds, report
-        )
+        self.admission = guards.admission(window, backing.vocabulary, mint_seed)
+        self.dispatcher = dispatcher = Dispatcher(to_prefill, to_decode, mint_id, limits.max_requests)
+        shop = Workshop(backing, limits, guards, journal, self.admission)
+        self.stations = {role: shop.station(role, f"{role}-0", number) for number, role in enumerate(ROLES)}
+        report = dispatcher.receive
+        self.prefill = shop.prefill(self.stations["prefill"], digests, lambda: len(dispatcher) > 1, report, to_decode)
+        self.decode = shop.decode(self.stations["decode"], report)
 
 
-def worker_name(pool: str) -> str:
-    return f"{pool}-0"
+def mint_seed() -> int:
+    return secrets.randbits(63)

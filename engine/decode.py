@@ -1,7 +1,7 @@
 """The decode scheduler: reserves pages, takes in their contents, and generates.
 
-It cannot deadlock. Any one request fits the pool, nobody is let in ahead of the tenant whose turn it
-is, and the oldest resident is never preempted. So the oldest always moves on.
+It cannot deadlock. Any one request fits the pool, and the oldest resident is never preempted, so it
+always moves on. Only small requests pass the tenant whose turn it is, and not for ever.
 """
 
 from collections import defaultdict
@@ -24,6 +24,7 @@ from tenure.engine.step import Run, Step, StepResult
 # A newcomer takes a place only from a tenant that would still hold this many times as much, for its weight.
 # Near-equals would otherwise keep preempting each other.
 _CROWDING = 2
+_PASSING_PART = 1 / 16  # of the pool
 
 
 class Batch(NamedTuple):
@@ -47,6 +48,7 @@ class _Sequence:
     length: int  # positions whose KV is in the pages, or is due by transfer
     generated: list[int]
     next_token: int | None = None  # None until the transfer is verified
+    passed: bool = False  # it was let in out of turn
     stepped: int = 0  # when it last had a row
 
     @property
@@ -73,7 +75,7 @@ class DecodeScheduler:
         self._fairness = Fairness()
         self._steps = 0
         self._waiting: dict[Holder, Assignment] = {}
-        self._resident: dict[Holder, _Sequence] = {}  # holders sort by age, since request keys only grow
+        self._resident: dict[Holder, _Sequence] = {}  # oldest first
 
     def receive(self, message: Order | Frame) -> None:
         match message:
@@ -147,24 +149,37 @@ class DecodeScheduler:
 
     def _reserve(self) -> set[str]:
         """Returns the tenants that were let in."""
-        admitted = set()
-        while order := self._fairness.in_turn({waiter.request.tenant: None for waiter in self._waiting.values()}):
-            tenant = order[0]
-            holder = min(holder for holder, waiter in self._waiting.items() if waiter.request.tenant == tenant)
+        admitted, stuck = set[str](), set[str]()
+        while True:
+            order = self._fairness.in_turn({waiter.request.tenant: None for waiter in self._waiting.values()})
+            if (tenant := next((tenant for tenant in order if tenant not in stuck), None)) is None:
+                return admitted
+            own = (holder for holder, waiter in self._waiting.items() if waiter.request.tenant == tenant)
+            holder = min(own, key=lambda holder: not holder.attempt)  # those that were preempted, then by arrival
             tokens = len(self._waiting[holder].context)
             needed = self._pool.pages_for(tokens)
             # A spare page for each resident keeps a newcomer from being preempted at once.
             roomy = len(self._resident) < self._batch.places and needed + len(self._resident) <= self._pool.free
-            if not (roomy or self._make_way(tenant, needed)):
-                break
+            if (stuck and not self._may_pass(tenant, needed)) or not (roomy or self._make_way(tenant, needed)):
+                stuck.add(tenant)
+                continue
             assignment = self._waiting.pop(holder)
             table = self._pool.extend(holder, tenant, (), needed)
-            self._resident[holder] = _Sequence(assignment, table, tokens, list(assignment.generated))
+            self._resident[holder] = _Sequence(
+                assignment, table, tokens, list(assignment.generated), passed=bool(stuck)
+            )
             self._receiver.expect(assignment, table)
             self._fairness.charge(tenant, 0 if assignment.attempt else tokens)  # being preempted is no service
             self._report(Reserved(holder))
             admitted.add(tenant)
-        return admitted
+
+    def _may_pass(self, tenant: str, needed: int) -> bool:
+        """A light tenant goes past one that is stuck, for as long as that one is not waiting for passers alone."""
+        pages = self._loads()[tenant].pages + needed
+        residents = self._resident.values()
+        passing = needed + sum(len(sequence.table) for sequence in residents if sequence.passed)
+        light = max(pages, passing) <= _PASSING_PART * len(self._pool.pages)
+        return light and not all(sequence.passed for sequence in residents)
 
     def _make_way(self, tenant: str, needed: int) -> bool:
         """Preempts a tenant that crowds this one out, if there is such. Returns whether there is room now."""
@@ -181,7 +196,7 @@ class DecodeScheduler:
     def _grow(self) -> None:
         """Gives a page to each sequence that has filled its last."""
         unserved = 0
-        for holder in sorted(holder for holder, sequence in self._resident.items() if self._needs_page(sequence)):
+        for holder in [holder for holder, sequence in self._resident.items() if self._needs_page(sequence)]:
             # Pages that are already on their way back are worth waiting a step for.
             while holder in self._resident and self._pool.soon_free <= unserved:
                 self._preempt(self._victim(self._loads()) or holder)
@@ -193,7 +208,7 @@ class DecodeScheduler:
 
     def _victim(self, loads: Mapping[str, _Load]) -> Holder | None:
         """The youngest sequence of the tenant that holds most."""
-        youngest = {self._resident[holder].tenant: holder for holder in sorted(self._resident)[1:]}
+        youngest = {self._resident[holder].tenant: holder for holder in list(self._resident)[1:]}
         return youngest[max(youngest, key=lambda tenant: self._part(tenant, loads[tenant]))] if youngest else None
 
     def _loads(self) -> Mapping[str, _Load]:

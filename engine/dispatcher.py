@@ -40,6 +40,12 @@ class Dispatcher:
     def __len__(self) -> int:
         return len(self._requests)
 
+    def submit(self, admitted: Sequence[Admitted], notify: Callable[[Event], None]) -> bool:
+        """Returns whether any work is due."""
+        if due := any(sequence.max_tokens or sequence.sampling.score_prompt for sequence in admitted):
+            self.enqueue(admitted, notify)
+        return due
+
     def enqueue(self, sequences: Sequence[Admitted], notify: Callable[[Event], None]) -> None:
         """Every queue behind this one holds only sequences that are counted here, so all are bounded."""
         if len(sequences) > self._max_requests:

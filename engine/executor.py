@@ -40,7 +40,9 @@ class Runner(Protocol):
 
 
 class Executor:
-    def __init__(self, memory: Memory, runner: Runner) -> None:
+    def __init__(self, memory: Memory, runner: Runner, *, frames_leave: bool = False) -> None:
+        """Frames that leave the process are copied off the device."""
+        self._frames_leave = frames_leave
         self.memory = memory
         self.runner = runner
 
@@ -63,6 +65,7 @@ class Executor:
         for transfer, manifest, ref, position, slots in step.departures:
             if manifest.holder not in errors:
                 payload = self.memory.gather(ref.page, slots)
+                payload = bytes(payload) if self._frames_leave else payload
                 frames.append(
                     PageFrame(transfer, manifest, position, slots, payload, checksum(payload, transfer, position))
                 )

@@ -1,11 +1,12 @@
 """The engine with both workers in this process, taking turns on one model thread."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from tenure.engine.api import Event, Events, Share, Submission, WorkerStatus
-from tenure.engine.assembly import Backing, Core, Guards, Limits, worker_name
+from tenure.engine.api import Event, Share, Submission, WorkerStatus
+from tenure.engine.assembly import Backing, Core, Guards, Limits
+from tenure.engine.audit.chain import Head
 from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.facts import note
 from tenure.engine.audit.writer import LogWriter
@@ -23,16 +24,15 @@ class LocalEngine:
         self._core = core = Core(
             backing, window, limits, guards, log, digests, log.mint_id, self._to_prefill, self._to_decode
         )
-        self._prefill = Worker[Order](core.prefill, backing.prefill, core.stations["prefill"].recorder, log)
-        self._decode = Worker[Order | Frame](core.decode, backing.decode, core.stations["decode"].recorder, log)
+        self._prefill = Worker[Order](
+            core.prefill, backing.executors["prefill"], core.stations["prefill"].recorder, log.room
+        )
+        self._decode = Worker[Order | Frame](
+            core.decode, backing.executors["decode"], core.stations["decode"].recorder, log.room
+        )
 
-    def submit(self, submissions: Sequence[Submission]) -> Events | None:
-        admitted = [self._core.admission.admit(submission) for submission in submissions]
-        if not any(sequence.max_tokens or sequence.sampling.score_prompt for sequence in admitted):
-            return None
-        events = asyncio.Queue[Event]()  # bounded by the window: a slow reader holds no pages
-        self._core.dispatcher.enqueue(admitted, events.put_nowait)
-        return events
+    def submit(self, submissions: Sequence[Submission], notify: Callable[[Event], None]) -> bool:
+        return self._core.dispatcher.submit(list(map(self._core.admission.admit, submissions)), notify)
 
     def cancel(self, request: int, sequence: int) -> None:
         self._core.dispatcher.cancel(request, sequence)
@@ -52,6 +52,9 @@ class LocalEngine:
 
     def workers(self) -> list[WorkerStatus]:
         return [station.status() for station in self._core.stations.values()]
+
+    def heads(self) -> list[Head]:
+        return [self._log.head]
 
     async def run(self) -> None:
         """Serves until cancelled, or until a worker cannot go on."""
@@ -75,8 +78,8 @@ class LocalEngine:
         while any(s.pool.free < len(s.pool.pages) for s in stations.values()):
             self.purge()
             await asyncio.sleep(0.01)
-        for name in stations:
-            self._log.append(note("worker_stopped", worker=worker_name(name)))
+        for station in stations.values():
+            self._log.append(note("worker_stopped", worker=station.name))
 
     def _to_prefill(self, order: Order) -> None:
         self._prefill.post(order)

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, Protocol, TypeVar
 
 from tenure.engine.audit.recorder import Recorder
-from tenure.engine.audit.writer import LogWriter
 from tenure.engine.executor import Executor
 from tenure.engine.step import Step, StepResult
 
@@ -22,28 +22,38 @@ class Scheduler(Protocol[Message]):
 
 
 class Worker(Generic[Message]):
-    def __init__(self, scheduler: Scheduler[Message], executor: Executor, recorder: Recorder, log: LogWriter) -> None:
+    def __init__(
+        self, scheduler: Scheduler[Message], executor: Executor, recorder: Recorder, room: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`room` returns when there is room for what another step would make."""
         self._scheduler = scheduler
         self._executor = executor
         self._recorder = recorder
-        self._log = log
+        self._room = room
         self._inbox: deque[Message] = deque()
-        self._posted = asyncio.Event()
+        self._posted, self._emptied = asyncio.Event(), asyncio.Event()
 
     def post(self, message: Message) -> None:
         """Nothing can stop the model thread, so every message, an abort above all, waits for the step to end."""
         self._inbox.append(message)
         self._posted.set()
 
+    async def keep_up(self, messages: int) -> None:
+        """Returns once fewer than that many are waiting."""
+        while len(self._inbox) >= messages:
+            self._emptied.clear()
+            await self._emptied.wait()
+
     async def run(self, model_thread: ThreadPoolExecutor, turn: asyncio.Lock) -> None:
         """A step is planned only when the thread is free for it, so it takes in all that has arrived by then."""
         loop = asyncio.get_running_loop()
         while True:
-            await self._log.room()
+            await self._room()
             async with turn:
                 self._posted.clear()
                 while self._inbox:
                     self._scheduler.receive(self._inbox.popleft())
+                self._emptied.set()
                 if step := self._scheduler.plan():
                     result = await loop.run_in_executor(model_thread, self._executor.execute, step)
                     self._recorder.executed(result.facts)

@@ -14,10 +14,9 @@ from tenure.engine.audit.database import cause_of
 from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
 from tenure.engine.audit.evidence.signing import BadKey
 from tenure.engine.audit.questions.inquiry import Inquiry
-from tenure.engine.audit.replay.catch_up import catch_up, doubt_of
-from tenure.engine.audit.replay.results import read_cursors
+from tenure.engine.audit.replay.catch_up import catch_up
+from tenure.engine.audit.replay.results import read_cursor
 from tenure.engine.audit.store import read_head
-from tenure.engine.audit.writer import LogWriter
 from tenure.gateway.threads import on_own_thread
 
 log = logging.getLogger(__name__)
@@ -28,21 +27,23 @@ _CHECKPOINT_SECONDS = 2.0
 
 
 class Auditor:
-    def __init__(self, inquiry: Inquiry, writer: LogWriter, checkpoints: CheckpointWriter) -> None:
+    def __init__(self, inquiry: Inquiry, heads: Callable[[], list[Head]], checkpoints: CheckpointWriter) -> None:
+        """`heads` gives the server's own chain first, then its workers', all as their writers remember them."""
         self._inquiry = inquiry
         self._database = inquiry.database
-        self._writer = writer
+        self._heads = heads
         self._checkpoints = checkpoints
-        self._judged: Head | None = None
+        self._judged: list[Head] = []
         self._signed: list[Head] = []
         self._hurry, self._round_done = asyncio.Event(), asyncio.Event()
-        self.problems: dict[str, str] = {}  # while there is one, nothing new is served
-        self.verdicts = dict.fromkeys(("exposed", "crossed", "blank", "unknown", "clean"), 0)  # since this start
         self._current_at = time.monotonic()
+        self._earlier: dict[str, int] | None = None  # a cluster's verdicts from before this start
+        self.problems: dict[str, str] = {}  # while there is one, nothing new is served
+        self.verdicts = dict.fromkeys(("exposed", "crossed", "blank", "unknown", "clean"), 0)
 
     @property
     def lag_seconds(self) -> float:
-        return 0 if self._judged == self._writer.head else time.monotonic() - self._current_at
+        return 0 if self._judged == self._heads() else time.monotonic() - self._current_at
 
     async def next_round(self) -> None:
         """Returns once replay has looked at the log again."""
@@ -53,18 +54,17 @@ class Auditor:
         await asyncio.gather(self._keep_judging(), self._keep_signing())
 
     def judge(self) -> None:
-        head, began = self._writer.head, time.monotonic()
-        if self._judged is None:  # there may be a dead server's chain to finish
+        heads, began = self._heads(), time.monotonic()
+        if not self._judged:  # there may be a dead server's chain to finish
             self._inquiry.update_verdicts()
-        else:
-            with self._database.read() as connection:
-                doubt = doubt_of(read_cursors(connection, head.chain).get(head.chain))
-            catch_up(self._database, head.chain, doubt)
+        circle, waits = catch_up(self._database, heads[0].chain, None)
         self.sound_alarm()
         with self._database.read() as connection:
-            if cursor := read_cursors(connection, head.chain).get(head.chain):
-                self.verdicts = self.verdicts | cursor.verdicts
-        self._judged, self._current_at = head, began
+            counts = cursor.verdicts if (cursor := read_cursor(connection, circle.lead)) else {}
+        earlier = self._earlier = counts if self._earlier is None else self._earlier
+        self.verdicts = {name: max(0, counts.get(name, 0) - earlier.get(name, 0)) for name in self.verdicts}
+        if not waits:
+            self._judged, self._current_at = heads, began
 
     def sound_alarm(self) -> None:
         with self._database.read() as connection:
@@ -74,19 +74,20 @@ class Auditor:
                 switch.trip_on_new_verdicts(change)
 
     def sign(self) -> None:
-        """The server's own head comes from its memory, so a database that was altered under it is not blessed."""
-        own = self._writer.head
+        """The writers' heads come from their memory, so a database that was altered under them is not blessed."""
+        written = self._heads()
         with self._database.read() as connection:
-            heads = [read_head(connection, CONTROL_CHAIN), own]
+            heads = [read_head(connection, CONTROL_CHAIN), *written]
         if heads != self._signed:
             self._checkpoints.write(heads)
             self._signed = heads
 
     async def _keep_judging(self) -> None:
         while True:
+            hurried = self._hurry.is_set()
             self._hurry.clear()
             done, self._round_done = self._round_done, asyncio.Event()
-            if self._judged != self._writer.head:
+            if hurried or self._judged != self._heads():
                 await self._attempt("store verdicts", self.judge)
             else:
                 self._current_at = time.monotonic()

@@ -70,7 +70,7 @@ async def _identify(request: web.Request, controls: Controls, kind: type[Identit
         message = "No API key was given. Send one as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ApiError(401, "missing_api_key", message, headers=challenge)
     identity = await controls.find(key)
-    if not controls.readable:  # the key may have been revoked since it was last read
+    if not controls.vouches_for(identity):
         raise unavailable("database_unavailable", "The server cannot read its database.")
     if not isinstance(identity, kind):
         message = (

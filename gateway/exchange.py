@@ -4,6 +4,7 @@ Routes can reach the engine only through here, so none can skip limits, admissio
 check or the log.
 """
 
+import asyncio
 import dataclasses
 import itertools
 import json
@@ -14,7 +15,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from tenure.engine.api import Event, Events, Failure, Overloaded, Progress, Rejected, Sampling, Submission
+from tenure.engine.api import Event, Failure, Output, Overloaded, Progress, Rejected, Sampling, Submission
 from tenure.engine.audit.facts import DeliveryFact, Holder, Outcome, OutcomeFact, RequestFact, note
 from tenure.engine.audit.writer import LogUnavailable
 from tenure.engine.guards import GuardTripped
@@ -24,7 +25,7 @@ from tenure.gateway.errors import ApiError, suspended, unavailable
 from tenure.gateway.service import Service, log_unavailable, model_disabled
 from tenure.gateway.telemetry.observer import Observer
 from tenure.gateway.tenancy.controls import Caller
-from tenure.gateway.tenancy.meter import Lease
+from tenure.gateway.tenancy.meter import Lease, too_many
 from tenure.gateway.tenancy.usage import Usage
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,9 @@ class Exchange:
         self._user: str | None = None
         self._submissions: list[Submission] = []
         self._choices: list[Choice] = []
-        self._events: Events | None = None
+        self._events = asyncio.Queue[Event]()  # bounded by the window: a slow reader holds no pages
+        self._due = False
+        self._cut: set[int] = set()  # the sequences that have reached the tenant's allowance
         self._recorded = False
         self._producers: set[Holder] = set()
         self._unlogged: list[Holder] = []  # those of them whose delivery is not yet in the log
@@ -82,16 +85,23 @@ class Exchange:
         for sequence in range(len(self._choices)):
             service.engine.cancel(key, sequence)
         outcome, code = _outcome(error)
-        refusal = None
-        if isinstance(error, ApiError) and not self._recorded:
-            for_load = error.status == 429 or error.code == "overloaded"
-            refusal = error if for_load else self._lease.note_rejection(error)
-        if refusal or not (self._recorded or service.log.accepting):
-            self._refuse(refusal.code if refusal else code or outcome.value)
-            if refusal and refusal is not error:
-                raise refusal
+        for_load = isinstance(error, ApiError) and (error.status == 429 or error.code == "overloaded")
+        if not self._recorded and (for_load or not service.log.accepting):
+            self._refuse(code or outcome.value)
+            return
+        if not self._recorded and (wait := self._lease.note_unadmitted()):
+            self._refuse(code or outcome.value)
+            if outcome is Outcome.REJECTED:
+                raise too_many(f"Too many of your requests in a minute were invalid. So is this: {error}", wait)
             return
 
+        unread = (self._events.get_nowait() for _ in range(self._events.qsize()))
+        for event in unread:  # a client that left has still used these
+            choice = self._choices[event.holder.sequence % len(self._choices)]
+            if isinstance(event, Progress):
+                choice.note(event)
+            elif isinstance(event, Output) and outcome is Outcome.CANCELLED and not choice.finish:
+                self.generated_tokens += 1
         read = self.prompt_tokens if error is None else sum(choice.prompt_tokens for choice in self._choices)
         usage = Usage(1, read or 0, self.cached_tokens, self.generated_tokens)
         self._record_request()
@@ -112,14 +122,14 @@ class Exchange:
         salt = None if uncached else generation.cache_salt
         prompts = [tuple(prompt) for prompt in generation.prompts]
         self._user, self.prompt_tokens = generation.user, sum(map(len, prompts))
-        max_tokens = self._reserve(list(map(len, prompts)), generation)
+        self._reserve(list(map(len, prompts)), generation)
         self._submissions = [
-            Submission(self.key, tenant, prompt, max_tokens, generation.sampling, salt, sequence, choice)
+            Submission(self.key, tenant, prompt, generation.max_tokens, generation.sampling, salt, sequence, choice)
             for sequence, (prompt, choice) in enumerate(itertools.product(prompts, range(generation.choices)))
         ]
         self._choices = [Choice(submission, service.vocabulary, generation.stops) for submission in self._submissions]
         try:
-            self._events = service.engine.submit(self._submissions)
+            self._due = service.engine.submit(self._submissions, self._arrive)
         except Rejected as error:
             raise ApiError(400, error.code, str(error)) from error
         except Overloaded as error:
@@ -150,10 +160,21 @@ class Exchange:
     async def _pieces(self) -> AsyncIterator[Piece]:
         self.unfinished = len(self._choices)
         while self.unfinished:
-            empty = None if self._events else Piece(len(self._choices) - self.unfinished, "", [], "length")
-            if piece := self._take(await self._events.get()) if self._events else empty:
+            empty = None if self._due else Piece(len(self._choices) - self.unfinished, "", [], "length")
+            if piece := self._take(await self._events.get()) if self._due else empty:
                 self.unfinished -= bool(piece.finish)
                 yield piece
+
+    def _arrive(self, event: Event) -> None:
+        """The allowance is drawn on as the engine generates, however slowly the client reads."""
+        if isinstance(event, Output) and self._open_ended:
+            if (sequence := event.holder.sequence) in self._cut:
+                return
+            if not (event.finish or self._lease.extend()):
+                event = dataclasses.replace(event, finish="length")
+                self._cut.add(sequence)
+                asyncio.get_running_loop().call_soon(self._service.engine.cancel, self.key, sequence)
+        self._events.put_nowait(event)
 
     def _take(self, event: Event) -> Piece | None:
         if isinstance(event, Failure):
@@ -175,8 +196,6 @@ class Exchange:
             self._unlogged.append(event.holder)
         self._evidence = max(self._evidence, event.evidence)
 
-        if self._open_ended and not (event.finish or self._lease.extend()):
-            event = dataclasses.replace(event, finish="length")
         piece = choice.take(event)
         self._observer.generated(len(piece.samples))
         self.generated_tokens += len(piece.samples)
@@ -195,14 +214,12 @@ class Exchange:
         self._check_allowed()  # the engine may have finished long before a slow client has
         self._delivered_tokens = self._output_tokens
 
-    def _reserve(self, prompts: Sequence[int], generation: Generation) -> int | None:
-        """Returns the maximum for the engine. Without one, each choice reserves a token, and more as it goes."""
+    def _reserve(self, prompts: Sequence[int], generation: Generation) -> None:
+        """With no maximum, each choice reserves a token, and more as it goes."""
         wanted, window = generation.max_tokens, self._service.engine.window
         self._open_ended = wanted is None
         outputs = [max(0, min(1 if wanted is None else wanted, window - length)) for length in prompts]
         self._lease.reserve(prompts, generation.choices, outputs)
-        limits = self._service.controls.limits(self.tenant).on_tokens
-        return min(limits) if wanted is None and limits else wanted
 
     def _refuse(self, code: str) -> None:
         self._lease.settle(None)
@@ -234,6 +251,8 @@ class Exchange:
         self._service.log.append(note(kind, request=self.key, guard=failure.guard, detail=failure.detail))
         log.error("Request %s failed (%s): %s", self.id, failure.guard or failure.code, failure.detail)
         self._service.metrics.transfers["failed"] += failure.guard == "G3" or failure.code == "transfer_halted"
+        if failure.code == "worker_unavailable":
+            return unavailable(failure.code, f"This request could not go on: {failure.detail}.")
         if failure.guard:
             self._service.metrics.guard_trips[failure.guard] += 1
             return ApiError(500, failure.code, "An isolation check stopped this request. It is safe to send it again.")

@@ -48,6 +48,8 @@ def _triton(device: str) -> Kernels:
         )
         raise Unsupported(f"--device is cuda, but torch {torch.__version__} {cause}. --device cpu needs no GPU.")
     try:
+        import triton
+
         from tenure.kernels.gpu.arithmetic import INTERPRETED
         from tenure.kernels.gpu.backend import GpuKernels
     except ImportError as error:
@@ -58,4 +60,8 @@ def _triton(device: str) -> Kernels:
         raise Unsupported("--kernels is triton, which needs a GPU, or TRITON_INTERPRET=1 to run very slowly without.")
     if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
         raise Unsupported(f"The GPU is a {torch.cuda.get_device_name()}. The kernels need NVIDIA's Ampere or later.")
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # it builds a small C module, which can fail in many ways
+        raise Unsupported(f"Triton cannot start ({error}). It needs a C compiler and Python's headers.") from error
     return GpuKernels(torch.device("cuda"))

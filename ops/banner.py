@@ -20,7 +20,9 @@ def show(parts: Parts, service: Service, url: str, admin_url: str, quickstart: b
         pages = sum(worker.pages.values())
         tokens = pages * worker.page_size
         megabytes = tokens * loaded.backing.token_bytes / 1e6
-        rows[f"{worker.pool} pool"] = f"{tokens} tokens ({pages} pages of {worker.page_size}, {megabytes:.0f} MB)"
+        rows[worker.name if parts.settings.ray else f"{worker.pool} pool"] = (
+            f"{tokens} tokens ({pages} pages of {worker.page_size}, {megabytes:.0f} MB)"
+        )
     rows |= {"window": f"{service.engine.window} tokens", "audit log": str(parts.database), "admin": admin_url}
     rows["console"] = f"{admin_url}/console"
     lines = [f"  {name:<14}{value}" for name, value in rows.items()]

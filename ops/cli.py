@@ -14,13 +14,15 @@ from tenure.engine.audit.questions.period import BadQuestion
 from tenure.engine.audit.questions.responses import NotFound
 from tenure.engine.audit.questions.sql import TooSlow
 from tenure.engine.audit.writer import Fenced
+from tenure.engine.cluster.roster import RosterError
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.checkpoint import ModelError
 from tenure.gateway.tenancy.accounts import BadName
 from tenure.gateway.tenancy.keys import AccountError
 from tenure.gateway.tenancy.limits import BadLimit
+from tenure.migrations.roles import BadRole
 from tenure.migrations.schema import NewerSchema
-from tenure.ops.commands import audit, bench, check, console, drill, keys, models, serve, storage, tenants
+from tenure.ops.commands import audit, bench, check, cluster, console, drill, keys, models, serve, storage, tenants
 from tenure.ops.data_dir import DataDirBusy
 from tenure.ops.settings import BadSettings
 
@@ -34,6 +36,9 @@ app.add_typer(models.models, name="models")
 app.add_typer(audit.audit, name="audit")
 app.command()(console.console)
 app.command()(storage.backup)
+app.add_typer(storage.database, name="database")
+app.add_typer(cluster.workers, name="workers")
+app.command()(cluster.node)
 app.command()(drill.drill)
 app.command()(check.check)
 app.command()(bench.bench)
@@ -58,12 +63,13 @@ def main() -> None:
         BadLimit,
         BadName,
         BadQuestion,
+        BadRole,
         LaunchRefused,
         ModelError,
         NewerSchema,
     ) as errors:
         _exit(2, errors.exceptions[0])
-    except* (AccountError, DataDirBusy, Fenced, NotFound, OSError, TooSlow) as errors:
+    except* (AccountError, DataDirBusy, Fenced, NotFound, OSError, RosterError, TooSlow) as errors:
         _exit(1, errors.exceptions[0])
     except* DBAPIError as errors:
         _exit(1, f"The database failed: {cause_of(errors.exceptions[0])}")

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from sqlalchemy import URL
 
@@ -85,7 +86,7 @@ class DataDir:
     def _open(self, url: str | URL, create: bool) -> Iterator[Database]:
         with closing(Database(url)) as database:
             if create:
-                self._create()
+                self.create()
                 if database.file and not database.file.exists():  # closing a file that SQLite has open drops its locks
                     database.file.touch(0o600)
             missing = BadSettings(f"There is no Tenure database at {database}. Check --data-dir or --database-url.")
@@ -117,32 +118,25 @@ class DataDir:
         return Digests(key)
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
-        """The system drops this lock when its holder dies, so taking it proves that the last server is dead."""
-        self._create()
+    def serving(self, *, shared: bool = False) -> Iterator[None]:
+        """The system drops this lock when its holder dies, so taking it proves that the last server is dead.
+
+        A cluster's gateways may share it, and keep out only a server that needs it alone.
+        """
+        self.create()
         with (self.path / "serve.lock").open("a") as lock:
-            for _ in range(10):  # a command that only looks at the lock holds it for an instant
-                with suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.05)
-            else:
+            if not _take(lock, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, tries=25):
                 raise DataDirBusy(f"Another server is using {self.path}. Stop it, or give this one its own --data-dir.")
             lock.truncate(0)
             print(self._url_digest, end="", file=lock, flush=True)  # which database it serves
             yield
 
     def _is_served(self) -> bool:
-        try:
-            with (self.path / "serve.lock").open() as lock:
-                if lock.read() != self._url_digest:
-                    return False
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
+        with suppress(OSError), (self.path / "serve.lock").open() as lock:
+            return lock.read() == self._url_digest and not _take(lock, fcntl.LOCK_EX, tries=2)
         return False
 
-    def _create(self) -> None:
+    def create(self) -> None:
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             if not any(self.path.iterdir()):  # made for us. One that is in use keeps the mode it was given.
@@ -151,6 +145,15 @@ class DataDir:
             (self.path / "secrets").mkdir(0o700, exist_ok=True)
         except OSError as error:
             raise BadSettings(f"Cannot use {self.path} as the data directory: {error.strerror}.") from error
+
+
+def _take(lock: IO[str], mode: int, tries: int) -> bool:
+    for _ in range(tries):  # a command that only looks at the lock holds it for an instant
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, mode | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.02)
+    return False
 
 
 def _logged_checkpoints(database: Database) -> Path | None:

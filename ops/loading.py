@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tenure.engine.assembly import Backing
+from tenure.engine.assembly import ROLES, Backing
 from tenure.engine.executor import Executor
 from tenure.engine.models.checkpoint import Checkpoint, ModelError
 from tenure.engine.models.config import Config
@@ -19,7 +19,7 @@ from tenure.kernels.choice import choose_kernels
 from tenure.kernels.interface import Kernels, Span
 from tenure.kernels.trial import rehearse, try_kernels
 from tenure.ops import host, sizing
-from tenure.ops.server import Loaded
+from tenure.ops.boot import Loaded
 from tenure.ops.settings import BadSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _BRIEF_SECONDS = 0.12
 
 
-def load(settings: Settings) -> Loaded:
+def load(settings: Settings, pools: Sequence[str] = ROLES) -> Loaded[Backing]:
     checkpoint = Checkpoint.locate(settings.model)
     config = Config.of(checkpoint)
     vocabulary = Vocabulary(checkpoint)
@@ -45,11 +45,11 @@ def load(settings: Settings) -> Loaded:
 
     shape, token_bytes = model.architecture, model.layout.token_bytes
     brief = _brief_chunk(model, settings.page_size, min(device.timed_tokens, chunk, shape.positions))
-    tokens, executors = min(len(vocabulary), shape.vocabulary), []
-    sizes = sizing.pool_pages(settings, shape.positions, token_bytes, _free_memory(kernels), device)
-    for pool in ("prefill", "decode"):
+    tokens, executors = min(len(vocabulary), shape.vocabulary), {}
+    sizes = sizing.pool_pages(settings, shape.positions, token_bytes, _free_memory(kernels), device, pools)
+    for pool in pools:
         memory = kernels.memory(sizes[pool], settings.page_size, model.layout)
-        executors.append(Executor(memory, ModelRunner(model.program, kernels, memory.kv, tokens)))
+        executors[pool] = Executor(memory, ModelRunner(model.program, kernels, memory.kv, tokens))
 
     backing = Backing(
         model.fingerprint,
@@ -57,8 +57,7 @@ def load(settings: Settings) -> Loaded:
         tokens,
         checkpoint.end_tokens(),
         token_bytes,
-        executors[0],
-        executors[1],
+        executors,
         doubling_position=shape.doubling_position,
         chunk_tokens=chunk,
         brief_chunk=brief,

@@ -11,16 +11,24 @@ from contextlib import ExitStack
 
 import uvloop
 
+from tenure.engine.assembly import Backing
 from tenure.gateway.canaries import Canaries
 from tenure.ops import banner, host, logs, ports, telemetry
+from tenure.ops.boot import Loaded
+from tenure.ops.cluster.joining import joined
 from tenure.ops.data_dir import DataDir
-from tenure.ops.server import Loaded, Parts, listening, running
-from tenure.ops.settings import Settings, stray_variables
+from tenure.ops.server import Parts, listening, running
+from tenure.ops.settings import BadSettings, Settings, stray_variables
 
 log = logging.getLogger(__name__)
 
 
-def serve_until_signalled(settings: Settings, load: Callable[[Settings], Loaded], quickstart: bool = False) -> None:
+def serve_until_signalled(
+    settings: Settings, load: Callable[[Settings], Loaded[Backing]], quickstart: bool = False
+) -> None:
+    if not settings.ray and max(settings.prefill_workers or 1, settings.decode_workers or 1) > 1:
+        raise BadSettings("More than one worker of a kind needs --ray. `--ray local` runs them on this machine.")
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a certificate to renew
     data_dir = DataDir(settings)
     with ExitStack() as stack:
         stack.enter_context(logs.server_log(settings))
@@ -29,13 +37,14 @@ def serve_until_signalled(settings: Settings, load: Callable[[Settings], Loaded]
         # What can fail quickly comes before the model, which may take a while to download.
         tls = ports.tls_context(settings)
         observers = stack.enter_context(telemetry.from_environment())
-        stack.enter_context(data_dir.serving())
+        stack.enter_context(data_dir.serving(shared=settings.shares_cluster))
         database = stack.enter_context(data_dir.database(create=True))
         with ExitStack() as trial:  # until the server is ready, a client should be refused and not left hanging
             _open_ports(settings, trial)
 
         log.info("Loading %s", settings.model)
-        parts = Parts(settings, load(settings), database, observers)
+        loaded = stack.enter_context(joined(settings, database)) if settings.ray else load(settings)
+        parts = Parts(settings, loaded, database, observers)
         host.keep_freed_memory()
         gc.freeze()  # or each full collection would walk all of torch, in the middle of everyone's stream
         uvloop.run(_serve(parts, *_open_ports(settings, stack), tls, quickstart))

@@ -9,10 +9,11 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from tenure.engine.assembly import Backing, Guards, Limits
+from tenure.engine.assembly import Backing, Guards
 from tenure.engine.audit import control
 from tenure.engine.audit.clock import now_ms
 from tenure.engine.audit.database import Database
+from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.evidence.checkpoints import CheckpointWriter, log_id
 from tenure.engine.audit.questions.inquiry import Inquiry
 from tenure.engine.audit.recovery import fence_dead_chains
@@ -29,10 +30,9 @@ from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.telemetry.vitals import Vitals
 from tenure.gateway.tenancy.controls import Controls
 from tenure.gateway.tenancy.meter import Meter
+from tenure.gateway.tenancy.others import OtherGateways
 from tenure.gateway.tenancy.refusals import Refusals
-from tenure.gateway.text.template import ChatTemplate
-from tenure.gateway.text.vocabulary import Vocabulary
-from tenure.ops.build import build_id
+from tenure.ops.boot import Loaded, RunningEngine, Workers, boot_detail, engine_limits, gateway_instance
 from tenure.ops.data_dir import DataDir
 from tenure.ops.ports import site
 from tenure.ops.settings import Settings
@@ -44,19 +44,9 @@ _WIND_DOWN_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Loaded:
-    backing: Backing
-    vocabulary: Vocabulary
-    template: ChatTemplate
-    dtype: str
-    kernels: str
-    kernel_build: str
-
-
-@dataclass(frozen=True)
 class Parts:
     settings: Settings
-    loaded: Loaded
+    loaded: Loaded[Backing | Workers]
     database: Database
     telemetry: Telemetry = field(default_factory=Telemetry)
     guards: Guards = field(default_factory=Guards)
@@ -67,22 +57,24 @@ class Parts:
 @asynccontextmanager
 async def running(parts: Parts) -> AsyncIterator[Service]:
     """The engine and its log, with no port open. If a part of it dies, the block is ended with the error."""
-    settings, loaded = parts.settings, parts.loaded
+    settings, loaded, backing = parts.settings, parts.loaded, parts.loaded.backing
     threading.stack_size(STACK_BYTES)
-    sizes = settings.max_requests, settings.max_batch, settings.chunk_tokens or loaded.backing.chunk_tokens
-    limits = Limits(*sizes, settings.prefix_cache_seconds, settings.min_batch or loaded.backing.free_rows)
-    window = loaded.backing.window(settings.context_window, parts.guards)
+    window = backing.window(settings.context_window, parts.guards)
     data_dir = DataDir(settings)
     digests = data_dir.digests()
-    writer, log_name = _open_log(parts, digests.instance(), window)
+    writer, log_name = _open_log(parts, digests, window)
+    engine: RunningEngine
+    if isinstance(backing, Backing):
+        engine = LocalEngine(backing, window, engine_limits(settings, backing), parts.guards, writer, digests)
+    else:
+        engine = backing.engine(window, parts.guards, settings.max_requests, writer)
     inquiry = Inquiry(parts.database, data_dir.checkpoints, "server", digests, live=True)
     checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log_name, writer.head.chain)
-    auditor = parts.auditor(inquiry, writer, checkpoints)
-    engine = LocalEngine(loaded.backing, window, limits, parts.guards, writer, digests)
+    auditor = parts.auditor(inquiry, engine.heads, checkpoints)
     controls = Controls(parts.database, settings.model)
     meter = Meter(controls.limits)
-    with parts.database.read() as connection:
-        meter.restore(connection)
+    others = OtherGateways(parts.database, meter, writer.head.chain)
+    others.restore()
     service = Service(
         model=settings.model,
         started=now_ms(),
@@ -107,7 +99,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     auditor.judge()
     auditor.sign()
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(part.run()) for part in (writer, engine, auditor, service.refusals)]
+        tasks = [group.create_task(part.run()) for part in (writer, engine, auditor, service.refusals, others)]
         tasks.append(group.create_task(controls.run(service.enforce_controls)))
         await controls.reloaded()
         yield service
@@ -144,26 +136,19 @@ async def listening(
                     await asyncio.sleep(0.02)
 
 
-def _open_log(parts: Parts, instance: str, window: int) -> tuple[LogWriter, str]:
-    loaded = parts.loaded
+def _open_log(parts: Parts, digests: Digests, window: int) -> tuple[LogWriter, str]:
+    backing, instance = parts.loaded.backing, gateway_instance(parts.settings, digests)
+    detail = boot_detail(parts.settings, parts.loaded) | ({} if isinstance(backing, Backing) else backing.detail)
     with control.change(parts.database, "server") as change:
         for chain in fence_dead_chains(change, instance):
             log.warning("Boot %d did not shut down. Its pages and unfinished requests are logged as lost.", chain)
-        head = control.open_chain(
-            change,
-            instance=instance,
-            build=build_id(),
-            kernels=loaded.kernel_build,
-            dtype=loaded.dtype,
-            window=window,
-            settings=parts.settings.model_dump(mode="json", exclude={"database_url"}),  # it may hold a password
-        )
+        head = control.open_chain(change, instance=instance, digests=digests.instance(), window=window, **detail)
         name = log_id(change.connection)
     parts.database.fold()  # so that even a careless copy of the file alone shows that a chain is open
     return LogWriter(parts.database, head), name
 
 
-async def _flush(engine: LocalEngine, writer: LogWriter) -> bool:
+async def _flush(engine: RunningEngine, writer: LogWriter) -> bool:
     try:
         async with asyncio.timeout(_WIND_DOWN_SECONDS):
             await engine.wind_down()

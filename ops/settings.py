@@ -83,11 +83,21 @@ class Settings(BaseSettings):
     )
     drain_seconds: NonNegativeFloat = Field(20, description="How long running requests get to finish at shutdown.")
 
+    ray: str | None = Field(None, description="Run the workers on Ray: `local`, or its head's HOST:PORT.")
+    prefill_workers: Annotated[int, Field(ge=1, le=10_000)] | None = Field(
+        None, description="With --ray. Default: as many as there were, or 1."
+    )
+    decode_workers: Annotated[int, Field(ge=1, le=10_000)] | None = Field(None, description="Likewise.")
+
     log_format: Literal["auto", "json", "text"] = Field("auto", description="auto is text on a terminal, else JSON.")
     log_level: Literal["info", "warning", "error"] = Field("info", description="info has a line for each request.")
     log_disk_gb: PositiveFloat | None = Field(
         None, description="Room for the database, to forecast when it fills. Default: a SQLite file's own disk."
     )
+
+    @property
+    def shares_cluster(self) -> bool:
+        return self.ray not in (None, "local")
 
 
 def load_settings(flags: dict[str, Any], config: Path | None) -> Settings:

@@ -1,8 +1,10 @@
 """Decides how many pages each pool gets, and what size of step suits a device."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from tenure.engine.assembly import ROLES
 from tenure.ops.settings import BadSettings, Settings, flag
 
 _LONG_REQUEST_TOKENS = 8192
@@ -24,12 +26,17 @@ GPU = Device(math.inf, 0.95, 2 << 30, {"prefill": 64, "decode": 128}, 1 / 3, 204
 
 
 def pool_pages(
-    settings: Settings, positions: int, token_bytes: int, free_bytes: int, device: Device = CPU
+    settings: Settings,
+    positions: int,
+    token_bytes: int,
+    free_bytes: int,
+    device: Device = CPU,
+    pools: Sequence[str] = ROLES,
 ) -> dict[str, int]:
     """A size that is given is rounded down to whole pages. The launch gate judges the result."""
     free_bytes = max(0, free_bytes - device.reserve_bytes)
     size, page_bytes = settings.page_size, settings.page_size * token_bytes
-    given = {"prefill": settings.prefill_pool_tokens, "decode": settings.decode_pool_tokens}
+    given = {pool: getattr(settings, f"{pool}_pool_tokens") for pool in pools}
     pages = {pool: tokens // size for pool, tokens in given.items() if tokens is not None}
     for pool in pages:
         if not pages[pool]:

@@ -18,7 +18,7 @@ from tenure.engine.models.checkpoint import Checkpoint
 from tenure.engine.step import Run
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
-from tenure.ops.server import Loaded
+from tenure.ops.boot import Loaded
 from tenure.ops.settings import Settings
 
 _SLOT = np.dtype("<i4")
@@ -69,12 +69,12 @@ class WeightlessRunner:
 def weightless_backing(
     prefill_pages: int, decode_pages: int, page_size: int, positions: int, vocabulary: int
 ) -> Backing:
-    memories = TokenMemory(prefill_pages, page_size), TokenMemory(decode_pages, page_size)
-    prefill, decode = (Executor(memory, WeightlessRunner(memory, vocabulary)) for memory in memories)
-    return Backing("weightless", positions, vocabulary, frozenset(), _SLOT.itemsize, prefill, decode)
+    memories = {"prefill": TokenMemory(prefill_pages, page_size), "decode": TokenMemory(decode_pages, page_size)}
+    executors = {pool: Executor(memory, WeightlessRunner(memory, vocabulary)) for pool, memory in memories.items()}
+    return Backing("weightless", positions, vocabulary, frozenset(), _SLOT.itemsize, executors)
 
 
-def load_weightless(settings: Settings, positions: int) -> Loaded:
+def load_weightless(settings: Settings, positions: int) -> Loaded[Backing]:
     """With the tokenizer of the model that the settings name, and their pool sizes."""
     checkpoint = Checkpoint.locate(settings.model)
     vocabulary, size = Vocabulary(checkpoint), settings.page_size

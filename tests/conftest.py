@@ -19,4 +19,6 @@ pytest_plugins = [
     "tests.support.processes",
     "tests.support.incidents",
     "tests.support.browser",
+    "tests.support.cluster",
+    "tests.support.hosts",
 ]

@@ -5,7 +5,16 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tenure.engine.audit.facts import DeliveryFact, Note, OutcomeFact, PageFact, Record, RequestFact, WorkerFact
+from tenure.engine.audit.facts import (
+    AfterFact,
+    DeliveryFact,
+    Note,
+    OutcomeFact,
+    PageFact,
+    Record,
+    RequestFact,
+    WorkerFact,
+)
 
 FORMAT_VERSION = 1
 CONTROL_CHAIN = 0
@@ -16,6 +25,7 @@ TAGS = {
     RequestFact: "requests",
     DeliveryFact: "deliveries",
     OutcomeFact: "outcomes",
+    AfterFact: "afters",
     Note: "notes",
 }
 

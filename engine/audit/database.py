@@ -11,6 +11,10 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 LOCK_WAIT_SECONDS = 5.0
 _ADVISORY_LOCK = int.from_bytes(b"tenure")
 
+# A link that is cut must not hang this end, nor leave its locks held at the other.
+_PATIENCE = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
+_DURABLE = "SET LOCAL synchronous_commit = on; SET LOCAL idle_in_transaction_session_timeout = '20s'"
+
 
 class BadDatabaseUrl(Exception):
     pass
@@ -28,9 +32,7 @@ class Database:
             event.listen(self._engine, "connect", _configure_sqlite)
             return
         try:
-            self._engine = create_engine(
-                self.url, hide_parameters=True, pool_pre_ping=True, connect_args={"connect_timeout": 5}
-            )
+            self._engine = create_engine(self.url, hide_parameters=True, pool_pre_ping=True, connect_args=_PATIENCE)
         except ImportError as error:
             raise BadDatabaseUrl("PostgreSQL needs its driver: install Tenure with the `postgres` extra.") from error
 
@@ -46,7 +48,7 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Connection]:
         """A transaction that is durable once the block ends."""
-        with self._begin("BEGIN IMMEDIATE", "SET LOCAL synchronous_commit = on") as connection:
+        with self._begin("BEGIN IMMEDIATE", _DURABLE) as connection:
             yield connection
 
     @contextmanager

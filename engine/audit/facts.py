@@ -72,6 +72,7 @@ class WorkerFact(NamedTuple):
     pages: int
     page_size: int
     fingerprint: str
+    tenant: str | None = None  # if it is dedicated to one
 
 
 class RequestFact(NamedTuple):
@@ -115,6 +116,13 @@ class OutcomeFact(NamedTuple):
     cached_tokens: int = 0  # of those
 
 
+class AfterFact(NamedTuple):
+    """What follows in this chain happened after that record of another, which was durable by then."""
+
+    other: int
+    through: int
+
+
 class Note(NamedTuple):
     """Anything rare: a start or stop, an admin action, a tripped guard, a count of refusals."""
 
@@ -124,7 +132,7 @@ class Note(NamedTuple):
     detail: str  # a JSON object
 
 
-Fact = PageFact | WorkerFact | RequestFact | DeliveryFact | OutcomeFact | Note
+Fact = PageFact | WorkerFact | RequestFact | DeliveryFact | OutcomeFact | AfterFact | Note
 
 
 class Record(NamedTuple):

@@ -1,27 +1,34 @@
-"""Closes the chains of servers that died."""
+"""Closes the chains of servers and workers that died."""
 
 from collections.abc import Iterator
 
 from sqlalchemy import Connection, exists, func, select
 
+from tenure.engine.audit.chain import Head
 from tenure.engine.audit.control import Change, close_chain, registrations
 from tenure.engine.audit.facts import Fact, Kind, Outcome, OutcomeFact, PageFact, note
-from tenure.engine.audit.store import append_facts
+from tenure.engine.audit.store import append_facts, read_head
 from tenure.engine.audit.tables import deliveries, outcomes, pages, requests, workers
 
 
 def fence_dead_chains(change: Change, instance: str) -> list[int]:
-    """Ends every chain that `instance` left open. The caller holds the lock that proves it dead.
-
-    The closing link takes the chain's next place, so even a writer that somehow lives on can never
-    commit again, and by A3 can deliver nothing more.
-    """
-    connection = change.connection
-    dead = [r.chain for r in registrations(connection) if r.end is None and r.detail.get("instance") == instance]
+    """Ends every chain that `instance` left open. The caller is its successor."""
+    boots = registrations(change.connection)
+    dead = [boot.chain for boot in boots if boot.end is None and boot.detail.get("instance") == instance]
     for chain in dead:
-        facts: list[Fact] = [*_lost_pages(connection, chain), *_lost_requests(connection, chain), note("fenced")]
-        close_chain(change, append_facts(connection, chain, facts), fenced=True)
+        fence(change, read_head(change.connection, chain))
     return dead
+
+
+def fence(change: Change, head: Head) -> None:
+    """Ends a chain at `head`, or fails if it has moved on.
+
+    The closing link takes the chain's next place, so even a writer that lives on can never commit
+    again, and by A3 can deliver nothing more.
+    """
+    connection, chain = change.connection, head.chain
+    facts: list[Fact] = [*_lost_pages(connection, chain), *_lost_requests(connection, chain), note("fenced")]
+    close_chain(change, append_facts(connection, chain, facts, head), fenced=True)
 
 
 def _lost_pages(connection: Connection, chain: int) -> Iterator[PageFact]:

@@ -48,9 +48,9 @@ def insert_rows(connection: Connection, table: TableClause, rows: list[tuple[obj
     connection.exec_driver_sql(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", rows)
 
 
-def append_facts(connection: Connection, chain: int, facts: Sequence[Fact]) -> Head:
-    """Adds a link wherever the chain now ends. The caller's transaction must be exclusive."""
-    head, now = read_head(connection, chain), now_ms()
+def append_facts(connection: Connection, chain: int, facts: Sequence[Fact], head: Head | None = None) -> Head:
+    """Adds a link after `head`, or wherever the chain now ends. The caller's transaction must be exclusive."""
+    head, now = head or read_head(connection, chain), now_ms()
     # Records whose link was removed must not block the kill switch. The new link fails verification for them.
     taken = max(head.seq, connection.scalar(select(func.max(notes.c.seq)).where(notes.c.chain == chain)) or 0)
     return write_batch(connection, head, [Record(seq, now, fact) for seq, fact in enumerate(facts, taken + 1)])

@@ -46,3 +46,12 @@ class LaunchGate:
                 f"The context window is {window} tokens, but the {pool} pool holds only {tokens}. "
                 f"Raise --{pool}-pool-tokens, or lower --context-window or leave it out."
             )
+
+    def check_traits(self, expected: Mapping[str, object], actual: Mapping[str, object]) -> None:
+        """A request may move between workers, so all must give the same bits (G8)."""
+        for name, value in expected.items():
+            if actual.get(name) != value:
+                raise LaunchRefused(
+                    f"A worker's {name} is {actual.get(name)!r}, and the cluster's is {value!r}. All need the same "
+                    "model, settings, versions, and kind of processor or GPU."
+                )

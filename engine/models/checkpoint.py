@@ -80,4 +80,4 @@ def _download(name: str, files: list[str], revision: str | None = None) -> Path:
         raise ModelError(f"There is no folder or hub model {name}. For a private one, set HF_TOKEN.") from error
     except Exception as error:  # the hub client's transport errors have no common base
         advice = "Check the network and the disk, and start again: finished files are kept."
-        raise ModelError(f"{name} is not a folder, and could not be downloaded: {error} {advice}") from error
+        raise OSError(f"{name} is not a folder, and could not be downloaded: {error} {advice}") from error

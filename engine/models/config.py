@@ -109,7 +109,10 @@ class Config(BaseModel):
             refuse(name, None if first["type"] == "missing" else first["input"], _advice(first["type"], first["msg"]))
 
         heads, positions = config.architecture.heads, config.architecture.positions
-        if config.use_sliding_window and (config.sliding_window or positions) < positions:
+        may_slide = (
+            config.use_sliding_window or "use_sliding_window" not in family.defaults
+        )  # only Qwen reads that flag
+        if may_slide and (config.sliding_window or positions) < positions:
             refuse("sliding_window", config.sliding_window, "A sliding window is not supported")
         if heads.query % heads.kv:
             refuse("num_key_value_heads", heads.kv, f"It must divide num_attention_heads, which is {heads.query}")

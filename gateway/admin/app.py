@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from tenure.gateway.admin import audit, models, status, tenants
+from tenure.gateway.admin import audit, models, status, tenants, workers
 from tenure.gateway.admin.terms import DESK, Desk, name_mistakes
 from tenure.gateway.auth import admins_only
 from tenure.gateway.body import INTAKE, Intake
@@ -29,7 +29,7 @@ def forensic_app(desk: Desk, controls: Controls, client_seconds: float) -> web.A
 def admin_app(service: Service, vitals: Vitals, scrape: Callable[[], bytes]) -> web.Application:
     app = forensic_app(Desk(service.inquiry, service.log.settled), service.controls, service.client_seconds)
     app[SERVICE], app[VITALS], app[status.SCRAPE] = service, vitals, scrape
-    app.add_routes([*status.routes, *models.routes, *tenants.routes])
+    app.add_routes([*status.routes, *models.routes, *tenants.routes, *workers.routes])
     return app
 
 

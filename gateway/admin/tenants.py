@@ -1,26 +1,20 @@
 """Tenants, limits, keys and usage over HTTP. Each answers with the JSON that its command prints."""
 
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from aiohttp import web
 from pydantic import model_validator
-from sqlalchemy import Connection
 
-from tenure.engine.audit import control
 from tenure.engine.audit.questions.sql import as_csv
-from tenure.gateway.admin.terms import DESK, Terms, When, from_body, from_query
-from tenure.gateway.auth import ADMIN, open_to
+from tenure.gateway.admin.terms import DESK, Terms, When, change, from_body, from_query, read
+from tenure.gateway.auth import open_to
 from tenure.gateway.service import SERVICE
 from tenure.gateway.tenancy import accounts, keys, usage
 from tenure.gateway.tenancy.keys import Role, expiry
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, TenantLimits, parse_setting
 from tenure.gateway.tenancy.routes import standing
-from tenure.gateway.threads import on_own_thread
 
 routes = web.RouteTableDef()
-
-T = TypeVar("T")
 
 
 class LimitTerms(Terms):
@@ -64,7 +58,8 @@ class NewAdmin(Lifetime):
     role: Role
 
 
-class Rotation(Lifetime):
+class Rotation(Terms):
+    expires: str | None = None
     grace: str = "now"
 
 
@@ -80,28 +75,8 @@ class UsageTerms(When, Whose):
     format: Literal["json", "csv"] = "json"
 
 
-async def _change(request: web.Request, action: Callable[[control.Change], T]) -> T:
-    """It is in force on this server by the time of the answer."""
-
-    def commit() -> T:
-        with control.change(request.app[DESK].inquiry.database, request[ADMIN].actor) as change:
-            return action(change)
-
-    result = await on_own_thread(commit)
-    await request.app[SERVICE].controls.reloaded()
-    return result
-
-
-async def _read(request: web.Request, query: Callable[[Connection], T]) -> T:
-    def read() -> T:
-        with request.app[DESK].inquiry.database.read() as connection:
-            return query(connection)
-
-    return await on_own_thread(read)
-
-
 async def _tenants(request: web.Request, name: str | None = None) -> list[dict[str, Any]]:
-    found, meter = await _read(request, lambda c: accounts.list_tenants(c, name)), request.app[SERVICE].meter
+    found, meter = await read(request, lambda c: accounts.list_tenants(c, name)), request.app[SERVICE].meter
     return [tenant | {"usage": standing(meter, tenant["tenant"])} for tenant in found]
 
 
@@ -118,7 +93,7 @@ async def list_tenants(request: web.Request) -> web.Response:
 async def create_tenant(request: web.Request) -> web.Response:
     t = await from_body(request, NewTenant)
     cache = t.prefix_cache is not False
-    key = await _change(request, lambda c: accounts.create_tenant(c, t.name, t.limits, prefix_cache=cache))
+    key = await change(request, lambda c: accounts.create_tenant(c, t.name, t.limits, prefix_cache=cache))
     return _created(key, tenant=t.name)
 
 
@@ -130,26 +105,26 @@ async def get_tenant(request: web.Request) -> web.StreamResponse:
 @routes.patch("/admin/tenants/{name:[^/]+}")
 async def update_tenant(request: web.Request) -> web.StreamResponse:
     t, name = await from_body(request, TenantChanges), request.match_info["name"]
-    await _change(request, lambda c: accounts.update_tenant(c, name, t.limits, prefix_cache=t.prefix_cache))
+    await change(request, lambda c: accounts.update_tenant(c, name, t.limits, prefix_cache=t.prefix_cache))
     return await get_tenant(request)
 
 
 @routes.post("/admin/tenants/{name:[^/]+}/{action:suspend|resume}")
 async def move_tenant(request: web.Request) -> web.StreamResponse:
     name, action = request.match_info["name"], request.match_info["action"]
-    await _change(request, lambda c: accounts.set_suspended(c, name, action == "suspend"))
+    await change(request, lambda c: accounts.set_suspended(c, name, action == "suspend"))
     return await get_tenant(request)
 
 
 @routes.get("/admin/defaults")
 async def get_defaults(request: web.Request) -> web.StreamResponse:
-    return web.json_response(await _read(request, lambda c: LimitBook(c).of(DEFAULTS)._asdict()))
+    return web.json_response(await read(request, lambda c: LimitBook(c).of(DEFAULTS)._asdict()))
 
 
 @routes.patch("/admin/defaults")
 async def set_defaults(request: web.Request) -> web.StreamResponse:
     t = await from_body(request, LimitTerms)
-    await _change(request, lambda c: accounts.set_defaults(c, t.limits))
+    await change(request, lambda c: accounts.set_defaults(c, t.limits))
     return await get_defaults(request)
 
 
@@ -157,7 +132,7 @@ async def set_defaults(request: web.Request) -> web.StreamResponse:
 async def list_keys(request: web.Request) -> web.Response:
     kind = request.match_info["kind"]
     tenant = from_query(request, Whose).tenant if kind == "keys" else None
-    found = await _read(request, lambda c: accounts.list_keys(c, admin=kind == "admins", tenant=tenant))
+    found = await read(request, lambda c: accounts.list_keys(c, admin=kind == "admins", tenant=tenant))
     return web.json_response({kind: found})
 
 
@@ -165,34 +140,34 @@ async def list_keys(request: web.Request) -> web.Response:
 async def create_key(request: web.Request) -> web.Response:
     t = await from_body(request, NewKey)
     return _created(
-        await _change(request, lambda c: accounts.create_key(c, t.tenant, expiry(t.expires))), tenant=t.tenant
+        await change(request, lambda c: accounts.create_key(c, t.tenant, expiry(t.expires))), tenant=t.tenant
     )
 
 
 @routes.post("/admin/admins")
 async def create_admin(request: web.Request) -> web.Response:
     t = await from_body(request, NewAdmin)
-    key = await _change(request, lambda c: accounts.create_admin(c, t.name, t.role, expiry(t.expires)))
+    key = await change(request, lambda c: accounts.create_admin(c, t.name, t.role, expiry(t.expires)))
     return _created(key, name=t.name, role=t.role.value)
 
 
 @routes.post("/admin/{kind:keys|admins}/{id}/revoke")
 async def revoke_key(request: web.Request) -> web.Response:
     key_id = request.match_info["id"]
-    await _change(request, lambda c: keys.revoke(c, key_id, admin=request.match_info["kind"] == "admins"))
+    await change(request, lambda c: keys.revoke(c, key_id, admin=request.match_info["kind"] == "admins"))
     return web.json_response({"key_id": key_id, "revoked": True})
 
 
 @routes.post("/admin/keys/{id}/expire")
 async def expire_key(request: web.Request) -> web.Response:
     t = await from_body(request, Expiry)
-    return web.json_response(await _change(request, lambda c: keys.expire(c, request.match_info["id"], expiry(t.at))))
+    return web.json_response(await change(request, lambda c: keys.expire(c, request.match_info["id"], expiry(t.at))))
 
 
 @routes.post("/admin/keys/{id}/rotate")
 async def rotate_key(request: web.Request) -> web.Response:
     t, key_id = await from_body(request, Rotation), request.match_info["id"]
-    tenant, key = await _change(request, lambda c: keys.rotate(c, key_id, expiry(t.grace), expiry(t.expires)))
+    tenant, key = await change(request, lambda c: keys.rotate(c, key_id, expiry(t.grace), t.expires))
     return _created(key, tenant=tenant)
 
 
@@ -201,7 +176,7 @@ async def rotate_key(request: web.Request) -> web.Response:
 async def get_usage(request: web.Request) -> web.Response:
     t = from_query(request, UsageTerms)
     await request.app[DESK].settle()
-    answer = await _read(request, lambda c: usage.statement(c, t.period, t.tenant))
+    answer = await read(request, lambda c: usage.statement(c, t.period, t.tenant))
     return (
         web.Response(text=as_csv(answer), content_type="text/csv") if t.format == "csv" else web.json_response(answer)
     )

@@ -6,18 +6,23 @@ from typing import NamedTuple, TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import ConfigDict
+from sqlalchemy import Connection
 
+from tenure.engine.audit import control
 from tenure.engine.audit.clock import now_ms
 from tenure.engine.audit.questions.inquiry import Inquiry
 from tenure.engine.audit.questions.period import BadQuestion, Period
 from tenure.engine.audit.questions.responses import NotFound
 from tenure.engine.audit.questions.sql import TooSlow
+from tenure.engine.cluster.roster import RosterError
 from tenure.gateway.auth import ADMIN
 from tenure.gateway.body import Body, read_body, validated
 from tenure.gateway.errors import ApiError
+from tenure.gateway.service import SERVICE
 from tenure.gateway.tenancy.accounts import BadName
 from tenure.gateway.tenancy.keys import AccountError, NoSuchAccount
 from tenure.gateway.tenancy.limits import BadLimit
+from tenure.gateway.threads import on_own_thread
 
 
 class Desk(NamedTuple):
@@ -44,6 +49,7 @@ class When(Terms):
 
 
 T = TypeVar("T", bound=Terms)
+R = TypeVar("R")
 
 
 def from_query(request: web.Request, model: type[T], **from_path: str) -> T:
@@ -55,13 +61,33 @@ async def from_body(request: web.Request, model: type[T]) -> T:
     return await read_body(request, model, request[ADMIN].actor) if request.body_exists else validated({}, model)
 
 
+async def change(request: web.Request, action: Callable[[control.Change], R]) -> R:
+    """It is in force on this server by the time of the answer."""
+
+    def commit() -> R:
+        with control.change(request.app[DESK].inquiry.database, request[ADMIN].actor) as transaction:
+            return action(transaction)
+
+    result = await on_own_thread(commit)
+    await request.app[SERVICE].controls.reloaded()
+    return result
+
+
+async def read(request: web.Request, query: Callable[[Connection], R]) -> R:
+    def look() -> R:
+        with request.app[DESK].inquiry.database.read() as connection:
+            return query(connection)
+
+    return await on_own_thread(look)
+
+
 @web.middleware
 async def name_mistakes(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except (BadQuestion, BadName, BadLimit) as error:
         raise ApiError(400, "invalid_parameter", str(error)) from error
-    except (NotFound, NoSuchAccount) as error:
+    except (NotFound, NoSuchAccount, RosterError) as error:
         raise ApiError(404, "not_found", str(error)) from error
     except AccountError as error:
         raise ApiError(409, "conflict", str(error)) from error

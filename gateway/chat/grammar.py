@@ -39,11 +39,12 @@ Schema = Annotated[dict[str, Any], AfterValidator(_finite)]
 class Matcher:
     """A compiled grammar, and also a place in it."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, source: str) -> None:
+        self.source = source
         self._matcher = matcher
 
     def start(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
+        return Matcher(self._matcher.deep_copy(), self.source)
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._matcher.consume_tokens(list(tokens))
@@ -67,6 +68,11 @@ class Grammars:
         with suppress(ValueError):  # then only requests that need a grammar fail
             self.compile({}, {}, "")
 
+    def from_source(self, source: str) -> Matcher:
+        matcher = Matcher(LLMatcher(self._tokenizer, source, log_level=0), source)
+        matcher.allowed()  # the first mask is the slow one, and copies keep its work
+        return matcher
+
     def compile(self, answer: Schema | None, calls: Mapping[str, Schema], arguments_key: str) -> Matcher:
         """Output that is a JSON value of the schema `answer`, or a call of one of the functions in `calls`."""
         _check_size([answer, calls])
@@ -78,11 +84,8 @@ class Grammars:
             for name, parameters in calls.items():
                 opening = f'{{"name": {json.dumps(name)}, "{arguments_key}": '
                 rules.append(f'{json.dumps(opening)} {_json(adapt({"type": "object"} | parameters))} "}}"')
-            source = LLMatcher.grammar_from_lark("start: " + " | ".join(rules))
-            matcher = Matcher(LLMatcher(self._tokenizer, source, log_level=0))
-            if isinstance(
-                first := matcher.allowed(), bytes
-            ):  # the first mask is the slow one, and copies keep its work
+            matcher = self.from_source(LLMatcher.grammar_from_lark("start: " + " | ".join(rules)))
+            if isinstance(first := matcher.allowed(), bytes):
                 return matcher
             problem = first
         raise ApiError(400, "unsupported_schema", f"The schema cannot be enforced: {problem}")

@@ -3,11 +3,13 @@
 import asyncio
 import time
 from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aiohttp import web
 from opentelemetry.metrics import Meter
 
+from tenure.engine.api import WorkerStatus
 from tenure.engine.audit.clock import now_ms
 from tenure.gateway.service import Service
 from tenure.gateway.telemetry.disk import DiskWatch
@@ -50,7 +52,7 @@ class Vitals:
             "verdicts": service.auditor.verdicts,
             "log": {
                 "problem": service.log.problem or next(iter(service.auditor.problems.values()), None),
-                "lag_seconds": service.log.lag_seconds,
+                "lag_seconds": max([service.log.lag_seconds, *(worker.log_lag for worker in self._workers)]),
                 "replay_lag_seconds": service.auditor.lag_seconds,
                 "bytes": self._disk.size,
                 "days_until_full": self._disk.days_until_full,
@@ -78,14 +80,7 @@ class Vitals:
         def of_log(field: str) -> Reading:
             return lambda: {} if self._now["log"][field] is None else {(): self._now["log"][field]}
 
-        def pages() -> dict[tuple[str, ...], int]:
-            return {(w.name, w.pool, state): count for w in self._workers for state, count in w.pages.items()}
-
-        def sizes() -> dict[tuple[str, ...], int]:
-            return {(w.name, w.pool): sum(w.pages.values()) * w.page_size for w in self._workers}
-
-        gauge("pages", "{page}", "Pages, by state", pages, "worker", "pool", "state")
-        gauge("pool.tokens", "{token}", "The size of each pool", sizes, "worker", "pool")
+        watch_pools(meter, lambda: self._workers)
         gauge("window.tokens", "{token}", "The context window", lambda: {(): self._now["window"]})
         gauge("running", "{request}", "Requests running or queued", lambda: self._running, "tenant")
         gauge("ready", "", "1 if a request could be served", lambda: {(): int(not self._now["obstacle"])})
@@ -96,6 +91,19 @@ class Vitals:
         gauge("log.days_until_full", "{day}", "At the last day's rate of growth", of_log("days_until_full"))
         verdicts = observed(lambda: self._now["verdicts"], "verdict")
         meter.create_observable_counter("tenure.verdicts", verdicts, "{response}", "Responses judged")
+
+
+def watch_pools(meter: Meter, workers: Callable[[], Sequence[WorkerStatus]]) -> None:
+    def pages() -> dict[tuple[str, ...], int]:
+        return {(w.name, w.pool, state): count for w in workers() for state, count in w.pages.items()}
+
+    def sizes() -> dict[tuple[str, ...], int]:
+        return {(w.name, w.pool): sum(w.pages.values()) * w.page_size for w in workers()}
+
+    meter.create_observable_gauge("tenure.pages", observed(pages, "worker", "pool", "state"), "{page}", "By state")
+    meter.create_observable_gauge(
+        "tenure.pool.tokens", observed(sizes, "worker", "pool"), "{token}", "Each pool's size"
+    )
 
 
 VITALS = web.AppKey("vitals", Vitals)

@@ -74,6 +74,10 @@ class Controls:
         owner, expires = self._keys.get(digest, (self._guests.get(digest), None))
         return owner if expires is None or now_ms() < expires else None
 
+    def vouches_for(self, owner: Caller | Admin | None) -> bool:
+        """A stored key may have been revoked since the database was last read."""
+        return self.readable or owner in self._guests.values()
+
     async def reloaded(self) -> None:
         self._hurry.set()
         await self._next_reload.wait()

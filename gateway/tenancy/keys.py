@@ -73,11 +73,15 @@ def expire(change: Change, key_id: str, expires: int | None) -> dict[str, Any]:
     return described(change.connection, api_keys.c.key_id == key_id)[0]
 
 
-def rotate(change: Change, key_id: str, old_until: int | None, expires: int | None) -> tuple[str, NewKey]:
-    """A new key for the same tenant, who is also returned. The old one's life is never made longer."""
+def rotate(change: Change, key_id: str, old_until: int | None, expires: str | None) -> tuple[str, NewKey]:
+    """A new key for the same tenant, who is also returned. The old one's life is never made longer.
+
+    Unless `expires` says otherwise, the new one lives as long as the old one was meant to.
+    """
     old = _find_usable(change.connection, key_id)
     expire(change, key_id, min(filter(None, (old_until, old.expires)), default=None))
-    key = mint(change, expires, tenant=old.tenant)
+    inherited = old.expires and now_ms() + old.expires - old.created
+    key = mint(change, inherited if expires is None else expiry(expires), tenant=old.tenant)
     change.record("key_rotated", key_id=key_id, successor=key.key_id)
     return old.tenant, key
 

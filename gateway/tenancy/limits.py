@@ -30,8 +30,8 @@ class TenantLimits(NamedTuple):
     weight: float = 1
 
     @property
-    def on_tokens(self) -> list[int]:
-        return [limit for limit in (self.tpm, self.kv_tokens, self.monthly_tokens) if limit]
+    def on_tokens(self) -> bool:
+        return bool(self.tpm or self.kv_tokens or self.monthly_tokens)
 
 
 def parse_setting(name: str, given: object) -> Setting:

@@ -9,17 +9,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, select
-
 from tenure.engine.audit.clock import iso, now_ms
-from tenure.engine.audit.questions.period import Period
-from tenure.engine.audit.tables import outcomes, requests
 from tenure.gateway.errors import ApiError
 from tenure.gateway.tenancy.limits import TenantLimits
-from tenure.gateway.tenancy.usage import CHARGES, ENDED, Usage, by_day, month_of
+from tenure.gateway.tenancy.usage import Usage, month_of
 
-_MINUTE = 60_000
-_REJECTIONS_A_MINUTE = 1200  # each is a row in the log. More are answered with 429, and only counted.
+MINUTE = 60_000
+_UNADMITTED_A_MINUTE = 1200  # invalid or abandoned requests cost no tokens, so beyond this they are only counted
 
 _NOUNS = {
     "rpm": "requests a minute",
@@ -53,18 +49,18 @@ class LastMinute:
             self._total -= amount
 
     def total(self, now: int) -> int:
-        while self._entries and self._entries[0][0] <= now - _MINUTE:
+        while self._entries and self._entries[0][0] <= now - MINUTE:
             self._total -= self._entries.popleft()[1]
         return self._total
 
     def seconds_to_empty(self, now: int) -> int:
-        return math.ceil((self._entries[-1][0] + _MINUTE - now) / 1000) if self.total(now) else 0
+        return math.ceil((self._entries[-1][0] + MINUTE - now) / 1000) if self.total(now) else 0
 
     def seconds_until(self, now: int, at_most: int) -> float:
         left = self.total(now)
         for time, amount in self._entries if left > at_most else ():
             if (left := left - amount) <= max(at_most, 0):
-                return (time + _MINUTE - now) / 1000
+                return (time + MINUTE - now) / 1000
         return 0
 
 
@@ -72,11 +68,16 @@ class LastMinute:
 class Account:
     starts: LastMinute = field(default_factory=LastMinute)
     spent: LastMinute = field(default_factory=LastMinute)
-    rejections: LastMinute = field(default_factory=LastMinute)
+    unadmitted: LastMinute = field(default_factory=LastMinute)
     months: defaultdict[int, Usage] = field(default_factory=lambda: defaultdict(Usage))
     running: int = 0
     reserved: int = 0
     kv_tokens: int = 0
+
+    def hold(self, requests: int, tokens: int, kv_tokens: int) -> None:
+        self.running += requests
+        self.reserved += tokens
+        self.kv_tokens += kv_tokens
 
     def charge(self, started: int, ended: int, usage: Usage) -> None:
         month = month_of(started)[0]
@@ -89,20 +90,6 @@ class Meter:
         self.limits_of = limits_of
         self.clock = clock
         self.accounts = defaultdict[str, Account](Account)
-
-    def restore(self, connection: Connection) -> None:
-        """A restart forgives nothing."""
-        now = self.clock()
-        for tenant, day, usage in by_day(connection, Period(month_of(now)[0])):
-            months, month = self.accounts[tenant].months, month_of(day)[0]
-            months[month] = months[month].plus(usage)
-        lately = select(requests.c.tenant, requests.c.started, outcomes.c.time, *CHARGES).select_from(ENDED)
-        lately = lately.where(requests.c.started > now - 60 * _MINUTE, outcomes.c.time > now - _MINUTE)
-        rows = connection.execute(lately.order_by(outcomes.c.time)).all()
-        for tenant, _, ended, *charges in rows:
-            self.accounts[tenant].spent.add(ended, Usage(1, *charges).tokens)
-        for started, tenant in sorted((row.started, row.tenant) for row in rows):
-            self.accounts[tenant].starts.add(started, 1)
 
     def this_month(self, tenant: str) -> Usage:
         return self.accounts[tenant].months[month_of(self.clock())[0]]
@@ -153,7 +140,7 @@ class Meter:
             return ApiError(429, "insufficient_quota", f"{problem} It renews on {iso(renewal)[:10]}.", headers=headers)
         if window := {"rpm": account.starts, "tpm": account.spent}.get(name):
             seconds = window.seconds_until(now, limit - wanted)  # running requests may yet give their part back
-        return _too_many(problem, seconds)
+        return too_many(problem, seconds)
 
 
 class Lease:
@@ -172,7 +159,7 @@ class Lease:
         """What can be judged before the body is read."""
         self._meter.require(self._tenant, rpm=1, max_concurrent=1, monthly_tokens=1)
         self._account.starts.add(self._started, 1)
-        self._account.running += 1
+        self._account.hold(1, 0, 0)
         self._entered = True
 
     def reserve(self, prompts: Sequence[int], choices: int, outputs: Sequence[int]) -> None:
@@ -187,23 +174,18 @@ class Lease:
             return False
         return True
 
-    def note_rejection(self, error: ApiError) -> ApiError | None:
-        """If there have been too many to log one by one, returns the refusal to send."""
-        rejections, now = self._account.rejections, self._meter.clock()
-        if rejections.total(now) < _REJECTIONS_A_MINUTE:
-            rejections.add(now, 1)
-            return None
-        if error.status >= 500:
-            return error
-        problem = f"More than {_REJECTIONS_A_MINUTE} of your requests in a minute were invalid. So is this: {error}"
-        return _too_many(problem, rejections.seconds_until(now, _REJECTIONS_A_MINUTE - 1))
+    def note_unadmitted(self) -> float:
+        """Zero if this request may have a row in the log, and otherwise the seconds until one may."""
+        lately, now = self._account.unadmitted, self._meter.clock()
+        if lately.total(now) < _UNADMITTED_A_MINUTE:
+            lately.add(now, 1)
+            return 0
+        return lately.seconds_until(now, _UNADMITTED_A_MINUTE - 1)
 
     def settle(self, usage: Usage | None) -> None:
         """None for a request that was refused, which costs nothing."""
         account = self._account
-        account.running -= self._entered
-        account.reserved -= self.tokens
-        account.kv_tokens -= self._kv_tokens
+        account.hold(-self._entered, -self.tokens, -self._kv_tokens)
         if usage:
             account.charge(self._started, self._meter.clock(), usage)
         elif self._entered:
@@ -214,10 +196,9 @@ class Lease:
             self._meter.require(self._tenant, tpm=tokens, monthly_tokens=tokens, kv_tokens=kv_tokens)
         self.tokens += tokens
         self._kv_tokens += kv_tokens
-        self._account.reserved += tokens
-        self._account.kv_tokens += kv_tokens
+        self._account.hold(0, tokens, kv_tokens)
 
 
-def _too_many(problem: str, seconds: float) -> ApiError:
+def too_many(problem: str, seconds: float) -> ApiError:
     wait = max(1, math.ceil(seconds))
     return ApiError(429, "rate_limit_exceeded", f"{problem} Try again in {wait} s.", headers={"retry-after": str(wait)})

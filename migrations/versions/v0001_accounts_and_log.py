@@ -109,7 +109,9 @@ def _log() -> None:
         *_required(Text, "name", "pool"),
         *_required(Integer, "pages", "page_size"),
         *_required(Text, "fingerprint"),
+        *_optional(Text, "tenant"),
     )
+    _facts("audit_afters", *_required(BigInteger, "other", "through"))
     _facts(
         "audit_requests",
         *_required(BigInteger, "request"),

@@ -13,8 +13,7 @@ def upgrade() -> None:
     op.create_table(
         "replay_cursors",
         Column("chain", BigInteger, primary_key=True, autoincrement=False),
-        Column("seq", BigInteger, nullable=False),
-        *(Column(name, Text, nullable=False) for name in ("hash", "basis", "tally", "problems", "state")),
+        *(Column(name, Text, nullable=False) for name in ("heads", "basis", "tally", "problems", "state")),
         Column("clean", BigInteger, nullable=False),
     )
     op.create_table(
@@ -23,6 +22,7 @@ def upgrade() -> None:
         Column("chain", BigInteger, nullable=False),
         Column("verdict", Text, nullable=False),
         Column("borrowed", Text),
+        Column("dedicated", Integer),
         sqlite_with_rowid=False,
     )
     unclean = text("verdict <> 'clean'")

@@ -56,12 +56,12 @@ def rotate_key(
     settings: Settings,
     key_id: str,
     grace: Annotated[str, typer.Option(metavar="TIME", help="How long the old key goes on, such as 1h.")] = "now",
-    expires: Expires = "never",
+    expires: Annotated[str | None, typer.Option(metavar="TIME", help="Default: after the old key's lifetime.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Replace a key with a new one."""
     with changing(settings, create=False) as change:
-        tenant, key = store.rotate(change, key_id, expiry(grace), expiry(expires))
+        tenant, key = store.rotate(change, key_id, expiry(grace), expires)
     show_key(key, as_json, tenant=tenant)
 
 

@@ -1,11 +1,15 @@
 """tenure serve."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tenure.ops.commands.common import with_settings
 from tenure.ops.settings import Settings
+
+if TYPE_CHECKING:
+    from tenure.engine.assembly import Backing
+    from tenure.ops.boot import Loaded
 
 
 @with_settings(*Settings.model_fields)
@@ -17,7 +21,12 @@ def serve(
     ] = False,
 ) -> None:
     """Serve a model."""
-    from tenure.ops.loading import load  # imports torch, which other commands should not wait for
-    from tenure.ops.process import serve_until_signalled
+    from tenure.ops.process import serve_until_signalled  # slow to import, which other commands should not wait for
 
-    serve_until_signalled(settings, load, quickstart)
+    serve_until_signalled(settings, _load, quickstart)
+
+
+def _load(settings: Settings) -> "Loaded[Backing]":
+    from tenure.ops.loading import load  # imports torch, which a cluster's gateway does without
+
+    return load(settings)

@@ -1,14 +1,24 @@
-"""tenure backup."""
+"""tenure backup and tenure database."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
+from typing import Annotated
 
-from tenure.engine.audit.evidence.snapshot import copy_evidence
+import typer
+
+from tenure.engine.audit.database import Database
+from tenure.engine.audit.evidence.snapshot import copy_evidence, copy_tables
 from tenure.gateway.tenancy.keys import api_keys
 from tenure.gateway.tenancy.limits import limits
+from tenure.migrations import roles, schema
 from tenure.ops.commands.common import AsJson, actor, changing, print_json, with_settings
 from tenure.ops.data_dir import DataDir, require_empty
 from tenure.ops.settings import BadSettings, Settings
+
+database = typer.Typer(help="PostgreSQL.", no_args_is_help=True)
+
+_ACCOUNTS = api_keys, limits
 
 
 @with_settings()
@@ -19,7 +29,7 @@ def backup(settings: Settings, folder: Path, as_json: AsJson = False) -> None:
         if not secrets.is_dir():
             raise BadSettings(f"There is no {secrets}, and a backup needs it. Give the server's --data-dir.")
         require_empty(folder)
-        copy_evidence(inquiry.database, inquiry.checkpoints, folder, also=[api_keys, limits])
+        copy_evidence(inquiry.database, inquiry.checkpoints, folder, also=_ACCOUNTS)
         shutil.copytree(secrets, folder / "secrets")
     if not inquiry.original:
         with changing(settings, create=False) as change:
@@ -28,3 +38,53 @@ def backup(settings: Settings, folder: Path, as_json: AsJson = False) -> None:
         print_json({"backup": str(folder.absolute())})
     else:
         print(f"Backed up to {folder}. It holds the secrets, so keep it as private as the data directory.")
+
+
+@database.command()
+@with_settings()
+def move(
+    settings: Settings,
+    url: Annotated[str, typer.Argument(help="Of an empty PostgreSQL database.")],
+    as_json: AsJson = False,
+) -> None:
+    """Move a stopped SQLite deployment into PostgreSQL, and verify the log there."""
+    data_dir = DataDir(settings)
+    with closing(Database(url)) as target, data_dir.database(create=False) as source, data_dir.serving():
+        if target.file or not (file := source.file):
+            raise BadSettings(f"A move is from SQLite to PostgreSQL, and this is from {source} to {target}.")
+        if problems := data_dir.inquiry_into(source, actor()).verify()["problems"]:
+            raise OSError(f"The log does not verify where it is, so nothing was moved. {problems[0]}")
+        with source.exclusive() as reading, target.exclusive() as writing:  # so that no change comes in between
+            if schema.stored_version(writing):
+                raise BadSettings(f"{target} already has Tenure's tables. Name an empty database.")
+            copy_tables(reading, writing, _ACCOUNTS)
+        verdict = data_dir.inquiry_into(target, actor()).verify()
+        if not verdict["ok"]:
+            raise OSError(f"The copy does not verify, so keep using {source}. {verdict['problems'][0]}")
+        source.fold()
+    kept = file.rename(file.with_name(f"{file.name}.moved"))  # two databases must not go on with one log
+    if as_json:
+        print_json({"ok": True, "records": verdict["records"], "database": str(target), "kept": str(kept)})
+    else:
+        print(f"Moved and verified {verdict['records']} records. Give --database-url from now on, with the same data")
+        print(f"directory, which still has the secrets and checkpoints. The old database is kept as {kept}.")
+
+
+@database.command()
+@with_settings()
+def grant(
+    settings: Settings,
+    serving: Annotated[str, typer.Option(metavar="ROLE", help="It may only append to the log.")],
+    forensic: Annotated[str, typer.Option(metavar="ROLE", help="It may only read the log, and record its queries.")],
+    as_json: AsJson = False,
+) -> None:
+    """As the database's owner: create or upgrade the tables, and give two existing roles their privileges."""
+    if Database(settings.database_url or "sqlite:///none").file:
+        raise BadSettings("Roles are PostgreSQL's. Give its --database-url.")
+    with changing(settings, create=True) as change:
+        roles.grant(change.connection, serving, forensic)
+        change.record("roles_granted", serving=serving, forensic=forensic)
+    if as_json:
+        print_json({"serving": serving, "forensic": forensic})
+    else:
+        print(f"Serve as {serving}, and investigate as {forensic}.")

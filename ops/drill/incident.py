@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from tenure.engine.assembly import Guards
+from tenure.engine.assembly import Backing, Guards
 from tenure.engine.audit.questions.affected import affected
 from tenure.engine.audit.questions.period import Period
+from tenure.ops.boot import Loaded
 from tenure.ops.data_dir import DataDir
 from tenure.ops.drill import broken
 from tenure.ops.drill.stage import Ask, Stage, staged
 from tenure.ops.drill.traffic import FULL, SMALL, TENANTS, Sizes, Traffic
-from tenure.ops.server import Loaded
 from tenure.ops.settings import Settings
 from tenure.ops.weightless import load_weightless
 
@@ -76,7 +76,7 @@ class Drill:
         summary = {name: answer[name] for name in ("affected_responses", "verdicts")}
         return summary | {"agrees": answer["complete"] and found == truth}
 
-    async def _rehearse(self, loaded: Loaded, guards: Guards) -> dict[str, int]:
+    async def _rehearse(self, loaded: Loaded[Backing], guards: Guards) -> dict[str, int]:
         """One short schedule, the same whatever the seed, with a log that is thrown away."""
         with tempfile.TemporaryDirectory() as folder:
             scratch = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None}
@@ -85,7 +85,7 @@ class Drill:
         return stage.tally()
 
 
-def _load(settings: Settings, sizes: Sizes, *, weightless: bool) -> Loaded:
+def _load(settings: Settings, sizes: Sizes, *, weightless: bool) -> Loaded[Backing]:
     if weightless:
         return load_weightless(_sized(settings, sizes), sizes.window)
     from tenure.ops.loading import load

@@ -161,6 +161,5 @@ def shadowed(backing: Backing, truth: Truth) -> Backing:
         return Executor(memory, _ShadowRunner(executor.runner, memory, truth))
 
     token_bytes = backing.token_bytes + _TAG.itemsize
-    return dataclasses.replace(
-        backing, token_bytes=token_bytes, prefill=wrap(backing.prefill), decode=wrap(backing.decode)
-    )
+    executors = {pool: wrap(executor) for pool, executor in backing.executors.items()}
+    return dataclasses.replace(backing, token_bytes=token_bytes, executors=executors)

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tenure.engine.api import Sampling
-from tenure.engine.assembly import Guards
+from tenure.engine.assembly import Backing, Guards
 from tenure.engine.audit import control
 from tenure.gateway.errors import ApiError
 from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.service import Service
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.controls import Caller
+from tenure.ops.boot import Loaded
 from tenure.ops.data_dir import DataDir
 from tenure.ops.drill.broken import Asleep
 from tenure.ops.drill.shadow import Truth, shadowed
-from tenure.ops.server import Loaded, Parts, running
+from tenure.ops.server import Parts, running
 from tenure.ops.settings import Settings
 
 
@@ -70,7 +71,9 @@ class Stage:
 
 
 @asynccontextmanager
-async def staged(settings: Settings, loaded: Loaded, guards: Guards, tenants: Sequence[str]) -> AsyncIterator[Stage]:
+async def staged(
+    settings: Settings, loaded: Loaded[Backing], guards: Guards, tenants: Sequence[str]
+) -> AsyncIterator[Stage]:
     for executor in loaded.backing.executors.values():  # an earlier run may have left them unscrubbed
         for page in range(executor.memory.pages):
             executor.memory.zero(page)

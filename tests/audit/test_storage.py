@@ -7,7 +7,17 @@ from sqlalchemy.exc import DBAPIError
 from tenure.engine.audit import control
 from tenure.engine.audit.chain import Head, extend
 from tenure.engine.audit.clock import iso
-from tenure.engine.audit.facts import DeliveryFact, Kind, OutcomeFact, PageFact, Record, RequestFact, WorkerFact, note
+from tenure.engine.audit.facts import (
+    AfterFact,
+    DeliveryFact,
+    Kind,
+    OutcomeFact,
+    PageFact,
+    Record,
+    RequestFact,
+    WorkerFact,
+    note,
+)
 from tenure.engine.audit.recovery import fence_dead_chains
 from tenure.engine.audit.store import read_head, read_records, write_batch
 from tenure.engine.audit.tables import TABLES, links
@@ -32,6 +42,7 @@ ONE_OF_EACH = [
     page_fact(Kind.ALLOCATE),
     DeliveryFact(KEY, KEY, 0, 0),
     OutcomeFact(KEY, "completed", None, 2, 2),
+    AfterFact(1, 0),
     note("anything", said="\0é"),
 ]
 

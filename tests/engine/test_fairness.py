@@ -109,3 +109,16 @@ def test_a_tenants_cached_pages_stay_within_its_quota():
         rig.run()
     cached = [page.tenant for page in rig.pools["prefill"].pages if page.state == "cached"]
     assert (cached.count("small"), cached.count("other")) == (4, 3)
+
+
+def test_a_light_tenant_passes_long_prompts_that_are_stuck_and_does_not_starve_them():
+    rig = Rig(prefill_pages=400, decode_pages=400, chunk_tokens=64)
+    running = [rig.submit([1] * 600, 100, tenant) for tenant in "ab"]
+    turns(rig, 25)
+    huge, light = rig.submit([2] * 1590, 2, "c"), []
+    while not rig.tokens(huge):
+        light.append(rig.submit(range(30), 9, "light"))
+        turns(rig, 5)
+        assert rig.tokens(light[-1]) or any(len(rig.tokens(key)) == 100 for key in running)
+        assert len(light) < 40
+    assert len(light) > 15

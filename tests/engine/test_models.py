@@ -120,6 +120,7 @@ def test_the_fingerprint_changes_with_whatever_could_change_a_bit(tmp_path):
         ({"num_key_value_heads": 4}, "must divide"),
         ({"num_hidden_layers": 1}, "have model.layers.1"),
         ({"mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "mistral", "architectures": None, "use_sliding_window": False, "sliding_window": 9}, "sliding"),
         ({"sliding_window": 128}, "sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": 80}, "config.json implies"),

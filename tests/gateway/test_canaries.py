@@ -9,7 +9,7 @@ async def test_a_changed_answer_trips_the_switch_even_against_an_earlier_starts_
     assert (+server.service.metrics.canary_results, server.service.controls.disabled_because) == ({"matched": 4}, None)
     assert server.service.engine.workers()[0].pages["cached"] == 0
 
-    memory = server.backing.decode.memory
+    memory = server.backing.executors["decode"].memory
     scatter = memory.scatter
     memory.scatter = lambda page, slots, payload: scatter(
         page, slots, b"\1" + payload[1:]

@@ -7,7 +7,6 @@ from contextlib import closing
 
 import pytest
 
-from tenure.engine.api import Output
 from tenure.engine.audit.facts import Holder
 from tenure.engine.frames import PageFrame
 from tests.simulation.faults import Trusting
@@ -15,28 +14,20 @@ from tests.support.system import eventually
 
 
 def tamper_with_frames(server, keep):
-    execute = server.backing.prefill.execute
+    execute = server.backing.executors["prefill"].execute
 
     def faulty(step):
         result = execute(step)
         result.frames = [frame for frame in result.frames if keep(frame)]
         return result
 
-    server.backing.prefill.execute = faulty
+    server.backing.executors["prefill"].execute = faulty
 
 
 def tamper_with_outputs(server, change):
     submit = server.service.engine.submit
 
-    class Events:
-        def __init__(self, submissions):
-            self.events = submit(submissions)
-
-        async def get(self):
-            event = await self.events.get()
-            return change(event) if isinstance(event, Output) else event
-
-    server.service.engine.submit = Events
+    server.service.engine.submit = lambda submissions, notify: submit(submissions, lambda event: notify(change(event)))
 
 
 @pytest.mark.parametrize("stream", [False, True])

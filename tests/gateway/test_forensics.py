@@ -86,7 +86,7 @@ async def test_each_role_may_do_its_part_and_no_more(server):
         for route in admin_app(server.service, None, None).router.routes()
         for action in [("{action}", "enable" if "models" in route.resource.canonical else "resume")]
     }
-    changes = ("/enable", "/tenants", "/keys", "/admins", "/defaults")
+    changes = ("/enable", "/tenants", "/keys", "/admins", "/defaults", "/roster")
     for role, forbidden in {"monitor": ("/audit/", "/usage", *changes), "auditor": changes, "operator": ()}.items():
         key = server.admin(role)
         refused = {path for method, path in routes if (await server.call(method, path, key=key)).status == 403}

@@ -6,10 +6,14 @@ from collections import Counter
 import anthropic
 import pytest
 
+from tenure.engine.api import Sampling
 from tenure.engine.audit.clock import now_ms
+from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.controls import Caller
 from tenure.gateway.tenancy.limits import BadLimit, parse_setting
 from tenure.gateway.tenancy.meter import Meter
+from tenure.gateway.tenancy.others import OtherGateways
 from tenure.gateway.tenancy.usage import month_of
 from tests.support.servers import HELLO
 from tests.support.system import eventually
@@ -117,8 +121,7 @@ async def test_a_spent_budget_survives_a_restart_and_renews_with_the_month(serve
     await server.settle()
 
     server.service.meter = Meter(server.service.controls.limits)
-    with server.database.read() as connection:
-        server.service.meter.restore(connection)
+    OtherGateways(server.database, server.service.meter, 0).restore()
     reply = await server.complete(key=key)
     assert (reply.status, reply.error["code"], reply.headers["x-should-retry"]) == (429, "insufficient_quota", "false")
     assert reply.headers["x-ratelimit-remaining-requests"] == "3"
@@ -171,7 +174,7 @@ async def test_defaults_apply_where_a_tenant_sets_nothing(server):
 
 
 async def test_floods_of_bad_keys_refusals_and_invalid_requests_add_little_to_the_log(server, monkeypatch):
-    monkeypatch.setattr("tenure.gateway.tenancy.meter._REJECTIONS_A_MINUTE", 5)
+    monkeypatch.setattr("tenure.gateway.tenancy.meter._UNADMITTED_A_MINUTE", 5)
     limited, small = server.tenant("limited", rpm=1), server.tenant("small", tpm=5)
     await server.complete(key=limited)
     await server.settle()
@@ -182,3 +185,28 @@ async def test_floods_of_bad_keys_refusals_and_invalid_requests_add_little_to_th
     server.service.refusals.flush()
     assert server.service.log.last_seq - before < 20
     assert server.service.metrics.refusals["limited", "rate_limit_exceeded"] == 200
+
+
+async def test_a_flood_of_hang_ups_adds_little_to_the_log(server, monkeypatch):
+    monkeypatch.setattr("tenure.gateway.tenancy.meter._UNADMITTED_A_MINUTE", 5)
+    for _ in range(20):
+        _, writer = await asyncio.open_connection("127.0.0.1", server.url.rpartition(":")[2])
+        writer.write(
+            f"POST /v1/completions HTTP/1.1\r\nhost: x\r\nx-api-key: {server.key}\r\ncontent-length: 9\r\n\r\n".encode()
+        )
+        await eventually(lambda: server.service.in_flight)
+        writer.close()
+        await server.settle()
+    assert server.sql("SELECT count(*) FROM responses") == [(5,)]
+
+
+async def test_a_client_that_does_not_read_is_still_held_to_its_allowance_and_charged(server):
+    server.tenant("t", kv_tokens=300)
+    await server.service.controls.reloaded()
+    generation = Generation([PROMPT], None, Sampling(ignore_eos=True), choices=4)
+    with pytest.raises(ConnectionError), Exchange(server.service, Caller("key", "t"), "chat", {}) as exchange:  # noqa: PT012
+        await exchange.admit(generation)
+        await eventually(lambda: not len(server.service.engine._core.dispatcher))
+        raise ConnectionError
+    await server.settle()
+    assert server.outcome(exchange.id) == ("cancelled", None, 300 - 4 * len(PROMPT), 0)

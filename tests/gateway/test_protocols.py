@@ -177,7 +177,7 @@ async def test_anthropics_errors_have_its_shape(server):
 @pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
 async def test_a_failure_in_mid_stream_raises_in_the_sdk(server, protocol):
     server.says("one two three")
-    server.backing.decode.runner = None  # so the first token, which is prefill's, is the last
+    server.backing.executors["decode"].runner = None  # so the first token, which is prefill's, is the last
     async with server.sdk() as oai, server.anthropic() as claude:
         create, arguments = {
             "chat": (oai.chat.completions.create, {"messages": HELLO}),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tenure.engine.api import Output, Sampling
-from tenure.engine.assembly import Backing
+from tenure.engine.assembly import ROLES, Backing
 from tenure.engine.executor import Executor
 from tenure.engine.frames import PageFrame
 from tenure.engine.models.architecture import Architecture
@@ -25,7 +25,10 @@ def engine(kernels):
     def build(decode_pages, **limits):
         memories = [kernels.memory(pages, 4, layout) for pages in (8, decode_pages)]
         executors = [Executor(memory, ModelRunner(program, kernels, memory.kv, 200)) for memory in memories]
-        return Stepper(Backing("random", 64, 200, frozenset(), layout.token_bytes, *executors), **limits)
+        return Stepper(
+            Backing("random", 64, 200, frozenset(), layout.token_bytes, dict(zip(ROLES, executors, strict=True))),
+            **limits,
+        )
 
     return build
 

@@ -7,9 +7,9 @@ from collections import Counter
 from pydantic import TypeAdapter
 from sqlalchemy import create_engine
 
-from tenure.engine.audit.chain import Head
+from tenure.engine.audit.replay.circle import Circle
 from tenure.engine.audit.replay.follower import Follower
-from tenure.engine.audit.replay.state import ChainState
+from tenure.engine.audit.replay.state import ReplayState
 from tenure.engine.audit.store import read_head
 from tenure.migrations import schema
 from tests.simulation.faults import ALL_GUARDS
@@ -17,7 +17,7 @@ from tests.simulation.world import World
 from tests.support.rig import expected_output
 
 REQUESTS = 200
-STATES = TypeAdapter(ChainState)
+STATES = TypeAdapter(ReplayState)
 
 
 @functools.cache
@@ -68,9 +68,9 @@ def check_isolation(world):
 def check_replay(world):
     judged = {}
     for chain in world.chains:
-        follower, end = Follower(Head(chain), ChainState(), [], None), read_head(world.connection, chain).seq
+        follower, end = Follower({}), read_head(world.connection, chain).seq
         for through in sorted([end, *world.chance.choices(range(end + 1), k=2)]):
-            while (findings := follower.advance(world.connection, through)) is not None:
+            while (findings := follower.advance(world.connection, Circle({chain: through}))) is not None:
                 judged |= findings
             follower.state = STATES.validate_json(STATES.dump_json(follower.state))  # as between two commands
         assert (follower.problems, follower.state.responses) == ([], {})

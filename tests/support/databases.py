@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
+import psycopg
 import pytest
-from sqlalchemy import create_engine, text
+from sqlalchemy import text
 
 from tenure.engine.audit import control
 from tenure.engine.audit.store import append_facts
@@ -27,36 +29,54 @@ def store_chain(database, facts, instance="here"):
         return append_facts(change.connection, control.open_chain(change, instance=instance).chain, facts)
 
 
+class Postgres:
+    def __init__(self, folder, host):
+        initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+        self._programs = Path(require(initdb, "PostgreSQL's server programs")).parent
+        self._user = "postgres" if os.geteuid() == 0 else None  # the server refuses to run as root
+        self._folder, self._numbers, port = folder, itertools.count(), free_port()
+        self._address, self._options = f"{host}:{port}", f"-p {port} -h {host} -k {folder} -F"
+        if self._user:
+            shutil.chown(folder, self._user)
+        self._run("initdb", "--username=tenure", "--auth=trust", "--encoding=UTF8", "--no-sync")
+        Path(folder, "data/pg_hba.conf").write_text("host all all samenet trust\n")
+
+    def __call__(self):
+        """Makes a new, empty database and returns its URL."""
+        name = f"test{next(self._numbers)}"
+        self.execute(f"CREATE DATABASE {name}")
+        return f"postgresql://tenure@{self._address}/{name}"
+
+    def execute(self, statement):
+        with psycopg.connect(f"postgresql://tenure@{self._address}/postgres", autocommit=True) as connection:
+            connection.execute(statement)
+
+    def start(self):
+        self._run("pg_ctl", "start", "-l", f"{self._folder}/log", "-o", self._options)
+
+    def crash(self):
+        self._run("pg_ctl", "stop", "-m", "immediate")
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", f"{self._folder}/data", *arguments]
+        subprocess.run(command, user=self._user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)
+
+
+@contextmanager
+def running_postgres(host="127.0.0.1"):
+    with tempfile.TemporaryDirectory() as folder:
+        server = Postgres(folder, host)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.crash()
+
+
 @pytest.fixture(scope="session")
 def postgres():
-    """A function that makes a new, empty database and returns its URL."""
-    initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
-    programs = Path(require(initdb, "PostgreSQL's server programs")).parent
-    user = "postgres" if os.geteuid() == 0 else None  # the server refuses to run as root
-    port, numbers = free_port(), itertools.count()
-
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-
-        def run(program, *arguments):
-            command = [programs / program, "-D", f"{folder}/data", *arguments]
-            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-
-        def new_database():
-            name = f"test{next(numbers)}"
-            with admin.connect() as connection:
-                connection.exec_driver_sql(f"CREATE DATABASE {name}")
-            return f"postgresql://tenure@127.0.0.1:{port}/{name}"
-
-        run("initdb", "--username=tenure", "--auth=trust", "--encoding=UTF8", "--no-sync")
-        run("pg_ctl", "start", "-l", f"{folder}/log", "-o", f"-p {port} -h 127.0.0.1 -k {folder} -F")
-        admin = create_engine(f"postgresql+psycopg://tenure@127.0.0.1:{port}/postgres", isolation_level="AUTOCOMMIT")
-        try:
-            yield new_database
-        finally:
-            admin.dispose()
-            run("pg_ctl", "stop", "-m", "immediate")
+    with running_postgres() as server:
+        yield server
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

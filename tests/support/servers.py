@@ -22,9 +22,10 @@ from tenure.engine.api import Sample
 from tenure.engine.audit import control
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
+from tenure.ops.boot import Loaded
 from tenure.ops.data_dir import DataDir
 from tenure.ops.loading import load
-from tenure.ops.server import Loaded, Parts, listening, running
+from tenure.ops.server import Parts, listening, running
 from tenure.ops.settings import Settings
 from tenure.ops.telemetry import Telemetry
 from tenure.ops.weightless import weightless_backing
@@ -78,7 +79,11 @@ class Server:
     def __init__(self, parts, service, url, admin_url, http, spans):
         self.parts, self.service, self.url, self.admin_url = parts, service, url, admin_url
         self.database, self.backing, self.http, self.spans = parts.database, parts.loaded.backing, http, spans
-        self.key, self.operator = self.tenant("acme"), None
+        known = self.sql("SELECT 1 FROM tenants WHERE name = 'acme'")
+        self.key, self.operator = (
+            self.change(accounts.create_key if known else accounts.create_tenant, "acme").api_key,
+            None,
+        )
 
     def change(self, action, *arguments, **options):
         with control.change(self.database, "test") as change:
@@ -105,7 +110,7 @@ class Server:
         script = Script(
             self.service.vocabulary.encode(text_or_tokens, add_special=False) if is_text else text_or_tokens
         )
-        self.backing.prefill.runner = self.backing.decode.runner = script
+        self.backing.executors["prefill"].runner = self.backing.executors["decode"].runner = script
         return script
 
     def open(self, method, path, key=None, headers=None, **options):

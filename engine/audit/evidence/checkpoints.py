@@ -19,7 +19,7 @@ from tenure.engine.audit.evidence.signing import BadSignature, PublicKeys, Signe
 from tenure.engine.audit.tables import links
 
 _KIND = "tenure.checkpoint"
-_TAIL_BYTES = 8192
+_TAIL_BYTES = 1 << 18  # two lines with the heads of a thousand workers
 
 
 class Checkpoint(NamedTuple):

@@ -10,7 +10,7 @@ from sqlalchemy import URL, Connection, TableClause, select, update
 from tenure.engine.audit.database import Database
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.replay import results
-from tenure.engine.audit.replay.catch_up import basis, doubt_of
+from tenure.engine.audit.replay.catch_up import basis, doubts_of
 from tenure.engine.audit.store import insert_rows
 from tenure.engine.audit.tables import TABLES, links, tenants
 from tenure.migrations import schema
@@ -55,6 +55,6 @@ def copy_tables(source: Connection, out: Connection, also: Sequence[TableClause]
             insert_rows(out, table, list(map(tuple, rows)))
     # Results that were current in the source are current in the copy, and others stay stale.
     for chain, cursor in results.read_cursors(source).items():
-        doubt = doubt_of(cursor)
-        new_basis = basis(out, doubt) if cursor.basis == basis(source, doubt) else f"stale/{doubt}"
+        doubts = doubts_of(cursor)
+        new_basis = basis(out, doubts) if cursor.basis == basis(source, doubts) else basis(out, doubts, "stale")
         out.execute(update(results.cursors).where(results.cursors.c.chain == chain).values(basis=new_basis))

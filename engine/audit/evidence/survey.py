@@ -22,6 +22,8 @@ class Standing:
     anchored_through: int = 0
     contradicted: tuple[Head, str] | None = None  # the earliest anchor that the chain misses, and where it is from
     problems: list[str] = field(default_factory=list)
+    lead: int | None = None  # of its circle, once that has been replayed
+    waits: list[str] = field(default_factory=list)
 
     @property
     def doubted_after(self) -> int | None:
@@ -36,6 +38,10 @@ class Survey:
     chains: dict[int, Standing] = field(default_factory=dict)
     signed_at: str | None = None
     problems: list[str] = field(default_factory=list)  # those of no one chain
+
+    @property
+    def doubts(self) -> dict[int, int]:
+        return {chain: s.doubted_after for chain, s in self.chains.items() if s.doubted_after is not None}
 
     def standing(self, chain: int) -> Standing:
         return self.chains.setdefault(chain, Standing(chain))

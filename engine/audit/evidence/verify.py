@@ -9,14 +9,12 @@ from typing import Any
 
 from sqlalchemy import URL, Connection, TableClause, select, text
 
-from tenure.engine.audit.chain import Head
 from tenure.engine.audit.database import Database
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.replay import results
-from tenure.engine.audit.replay.catch_up import doubt_of
+from tenure.engine.audit.replay.catch_up import doubts_of
+from tenure.engine.audit.replay.circle import circle_of
 from tenure.engine.audit.replay.follower import Follower
-from tenure.engine.audit.replay.state import ChainState
-from tenure.engine.audit.store import read_head
 from tenure.engine.audit.tables import requests
 from tenure.migrations import schema
 
@@ -34,21 +32,27 @@ def verify(database: Database, found: Survey) -> tuple[int, list[str]]:
     ):
         schema.upgrade(fresh)
         problems += _altered_definitions(stored, fresh)
-        cursors, damaged = results.read_cursors(stored), set()
-        for chain, standing in sorted(found.chains.items()):
-            cursor = cursors.get(chain)
-            follower = Follower(Head(chain), ChainState(), [], doubt_of(cursor))
-            while (findings := follower.advance(stored, cursor.head.seq if cursor else 0)) is not None:
-                results.save_findings(fresh, chain, findings)
-            while follower.advance(stored, read_head(stored, chain).seq) is not None:
+        cursors, damaged, running, unread = results.read_cursors(stored), set(), set[int](), set(found.chains)
+        while unread:
+            circle = circle_of(stored, min(unread))
+            unread -= circle.ends.keys()
+            cursor = cursors.get(circle.lead)
+            follower, judged = Follower(doubts_of(cursor)), circle._replace(ends=cursor.ends if cursor else {})
+            while (findings := follower.advance(stored, judged)) is not None:
+                results.save_findings(fresh, circle.lead, findings)
+            if len(circle.ends) > 1:  # their verdicts so far depend on how the chains were interleaved
+                running |= follower.state.responses.keys()
+            while follower.advance(stored, circle) is not None:
                 pass
-            records += follower.head.seq
-            if faults := follower.problems + standing.problems:
+            records += sum(head.seq for head in follower.heads.values())
+            surveyed = [problem for chain in circle.ends for problem in found.standing(chain).problems]
+            if faults := follower.problems + follower.waits + surveyed:
                 problems += faults
-                damaged.add(chain)  # its verdicts may differ too, which would say nothing new
+                damaged.add(circle.lead)  # its verdicts may differ too, which would say nothing new
 
         for table, noun in ((results.verdicts, "verdict"), (results.exposures, "list of sources")):
-            for request in itertools.islice(_differing(stored, fresh, table, damaged), _MOST_DIFFERENCES):
+            differing = (request for request in _differing(stored, fresh, table, damaged) if request not in running)
+            for request in itertools.islice(differing, _MOST_DIFFERENCES):
                 name = stored.scalar(select(requests.c.request_id).where(requests.c.request == request)) or request
                 problems.append(
                     f"The stored {noun} of {name} is not what the log gives. `affected --rebuild` restores it."

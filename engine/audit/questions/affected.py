@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, func, or_, select
@@ -121,8 +121,10 @@ def _boots(evidence: Evidence, found: Sequence[Answer]) -> list[Answer]:
     ]
 
 
-def describe_boot(evidence: Evidence, boot: Registration) -> dict[str, Any]:
-    pools = evidence.connection.execute(select(workers).where(workers.c.chain == boot.chain).order_by(workers.c.seq))
+def describe_boot(evidence: Evidence, boot: Registration, helpers: Iterable[int] = ()) -> dict[str, Any]:
+    """`helpers` are other boots whose workers are to be listed with its own."""
+    listed = select(workers).where(workers.c.chain.in_([boot.chain, *helpers]))
+    pools = evidence.connection.execute(listed.order_by(workers.c.chain, workers.c.seq))
     return {
         "boot": boot.chain,
         "started_at": iso(boot.opened),

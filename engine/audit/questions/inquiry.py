@@ -58,15 +58,19 @@ class Inquiry:
             for chain, standing in sorted(found.chains.items()):
                 boot = standing.registration
                 if not boot or period.overlaps(boot.opened, boot.closed):
-                    problems += (cursors[chain].problems if chain in cursors else []) + standing.problems
-                    problems += results.alterations(connection, cursors.get(chain))
+                    cursor = cursors.pop(chain if standing.lead is None else standing.lead, None)
+                    problems += (cursor.problems + standing.waits if cursor else []) + standing.problems
+                    problems += results.alterations(connection, cursor)
             description = self._describe(found, period) | {"as_of": iso(as_of), "problems": problems}
             yield Evidence(connection, period, found, description)
 
     def update_verdicts(self, *, rebuild: bool = False) -> Survey:
         found = survey(self.database, self.checkpoints)
         for chain, standing in sorted(found.chains.items()):
-            catch_up(self.database, chain, standing.doubted_after, rebuild=rebuild)
+            if standing.lead is None:
+                circle, waits = catch_up(self.database, chain, found.doubts, rebuild=rebuild)
+                for member in map(found.standing, circle.ends):
+                    member.lead, member.waits = circle.lead, waits
         return found
 
     def confirms(self) -> bool:
@@ -98,8 +102,12 @@ class Inquiry:
                 "together with its close, would not be noticed."
             )
         boots = [s.registration for s in found.chains.values() if s.registration]
-        unclosed = sorted(boot.chain for boot in boots if not boot.end and period.overlaps(boot.opened, None))
-        for chain in unclosed[:-1] if self.live else unclosed:
+        circles = {
+            b.chain: b.detail.get("cluster", b.chain) for b in boots if not b.end and period.overlaps(b.opened, None)
+        }
+        unclosed = sorted(circles)
+        unexplained = [chain for chain in unclosed if not (self.live and circles[chain] == circles[unclosed[-1]])]
+        for chain in unexplained:
             caveats.append(
                 f"Boot {chain} was never closed. Its server crashed, or was running when this copy was made, so later "
                 "responses may be missing. A plain copy of a live tenure.db also loses what is in tenure.db-wal."
@@ -110,6 +118,7 @@ class Inquiry:
             **period.shown(),
             "last_checkpoint": found.signed_at,
             "open_boots": unclosed,
+            "closed": not unexplained,
             "caveats": caveats,
         }
 

@@ -15,17 +15,17 @@ from tenure.engine.audit.replay.state import union
 from tenure.engine.audit.tables import pages, requests, workers
 
 _READS = text("""
-    SELECT worker, sequence, attempt, page, generation, min(position), max(position + slot_count)
+    SELECT boot, worker, sequence, attempt, page, generation, min(position), max(position + slot_count)
     FROM page_events WHERE request_id = :id AND kind = 'read'
-    GROUP BY worker, sequence, attempt, page, generation, position - first_slot ORDER BY min(seq), min(position)
+    GROUP BY boot, worker, pool, sequence, attempt, page, generation, position - first_slot
+    ORDER BY attempt, pool DESC, min(seq), min(position)
 """)
 
 
 def pages_read(connection: Connection, response: Row[Any]) -> list[Answer]:
     stored = connection.scalar(select(verdicts.c.borrowed).where(verdicts.c.request == response.request))
     borrowed = json.loads(stored or "{}")
-    names = select(workers.c.name, workers.c.worker).where(workers.c.chain == response.chain)
-    numbers = {name: number for name, number in connection.execute(names)}
+    numbers = {(start.chain, start.name): start.worker for start in connection.execute(select(workers))}
 
     @functools.cache
     def identify(who: str) -> Answer:
@@ -35,11 +35,11 @@ def pages_read(connection: Connection, response: Row[Any]) -> list[Answer]:
         return {"writer": row.request_id, "tenant": row.tenant} if row else {"writer": "unknown"}
 
     read = []
-    for worker, sequence, attempt, page, generation, start, end in connection.execute(
+    for boot, worker, sequence, attempt, page, generation, start, end in connection.execute(
         _READS, {"id": response.request_id}
     ):
         writers, others = [], []
-        for who, ranges in borrowed.get(f"{numbers[worker]} {sequence} {attempt}", {}).items():
+        for who, ranges in borrowed.get(f"{numbers[boot, worker]} {sequence} {attempt}", {}).items():
             if here := [(max(a, start), min(b, end)) for a, b in ranges if a < end and start < b]:
                 writers.append(identify(who) | {"slots": sum(b - a for a, b in here)})
                 others += here
@@ -55,7 +55,7 @@ def page(inquiry: Inquiry, period: Period, worker: str, number: int) -> Answer:
         connection = evidence.connection
         everyone = connection.execute(select(workers).order_by(workers.c.chain)).all()
         starts = [start for start in everyone if worker in (start.name, start.pool)]
-        if not starts:
+        if len({start.name for start in starts}) != 1:
             known = ", ".join(sorted({start.name for start in everyone})) or "none"
             raise BadQuestion(f"There is no worker {worker!r} in this log. It has: {known}.")
         if not 0 <= number < (size := max(start.pages for start in starts)):

@@ -28,4 +28,4 @@ def receipt(connection: Connection, tenant: str, request_id: str) -> Statement |
     if row is None or row.tenant != tenant:
         return None
     response = sql.shown(row)
-    return {name: response[name] for name in _FIELDS} | {"issued_at": iso(now_ms())}
+    return {name: response[name] for name in _FIELDS} | {"dedicated": bool(row.dedicated), "issued_at": iso(now_ms())}

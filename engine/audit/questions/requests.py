@@ -1,6 +1,7 @@
 """Which request was it, and what happened to it."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -14,7 +15,7 @@ from tenure.engine.audit.questions.pages import pages_read
 from tenure.engine.audit.questions.period import BadQuestion, Period
 from tenure.engine.audit.replay.results import exposures
 from tenure.engine.audit.replay.state import Verdict
-from tenure.engine.audit.tables import deliveries, notes, outcomes, requests
+from tenure.engine.audit.tables import deliveries, notes, outcomes, pages, requests
 
 
 def find(
@@ -64,6 +65,7 @@ def request(inquiry: Inquiry, request_id: str) -> Answer:
         if row is None:
             damage = "" if evidence.intact else " The log is damaged, so it may have been removed."
             raise sql.NotFound(f"There is no request {request_id!r} in {evidence.description['database']}.{damage}")
+        helpers = select(pages.c.chain).where(pages.c.request == row.request).distinct()
         boot = evidence.survey.chains[row.chain].registration
         return evidence.answer(
             unknown=row.verdict == Verdict.UNKNOWN,
@@ -80,34 +82,39 @@ def request(inquiry: Inquiry, request_id: str) -> Answer:
             ],
             timeline=_timeline(evidence, row),
             pages=pages_read(connection, row),
-            server=boot and describe_boot(evidence, boot),
+            server=boot and describe_boot(evidence, boot, connection.scalars(helpers)),
         )
 
 
 def _timeline(evidence: Evidence, response: Row[Any]) -> list[Answer]:
-    """Each kind of page event stands once for each worker and attempt, where it first happened."""
-    connection = evidence.connection
-    entries = [(response.seq, iso(response.started), "request", "")]
-    for row in connection.execute(select(outcomes).where(outcomes.c.request == response.request)):
-        entries.append((row.seq, iso(row.time), row.outcome, row.code or ""))
+    """Each kind of page event stands once for each worker and attempt, where it first happened.
+
+    One chain is in its own order. Several are in the protocol's, since their clocks may differ.
+    """
+    connection, key, last = evidence.connection, response.request, (math.inf, 0)
+    entries: list[tuple[tuple[float, int], int, str, str, str]] = [
+        ((-1, 0), response.seq, iso(response.started), "request", "")
+    ]
     stages = text("""
-        SELECT kind, worker, attempt, min(seq), min(time), count(DISTINCT page), max(position + slot_count)
-        FROM page_events WHERE request_id = :id GROUP BY kind, worker, attempt
+        SELECT kind, boot, worker, pool, attempt, min(seq), min(time), count(DISTINCT page), max(position + slot_count)
+        FROM page_events WHERE request_id = :id GROUP BY kind, boot, worker, pool, attempt
     """)
-    for kind, worker, attempt, seq, time, pages, reach in connection.execute(stages, {"id": response.request_id}):
+    rows = connection.execute(stages, {"id": response.request_id}).all()
+    for kind, _, worker, pool, attempt, seq, time, count, reach in rows:
         extent = f", to position {reach - 1}" if reach else ""
-        entries.append((seq, time, kind, f"{worker}, attempt {attempt}: {pages} page{'s' * (pages > 1)}{extent}"))
-    for row in connection.execute(select(deliveries).where(deliveries.c.request == response.request)):
+        phase = 1 if pool == "prefill" else {"allocate": 0, "receive": 2}.get(kind, 4)
         entries.append(
-            (
-                row.seq,
-                iso(row.time),
-                "delivery began",
-                "" if row.producer == response.request else "of another's output",
-            )
+            ((attempt, phase), seq, time, kind, f"{worker}, attempt {attempt}: {count} page{'s' * (count > 1)}{extent}")
         )
-    for row in connection.execute(select(notes).where(notes.c.request == response.request, notes.c.chain != 0)):
-        entries.append(
-            (row.seq, iso(row.time), row.kind, ": ".join(filter(None, reversed(json.loads(row.detail).values()))))
-        )
-    return [{"time": time, "event": event, "detail": detail} for _, time, event, detail in sorted(entries)]
+    for row in connection.execute(select(deliveries).where(deliveries.c.request == key)):
+        whose = "" if row.producer == key else "of another's output"
+        entries.append(((row.attempt, 3), row.seq, iso(row.time), "delivery began", whose))
+    for row in connection.execute(select(notes).where(notes.c.request == key, notes.c.chain != 0)):
+        detail = ": ".join(filter(None, reversed(json.loads(row.detail).values())))
+        entries.append((last, row.seq, iso(row.time), row.kind, detail))
+    for row in connection.execute(select(outcomes).where(outcomes.c.request == key)):
+        entries.append((last, row.seq, iso(row.time), row.outcome, row.code or ""))
+
+    alone = all(row.boot == response.chain for row in rows)
+    entries.sort(key=lambda entry: entry[1:] if alone else entry)
+    return [{"time": time, "event": event, "detail": detail} for *_, time, event, detail in entries]

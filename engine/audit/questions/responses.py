@@ -31,6 +31,7 @@ RESPONSES = select(
     outcomes.c.time.label("ended"),
     *(outcomes.c[name] for name in ("outcome", "code", "generated_tokens", "delivered_tokens")),
     VERDICT.label("verdict"),
+    verdicts.c.dedicated,
 ).select_from(JUDGED)
 
 

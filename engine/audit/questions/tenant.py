@@ -51,7 +51,7 @@ def report(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
         received = own("exposed")
         touched = disclosed["count"] or received["count"]
         facts = evidence.description
-        closed = len(facts["open_boots"]) <= inquiry.live
+        closed = facts["closed"]
         # With no checkpoint to say where an open chain had got to, it may be a copy that lost its write-ahead file.
         complete = complete and bool(touched or ((closed or facts["last_checkpoint"]) and inquiry.confirms()))
         return {

@@ -1,15 +1,22 @@
-"""Reads a chain link by link, checks each, and feeds it to provenance."""
+"""Reads a circle's chains link by link, checks each, and feeds it to provenance.
+
+A link waits until the records that it comes after have been replayed. No clock has any part in
+that, and nor does the order in which commits became visible.
+"""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
+from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
 from tenure.engine.audit.chain import FORMAT_VERSION, Head, extend
-from tenure.engine.audit.facts import Record
+from tenure.engine.audit.facts import AfterFact, Record
+from tenure.engine.audit.replay.circle import Circle
 from tenure.engine.audit.replay.provenance import Findings, Provenance
-from tenure.engine.audit.replay.state import ChainState
+from tenure.engine.audit.replay.state import ReplayState
 from tenure.engine.audit.store import Link, read_links, read_records
 from tenure.engine.audit.tables import requests
 
@@ -17,47 +24,97 @@ _BATCH_RECORDS = 20_000
 _MOST_PROBLEMS = 100
 
 
-class Follower:
-    def __init__(self, head: Head, state: ChainState, problems: list[str], doubted_after: int | None) -> None:
-        self.head = head
-        self.state = state
-        self.problems = problems
-        self._doubted_after = doubted_after
+class _Batch(NamedTuple):
+    link: Link
+    records: Sequence[Record]
+    fault: str | None
+    afters: list[AfterFact]
 
-    def advance(self, connection: Connection, through: int) -> Findings | None:
-        """One batch of the links up to record `through`. None if there are no more."""
-        links = read_links(connection, self.head.chain, self.head.seq, through, _BATCH_RECORDS)
-        if not links:
-            return None
-        records = read_records(connection, self.head.chain, self.head.seq, links[-1].last_seq)
+
+class Follower:
+    def __init__(
+        self,
+        doubts: Mapping[int, int],
+        heads: Sequence[Head] = (),
+        state: ReplayState | None = None,
+        problems: Sequence[str] = (),
+    ) -> None:
+        """`doubts` gives, for a chain that a checkpoint contradicts, the last record that is not in doubt."""
+        self.heads = {head.chain: head for head in heads}
+        self.state = state or ReplayState()
+        self.problems = list(problems)
+        self.waits: list[str] = []  # why the last call stopped short, if it did
+        self._doubts = doubts
+        self._ahead = defaultdict[int, deque[_Batch]](deque)
+
+    def advance(self, connection: Connection, circle: Circle) -> Findings | None:
+        """One batch of the links up to the circle's ends. None if no more can be taken."""
         tenants = select(requests.c.tenant)
         provenance = Provenance(self.state, lambda key: connection.scalar(tenants.where(requests.c.request == key)))
-
-        taken = 0
-        for link in links:
-            self._note_doubt(provenance)
-            first, taken = taken, bisect_right(records, link.last_seq, lo=taken, key=itemgetter(0))
-            self._follow(provenance, link, records[first:taken])
-            self.head = Head(self.head.chain, link.last_seq, link.hash)
+        before = taken = 0
         self._note_doubt(provenance)
+        while True:
+            self.waits = []
+            for chain in circle.ends:
+                while taken < _BATCH_RECORDS and (batch := self._next(connection, chain, circle)):
+                    self._follow(provenance, chain, batch)
+                    taken += len(batch.records) or 1
+            if taken == before:
+                break
+            before = taken
+        if not taken:
+            return None
         self.state.prune()
         return provenance.take_findings()
 
+    def _head(self, chain: int) -> Head:
+        return self.heads.get(chain) or Head(chain)
+
+    def _next(self, connection: Connection, chain: int, circle: Circle) -> _Batch | None:
+        ahead = self._ahead[chain]
+        if not ahead and self._head(chain).seq < circle.ends[chain]:
+            ahead.extend(_read(connection, self._head(chain), circle.ends[chain], _BATCH_RECORDS // len(circle.ends)))
+        if not ahead:
+            return None
+        for other, through in ahead[0].afters:
+            coming = through <= circle.ends.get(other, 0) or (other in circle.growing and other not in self._doubts)
+            if self._head(other).seq < through and coming:
+                self.waits.append(f"Chain {chain} waits for record {through} of chain {other}, which is not there yet.")
+                return None
+        return ahead.popleft()
+
+    def _follow(self, provenance: Provenance, chain: int, batch: _Batch) -> None:
+        link, records, fault, afters = batch
+        for other, through in afters:
+            if self._head(other).seq < through:
+                fault = f"record {link.first_seq} comes after record {through} of chain {other}, which is missing"
+        try:
+            if not fault:
+                provenance.apply(chain, records)
+        except (LookupError, TypeError, ValueError):
+            fault = f"records {link.first_seq} to {link.last_seq} do not follow from those before"
+        if fault:
+            provenance.skip(records)
+            self.problems = [*self.problems, f"Chain {chain}: {fault}."][:_MOST_PROBLEMS]
+        self.heads[chain] = Head(chain, link.last_seq, link.hash)
+        self._note_doubt(provenance)
+
     def _note_doubt(self, provenance: Provenance) -> None:
-        if not provenance.doubted and self._doubted_after is not None and self.head.seq >= self._doubted_after:
+        if not provenance.doubted and any(self._head(chain).seq >= seq for chain, seq in self._doubts.items()):
             provenance.doubted = True
             provenance.doubt_running()
 
-    def _follow(self, provenance: Provenance, link: Link, records: Sequence[Record]) -> None:
-        if not (problem := _fault(self.head, link, records)):
-            try:
-                provenance.apply(records)
-                return
-            except (LookupError, TypeError, ValueError):
-                problem = f"records {link.first_seq} to {link.last_seq} do not follow from those before"
-        provenance.skip(records)
-        if len(self.problems) < _MOST_PROBLEMS:
-            self.problems = [*self.problems, f"Chain {self.head.chain}: {problem}."]
+
+def _read(connection: Connection, head: Head, through: int, count: int) -> list[_Batch]:
+    links, batches, taken = read_links(connection, head.chain, head.seq, through, max(count, 500)), [], 0
+    records = read_records(connection, head.chain, head.seq, links[-1].last_seq) if links else []
+    for link in links:
+        first, taken = taken, bisect_right(records, link.last_seq, lo=taken, key=itemgetter(0))
+        own = records[first:taken]
+        fault = _fault(head, link, own)
+        batches.append(_Batch(link, own, fault, [] if fault else [f for _, _, f in own if type(f) is AfterFact]))
+        head = Head(head.chain, link.last_seq, link.hash)
+    return batches
 
 
 def _fault(head: Head, link: Link, records: Sequence[Record]) -> str | None:

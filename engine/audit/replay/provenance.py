@@ -16,15 +16,16 @@ from tenure.engine.audit.facts import (
     WorkerFact,
 )
 from tenure.engine.audit.replay import judge
-from tenure.engine.audit.replay.state import NOBODY_KNOWS, ChainState, Pool, Response, Verdict, Writer, clip, overwrite
+from tenure.engine.audit.replay.state import NOBODY_KNOWS, Pool, ReplayState, Response, Verdict, Writer, clip, overwrite
 
 Findings = list[tuple[int, Response]]
 
 _REMEMBERED = 200
+_SEQ_BITS = 40
 
 
 class Provenance:
-    def __init__(self, state: ChainState, tenant_of: Callable[[int], str | None]) -> None:
+    def __init__(self, state: ReplayState, tenant_of: Callable[[int], str | None]) -> None:
         self.state = state
         self.doubted = False  # the facts hold together, but a checkpoint contradicts them
         self._tenant_of = tenant_of
@@ -44,11 +45,12 @@ class Provenance:
             Kind.CUT: self._cut,
         }
 
-    def apply(self, records: Iterable[Record]) -> None:
+    def apply(self, chain: int, records: Iterable[Record]) -> None:
         """Records that have been verified. One that makes no sense raises LookupError or ValueError."""
+        origin = chain << _SEQ_BITS
         for seq, _, fact in records:
             if type(fact) is PageFact:
-                self._page(seq, fact)
+                self._page(origin + seq, fact)
             elif type(fact) is RequestFact:
                 self._begin(fact)
             elif type(fact) is OutcomeFact:
@@ -56,12 +58,11 @@ class Provenance:
                     response.ended = True
                     self._finish_if_done(fact.request, response)
             elif type(fact) is DeliveryFact:
-                self._deliver(seq, fact)
+                self._deliver(origin + seq, fact)
             elif type(fact) is WorkerFact:
-                self.state.pools[fact.worker] = Pool(fact.pages, fact.page_size)
-            elif type(fact) is Note and fact.kind == "fenced":
-                for request, response in list(self.state.responses.items()):
-                    self._finish(request, response)
+                self.state.pools[fact.worker] = Pool(chain, fact.pages, fact.page_size, fact.tenant)
+            elif type(fact) is Note and fact.kind in ("fenced", "worker_stopped"):
+                self._close(chain)
 
     def skip(self, records: Iterable[Record]) -> None:
         """Records that failed verification. Anything may have happened, to any page and any running request."""
@@ -86,6 +87,13 @@ class Provenance:
         """The responses that have become final, and the running ones that can no longer be clean."""
         findings, self._final = self._final, []
         return findings + [item for item in self.state.responses.items() if item[1].verdict is not Verdict.PENDING]
+
+    def _close(self, chain: int) -> None:
+        """The chain's workers will take no more steps."""
+        pools = self.state.pools = {worker: pool for worker, pool in self.state.pools.items() if pool.chain != chain}
+        for request, response in list(self.state.responses.items()):
+            response.holding = {(worker, key) for worker, key in response.holding if worker in pools}
+            self._finish_if_done(request, response)
 
     def _begin(self, fact: RequestFact) -> None:
         verdict = Verdict.UNKNOWN if self.doubted else Verdict.PENDING
@@ -141,6 +149,9 @@ class Provenance:
             raise ValueError("a run is longer than any that is written")
         if handle := self._by_holder.get(kind):
             response = self.state.responses.get(fact.request) or self._response(fact.request)
+            if pool.tenant != response.tenant:
+                pool.tenant = None
+            response.dedicated = pool.tenant is not None and response.dedicated is not False
             handle(fact, pool, response, self._keys.get(fact[2:5]) or self._new_writer(seq, fact, response))
             if response.ended:
                 self._finish_if_done(fact.request, response)

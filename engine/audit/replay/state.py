@@ -1,4 +1,4 @@
-"""What replay knows of one chain at one point. Its size follows the pools, not the log."""
+"""What replay knows of one circle of chains at one point. Its size follows the pools, not the log."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -68,6 +68,9 @@ class Response:
     prompts: list[int]  # the length of each sequence's
     verdict: Verdict = Verdict.PENDING
     ended: bool = False
+    dedicated: bool | None = (
+        None  # every pool that it touched had held its tenant's pages alone. None if it touched none.
+    )
     delivering: set[int] = field(default_factory=set)  # the sequences whose output began to leave
     writers: list[int] = field(default_factory=list)
     producers: list[int] = field(default_factory=list)  # other requests' writers whose output it was sent
@@ -80,16 +83,18 @@ class Response:
 
 @dataclass(slots=True)
 class Pool:
+    chain: int
     pages: int
     page_size: int
+    tenant: str | None  # whom it is dedicated to, until anyone else touches it
     content: dict[int, Content] = field(default_factory=dict)
     before_open: dict[int, Content] = field(default_factory=dict)  # so that a CUT can take slots back
 
 
 @dataclass(slots=True)
-class ChainState:
+class ReplayState:
     pools: dict[int, Pool] = field(default_factory=dict)
-    writers: dict[int, Writer] = field(default_factory=dict)  # by the seq of their first fact
+    writers: dict[int, Writer] = field(default_factory=dict)  # by the place of their first fact
     responses: dict[int, Response] = field(default_factory=dict)  # those not yet final
     in_flight: dict[int, dict[int, Content]] = field(default_factory=dict)  # by transfer and position
     lately_tainted: list[int] = field(default_factory=list)  # finished writers, whose output may yet go astray

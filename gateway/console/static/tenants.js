@@ -190,10 +190,7 @@ export async function tenant({ refresh }, name) {
 
 function keyCard(tenant, keys, action) {
   const lifetime = () => field("Expires: a span such as 30d, a date, or never", { name: "expires", value: "never" });
-  const grace = () => [
-    field("The old key works until: now, or a span such as 1h", { name: "grace", value: "1h" }),
-    lifetime(),
-  ];
+  const grace = () => field("The old key works until: now, or a span such as 1h", { name: "grace", value: "1h" });
   const changes = ({ key_id: id }) =>
     h(
       ".row",

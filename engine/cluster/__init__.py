@@ -1,0 +1,1 @@
+"""The same workers in other processes. Whatever starts those is no concern of this package."""

@@ -1,0 +1,89 @@
+"""A gateway's watch on the control chain: who may join (G1), who should leave, and who has died."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tenure.engine.audit import control
+from tenure.engine.audit.chain import CONTROL_CHAIN, Head
+from tenure.engine.audit.database import Database
+from tenure.engine.audit.recovery import fence
+from tenure.engine.audit.store import read_head
+from tenure.engine.cluster import roster
+from tenure.engine.cluster.roster import Member, Place
+from tenure.engine.guards.launch import LaunchGate, LaunchRefused
+
+log = logging.getLogger(__name__)
+
+LEASE_ROUNDS = 120  # about a minute
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What every worker must meet."""
+
+    window: int
+    traits: Mapping[str, Any]
+
+    def check(self, gate: LaunchGate, member: Member) -> None:
+        gate.check_traits(self.traits, member.traits)
+        gate.check_worker(self.window, member.pool, member.pool_tokens)
+
+
+class View(NamedTuple):
+    places: Mapping[str, Place] = {}
+    members: Mapping[int, Member] = {}  # that meet the terms
+    refused: Mapping[int, Member] = {}
+
+
+class Membership:
+    """Its methods wait for the database."""
+
+    def __init__(self, database: Database, cluster: str, terms: Terms, gate: LaunchGate) -> None:
+        self._database = database
+        self._cluster = cluster
+        self._terms = terms
+        self._gate = gate
+        self._control: Head | None = None
+        self._leased: list[int] = []  # every open chain that has promised a heartbeat
+        self._unmoved = Counter[Head]()
+        self._view = View()
+
+    def look(self) -> View:
+        with self._database.read() as connection:
+            if (head := read_head(connection, CONTROL_CHAIN)) == self._control:
+                return self._view
+            boots, places = control.registrations(connection), roster.read_roster(connection)
+        present = roster.members_of(boots, self._cluster)
+        refused = {chain: member for chain, member in present.items() if self._refuses(chain, member)}
+        self._leased = [boot.chain for boot in boots if "cluster" in boot.detail and not boot.end]
+        self._view = View(places, {chain: member for chain, member in present.items() if chain not in refused}, refused)
+        self._control = head
+        return self._view
+
+    def fence_the_silent(self, rounds: int) -> None:
+        """`rounds` have passed in which this process could write. Being wrong costs a restart, and no more."""
+        with self._database.read() as connection:
+            heads = [read_head(connection, chain) for chain in self._leased]
+        self._unmoved = Counter({head: self._unmoved[head] + rounds for head in heads})
+        for head in (head for head, count in self._unmoved.items() if count > LEASE_ROUNDS):
+            with control.change(self._database, "watchdog") as change:
+                if any(boot.chain == head.chain and not boot.end for boot in control.registrations(change.connection)):
+                    fence(change, head)
+                    log.warning(
+                        "Boot %d fell silent. Its pages and unfinished requests are logged as lost.", head.chain
+                    )
+
+    def _refuses(self, chain: int, member: Member) -> bool:
+        if chain in self._view.refused:
+            return True
+        try:
+            self._terms.check(self._gate, member)
+        except LaunchRefused as error:
+            log.error("The worker %s is refused, and gets no requests. %s", member.name, error)
+            with control.change(self._database, "server") as change:
+                roster.refuse(change, chain, str(error))
+            return True
+        return False

@@ -1,0 +1,210 @@
+"""One worker in a process of its own, with its own chain, serving any number of gateways."""
+
+import asyncio
+import logging
+import secrets
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from typing import Any, NamedTuple
+
+from tenure.engine.api import Failure, Grammar, Output
+from tenure.engine.assembly import Workshop
+from tenure.engine.audit.digests import Digests
+from tenure.engine.audit.facts import Holder, note
+from tenure.engine.audit.writer import LogWriter
+from tenure.engine.cluster.courier import Courier
+from tenure.engine.cluster.link import BUFFER_BYTES, SILENCE_SECONDS, Link
+from tenure.engine.cluster.post import Post
+from tenure.engine.cluster.roster import Place
+from tenure.engine.cluster.trust import Trust
+from tenure.engine.cluster.wire import Address, Drain, GrammarSource, Hello, Message, Prefill, Severed, Status
+from tenure.engine.executor import Executor
+from tenure.engine.frames import Frame, Halted, PageFrame, Seal
+from tenure.engine.guards.admission import Assignment
+from tenure.engine.messages import Preempted, Purge, Report, Shares, Tick, Withdraw
+from tenure.engine.worker import Scheduler, Worker
+
+log = logging.getLogger(__name__)
+
+
+class _Attempt(NamedTuple):
+    gateway: Link
+    transfer: int
+    tokens: int
+
+
+class Node:
+    def __init__(
+        self, place: Place, shop: Workshop, writer: LogWriter, trust: Trust, compile_grammar: Callable[[str], Grammar]
+    ) -> None:
+        self._place = place
+        self._log = writer
+        self._trust = trust
+        self._compile = compile_grammar
+        self._post = Post(writer)
+        self._tasks = asyncio.TaskGroup()
+        self._courier = Courier(self._post, trust, self._tasks, self._severed)
+        self._links: set[Link] = set()
+        self._gateways: set[Link] = set()
+        self._attempts: dict[Holder, _Attempt] = {}
+        self._draining = asyncio.Event()
+
+        self.station = station = shop.station(place.pool, place.name, writer.head.chain, place.tenant)
+        scheduler: Scheduler[Any]
+        if place.pool == "prefill":
+            digests = Digests(secrets.token_bytes(32))  # prefixes are compared only within one pool
+            scheduler = shop.prefill(station, digests, lambda: len(self._attempts) > 1, self._report, self._send)
+        else:
+            scheduler = shop.decode(station, self._report)
+        own = shop.backing.executors[place.pool]
+        self._worker = Worker[Any](
+            scheduler, Executor(own.memory, own.runner, frames_leave=True), station.recorder, self._room
+        )
+        self._most_frames = max(2, shop.limits.sent_bytes // (shop.backing.token_bytes * station.pool.page_size))
+
+    async def run(self, listener: socket.socket, drain_seconds: float) -> None:
+        """Serves until it is drained. By then every page is scrubbed, and the log has that."""
+        with ThreadPoolExecutor(1, thread_name_prefix="model") as model_thread:
+            try:
+                async with self._tasks as tasks:
+                    for job in (self._worker.run(model_thread, asyncio.Lock()), self._post.run(), self._keep_time()):
+                        tasks.create_task(job)
+                    options: dict[str, Any] = {"limit": BUFFER_BYTES, "ssl_handshake_timeout": SILENCE_SECONDS}
+                    server = await asyncio.start_server(self._accept, sock=listener, ssl=self._trust.server, **options)
+                    try:
+                        await self._draining.wait()
+                        await self._finish(drain_seconds)
+                    finally:
+                        server.close()
+                        for link in self._links:
+                            link.close()
+                    await self._wind_down()
+                    raise _Drained
+            except* _Drained:
+                pass
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        link = Link()
+        link.attach(reader, writer)
+        self._links.add(link)
+        self._tasks.create_task(self._serve(link))
+
+    async def _serve(self, link: Link) -> None:
+        async with aclosing(link.messages()) as messages:
+            hello = await anext(messages, None)
+            if isinstance(hello, Hello) and hello.wanted == self._log.head.chain:
+                if hello.gateway:
+                    self._gateways.add(link)
+                    self._send_status(link)
+                async for message in messages:
+                    if hello.gateway:
+                        self._obey(link, message)
+                    elif isinstance(message, PageFrame | Seal) and self._place.pool == "decode":
+                        self._post.note(link.after)
+                        self._worker.post(message)
+                        await self._worker.keep_up(self._most_frames)
+        self._links.discard(link)
+        self._gateways.discard(link)
+        for holder, attempt in list(self._attempts.items()):
+            if attempt.gateway is link:
+                self._withdraw(holder, attempt.transfer)
+
+    def _obey(self, gateway: Link, message: Message) -> None:
+        match message:
+            case Assignment():
+                self._take(gateway, message, None)
+            case Prefill(assignment, destination):
+                self._take(gateway, assignment, destination)
+            case Withdraw(holder, transfer):
+                self._withdraw(holder, transfer)
+            case Purge() | Shares():
+                self._worker.post(message)
+            case Drain():
+                self._draining.set()
+
+    def _take(self, gateway: Link, assignment: Assignment, destination: Address | None) -> None:
+        holder, request = assignment.holder, assignment.request
+        if self._place.tenant not in (None, request.tenant):
+            detail = f"it was routed to {self._place.name}, which is another tenant's"
+            self._post.send(gateway, Failure(holder, "isolation_guard", detail, "G6"))
+        elif self._draining.is_set():
+            self._send_status(gateway)
+            self._post.send(gateway, Preempted(holder))
+        else:
+            self._post.note(gateway.after)
+            self._attempts[holder] = _Attempt(gateway, assignment.transfer, len(assignment.context))
+            if destination:
+                self._courier.open(assignment.transfer, destination)
+            if isinstance(grammar := request.sampling.grammar, GrammarSource):
+                self._tasks.create_task(self._take_once_compiled(assignment, grammar))
+            else:
+                self._worker.post(assignment)
+
+    async def _take_once_compiled(self, assignment: Assignment, grammar: GrammarSource) -> None:
+        grammar.compiled = await asyncio.to_thread(self._compile, grammar.source)
+        if assignment.holder in self._attempts:
+            self._worker.post(assignment)
+
+    def _withdraw(self, holder: Holder, transfer: int) -> None:
+        self._attempts.pop(holder, None)
+        self._worker.post(Withdraw(holder, transfer))
+        if self._place.pool == "decode":
+            self._worker.post(Halted(transfer))  # the fence (G5): its frames are dropped unread from now on
+
+    def _report(self, report: Report) -> None:
+        if attempt := self._attempts.get(report.holder):
+            self._post.send(attempt.gateway, report)
+            if isinstance(report, Failure | Preempted):
+                self._withdraw(report.holder, attempt.transfer)
+            elif isinstance(report, Output) and report.finish:
+                del self._attempts[report.holder]
+
+    def _send(self, frame: Frame) -> None:
+        self._courier.send(frame)
+        if isinstance(frame, Seal):
+            self._attempts.pop(frame.manifest.holder, None)
+
+    def _severed(self, chain: int) -> None:
+        for gateway in self._gateways:
+            self._post.send(gateway, Severed(chain))
+
+    async def _room(self) -> None:
+        await self._post.room()
+        await self._courier.drained()
+
+    def _send_status(self, *gateways: Link) -> None:
+        """Not by the post, so that it gets through while the log is down."""
+        status = self.station.status()._replace(log_lag=self._log.lag_seconds)
+        for gateway in gateways:
+            others = sum(attempt.tokens for attempt in self._attempts.values() if attempt.gateway is not gateway)
+            gateway.send([Status(status, self._log.head, others, self._draining.is_set())])
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._send_status(*self._gateways)
+            if not self._log.full:
+                self._worker.post(Tick())
+
+    async def _finish(self, seconds: float) -> None:
+        """What is still running after that goes on elsewhere, once the links close."""
+        self._send_status(*self._gateways)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._attempts:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+                await self._log.settled()
+                await asyncio.sleep(0.2)  # for the last messages
+
+    async def _wind_down(self) -> None:
+        pool = self.station.pool
+        while self._links or pool.free < len(pool.pages):
+            self._worker.post(Purge())
+            await asyncio.sleep(0.01)
+        await self._log.durable(self._log.append(note("worker_stopped", worker=self._place.name)))
+
+
+class _Drained(Exception):
+    """Ends the node's tasks."""

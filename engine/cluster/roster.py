@@ -1,0 +1,107 @@
+"""Which workers there should be, and which there are. Both are read from the control chain."""
+
+import json
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, select
+
+from tenure.engine.audit.chain import CONTROL_CHAIN
+from tenure.engine.audit.control import Change, Registration, registrations
+from tenure.engine.audit.tables import notes
+
+_ADDED, _DRAINED, _REFUSED = "worker_added", "worker_drained", "worker_refused"
+
+
+class RosterError(Exception):
+    pass
+
+
+class Place(NamedTuple):
+    """A worker that an operator has asked for."""
+
+    name: str
+    pool: str
+    tenant: str | None = None
+    pool_tokens: int | None = None
+    drained: bool = False
+
+
+class Member(NamedTuple):
+    """One start of a worker, as it describes itself once its pool is allocated."""
+
+    name: str
+    pool: str
+    tenant: str | None
+    host: str
+    port: int
+    pool_tokens: int
+    positions: int
+    token_bytes: int
+    traits: dict[str, Any]  # all that must be equal, for any worker to give any other's bits
+
+
+def read_roster(connection: Connection) -> dict[str, Place]:
+    places: dict[str, Place] = {}
+    for kind, detail in _entries(connection, _ADDED, _DRAINED):
+        places[detail["name"]] = Place(**detail) if kind == _ADDED else places[detail["name"]]._replace(drained=True)
+    return places
+
+
+def members_of(boots: list[Registration], cluster: str | None) -> dict[int, Member]:
+    """Those whose chains are open, by chain. With None, of any cluster."""
+    present = (boot for boot in boots if not boot.end and cluster in (None, boot.detail.get("cluster")))
+    return {boot.chain: Member(**boot.detail["worker"]) for boot in present if "worker" in boot.detail}
+
+
+def add(change: Change, pool: str, tenant: str | None = None, pool_tokens: int | None = None) -> str:
+    """Names are never used twice, so a worker that was dedicated has never been anything else."""
+    name = f"{pool}-{sum(place.pool == pool for place in read_roster(change.connection).values())}"
+    change.record(_ADDED, name=name, pool=pool, tenant=tenant, pool_tokens=pool_tokens)
+    return name
+
+
+def drain(change: Change, name: str) -> None:
+    if not (place := read_roster(change.connection).get(name)):
+        raise RosterError(f"There is no worker {name!r}. `tenure workers list` shows them.")
+    if not place.drained:
+        change.record(_DRAINED, name=name)
+
+
+def set_count(change: Change, pool: str, count: int | None) -> None:
+    """Of the shared workers. None leaves them as they are, if there is one."""
+    shared = [p.name for p in read_roster(change.connection).values() if p.pool == pool and not (p.tenant or p.drained)]
+    count = count or len(shared) or 1
+    for name in shared[count:]:
+        drain(change, name)
+    for _ in range(count - len(shared)):
+        add(change, pool)
+
+
+def refuse(change: Change, chain: int, reason: str) -> None:
+    change.record(_REFUSED, chain=chain, reason=reason)
+
+
+def described(connection: Connection) -> list[dict[str, Any]]:
+    started = {member.name: (chain, member) for chain, member in members_of(registrations(connection), None).items()}
+    refusals = {detail["chain"]: detail["reason"] for _, detail in _entries(connection, _REFUSED)}
+    rows = []
+    for place in read_roster(connection).values():
+        chain, member = started.get(place.name, (None, None))
+        present = "draining" if place.drained else "refused" if chain in refusals else "started"
+        if member or not place.drained:
+            rows.append(
+                {
+                    "name": place.name,
+                    "pool": place.pool,
+                    "tenant": place.tenant,
+                    "state": present if member else "wanted",
+                }
+                | {"boot": chain, "host": member and member.host, "pool_tokens": member and member.pool_tokens}
+                | {"problem": refusals.get(chain)}
+            )
+    return rows
+
+
+def _entries(connection: Connection, *kinds: str) -> list[tuple[str, dict[str, Any]]]:
+    query = select(notes.c.kind, notes.c.detail).where(notes.c.chain == CONTROL_CHAIN, notes.c.kind.in_(kinds))
+    return [(kind, json.loads(text)) for kind, text in connection.execute(query.order_by(notes.c.seq))]

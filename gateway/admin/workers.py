@@ -1,0 +1,43 @@
+"""A cluster's roster over HTTP."""
+
+from typing import Literal
+
+from aiohttp import web
+from pydantic import PositiveInt
+
+from tenure.engine.audit.control import Change
+from tenure.engine.cluster import roster
+from tenure.gateway.admin.terms import Terms, change, from_body, read
+from tenure.gateway.tenancy.accounts import require_tenant
+
+routes = web.RouteTableDef()
+
+
+class NewWorker(Terms):
+    pool: Literal["prefill", "decode"]
+    tenant: str | None = None
+    pool_tokens: PositiveInt | None = None
+
+
+@routes.get("/admin/roster")
+async def get_roster(request: web.Request) -> web.Response:
+    return web.json_response({"workers": await read(request, roster.described)})
+
+
+@routes.post("/admin/roster")
+async def add_worker(request: web.Request) -> web.Response:
+    t = await from_body(request, NewWorker)
+
+    def add(change: Change) -> str:
+        if t.tenant is not None:
+            require_tenant(change.connection, t.tenant)
+        return roster.add(change, t.pool, t.tenant, t.pool_tokens)
+
+    return web.json_response({"name": await change(request, add)}, status=201)
+
+
+@routes.post("/admin/roster/{name}/drain")
+async def drain_worker(request: web.Request) -> web.Response:
+    name = request.match_info["name"]
+    await change(request, lambda c: roster.drain(c, name))
+    return web.json_response({"name": name, "drained": True})

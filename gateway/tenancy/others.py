@@ -1,0 +1,106 @@
+"""Puts on the meter what tenants have used elsewhere: before this start, and at other gateways of one database."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection, exists, or_, select
+from sqlalchemy.exc import SQLAlchemyError
+
+from tenure.engine.audit.chain import CONTROL_CHAIN, Head
+from tenure.engine.audit.control import registrations
+from tenure.engine.audit.database import Database
+from tenure.engine.audit.questions.period import Period
+from tenure.engine.audit.store import read_head
+from tenure.engine.audit.tables import outcomes, requests
+from tenure.gateway.tenancy.meter import MINUTE, Meter
+from tenure.gateway.tenancy.usage import CHARGES, ENDED, Usage, by_day, month_of
+from tenure.gateway.threads import on_own_thread
+
+_POLL_SECONDS = 0.25
+_LONGEST_REQUEST = 60 * MINUTE  # one that ran longer is forgotten by the rate, though not by the budget
+
+_BEGUN = select(requests.c.request, requests.c.tenant, requests.c.started, requests.c.reserved_tokens)
+# Not those that the server turned away before it looked at the limits.
+_COUNTED = or_(outcomes.c.outcome != "failed", requests.c.reserved_tokens > 0).label("counted")
+_Rows = list[Any]
+
+
+class OtherGateways:
+    def __init__(self, database: Database, meter: Meter, own_chain: int) -> None:
+        self._database = database
+        self._meter = meter
+        self._control: Head | None = None
+        self._done = {own_chain}  # chains that will tell nothing more
+        self._cursors: dict[int, int] = {}
+        self._ends: dict[int, int] = {}
+        self._running: dict[int, Any] = {}
+
+    def restore(self) -> None:
+        """A restart forgives nothing."""
+        accounts, now = self._meter.accounts, self._meter.clock()
+        lately = select(requests.c.tenant, requests.c.started, _COUNTED, outcomes.c.time, *CHARGES).select_from(ENDED)
+        lately = lately.where(requests.c.started > now - _LONGEST_REQUEST, outcomes.c.time > now - MINUTE)
+        with self._database.read() as connection:
+            days = by_day(connection, Period(month_of(now)[0]))
+            ended = connection.execute(lately.order_by(outcomes.c.time)).all()
+            self._find_chains(connection)
+            self._cursors = {chain: read_head(connection, chain).seq for chain in self._cursors}
+            unfinished = _BEGUN.where(requests.c.chain.in_(self._cursors.keys() - self._ends.keys()))
+            running = connection.execute(
+                unfinished.where(~exists().where(outcomes.c.request == requests.c.request))
+            ).all()
+
+        for tenant, day, usage in days:
+            months, month = accounts[tenant].months, month_of(day)[0]
+            months[month] = months[month].plus(usage)
+        for tenant, _, _, time, *charges in ended:
+            accounts[tenant].spent.add(time, Usage(1, *charges).tokens)
+        for started, tenant in sorted((row.started, row.tenant) for row in ended if row.counted):
+            accounts[tenant].starts.add(started, 1)
+        self._apply(list(running), [])
+
+    async def run(self) -> None:
+        while not self._database.file:  # a SQLite database has one server
+            await asyncio.sleep(_POLL_SECONDS)
+            with suppress(SQLAlchemyError):  # the log's writer reports those
+                self._apply(*await on_own_thread(self._read_on))
+
+    def _find_chains(self, connection: Connection) -> None:
+        if (head := read_head(connection, CONTROL_CHAIN)) != self._control:
+            for boot in registrations(connection):
+                if "worker" not in boot.detail and boot.chain not in self._done:
+                    self._cursors.setdefault(boot.chain, 0)
+                    self._ends |= {boot.chain: boot.end.seq} if boot.end else {}
+            self._control = head
+
+    def _read_on(self) -> tuple[_Rows, _Rows]:
+        for chain in [chain for chain, seq in self._cursors.items() if seq == self._ends.get(chain)]:
+            del self._cursors[chain], self._ends[chain]
+            self._done.add(chain)
+        begun: _Rows = []
+        ended: _Rows = []
+        with self._database.read() as connection:
+            self._find_chains(connection)
+            heads = {chain: read_head(connection, chain).seq for chain in self._cursors}
+            for chain, seq in self._cursors.items():
+                if heads[chain] > seq:
+                    begun += connection.execute(_BEGUN.where(requests.c.chain == chain, requests.c.seq > seq))
+                    results = select(outcomes.c.request, *CHARGES).where(
+                        outcomes.c.chain == chain, outcomes.c.seq > seq
+                    )
+                    ended += connection.execute(results)
+        self._cursors = heads
+        return begun, ended
+
+    def _apply(self, begun: _Rows, ended: _Rows) -> None:
+        """Rates go by this gateway's own clock, so another's may be wrong."""
+        accounts, now = self._meter.accounts, self._meter.clock()
+        for request in begun:
+            self._running[request.request] = request
+            accounts[request.tenant].starts.add(now, 1)
+            accounts[request.tenant].hold(1, request.reserved_tokens, request.reserved_tokens)
+        for key, *charges in ended:
+            if over := self._running.pop(key, None):
+                accounts[over.tenant].hold(-1, -over.reserved_tokens, -over.reserved_tokens)
+                accounts[over.tenant].charge(over.started, now, Usage(1, *charges))

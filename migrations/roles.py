@@ -1,0 +1,71 @@
+"""PostgreSQL privileges for those who serve and those who investigate."""
+
+from sqlalchemy import Connection, text
+
+from tenure.engine.audit.tables import TABLES, links
+
+_LOG = ", ".join(table.name for table in (links, *TABLES.values()))
+_READ_ONLY = "alembic_version, page_kinds, run_offsets, page_events"
+_DERIVED = "replay_cursors", "replay_verdicts", "replay_exposures"
+_DERIVED_VIEWS = "responses", "exposures"
+
+# What each role may add to the two tables that a forensic query's record goes into.
+_OWN_QUERIES = {"audit_links": "chain = 0", "audit_notes": "chain = 0 AND kind = 'forensic_query' AND request IS NULL"}
+
+
+class BadRole(Exception):
+    pass
+
+
+def grant(connection: Connection, serving: str, forensic: str) -> None:
+    """Run as the tables' owner. It replaces whatever these roles had, so it can be run again after an upgrade."""
+    if serving == forensic:
+        raise BadRole("The serving role and the forensic role must differ.")
+    server, reader = (_role(connection, name) for name in (serving, forensic))
+    home = connection.scalar(text("SELECT quote_ident(current_schema())"))
+    views = {name: connection.scalar(text("SELECT pg_get_viewdef(:name)"), {"name": name}) for name in _DERIVED_VIEWS}
+    statements = [
+        f"REVOKE ALL ON ALL TABLES IN SCHEMA {home} FROM {server}, {reader}",
+        f"GRANT USAGE ON SCHEMA {home} TO {server}, {reader}",
+        f"GRANT SELECT ON {_LOG}, {_READ_ONLY}, tenants TO {server}, {reader}",
+        f"GRANT INSERT ON {_LOG} TO {server}",
+        f"GRANT SELECT, INSERT, UPDATE ON tenants, api_keys TO {server}",
+        f"GRANT SELECT, INSERT, UPDATE, DELETE ON limits, {', '.join(_DERIVED)} TO {server}",
+        f"GRANT SELECT ON {', '.join(_DERIVED_VIEWS)} TO {server}",
+    ]
+    for table, own in _OWN_QUERIES.items():
+        policy = '"' + f"queries of {forensic}".replace('"', '""') + '"'
+        statements += [
+            f"GRANT INSERT ON {table} TO {reader}",
+            f"ALTER TABLE {table} ENABLE ROW LEVEL SECURITY",
+            f"DROP POLICY IF EXISTS as_granted ON {table}",
+            f"CREATE POLICY as_granted ON {table} USING (true)",
+            f"DROP POLICY IF EXISTS {policy} ON {table}",
+            f"CREATE POLICY {policy} ON {table} AS RESTRICTIVE FOR INSERT TO {reader} WITH CHECK ({own})",
+        ]
+    # Replay must write somewhere. A schema with the role's name comes first in its search path, so it gets verdicts
+    # of its own there: it cannot alter the server's, and need not believe them.
+    derived = ", ".join(f"{reader}.{name}" for name in _DERIVED)
+    statements += [
+        f"CREATE SCHEMA IF NOT EXISTS {reader}",
+        f"DROP TABLE IF EXISTS {derived} CASCADE",
+        *(f"CREATE TABLE {reader}.{name} (LIKE {home}.{name} INCLUDING ALL)" for name in _DERIVED),
+        f"SET LOCAL search_path = {reader}, {home}",
+        *(f"CREATE VIEW {reader}.{name} AS {query}" for name, query in views.items()),
+        f"SET LOCAL search_path = {home}",
+        f"GRANT USAGE ON SCHEMA {reader} TO {reader}",
+        f"GRANT SELECT ON {', '.join(f'{reader}.{name}' for name in views)} TO {reader}",
+        f"GRANT SELECT, INSERT, UPDATE, DELETE ON {derived} TO {reader}",
+    ]
+    for statement in statements:
+        connection.exec_driver_sql(statement.replace("%", "%%"))
+
+
+def _role(connection: Connection, name: str) -> str:
+    query = """SELECT quote_ident(rolname), rolsuper OR rolbypassrls OR pg_has_role(r.oid, relowner, 'MEMBER')
+               FROM pg_roles r, pg_class c WHERE rolname = :name AND c.oid = 'audit_links'::regclass"""
+    if not (found := connection.execute(text(query), {"name": name}).first()):
+        raise BadRole(f"There is no role {name!r}. Make it first: CREATE ROLE ... LOGIN PASSWORD '...'.")
+    if found[1]:
+        raise BadRole(f"The role {name!r} owns the log or is a superuser, so nothing could hold it. Use another.")
+    return str(found[0])

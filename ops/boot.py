@@ -1,0 +1,76 @@
+"""What a server or a worker starts from, and what it says of itself in the log."""
+
+import secrets
+import socket
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from tenure.engine.api import Engine
+from tenure.engine.assembly import Backing, Guards, Limits
+from tenure.engine.audit.chain import Head
+from tenure.engine.audit.digests import Digests
+from tenure.engine.audit.writer import LogWriter
+from tenure.gateway.text.template import ChatTemplate
+from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.ops.build import build_id
+from tenure.ops.settings import Settings
+
+
+class RunningEngine(Engine, Protocol):
+    def heads(self) -> list[Head]:
+        """This process's chain, and then its workers'."""
+
+    async def run(self) -> None: ...
+
+    async def wind_down(self) -> None: ...
+
+
+class Workers(Protocol):
+    """A cluster's, in place of a Backing."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def end_tokens(self) -> frozenset[int]: ...
+
+    @property
+    def token_bytes(self) -> int: ...
+
+    @property
+    def detail(self) -> dict[str, Any]:
+        """For the gateway's registration."""
+
+    def window(self, configured: int | None, guards: Guards) -> int: ...
+
+    def engine(self, window: int, guards: Guards, max_requests: int, writer: LogWriter) -> RunningEngine: ...
+
+
+B = TypeVar("B", bound=Backing | Workers, covariant=True)
+
+
+@dataclass(frozen=True)
+class Loaded(Generic[B]):
+    backing: B
+    vocabulary: Vocabulary
+    template: ChatTemplate
+    dtype: str
+    kernels: str
+    kernel_build: str
+
+
+def engine_limits(settings: Settings, backing: Backing, **more: int) -> Limits:
+    sizes = settings.max_requests, settings.max_batch, settings.chunk_tokens or backing.chunk_tokens
+    return Limits(*sizes, settings.prefix_cache_seconds, settings.min_batch or backing.free_rows, **more)
+
+
+def boot_detail(settings: Settings, loaded: Loaded[Backing | Workers]) -> dict[str, Any]:
+    shown = settings.model_dump(mode="json", exclude={"database_url"})  # it may hold a password
+    return {"build": build_id(), "kernels": loaded.kernel_build, "dtype": loaded.dtype, "settings": shown}
+
+
+def gateway_instance(settings: Settings, digests: Digests) -> str:
+    """Names a line of servers of which only one can be alive: by the data directory's lock, or else by a port."""
+    if not settings.shares_cluster:
+        return digests.instance()
+    return f"{digests.instance()}@{socket.gethostname()} {settings.host} {settings.port or secrets.token_hex(8)}"

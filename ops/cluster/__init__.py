@@ -1,0 +1,1 @@
+"""Runs the engine's workers as Ray actors. It needs the `cluster` extra."""

@@ -1,0 +1,58 @@
+"""A worker as a Ray actor. Ray starts it again whenever its process ends."""
+
+import gc
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+import ray
+import uvloop
+
+from tenure.engine.audit.database import Database, cause_of
+from tenure.gateway.chat.grammar import STACK_BYTES
+from tenure.ops import host, logs, ports, telemetry
+from tenure.ops.cluster.quiet_ray import REAL_HOME
+from tenure.ops.cluster.worker import Charter, work
+
+log = logging.getLogger(__name__)
+
+
+class WorkerActor:
+    def __init__(self, charter: Charter, variables: Mapping[str, str]) -> None:
+        os.environ |= {"HOME": os.environ.get(REAL_HOME) or os.environ.get("HOME", "/"), **variables}
+        self._problem: str | None = None
+        self._started = threading.Event()
+        threading.stack_size(STACK_BYTES)
+        threading.Thread(target=self._live, args=[charter], name="worker", daemon=True).start()
+
+    def problem(self) -> str | None:
+        """Waits until it is serving, or says why it never will."""
+        self._started.wait()
+        return self._problem
+
+    def _live(self, charter: Charter) -> None:
+        from tenure.ops.loading import load  # imports torch, which a gateway never needs
+
+        with ExitStack() as stack:
+            stack.enter_context(logs.server_log(charter.settings))
+            try:
+                meter = stack.enter_context(telemetry.from_environment()).meter
+                with Database(charter.database_url).read():  # better said now than retried for ever
+                    pass
+                loaded = load(charter.settings, [charter.place.pool])
+                listener = ports.listen(ray.util.get_node_ip_address(), 0, "address for Ray's node")
+            except Exception as error:
+                log.exception("The worker %s cannot start.", charter.place.name)
+                self._problem = cause_of(error)
+                self._started.set()
+                return
+            host.keep_freed_memory()
+            gc.freeze()
+            try:
+                uvloop.run(work(charter, loaded, listener, meter, self._started.set))
+                return
+            except BaseException:
+                log.exception("The worker %s cannot go on.", charter.place.name)
+        os._exit(1)

@@ -1,0 +1,126 @@
+"""Asks Ray for an actor for each place in the roster. Any number of gateways may do so at once."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+from sqlalchemy.exc import SQLAlchemyError
+
+from tenure.engine.audit import control
+from tenure.engine.audit.database import Database
+from tenure.engine.cluster import roster
+from tenure.engine.cluster.roster import Place
+from tenure.ops.cluster.actor import WorkerActor
+from tenure.ops.cluster.worker import Charter
+from tenure.ops.settings import BadSettings, Settings
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 30
+_STRAGGLER_SECONDS = 120
+
+
+class Fleet:
+    def __init__(self, settings: Settings, database: Database, secret: bytes, cluster: str, owner: str) -> None:
+        self._settings = settings
+        self._database = database
+        self._secret = secret
+        self._cluster = cluster
+        self._owner = owner
+        self._starting: dict[str, Any] = {}  # each one's answer to `problem`
+        self._failed: dict[str, tuple[float, str]] = {}
+        self._removed: set[str] = set()
+
+    def start(self) -> None:
+        """Returns when every worker has registered, or when the first of each kind has waited long enough."""
+        began = reported = time.monotonic()
+        while missing := self.reconcile():
+            if failures := [f"The worker {name} cannot start. {why}" for name, (_, why) in self._failed.items()]:
+                raise BadSettings(failures[0])
+            with self._database.read() as connection:
+                members = roster.members_of(control.registrations(connection), self._cluster).values()
+            if len({m.pool for m in members if not m.tenant}) > 1 and time.monotonic() - began > _STRAGGLER_SECONDS:
+                return
+            if time.monotonic() - reported > 30:
+                reported = time.monotonic()
+                log.warning("Waiting for %s. Ray has free: %s", ", ".join(missing), ray.available_resources())
+            time.sleep(0.3)
+
+    @contextmanager
+    def tended(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def tend() -> None:
+            while not stop.wait(1):
+                with suppress(SQLAlchemyError, RayError):  # running workers need neither this nor Ray's head
+                    self.reconcile()
+
+        thread = threading.Thread(target=tend, name="fleet", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join(5)
+
+    def reconcile(self) -> list[str]:
+        """Returns the names of those that are wanted and have not registered."""
+        with self._database.read() as connection:
+            places = roster.read_roster(connection).values()
+            present = {m.name for m in roster.members_of(control.registrations(connection), self._cluster).values()}
+        wanted = [place for place in places if not place.drained]
+        for name in {place.name for place in places if place.drained} - present - self._removed:
+            self._remove(name)
+            self._removed.add(name)
+        for place in (place for place in wanted if place.name not in present):
+            self._bring_up(place, len(wanted))
+        return [place.name for place in wanted if place.name not in present]
+
+    def _bring_up(self, place: Place, workers: int) -> None:
+        name = place.name
+        if name in self._failed and time.monotonic() - self._failed[name][0] < _RETRY_SECONDS:
+            return
+        if name not in self._starting:
+            self._starting[name] = self._actor(place, workers).problem.remote()
+        try:
+            problem = ray.get(self._starting[name], timeout=0)
+        except GetTimeoutError:
+            return
+        except RayError:  # it is being restarted
+            problem = None
+        del self._starting[name]
+        if problem:
+            log.error("The worker %s cannot start. %s", name, problem)
+            self._failed[name] = time.monotonic(), problem
+            self._remove(name)
+
+    def _actor(self, place: Place, workers: int) -> Any:
+        settings, resources = self._settings, ray.cluster_resources()
+        smallest = min(node["Resources"].get("CPU") or float("inf") for node in ray.nodes() if node["Alive"])
+        threads = settings.threads or max(1, int(min(smallest, resources.get("CPU", 0) / workers / 2)))
+        on_gpu = settings.device == "cuda" or (settings.device == settings.kernels == "auto" and resources.get("GPU"))
+        own = {"threads": threads} | ({f"{place.pool}_pool_tokens": place.pool_tokens} if place.pool_tokens else {})
+        url = self._database.url.render_as_string(hide_password=False)
+        charter = Charter(settings.model_copy(update=own), url, place, self._secret, self._owner)
+        marked = {label: 0.001 for label in [f"tenure-{place.pool}"] if label in resources}
+        options = ray.remote(WorkerActor).options(
+            name=place.name,
+            get_if_exists=True,
+            lifetime="detached",
+            max_restarts=-1,
+            num_cpus=threads,
+            num_gpus=int(bool(on_gpu)),
+            resources=marked,
+            scheduling_strategy="SPREAD",
+        )
+        return options.remote(charter, {name: value for name, value in os.environ.items() if name.startswith("OTEL_")})
+
+    def _remove(self, name: str) -> None:
+        with suppress(ValueError):  # there is none
+            ray.kill(ray.get_actor(name))

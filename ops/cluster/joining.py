@@ -1,0 +1,71 @@
+"""Brings a cluster's workers up for a gateway, or finds them running."""
+
+import importlib.util
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tenure.engine.audit import control
+from tenure.engine.audit.database import Database
+from tenure.engine.audit.evidence.checkpoints import log_id
+from tenure.engine.audit.recovery import fence_dead_chains
+from tenure.engine.cluster import roster
+from tenure.engine.cluster.trust import Trust
+from tenure.engine.models.checkpoint import Checkpoint
+from tenure.gateway.text.template import ChatTemplate
+from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.ops import host
+from tenure.ops.boot import Loaded, Workers, gateway_instance
+from tenure.ops.cluster import quiet_ray
+from tenure.ops.data_dir import DataDir
+from tenure.ops.settings import BadSettings, Settings
+
+
+@contextmanager
+def joined(settings: Settings, database: Database) -> Iterator[Loaded[Workers]]:
+    local, digests = settings.ray == "local", DataDir(settings).digests()
+    if not all(map(importlib.util.find_spec, ("ray", "msgspec"))):
+        raise BadSettings("--ray needs Ray: install Tenure with the `cluster` extra.")
+    if database.file and not local:
+        raise BadSettings(
+            f"--ray is {settings.ray}, and other hosts cannot reach {database}. Give a PostgreSQL --database-url."
+        )
+    checkpoint = Checkpoint.locate(settings.model)
+    vocabulary = Vocabulary(checkpoint)
+    template = ChatTemplate(checkpoint, vocabulary)
+
+    instance = gateway_instance(settings, digests)
+    with control.change(database, "server") as change:
+        roster.set_count(change, "prefill", settings.prefill_workers)
+        roster.set_count(change, "decode", settings.decode_workers)
+        places = roster.read_roster(change.connection).values()
+        for dead in [instance, *(f"{instance}/{place.name}" for place in places)]:  # a local Ray dies with its gateway
+            fence_dead_chains(change, dead)
+        log = log_id(change.connection)
+
+    workers = sum(not place.drained for place in places)
+    threads = settings.threads or max(1, host.usable_cores() // workers)
+    with quiet_ray.connected(settings, local_cpus=(2 * workers + 2) * threads):  # with room for more to be added
+        from tenure.ops.cluster.fleet import Fleet  # these need the extra, and Ray's variables set
+        from tenure.ops.cluster.remote import Remote
+
+        trust = Trust.of(secret := _shared_secret(log))
+        own = settings.model_copy(update={"threads": threads} if local else {})
+        fleet = Fleet(own, database, secret, trust.cluster, instance if local else trust.cluster)
+        fleet.start()
+        remote = Remote.found(settings, database, trust, digests.instance())
+        with fleet.tended():
+            yield Loaded(remote, vocabulary, template, remote.traits["dtype"], *[remote.traits["kernels"]] * 2)
+
+
+def _shared_secret(log: str) -> bytes:
+    """Ray keeps it, since whoever has Ray's token can run code on the workers anyway."""
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(b"tenure", log.encode() + secrets.token_bytes(32), overwrite=False)
+    stored: bytes = internal_kv._internal_kv_get(b"tenure")
+    if not stored.startswith(log.encode()):
+        raise BadSettings(
+            "This Ray cluster's workers write to another database. Give the same --database-url, or another Ray."
+        )
+    return stored

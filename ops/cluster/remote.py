@@ -1,0 +1,90 @@
+"""What a gateway has in place of a model and pools, when its workers are elsewhere."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from tenure.engine.assembly import ROLES, Guards
+from tenure.engine.audit import control
+from tenure.engine.audit.database import Database
+from tenure.engine.audit.writer import LogWriter
+from tenure.engine.cluster import roster
+from tenure.engine.cluster.engine import ClusterEngine
+from tenure.engine.cluster.membership import Membership, Terms
+from tenure.engine.cluster.roster import Member
+from tenure.engine.cluster.trust import Trust
+from tenure.engine.guards.launch import LaunchRefused
+from tenure.ops.build import build_id
+from tenure.ops.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Remote:
+    database: Database
+    trust: Trust
+    traits: dict[str, Any]
+    members: list[Member]  # that have those traits
+    agreed_window: int | None  # if another gateway is serving
+    owned: bool  # the workers are this gateway's alone, and stop with it
+
+    @classmethod
+    def found(cls, settings: Settings, database: Database, trust: Trust, digests: str) -> "Remote":
+        """A gateway takes its terms from one that is serving, or else from most of the workers."""
+        with database.read() as connection:
+            boots, places = control.registrations(connection), roster.read_roster(connection)
+        members = [m for m in roster.members_of(boots, trust.cluster).values() if not places[m.name].drained]
+        gateways = [
+            b.detail for b in boots if not b.end and b.detail.get("cluster") == trust.cluster and "traits" in b.detail
+        ]
+        votes = Counter(member.traits["fingerprint"] for member in members)
+        traits = (
+            gateways[-1]["traits"] if gateways else max(members, key=lambda m: votes[m.traits["fingerprint"]]).traits
+        )
+        for name, own in (("model", settings.model), ("build", build_id())):
+            if traits[name] != own:
+                raise LaunchRefused(
+                    f"This gateway's {name} is {own}, and the running workers' is {traits[name]}. "
+                    "To change it, stop the gateways and Ray, and start them again."
+                )
+        if any(gateway["digests"] != digests for gateway in gateways):
+            log.warning("Another gateway has other secrets, so `audit find --user` will miss its requests. Share them.")
+        members = [member for member in members if member.traits == traits]
+        return cls(
+            database, trust, traits, members, gateways[-1]["window"] if gateways else None, settings.ray == "local"
+        )
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.traits["fingerprint"])
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset(self.traits["end_tokens"])
+
+    @property
+    def token_bytes(self) -> int:
+        return self.members[0].token_bytes
+
+    @property
+    def detail(self) -> dict[str, Any]:
+        return {"cluster": self.trust.cluster, "traits": self.traits}
+
+    def window(self, configured: int | None, guards: Guards) -> int:
+        """What the smallest pool holds. Workers that are too small for a window in use are refused as they join."""
+        pools = {}
+        for pool in ROLES:
+            sizes = [member.pool_tokens for member in self.members if member.pool == pool]
+            if not sizes:
+                raise LaunchRefused(
+                    f"No {pool} worker has the same fingerprint as the others. See `tenure workers list`."
+                )
+            pools[pool] = min((size for size in sizes if size >= (self.agreed_window or 0)), default=max(sizes))
+        return guards.launch().choose_window(configured or self.agreed_window, self.members[0].positions, pools)
+
+    def engine(self, window: int, guards: Guards, max_requests: int, writer: LogWriter) -> ClusterEngine:
+        terms = Terms(window, self.traits)
+        membership = Membership(self.database, self.trust.cluster, terms, guards.launch())
+        return ClusterEngine(membership, terms, self.trust, guards, max_requests, writer, owns_workers=self.owned)

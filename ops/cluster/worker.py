@@ -1,0 +1,109 @@
+"""A worker's life: register a chain, serve until drained, and close it."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from opentelemetry.metrics import Meter
+from sqlalchemy.exc import SQLAlchemyError
+
+from tenure.engine.assembly import Backing, Guards, Workshop, mint_seed
+from tenure.engine.audit import control
+from tenure.engine.audit.chain import Head
+from tenure.engine.audit.database import Database, cause_of
+from tenure.engine.audit.recovery import fence_dead_chains
+from tenure.engine.audit.writer import LogWriter
+from tenure.engine.cluster.node import Node
+from tenure.engine.cluster.roster import Member, Place
+from tenure.engine.cluster.trust import Trust
+from tenure.gateway.chat.grammar import Grammars
+from tenure.gateway.telemetry.metrics import observed
+from tenure.gateway.telemetry.vitals import watch_pools
+from tenure.ops.boot import Loaded, boot_detail, engine_limits
+from tenure.ops.build import build_id
+from tenure.ops.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 3600  # a sender that is cut off is noticed by its link, so silence only means a queue
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Charter:
+    """All that a worker is told."""
+
+    settings: Settings
+    database_url: str
+    place: Place
+    secret: bytes
+    owner: str  # with its name, this finds its dead predecessor's chain
+
+
+async def work(
+    charter: Charter,
+    loaded: Loaded[Backing],
+    listener: socket.socket,
+    meter: Meter,
+    started: Callable[[], None],
+    guards: Guards | None = None,
+) -> None:
+    settings, place, backing, guards = charter.settings, charter.place, loaded.backing, guards or Guards()
+    trust, database, memory = (
+        Trust.of(charter.secret),
+        Database(charter.database_url),
+        backing.executors[place.pool].memory,
+    )
+    traits = {"model": settings.model, "build": build_id(), "dtype": loaded.dtype, "kernels": loaded.kernel_build}
+    traits |= {"fingerprint": backing.fingerprint}
+    numbers = {
+        "page_size": memory.page_size,
+        "vocabulary": backing.vocabulary,
+        "end_tokens": sorted(backing.end_tokens),
+    }
+    sizes = memory.pages * memory.page_size, backing.positions, backing.token_bytes
+    host, port = listener.getsockname()[:2]
+    member = Member(place.name, place.pool, place.tenant, host, port, *sizes, {**traits, **numbers})
+    grammars = Grammars(loaded.vocabulary, backing.end_tokens)
+    grammars.warm_up()
+
+    def register(change: control.Change) -> Head:
+        fence_dead_chains(change, instance := f"{charter.owner}/{place.name}")
+        detail = boot_detail(settings, loaded) | {"cluster": trust.cluster, "worker": member._asdict()}
+        return control.open_chain(change, instance=instance, **detail)
+
+    try:
+        writer = LogWriter(database, await _in_the_end(database, place.name, register))
+        limits = engine_limits(settings, backing, patience_seconds=_PATIENCE_SECONDS)
+        admission = guards.admission(backing.positions, backing.vocabulary, mint_seed)
+        node = Node(place, Workshop(backing, limits, guards, writer, admission), writer, trust, grammars.from_source)
+        watch_pools(meter, lambda: [node.station.status()])
+        meter.create_observable_gauge(
+            "tenure.log.lag", observed(lambda: {place.name: writer.lag_seconds}, "worker"), "s"
+        )
+        started()
+        async with asyncio.TaskGroup() as tasks:
+            writing = tasks.create_task(writer.run())
+            await node.run(listener, settings.drain_seconds)
+            writing.cancel()
+        await _in_the_end(database, place.name, partial(control.close_chain, head=writer.head, fenced=False))
+    finally:
+        database.close()
+
+
+async def _in_the_end(database: Database, actor: str, action: Callable[[control.Change], T]) -> T:
+    def commit() -> T:
+        with control.change(database, actor) as change:
+            return action(change)
+
+    while True:
+        try:
+            return await asyncio.to_thread(commit)
+        except SQLAlchemyError as error:
+            log.error("Cannot write to %s: %s. Trying again.", database, cause_of(error))
+            await asyncio.sleep(2)

@@ -1,0 +1,153 @@
+"""Real Ray, in network namespaces from which nothing else can be reached."""
+
+import random
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import openai
+import psutil
+import pytest
+
+from tenure.engine.audit import control
+from tenure.engine.audit.database import Database
+from tenure.engine.cluster import roster
+from tests.support.databases import query, running_postgres
+from tests.support.hosts import ADDRESSES, inside, ip
+from tests.support.processes import TENURE, environment
+from tests.support.system import require, wait_for
+
+
+@pytest.fixture
+def ray_folder():
+    """Short, because Ray puts sockets in it."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield {"RAY_TMPDIR": folder}
+
+
+def answer(sdk, model, seed, length=None, tokens=40):
+    chance = random.Random(seed)
+    prompt = chance.choices(range(3, 9999), k=length or chance.randint(1, 200))
+    options = {"max_tokens": tokens, "seed": seed, "logprobs": 2, "stream": True, "extra_body": {"ignore_eos": True}}
+    chunks = [chunk.choices[0] for chunk in sdk.completions.create(model=str(model), prompt=prompt, **options)]
+    return [(chunk.text, chunk.logprobs.token_logprobs, chunk.logprobs.top_logprobs) for chunk in chunks]
+
+
+@pytest.mark.parametrize("size", ["tiny", pytest.param("real", marks=pytest.mark.long)])
+def test_four_workers_give_the_single_process_bits_and_ray_reaches_for_nothing_outside(
+    hosts, launch, tenure, tiny_model, real_checkpoint, ray_folder, tmp_path, size
+):
+    model, trace = tiny_model if size == "tiny" else real_checkpoint.folder, tmp_path / "trace"
+    real_checkpoint.weight_files()
+    strace = [require(shutil.which("strace"), "strace"), "-Dfqq", "--seccomp-bpf", "-e", "connect", "-o", trace, TENURE]
+    with inside(hosts[0]), running_postgres() as postgres:
+        single = launch("--model", model, "--quickstart", "--data-dir", tmp_path / "single")
+        expected = [answer(single.sdk(single.printed("tenant key")), model, seed) for seed in range(8)]
+        single.kill()
+
+        database = "--database-url", postgres()
+        cluster = "--ray", "local", "--prefill-workers", 2, "--decode-workers", 2
+        server = launch("--model", model, "--quickstart", *database, *cluster, program=strace, **ray_folder)
+        with ThreadPoolExecutor(8) as pool:
+            sdk = server.sdk(server.printed("tenant key"))
+            assert list(pool.map(lambda seed: answer(sdk, model, seed), range(8))) == expected
+
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        assert server.stop() == 0
+        assert psutil.wait_procs(family, 30)[1] == []
+        found = tenure.json("audit", "affected", *database)
+        assert (found["complete"], found["verdicts"]["clean"], found["responses_checked"]) == (True, 10, 10)
+        assert (found["evidence"]["open_boots"], [boot["crashed"] for boot in found["boots"]]) == ([], [False] * 5)
+        used = tenure.json("audit", "sql", "SELECT DISTINCT worker FROM page_events", *database)["rows"]
+        assert (len(used), tenure.json("audit", "verify", *database)["ok"]) == (4, True)
+    reached = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert "127.0.0.1" in reached <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("rounds", [1, pytest.param(5, marks=pytest.mark.long)])
+def test_two_hosts_under_load_survive_dead_workers_a_cut_link_and_a_database_restart(
+    hosts, launch, tenure, tiny_model, ray_folder, tmp_path, rounds
+):
+    head, variables, results = f"{ADDRESSES[0]}:6379", environment(**ray_folder), []
+
+    def start_node(index, *flags):
+        command = [TENURE, "node", "--data-dir", tenure.data_dir, "--address", ADDRESSES[index], "--cpus", "2", *flags]
+        with inside(hosts[index]), (output := tmp_path / f"node-{index}.log").open("w") as file:
+            subprocess.Popen(command, stdout=file, stderr=file, env=variables | {"PYTHONUNBUFFERED": "1"})
+        wait_for(lambda: "runtime started" in output.read_text())
+
+    with inside(hosts[0]), running_postgres(ADDRESSES[0]) as postgres, closing(Database(url := postgres())) as database:
+        start_node(0, "--head", "--pool", "prefill")
+        start_node(1, "--join", head, "--pool", "decode")
+        flags = "--database-url", url, "--ray", head, "--chunk-tokens", 16, "--threads", 1, "--prefix-cache-seconds", 0
+        server = launch("--model", tiny_model, "--quickstart", *flags, **ray_folder)
+        sdk, stop = server.sdk(server.printed("tenant key")), threading.Event()
+        expected = {seed: answer(sdk, tiny_model, seed) for seed in range(6)}
+        long_answer = answer(sdk, tiny_model, 99, 2000)
+
+        def keep_asking(seed):
+            while not stop.wait(0.3):
+                try:
+                    results.append(answer(sdk, tiny_model, seed) == expected[seed])
+                except openai.APIStatusError as error:
+                    results.append(error.code)
+
+        def serves_again():
+            before = results.count(True)
+            wait_for(lambda: results.count(True) >= before + 12, seconds=120)
+
+        def worker_process(pool):
+            with database.read() as connection:
+                [member] = [
+                    m for m in roster.members_of(control.registrations(connection), None).values() if m.pool == pool
+                ]
+            assert member.host == ADDRESSES[pool == "decode"]
+            sockets = ["ip", "netns", "exec", hosts[pool == "decode"], "ss", "-Hltnp", f"sport = {member.port}"]
+            return psutil.Process(int(re.search(r"pid=(\d+)", subprocess.check_output(sockets, text=True))[1]))
+
+        def in_mid_transfer(fault):
+            received = """SELECT count(*) FROM audit_pages p JOIN audit_requests r USING (request)
+                          WHERE kind = 8 AND prompt_tokens = 2000"""
+            before, asking = query(database, received), pool.submit(answer, sdk, tiny_model, 99, 2000)
+            wait_for(lambda: query(database, received) != before)
+            fault()
+            assert asking.result() == long_answer
+            serves_again()
+
+        def cut_and_heal():
+            ip("-n", hosts[1], "link", "set", "wire", "down")
+            wait_for(lambda: server.output.count("Lost the worker decode") > losses)
+            ip("-n", hosts[1], "link", "set", "wire", "up")
+
+        with ThreadPoolExecutor(7) as pool:
+            clients = [pool.submit(keep_asking, seed) for seed in expected]
+            try:
+                for _ in range(rounds):
+                    for kind in ("prefill", "decode"):
+                        in_mid_transfer(worker_process(kind).kill)
+                    losses = server.output.count("Lost the worker decode")
+                    in_mid_transfer(cut_and_heal)
+                    postgres.crash()
+                    time.sleep(1)
+                    postgres.start()
+                    serves_again()
+            finally:
+                stop.set()
+            for client in clients:
+                client.result()
+        assert set(results) <= {True, "audit_log_unavailable", "database_unavailable"}
+
+        unended = """SELECT boot, page, generation FROM page_events WHERE kind IN ('allocate', 'scrub', 'lost')
+                     GROUP BY 1, 2, 3 HAVING count(*) <> 2"""
+        wait_for(lambda: not query(database, unended))
+        moved = "SELECT count(DISTINCT request) FROM audit_pages JOIN audit_requests USING (request) WHERE attempt > 0"
+        assert query(database, f"{moved} AND prompt_tokens = 2000") == [(3 * rounds,)]
+        found = tenure.json("audit", "affected", "--database-url", url)
+        assert (found["complete"], found["verdicts"]["clean"]) == (True, found["responses_checked"])
+        assert tenure.json("audit", "verify", "--database-url", url)["ok"]

@@ -1,0 +1,104 @@
+"""Replay across chains, on logs written by hand. Pages have four slots."""
+
+import pytest
+
+from tenure.engine.audit import control
+from tenure.engine.audit.chain import Head
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
+from tenure.engine.audit.facts import (
+    AfterFact,
+    DeliveryFact,
+    Kind,
+    OutcomeFact,
+    PageFact,
+    Record,
+    RequestFact,
+    WorkerFact,
+)
+from tenure.engine.audit.questions.affected import affected
+from tenure.engine.audit.questions.inquiry import Inquiry
+from tenure.engine.audit.questions.period import Period
+from tenure.engine.audit.store import read_head, write_batch
+
+GATEWAY, DECODE, PREFILL = 1, 2, 3
+CLOCKS = {GATEWAY: 5000, DECODE: 10**12, PREFILL: 0}
+VICTIM, READER = 11, 12
+
+
+def page(kind, worker, request, slots=4, **more):
+    return PageFact(int(kind), worker, request, 0, 0, request, 0, 1, request, 0, slots, 0, **more)
+
+
+def links(sent):
+    """The victim's page is not scrubbed, and `sent` of the reader's four slots are transferred into it."""
+    gateway, decode, prefill = (
+        [],
+        [[WorkerFact(DECODE, "d", "decode", 1, 4, "f")]],
+        [[WorkerFact(PREFILL, "p", "prefill", 1, 4, "f", "a")]],
+    )
+
+    def after(chain, own):
+        return AfterFact(chain, sum(map(len, own)))
+
+    for key, tenant, slots in ((VICTIM, "a", 4), (READER, "b", sent)):
+        gateway.append([RequestFact(key, f"req_{key}", 0, tenant, "key", None, None, "m", 4)])
+        decode.append([after(GATEWAY, gateway), page(Kind.ALLOCATE, DECODE, key)])
+        gateway.append([after(DECODE, decode)])
+        computed = [page(kind, PREFILL, key) for kind in (Kind.ALLOCATE, Kind.WRITE, Kind.READ)]
+        prefill.append(
+            [
+                after(GATEWAY, gateway),
+                *computed,
+                page(Kind.SEND, PREFILL, key, slots, transfer=key),
+                page(Kind.RELEASE, PREFILL, key),
+            ]
+        )
+        received = page(Kind.RECEIVE, DECODE, key, slots, transfer=key, source=0)
+        decode.append(
+            [after(PREFILL, prefill), received, page(Kind.READ, DECODE, key), page(Kind.RELEASE, DECODE, key)]
+        )
+        gateway.append([after(DECODE, decode), DeliveryFact(key, key, 0, 0), OutcomeFact(key, "completed", None, 1, 1)])
+    return {GATEWAY: gateway, DECODE: decode, PREFILL: prefill}
+
+
+@pytest.fixture
+def inquiry(any_database, tmp_path):
+    with control.change(any_database, "test") as change:
+        for _ in CLOCKS:
+            control.open_chain(change, cluster="one")
+    return Inquiry(any_database, CheckpointFolder(tmp_path), "test")
+
+
+def commit(inquiry, chain, batches):
+    with inquiry.database.write() as connection:
+        head = read_head(connection, chain)
+        for facts in batches:
+            head = write_batch(
+                connection, head, [Record(head.seq + n, CLOCKS[chain], f) for n, f in enumerate(facts, 1)]
+            )
+    return head
+
+
+@pytest.mark.parametrize(("sent", "leaked"), [(4, []), (1, ["req_12"])])
+@pytest.mark.parametrize("order", [(1, 2, 3), (3, 2, 1), (2, 1, 3)])
+def test_verdicts_depend_on_no_clock_and_not_on_which_commits_are_seen_first(inquiry, order, sent, leaked):
+    for chain in order:
+        commit(inquiry, chain, links(sent)[chain])
+        answer = affected(inquiry, Period())
+        if chain != order[-1]:
+            assert (answer["complete"], answer["verdicts"]["clean"], answer["verdicts"]["unknown"]) == (False, 0, 0)
+
+    assert (answer["complete"], [response["request_id"] for response in answer["responses"]]) == (True, leaked)
+    assert (answer["verdicts"]["clean"], answer["source_tenants"]) == (2 - len(leaked), ["a"] * len(leaked))
+    assert inquiry.verify()["problems"] == []
+
+
+def test_a_workers_missing_facts_make_verdicts_unknown_and_never_clean(inquiry):
+    log = links(4)
+    for chain in (GATEWAY, DECODE):
+        commit(inquiry, chain, log[chain])
+    with control.change(inquiry.database, "test") as change:
+        control.close_chain(change, Head(PREFILL), fenced=True)
+    answer = affected(inquiry, Period())
+    assert (answer["complete"], answer["verdicts"]["unknown"]) == (False, 2)
+    assert "of chain 3, which is missing" in inquiry.verify()["problems"][0]

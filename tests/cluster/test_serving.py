@@ -1,0 +1,282 @@
+import asyncio
+import json
+import ssl
+import threading
+from collections import Counter
+
+import pytest
+
+from tenure.engine.api import Sampling
+from tenure.engine.audit import switch
+from tenure.engine.audit.writer import LogWriter
+from tenure.engine.cluster import roster
+from tenure.engine.cluster.link import Link
+from tenure.engine.cluster.trust import Trust
+from tenure.engine.frames import Seal
+from tenure.gateway.exchange import Exchange, Generation
+from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.controls import Caller
+from tenure.ops.loading import load
+from tests.support.rig import expected_output
+from tests.support.system import eventually
+
+PROMPT = list(range(100, 300))
+
+
+async def generate(server, prompt=PROMPT, count=8, tenant="acme", then=None):
+    """Requires the weightless model's one right answer. `then` is awaited after the third token."""
+    tokens = []
+    with Exchange(server.service, Caller("key", tenant), "chat", {}) as exchange:
+        await exchange.admit(Generation([prompt], count, Sampling()))
+        async for piece in exchange.stream():
+            tokens += [sample.token for _, sample in piece.samples]
+            if then and len(tokens) == 3:
+                await then(exchange)
+    assert tokens == expected_output(prompt, count)
+    return exchange
+
+
+def hold(cluster, name, after_steps):
+    """Stops a worker's model after so many steps, until the event that it returns is set."""
+    executor = cluster.backings[name].executors[name.partition("-")[0]]
+    run, gate = executor.runner.run, threading.Event()
+    gate.steps = 0
+
+    def held(runs):
+        gate.steps += 1
+        if gate.steps > after_steps:
+            gate.wait(20)
+        return run(runs)
+
+    executor.runner.run = held
+    return gate
+
+
+def workers_of(cluster, exchange):
+    return {w for (w,) in cluster.sql("SELECT worker FROM page_events WHERE request_id = :id", id=exchange.id)}
+
+
+async def assert_sound(cluster, server):
+    """Every response is clean, every page was scrubbed or lost with its worker, and the log verifies."""
+    await server.settle()
+    open_pages = """SELECT boot, page, generation FROM page_events WHERE kind IN ('allocate', 'scrub', 'lost')
+                    GROUP BY 1, 2, 3 HAVING count(*) <> 2"""
+    await eventually(lambda: server.idle() and not cluster.sql(open_pages))
+    await server.service.auditor.next_round()
+    assert cluster.sql("SELECT DISTINCT verdict FROM responses") == [("clean",)]
+    assert (await asyncio.to_thread(server.service.inquiry.verify))["problems"] == []
+
+
+@pytest.fixture
+async def pair(cluster):
+    for pool in ("prefill", "decode"):
+        await cluster.add(pool)
+    return await cluster.gateway()
+
+
+async def test_load_is_spread_and_a_tenant_returns_to_its_own_cached_prefix(cluster):
+    for pool in ("prefill", "decode") * 2:
+        await cluster.add(pool)
+    server = await cluster.gateway()
+    crowd = await asyncio.gather(*(generate(server, [n] * 90, 120) for n in range(16)))
+    assert len(set().union(*(workers_of(cluster, exchange) for exchange in crowd))) == 4
+    assert cluster.sql("SELECT max(attempt) > 0 FROM page_events") == [(True,)]
+
+    turns = [await generate(server, PROMPT + [7] * n) for n in range(4)]
+    stranger = await generate(server, tenant="other")
+    assert [exchange.cached_tokens for exchange in (*turns, stranger)] == [0, 192, 192, 192, 0]
+    await assert_sound(cluster, server)
+
+    told = (await server.ask("GET", f"/admin/audit/request/{turns[1].id}")).json
+    events = [entry["event"] for entry in told["timeline"]]
+    assert events.index("share") < events.index("send") < events.index("receive") < events.index("delivery began")
+    assert (told["evidence"]["caveats"], len(told["server"]["workers"])) == ([], 2)
+
+
+@pytest.mark.parametrize("pool", ["prefill", "decode"])
+async def test_when_a_worker_dies_the_stream_goes_on_with_no_gap_repeat_or_change(cluster, pair, pool):
+    name, prompt = f"{pool}-0", list(range(700))
+    gate = hold(cluster, name, after_steps=1 if pool == "prefill" else 20)
+    asking = asyncio.create_task(generate(pair, prompt, 60))
+    await eventually(lambda: gate.steps > (1 if pool == "prefill" else 20))
+    await eventually(lambda: cluster.sql("SELECT 1 FROM page_events WHERE kind = 'receive'"))
+    asyncio.get_running_loop().call_soon(gate.set)
+    await cluster.kill(name)
+    await eventually(lambda: pair.service.engine.obstacle())
+    assert (await pair.call("GET", "/ready")).status == 503
+
+    await cluster.start(name)
+    await asking
+    assert cluster.sql("SELECT DISTINCT worker FROM page_events WHERE kind = 'lost'") == [(name,)]
+    await assert_sound(cluster, pair)
+
+
+async def test_a_link_that_breaks_in_mid_transfer_costs_only_an_attempt(cluster, pair, monkeypatch):
+    send, broken = Link.send, []
+
+    def lose_the_first_seal(link, messages):
+        if not broken and any(isinstance(message, Seal) for message in messages):
+            broken.append(link.close())
+        send(link, messages)
+
+    monkeypatch.setattr(Link, "send", lose_the_first_seal)
+    await generate(pair, list(range(700)))
+    assert cluster.sql("SELECT max(attempt) FROM page_events") == [(1,)]
+    assert not +pair.service.metrics.guard_trips
+    await assert_sound(cluster, pair)
+
+
+async def test_with_no_worker_to_go_to_a_request_gets_a_clear_error_and_the_dead_one_is_fenced(
+    cluster, pair, monkeypatch
+):
+    monkeypatch.setattr("tenure.engine.cluster.engine._PATIENCE_SECONDS", 1)
+    await generate(pair)
+    await cluster.kill("prefill-0")
+    reply = await pair.complete(PROMPT)
+    assert (reply.status, reply.error["code"]) == (503, "worker_unavailable")
+
+    monkeypatch.setattr("tenure.engine.cluster.membership.LEASE_ROUNDS", 10**6)
+    membership = pair.service.engine.peers._membership
+    membership.fence_the_silent(10**6)
+    await pair.complete(PROMPT)  # it gets as far as decode, so the living chains move on
+    await pair.service.log.settled()
+    membership.fence_the_silent(10**6)
+    assert cluster.sql("SELECT DISTINCT worker FROM page_events WHERE kind = 'lost'") == [("prefill-0",)]
+    await cluster.start("prefill-0")
+    await generate(pair)
+    await assert_sound(cluster, pair)
+
+
+async def test_no_token_leaves_before_the_prefill_workers_facts_are_durable(cluster, pair, monkeypatch):
+    [(chain,)], commit, stalled = (
+        cluster.sql("SELECT chain FROM audit_workers WHERE pool = 'prefill'"),
+        LogWriter._commit,
+        threading.Event(),
+    )
+
+    def slow(writer, batch):
+        if writer.head.chain == chain:
+            stalled.wait(20)
+        return commit(writer, batch)
+
+    monkeypatch.setattr(LogWriter, "_commit", slow)
+    asking = asyncio.create_task(generate(pair))
+    await eventually(lambda: pair.service.engine.workers()[0].pages["cached"])
+    assert (asking.done(), cluster.sql("SELECT * FROM audit_deliveries")) == (False, [])
+    stalled.set()
+    await asking
+
+
+@pytest.mark.parametrize(
+    ("flaw", "named"), [({"pages": 8}, "holds only 128"), ({"fingerprint": "other"}, "fingerprint")]
+)
+async def test_a_worker_that_is_too_small_or_different_is_refused_when_it_joins(cluster, pair, flaw, named):
+    name = await cluster.add("decode", **flaw)
+    await eventually(lambda: pair.service.engine.peers.view.refused)
+    row = (await pair.ask("GET", "/admin/roster")).json["workers"][-1]
+    assert (row["name"], row["state"], named in row["problem"]) == (name, "refused", True)
+    await asyncio.gather(*(generate(pair, [n]) for n in range(4)))
+    assert cluster.sql("SELECT 1 FROM page_events WHERE worker = :name", name=name) == []
+    assert (await cluster.gateway()).service.engine.window == 1024
+
+    await pair.ask("POST", f"/admin/roster/{name}/drain")
+    await cluster.tasks[name]
+
+
+async def test_the_window_is_what_the_smallest_pool_holds(cluster):
+    for pool, pages in (("prefill", 64), ("decode", 64), ("decode", 20)):
+        await cluster.add(pool, pages=pages)
+    assert (await (await cluster.gateway()).call("GET", "/v1/models")).json["data"][0]["max_model_len"] == 320
+
+
+async def test_a_worker_is_added_and_another_drained_under_a_running_stream(cluster, pair):
+    gate = hold(cluster, "decode-0", after_steps=5)
+
+    async def swap(_):
+        await cluster.add("decode")
+        cluster.change(roster.drain, "decode-0")
+        await eventually(
+            lambda: [p.member.name for p in pair.service.engine.peers.open_to(None, "decode")] == ["decode-1"]
+        )
+        gate.set()
+
+    await generate(pair, count=40, then=swap)
+    await cluster.tasks["decode-0"]
+    assert not cluster.backings["decode-0"].executors["decode"].memory.kv.any()
+    assert workers_of(cluster, await generate(pair)) == {"prefill-0", "decode-1"}
+    assert cluster.sql("SELECT 1 FROM page_events WHERE kind = 'lost'") == []
+    await assert_sound(cluster, pair)
+
+
+async def test_dedicated_workers_hold_one_tenant_and_its_receipts_say_so(cluster, pair, monkeypatch):
+    bank = pair.tenant("bank")
+
+    async def dedicated(key):
+        reply = await pair.complete(PROMPT, key=key)
+        return (await pair.call("GET", f"/v1/receipts/{reply.request_id}", key=key)).json["dedicated"]
+
+    for count, pool in enumerate(("prefill", "decode"), 3):
+        assert not await dedicated(bank)
+        await cluster.add(pool, "bank")
+        await eventually(lambda count=count: len(pair.service.engine.workers()) == count)
+    assert [await dedicated(key) for key in (bank, pair.key, pair.key)] == [True, False, False]
+    assert cluster.sql("SELECT DISTINCT tenant FROM page_events WHERE worker LIKE '%-1'") == [("bank",)]
+
+    peers = pair.service.engine.peers
+    await cluster.kill("decode-1")
+    await eventually(lambda: len(pair.service.engine.workers()) == 3)
+    assert peers.open_to("bank", "decode") == []
+
+    open_to = peers.open_to  # and if routing went wrong, the worker itself would refuse
+    monkeypatch.setattr(peers, "open_to", lambda _, pool: open_to("bank" if pool == "prefill" else None, pool))
+    assert (await pair.complete(PROMPT)).error["code"] == "isolation_guard"
+
+
+async def test_limits_budgets_keys_and_the_kill_switch_hold_across_gateways(cluster, pair):
+    one, two = pair, await cluster.gateway()
+    key, gate = one.tenant("t", max_concurrent=1, monthly_tokens=500), hold(cluster, "decode-0", after_steps=0)
+    asking = asyncio.create_task(one.complete(PROMPT, key=key, max_tokens=50))
+    await eventually(lambda: two.service.meter.accounts["t"].running)
+    assert (await two.complete(PROMPT, key=key)).error["code"] == "rate_limit_exceeded"
+    gate.set()
+    await asking
+    await eventually(lambda: not two.service.meter.accounts["t"].running)
+    assert (await two.complete(PROMPT, key=key, max_tokens=50)).status == 200
+    await eventually(lambda: one.service.meter.this_month("t").tokens == 500)
+    assert (await one.complete([1], key=key)).error["code"] == "insufficient_quota"
+
+    cluster.change(accounts.set_suspended, "t", True)
+    cluster.change(switch.disable, None, "test")
+    await eventually(lambda: all(server.service.controls.disabled_because for server in (one, two)))
+    assert Counter([(await s.complete(key=k)).status for s in (one, two) for k in (key, None)]) == {403: 2, 503: 2}
+    await assert_sound(cluster, two)
+
+
+async def test_only_holders_of_the_secret_are_heard_and_nonsense_harms_nobody(cluster, pair, caplog):
+    address = pair.service.engine.peers.open_to(None, "decode")[0].address[1:]
+    anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    anonymous.check_hostname, anonymous.verify_mode = False, ssl.CERT_NONE
+    pickled = b"\x05\x0e\0\0\0\0\0\0\0" + b"cos\nabort\n(tR."
+    for context in (None, anonymous, Trust.of(b"x" * 32).client, pair.service.engine.peers._trust.client):
+        assert "malformed" not in caplog.text
+        try:
+            reader, writer = await asyncio.open_connection(*address, ssl=context)
+            writer.write(pickled + b" ")
+            await reader.read()
+            writer.close()
+        except OSError:
+            pass
+    assert "malformed" in caplog.text
+    await generate(pair)
+
+
+async def test_a_schema_is_enforced_and_a_prompt_scored_by_workers_elsewhere(cluster, tiny_model):
+    small = {"model": str(tiny_model), "prefill_pool_tokens": 256, "decode_pool_tokens": 256}
+    for pool in ("prefill", "decode"):
+        await cluster.add(pool, backing=load(cluster.settings.model_copy(update=small), [pool]).backing)
+    server = await cluster.gateway()
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [["yes", 1]]}}}
+    reply = await server.chat(response_format=schema, seed=2**64 - 1, logit_bias={"5": 1}, n=2)
+    assert [json.loads(choice["message"]["content"]) for choice in reply.json["choices"]] == [["yes", 1]] * 2
+    scored = (await server.complete([5, 6, 7], echo=True, logprobs=2, max_tokens=0)).json["choices"][0]["logprobs"]
+    assert [value is None for value in scored["token_logprobs"]] == [True, False, False]

@@ -1,0 +1,96 @@
+"""A cluster inside the test's process: real TLS links, chains and gateways, on the weightless model and with no Ray."""
+
+import asyncio
+import dataclasses
+import socket
+from contextlib import AsyncExitStack, suppress
+
+import pytest
+from opentelemetry.metrics import NoOpMeter
+
+from tenure.engine.audit import control
+from tenure.engine.cluster import roster
+from tenure.engine.cluster.trust import Trust
+from tenure.ops.boot import Loaded
+from tenure.ops.cluster.remote import Remote
+from tenure.ops.cluster.worker import Charter, work
+from tenure.ops.data_dir import DataDir
+from tenure.ops.settings import Settings
+from tenure.ops.weightless import weightless_backing
+from tests.support.databases import query
+from tests.support.rig import VOCABULARY
+from tests.support.servers import serving
+from tests.support.system import eventually
+
+SECRET = b"s" * 32
+
+
+class Cluster:
+    def __init__(self, settings, database, vocabulary, template):
+        self.settings, self.database, self.text = settings, database, (vocabulary, template)
+        self.tasks, self.backings, self.gateways, self._stop = {}, {}, [], asyncio.Event()
+
+    def change(self, action, *arguments):
+        with control.change(self.database, "test") as change:
+            return action(change, *arguments)
+
+    def sql(self, statement, **parameters):
+        return query(self.database, statement, **parameters)
+
+    async def add(self, pool, tenant=None, **options):
+        name = self.change(roster.add, pool, tenant)
+        await self.start(name, **options)
+        return name
+
+    async def start(self, name, pages=64, guards=None, backing=None, **changes):
+        """As Ray would, the first time or again."""
+        with self.database.read() as connection:
+            place = roster.read_roster(connection)[name]
+        backing = backing or dataclasses.replace(weightless_backing(pages, pages, 16, 1 << 20, VOCABULARY), **changes)
+        charter = Charter(self.settings, self.settings.database_url, place, SECRET, "cluster")
+        loaded, started = Loaded(backing, *self.text, "none", "none", "none"), asyncio.Event()
+        listener, self.backings[name] = socket.create_server(("127.0.0.1", 0)), backing
+        self.tasks[name] = asyncio.create_task(work(charter, loaded, listener, NoOpMeter("test"), started.set, guards))
+        await eventually(lambda: started.is_set() or (self.tasks[name].done() and self.tasks[name].result()))
+
+    async def kill(self, name):
+        """Whatever it had not committed is lost with it."""
+        (task := self.tasks.pop(name)).cancel()
+        await asyncio.wait([task])
+
+    async def gateway(self, **parts):
+        remote = Remote.found(
+            self.settings, self.database, Trust.of(SECRET), DataDir(self.settings).digests().instance()
+        )
+        started = asyncio.get_running_loop().create_future()
+
+        async def keep():  # a task group must be left by the task that entered it
+            async with AsyncExitStack() as stack:
+                loaded = Loaded(remote, *self.text, "none", "none", "none")
+                started.set_result(await stack.enter_async_context(serving(self.settings, loaded, **parts)))
+                await self._stop.wait()
+
+        self.gateways.append(asyncio.create_task(keep()))
+        await asyncio.wait([started, self.gateways[-1]], return_when=asyncio.FIRST_COMPLETED)
+        server = started.result() if started.done() else self.gateways.pop().result()
+        await eventually(lambda: len(server.service.engine.heads()) == 1 + len(self.tasks))
+        return server
+
+    async def close(self):
+        self._stop.set()
+        for gateway in self.gateways:
+            with suppress(asyncio.CancelledError):
+                await gateway
+        for name in list(self.tasks):
+            await self.kill(name)
+
+
+@pytest.fixture
+async def cluster(tmp_path, postgres, vocabulary, template):
+    """With no workers and no gateway yet."""
+    options = {"model": "weightless", "ray": "test:0", "port": 0, "drain_seconds": 1}
+    settings = Settings(data_dir=tmp_path / "data", database_url=postgres(), **options)
+    with DataDir(settings).database(create=True) as database:
+        cluster = Cluster(settings, database, vocabulary, template)
+        yield cluster
+        await cluster.close()
