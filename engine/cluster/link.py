@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterable
+import socket
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
 
 from tenure.engine.audit.facts import AfterFact
@@ -24,7 +25,18 @@ class Link:
         self._early: list[bytes] = []
         self._silence: int | None = None  # None while nothing is being read
 
-    def attach(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    @classmethod
+    async def serve(cls, listener: socket.socket, trust: Trust, accept: Callable[["Link"], None]) -> asyncio.Server:
+        def attach(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            link = cls()
+            link._attach(reader, writer)
+            accept(link)
+
+        return await asyncio.start_server(
+            attach, sock=listener, ssl=trust.server, ssl_handshake_timeout=SILENCE_SECONDS, limit=BUFFER_BYTES
+        )
+
+    def _attach(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._streams = reader, writer
         writer.transport.set_write_buffer_limits(BUFFER_BYTES)
         writer.writelines(self._early)
@@ -35,7 +47,7 @@ class Link:
         self._early[:0] = wire.encode(Hello(address.chain, gateway))
         try:
             async with asyncio.timeout(SILENCE_SECONDS):
-                self.attach(*await asyncio.open_connection(*address[1:], ssl=trust.client, limit=BUFFER_BYTES))
+                self._attach(*await asyncio.open_connection(*address[1:], ssl=trust.client, limit=BUFFER_BYTES))
         except OSError:
             self.close()
 

@@ -15,7 +15,7 @@ from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.facts import Holder, note
 from tenure.engine.audit.writer import LogWriter
 from tenure.engine.cluster.courier import Courier
-from tenure.engine.cluster.link import BUFFER_BYTES, SILENCE_SECONDS, Link
+from tenure.engine.cluster.link import Link
 from tenure.engine.cluster.post import Post
 from tenure.engine.cluster.roster import Place
 from tenure.engine.cluster.trust import Trust
@@ -71,8 +71,7 @@ class Node:
                 async with self._tasks as tasks:
                     for job in (self._worker.run(model_thread, asyncio.Lock()), self._post.run(), self._keep_time()):
                         tasks.create_task(job)
-                    options: dict[str, Any] = {"limit": BUFFER_BYTES, "ssl_handshake_timeout": SILENCE_SECONDS}
-                    server = await asyncio.start_server(self._accept, sock=listener, ssl=self._trust.server, **options)
+                    server = await Link.serve(listener, self._trust, self._accept)
                     try:
                         await self._draining.wait()
                         await self._finish(drain_seconds)
@@ -85,9 +84,7 @@ class Node:
             except* _Drained:
                 pass
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = Link()
-        link.attach(reader, writer)
+    def _accept(self, link: Link) -> None:
         self._links.add(link)
         self._tasks.create_task(self._serve(link))
 

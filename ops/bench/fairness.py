@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.harness import Client, drive, fresh_prompt, server
@@ -20,18 +21,19 @@ _WARM_UP_SECONDS, _SECONDS = 15, 60
 
 def fairness(settings: Settings) -> Iterator[Figure]:
     with server(settings) as target:
-        yield from drive(target.url, target.keys[:2], _beside_a_backlog)
+        for prompt in (64, 4000):
+            yield from drive(target.url, target.keys[:2], partial(_beside_a_backlog, prompt))
         yield from drive(target.url, target.keys[1:], _by_weight)
 
 
 @asynccontextmanager
-async def _busy(client: Client, streams: int) -> AsyncIterator[Counter[str]]:
+async def _busy(client: Client, streams: int, prompt: int = 64) -> AsyncIterator[Counter[str]]:
     """Keeps that many requests open, and counts the tokens that arrive. A refusal ends the benchmark."""
     counts = Counter[str]()
 
     async def keep_asking() -> None:
         while True:
-            async for data in client.stream(fresh_prompt(64), random.randint(32, 96)):
+            async for data in client.stream(fresh_prompt(prompt), random.randint(32, 96)):
                 counts["tokens"] += data.count(b"data: {")
 
     async with asyncio.TaskGroup() as group:
@@ -41,18 +43,18 @@ async def _busy(client: Client, streams: int) -> AsyncIterator[Counter[str]]:
             task.cancel()
 
 
-async def _beside_a_backlog(heavy: Client, light: Client) -> list[Figure]:
+async def _beside_a_backlog(prompt: int, heavy: Client, light: Client) -> list[Figure]:
     waits = []
-    async with _busy(heavy, _BACKLOG):
+    async with _busy(heavy, _BACKLOG, prompt):
         for _ in range(_SAMPLES):
             await asyncio.sleep(random.uniform(0.5, 1.5))
             start = time.perf_counter()
             arrivals = [time.perf_counter() async for _ in light.stream(fresh_prompt(64), 8)]
             waits.append(1000 * (arrivals[0] - start))
     return [
-        Figure(f"first token beside {_BACKLOG} requests, median", statistics.median(waits), "ms"),
+        Figure(f"first token beside {_BACKLOG} x {prompt}, median", statistics.median(waits), "ms"),
         Figure(
-            f"first token beside {_BACKLOG} requests, p95", statistics.quantiles(waits, n=20)[-1], "ms", at_most=1000
+            f"first token beside {_BACKLOG} x {prompt}, p95", statistics.quantiles(waits, n=20)[-1], "ms", at_most=1000
         ),
     ]
 

@@ -23,6 +23,8 @@ _OTHERS = {
     "gateway": "capacity",
     "footprint": "capacity",
     "forensics": "forensics",
+    "transfer": "cluster",
+    "postgresql": "cluster",
 }
 _NAMES = [*WORKLOADS, *_OTHERS]
 
@@ -60,7 +62,8 @@ def _figures(settings: Settings, folder: Path, wanted: list[str]) -> Iterator["F
     from tenure.ops.bench.race import race
 
     def scratch(name: str) -> Settings:
-        return settings.model_copy(update={"data_dir": folder / name, "database_url": None, "checkpoint_dir": None})
+        url = settings.database_url if name == "postgresql" else None  # which makes a database of its own there
+        return settings.model_copy(update={"data_dir": folder / name, "database_url": url, "checkpoint_dir": None})
 
     if workloads := [name for name in wanted if name in WORKLOADS]:
         yield from race(scratch("race"), workloads)

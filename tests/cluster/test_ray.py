@@ -31,6 +31,7 @@ def ray_folder():
 
 
 def answer(sdk, model, seed, length=None, tokens=40):
+    """The SDK must not be strict, since its own type for this stream has no room for OpenAI's null finish_reason."""
     chance = random.Random(seed)
     prompt = chance.choices(range(3, 9999), k=length or chance.randint(1, 200))
     options = {"max_tokens": tokens, "seed": seed, "logprobs": 2, "stream": True, "extra_body": {"ignore_eos": True}}
@@ -47,14 +48,14 @@ def test_four_workers_give_the_single_process_bits_and_ray_reaches_for_nothing_o
     strace = [require(shutil.which("strace"), "strace"), "-Dfqq", "--seccomp-bpf", "-e", "connect", "-o", trace, TENURE]
     with inside(hosts[0]), running_postgres() as postgres:
         single = launch("--model", model, "--quickstart", "--data-dir", tmp_path / "single")
-        expected = [answer(single.sdk(single.printed("tenant key")), model, seed) for seed in range(8)]
+        expected = [answer(single.sdk(single.printed("tenant key"), strict=False), model, seed) for seed in range(8)]
         single.kill()
 
         database = "--database-url", postgres()
         cluster = "--ray", "local", "--prefill-workers", 2, "--decode-workers", 2
         server = launch("--model", model, "--quickstart", *database, *cluster, program=strace, **ray_folder)
         with ThreadPoolExecutor(8) as pool:
-            sdk = server.sdk(server.printed("tenant key"))
+            sdk = server.sdk(server.printed("tenant key"), strict=False)
             assert list(pool.map(lambda seed: answer(sdk, model, seed), range(8))) == expected
 
         family = psutil.Process(server.process.pid).children(recursive=True)
@@ -87,7 +88,7 @@ def test_two_hosts_under_load_survive_dead_workers_a_cut_link_and_a_database_res
         start_node(1, "--join", head, "--pool", "decode")
         flags = "--database-url", url, "--ray", head, "--chunk-tokens", 16, "--threads", 1, "--prefix-cache-seconds", 0
         server = launch("--model", tiny_model, "--quickstart", *flags, **ray_folder)
-        sdk, stop = server.sdk(server.printed("tenant key")), threading.Event()
+        sdk, stop = server.sdk(server.printed("tenant key"), strict=False), threading.Event()
         expected = {seed: answer(sdk, tiny_model, seed) for seed in range(6)}
         long_answer = answer(sdk, tiny_model, 99, 2000)
 

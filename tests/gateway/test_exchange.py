@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from tenure.engine.api import Output
 from tenure.engine.audit.facts import Holder
 from tenure.engine.frames import PageFrame
 from tests.simulation.faults import Trusting
@@ -27,7 +28,10 @@ def tamper_with_frames(server, keep):
 def tamper_with_outputs(server, change):
     submit = server.service.engine.submit
 
-    server.service.engine.submit = lambda submissions, notify: submit(submissions, lambda event: notify(change(event)))
+    def tampering(submissions, notify):
+        return submit(submissions, lambda event: notify(change(event) if isinstance(event, Output) else event))
+
+    server.service.engine.submit = tampering
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -55,8 +55,8 @@ class ServerProcess:
     def printed(self, label):
         return re.search(rf"^ *{label} +(\S.*)$", self.output, re.MULTILINE)[1]
 
-    def sdk(self, key):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, _strict_response_validation=True)
+    def sdk(self, key, strict=True):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, _strict_response_validation=strict)
 
     def stop(self):
         self.process.terminate()

@@ -7,7 +7,7 @@ import xxhash
 from tenure.ops.weightless import weightless_backing
 from tests.support.stepping import Stepper
 
-VOCABULARY = 50_000
+VOCABULARY = 49_152  # the default model's
 
 
 def expected_output(prompt, count):
