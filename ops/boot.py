@@ -3,6 +3,7 @@
 import secrets
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from tenure.engine.api import Engine
@@ -73,4 +74,6 @@ def gateway_instance(settings: Settings, digests: Digests) -> str:
     """Names a line of servers of which only one can be alive: by the data directory's lock, or else by a port."""
     if not settings.shares_cluster:
         return digests.instance()
-    return f"{digests.instance()}@{socket.gethostname()} {settings.host} {settings.port or secrets.token_hex(8)}"
+    namespace = Path("/proc/self/ns/net")  # hosts of one name may still have ports of their own
+    place = f"{socket.gethostname()} {namespace.stat().st_ino if namespace.exists() else ''}"
+    return f"{digests.instance()}@{place} {settings.host} {settings.port or secrets.token_hex(8)}"

@@ -140,7 +140,7 @@ def _open_log(parts: Parts, digests: Digests, window: int) -> tuple[LogWriter, s
     backing, instance = parts.loaded.backing, gateway_instance(parts.settings, digests)
     detail = boot_detail(parts.settings, parts.loaded) | ({} if isinstance(backing, Backing) else backing.detail)
     with control.change(parts.database, "server") as change:
-        for chain in fence_dead_chains(change, instance):
+        for chain in fence_dead_chains(change, instance, and_workers=not parts.settings.ray):
             log.warning("Boot %d did not shut down. Its pages and unfinished requests are logged as lost.", chain)
         head = control.open_chain(change, instance=instance, digests=digests.instance(), window=window, **detail)
         name = log_id(change.connection)

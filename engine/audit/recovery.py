@@ -11,10 +11,13 @@ from tenure.engine.audit.store import append_facts, read_head
 from tenure.engine.audit.tables import deliveries, outcomes, pages, requests, workers
 
 
-def fence_dead_chains(change: Change, instance: str) -> list[int]:
-    """Ends every chain that `instance` left open. The caller is its successor."""
-    boots = registrations(change.connection)
-    dead = [boot.chain for boot in boots if boot.end is None and boot.detail.get("instance") == instance]
+def fence_dead_chains(change: Change, instance: str, *, and_workers: bool = False) -> list[int]:
+    """Ends every chain that `instance` left open. The caller is its successor.
+
+    Workers that cannot outlive it are named INSTANCE/NAME.
+    """
+    names = {boot.chain: str(boot.detail.get("instance")) for boot in registrations(change.connection) if not boot.end}
+    dead = [chain for chain, name in names.items() if (name.partition("/")[0] if and_workers else name) == instance]
     for chain in dead:
         fence(change, read_head(change.connection, chain))
     return dead

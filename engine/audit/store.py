@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, TableClause, func, select
+from sqlalchemy.exc import OperationalError
 
 from tenure.engine.audit.chain import FORMAT_VERSION, Head, extend
 from tenure.engine.audit.clock import now_ms
@@ -13,6 +14,7 @@ from tenure.engine.audit.facts import Fact, Record
 from tenure.engine.audit.tables import TABLES, links, notes
 
 _new: Callable[..., Any] = tuple.__new__
+_WORTH_A_COPY = 16  # rows
 
 
 class Link(NamedTuple):
@@ -43,9 +45,26 @@ def write_batch(connection: Connection, head: Head, records: Sequence[Record]) -
 
 def insert_rows(connection: Connection, table: TableClause, rows: list[tuple[object, ...]]) -> None:
     """Tuples go straight to the driver, because this runs beside the model."""
+    # Row security, which holds the forensic role to its own records, allows no COPY into those two.
+    if connection.dialect.name == "postgresql" and len(rows) >= _WORTH_A_COPY and table not in (links, notes):
+        _copy_rows(connection, table, rows)
+        return
     mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
     names, marks = ", ".join(table.c.keys()), ", ".join([mark] * len(table.c))
     connection.exec_driver_sql(f"INSERT INTO {table.name} ({names}) VALUES ({marks})", rows)
+
+
+def _copy_rows(connection: Connection, table: TableClause, rows: list[tuple[object, ...]]) -> None:
+    import psycopg
+
+    statement = f"COPY {table.name} ({', '.join(table.c.keys())}) FROM STDIN"
+    driver: Any = connection.connection.driver_connection
+    try:
+        with driver.cursor() as cursor, cursor.copy(statement) as copy:
+            for row in rows:
+                copy.write_row(row)
+    except psycopg.Error as error:
+        raise OperationalError(statement, None, error) from error
 
 
 def append_facts(connection: Connection, chain: int, facts: Sequence[Fact], head: Head | None = None) -> Head:

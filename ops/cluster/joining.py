@@ -39,8 +39,7 @@ def joined(settings: Settings, database: Database) -> Iterator[Loaded[Workers]]:
         roster.set_count(change, "prefill", settings.prefill_workers)
         roster.set_count(change, "decode", settings.decode_workers)
         places = roster.read_roster(change.connection).values()
-        for dead in [instance, *(f"{instance}/{place.name}" for place in places)]:  # a local Ray dies with its gateway
-            fence_dead_chains(change, dead)
+        fence_dead_chains(change, instance, and_workers=True)  # a local Ray dies with its gateway
         log = log_id(change.connection)
 
     workers = sum(not place.drained for place in places)

@@ -23,8 +23,8 @@ _OTHERS = {
     "gateway": "capacity",
     "footprint": "capacity",
     "forensics": "forensics",
-    "transfer": "cluster",
-    "postgresql": "cluster",
+    "transfer": "transfer",
+    "postgresql": "postgresql",
 }
 _NAMES = [*WORKLOADS, *_OTHERS]
 

@@ -1,23 +1,17 @@
-"""What a cluster adds: pages over TLS between two processes, and the log in PostgreSQL."""
+"""Pages over TLS, between two processes."""
 
 import asyncio
 import multiprocessing
 import secrets
 import socket
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
 
 import torch
 import uvloop
-from sqlalchemy import create_engine
 
-from tenure.engine.audit import control
-from tenure.engine.audit.database import Database
-from tenure.engine.audit.facts import Holder, Kind, PageFact
-from tenure.engine.audit.writer import LogWriter
+from tenure.engine.audit.facts import Holder
 from tenure.engine.cluster.link import Link
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.cluster.wire import Address, Drain
@@ -25,7 +19,6 @@ from tenure.engine.frames import Manifest, PageFrame, checksum
 from tenure.engine.guards.transfer import TransferVerifier
 from tenure.kernels.interface import KvLayout
 from tenure.kernels.memory import PageMemory
-from tenure.migrations import schema
 from tenure.ops import host
 from tenure.ops.bench.figure import Figure
 from tenure.ops.settings import Settings
@@ -34,7 +27,6 @@ _LAYOUT = KvLayout((30, 2, 3), 64, torch.bfloat16)  # the default model's
 _SLOTS, _POOL_PAGES, _PAGES = 32, 256, 2000
 _PAGE_BYTES = _SLOTS * _LAYOUT.token_bytes
 _MANIFEST = Manifest("bench", Holder(1, 0, 0), "model", _PAGES * _SLOTS, bytes(16))
-_RECORDS = 500_000
 
 End = Callable[[socket.socket, bytes], float]
 
@@ -111,40 +103,3 @@ def _receive_pages(listener: socket.socket, secret: bytes) -> float:
         return pages
 
     return uvloop.run(receive())
-
-
-def postgresql(settings: Settings) -> Iterator[Figure]:
-    """One chain, hashed and durable, in a database of its own. Every record is one page, which is the worst case."""
-    if not settings.database_url or (server := Database(settings.database_url)).file:
-        print("Skipping postgresql. It needs a --database-url whose role may create a database.", file=sys.stderr)
-        return
-    name = f"tenure_bench_{secrets.token_hex(4)}"
-    with create_engine(server.url, isolation_level="AUTOCOMMIT").connect() as admin:
-        admin.exec_driver_sql(f"CREATE DATABASE {name}")
-        try:
-            with closing(Database(server.url.set(database=name))) as database:
-                with database.exclusive() as connection:
-                    schema.upgrade(connection)
-                size, seconds = database.size(), uvloop.run(_write_events(database))
-                yield Figure("page events into PostgreSQL", _RECORDS / seconds, "a second", at_least=50_000)
-                yield Figure("each record, with its indexes", (database.size() - size) / _RECORDS, "bytes")
-        finally:
-            admin.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
-
-
-async def _write_events(database: Database) -> float:
-    with control.change(database, "bench") as change:
-        writer = LogWriter(database, control.open_chain(change))
-    async with asyncio.TaskGroup() as tasks:
-        writing, start = tasks.create_task(writer.run()), time.perf_counter()
-        for n in range(_RECORDS):
-            request = (1 << 40) + n // 10_000 * 256 + n % 256  # a batch's worth are running at any time
-            writer.append(
-                PageFact(Kind.WRITE.value, 1, request, 0, 0, n // 256, n * 7 % 20_000, 1, n, 0, _SLOTS, n % 4096)
-            )
-            if n % 1000 == 0:
-                await asyncio.sleep(0)
-                await writer.room()
-        await writer.durable(writer.last_seq)
-        writing.cancel()
-    return time.perf_counter() - start

@@ -1,0 +1,126 @@
+"""The log in PostgreSQL: how fast it can be written and replayed, and what a cluster's requests add to it."""
+
+import asyncio
+import random
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import uvloop
+from opentelemetry.metrics import NoOpMeter
+from sqlalchemy import create_engine
+
+from tenure.engine.api import Sampling
+from tenure.engine.assembly import ROLES
+from tenure.engine.audit import control
+from tenure.engine.audit.database import Database
+from tenure.engine.audit.facts import Kind, PageFact
+from tenure.engine.audit.replay.catch_up import catch_up
+from tenure.engine.audit.tables import TABLES
+from tenure.engine.audit.writer import LogWriter
+from tenure.engine.cluster import roster
+from tenure.engine.cluster.trust import Trust
+from tenure.gateway.exchange import Exchange, Generation
+from tenure.gateway.service import Service
+from tenure.gateway.tenancy.controls import Caller
+from tenure.ops.bench.figure import Figure
+from tenure.ops.bench.harness import fresh_prompt
+from tenure.ops.boot import Loaded
+from tenure.ops.cluster.remote import Remote
+from tenure.ops.cluster.worker import Charter, work
+from tenure.ops.data_dir import DataDir
+from tenure.ops.server import Parts, running
+from tenure.ops.settings import Settings
+from tenure.ops.weightless import load_weightless
+
+_RECORDS, _COMMITS = 500_000, 2000
+_CLIENTS, _REQUESTS_EACH = 64, 16
+
+
+def postgresql(settings: Settings) -> Iterator[Figure]:
+    if not settings.database_url or Database(settings.database_url).file:
+        print("Skipping postgresql. It needs a --database-url whose role may create a database.", file=sys.stderr)
+        return
+    with _scratch(settings) as (_, database):
+        seconds = uvloop.run(_write(database, _RECORDS, wait_every=_RECORDS))
+        yield Figure("page events into PostgreSQL, one to a row", _RECORDS / seconds, "a second", at_least=50_000)
+        yield Figure(
+            "commits of one chain", _COMMITS / uvloop.run(_write(database, _COMMITS, wait_every=1)), "a second"
+        )
+
+    with _scratch(settings) as (own, database):
+        chain, requests = uvloop.run(_serve_traffic(own, database)), _CLIENTS * _REQUESTS_EACH
+        start = time.perf_counter()
+        records = sum(catch_up(database, chain, None, rebuild=True).circle.ends.values())
+        yield Figure("replay of a cluster's chains", records / (time.perf_counter() - start), "records a second")
+        with database.read() as connection:
+            facts = " + ".join(f"pg_total_relation_size('{table.name}')" for table in TABLES.values())
+            link = "pg_total_relation_size('audit_links') / (SELECT count(*) FROM audit_links)"
+            fact_bytes, link_bytes = connection.exec_driver_sql(f"SELECT {facts}, {link}").one()
+        yield Figure("a request of about 1,000 tokens in, 250 out", records / requests, "records")
+        yield Figure("the same, with indexes", fact_bytes / requests, "bytes")
+        yield Figure("a commit's link", link_bytes, "bytes")
+
+
+@contextmanager
+def _scratch(settings: Settings) -> Iterator[tuple[Settings, Database]]:
+    server, name = Database(str(settings.database_url)).url, f"tenure_bench_{secrets.token_hex(4)}"
+    url = server.set(database=name).render_as_string(hide_password=False)
+    own = settings.model_copy(
+        update={"database_url": url, "decode_pool_tokens": 1 << 17, "prefill_pool_tokens": 1 << 16}
+    )
+    with closing(create_engine(server, isolation_level="AUTOCOMMIT").connect()) as admin:
+        admin.exec_driver_sql(f"CREATE DATABASE {name}")
+        try:
+            with DataDir(own).database(create=True) as database:
+                yield own, database
+        finally:
+            admin.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+async def _write(database: Database, records: int, wait_every: int) -> float:
+    """One chain, hashed and durable. No record is a run of pages, which is the worst case."""
+    with control.change(database, "bench") as change:
+        writer = LogWriter(database, control.open_chain(change))
+    async with asyncio.TaskGroup() as tasks:
+        writing, start = tasks.create_task(writer.run()), time.perf_counter()
+        for n in range(1, records + 1):
+            request = (1 << 40) + n // 10_000 * 256 + n % 256  # a batch's worth are running at any time
+            writer.append(PageFact(Kind.WRITE.value, 1, request, 0, 0, n // 256, n * 7 % 20_000, 1, n, 0, 32, n % 4096))
+            if n % wait_every == 0:
+                await writer.durable(writer.last_seq)
+            elif n % 1000 == 0:
+                await asyncio.sleep(0)
+                await writer.room()
+        writing.cancel()
+    return time.perf_counter() - start
+
+
+async def _serve_traffic(settings: Settings, database: Database) -> int:
+    """A weightless cluster in this process. Returns the gateway's chain."""
+    secret, loaded = secrets.token_bytes(32), load_weightless(settings, 8192)
+    async with asyncio.TaskGroup() as tasks:
+        for pool in ROLES:
+            with control.change(database, "bench") as change:
+                place = roster.Place(roster.add(change, pool), pool)
+            charter, started = Charter(settings, str(settings.database_url), place, secret, "bench"), asyncio.Event()
+            listener = socket.create_server(("127.0.0.1", 0))
+            tasks.create_task(work(charter, loaded, listener, NoOpMeter("bench"), started.set))
+            await started.wait()
+        remote = Remote.found(settings.model_copy(update={"ray": "local"}), database, Trust.of(secret), "")
+        text = loaded.vocabulary, loaded.template
+        async with running(Parts(settings, Loaded(remote, *text, "none", "none", "none"), database)) as service:
+            await asyncio.gather(*(_client(service) for _ in range(_CLIENTS)))
+    return service.log.head.chain
+
+
+async def _client(service: Service) -> None:
+    for _ in range(_REQUESTS_EACH):
+        with Exchange(service, Caller("bench", "bench"), "text_completion", {}) as exchange:
+            await exchange.admit(
+                Generation([fresh_prompt(random.randint(200, 1800))], random.randint(50, 450), Sampling())
+            )
+            await exchange.whole()
