@@ -23,7 +23,7 @@ run: .venv/runtime.stamp
 	@exec $(BIN)/tenure serve --quickstart $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-long: install
 	$(BIN)/pytest -m long --timeout 0 $(ARGS)

@@ -30,6 +30,7 @@ class Worker(Generic[Message]):
         self._executor = executor
         self._recorder = recorder
         self._room = room
+        self.executing: Step | None = None
         self._inbox: deque[Message] = deque()
         self._posted, self._emptied = asyncio.Event(), asyncio.Event()
 
@@ -55,7 +56,9 @@ class Worker(Generic[Message]):
                     self._scheduler.receive(self._inbox.popleft())
                 self._emptied.set()
                 if step := self._scheduler.plan():
+                    self.executing = step
                     result = await loop.run_in_executor(model_thread, self._executor.execute, step)
+                    self.executing = None
                     self._recorder.executed(result.facts)
                     self._scheduler.apply(step, result)
             if not step:

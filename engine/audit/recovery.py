@@ -1,6 +1,7 @@
 """Closes the chains of servers and workers that died."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from sqlalchemy import Connection, exists, func, select
 
@@ -11,27 +12,40 @@ from tenure.engine.audit.store import append_facts, read_head
 from tenure.engine.audit.tables import deliveries, outcomes, pages, requests, workers
 
 
-def fence_dead_chains(change: Change, instance: str, *, and_workers: bool = False) -> list[int]:
-    """Ends every chain that `instance` left open. The caller is its successor.
+class Remains(NamedTuple):
+    """What must be added to a dead chain. Finding it reads the whole chain, so it is best done under no lock."""
 
-    Workers that cannot outlive it are named INSTANCE/NAME.
-    """
-    names = {boot.chain: str(boot.detail.get("instance")) for boot in registrations(change.connection) if not boot.end}
+    head: Head
+    facts: list[Fact]
+
+    @classmethod
+    def of(cls, connection: Connection, head: Head) -> "Remains":
+        return cls(
+            head, [*_lost_pages(connection, head.chain), *_lost_requests(connection, head.chain), note("fenced")]
+        )
+
+
+def left_by(connection: Connection, instance: str, *, and_workers: bool = False) -> list[Remains]:
+    """Of every chain that `instance` left open. Workers that cannot outlive it are named INSTANCE/NAME."""
+    names = {boot.chain: str(boot.detail.get("instance")) for boot in registrations(connection) if not boot.end}
     dead = [chain for chain, name in names.items() if (name.partition("/")[0] if and_workers else name) == instance]
-    for chain in dead:
-        fence(change, read_head(change.connection, chain))
-    return dead
+    return [Remains.of(connection, read_head(connection, chain)) for chain in dead]
 
 
-def fence(change: Change, head: Head) -> None:
-    """Ends a chain at `head`, or fails if it has moved on.
+def fence_dead_chains(change: Change, instance: str, *, and_workers: bool = False) -> list[int]:
+    """The caller is that instance's successor."""
+    return [fence(change, remains) for remains in left_by(change.connection, instance, and_workers=and_workers)]
+
+
+def fence(change: Change, remains: Remains) -> int:
+    """Ends a chain and returns its number, or fails if it has moved on.
 
     The closing link takes the chain's next place, so even a writer that lives on can never commit
     again, and by A3 can deliver nothing more.
     """
-    connection, chain = change.connection, head.chain
-    facts: list[Fact] = [*_lost_pages(connection, chain), *_lost_requests(connection, chain), note("fenced")]
-    close_chain(change, append_facts(connection, chain, facts, head), fenced=True)
+    head, facts = remains
+    close_chain(change, append_facts(change.connection, head.chain, facts, head), fenced=True)
+    return head.chain
 
 
 def _lost_pages(connection: Connection, chain: int) -> Iterator[PageFact]:

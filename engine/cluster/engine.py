@@ -25,6 +25,7 @@ from tenure.engine.guards.admission import Assignment
 from tenure.engine.messages import Order, Preempted, Purge, Reserved, Shares, Withdraw
 
 _PATIENCE_SECONDS = 90  # with no worker to go to
+_SHUN_SECONDS = 60  # a pair of workers whose link broke, while there are others
 _MOST_LOSSES = 5  # in a row, since it may be the request that kills them
 
 
@@ -32,7 +33,6 @@ _MOST_LOSSES = 5  # in a row, since it may be the request that kills them
 class _Route:
     assignment: Assignment
     losses: int = 0
-    shunned: tuple[Peer | None, ...] = ()
     decode: Peer | None = None
     prefill: Peer | None = None  # until the transfer is done
     heard: AfterFact | None = None  # from the decode worker
@@ -66,6 +66,7 @@ class ClusterEngine:
         self._routes: dict[Holder, _Route] = {}
         self._parked: dict[Holder, _Route] = {}  # those of them that have no worker to go to
         self._lost: dict[tuple[int, int], _Route] = {}  # while their next attempt is begun
+        self._severed: dict[tuple[Peer, int], int] = {}  # a prefill worker and a decode worker's chain: seconds left
         self.peers = Peers(membership, trust, log, self)
 
     def submit(self, submissions: Sequence[Submission], notify: Callable[[Event], None]) -> bool:
@@ -119,7 +120,7 @@ class ClusterEngine:
 
     def heard(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Severed):
-            link = peer, message.chain
+            self._severed[link := (peer, message.chain)] = _SHUN_SECONDS
             self._move(lambda route: (route.prefill, route.decode and route.decode.chain) == link)
         if not isinstance(message, Progress | Output | Failure | Reserved | Preempted):
             return
@@ -142,7 +143,7 @@ class ClusterEngine:
         if isinstance(order, Assignment):
             route = self._routes[order.holder] = _Route(order)
             if last := self._lost.pop(order.holder[:2], None):
-                route.losses, route.shunned = last.losses + 1, last.shunned
+                route.losses = last.losses + 1
             if route.losses > 1:  # a second's rest, in which to learn who is gone
                 self._parked[order.holder] = route
             else:
@@ -160,12 +161,18 @@ class ClusterEngine:
     def _place(self, route: _Route) -> None:
         """With a decode worker first, and once that has reserved its pages, with a prefill worker."""
         assignment, decode = route.assignment, route.decode
-        peers = self.peers.open_to(assignment.request.tenant, "prefill" if decode else "decode")
-        if not peers:
+        prefills, decodes = (self.peers.open_to(assignment.request.tenant, pool) for pool in ROLES)
+        if decode and not prefills:  # it must not hold pages while it waits
+            self._dispatcher.receive(Preempted(assignment.holder))
+            return
+        if not (decode or (prefills and decodes)):
             self._parked[assignment.holder] = route
             return
         self._parked.pop(assignment.holder, None)
-        peers = [peer for peer in peers if peer not in route.shunned] or peers
+        if decode:
+            peers = [p for p in prefills if (p, decode.chain) not in self._severed] or prefills
+        else:
+            peers = [d for d in decodes if any((p, d.chain) not in self._severed for p in prefills)] or decodes
         peer = self._router.choose(peers, assignment.request, for_prefill=bool(decode))
         peer.tokens += route.tokens
         route.decode, route.prefill = (decode, peer) if decode else (peer, None)
@@ -175,7 +182,6 @@ class ClusterEngine:
         for route in list(filter(stranded, self._routes.values())):
             holder = route.assignment.holder
             if route.losses + 1 < _MOST_LOSSES:
-                route.shunned = (route.prefill if route.losses % 2 else route.decode,)  # either may be the cut-off one
                 self._lost[holder[:2]] = route
                 self._dispatcher.receive(Preempted(holder))
             else:
@@ -207,6 +213,7 @@ class ClusterEngine:
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(1)
+            self._severed = {pair: seconds - 1 for pair, seconds in self._severed.items() if seconds}
             for holder, route in list(self._parked.items()):
                 route.waited += 1
                 if route.waited > _PATIENCE_SECONDS:

@@ -14,6 +14,7 @@ from tenure.engine.cluster.wire import Address, Hello, Message, Ping
 log = logging.getLogger(__name__)
 
 BUFFER_BYTES = 4 << 20
+_EARLY_BYTES = 256 << 20  # held for a peer that is slow to answer, before others have to wait for it
 SILENCE_SECONDS = 10
 
 
@@ -61,7 +62,7 @@ class Link:
 
     async def drained(self) -> None:
         """Returns when the peer has taken most of what was sent, or never will."""
-        while self._early and not self.closed:  # noqa: ASYNC110
+        while sum(map(len, self._early)) > _EARLY_BYTES:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         if self._streams and not self.closed:
             with suppress(OSError):

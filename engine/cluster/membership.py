@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tenure.engine.audit import control
 from tenure.engine.audit.chain import CONTROL_CHAIN, Head
 from tenure.engine.audit.database import Database
-from tenure.engine.audit.recovery import fence
+from tenure.engine.audit.recovery import Remains, fence
 from tenure.engine.audit.store import read_head
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.roster import Member, Place
@@ -69,9 +69,11 @@ class Membership:
             heads = [read_head(connection, chain) for chain in self._leased]
         self._unmoved = Counter({head: self._unmoved[head] + rounds for head in heads})
         for head in (head for head, count in self._unmoved.items() if count > LEASE_ROUNDS):
+            with self._database.read() as connection:
+                remains = Remains.of(connection, head)
             with control.change(self._database, "watchdog") as change:
                 if any(boot.chain == head.chain and not boot.end for boot in control.registrations(change.connection)):
-                    fence(change, head)
+                    fence(change, remains)
                     log.warning(
                         "Boot %d fell silent. Its pages and unfinished requests are logged as lost.", head.chain
                     )
@@ -84,6 +86,6 @@ class Membership:
         except LaunchRefused as error:
             log.error("The worker %s is refused, and gets no requests. %s", member.name, error)
             with control.change(self._database, "server") as change:
-                roster.refuse(change, chain, str(error))
+                roster.refuse(change, chain, member.name, str(error))
             return True
         return False

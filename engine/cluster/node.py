@@ -28,6 +28,8 @@ from tenure.engine.worker import Scheduler, Worker
 
 log = logging.getLogger(__name__)
 
+_LONGEST_STEP_SECONDS = 120
+
 
 class _Attempt(NamedTuple):
     gateway: Link
@@ -66,23 +68,29 @@ class Node:
 
     async def run(self, listener: socket.socket, drain_seconds: float) -> None:
         """Serves until it is drained. By then every page is scrubbed, and the log has that."""
-        with ThreadPoolExecutor(1, thread_name_prefix="model") as model_thread:
-            try:
-                async with self._tasks as tasks:
-                    for job in (self._worker.run(model_thread, asyncio.Lock()), self._post.run(), self._keep_time()):
-                        tasks.create_task(job)
-                    server = await Link.serve(listener, self._trust, self._accept)
-                    try:
-                        await self._draining.wait()
-                        await self._finish(drain_seconds)
-                    finally:
-                        server.close()
-                        for link in self._links:
-                            link.close()
-                    await self._wind_down()
-                    raise _Drained
-            except* _Drained:
-                pass
+        model_thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+        server = None
+        try:
+            async with self._tasks as tasks:
+                for job in (self._worker.run(model_thread, asyncio.Lock()), self._post.run(), self._keep_time()):
+                    tasks.create_task(job)
+                server = await Link.serve(listener, self._trust, self._accept)
+                await self._draining.wait()
+                await self._finish(drain_seconds)
+                self._hang_up(server)
+                await self._wind_down()
+                raise _Drained
+        except* _Drained:
+            pass
+        finally:
+            self._hang_up(server)
+            model_thread.shutdown(wait=False)  # it may be stuck
+
+    def _hang_up(self, server: asyncio.Server | None) -> None:
+        if server:
+            server.close()
+        for link in self._links:
+            link.close()
 
     def _accept(self, link: Link) -> None:
         self._links.add(link)
@@ -179,8 +187,13 @@ class Node:
             gateway.send([Status(status, self._log.head, others, self._draining.is_set())])
 
     async def _keep_time(self) -> None:
+        """Links and heartbeats show only that the event loop lives, so the model is watched from here."""
+        step, seconds = None, 0
         while True:
             await asyncio.sleep(1)
+            step, seconds = self._worker.executing, seconds + 1 if step and step is self._worker.executing else 0
+            if seconds >= _LONGEST_STEP_SECONDS:
+                raise TimeoutError(f"A step has run for {seconds} s, so the device is taken to have hung.")
             self._send_status(*self._gateways)
             if not self._log.full:
                 self._worker.post(Tick())

@@ -16,6 +16,10 @@ class RosterError(Exception):
     pass
 
 
+class NoSuchWorker(RosterError):
+    pass
+
+
 class Place(NamedTuple):
     """A worker that an operator has asked for."""
 
@@ -62,14 +66,16 @@ def add(change: Change, pool: str, tenant: str | None = None, pool_tokens: int |
 
 def drain(change: Change, name: str) -> None:
     if not (place := read_roster(change.connection).get(name)):
-        raise RosterError(f"There is no worker {name!r}. `tenure workers list` shows them.")
+        raise NoSuchWorker(f"There is no worker {name!r}. `tenure workers list` shows them.")
+    if _shared(change.connection, place.pool) == [name]:
+        raise RosterError(f"{name} is the last shared {place.pool} worker. Add another first, or disable the model.")
     if not place.drained:
         change.record(_DRAINED, name=name)
 
 
 def set_count(change: Change, pool: str, count: int | None) -> None:
     """Of the shared workers. None leaves them as they are, if there is one."""
-    shared = [p.name for p in read_roster(change.connection).values() if p.pool == pool and not (p.tenant or p.drained)]
+    shared = _shared(change.connection, pool)
     count = count or len(shared) or 1
     for name in shared[count:]:
         drain(change, name)
@@ -77,13 +83,19 @@ def set_count(change: Change, pool: str, count: int | None) -> None:
         add(change, pool)
 
 
-def refuse(change: Change, chain: int, reason: str) -> None:
-    change.record(_REFUSED, chain=chain, reason=reason)
+def refuse(change: Change, chain: int, name: str, reason: str) -> None:
+    change.record(_REFUSED, chain=chain, name=name, reason=reason)
+
+
+def ever_refused(connection: Connection) -> set[str]:
+    return {detail["name"] for _, detail in _entries(connection, _REFUSED)}
 
 
 def described(connection: Connection) -> list[dict[str, Any]]:
-    started = {member.name: (chain, member) for chain, member in members_of(registrations(connection), None).items()}
-    refusals = {detail["chain"]: detail["reason"] for _, detail in _entries(connection, _REFUSED)}
+    boots = registrations(connection)
+    started = {member.name: (chain, member) for chain, member in members_of(boots, None).items()}
+    gateway = max((boot.chain for boot in boots if "worker" not in boot.detail), default=0)  # each judges them anew
+    refusals = {detail["chain"]: detail["reason"] for _, detail in _entries(connection, _REFUSED, after=gateway)}
     rows = []
     for place in read_roster(connection).values():
         chain, member = started.get(place.name, (None, None))
@@ -102,6 +114,13 @@ def described(connection: Connection) -> list[dict[str, Any]]:
     return rows
 
 
-def _entries(connection: Connection, *kinds: str) -> list[tuple[str, dict[str, Any]]]:
+def _shared(connection: Connection, pool: str) -> list[str]:
+    return [p.name for p in read_roster(connection).values() if p.pool == pool and not (p.tenant or p.drained)]
+
+
+def _entries(connection: Connection, *kinds: str, after: int = 0) -> list[tuple[str, dict[str, Any]]]:
     query = select(notes.c.kind, notes.c.detail).where(notes.c.chain == CONTROL_CHAIN, notes.c.kind.in_(kinds))
-    return [(kind, json.loads(text)) for kind, text in connection.execute(query.order_by(notes.c.seq))]
+    return [
+        (kind, json.loads(text))
+        for kind, text in connection.execute(query.where(notes.c.seq > after).order_by(notes.c.seq))
+    ]

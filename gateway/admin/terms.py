@@ -14,7 +14,7 @@ from tenure.engine.audit.questions.inquiry import Inquiry
 from tenure.engine.audit.questions.period import BadQuestion, Period
 from tenure.engine.audit.questions.responses import NotFound
 from tenure.engine.audit.questions.sql import TooSlow
-from tenure.engine.cluster.roster import RosterError
+from tenure.engine.cluster.roster import NoSuchWorker, RosterError
 from tenure.gateway.auth import ADMIN
 from tenure.gateway.body import Body, read_body, validated
 from tenure.gateway.errors import ApiError
@@ -87,9 +87,9 @@ async def name_mistakes(request: web.Request, handler: Handler) -> web.StreamRes
         return await handler(request)
     except (BadQuestion, BadName, BadLimit) as error:
         raise ApiError(400, "invalid_parameter", str(error)) from error
-    except (NotFound, NoSuchAccount, RosterError) as error:
+    except (NotFound, NoSuchAccount, NoSuchWorker) as error:
         raise ApiError(404, "not_found", str(error)) from error
-    except AccountError as error:
+    except (AccountError, RosterError) as error:
         raise ApiError(409, "conflict", str(error)) from error
     except TooSlow as error:
         raise ApiError(400, "query_timeout", str(error)) from error

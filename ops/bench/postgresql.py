@@ -6,7 +6,7 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
 import uvloop
@@ -17,8 +17,9 @@ from tenure.engine.api import Sampling
 from tenure.engine.assembly import ROLES
 from tenure.engine.audit import control
 from tenure.engine.audit.database import Database
-from tenure.engine.audit.facts import Kind, PageFact
+from tenure.engine.audit.facts import Fact, Kind, PageFact
 from tenure.engine.audit.replay.catch_up import catch_up
+from tenure.engine.audit.store import read_records
 from tenure.engine.audit.tables import TABLES
 from tenure.engine.audit.writer import LogWriter
 from tenure.engine.cluster import roster
@@ -44,25 +45,34 @@ def postgresql(settings: Settings) -> Iterator[Figure]:
     if not settings.database_url or Database(settings.database_url).file:
         print("Skipping postgresql. It needs a --database-url whose role may create a database.", file=sys.stderr)
         return
-    with _scratch(settings) as (_, database):
-        seconds = uvloop.run(_write(database, _RECORDS, wait_every=_RECORDS))
-        yield Figure("page events into PostgreSQL, one to a row", _RECORDS / seconds, "a second", at_least=50_000)
-        yield Figure(
-            "commits of one chain", _COMMITS / uvloop.run(_write(database, _COMMITS, wait_every=1)), "a second"
-        )
-
     with _scratch(settings) as (own, database):
         chain, requests = uvloop.run(_serve_traffic(own, database)), _CLIENTS * _REQUESTS_EACH
         start = time.perf_counter()
-        records = sum(catch_up(database, chain, None, rebuild=True).circle.ends.values())
+        ends = catch_up(database, chain, None, rebuild=True).circle.ends
+        records = sum(ends.values())
         yield Figure("replay of a cluster's chains", records / (time.perf_counter() - start), "records a second")
         with database.read() as connection:
+            traffic = [
+                record.fact for number, end in ends.items() for record in read_records(connection, number, 0, end)
+            ]
+            events = connection.exec_driver_sql("SELECT count(*) FROM page_events").scalar_one()
             facts = " + ".join(f"pg_total_relation_size('{table.name}')" for table in TABLES.values())
             link = "pg_total_relation_size('audit_links') / (SELECT count(*) FROM audit_links)"
             fact_bytes, link_bytes = connection.exec_driver_sql(f"SELECT {facts}, {link}").one()
         yield Figure("a request of about 1,000 tokens in, 250 out", records / requests, "records")
         yield Figure("the same, with indexes", fact_bytes / requests, "bytes")
         yield Figure("a commit's link", link_bytes, "bytes")
+        yield Figure("page events in such a request", events / requests, "")
+
+    repeats = _RECORDS // len(traffic) + 1
+    with _scratch(settings) as (_, database):
+        rate = events * repeats / uvloop.run(_write(database, traffic * repeats))
+        yield Figure("page events into PostgreSQL, of that traffic", rate, "a second", at_least=50_000)
+        yield Figure(
+            "page events, with no runs of pages", _RECORDS / uvloop.run(_write(database, _lone_pages())), "a second"
+        )
+        seconds = uvloop.run(_write(database, traffic[:_COMMITS], each_alone=True))
+        yield Figure("commits of one chain", _COMMITS / seconds, "a second")
 
 
 @contextmanager
@@ -81,20 +91,26 @@ def _scratch(settings: Settings) -> Iterator[tuple[Settings, Database]]:
             admin.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
 
 
-async def _write(database: Database, records: int, wait_every: int) -> float:
-    """One chain, hashed and durable. No record is a run of pages, which is the worst case."""
+def _lone_pages() -> Iterator[Fact]:
+    """The worst case: each event is a row."""
+    for n in range(_RECORDS):
+        request = (1 << 40) + n // 10_000 * 256 + n % 256  # a batch's worth are running at any time
+        yield PageFact(Kind.WRITE.value, 1, request, 0, 0, n // 256, n * 7 % 20_000, 1, n, 0, 32, n % 4096)
+
+
+async def _write(database: Database, facts: Iterable[Fact], *, each_alone: bool = False) -> float:
+    """Seconds to make them durable, hashed into one chain."""
     with control.change(database, "bench") as change:
         writer = LogWriter(database, control.open_chain(change))
     async with asyncio.TaskGroup() as tasks:
         writing, start = tasks.create_task(writer.run()), time.perf_counter()
-        for n in range(1, records + 1):
-            request = (1 << 40) + n // 10_000 * 256 + n % 256  # a batch's worth are running at any time
-            writer.append(PageFact(Kind.WRITE.value, 1, request, 0, 0, n // 256, n * 7 % 20_000, 1, n, 0, 32, n % 4096))
-            if n % wait_every == 0:
-                await writer.durable(writer.last_seq)
-            elif n % 1000 == 0:
+        for fact in facts:
+            if (seq := writer.append(fact)) % 1000 == 0:
                 await asyncio.sleep(0)
                 await writer.room()
+            if each_alone:
+                await writer.durable(seq)
+        await writer.durable(writer.last_seq)
         writing.cancel()
     return time.perf_counter() - start
 

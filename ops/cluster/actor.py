@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import ray
 import uvloop
@@ -23,6 +23,7 @@ class WorkerActor:
     def __init__(self, charter: Charter, variables: Mapping[str, str]) -> None:
         os.environ |= {"HOME": os.environ.get(REAL_HOME) or os.environ.get("HOME", "/"), **variables}
         self._problem: str | None = None
+        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         self._started = threading.Event()
         threading.stack_size(STACK_BYTES)
         threading.Thread(target=self._live, args=[charter], name="worker", daemon=True).start()
@@ -39,8 +40,9 @@ class WorkerActor:
             stack.enter_context(logs.server_log(charter.settings))
             try:
                 meter = stack.enter_context(telemetry.from_environment()).meter
-                with Database(charter.database_url).read():  # better said now than retried for ever
-                    pass
+                if not self._restarted:  # a database that it could never reach is better named than waited for
+                    with closing(Database(charter.database_url)) as database, database.read():
+                        pass
                 loaded = load(charter.settings, [charter.place.pool])
                 listener = ports.listen(ray.util.get_node_ip_address(), 0, "address for Ray's node")
             except Exception as error:

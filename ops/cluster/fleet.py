@@ -41,12 +41,13 @@ class Fleet:
         """Returns when every worker has registered, or when the first of each kind has waited long enough."""
         began = reported = time.monotonic()
         while missing := self.reconcile():
-            if failures := [f"The worker {name} cannot start. {why}" for name, (_, why) in self._failed.items()]:
-                raise BadSettings(failures[0])
             with self._database.read() as connection:
                 members = roster.members_of(control.registrations(connection), self._cluster).values()
-            if len({m.pool for m in members if not m.tenant}) > 1 and time.monotonic() - began > _STRAGGLER_SECONDS:
+            enough, hopeless = len({m.pool for m in members if not m.tenant}) > 1, self._failed.keys() >= set(missing)
+            if enough and (hopeless or time.monotonic() - began > _STRAGGLER_SECONDS):
                 return
+            if hopeless:
+                raise BadSettings(f"The worker {missing[0]} cannot start. {self._failed[missing[0]][1]}")
             if time.monotonic() - reported > 30:
                 reported = time.monotonic()
                 log.warning("Waiting for %s. Ray has free: %s", ", ".join(missing), ray.available_resources())

@@ -11,11 +11,13 @@ from tenure.engine.audit.evidence.checkpoints import log_id
 from tenure.engine.audit.recovery import fence_dead_chains
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.trust import Trust
+from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.checkpoint import Checkpoint
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import host
 from tenure.ops.boot import Loaded, Workers, gateway_instance
+from tenure.ops.build import build_id
 from tenure.ops.cluster import quiet_ray
 from tenure.ops.data_dir import DataDir
 from tenure.ops.settings import BadSettings, Settings
@@ -35,26 +37,46 @@ def joined(settings: Settings, database: Database) -> Iterator[Loaded[Workers]]:
     template = ChatTemplate(checkpoint, vocabulary)
 
     instance = gateway_instance(settings, digests)
-    with control.change(database, "server") as change:
-        roster.set_count(change, "prefill", settings.prefill_workers)
-        roster.set_count(change, "decode", settings.decode_workers)
-        places = roster.read_roster(change.connection).values()
-        fence_dead_chains(change, instance, and_workers=True)  # a local Ray dies with its gateway
-        log = log_id(change.connection)
+    counts = {"prefill": settings.prefill_workers, "decode": settings.decode_workers}
 
-    workers = sum(not place.drained for place in places)
+    def set_counts() -> int:
+        with control.change(database, "server") as change:
+            for pool, count in counts.items():
+                roster.set_count(change, pool, count)
+            return sum(not place.drained for place in roster.read_roster(change.connection).values())
+
+    with control.change(database, "server") as change:
+        fence_dead_chains(change, instance, and_workers=True)  # a local Ray dies with its gateway
+        first = not roster.read_roster(change.connection)
+    workers = set_counts() if local or first else 1  # a running cluster is not touched until this gateway fits it
+    with database.read() as connection:
+        log = log_id(connection)
+
     threads = settings.threads or max(1, host.usable_cores() // workers)
     with quiet_ray.connected(settings, local_cpus=(2 * workers + 2) * threads):  # with room for more to be added
         from tenure.ops.cluster.fleet import Fleet  # these need the extra, and Ray's variables set
         from tenure.ops.cluster.remote import Remote
 
         trust = Trust.of(secret := _shared_secret(log))
+        _require_same_model(settings, database, trust.cluster)
+        set_counts()
         own = settings.model_copy(update={"threads": threads} if local else {})
         fleet = Fleet(own, database, secret, trust.cluster, instance if local else trust.cluster)
         fleet.start()
         remote = Remote.found(settings, database, trust, digests.instance())
         with fleet.tended():
             yield Loaded(remote, vocabulary, template, remote.traits["dtype"], *[remote.traits["kernels"]] * 2)
+
+
+def _require_same_model(settings: Settings, database: Database, cluster: str) -> None:
+    with database.read() as connection:
+        members = roster.members_of(control.registrations(connection), cluster).values()
+    for name, own in (("model", settings.model), ("build", build_id())):
+        if members and own not in (theirs := [member.traits[name] for member in members]):
+            raise LaunchRefused(
+                f"This gateway's {name} is {own}, and the running workers' is {theirs[0]}. "
+                "To change it, stop the gateways and Ray, and start them again."
+            )
 
 
 def _shared_secret(log: str) -> bytes:

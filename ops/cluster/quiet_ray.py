@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,12 +18,15 @@ from tenure.engine.audit.files import write_file
 from tenure.ops.settings import BadSettings, Settings
 
 REAL_HOME = "RAY_TENURE_HOME"
+_HEADLESS_SECONDS = 14 * 86_400
 _NAMESPACE = "tenure"
 _OBJECT_STORE_BYTES = 80 << 20  # the least that Ray allows. No KV, prompt or output goes there.
 
 
 def environment(settings: Settings, *, new_token: bool) -> dict[str, str]:
     variables = {"RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_IMPORT_WARNING": "1"}
+    if settings.ray != "local":  # or every process would end a minute after Ray's head, which serving does not need
+        variables["RAY_gcs_rpc_server_reconnect_timeout_s"] = str(_HEADLESS_SECONDS)
     own = settings.data_dir / "secrets" / "ray.token"
     if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
         usual = Path.home() / ".ray" / "auth_token"
@@ -82,7 +86,9 @@ def connected(settings: Settings, local_cpus: int) -> Iterator[None]:
     try:
         yield
     finally:
-        ray.shutdown()
+        leaving = threading.Thread(target=ray.shutdown, daemon=True)  # it waits for a head that may be gone
+        leaving.start()
+        leaving.join(30 if local else 5)
 
 
 def _own_address(head: str) -> str:

@@ -35,7 +35,11 @@ class Remote:
         """A gateway takes its terms from one that is serving, or else from most of the workers."""
         with database.read() as connection:
             boots, places = control.registrations(connection), roster.read_roster(connection)
+            refused = roster.ever_refused(connection)
         members = [m for m in roster.members_of(boots, trust.cluster).values() if not places[m.name].drained]
+        members = [m for m in members if (m.traits["model"], m.traits["build"]) == (settings.model, build_id())]
+        if not members:
+            raise LaunchRefused("No worker has this gateway's model and build. Install the same version on every host.")
         gateways = [
             b.detail for b in boots if not b.end and b.detail.get("cluster") == trust.cluster and "traits" in b.detail
         ]
@@ -43,15 +47,13 @@ class Remote:
         traits = (
             gateways[-1]["traits"] if gateways else max(members, key=lambda m: votes[m.traits["fingerprint"]]).traits
         )
-        for name, own in (("model", settings.model), ("build", build_id())):
-            if traits[name] != own:
-                raise LaunchRefused(
-                    f"This gateway's {name} is {own}, and the running workers' is {traits[name]}. "
-                    "To change it, stop the gateways and Ray, and start them again."
-                )
         if any(gateway["digests"] != digests for gateway in gateways):
             log.warning("Another gateway has other secrets, so `audit find --user` will miss its requests. Share them.")
         members = [member for member in members if member.traits == traits]
+        sound = {member.pool for member in members if member.name not in refused}
+        members = [
+            m for m in members if m.name not in refused or m.pool not in sound
+        ]  # it must not shrink the window now
         return cls(
             database, trust, traits, members, gateways[-1]["window"] if gateways else None, settings.ray == "local"
         )

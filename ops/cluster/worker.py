@@ -5,7 +5,6 @@ import logging
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 from opentelemetry.metrics import Meter
@@ -15,7 +14,7 @@ from tenure.engine.assembly import Backing, Guards, Workshop, mint_seed
 from tenure.engine.audit import control
 from tenure.engine.audit.chain import Head
 from tenure.engine.audit.database import Database, cause_of
-from tenure.engine.audit.recovery import fence_dead_chains
+from tenure.engine.audit.recovery import fence, left_by
 from tenure.engine.audit.writer import LogWriter
 from tenure.engine.cluster.node import Node
 from tenure.engine.cluster.roster import Member, Place
@@ -72,13 +71,21 @@ async def work(
     grammars = Grammars(loaded.vocabulary, backing.end_tokens)
     grammars.warm_up()
 
-    def register(change: control.Change) -> Head:
-        fence_dead_chains(change, instance := f"{charter.owner}/{place.name}")
+    def register() -> Head:
+        with database.read() as connection:
+            dead = left_by(connection, instance := f"{charter.owner}/{place.name}")
         detail = boot_detail(settings, loaded) | {"cluster": trust.cluster, "worker": member._asdict()}
-        return control.open_chain(change, instance=instance, **detail)
+        with control.change(database, place.name) as change:
+            for remains in dead:
+                fence(change, remains)
+            return control.open_chain(change, instance=instance, **detail)
+
+    def close() -> None:
+        with control.change(database, place.name) as change:
+            control.close_chain(change, writer.head, fenced=False)
 
     try:
-        writer = LogWriter(database, await _in_the_end(database, place.name, register))
+        writer = LogWriter(database, await _in_the_end(database, register))
         limits = engine_limits(settings, backing, patience_seconds=_PATIENCE_SECONDS)
         admission = guards.admission(backing.positions, backing.vocabulary, mint_seed)
         node = Node(place, Workshop(backing, limits, guards, writer, admission), writer, trust, grammars.from_source)
@@ -91,16 +98,12 @@ async def work(
             writing = tasks.create_task(writer.run())
             await node.run(listener, settings.drain_seconds)
             writing.cancel()
-        await _in_the_end(database, place.name, partial(control.close_chain, head=writer.head, fenced=False))
+        await _in_the_end(database, close)
     finally:
         database.close()
 
 
-async def _in_the_end(database: Database, actor: str, action: Callable[[control.Change], T]) -> T:
-    def commit() -> T:
-        with control.change(database, actor) as change:
-            return action(change)
-
+async def _in_the_end(database: Database, commit: Callable[[], T]) -> T:
     while True:
         try:
             return await asyncio.to_thread(commit)

@@ -280,3 +280,56 @@ async def test_a_schema_is_enforced_and_a_prompt_scored_by_workers_elsewhere(clu
     assert [json.loads(choice["message"]["content"]) for choice in reply.json["choices"]] == [["yes", 1]] * 2
     scored = (await server.complete([5, 6, 7], echo=True, logprobs=2, max_tokens=0)).json["choices"][0]["logprobs"]
     assert [value is None for value in scored["token_logprobs"]] == [True, False, False]
+
+
+async def test_a_tenant_that_waits_for_its_own_prefill_worker_holds_no_shared_pages(cluster, pair):
+    pair.tenant("bank")
+    name = cluster.change(roster.add, "prefill", "bank")
+    await eventually(lambda: name in pair.service.engine.peers.view.places)
+    waiting = asyncio.create_task(generate(pair, list(range(900)), tenant="bank"))
+    await generate(pair)
+    assert not waiting.done()
+    await cluster.start(name)
+    await waiting
+
+
+async def test_a_decode_worker_that_prefill_cannot_reach_holds_up_no_other_and_is_avoided(cluster, pair, monkeypatch):
+    await cluster.add("decode")
+    await eventually(lambda: len(pair.service.engine.workers()) == 3)
+    [(unreachable,)], connect, given_up = (
+        cluster.sql("SELECT max(chain) FROM audit_workers"),
+        Link.connect,
+        asyncio.Event(),
+    )
+
+    async def hang(link, address, trust, *, gateway):
+        if gateway or address.chain != unreachable:
+            return await connect(link, address, trust, gateway=gateway)
+        await given_up.wait()
+        return link.close()
+
+    monkeypatch.setattr(Link, "connect", hang)
+    await generate(pair)
+    stuck = asyncio.create_task(generate(pair))
+    await eventually(lambda: cluster.sql("SELECT 1 FROM page_events WHERE worker = 'decode-1'"))
+    await generate(pair)
+    given_up.set()
+    await stuck
+    assert [workers_of(cluster, await generate(pair)) for _ in range(2)] == [{"prefill-0", "decode-0"}] * 2
+
+
+async def test_a_worker_whose_step_hangs_ends_itself_and_its_request_moves(cluster, pair, monkeypatch):
+    monkeypatch.setattr("tenure.engine.cluster.node._LONGEST_STEP_SECONDS", 1)
+    gate = hold(cluster, "decode-0", after_steps=4)
+    await generate(pair, then=lambda _: cluster.add("decode"))
+    assert cluster.tasks["decode-0"].exception().subgroup(TimeoutError)
+    gate.set()
+
+
+async def test_a_refused_worker_does_not_shrink_the_window_at_the_next_start(cluster, pair):
+    await cluster.add("decode", pages=8)
+    await eventually(lambda: pair.service.engine.peers.view.refused)
+    await cluster.stop_gateways()
+    server = await cluster.gateway()
+    assert server.service.engine.window == 1024
+    assert (await server.ask("POST", "/admin/roster/prefill-0/drain")).status == 409

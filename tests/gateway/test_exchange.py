@@ -15,14 +15,9 @@ from tests.support.system import eventually
 
 
 def tamper_with_frames(server, keep):
-    execute = server.backing.executors["prefill"].execute
-
-    def faulty(step):
-        result = execute(step)
-        result.frames = [frame for frame in result.frames if keep(frame)]
-        return result
-
-    server.backing.executors["prefill"].execute = faulty
+    prefill = server.service.engine._core.prefill
+    send = prefill._send
+    prefill._send = lambda frame: (not isinstance(frame, PageFrame) or keep(frame)) and send(frame)
 
 
 def tamper_with_outputs(server, change):

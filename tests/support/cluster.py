@@ -76,11 +76,15 @@ class Cluster:
         await eventually(lambda: len(server.service.engine.heads()) == 1 + len(self.tasks))
         return server
 
-    async def close(self):
+    async def stop_gateways(self):
         self._stop.set()
         for gateway in self.gateways:
             with suppress(asyncio.CancelledError):
                 await gateway
+        self._stop.clear()
+
+    async def close(self):
+        await self.stop_gateways()
         for name in list(self.tasks):
             await self.kill(name)
 
