@@ -138,12 +138,11 @@ async def test_with_no_worker_to_go_to_a_request_gets_a_clear_error_and_the_dead
     monkeypatch.setattr("tenure.engine.cluster.membership.LEASE_ROUNDS", 10**6)
     membership = pair.service.engine.peers._membership
     membership.fence_the_silent(10**6)
-    await pair.complete(PROMPT)  # it gets as far as decode, so the living chains move on
-    await pair.service.log.settled()
+    await cluster.add("prefill")
+    await eventually(lambda: not pair.service.engine.obstacle())
+    await generate(pair)  # which moves every living chain on
     membership.fence_the_silent(10**6)
     assert cluster.sql("SELECT DISTINCT worker FROM page_events WHERE kind = 'lost'") == [("prefill-0",)]
-    await cluster.start("prefill-0")
-    await generate(pair)
     await assert_sound(cluster, pair)
 
 
