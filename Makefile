@@ -23,6 +23,7 @@ run: .venv/runtime.stamp
 	@exec $(BIN)/tenure serve --quickstart $(ARGS)
 
 test: lint
+	@$(BIN)/python -m compileall -q $(wildcard src/tenure/*/)  # the tests start hundreds of processes
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-long: install
