@@ -29,6 +29,7 @@ def serve_until_signalled(
     if not settings.ray and max(settings.prefill_workers or 1, settings.decode_workers or 1) > 1:
         raise BadSettings("More than one worker of a kind needs --ray. `--ray local` runs them on this machine.")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a certificate to renew
+    gc.disable()  # loading makes little garbage, and looking for it takes a fifth of the time
     data_dir = DataDir(settings)
     with ExitStack() as stack:
         stack.enter_context(logs.server_log(settings))
@@ -47,6 +48,7 @@ def serve_until_signalled(
         parts = Parts(settings, loaded, database, observers)
         host.keep_freed_memory()
         gc.freeze()  # or each full collection would walk all of torch, in the middle of everyone's stream
+        gc.enable()
         uvloop.run(_serve(parts, *_open_ports(settings, stack), tls, quickstart))
 
 

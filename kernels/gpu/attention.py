@@ -32,7 +32,7 @@ def part_width(heads: Heads) -> int:
 def attend(qkv: Tensor, heads: Heads, kv: Tensor, batch: Batch, out: Tensor, parts: Tensor | None = None) -> None:
     """`kv` is one layer's part of the pool. With `parts`, [splits, query heads, part width], each row is a tile."""
     padded, tiles = _padded(heads), batch.tile_count
-    lanes = 1 if parts is None else min(64, triton.cdiv(_DECODE_PROGRAMS, tiles * heads.kv))
+    lanes = 1 if parts is None else min(64, batch.max_splits, triton.cdiv(_DECODE_PROGRAMS, tiles * heads.kv))
     _attend[tiles, heads.kv, lanes](
         *(qkv, kv, out, parts, batch.tiles, batch.positions, batch.tables, batch.pages, batch.first_parts),
         *(math.log2(math.e) / math.sqrt(heads.size), qkv.stride(0), kv.stride(0), out.stride(0)),

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tenure.kernels.bounds import Bounds, Unsupported
 from tenure.kernels.gpu import attention, product, rowwise, sampling
-from tenure.kernels.gpu.batch import QUERY_ROWS, SPLIT, Batch
+from tenure.kernels.gpu.batch import QUERY_ROWS, Batch
 from tenure.kernels.gpu.memory import DeviceMemory
 from tenure.kernels.interface import (
     Attend,
@@ -60,15 +60,15 @@ class GpuProgram:
         self._bounds = bounds = Bounds(dtype, max_rows)
         self._placed = WeakIdKeyDictionary()
         self._buffers: dict[Buffer, Tensor] = {}
-        self._batch = Batch(max_rows, _FIRST_PAGES, device)
         self._graphs: dict[tuple[object, ...], torch.cuda.CUDAGraph] = {}
         self._launches: list[tuple[Launch, bool]] = []  # each with whether it comes after the pick
         for op in ops:
             bounds.admit(op)
             self._launches.append((self._translate(op), bounds.picks))
         heads = bounds.heads
+        self._batch = Batch(max_rows, _FIRST_PAGES, bounds.positions, device)
         self._tile_tokens = QUERY_ROWS * heads.kv // heads.query
-        parts = min(_MOST_PARTS, max_rows * triton.cdiv(bounds.positions, SPLIT))
+        parts = min(_MOST_PARTS, max_rows * self._batch.max_splits)
         self._parts = torch.empty(parts, heads.query, attention.part_width(heads), device=device)
 
     def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class GpuProgram:
             spans = [*spans, *[Span([0], 0, [scratch], 1)] * (rows - len(spans))]
         if (pages := sum(len(span.pages) for span in spans)) > self._batch.max_pages:
             self._graphs.clear()
-            self._batch = Batch(self._bounds.max_rows, 2 * pages, self._device)
+            self._batch = Batch(self._bounds.max_rows, 2 * pages, self._bounds.positions, self._device)
         self._batch.load(spans, self._tile_tokens)
 
         spread = decoding and self._batch.part_count <= len(self._parts)

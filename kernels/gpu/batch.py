@@ -14,11 +14,11 @@ _LISTS = 6
 
 
 class Batch:
-    def __init__(self, max_rows: int, max_pages: int, device: torch.device) -> None:
+    def __init__(self, max_rows: int, max_pages: int, max_positions: int, device: torch.device) -> None:
         self._length = length = -(-(max_rows + 1) // 16) * 16
         self._host = np.zeros(_LISTS * length + max_pages, np.int32)
         self._device = torch.zeros(len(self._host), dtype=torch.int32, device=device)
-        self.max_pages = max_pages
+        self.max_pages, self.max_splits = max_pages, -(-max_positions // SPLIT)
         # By row: its token, its position, where its table begins in `pages`, and the number of its first split.
         self.tokens, self.positions, self.tables, self.first_parts, *rest = self._device[: _LISTS * length].split(
             length

@@ -164,7 +164,9 @@ class Bench:
         ]
 
     def _batch(self, spans: list[Span], tile_tokens: int) -> Batch:
-        batch = Batch(max(self.prompt, self.batch), sum(len(span.pages) for span in spans), self.kernels.device)
+        batch = Batch(
+            max(self.prompt, self.batch), sum(len(span.pages) for span in spans), self.prompt, self.kernels.device
+        )
         batch.load(spans, tile_tokens)
         return batch
 

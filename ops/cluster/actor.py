@@ -34,6 +34,7 @@ class WorkerActor:
         return self._problem
 
     def _live(self, charter: Charter) -> None:
+        gc.disable()  # as a server does while it loads
         from tenure.ops.loading import load  # imports torch, which a gateway never needs
 
         with ExitStack() as stack:
@@ -52,6 +53,7 @@ class WorkerActor:
                 return
             host.keep_freed_memory()
             gc.freeze()
+            gc.enable()
             try:
                 uvloop.run(work(charter, loaded, listener, meter, self._started.set))
                 return
