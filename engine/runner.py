@@ -27,7 +27,9 @@ class ModelRunner:
     def run(self, runs: Sequence[Run]) -> dict[Holder, Sample | Failure]:
         counts = [len(run.tokens) if run.score_for else int(bool(run.sample_for)) for run in runs]
         spans = [Span(r.tokens, r.start, [ref.page for ref in r.table], n) for r, n in zip(runs, counts, strict=True)]
-        logits = self._program.run(spans, self._kv)[:, : self._vocabulary]  # past that, the table is padding
+        logits = self._program.run(spans, self._kv)
+        if logits.shape[1] > self._vocabulary:  # the rest of the table is padding
+            logits = logits[:, : self._vocabulary]
         ends = dict(zip((run.holder for run in runs), itertools.accumulate(counts), strict=True))
 
         samples = self._sample([(run, run.sample_for, ends[run.holder] - 1) for run in runs if run.sample_for], logits)

@@ -1,5 +1,6 @@
 """The native kernels behind the common interface."""
 
+import functools
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
@@ -69,6 +70,9 @@ class CpuProgram:
         self._buffers: dict[Buffer, Tensor] = {}
         self._result = torch.empty(0)
         self._ops = b"".join([self._translate(op) for op in ops])
+        # The weights leave every cache cold, and slicing a tensor then takes a hundredth of a lone token's step.
+        result = self._result
+        self._first_rows = functools.cache(lambda count: result[:count])
 
     def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
         self._bounds.check(spans, kv)
@@ -78,7 +82,7 @@ class CpuProgram:
             rows, picked = rows + len(tokens), picked + outputs
         paired, page_bytes = self._dtype == torch.bfloat16, kv.stride(0) * kv.itemsize
         native.run(self._machine, self._ops, paired, numbers.tobytes(), rows, kv.data_ptr(), page_bytes, kv.shape[4])
-        return self._result[: picked if self._bounds.picks else rows]
+        return self._first_rows(picked if self._bounds.picks else rows)
 
     def _translate(self, op: Op) -> bytes:
         self._bounds.admit(op)

@@ -24,10 +24,12 @@ static void product(const struct op *op, bool paired, int64_t rows, int64_t item
     };
 
     /* A thread's next panel follows this one in memory. The tiles share the job of fetching it, so
-     * that memory is busy for as long as the arithmetic is. A single pass just looks a little ahead. */
-    int64_t tiles = divide_up(end - first, TILE_ROWS), unfetched = LINES_PER_DEPTH;
+     * that memory is busy for as long as the arithmetic is. A single pass reads memory straight
+     * through, and there the processor's own fetching is faster when left alone. */
+    int64_t tiles = divide_up(end - first, TILE_ROWS);
     const bool single_pass = tiles == 1 && vectors_at_once(end - first) * LANES == PANEL;
-    tile.upcoming = (const char *)(tile.panel + (single_pass ? 32 : depth) * PANEL);
+    int64_t unfetched = single_pass ? 0 : LINES_PER_DEPTH;
+    tile.upcoming = (const char *)(tile.panel + depth * PANEL);
 
     for (int64_t row = first, count; row < end; row += count, tiles--) {
         count = divide_up(end - row, tiles);
