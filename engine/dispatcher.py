@@ -75,7 +75,8 @@ class Dispatcher:
             return  # about an attempt that has ended
         match report:
             case Output():
-                self._advance(request, Progress(report.holder, State.DECODING))
+                if request.lifecycle.state is not State.DECODING:
+                    self._advance(request, Progress(report.holder, State.DECODING))
                 request.generated.append(report.sample.token)
                 request.notify(report)
                 if report.finish:

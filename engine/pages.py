@@ -20,6 +20,9 @@ class PageState(StrEnum):
     QUARANTINED = "quarantined"
 
 
+_HELD = PageState.HELD  # every page of every step is compared with it, and looking up a member is slow
+
+
 @dataclass(slots=True)
 class Page:
     state: PageState = PageState.FREE
@@ -72,11 +75,12 @@ class PagePool:
         return -(-tokens // self.page_size)
 
     def holds(self, holder: Holder, ref: PageRef) -> bool:
-        if not 0 <= ref.page < len(self.pages):
+        number, generation = ref
+        if not 0 <= number < len(self.pages):
             return False
-        page = self.pages[ref.page]
-        holding = page.owner == holder if page.state is PageState.HELD else holder in page.sharers
-        return holding and page.generation == ref.generation
+        page = self.pages[number]
+        holding = page.owner == holder if page.state is _HELD else holder in page.sharers
+        return holding and page.generation == generation
 
     def holding(self, holder: Holder) -> Holding:
         """The holder's own pages by the ledger, which stays right even if a scheduler's table has gone wrong."""

@@ -54,9 +54,10 @@ async def answer(
                 return outlet.response
 
             # Headers wait for the first token, so a request that fails before it gets a real error status.
-            async for piece in exchange.stream():
-                if frames := reply.frames(piece, last=not exchange.unfinished):
-                    await outlet.send_event(frames, last=not exchange.unfinished)
+            async for burst in exchange.stream():
+                last = not exchange.unfinished
+                if frames := b"".join([reply.frames(piece, last=last and piece is burst[-1]) for piece in burst]):
+                    await outlet.send_event(frames, last=last)
     except ConnectionError:
         pass  # the client has gone
     except Exception as error:

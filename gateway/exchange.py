@@ -30,6 +30,8 @@ from tenure.gateway.tenancy.usage import Usage
 
 log = logging.getLogger(__name__)
 
+_BURST = 64  # the most pieces that are sent together
+
 
 class Generation(NamedTuple):
     """The one internal request that every protocol is translated to."""
@@ -82,6 +84,7 @@ class Exchange:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         service, key = self._service, self.key
         service.in_flight -= 1
+        service.pace.leave(key)
         for sequence in range(len(self._choices)):
             service.engine.cancel(key, sequence)
         outcome, code = _outcome(error)
@@ -143,27 +146,42 @@ class Exchange:
         except LogUnavailable as error:
             raise log_unavailable() from error
 
-    async def stream(self) -> AsyncGenerator[Piece, None]:
-        """The choices' pieces, as they come."""
-        async for piece in self._pieces():
+    async def stream(self) -> AsyncGenerator[list[Piece], None]:
+        """The choices' pieces as they come, a few at a time if they come faster than they are sent."""
+        pace = self._service.pace
+        async for burst in self._bursts():
             await self._clear_to_send()
-            yield piece
+            yield burst
+            if self.unfinished and len(burst) < _BURST and (seconds := pace.gap(self.key)):
+                await asyncio.sleep(seconds)
 
     async def whole(self) -> list[Piece]:
         """One piece for each choice."""
         pieces: list[list[Piece]] = [[] for _ in self._choices]
-        async for piece in self._pieces():
-            pieces[piece.choice].append(piece)
+        async for burst in self._bursts():
+            for piece in burst:
+                pieces[piece.choice].append(piece)
         await self._clear_to_send()
         return list(map(joined, pieces))
 
-    async def _pieces(self) -> AsyncIterator[Piece]:
-        self.unfinished = len(self._choices)
+    async def _bursts(self) -> AsyncIterator[list[Piece]]:
+        self.unfinished = len(self._choices) if self._due else 0
+        if not self._due:
+            yield [Piece(number, "", [], "length") for number in range(len(self._choices))]
+        burst: list[Piece] = []
         while self.unfinished:
-            empty = None if self._due else Piece(len(self._choices) - self.unfinished, "", [], "length")
-            if piece := self._take(await self._events.get()) if self._due else empty:
+            try:
+                piece = self._take(await self._events.get())
+            except ApiError:
+                if burst:  # what came before a failure is good
+                    yield burst
+                raise
+            if piece:
                 self.unfinished -= bool(piece.finish)
-                yield piece
+                burst.append(piece)
+            if burst and (self._events.empty() or not self.unfinished or len(burst) == _BURST):
+                yield burst
+                burst = []
 
     def _arrive(self, event: Event) -> None:
         """The allowance is drawn on as the engine generates, however slowly the client reads."""

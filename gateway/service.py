@@ -14,6 +14,7 @@ from tenure.gateway.auditor import Auditor
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.delivery import DeliveryChecker
 from tenure.gateway.errors import ApiError, unavailable
+from tenure.gateway.pace import Pace
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls
 from tenure.gateway.tenancy.meter import Meter
@@ -44,6 +45,7 @@ class Service:
     metrics: Metrics
     client_seconds: float  # how long a client may take to send a request, or leave its output unread
     threads: TenantThreads = field(default_factory=TenantThreads)
+    pace: Pace = field(default_factory=Pace)
     in_flight: int = 0
     draining: bool = False
     _shares: dict[str, Share] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """This machine: how much of it may be used, given any container's limits, and how its memory is kept."""
 
 import ctypes
+import gc
 import math
 import os
 from collections.abc import Iterator
@@ -33,6 +34,14 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(quota) == 2 and quota[0].isdigit():
             cores.append(math.ceil(int(quota[0]) / int(quota[1])))
     return min(cores)
+
+
+def settle() -> None:
+    """Tunes the memory of a process that has loaded, and will now serve."""
+    keep_freed_memory()
+    gc.freeze()  # or each full collection would walk all of torch, in the middle of everyone's stream
+    gc.set_threshold(50_000)  # more objects than a full step keeps alive, so that steps alone cause no collection
+    gc.enable()
 
 
 def keep_freed_memory() -> None:

@@ -46,9 +46,7 @@ def serve_until_signalled(
         log.info("Loading %s", settings.model)
         loaded = stack.enter_context(joined(settings, database)) if settings.ray else load(settings)
         parts = Parts(settings, loaded, database, observers)
-        host.keep_freed_memory()
-        gc.freeze()  # or each full collection would walk all of torch, in the middle of everyone's stream
-        gc.enable()
+        host.settle()
         uvloop.run(_serve(parts, *_open_ports(settings, stack), tls, quickstart))
 
 

@@ -45,23 +45,21 @@ class TokenMemory:
 
 class WeightlessRunner:
     def __init__(self, memory: TokenMemory, vocabulary: int) -> None:
-        self._memory = memory
+        self._pages = [page.data for page in memory.kv]  # views, which are quicker to index than NumPy's
+        self._page_size = memory.page_size
         self._vocabulary = vocabulary
 
     def run(self, runs: Sequence[Run]) -> dict[Holder, Sample]:
-        kv, size = self._memory.kv, self._memory.page_size
+        pages, size = self._pages, self._page_size
         for run in runs:
-            for index in range(run.start // size, (run.end - 1) // size + 1):
-                low, high = max(run.start, index * size), min(run.end, (index + 1) * size)
-                slots = kv[run.table[index].page, low - index * size : high - index * size]
-                slots[:] = run.tokens[low - run.start : high - run.start]
-                slots += 1
+            for position, token in enumerate(run.tokens, run.start):
+                pages[run.table[position // size].page][position % size] = token + 1
         samples = {}
         for run in runs:
             if run.sample_for or run.score_for:
-                slots = kv[[ref.page for ref in run.table]].reshape(-1)[: run.end]
+                slots = b"".join([pages[page] for page, _ in run.table])[: run.end * _SLOT.itemsize]
                 scored = run.score_for.prompt[run.start + 1 : run.end + 1] if run.score_for else ()
-                token = xxhash.xxh3_64_intdigest(slots.data) % self._vocabulary
+                token = xxhash.xxh3_64_intdigest(slots) % self._vocabulary
                 samples[run.holder] = Sample(token, 0.0, prompt=tuple(Sample(known, 0.0) for known in scored))
         return samples
 

@@ -118,5 +118,5 @@ async def _client(service: Service, callers: list[Caller], seed: int) -> None:
             if chance.random() < 0.9:
                 await exchange.whole()
             else:
-                async with aclosing(exchange.stream()) as pieces:
-                    await anext(pieces)
+                async with aclosing(exchange.stream()) as bursts:
+                    await anext(bursts)

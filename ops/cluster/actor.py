@@ -51,9 +51,7 @@ class WorkerActor:
                 self._problem = cause_of(error)
                 self._started.set()
                 return
-            host.keep_freed_memory()
-            gc.freeze()
-            gc.enable()
+            host.settle()
             try:
                 uvloop.run(work(charter, loaded, listener, meter, self._started.set))
                 return

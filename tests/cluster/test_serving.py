@@ -28,10 +28,11 @@ async def generate(server, prompt=PROMPT, count=8, tenant="acme", then=None):
     tokens = []
     with Exchange(server.service, Caller("key", tenant), "chat", {}) as exchange:
         await exchange.admit(Generation([prompt], count, Sampling()))
-        async for piece in exchange.stream():
-            tokens += [sample.token for _, sample in piece.samples]
-            if then and len(tokens) == 3:
-                await then(exchange)
+        async for burst in exchange.stream():
+            for piece in burst:
+                tokens += [sample.token for _, sample in piece.samples]
+                if then and len(tokens) == 3:
+                    await then(exchange)
     assert tokens == expected_output(prompt, count)
     return exchange
 

@@ -10,6 +10,8 @@ import pytest
 from tenure.engine.api import Output
 from tenure.engine.audit.facts import Holder
 from tenure.engine.frames import PageFrame
+from tenure.gateway.outlet import Outlet
+from tenure.gateway.pace import Pace
 from tests.simulation.faults import Trusting
 from tests.support.system import eventually
 
@@ -71,6 +73,30 @@ async def test_a_stray_output_ends_the_stream_with_an_error_frame(server, change
     await server.settle()
     assert server.outcome(reply.request_id) == ("failed", "isolation_guard", 2, 2)
     assert +server.service.metrics.guard_trips == {"G7": 1}
+
+
+async def test_tokens_that_come_during_a_gap_share_a_write_and_keep_their_own_events(server, monkeypatch):
+    server.says(" a" * 200)
+    writes, send = [], Outlet.send_event
+    monkeypatch.setattr(Outlet, "send_event", lambda *a, **k: writes.append(a[1].count(b"data: ")) or send(*a, **k))
+    for other in range(1000):
+        server.service.pace.gap(-other)
+    reply = await server.complete(stream=True, max_tokens=200)
+
+    assert [frame["choices"][0]["text"] for frame in reply.frames[:-1]] == [" a"] * 200
+    assert reply.frames[-1] == "[DONE]"
+    assert sum(writes) == 201 > len(writes)
+    await server.settle()
+    assert server.outcome(reply.request_id) == ("completed", None, 200, 200)
+
+
+def test_only_a_crowd_of_streams_waits_between_writes():
+    pace = Pace()
+    gaps = [pace.gap(request) for request in range(1000)]
+    assert (gaps[23], gaps[24], gaps[-1]) == (0, 0.01, 0.1)
+    for request in range(1, 1000):
+        pace.leave(request)
+    assert pace.gap(0) == 0
 
 
 async def test_without_g7_the_log_still_says_whose_output_went_where(serve):
