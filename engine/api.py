@@ -70,7 +70,7 @@ class Sample(NamedTuple):
 class Progress:
     holder: Holder
     state: State
-    cached_tokens: int = 0  # as prefill begins
+    cached_tokens: int = 0  # as prefill begins, and again as decode does
 
 
 @dataclass(frozen=True, slots=True)

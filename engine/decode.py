@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tenure.engine.api import Failure, FinishReason, Output, Sample
+from tenure.engine.api import Failure, FinishReason, Output, Progress, Sample
 from tenure.engine.audit.facts import Holder, PageTable
 from tenure.engine.fairness import Fairness
 from tenure.engine.frames import Frame, Halted, PageFrame, Seal
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.lifecycle import State
 from tenure.engine.messages import Order, Preempted, Report, Reserved, Shares, Tick, Withdraw, tripped
 from tenure.engine.receiver import Receiver
 from tenure.engine.station import Station
@@ -124,8 +125,9 @@ class DecodeScheduler:
         self._start_verified()
 
     def _start_verified(self) -> None:
-        for holder, first in self._receiver.take_complete():
-            self._emit(holder, first)
+        for holder, seal in self._receiver.take_complete():
+            self._report(Progress(holder, State.DECODING, seal.cached_tokens))
+            self._emit(holder, seal.first)
 
     def _needs_page(self, sequence: _Sequence) -> bool:
         return sequence.next_token is not None and sequence.length == len(sequence.table) * self._pool.page_size

@@ -75,14 +75,14 @@ class Dispatcher:
             return  # about an attempt that has ended
         match report:
             case Output():
-                if request.lifecycle.state is not State.DECODING:
-                    self._advance(request, Progress(report.holder, State.DECODING))
                 request.generated.append(report.sample.token)
                 request.notify(report)
                 if report.finish:
                     self._end(request, State.FINISHED)
             case Progress():
-                self._advance(request, report)
+                if request.lifecycle.allows(report.state):
+                    request.lifecycle.move(report.state)
+                    request.notify(report)
             case Reserved():
                 self._to_prefill(request.assignment)
             case Preempted():
@@ -109,11 +109,6 @@ class Dispatcher:
     def _begin_attempt(self, request: _Request) -> None:
         request.notify(Progress(request.assignment.holder, State.QUEUED))
         self._to_decode(request.assignment)
-
-    def _advance(self, request: _Request, progress: Progress) -> None:
-        if request.lifecycle.allows(progress.state):
-            request.lifecycle.move(progress.state)
-            request.notify(progress)
 
     def _withdraw(self, request: _Request) -> None:
         order = Withdraw(request.assignment.holder, request.assignment.transfer)

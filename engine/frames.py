@@ -60,10 +60,12 @@ class Seal:
     manifest: Manifest = field(repr=False)
     first: Sample = field(repr=False)  # even this token waits for G3
     checksum: int = field(repr=False)
+    cached_tokens: int  # for decode to report, since its first token may overtake prefill's own news
 
     @classmethod
-    def of(cls, transfer: int, manifest: Manifest, first: Sample) -> "Seal":
-        return cls(transfer, manifest, first, _addressed(repr(first).encode(), transfer, manifest.tokens))
+    def of(cls, transfer: int, manifest: Manifest, first: Sample, cached_tokens: int = 0) -> "Seal":
+        digest = _addressed(repr(first).encode(), transfer, manifest.tokens)
+        return cls(transfer, manifest, first, digest, cached_tokens)
 
 
 @dataclass(frozen=True, slots=True)

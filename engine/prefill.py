@@ -133,7 +133,8 @@ class PrefillScheduler:
                 self._report(Progress(run.holder, State.TRANSFERRING))
         for holder in dict.fromkeys(frame.manifest.holder for frame in result.frames):
             if (done := self._sequences.get(holder)) and done.first and done.sent == len(done.context):
-                self._send(Seal.of(done.assignment.transfer, done.manifest, done.first))
+                cached_tokens = len(done.cached) * self._pool.page_size
+                self._send(Seal.of(done.assignment.transfer, done.manifest, done.first, cached_tokens))
                 self._drop(holder, donate=True)
 
     def _in_turn(self) -> list[tuple[Holder, _Sequence]]:

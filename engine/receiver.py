@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tenure.engine.api import Failure, Sample
+from tenure.engine.api import Failure
 from tenure.engine.audit.facts import Holder, PageTable
 from tenure.engine.frames import Frame, Halted, Manifest, PageFrame, Seal
 from tenure.engine.guards import GuardTripped
@@ -94,8 +94,8 @@ class Receiver:
         self._station.pool.mark_written(inbound.table, arrival.position, arrival.position + slots)
         inbound.written += slots
 
-    def take_complete(self) -> Iterator[tuple[Holder, Sample]]:
-        """Each holder that may now decode, with its first token."""
+    def take_complete(self) -> Iterator[tuple[Holder, Seal]]:
+        """Each holder that may now decode, with the seal that has its first token."""
         for transfer, inbound in list(self._inbound.items()):
             if inbound.seal and not inbound.unwritten:
                 del self._inbound[transfer]
@@ -104,7 +104,7 @@ class Receiver:
                 except GuardTripped as error:
                     self._fail(tripped(inbound.expected.holder, error))
                 else:
-                    yield inbound.expected.holder, inbound.seal.first
+                    yield inbound.expected.holder, inbound.seal
 
     def tick(self) -> None:
         self._now += 1

@@ -24,7 +24,7 @@ from tenure.ops.settings import BadSettings, Settings
 
 log = logging.getLogger(__name__)
 
-_BRIEF_SECONDS = 0.12
+_BRIEF_SECONDS = 0.08  # a third of the longest pause that a stream should see, since a shared machine's speed varies
 
 
 def load(settings: Settings, pools: Sequence[str] = ROLES) -> Loaded[Backing]:

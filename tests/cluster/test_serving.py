@@ -13,6 +13,7 @@ from tenure.engine.cluster import roster
 from tenure.engine.cluster.link import Link
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.frames import Seal
+from tenure.engine.lifecycle import State
 from tenure.gateway.exchange import Exchange, Generation
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.controls import Caller
@@ -73,6 +74,16 @@ async def pair(cluster):
     for pool in ("prefill", "decode"):
         await cluster.add(pool)
     return await cluster.gateway()
+
+
+async def test_usage_counts_cached_tokens_even_if_the_first_token_overtakes_prefills_news(cluster):
+    for pool in ("prefill", "decode"):
+        await cluster.add(pool)
+    server = await cluster.gateway()
+    dispatcher = server.service.engine._dispatcher
+    receive, late = dispatcher.receive, (State.PREFILLING, State.TRANSFERRING)
+    dispatcher.receive = lambda report: getattr(report, "state", None) in late or receive(report)
+    assert [(await generate(server)).cached_tokens for _ in range(2)] == [0, 192]
 
 
 async def test_load_is_spread_and_a_tenant_returns_to_its_own_cached_prefix(cluster):
