@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -21,9 +22,8 @@ def gateway(settings: Settings) -> Iterator[Figure]:
     with server(settings, "--decode-pool-tokens", "262144", command=command) as target:
         seconds = drive(target.url, target.keys[:1], lambda client: _short_requests(client, 4000, 32, 8))
         yield Figure("short requests (32 tokens in, 8 out)", 4000 / seconds, "a second", at_least=200)
-        yield Figure(
-            f"tokens over {_STREAMS} streams", drive(target.url, target.keys[:1], _streams), "a second", at_least=10_000
-        )
+        rate = statistics.median(drive(target.url, target.keys[:1], _streams) for _ in range(3))
+        yield Figure(f"tokens over {_STREAMS} streams", rate, "a second", at_least=10_000)
 
 
 def footprint(settings: Settings) -> Iterator[Figure]:

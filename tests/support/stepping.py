@@ -8,6 +8,7 @@ from tenure.engine.assembly import Core, Guards, Limits
 from tenure.engine.audit.digests import Digests
 from tenure.engine.audit.facts import Kind, PageFact
 from tenure.engine.frames import Frame
+from tenure.engine.lifecycle import State
 from tenure.engine.messages import Purge, Tick
 
 
@@ -80,7 +81,8 @@ class Stepper:
         return [event.sample.token for event in self.events[key] if isinstance(event, Output)]
 
     def cached(self, key):
-        return sum(event.cached_tokens for event in self.events[key] if isinstance(event, Progress))
+        progress = [event for event in self.events[key] if isinstance(event, Progress)]
+        return sum(event.cached_tokens for event in progress if event.state is State.PREFILLING)
 
     def failure(self, key):
         return next((event for event in self.events[key] if isinstance(event, Failure)), None)
