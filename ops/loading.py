@@ -24,7 +24,7 @@ from tenure.ops.settings import BadSettings, Settings
 
 log = logging.getLogger(__name__)
 
-_BRIEF_SECONDS = 0.08  # a third of the longest pause that a stream should see, since a shared machine's speed varies
+_BRIEF_SECONDS = 0.09  # well under the 250 ms that a stream may pause, since a shared machine's speed varies
 
 
 def load(settings: Settings, pools: Sequence[str] = ROLES) -> Loaded[Backing]:
@@ -103,7 +103,7 @@ def _brief_chunk(model: Model, page_size: int, tokens: int) -> int:
     """By timing a step. No choice of chunk changes any output (G8)."""
     pages = -(-tokens // page_size)
     scratch, times = model.kernels.memory(pages, page_size, model.layout), []
-    for _ in range(2):
+    for _ in range(4):
         start = time.perf_counter()
         model.program.run([Span([0] * tokens, 0, range(pages), 0)], scratch.kv)
         scratch.finish()

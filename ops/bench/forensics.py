@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import psutil
 import uvloop
@@ -113,10 +113,11 @@ async def _client(service: Service, callers: list[Caller], seed: int) -> None:
         length = min(_WINDOW // 2, 1 + int(chance.lognormvariate(4.9, 0.9)))
         first = chance.randrange(3) if chance.random() < 0.3 else chance.randrange(40_000)
         generation = Generation([range(first, first + length)], 1 + int(chance.expovariate(1 / 40)), Sampling())
-        with Exchange(service, chance.choice(callers), "text_completion", {}) as exchange:
+        with suppress(ConnectionError), Exchange(service, chance.choice(callers), "text_completion", {}) as exchange:
             await exchange.admit(generation)
             if chance.random() < 0.9:
                 await exchange.whole()
             else:
                 async with aclosing(exchange.stream()) as bursts:
                     await anext(bursts)
+                raise ConnectionResetError
