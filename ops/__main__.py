@@ -1,5 +1,16 @@
-"""`python -m tenure.ops` is the `tenure` command."""
+"""The start of the `tenure` command, and of `python -m tenure.ops`."""
 
-from tenure.ops.cli import main
+import gc
 
-main()
+
+def main() -> None:
+    # Imports and replay make objects by the million, and hardly any cycles. Looking for those took a fifth of the time.
+    gc.set_threshold(100_000)
+    from tenure.ops import cli
+
+    gc.freeze()
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -161,9 +161,10 @@ def _page_events() -> None:
 
     first = "CASE WHEN o.n = 0 THEN e.first_slot ELSE 0 END"
     rest = "e.first_slot + COALESCE(cut.slot_count, e.slot_count) - o.n * w.page_size"
+    # Were `boot` the events' own column, SQLite would scan the whole log to spare itself sorting one request by it.
     op.execute(f"""
         CREATE VIEW page_events AS
-        SELECT w.name AS worker, e.chain AS boot, e.seq, {iso_time("e.time")} AS time, k.name AS kind, w.pool,
+        SELECT w.name AS worker, w.chain AS boot, e.seq, {iso_time("e.time")} AS time, k.name AS kind, w.pool,
                e.page + o.n AS page, e.generation, r.tenant, r.request_id, e.sequence, e.attempt, e.step,
                {first} AS first_slot,
                CASE WHEN {rest} < w.page_size THEN {rest} ELSE w.page_size END - {first} AS slot_count,

@@ -71,8 +71,10 @@ def test_the_database_refuses_to_change_the_log(any_database):
                 connection.exec_driver_sql(statement.format(table.name))
 
 
-def test_one_requests_pages_are_found_without_a_scan(database):
-    plan = [row[-1] for row in query(database, "EXPLAIN QUERY PLAN SELECT * FROM page_events WHERE request_id = 'x'")]
+@pytest.mark.parametrize("order", ["", "ORDER BY seq", "ORDER BY boot, seq", "GROUP BY boot, worker"])
+def test_one_requests_pages_are_found_without_a_scan(database, order):
+    sql = f"EXPLAIN QUERY PLAN SELECT * FROM page_events WHERE request_id = 'x' {order}"
+    plan = [row[-1] for row in query(database, sql)]
     assert not [step for step in plan if step.startswith("SCAN")]
     assert any("cut" in step and "source=?" in step for step in plan)
 

@@ -22,6 +22,8 @@ Findings = list[tuple[int, Response]]
 
 _REMEMBERED = 200
 _SEQ_BITS = 40
+# Looking up a member of an enum for each of millions of records is slow.
+_SCRUB, _LEAVING = Kind.SCRUB.value, {Kind.RELEASE.value, Kind.UNSHARE.value, Kind.LOST.value}
 
 
 class Provenance:
@@ -155,11 +157,11 @@ class Provenance:
             handle(fact, pool, response, self._keys.get(fact[2:5]) or self._new_writer(seq, fact, response))
             if response.ended:
                 self._finish_if_done(fact.request, response)
-        elif kind == Kind.SCRUB:
+        elif kind == _SCRUB:
             for page in range(fact.page, fact.page + fact.page_count):
                 pool.content.pop(page, None)
                 pool.before_open.pop(page, None)
-        elif kind in (Kind.RELEASE, Kind.UNSHARE, Kind.LOST):  # none of these changes a byte
+        elif kind in _LEAVING:  # none of these changes a byte
             if key := self._keys.get(fact[2:5]):
                 response = self.state.responses[fact.request]
                 response.holding.discard((fact.worker, key))
