@@ -26,15 +26,20 @@ VIEWS = "page_events", "responses", "exposures"
 TOOL = {"name": "greet", "description": "Greets.", "parameters": {"type": "object", "properties": {}}}
 
 
-def run(*words):
-    """Returns a command's exit status and JSON. It runs in this process, because a tour runs about a hundred."""
+def printed_by(*words):
+    """Returns a command's exit status and output. It runs in this process, because a tour runs about a hundred."""
     printed, errors = io.StringIO(), io.StringIO()
-    with patch("sys.argv", ["tenure", *map(str, words), "--json"]), redirect_stdout(printed), redirect_stderr(errors):
+    with patch("sys.argv", ["tenure", *map(str, words)]), redirect_stdout(printed), redirect_stderr(errors):
         try:
             cli.main()
         except SystemExit as ending:
             assert printed.getvalue(), errors.getvalue()
-            return ending.code, json.loads(printed.getvalue())
+            return ending.code, printed.getvalue()
+
+
+def run(*words):
+    status, printed = printed_by(*words, "--json")
+    return status, json.loads(printed)
 
 
 def key_paths(value, path=""):
@@ -64,6 +69,7 @@ class Tour:
             self._errors()
             self._metrics()
         self._audit_commands()
+        self.command("workers retire", "default")
         self.command("check", "--url", self.url, "--api-key", self.key)
         self.found["JSON keys"] |= {f"tenure bench: .figures[].{name}" for name in Figure._fields}  # too slow to run
         self._other_error_codes()
@@ -74,13 +80,14 @@ class Tour:
         self.found["JSON keys"] |= {f"tenure {name}: {path}" for path in key_paths(answer)}
         return answer
 
-    def call(self, route, body=None, *, key=None, query=None, status=200, **parts):
+    def call(self, route, body=None, *, key=None, query=None, headers=None, status=200, **parts):
         method, template = route.split()
         on_admin_port = template.startswith(("/admin", "/metrics", "/console"))
         reply = self.http.request(
             method,
             (self.admin_url if on_admin_port else self.url) + template.format(**parts),
-            headers={"x-api-key": (self.operator if on_admin_port else self.key) if key is None else key},
+            headers={"x-api-key": (self.operator if on_admin_port else self.key) if key is None else key}
+            | (headers or {}),
             params=query,
             **{"content" if isinstance(body, bytes) else "json": body},
         )
@@ -91,10 +98,14 @@ class Tour:
             self.found["JSON keys"] |= {f"{route} (error): {path}" for path in key_paths(reply.json())}
             return None
         self.found["routes"].add(f"{route}: {status} {kind}")
-        self.found["headers"] |= {name for name in reply.headers if re.match(r"x-(ratelimit|request|tenure)", name)}
+        self.found["headers"] |= {
+            name for name in reply.headers if re.match(r"x-(ratelimit|request|tenure)|etag", name)
+        }
         if kind == "text/event-stream":
             events = [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
             self.found["JSON keys"] |= {f"{route} (stream): {path}" for path in key_paths(events)}
+        elif kind == "text/csv":
+            self.found["CSV columns"] |= {f"{route}: {name}" for name in reply.text.splitlines()[0].split(",")}
         elif kind == "application/json" and template != "/openapi.json":
             self.found["JSON keys"] |= {f"{route}: {path}" for path in key_paths(reply.json())}
         return reply.json() if kind == "application/json" else reply.text
@@ -125,6 +136,9 @@ class Tour:
         self.command("workers drain", self.command("workers add", "decode")["name"])
         for name in ("tenants list", "keys list", "admins list", "workers list", "models disable", "models enable"):
             self.command(name)
+        (self.scratch / "tenants.toml").write_text("[defaults]\nweight = 1\n[tenants.visitor]\nrpm = 5\n")
+        self.command("tenants apply", self.scratch / "tenants.toml", "--create-keys")
+        self.command("tenants close", "visitor")
 
     def _tenant_routes(self):
         self.call("POST /admin/models/enable")  # it returns once the server has seen all the commands' changes
@@ -159,12 +173,18 @@ class Tour:
         self.command("audit verify-receipt", receipt)
         self.call("GET /v1/receipts")
         self.call("GET /v1/statement")
+        for form in ("json", "csv"):
+            self.call("GET /v1/usage", query={"since": "1d", "by": "day,model,key,user", "format": form})
         return request_id
 
     def _admin_routes(self, request_id):
         self.call("POST /admin/tenants", {"name": "other"}, status=201)
         self.call("PATCH /admin/tenants/{name}", {"rpm": 5}, name="other")
         self.call("PATCH /admin/defaults", {"weight": 1})
+        for route in ("PATCH /admin/tenants/{name}", "PATCH /admin/defaults"):
+            self.call(route, {"weight": 1}, name="other", headers={"if-match": '"stale"'}, status=412)
+        self.call("POST /admin/tenants", {"name": "gone"}, status=201)
+        self.call("POST /admin/tenants/{name}/close", name="gone")
         for route in (
             "GET /admin/tenants/{name}",
             *(f"POST /admin/tenants/{{name}}/{x}" for x in ("suspend", "resume")),
@@ -187,7 +207,9 @@ class Tour:
         self.call("GET /admin/audit/report/{tenant}", tenant="tourist", query={"format": "markdown"})
         self.call("POST /admin/audit/sql", {"query": "SELECT 1 AS one"})
         self.call("GET /admin/audit/sql", query={"query": "SELECT 1 AS one", "format": "csv"})
-        self.call("GET /admin/usage", query={"format": "csv"})
+        for name in ("usage", "audit/affected", "audit/find"):
+            self.call(f"GET /admin/{name}", query={"format": "csv"})
+        self.call("GET /admin/audit/snapshot")
         self.call("POST /admin/audit/holds", {"name": "case"}, status=201)
         for name in ("holds", "segments", "names"):
             self.call(f"GET /admin/audit/{name}")
@@ -245,7 +267,17 @@ class Tour:
             audit("report", tenant)
         audit("sql", "SELECT 1 AS one"), audit("snapshot", self.scratch / "snapshot"), audit("rotate-key")
         self.command("backup", self.scratch / "backup"), self.command("usage")
-        for view in VIEWS:
+        audit("hold", "case"), audit("holds"), audit("release-hold", "case")
+        audit("archive", "--before", "0s"), audit("segments")
+        self.command("tenants erase", leak["tenant"], data_dir=self.drill_dir)
+        audit("expire", "--before", "0s", "--yes")
+        (self.drill_dir / "secrets/digest.key").unlink()
+        audit("accept-loss", "digest.key")
+        for form in ("jsonl", "ocsf"):
+            lines = printed_by("audit", "export", "--format", form, "--data-dir", self.drill_dir)[1].splitlines()
+            paths = {path for path in key_paths(list(map(json.loads, lines))) if ".detail." not in path}
+            self.found["JSON keys"] |= {f"tenure audit export --format {form}: {path}" for path in paths}
+        for view in (*VIEWS, "admin_actions"):
             columns = run("audit", "sql", f"SELECT * FROM {view} LIMIT 0", "--data-dir", self.data_dir)[1]["columns"]
             self.found["view columns"] |= {f"{view}.{column}" for column in columns}
 

@@ -11,15 +11,16 @@ import httpx2 as httpx
 import pytest
 
 from tests.releases.surface import Tour, run
+from tests.support.models import REAL_MODEL
 from tests.support.system import require
 
 RELEASES = sorted(Path(__file__).parent.glob("format_*"))
 ARCHIVES = [archive for release in RELEASES for archive in sorted(release.glob("*.tar.xz"))]
 
 # These say when and where the question was asked, or are prose, whose wording is not public.
-MAY_DIFFER = {"as_of", "database", "caveats"}
+MAY_DIFFER = {"as_of", "database", "archive", "caveats"}
 
-# In these, a server never closed its log, and nothing says why. The release called that complete, which was wrong.
+# In these, a server never closed its log, and nothing says why. Format 1 called that complete, which was wrong.
 UNCLOSED = {"format_1/crashed", "format_1/snapshot"}
 
 
@@ -70,7 +71,11 @@ def test_released_data_verifies_and_gives_the_released_answers(stored, tmp_path)
     assert run("audit", "verify", *stored.flags)[1]["problems"] == []
     for receipt in getattr(stored, "receipts", []):
         (tmp_path / "receipt.json").write_text(json.dumps(receipt))
-        assert run("audit", "verify-receipt", tmp_path / "receipt.json", *stored.flags)[0] == 0
+        bodies = []
+        for name, body in getattr(stored, "bodies", {}).get(receipt["request_id"], {}).items():
+            (tmp_path / f"{name}.json").write_text(json.dumps(body))
+            bodies += [f"--{name}", tmp_path / f"{name}.json"]
+        assert run("audit", "verify-receipt", tmp_path / "receipt.json", *bodies, *stored.flags)[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -87,7 +92,8 @@ def test_released_data_can_be_archived_and_a_tenant_erased_from_it(stored):
     assert events_and_leaks() == before
 
     name = next(row["tenant"] for row in before[0] if not row["tenant"].startswith("_"))
-    assert "before the upgrade" in " ".join(run("tenants", "erase", name, *stored.flags)[1]["out_of_reach"])
+    out_of_reach = " ".join(run("tenants", "erase", name, *stored.flags)[1]["out_of_reach"])
+    assert ("before the upgrade" in out_of_reach) == stored.name.startswith("format_1")
     assert run("audit", "verify", *stored.flags)[1]["problems"] == []
 
 
@@ -100,9 +106,13 @@ def test_a_released_deployment_serves_on_with_its_keys_receipts_and_log(stored, 
     def call(method, path, key, **options):
         return httpx.request(method, server.url + path, headers={"x-api-key": key}, trust_env=False, **options)
 
+    expired = getattr(stored, "expired", [])
     for receipt in stored.receipts:
         again = call("GET", f"/v1/receipts/{receipt['request_id']}", stored.keys[receipt["tenant"]]).json()
-        assert {name for name in receipt if again[name] != receipt[name]} <= {"issued_at", "key_id", "signature"}
+        if receipt["request_id"] in expired:
+            assert again["verdict"] == "unknown"
+        else:
+            assert {name for name in receipt if again[name] != receipt[name]} <= {"issued_at", "key_id", "signature"}
     body = {"prompt": "Hello", "user": "ann"}
     assert call("POST", "/v1/completions", stored.keys["revoked"], json=body).status_code == 401
     new = call("POST", "/v1/completions", stored.keys["acme"], json=body).json()["id"]
@@ -112,14 +122,14 @@ def test_a_released_deployment_serves_on_with_its_keys_receipts_and_log(stored, 
     found = run("audit", "find", "--user", "ann", *stored.flags)[1]["requests"]
     assert {row["request_id"] for row in found} == {new, *(row["request_id"] for row in old)}
     assert run("audit", "verify", *stored.flags)[1]["problems"] == []
-    assert run("audit", "report", "acme", *stored.flags)[1]["status"] == "not_affected"
+    assert run("audit", "report", "acme", *stored.flags)[1]["status"] == ("undetermined" if expired else "not_affected")
 
 
 def test_everything_that_a_release_made_public_is_still_there(launch, real_checkpoint, tmp_path):
     with tarfile.open(RELEASES[-1] / "drill.tar.xz") as archive:
         archive.extractall(tmp_path / "drill", filter="data")
     real_checkpoint.weight_files()
-    server = launch("--model", real_checkpoint.folder, "--context-window", 256)
+    server = launch("--model", real_checkpoint.folder, "--served-model-name", REAL_MODEL, "--context-window", 256)
     surface = Tour(tmp_path / "data", server.url, server.printed("admin"), tmp_path / "drill/data", tmp_path).take()
     for release in RELEASES:
         for kind, names in json.loads((release / "surface.json").read_text()).items():
