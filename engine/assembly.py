@@ -73,6 +73,7 @@ class ModelRuntime:
     free_rows: int = 16  # about the batch size at which decode stops being memory-bound, so more rows cost time
     step_costs: StepCosts | None = None  # given if decode is to speculate
     draft: str = ""  # the fingerprint of a draft model that keeps KV of its own in the pages
+    weights: str = "none"  # a digest of the checkpoint's tensors, by which a kill switch knows the model
     plans_ahead: bool = False  # for a GPU, whose steps leave the processor free to plan the next one
 
     def window(self, configured: int | None, guards: Guards) -> int:

@@ -58,12 +58,17 @@ def append_only(table: str, *key: str) -> None:
 
 def deletable_once_archived(table: str, seq: str) -> None:
     """Lets a row of an append-only table be deleted if its `seq` lies in an archived segment (A9)."""
+    unarchived = f"NOT EXISTS (SELECT 1 FROM audit_archived a WHERE a.chain = {{0}}.chain AND a.through >= {{0}}.{seq})"
+    deletable_unless(table, unarchived)
+
+
+def deletable_unless(table: str, must_stay: str) -> None:
+    """Lets a row of an append-only table be deleted unless a condition holds, in which `{0}` stands for the row."""
     refusal = "'the audit log is append-only'"
-    unarchived = "NOT EXISTS (SELECT 1 FROM audit_archived a WHERE a.chain = {0}.chain AND a.through >= {0}.{1})"
     if _is_sqlite():
         op.execute(f"DROP TRIGGER {table}_no_delete")
         op.execute(
-            f"CREATE TRIGGER {table}_no_delete BEFORE DELETE ON {table} WHEN {unarchived.format('OLD', seq)} "
+            f"CREATE TRIGGER {table}_no_delete BEFORE DELETE ON {table} WHEN {must_stay.format('OLD')} "
             f"BEGIN SELECT RAISE(ABORT, {refusal}); END"
         )
         return
@@ -72,12 +77,12 @@ def deletable_once_archived(table: str, seq: str) -> None:
         f"CREATE TRIGGER {table}_append_only BEFORE UPDATE OR TRUNCATE ON {table} "
         "FOR EACH STATEMENT EXECUTE FUNCTION refuse_change()"
     )
-    # The function keeps its own search path, with temporary tables last, so a caller cannot swap audit_archived.
+    # The function keeps its own search path, with temporary tables last, so a caller cannot swap the tables it reads.
     home = op.get_bind().exec_driver_sql("SELECT quote_ident(current_schema())").scalar()
     op.execute(f"""
         CREATE FUNCTION {table}_refuse_unarchived() RETURNS trigger LANGUAGE plpgsql SET search_path = {home}, pg_temp
         AS $$ BEGIN
-            IF EXISTS (SELECT 1 FROM gone WHERE {unarchived.format("gone", seq)}) THEN RAISE EXCEPTION {refusal};
+            IF EXISTS (SELECT 1 FROM gone WHERE {must_stay.format("gone")}) THEN RAISE EXCEPTION {refusal};
             END IF;
             RETURN NULL;
         END $$

@@ -2,11 +2,12 @@
 
 from sqlalchemy import Connection, text
 
-from tenure.engine.audit.log.tables import ARCHIVED_TABLES, TABLES, archived, expired, links
+from tenure.engine.audit.log.tables import ARCHIVED_TABLES, TABLES, archived, expired, links, notes
 
 _LOG = ", ".join(table.name for table in (links, *TABLES.values()))
 _REMOVALS = f"{archived.name}, {expired.name}"
-_READ_ONLY = f"alembic_version, page_kinds, run_offsets, page_events, admin_actions, {_REMOVALS}"
+_VIEWS = "page_events, admin_actions, doubted_boots, audit_suspects"
+_READ_ONLY = f"alembic_version, page_kinds, run_offsets, log_home, former_names, {_VIEWS}, {_REMOVALS}"
 _DERIVED = "replay_cursors", "replay_verdicts", "replay_exposures", "replay_waypoints"
 _DERIVED_VIEWS = "responses", "exposures"
 
@@ -40,7 +41,7 @@ def grant(connection: Connection, serving: str, forensic: str, *, may_archive: b
     if may_archive:
         statements += [
             f"GRANT INSERT ON {_REMOVALS} TO {server}",
-            f"GRANT DELETE ON {', '.join(table.name for table in ARCHIVED_TABLES)} TO {server}",
+            f"GRANT DELETE ON {', '.join(table.name for table in (*ARCHIVED_TABLES, notes))} TO {server}",
         ]
     for table, own in _OWN_QUERIES.items():
         policy = '"' + f"queries of {forensic}".replace('"', '""') + '"'

@@ -10,6 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from tenure import __version__
 from tenure.engine.audit.archive.folder import DamagedFile
+from tenure.engine.audit.evidence.home import NotTheOriginal
 from tenure.engine.audit.evidence.signing import BadKey
 from tenure.engine.audit.log.database import BadDatabaseUrl, cause_of
 from tenure.engine.audit.log.writer import Fenced
@@ -35,6 +36,7 @@ from tenure.ops.commands import (
     models,
     plan,
     reproduce,
+    restore,
     retention,
     serve,
     storage,
@@ -64,6 +66,7 @@ app.command()(tenants.usage)
 app.add_typer(models.models, name="models")
 audit.audit.add_typer(evidence.evidence)
 audit.audit.add_typer(retention.retention)
+audit.audit.add_typer(restore.restore)
 app.add_typer(audit.audit, name="audit")
 app.command()(reproduce.reproduce)
 app.command()(console.console)
@@ -101,7 +104,17 @@ def main() -> None:
         NewerSchema,
     ) as errors:
         _exit(2, _first(errors))
-    except* (AccountError, DamagedFile, DataDirBusy, Fenced, NotFound, OSError, RosterError, TooSlow) as errors:
+    except* (
+        AccountError,
+        DamagedFile,
+        DataDirBusy,
+        Fenced,
+        NotFound,
+        NotTheOriginal,
+        OSError,
+        RosterError,
+        TooSlow,
+    ) as errors:
         _exit(1, _first(errors))
     except* GroupFailed as errors:
         print(f"Error: The server has stopped, because {_first(errors)}. Start it again.", file=sys.stderr)

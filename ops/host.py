@@ -1,8 +1,9 @@
-"""Finds how much memory and how many cores are usable under any cgroup limits, and tunes the process for serving."""
+"""What this host is: its identity, its user, and its memory and cores under any cgroup limits. It also tunes it."""
 
 import ctypes
 import gc
 import getpass
+import hashlib
 import math
 import os
 import sys
@@ -44,6 +45,18 @@ def actor() -> str:
         return f"cli:{getpass.getuser()}"
     except (KeyError, OSError):  # a container's user may have no name
         return f"cli:{os.getuid()}"
+
+
+def identity(root: Path = Path("/")) -> dict[str, str | None]:
+    """Digests that tell this host from others: one of its installation, and one of its running kernel.
+
+    A host name would not do, because a container gets a new one each time. Either is None where it cannot be known.
+    """
+    ids = {"machine": _words(root / "etc/machine-id"), "kernel": _words(root / "proc/sys/kernel/random/boot_id")}
+    return {
+        name: hashlib.sha256(f"tenure {words[0]}".encode()).hexdigest()[:16] if words else None
+        for name, words in ids.items()
+    }
 
 
 def settle() -> None:

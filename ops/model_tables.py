@@ -4,6 +4,8 @@ import difflib
 import json
 from typing import Any
 
+from tenure.engine.audit.log.lookalikes import lookalike
+
 # These say which model is meant, so outside a table they could only be a mistake.
 IDENTIFYING = "model", "revision", "served_model_name"
 _OVERRIDABLE = (
@@ -30,6 +32,14 @@ def as_settings(tables: object) -> tuple[dict[str, Any], ...]:
     names = [name for table in read for name in table["served_model_name"]]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ValueError(f"The name {repeated!r} is used twice in [[models]]. Give each model a `name` of its own")
+    for number, table in enumerate(read):
+        earlier = [name for other in read[:number] for name in other["served_model_name"]]
+        for name in table["served_model_name"]:
+            if taken := lookalike(name, earlier):
+                raise ValueError(
+                    f"{name!r} and {taken!r} in [[models]] count as one name, since they differ only in case or in "
+                    "look-alike letters. Give each model a `name` of its own"
+                )
     return read
 
 

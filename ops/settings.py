@@ -19,10 +19,14 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
+    field_validator,
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from tenure.engine.audit.queries.times import is_age
+from tenure.engine.audit.log.clock import now_ms
+from tenure.engine.audit.queries.errors import BadQuestion
+from tenure.engine.audit.queries.times import is_age, moment, require_one_reading
 from tenure.ops import model_tables, spellings
 
 STORAGE = "data_dir", "database_url", "checkpoint_dir", "archive_dir"  # the settings that every command takes
@@ -200,6 +204,20 @@ class Settings(BaseSettings):
     expire_after: Age | None = Field(
         None, description="Delete the archive for good once it is this old, as in 2y. Default: never."
     )
+
+    @field_validator("expire_after")
+    @classmethod
+    def _deletes_only_what_was_meant(cls, span: str | None, others: ValidationInfo) -> str | None:
+        try:
+            require_one_reading(span, "expire_after")
+        except BadQuestion as error:
+            raise ValueError(str(error).rstrip(".")) from error
+        archive_after, now = others.data.get("archive_after"), now_ms()
+        if span and archive_after and moment(span, now) > moment(archive_after, now):
+            raise ValueError(
+                f"It is shorter than archive_after, which is {archive_after}. A log expires after it is archived"
+            )
+        return span
 
     @classmethod
     def settings_customise_sources(

@@ -57,7 +57,7 @@ class Member(NamedTuple):
 
 def read_roster(connection: Connection) -> dict[str, RosterEntry]:
     found: dict[str, RosterEntry] = {}
-    for _, _, kind, detail in entries(connection, _ADDED, _DRAINED):
+    for _, _, kind, detail, _ in entries(connection, _ADDED, _DRAINED):
         entry = RosterEntry(**detail) if kind == _ADDED else found[detail["name"]]._replace(drained=True)
         if kind == _ADDED and entry.tenant:
             name = known_name(connection, entry.tenant)
@@ -160,7 +160,7 @@ def described(connection: Connection) -> list[dict[str, Any]]:
     checked = {boot.chain: latest.get(boot.detail.get("cluster"), 0) for boot in boots}
     refusals = {
         detail["chain"]: detail["reason"]
-        for seq, _, _, detail in entries(connection, _REFUSED)
+        for seq, _, _, detail, _ in entries(connection, _REFUSED)
         if seq > checked.get(detail["chain"], 0)
     }
     rows = []

@@ -25,6 +25,7 @@ class Model:
     architecture: Architecture  # this and the rest are of the whole model, whatever part `program` computes
     layout: KvLayout
     fingerprint: str  # equal fingerprints give equal bits (G8)
+    weights: str  # a digest of the checkpoint's tensors, which no name, precision or release changes
     hidden: Buffer  # after a step, it has each token's state from the last layer
 
 
@@ -76,6 +77,8 @@ def _compiled(
     program = kernels.compile(map(weights.witnessed, ops), dtype, max_rows)
     # Torch computes the rotations and the log-probabilities, whichever kernels run.
     torch_build = f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
-    identity = f"{weights.digest()} {dtype} {architecture} {kernels.build} {torch_build}"
+    stored = weights.stored_digest()
+    identity = f"{stored}{weights.rounded_digest()} {dtype} {architecture} {kernels.build} {torch_build}"
     fingerprint = xxhash.xxh3_128_hexdigest(identity.encode())
-    return Model(kernels, program, architecture, kv_layout(architecture, dtype), fingerprint, decoder.hidden)
+    layout = kv_layout(architecture, dtype)
+    return Model(kernels, program, architecture, layout, fingerprint, stored, decoder.hidden)

@@ -73,11 +73,14 @@ class Weights:
         if left := sorted(name for name in untaken if not name.startswith(unused) and "rotary_emb" not in name):
             raise ModelError(f"The weights of {self._name} have {left[0]}, for which config.json leaves no place.")
 
-    def digest(self) -> str:
-        return self._ranks.total(self._hashes).numpy().tobytes().hex() + self._rounded.hexdigest()
+    def stored_digest(self) -> str:
+        return self._ranks.total(self._hashes).numpy().tobytes().hex()
+
+    def rounded_digest(self) -> str:
+        return self._rounded.hexdigest()
 
     def witnessed(self, step: Op) -> Op:
-        """Adds to the digest what was rounded at load, since another processor could round a number the other way."""
+        """Keeps a digest of what was rounded at load, since another processor could round a number the other way."""
         for weight in step:
             if isinstance(weight, Integers) and weight.balance is not None:
                 counted = slice(weight.shape[0] - (step.repeated if isinstance(step, Product) else 0))

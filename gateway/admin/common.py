@@ -63,7 +63,7 @@ async def change(request: web.Request, action: Callable[[control.Change], R]) ->
     """Commits an admin action, and returns only once this server has loaded the change and is enforcing it."""
 
     def commit() -> R:
-        with control.change(request.app[AUDIT_ACCESS].inquiry.database, request[ADMIN].actor) as transaction:
+        with replace(request.app[AUDIT_ACCESS].inquiry, actor=request[ADMIN].actor).change() as transaction:
             return action(transaction)
 
     result = await on_own_thread(commit)

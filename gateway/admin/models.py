@@ -5,10 +5,11 @@ from typing import Any
 
 from aiohttp import web
 
-from tenure.engine.audit.log import switch
+from tenure.engine.audit.log import faults, switch
 from tenure.engine.audit.log.clock import iso
-from tenure.engine.audit.log.control import Change
-from tenure.gateway.admin.common import change, from_body
+from tenure.engine.audit.log.control import Change, registrations
+from tenure.engine.audit.log.models import pointed_to
+from tenure.gateway.admin.common import change, from_body, read
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import SERVICE
@@ -29,6 +30,7 @@ class Enabling(Body):
     model: str | None = None  # by default, every model
     reason: str = ""
     new_baseline: bool = False  # discards the canaries' reference answers
+    repaired: bool = False  # what made a response differ is mended, so later boots are not in doubt
     disabled_at: str | None = None  # the disabling that the caller knows of. If there is a later one, it is refused
 
 
@@ -55,7 +57,7 @@ async def disable_model(request: web.Request) -> web.StreamResponse:
         args = await from_body(request, Disabling)
     except ApiError:
         args = Disabling()
-    name = request.app[SERVICE].model(args.model).name if isinstance(args.model, str) else None
+    name = await _name_in_the_log(request, args.model) if isinstance(args.model, str) else None
     await change(request, lambda c: switch.disable(c, name, str(args.reason)))
     return await list_models(request)
 
@@ -63,17 +65,30 @@ async def disable_model(request: web.Request) -> web.StreamResponse:
 @routes.post("/admin/models/enable")
 async def enable_model(request: web.Request) -> web.StreamResponse:
     service, args = request.app[SERVICE], await from_body(request, Enabling)
-    named = None if args.model is None else service.model(args.model)
+    name = None if args.model is None else await _name_in_the_log(request, args.model)
+    named = [model for model in service.models if name in (None, model.name)]
 
     def enable(transaction: Change) -> None:
         if args.disabled_at is not None:
-            for model in [named] if named else service.models:
+            for model in named or service.models:
                 _require_seen(model.switch.read(transaction.connection), args.disabled_at)
-        switch.enable(transaction, named.name if named else None, args.reason, new_baseline=args.new_baseline)
+        switch.enable(transaction, name, args.reason, new_baseline=args.new_baseline)
+        if args.repaired:
+            faults.declare_repaired(transaction)
 
     await on_own_thread(service.inquiry.update_verdicts)
     await change(request, enable)
     return await list_models(request)
+
+
+async def _name_in_the_log(request: web.Request, name: str) -> str:
+    """A model's earlier name still points to its weights, although no client can ask for it."""
+    try:
+        return request.app[SERVICE].model(name).name
+    except ApiError:
+        if await read(request, lambda connection: pointed_to(name, registrations(connection)), brief=True):
+            return name
+        raise
 
 
 def _require_seen(disablings: Sequence[switch.Disabling], disabled_at: str) -> None:

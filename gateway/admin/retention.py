@@ -42,7 +42,8 @@ async def list_holds(request: web.Request) -> web.Response:
 @changes.post("/admin/audit/holds")
 async def place_hold(request: web.Request) -> web.Response:
     args = await from_body(request, NewHold)
-    hold = await change(request, lambda c: holds.place_hold(c, args.name, args.period, args.reason))
+    period = holds.held_period(args.since, args.until)
+    hold = await change(request, lambda c: holds.place_hold(c, args.name, period, args.reason))
     return web.json_response(hold.shown(), status=201)
 
 

@@ -41,10 +41,5 @@ async def get_names(request: web.Request) -> web.Response:
 
 def _logged_models(connection: Connection) -> list[dict[str, object]]:
     """The models of the last server to start, with their switches as the log last saw them."""
-    servers = [boot for boot in registrations(connection) if boot.serves]
-    last, shown = servers[-1].models if servers else {}, []
-    for name, detail in last.items():
-        settings = detail["settings"]
-        names = {*settings.get("served_model_name", ()), settings.get("model")} - last.keys() | {name}
-        shown.append(switch.shown(name, switch.disablings_of(connection, names)))
-    return shown
+    models = switch.last_served(connection)
+    return [switch.shown(model.name, switch.disablings_of(connection, model)) for model in models]

@@ -8,11 +8,12 @@ from typing import IO
 
 from aiohttp import web
 
-from tenure.engine.audit.evidence.snapshot import take_snapshot
+from tenure.engine.audit.evidence.snapshot import OutOfReach, take_snapshot
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.gateway.admin.common import AUDIT_ACCESS, in_turn, settled_inquiry
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.auth import open_to
+from tenure.gateway.http.query import Params, from_query
 from tenure.gateway.tenancy.keys import Role
 
 routes = web.RouteTableDef()
@@ -21,16 +22,21 @@ routes = web.RouteTableDef()
 _COPIES = 4
 
 
+class SnapshotParams(Params):
+    partial: bool = False
+
+
 @routes.get("/admin/audit/snapshot", allow_head=False)
 @open_to(Role.AUDITOR)
 async def get_snapshot(request: web.Request) -> web.Response:
+    partial = from_query(request, SnapshotParams).partial
     inquiry = await settled_inquiry(request)
-    packed = await in_turn(request.app[AUDIT_ACCESS].snapshot_threads, lambda: _pack(inquiry))
+    packed = await in_turn(request.app[AUDIT_ACCESS].snapshot_threads, lambda: _pack(inquiry, partial))
     headers = {"content-disposition": 'attachment; filename="evidence.tar"'}
     return web.Response(body=packed, content_type="application/x-tar", headers=headers)
 
 
-def _pack(inquiry: Inquiry) -> IO[bytes]:
+def _pack(inquiry: Inquiry, partial: bool) -> IO[bytes]:
     """The file has no name, so its space is freed as soon as it is closed."""
     _require_room(inquiry)
     packed = tempfile.TemporaryFile()  # noqa: SIM115 (aiohttp closes it once it is sent)
@@ -38,7 +44,10 @@ def _pack(inquiry: Inquiry) -> IO[bytes]:
         tempfile.TemporaryDirectory(prefix="tenure-snapshot-") as folder,
         tarfile.open(fileobj=packed, mode="w") as tar,
     ):
-        take_snapshot(inquiry, Path(folder))
+        try:
+            take_snapshot(inquiry, Path(folder), Path(folder), partial=partial)
+        except OutOfReach as error:
+            raise ApiError(409, "conflict", f"{error} Add `partial=true` to take what there is.") from error
         tar.add(folder, "evidence")
     packed.seek(0)
     return packed

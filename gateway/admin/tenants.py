@@ -45,6 +45,7 @@ class LimitParams(Params):
 class TenantChanges(LimitParams):
     prefix_cache: bool | None = None
     speculation: bool | None = None
+    user_caches: str | None = None
     isolate_users: bool | None = None
     models: Any = None
 
@@ -56,8 +57,9 @@ class TenantChanges(LimitParams):
         return accounts.ALL_MODELS if self.models is None else accounts.parse_models(self.models)
 
     @property
-    def switches(self) -> dict[str, bool | None]:
-        return self.model_dump(include=set(accounts.SWITCHES))
+    def switches(self) -> dict[str, bool | str | None]:
+        user_caches = accounts.user_caches_of(self.user_caches, self.isolate_users)
+        return self.model_dump(include=set(accounts.SWITCHES)) | {"user_caches": user_caches}
 
 
 class NewTenant(TenantChanges):

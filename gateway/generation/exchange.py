@@ -32,6 +32,7 @@ from tenure.gateway.telemetry.observer import Observer
 from tenure.gateway.tenancy.controls import Caller
 from tenure.gateway.tenancy.meter import Lease
 from tenure.gateway.tenancy.usage import Usage
+from tenure.gateway.tenancy.user_caches import UserCaches
 
 log = logging.getLogger(__name__)
 
@@ -187,12 +188,15 @@ class Exchange:
 
     def _cache_salt(self, generation: Generation) -> str | None:
         """Names the part of its tenant's prefix cache that the request may use. None keeps it out of the cache."""
-        isolates_users = self.tenant in self._service.controls.isolating_users
-        if generation.cache_salt is None or (isolates_users and not generation.user):
+        caches = self._service.controls.user_caches.get(self.tenant, UserCaches.DIVIDED)
+        if generation.cache_salt is None or (caches is UserCaches.ISOLATED and not generation.user):
             return None
         # The pseudonym keeps a new tenant away from the cached pages of an erased one that had the same name.
         salt, pseudonym = self._identity
-        user = self._service.digests.user(salt, generation.user) if isolates_users and generation.user else "-"
+        if caches is UserCaches.SHARED:
+            user = "everyone"
+        else:
+            user = self._service.digests.user(salt, generation.user) if generation.user else "nobody"
         return f"{pseudonym} {user} {generation.cache_salt}"
 
     def _samplings(self, generation: Generation, *, may_speculate: bool) -> list[Sampling]:

@@ -8,16 +8,24 @@ from typing import Any, Final, Literal
 from sqlalchemy import Connection, func, insert, select, update
 
 from tenure.engine.audit.archive.catalog import ERASED
+from tenure.engine.audit.evidence.holders import is_logged_by_name
+from tenure.engine.audit.log import control
 from tenure.engine.audit.log.clock import iso, now_ms
 from tenure.engine.audit.log.control import Change, entries
-from tenure.engine.audit.log.pseudonyms import Identity, is_logged_by_name
+from tenure.engine.audit.log.lookalikes import lookalike
+from tenure.engine.audit.log.pseudonyms import Identity
 from tenure.engine.audit.log.tables import tenants
 from tenure.gateway.tenancy import keys
 from tenure.gateway.tenancy.keys import AccountError, NewKey, NoSuchAccount, Role, api_keys
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, store_limits
+from tenure.gateway.tenancy.user_caches import UserCaches
 
-SWITCHES = {"prefix_cache": True, "speculation": True, "isolate_users": False}  # each with its default
+SWITCHES = "prefix_cache", "speculation"
 ALL_MODELS: Final = "all"
+DEFAULT_ACCESS: dict[str, Any] = dict.fromkeys(SWITCHES, True) | {
+    "user_caches": UserCaches.DIVIDED,
+    "models": ALL_MODELS,
+}
 TENANT_UPDATED, DEFAULTS_UPDATED = "tenant_updated", "defaults_updated"
 _NAME_LENGTH = 100
 
@@ -33,7 +41,7 @@ def create_tenant(
     name: str,
     limits: Mapping[str, Setting] | None = None,
     models: Models | None = None,
-    **switches: bool | None,
+    **switches: bool | str | None,
 ) -> NewKey:
     add_tenant(change, name, limits, models, **switches)
     return create_key(change, name)
@@ -44,20 +52,22 @@ def add_tenant(
     name: str,
     limits: Mapping[str, Setting] | None = None,
     models: Models | None = None,
-    **switches: bool | None,
+    **switches: bool | str | None,
 ) -> None:
     """Creates a tenant that has no key."""
     check_name(name)
     if _tenant_exists(change.connection, name):
         raise AccountError(f"The tenant {name!r} already exists. `tenure keys create` gives it another key.", "name")
+    if taken := lookalike(name, change.connection.scalars(select(tenants.c.name)).all()):
+        raise same_name(name, taken)
     if next(entries(change.connection, ERASED), None) and is_logged_by_name(change.connection, name):
         problem = f"The log has records of an erased tenant named {name!r}, so the name cannot be used again."
         raise AccountError(problem, "name")
-    states = SWITCHES | _given(models, switches)
+    states = DEFAULT_ACCESS | _given(models, switches)
     row = {"name": name, "created": now_ms(), **Identity.new(name)._asdict(), **_as_columns(states)}
     change.connection.execute(insert(tenants).values(row))
     store_limits(change.connection, name, limits or {})
-    change.record("tenant_created", tenant=name, **states, **limits or {})
+    change.record(control.TENANT_CREATED, tenant=name, **states, **limits or {})
 
 
 def update_tenant(
@@ -65,7 +75,7 @@ def update_tenant(
     name: str,
     limits: Mapping[str, Setting] | None = None,
     models: Models | None = None,
-    **switches: bool | None,
+    **switches: bool | str | None,
 ) -> None:
     require_open(change.connection, name)
     store_limits(change.connection, name, limits or {})
@@ -84,12 +94,27 @@ def parse_models(given: object) -> Models:
     return ALL_MODELS if names in (["all"], ["*"]) else names
 
 
-def _given(models: Models | None, switches: Mapping[str, bool | None]) -> dict[str, Any]:
+def user_caches_of(user_caches: object, isolate_users: bool | None) -> UserCaches | None:
+    """`isolate_users` is a short way to ask for isolated caches, or with false for a shared one."""
+    short = None if isolate_users is None else UserCaches.ISOLATED if isolate_users else UserCaches.SHARED
+    if user_caches is None:
+        return short
+    if (typed := str(user_caches).strip().lower()) not in list(UserCaches):
+        raise BadName(f"user_caches is {user_caches!r}. Use one of {', '.join(UserCaches)}.", "user_caches")
+    if short not in (None, typed):
+        problem = f"isolate_users asks for {short} caches, and user_caches for {typed} ones. Give only user_caches."
+        raise BadName(problem, "user_caches")
+    return UserCaches(typed)
+
+
+def _given(models: Models | None, switches: Mapping[str, bool | str | None]) -> dict[str, Any]:
     return {name: state for name, state in {"models": models, **switches}.items() if state is not None}
 
 
 def _as_columns(states: Mapping[str, Any]) -> dict[str, int | str | None]:
     columns: dict[str, int | str | None] = {switch: int(states[switch]) for switch in SWITCHES if switch in states}
+    if "user_caches" in states:
+        columns["user_caches"] = UserCaches(states["user_caches"]).code
     if "models" in states:
         columns["models"] = None if states["models"] == ALL_MODELS else json.dumps(states["models"])
     return columns
@@ -107,7 +132,7 @@ def set_suspended(change: Change, name: str, suspended: bool) -> None:
     differs = tenants.c.suspended.is_(None) if suspended else tenants.c.suspended.is_not(None)
     move = update(tenants).where(tenants.c.name == name, differs).values(suspended=now_ms() if suspended else None)
     if change.connection.execute(move).rowcount:
-        change.record("tenant_suspended" if suspended else "tenant_resumed", tenant=name)
+        change.record(control.TENANT_SUSPENDED if suspended else control.TENANT_RESUMED, tenant=name)
 
 
 def create_key(change: Change, tenant: str, expires: int | None = None) -> NewKey:
@@ -152,6 +177,8 @@ def list_tenants(
             "closed_at": row.closed and iso(row.closed),
             "active_keys": row.active_keys,
             **{switch: bool(getattr(row, switch)) for switch in SWITCHES},
+            "user_caches": UserCaches.stored_as(row.user_caches).value,
+            "isolate_users": row.user_caches == UserCaches.ISOLATED.code,
             "models": ALL_MODELS if row.models is None else json.loads(row.models),
             **book.of(row.name)._asdict(),
             "own_limits": book.own(row.name),
@@ -168,6 +195,14 @@ def list_keys(connection: Connection, *, admin: bool, tenant: str | None = None)
 
 def _tenant_exists(connection: Connection, name: str) -> bool:
     return name.isprintable() and connection.scalar(select(tenants.c.name).where(tenants.c.name == name)) is not None
+
+
+def same_name(name: str, taken: str) -> AccountError:
+    return AccountError(
+        f"{name!r} counts as the same name as {taken!r}, since they differ only in case or in look-alike letters. "
+        "A notice for the one could be taken for the other's, so choose another name.",
+        "name",
+    )
 
 
 def check_name(name: str) -> None:

@@ -19,11 +19,13 @@ from tenure.engine.audit.log.clock import monotonic_ms, now_ms
 from tenure.engine.audit.log.control import FORENSIC_QUERY
 from tenure.engine.audit.log.database import Database, cause_of
 from tenure.engine.audit.log.facts import Head
+from tenure.engine.audit.log.models import ModelIdentity
 from tenure.engine.audit.log.pseudonyms import Identity
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.tables import notes, tenants
 from tenure.gateway.tenancy.keys import NOT_ENDED, Role, api_keys, key_digest
 from tenure.gateway.tenancy.limits import LimitBook, TenantLimits
+from tenure.gateway.tenancy.user_caches import UserCaches
 from tenure.gateway.threads import on_own_thread
 
 log = logging.getLogger(__name__)
@@ -73,9 +75,8 @@ class _Key:
 class KillSwitch:
     """The state of one model's kill switch, as last read from the control chain."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        """A record under any of `names` moves it. The first is the one that clients know."""
-        self._names = names
+    def __init__(self, model: ModelIdentity) -> None:
+        self._model = model
         self.disablings: list[switch.Disabling] = []  # empty while the model may be served
 
     @property
@@ -83,14 +84,14 @@ class KillSwitch:
         return self.disablings[0].reason if self.disablings else None
 
     def read(self, connection: Connection) -> list[switch.Disabling]:
-        return switch.disablings_of(connection, self._names)
+        return switch.disablings_of(connection, self._model)
 
     def load(self, connection: Connection) -> None:
         found = self.read(connection)
         if found and not self.disablings:
-            log.error("The model %s is disabled (%r), until `tenure models enable`.", self._names[0], found[0].reason)
+            log.error("The model %s is disabled (%r), until `tenure models enable`.", self._model.name, found[0].reason)
         elif self.disablings and not found:
-            log.warning("The model %s is enabled again.", self._names[0])
+            log.warning("The model %s is enabled again.", self._model.name)
         self.disablings = found
 
 
@@ -108,7 +109,7 @@ class Controls:
         self.reused_names: list[str] = []  # those that have passed to a new tenant, until the meter has been told
         self.readable = True
         self.suspended = frozenset[str]()
-        self.isolating_users = frozenset[str]()  # the tenants whose end users each have a prefix cache of their own
+        self.user_caches: dict[str, UserCaches] = {}
         self.allowed_models: dict[str, frozenset[str]] = {}  # their names, for each tenant that may not use all
         self.policies: dict[str, TenantPolicy] = {}
 
@@ -194,7 +195,7 @@ class Controls:
         self.reused_names += [name for name, new in identities.items() if self._identities.get(name, new) != new]
         self._identities = self._identities | identities
         self.suspended = frozenset(self._identities.keys() - {row.name for row in rows if not row.suspended})
-        self.isolating_users = frozenset(row.name for row in rows if row.isolate_users)
+        self.user_caches = {row.name: UserCaches.stored_as(row.user_caches) for row in rows}
         self.allowed_models = {row.name: frozenset(json.loads(row.models)) for row in rows if row.models is not None}
         cached = {row.name for row in rows if row.prefix_cache and not row.suspended}
         speculating = {row.name for row in rows if row.speculation}

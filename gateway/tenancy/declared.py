@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection
 
 from tenure.engine.audit.log.control import Change
+from tenure.engine.audit.log.lookalikes import lookalike
 from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.accounts import DEFAULT_ACCESS
 from tenure.gateway.tenancy.keys import AccountError
 from tenure.gateway.tenancy.limits import DEFAULTS, BadLimit, LimitBook, TenantLimits, parse_setting
 
 Values = dict[str, Any]
 
 _DEFAULT_LIMITS: Values = dict.fromkeys(TenantLimits._fields, "default")
-_DEFAULT_ACCESS: Values = accounts.SWITCHES | {"models": accounts.ALL_MODELS}
 _SUSPENDED = "suspended"
 
 
@@ -50,7 +51,10 @@ def parse_declared(document: Mapping[str, Any]) -> Declared:
     for name, table in listed.items():
         with _at(place := _place(name)):
             accounts.check_name(name)
-        tenants[name] = _DEFAULT_LIMITS | _DEFAULT_ACCESS | _values(table, place, (*_DEFAULT_ACCESS, _SUSPENDED))
+            values = _values(table, place, (*DEFAULT_ACCESS, "isolate_users", _SUSPENDED))
+            if user_caches := accounts.user_caches_of(values.get("user_caches"), values.pop("isolate_users", None)):
+                values["user_caches"] = user_caches
+        tenants[name] = _DEFAULT_LIMITS | DEFAULT_ACCESS | values
     defaults = _DEFAULT_LIMITS | _values(document["defaults"], "[defaults]", ()) if "defaults" in document else None
     return Declared(tenants, defaults)
 
@@ -61,12 +65,14 @@ def differences(connection: Connection, declared: Declared) -> list[Difference]:
         found.append(Difference(None, "update", changed))
     existing = {tenant["tenant"]: tenant for tenant in accounts.list_tenants(connection)}
     for name, wanted in declared.tenants.items():
-        now = _DEFAULT_LIMITS | _DEFAULT_ACCESS | {_SUSPENDED: False}
+        now = _DEFAULT_LIMITS | DEFAULT_ACCESS | {_SUSPENDED: False}
         if tenant := existing.get(name):
             with _at(_place(name)):
                 accounts.require_open(connection, name)
-            now |= book.as_set(name) | {setting: tenant[setting] for setting in _DEFAULT_ACCESS}
+            now |= book.as_set(name) | {setting: tenant[setting] for setting in DEFAULT_ACCESS}
             now[_SUSPENDED] = bool(tenant["suspended_at"])
+        elif taken := lookalike(name, (other for other in (*existing, *declared.tenants) if other != name)):
+            raise BadTenantsFile(f"In {_place(name)}: {accounts.same_name(name, taken)}")
         if (changed := _changed(now, wanted)) or not tenant:
             found.append(Difference(name, "update" if tenant else "create", changed))
     return found
@@ -78,11 +84,10 @@ def apply(change: Change, difference: Difference) -> None:
     if name is None:
         accounts.set_defaults(change, limits)
         return
-    switches = {switch: wanted.get(switch) for switch in accounts.SWITCHES}
+    access = {setting: wanted.get(setting) for setting in DEFAULT_ACCESS}
+    store = accounts.add_tenant if difference.action == "create" else accounts.update_tenant
     with _at(_place(name)):
-        (accounts.add_tenant if difference.action == "create" else accounts.update_tenant)(
-            change, name, limits, wanted.get("models"), **switches
-        )
+        store(change, name, limits, **access)
     if _SUSPENDED in wanted:
         accounts.set_suspended(change, name, wanted[_SUSPENDED])
 
@@ -104,7 +109,7 @@ def _values(table: object, place: str, besides_limits: tuple[str, ...]) -> Value
                 values[name] = parse_setting(name, value)
             elif name == "models":
                 values[name] = accounts.parse_models(value)
-            elif not isinstance(value, bool):
+            elif name != "user_caches" and not isinstance(value, bool):
                 raise AccountError(f"{name} is {value!r}. Use true or false, without quotes.")
     return values
 

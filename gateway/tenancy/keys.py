@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, and_, column, insert, or_, select, table, update
 
 from tenure.engine.audit.log.clock import from_iso, iso, now_ms
-from tenure.engine.audit.log.control import Change, entries
+from tenure.engine.audit.log.control import KEY_EXPIRED, KEY_EXPIRY_SET, KEY_REVOKED, Change, Entry, entries
 from tenure.engine.audit.queries.errors import BadQuestion, Mistake, blaming
 from tenure.engine.audit.queries.times import moment
 
@@ -17,7 +17,7 @@ api_keys = table(
     *map(column, ("key_id", "digest", "tenant", "admin", "role", "created", "expires", "expired", "revoked")),
 )
 NOT_ENDED = and_(api_keys.c.revoked.is_(None), api_keys.c.expired.is_(None))
-_CREATED, _EXPIRY_SET, _ROTATED = "key_created", "key_expiry_set", "key_rotated"
+_CREATED, _ROTATED = "key_created", "key_rotated"
 
 
 class Role(StrEnum):
@@ -75,13 +75,13 @@ def revoke(change: Change, key_id: str, *, admin: bool) -> None:
     """Revoking a key twice changes nothing."""
     if _find(change.connection, key_id, admin).revoked is None:
         change.connection.execute(update(api_keys).where(api_keys.c.key_id == key_id).values(revoked=now_ms()))
-        change.record("key_revoked", key_id=key_id)
+        change.record(KEY_REVOKED, key_id=key_id)
 
 
-def expire(change: Change, key_id: str, expires: int | None) -> dict[str, Any]:
+def expire(change: Change, key_id: str, expires: int | None, *, is_grace: bool = False) -> dict[str, Any]:
     _find_usable(change.connection, key_id)
     change.connection.execute(update(api_keys).where(api_keys.c.key_id == key_id).values(expires=expires))
-    change.record(_EXPIRY_SET, key_id=key_id, expires=expires and iso(expires))
+    change.record(KEY_EXPIRY_SET, key_id=key_id, expires=expires and iso(expires), is_grace=is_grace)
     if expires is not None and expires <= now_ms():
         mark_expired(change, key_id)
     return described(change.connection, api_keys.c.key_id == key_id)[0]
@@ -91,29 +91,33 @@ def mark_expired(change: Change, key_id: str) -> None:
     """Stores the expiry in the database, so that the key stays refused even if the clock is set back."""
     unmarked = update(api_keys).where(api_keys.c.key_id == key_id, api_keys.c.expired.is_(None))
     if change.connection.execute(unmarked.values(expired=now_ms())).rowcount:
-        change.record("key_expired", key_id=key_id)
+        change.record(KEY_EXPIRED, key_id=key_id)
 
 
 def rotate(change: Change, key_id: str, old_until: int | None, expires: str | None) -> Successor:
     """Replaces a key with one that by default has the same lifetime. The old key's expiry is never postponed."""
     old = _find_usable(change.connection, key_id)
-    lifetime = _lifetime(change.connection, old)
+    lifetime = _lifetime(change.connection, key_id)
     new_until = (lifetime and now_ms() + lifetime) if expires is None else expiry(expires)
-    expire(change, key_id, min(filter(None, (old_until, old.expires)), default=None))
+    expire(change, key_id, min(filter(None, (old_until, old.expires)), default=None), is_grace=True)
     key = mint(change, new_until, tenant=old.tenant)
     change.record(_ROTATED, key_id=key_id, successor=key.key_id)
     return Successor(old.tenant, *key, iso(new_until) if new_until else None)
 
 
-def _lifetime(connection: Connection, key: Row[Any]) -> int | None:
-    """The longest life that the key was ever given, or None if that had no end.
+def _lifetime(connection: Connection, key_id: str) -> int | None:
+    """The longest that the key was ever given to live, counted from when it was given, or None if it never had an end.
 
-    A grace period or an earlier expiry winds down that one key, and must not pass to its successor.
+    A rotation's grace period winds down that one key, and is no lifetime.
     """
-    given = [entry.detail["expires"] for entry in entries(connection, _CREATED, _EXPIRY_SET, mentioning=key.key_id)]
-    if key.expires is None or None in given:
-        return None
-    return int(max([key.expires, *map(from_iso, given)]) - key.created)
+    given: list[Entry] = []
+    for entry in entries(connection, _CREATED, KEY_EXPIRY_SET, _ROTATED, mentioning=key_id):
+        if entry.kind != _ROTATED:
+            given.append(entry)
+        elif entry.detail["key_id"] == key_id and given[-1].kind == KEY_EXPIRY_SET:
+            given.pop()  # earlier formats did not mark a grace period, but it is always the last before its rotation
+    ending = [entry for entry in given if entry.detail["expires"] and not entry.detail.get("is_grace")]
+    return max((max(1, from_iso(entry.detail["expires"]) - entry.time) for entry in ending), default=None)
 
 
 def usable(now: int) -> ColumnElement[bool]:

@@ -5,9 +5,11 @@ from typing import NamedTuple
 from sqlalchemy import Connection, delete, func, select, update
 
 from tenure.engine.audit.archive.catalog import ERASED
+from tenure.engine.audit.evidence.holders import is_logged_by_name, remember_name
+from tenure.engine.audit.evidence.restrictions import Restriction
 from tenure.engine.audit.log.clock import now_ms
-from tenure.engine.audit.log.control import Change
-from tenure.engine.audit.log.pseudonyms import is_logged_by_name, logged_name
+from tenure.engine.audit.log.control import TENANT_CLOSED, Change
+from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import tenants
 from tenure.engine.audit.retention.holds import active_holds
 from tenure.engine.audit.retention.keeper import Keeper
@@ -38,24 +40,31 @@ def close_tenant(change: Change, name: str) -> None:
     for entry in roster.read_roster(connection).values():
         if entry.tenant == name:
             roster.drain(change, entry.name)
-    change.record("tenant_closed", tenant=name)
+    change.record(TENANT_CLOSED, tenant=name)
 
 
-def erase_tenant(keeper: Keeper, name: str) -> Erased:
-    """The name is destroyed last, so a run that is killed can be repeated with the same name."""
+def erase_tenant(keeper: Keeper, name: str, carried: Restriction | None = None) -> Erased:
+    """The name is destroyed last, so a run that is killed can be repeated with the same name.
+
+    `carried` is an erasure from before a restore. No hold stood when it was made, so a later one does not stop it.
+    """
     keeper.require("DELETE", tenants)
     with keeper.change() as change:
         require_tenant(change.connection, name)
-        _require_no_hold(change.connection)
+        if not carried:
+            _require_no_hold(change.connection)
         close_tenant(change, name)
         pseudonym = logged_name(change.connection, name)
-    rewritten = use_pseudonym(keeper, pseudonym)
+    rewritten = use_pseudonym(keeper, name=name, pseudonym=pseudonym)
     with keeper.change() as change:
-        _require_no_hold(change.connection)
+        if not carried:
+            _require_no_hold(change.connection)
         for table in (api_keys, limits):
             change.connection.execute(delete(table).where(table.c.tenant == name))
         change.connection.execute(delete(tenants).where(tenants.c.name == name))
-        keeper.sign(change, ERASED, tenant=pseudonym)
+        if keeper.digests:
+            remember_name(change.connection, keeper.digests, name)
+        keeper.sign(change, ERASED, tenant=pseudonym, **carried.link if carried else {})
     left = []
     if why := give_back(keeper.database, [table.name for table in (api_keys, limits, tenants)], erasing=True):
         left.append(f"The database's files may still hold the deleted rows. {why}")

@@ -5,11 +5,11 @@ import json
 
 from sqlalchemy import Connection, select
 
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.clock import iso
+from tenure.engine.audit.log.control import entries
 from tenure.engine.audit.log.pseudonyms import logged_name
-from tenure.engine.audit.log.tables import as_integer, notes, tenants
-from tenure.gateway.tenancy.accounts import DEFAULTS_UPDATED, SWITCHES, TENANT_UPDATED, require_tenant
+from tenure.engine.audit.log.tables import tenants
+from tenure.gateway.tenancy.accounts import DEFAULT_ACCESS, DEFAULTS_UPDATED, TENANT_UPDATED, require_tenant
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook
 
 
@@ -18,18 +18,15 @@ def revision_of(connection: Connection, tenant: str) -> str:
     if tenant != DEFAULTS:
         require_tenant(connection, tenant)
     named = select(tenants.c.name).where(tenants.c.name == tenant)
-    row = connection.execute(named.add_columns(*(tenants.c[name] for name in ("pseudonym", "models", *SWITCHES))))
+    row = connection.execute(named.add_columns(*(tenants.c[name] for name in ("pseudonym", *DEFAULT_ACCESS))))
     settings = LimitBook(connection, named).as_set(tenant), list(row.first() or ())
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def last_edit(connection: Connection, tenant: str) -> str | None:
     """Says who last changed the settings and when, or returns None if nobody has."""
-    edits = select(notes.c.actor, as_integer(notes.c.time)).where(notes.c.chain == CONTROL_CHAIN)
     if tenant == DEFAULTS:
-        edits = edits.where(notes.c.kind == DEFAULTS_UPDATED)
+        edits = list(entries(connection, DEFAULTS_UPDATED))
     else:
-        mention = notes.c.detail.contains(logged_name(connection, tenant), autoescape=True)
-        edits = edits.where(notes.c.kind == TENANT_UPDATED, mention)
-    found = connection.execute(edits.order_by(notes.c.seq.desc()).limit(1)).first()
-    return f"The last change was by {found[0]}, at {iso(found[1])}." if found else None
+        edits = list(entries(connection, TENANT_UPDATED, mentioning=logged_name(connection, tenant)))
+    return f"The last change was by {edits[-1].actor}, at {iso(edits[-1].time)}." if edits else None

@@ -5,16 +5,19 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
+from tenure.engine.audit.evidence.restrictions import Revision
 from tenure.engine.audit.evidence.signing import BadKey
-from tenure.engine.audit.log import control, switch
+from tenure.engine.audit.log import switch
 from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.clock import now_ms
 from tenure.engine.audit.log.database import cause_of
 from tenure.engine.audit.log.facts import Head
+from tenure.engine.audit.log.faults import read_faults
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.audit.replay.catch_up import Caught
@@ -27,6 +30,7 @@ _REPLAY_SECONDS = 1.0
 _SHORTEST_GAP_SECONDS = 0.05  # between rounds of replay, however many requests for receipts are waiting
 _REST_FACTOR = 9  # after a round, replay pauses for this multiple of its duration, even if a receipt is waiting
 _CHECKPOINT_SECONDS = 2.0
+_RESTRICTIONS_SECONDS = 1.0
 
 
 class Auditor:
@@ -45,6 +49,7 @@ class Auditor:
         self._checkpoints = checkpoints
         self._judged: list[Head] = []
         self._signed: list[Head] = []
+        self._kept: Revision | None = None
         self._round_wanted, self._round_done = asyncio.Event(), asyncio.Event()
         self._control_moved = asyncio.Event()
         self._current_at = time.monotonic()
@@ -66,7 +71,7 @@ class Auditor:
         self._control_moved.set()
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_judging(), self._keep_signing())
+        await asyncio.gather(self._keep_judging(), self._keep_signing(), self._watch_restrictions())
 
     def judge(self) -> None:
         heads, began = self._heads(), time.monotonic()
@@ -78,8 +83,11 @@ class Auditor:
         self.sound_alarm()
         with self._database.read() as connection:
             counts = cursor.verdicts if (cursor := read_cursor(connection, group.lead)) else {}
+            is_doubted = any(group.lead in fault.boots for fault in read_faults(connection))
         earlier = self._earlier = counts if self._earlier is None else self._earlier
-        self.verdicts = {name: max(0, counts.get(name, 0) - earlier.get(name, 0)) for name in self.verdicts}
+        verdicts = {name: max(0, counts.get(name, 0) - earlier.get(name, 0)) for name in self.verdicts}
+        doubted = {"unknown": verdicts["unknown"] + verdicts["clean"], "clean": 0}
+        self.verdicts = verdicts | doubted if is_doubted else verdicts
         if not waits:
             self._judged, self._current_at = heads, began
 
@@ -87,7 +95,7 @@ class Auditor:
         with self._database.read() as connection:
             alarmed = switch.new_alarms(connection)
         if alarmed:
-            with control.change(self._database, "watchdog") as change:
+            with replace(self._inquiry, actor="watchdog").change() as change:
                 switch.trip_on_new_verdicts(change)
 
     def sign(self) -> None:
@@ -101,6 +109,13 @@ class Auditor:
         else:
             self._checkpoints.write(time_signed, heads)
             self._signed = heads
+            if self._inquiry.home:
+                self._inquiry.home.renew_mark()
+
+    def keep_restrictions(self) -> None:
+        """For those that the watchdog imposed, or an operator on a host where the checkpoints are out of reach."""
+        if self._inquiry.home:
+            self._kept = self._inquiry.home.keep_restrictions(self._kept)
 
     async def _keep_judging(self) -> None:
         while True:
@@ -126,6 +141,13 @@ class Auditor:
                     await self._control_moved.wait()
             self._control_moved.clear()
             await self._attempt("write a checkpoint", self.sign)
+
+    async def _watch_restrictions(self) -> None:
+        """It is a task of its own, since the archive may be in an object store that is slow to answer."""
+        while True:
+            with suppress(SQLAlchemyError):  # the log's writer reports such an error
+                await on_own_thread(self.keep_restrictions)
+            await asyncio.sleep(_RESTRICTIONS_SECONDS)
 
     async def _attempt(self, task: str, work: Callable[[], None]) -> None:
         try:

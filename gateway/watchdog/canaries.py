@@ -8,6 +8,7 @@ import asyncio
 import json
 import logging
 import time
+from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -85,8 +86,8 @@ class Canaries:
         matched = await on_own_thread(lambda: self._first_answer(question, answer)) == answer
         service.metrics.canary_results["matched" if matched else "mismatched"] += 1
         if not matched:
-            chain = service.log.head.chain
-            service.log.append(note(CANARY_MISMATCHED, request=exchange.key, request_id=exchange.id, chain=chain))
+            where: dict[str, Any] = {"chain": service.log.head.chain, "fingerprint": model.fingerprint}
+            service.log.append(note(CANARY_MISMATCHED, request=exchange.key, request_id=exchange.id, **where))
             await on_own_thread(lambda: self._trip(f"the canary's answer in {exchange.id} differs from its first"))
             await service.controls.reloaded()
 

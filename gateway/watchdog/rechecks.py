@@ -48,7 +48,7 @@ class Rechecks:
         def record(outcome: Rechecked) -> None:
             self._metrics.recheck_results[outcome.result] += 1
             if outcome.result == "differed":
-                self._record_difference(request, request_id, outcome)
+                self._record_difference(request, request_id, model.fingerprint, outcome)
                 self._differed.put_nowait((model.label, request_id))
             elif outcome.result == "matched":
                 unmatched.discard(outcome.sequence)
@@ -73,10 +73,10 @@ class Rechecks:
             else:
                 await self._controls.reloaded()
 
-    def _record_difference(self, request: int, request_id: str, outcome: Rechecked) -> None:
+    def _record_difference(self, request: int, request_id: str, fingerprint: str, outcome: Rechecked) -> None:
         where: dict[str, Any] = {"sequence": outcome.sequence, "token_index": outcome.token, "worker": outcome.worker}
-        chain = self._log.head.chain
-        self._log.append(note(RECHECK_DIFFERED, request=request, request_id=request_id, chain=chain, **where))
+        where |= {"chain": self._log.head.chain, "fingerprint": fingerprint}
+        self._log.append(note(RECHECK_DIFFERED, request=request, request_id=request_id, **where))
         log.error("%s differed at token %s when it was rechecked on %s.", request_id, outcome.token, outcome.worker)
 
     def _disable(self, model: str | None, request_id: str) -> None:

@@ -127,7 +127,8 @@ def repeat(sample: Settings, target: Settings, times: int) -> None:
         with control.change(database, "bench") as change:
             control.close_chain(change, head, fenced=False)
             log, heads = log_id(change.connection), [read_head(change.connection, CONTROL_CHAIN), head]
-    checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log, head.chain, data_dir.spare_checkpoint)
+    spare = data_dir.home(database).spare_checkpoint
+    checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log, head.chain, spare)
     checkpoints.write(now_ms(), heads)
 
 

@@ -65,6 +65,10 @@ class Remote:
         return str(self.traits["fingerprint"])
 
     @property
+    def weights(self) -> str:
+        return str(self.traits["weights"])
+
+    @property
     def end_tokens(self) -> frozenset[int]:
         return frozenset(self.traits["end_tokens"])
 

@@ -64,7 +64,7 @@ async def work(
     trust, database, memory = (Trust.of(spec.secret), Database(spec.database_url), runtime.executors[entry.pool].memory)
     traits = {"model": settings.model, "build": build_id(), "dtype": loaded.dtype, "kernels": loaded.kernel_build}
     identity = {"revision": loaded.commit, "fingerprint": runtime.fingerprint, "draft": runtime.draft}
-    identity["quantization"] = loaded.quantization
+    identity |= {"quantization": loaded.quantization, "weights": runtime.weights}
     numbers = {
         "page_size": memory.page_size,
         "vocabulary": runtime.vocabulary,

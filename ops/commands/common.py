@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -18,9 +18,11 @@ from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.ops.host import actor
 from tenure.ops.settings import STORAGE, Settings, flag, load_settings
 from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.filling import filling
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Reason = Annotated[str, typer.Option(help="A reason to record in the audit log.")]
+Partial = Annotated[bool, typer.Option("--partial", help="Make the copy even if some of the evidence is missing.")]
 Since = Annotated[
     str | None, typer.Option(metavar="TIME", help="A date, a time (UTC unless it has a zone), or an age like 1h30m.")
 ]
@@ -74,10 +76,19 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
+def changing(settings: Settings, *, create: bool) -> AbstractContextManager[control.Change]:
+    return DataDir(settings).changing(actor(), create=create)
+
+
 @contextmanager
-def changing(settings: Settings, *, create: bool) -> Iterator[control.Change]:
-    with DataDir(settings).database(create=create) as database, control.change(database, actor()) as change:
-        yield change
+def copying(settings: Settings, folder: Path) -> Iterator[tuple[Inquiry, Path]]:
+    """Yields the log, and the draft of a folder to copy it into."""
+    if settings.checkpoint_dir and not settings.checkpoint_dir.is_dir():
+        raise OSError(
+            f"Nothing was copied, because --checkpoint-dir is {settings.checkpoint_dir}, which is not a folder."
+        )
+    with DataDir(settings).inquiry(actor()) as inquiry, filling(folder) as draft:
+        yield inquiry, draft
 
 
 @contextmanager

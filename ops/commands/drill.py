@@ -10,7 +10,8 @@ import typer
 
 from tenure.ops.commands.common import AsJson, print_json, print_table, with_settings
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir, require_empty
+from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.filling import make_empty
 
 _GUARDS = {
     "G1": "launch gate",
@@ -45,7 +46,7 @@ def drill(
     """
     settings = _scratch(settings)
     if bodies:
-        require_empty(bodies := bodies.absolute())
+        make_empty(bodies := bodies.absolute())
 
     import uvloop
     from rich.console import Console
@@ -78,7 +79,7 @@ def _scratch(settings: Settings) -> Settings:
     if settings.database_url and DataDir(settings).has_database():
         raise BadSettings("The drill needs a database of its own, and --database-url names one that is in use.")
     for folder in filter(None, (settings.data_dir, settings.checkpoint_dir)):
-        require_empty(folder)
+        make_empty(folder)
     return settings
 
 

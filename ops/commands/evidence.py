@@ -7,16 +7,28 @@ from typing import Annotated
 import typer
 
 from tenure.engine.audit.evidence import bodies, signing
+from tenure.engine.audit.evidence.home import NotTheOriginal
 from tenure.engine.audit.evidence.snapshot import take_snapshot
+from tenure.engine.audit.evidence.survey import survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.queries.receipt import RECEIPT
 from tenure.engine.audit.queries.statement import STATEMENT
 from tenure.ops.commands import answers
-from tenure.ops.commands.common import AsJson, PublicKeys, Ray, Reason, inquiring, print_json, with_settings
+from tenure.ops.commands.common import (
+    AsJson,
+    Partial,
+    PublicKeys,
+    Ray,
+    Reason,
+    copying,
+    inquiring,
+    print_json,
+    with_settings,
+)
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir, filling
-from tenure.ops.storage.lost_evidence import Part, accept_losses, find_losses, rotate_signing_key
+from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.lost_evidence import Part, accept_losses, find_losses, require_nothing_lost, rotate_signing_key
 
 evidence = typer.Typer()
 
@@ -33,24 +45,30 @@ def verify(settings: Settings, public_keys: PublicKeys = None, ray: Ray = None, 
 
 @evidence.command()
 @with_settings()
-def snapshot(settings: Settings, folder: Path, as_json: AsJson = False) -> None:
+def snapshot(settings: Settings, folder: Path, partial: Partial = False, as_json: AsJson = False) -> None:
     """Copy the evidence, without secrets, into a new folder that --data-dir can open. The server may be running."""
-    with DataDir(settings).inquiry(actor()) as inquiry, filling(folder):
-        take_snapshot(inquiry, folder)
+    with copying(settings, folder) as (inquiry, draft):
+        missing = take_snapshot(inquiry, draft, folder, partial=partial)
     if as_json:
-        print_json({"snapshot": str(folder.absolute())})
+        print_json({"snapshot": str(folder.absolute()), "missing": missing})
     else:
-        print(f"The evidence is in {folder.absolute()}.")
+        print(f"The evidence is in {folder.absolute()}.", *missing, sep="\n")
 
 
 @evidence.command()
 @with_settings()
 def rotate_key(settings: Settings, as_json: AsJson = False) -> None:
     """Sign checkpoints and receipts with a new key from now on. Earlier signatures still verify."""
-    data_dir = DataDir(settings)
-    with data_dir.database(create=False) as database:
-        was_lost = any(loss.part is Part.SIGNING_KEY for loss in find_losses(settings, database))
-        with control.change(database, actor()) as change:
+    DataDir(settings).require_no_snapshot()
+    with DataDir(settings).database(create=False) as database:
+        data_dir = DataDir(settings).located(database)
+        data_dir.home(database).require_original()
+        found = survey(database, data_dir.checkpoints)
+        if found.boots_without_checkpoints and not found.checkpoints:  # no server would find the new public key
+            raise BadSettings(f"This log's checkpoints are not in {data_dir.checkpoints.path}. Give --checkpoint-dir.")
+        require_nothing_lost(data_dir.settings, database, Part.CHECKPOINTS)
+        was_lost = any(loss.part is Part.SIGNING_KEY for loss in find_losses(data_dir.settings, database))
+        with data_dir.home(database).change(actor()) as change:
             if was_lost:
                 change.record(control.EVIDENCE_LOST, what=Part.SIGNING_KEY.value, reason="rotate-key")
             key_id = rotate_signing_key(change, data_dir)
@@ -71,7 +89,10 @@ def accept_loss(
     """Continue without evidence that cannot be restored. The loss is logged, and later answers state its effect."""
     data_dir, create = DataDir(settings), Part.DATABASE in parts
     with data_dir.database(create=create, even_if_lost=True) as database, data_dir.serving():
-        costs = accept_losses(settings, database, parts, actor(), reason)
+        data_dir = data_dir.located(database)
+        if copied := data_dir.home(database).why_a_copy():
+            raise NotTheOriginal(copied)
+        costs = accept_losses(data_dir.settings, database, parts, actor(), reason)
     if as_json:
         print_json({"lost": list(dict.fromkeys(parts)), "costs": costs})
     else:

@@ -14,7 +14,7 @@ from tenure.engine.audit.export.feed import Event
 from tenure.engine.audit.export.ocsf import as_ocsf
 from tenure.engine.audit.log.clock import iso, now_ms
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES
-from tenure.engine.audit.queries.times import moment, parse_period
+from tenure.engine.audit.queries.times import moment, require_one_reading
 from tenure.engine.audit.retention import archiving, expiry, holds, space
 from tenure.ops.commands.common import (
     AsJson,
@@ -63,6 +63,7 @@ def expire(
     as_json: AsJson = False,
 ) -> None:
     """Delete the archived segments from before a time, for good. Nobody can be cleared for their time afterwards."""
+    require_one_reading(before, "before")
     time = moment(before, now_ms())
     with DataDir(settings).keeper(actor()) as keeper:
         done = expiry.expire(keeper, time, dry_run=not yes)
@@ -79,8 +80,8 @@ def expire(
 @with_settings()
 def segments(settings: Settings, as_json: AsJson = False) -> None:
     """List the segments that have been archived, and those that have expired since."""
-    with reading(settings) as connection:
-        catalog, folder = DataDir(settings).archive().open(connection)
+    with DataDir(settings).readable() as (database, _), database.read() as connection:
+        catalog, folder = DataDir(settings).located(database).archive().open(connection)
     listed = [segment.shown() for segment in catalog.segments]
     if as_json:
         print_json({"archive": folder.location, "segments": listed})
@@ -99,7 +100,7 @@ def hold(
     as_json: AsJson = False,
 ) -> None:
     """Place a legal hold. Until it is released, no part of its period expires, and no tenant is erased."""
-    period = parse_period(since, until, now_ms())
+    period = holds.held_period(since, until)
     with changing(settings, create=False) as change:
         placed = holds.place_hold(change, name, period, reason)
     print_fields(placed.shown(), as_json)

@@ -10,40 +10,44 @@ import typer
 from tenure.engine.audit.evidence.snapshot import copy_evidence, copy_tables
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.period import Period
+from tenure.engine.audit.log.place import NOWHERE, is_in_its_place, place_of, record_place
+from tenure.engine.audit.log.tables import former_names
 from tenure.gateway.tenancy.keys import api_keys
 from tenure.gateway.tenancy.limits import limits
 from tenure.migrations import roles, schema
-from tenure.ops.commands.common import AsJson, changing, print_json, with_settings
+from tenure.ops.commands.common import AsJson, Partial, changing, copying, print_json, with_settings
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir, filling
+from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.lost_evidence import Part, require_nothing_lost
 
 database = typer.Typer(help="Move to PostgreSQL, and set up its roles.", no_args_is_help=True)
 
-_ACCOUNTS = api_keys, limits
+_ACCOUNTS = api_keys, limits, former_names
 
 
 @with_settings()
-def backup(settings: Settings, folder: Path, as_json: AsJson = False) -> None:
+def backup(settings: Settings, folder: Path, partial: Partial = False, as_json: AsJson = False) -> None:
     """Copy the database, archive, secrets and checkpoints into FOLDER, which can then be used as a data directory."""
     secrets = settings.data_dir / "secrets"
-    with DataDir(settings).inquiry(actor()) as inquiry:
+    with copying(settings, folder) as (inquiry, draft):
         if not secrets.is_dir():
             raise BadSettings(f"There is no {secrets}, and a backup needs it. Give the server's --data-dir.")
-        require_nothing_lost(settings, inquiry.database, Part.DIGEST_KEY, Part.SIGNING_KEY)
-        with filling(folder):
-            with inquiry.about("backup", Period()) as evidence:
-                whole = evidence.coverage.has_whole_end
-            copy_evidence(inquiry, folder, also=_ACCOUNTS, whole=whole)
-            shutil.copytree(secrets, folder / "secrets")
+        located = DataDir(settings).located(inquiry.database).settings
+        require_nothing_lost(located, inquiry.database, Part.DIGEST_KEY, Part.SIGNING_KEY)
+        with inquiry.about("backup", Period()) as evidence:
+            whole = evidence.coverage.has_whole_end
+        missing = copy_evidence(inquiry, draft, also=_ACCOUNTS, whole=whole, partial=partial)
+        shutil.copytree(secrets, draft / "secrets")
     if not inquiry.original:
         with changing(settings, create=False) as change:
             change.record("backup_taken", folder=str(folder.absolute()))
     if as_json:
-        print_json({"backup": str(folder.absolute())})
+        print_json({"backup": str(folder.absolute()), "missing": missing})
     else:
         print(f"Backed up to {folder}. It holds the secrets, so keep it as private as the data directory.")
+        for problem in missing:
+            print(problem)
 
 
 @database.command()
@@ -58,6 +62,7 @@ def move(
     with closing(Database(url)) as target, data_dir.database(create=False) as source, data_dir.serving():
         if target.file or not (file := source.file):
             raise BadSettings(f"A move is from SQLite to PostgreSQL, and this is from {source} to {target}.")
+        data_dir, is_original = data_dir.located(source), is_in_its_place(source)
         if problems := data_dir.inquiry_into(source, actor()).verify()["problems"]:
             raise OSError(f"The log does not verify where it is, so nothing was moved. {problems[0]}")
         with source.exclusive() as reading, target.exclusive() as writing:  # nothing may change during the copy
@@ -67,6 +72,10 @@ def move(
         result = data_dir.inquiry_into(target, actor()).verify()
         if not result["ok"]:
             raise OSError(f"The copy does not verify, so keep using {source}. {result['problems'][0]}")
+        if is_original:  # a backup that is moved stays a copy, until it is accepted
+            with source.write() as old, target.write() as new:
+                record_place(old, NOWHERE)
+                record_place(new, place_of(target, new))
         source.fold()
     kept = file.rename(file.with_name(f"{file.name}.moved"))  # so that the log cannot continue in both databases
     if as_json:

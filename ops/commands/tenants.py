@@ -11,6 +11,7 @@ from tenure.engine.audit.queries.times import parse_period
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, TenantLimits, parse_setting
 from tenure.gateway.tenancy.usage import usage_report
+from tenure.gateway.tenancy.user_caches import UserCaches
 from tenure.ops.commands.apply import apply
 from tenure.ops.commands.common import (
     AsJson,
@@ -46,9 +47,12 @@ _PREFIX_CACHE = typer.Option(help="Whether the prefix cache may keep the tenant'
 _SPECULATION = typer.Option(
     help="Whether tokens may be drafted. Their bursts show an eavesdropper a little of the text."
 )
-_ISOLATE_USERS = typer.Option(
-    help="Whether each `user` has a prefix cache of its own, and a request without one has none."
+_USER_CACHES = typer.Option(
+    case_sensitive=False,
+    help="divided, the default, gives each `user` a prefix cache, and requests without one a cache among themselves. "
+    "isolated does not cache those. shared gives all of the tenant's requests one cache.",
 )
+_ISOLATE_USERS = typer.Option(help="The same as --user-caches isolated, or as --user-caches shared.")
 
 tenants.command()(apply)
 
@@ -68,12 +72,14 @@ def create_tenant(
     models: Models = None,
     prefix_cache: Annotated[bool, _PREFIX_CACHE] = True,
     speculation: Annotated[bool, _SPECULATION] = True,
-    isolate_users: Annotated[bool, _ISOLATE_USERS] = False,
+    user_caches: Annotated[UserCaches | None, _USER_CACHES] = None,
+    isolate_users: Annotated[bool | None, _ISOLATE_USERS] = None,
     as_json: AsJson = False,
 ) -> None:
     """Create a tenant and its first key."""
     limits = _given(rpm, tpm, max_concurrent, kv_tokens, monthly_tokens, monthly_budget, weight)
-    switches = {"prefix_cache": prefix_cache, "speculation": speculation, "isolate_users": isolate_users}
+    switches: dict[str, bool | str | None] = {"prefix_cache": prefix_cache, "speculation": speculation}
+    switches["user_caches"] = accounts.user_caches_of(user_caches, isolate_users)
     with changing(settings, create=True) as change:
         key = accounts.create_tenant(change, name, limits, _allowed(models), **switches)
     show_key(key, as_json, tenant=name)
@@ -94,12 +100,14 @@ def update_tenant(
     models: Models = None,
     prefix_cache: Annotated[bool | None, _PREFIX_CACHE] = None,
     speculation: Annotated[bool | None, _SPECULATION] = None,
+    user_caches: Annotated[UserCaches | None, _USER_CACHES] = None,
     isolate_users: Annotated[bool | None, _ISOLATE_USERS] = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a tenant's limits."""
     limits = _given(rpm, tpm, max_concurrent, kv_tokens, monthly_tokens, monthly_budget, weight)
-    switches = {"prefix_cache": prefix_cache, "speculation": speculation, "isolate_users": isolate_users}
+    switches: dict[str, bool | str | None] = {"prefix_cache": prefix_cache, "speculation": speculation}
+    switches["user_caches"] = accounts.user_caches_of(user_caches, isolate_users)
     if not limits and models is None and set(switches.values()) == {None}:
         raise BadSettings("There is nothing to change. Give a limit, such as --rpm 600.")
     with changing(settings, create=False) as change:

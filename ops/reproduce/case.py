@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenure.engine.audit.evidence.signing import Statement
-from tenure.engine.audit.log import control
 from tenure.engine.audit.log.bindings import Binding, read_binding
 from tenure.engine.audit.log.faults import REPRODUCTION_DIFFERED
 from tenure.engine.audit.log.period import Period
@@ -48,9 +47,10 @@ def find_cases(inquiry: Inquiry, request_ids: list[str]) -> list[Case]:
 
 
 def record_difference(inquiry: Inquiry, case: Case) -> None:
-    """From then on, nobody is cleared for the life of the boot that gave the response."""
-    with control.change(inquiry.database, inquiry.actor) as change:
-        change.record(REPRODUCTION_DIFFERED, request_id=case.receipt["request_id"], chain=case.chain)
+    """From then on, nobody is cleared for the boots that had this response's fingerprint on its host."""
+    where = {"chain": case.chain, "fingerprint": case.binding.fingerprint}
+    with inquiry.change() as change:
+        change.record(REPRODUCTION_DIFFERED, request_id=case.receipt["request_id"], **where)
 
 
 def _case(inquiry: Inquiry, evidence: Evidence, request_id: str) -> Case:

@@ -9,6 +9,7 @@ from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.ops import host
 from tenure.ops.serving.build import build_id
 from tenure.ops.settings import Settings
 
@@ -32,6 +33,9 @@ class Workers(Protocol):
 
     @property
     def fingerprint(self) -> str: ...
+
+    @property
+    def weights(self) -> str: ...
 
     @property
     def end_tokens(self) -> frozenset[int]: ...
@@ -72,4 +76,5 @@ def engine_limits(settings: Settings, runtime: ModelRuntime, **more: int) -> Lim
 def boot_detail(settings: Settings, loaded: Loaded[ModelRuntime | Workers]) -> dict[str, Any]:
     shown = settings.model_dump(mode="json", exclude={"database_url", "models"})  # the URL may hold a password
     served = {"revision": loaded.commit, "dtype": loaded.dtype, "quantization": loaded.quantization}
-    return {"build": build_id(), "kernels": loaded.kernel_build, **served, "settings": shown}
+    served["weights"] = loaded.runtime.weights
+    return {"build": build_id(), "kernels": loaded.kernel_build, **served, **host.identity(), "settings": shown}

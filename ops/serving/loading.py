@@ -93,6 +93,7 @@ def load(
         free_rows=device.free_rows,
         step_costs=costs,
         draft=source.model.fingerprint if source and source.token_bytes() else "",
+        weights=model.weights,
         plans_ahead=device is sizing.GPU,
     )
     dtype = str(model.layout.dtype).removeprefix("torch.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit.log.clock import now_ms
+from tenure.engine.audit.log.models import identities
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.execution.turns import Turns
 from tenure.engine.guards.launch import LaunchRefused
@@ -42,8 +43,8 @@ class Launch:
 
     def served(self, transport: Transport, launches: Sequence["Launch"]) -> ServedModel:
         settings, loaded, runtime = self.settings, self.loaded, self.loaded.runtime
-        # The switch also answers to the hub name or folder, unless clients call some model by that.
-        is_taken = any(settings.model in launch.settings.names for launch in launches)
+        every_model = identities({launch.settings.names[0]: launch.detail for launch in launches})
+        [identity] = [model for model in every_model if model.name == settings.names[0]]
         return ServedModel(
             name=settings.names[0],
             aliases=settings.names[1:],
@@ -54,7 +55,7 @@ class Launch:
             vocabulary=loaded.vocabulary,
             end_tokens=runtime.end_tokens,
             prompter=Prompter(loaded.template, loaded.vocabulary, Grammars(loaded.vocabulary, runtime.end_tokens)),
-            switch=KillSwitch(settings.names if is_taken else (*settings.names, settings.model)),
+            switch=KillSwitch(identity),
             prices=Prices.of(settings.model_dump()),
             recheck_share=settings.recheck_share,
             ranks={pool: settings.ranks_of(pool) for pool in ("prefill", "decode")},

@@ -46,7 +46,7 @@ def serve_until_signalled(settings: Settings, load: Loader, quickstart: bool = F
         observers = stack.enter_context(telemetry.from_environment())
         stack.enter_context(data_dir.serving(shared=settings.shares_cluster))
         database = stack.enter_context(data_dir.database(create=True))
-        prepare_to_serve(settings, database)
+        settings = prepare_to_serve(settings, database).settings
         with ExitStack() as trial:  # check the ports, then close them so clients do not hang during loading
             _open_ports(settings, trial)
 

@@ -43,7 +43,6 @@ from tenure.ops.serving.ports import site
 from tenure.ops.serving.replayer import Replayer
 from tenure.ops.serving.telemetry import Telemetry
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.instance import gateway_instance
 from tenure.ops.storage.lost_evidence import prepare_to_serve
 
@@ -68,9 +67,8 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     """The engine and its log, with no port open. If a part of it dies, the block is ended with the error."""
     settings = parts.settings
     threading.stack_size(STACK_BYTES)
-    launches = pass_launch_gate(settings, parts.loaded, parts.guards)
-    data_dir = DataDir(settings)
-    prepare_to_serve(settings, parts.database)
+    data_dir = prepare_to_serve(settings, parts.database)
+    launches = pass_launch_gate(data_dir.settings, parts.loaded, parts.guards)
     digests, loop = data_dir.digests(), asyncio.get_running_loop()
     writer, log_name = _open_log(parts, digests, registration_detail(launches))
     turns = Turns()
@@ -85,10 +83,9 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     inquiry = dataclasses.replace(
         data_dir.inquiry_into(parts.database, "server"), may_be_live=True, wake_server=wake_server
     )
-    checkpoints = CheckpointWriter(
-        data_dir.checkpoints, data_dir.signer, log_name, writer.head.chain, data_dir.spare_checkpoint
-    )
-    replayer = Replayer(settings, inquiry)
+    spare = data_dir.home(parts.database).spare_checkpoint
+    checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log_name, writer.head.chain, spare)
+    replayer = Replayer(data_dir.settings, inquiry)
     auditor = parts.auditor(inquiry, heads, checkpoints, replayer.catch_up)
     models = [launch.served(transport, launches) for launch, transport in zip(launches, transports, strict=True)]
     controls = Controls(parts.database, [model.switch for model in models])
@@ -137,6 +134,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         with control.change(parts.database, "server") as change:
             control.close_chain(change, writer.head, fenced=False)
         auditor.sign()
+        auditor.keep_restrictions()
     replayer.close()
 
 

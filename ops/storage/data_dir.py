@@ -3,27 +3,29 @@
 import dataclasses
 import fcntl
 import secrets
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from sqlalchemy import URL
-from sqlalchemy.exc import DBAPIError
 
 from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
+from tenure.engine.audit.evidence.home import UNTIL_ACCEPTED, Home
 from tenure.engine.audit.evidence.signing import BadKey, Signer, key_id_of
 from tenure.engine.audit.evidence.snapshot import MARKER
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database, cause_of
+from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.digests import Digests
 from tenure.engine.audit.log.files import take_lock, write_file
+from tenure.engine.audit.log.place import NOWHERE, has_place, place_of, record_place
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.retention.keeper import Keeper, keeping
 from tenure.migrations import schema
 from tenure.ops.settings import BadSettings, Settings
+from tenure.ops.storage.filling import require_finished
+from tenure.ops.storage.locations import logged_checkpoints
 from tenure.ops.storage.scratch_copy import scratch_copy, why_unwritable
 from tenure.ops.storage.spread import over_cores
 
@@ -46,11 +48,12 @@ class EvidenceLost(BadSettings):
 
 class DataDir:
     def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.path = settings.data_dir
         own = self.path / "tenure.db"
         self._url = settings.database_url or URL.create("sqlite", database=str(own))
+        self._lock = self.path / "serve.lock"
         self.digest_key = self.path / "secrets" / "digest.key"
-        self.spare_checkpoint = self.path / "last-checkpoint.json"
         # If --database-url names another database, this directory's checkpoints may belong to a different log.
         shared = bool(
             settings.database_url
@@ -59,8 +62,6 @@ class DataDir:
             and not settings.database_url.endswith(str(own))
         )
         self.checkpoints = CheckpointFolder(settings.checkpoint_dir or self.path / "checkpoints", shared=shared)
-        self._named_checkpoints = settings.checkpoint_dir is not None
-        self._archive_dir = settings.archive_dir
         self.signer = Signer(self.path / "secrets" / "signing.key", self.checkpoints.key_folder)
 
     @contextmanager
@@ -92,57 +93,90 @@ class DataDir:
             yield stack.enter_context(self._open(url, create=False)), reason
 
     @contextmanager
+    def changing(self, actor: str, *, create: bool) -> Iterator[control.Change]:
+        with self.database(create=create) as database, self.located(database).home(database).change(actor) as change:
+            yield change
+
+    @contextmanager
     def inquiry(self, actor: str, pinned_keys: Sequence[Path] = ()) -> Iterator[Inquiry]:
-        if self._named_checkpoints and not self.checkpoints.path.is_dir():
+        if self.settings.checkpoint_dir and not self.checkpoints.path.is_dir():
             raise BadSettings(f"--checkpoint-dir is {self.checkpoints.path}, which is not a folder.")
         with self.readable() as (database, reason):
-            caveats = [f"The database is {reason}, so this question was not recorded in it."] if reason else []
-            checkpoints = dataclasses.replace(self._checkpoints_of(database), pinned_keys=pinned_keys)
-            if (logged := checkpoints.path) != self.checkpoints.path:
+            located, caveats = self.located(database), []
+            inquiry = located.inquiry_into(database, actor, pinned_keys)
+            if (logged := located.checkpoints.path) != self.checkpoints.path:
                 caveats.append(f"The checkpoints are from {logged}, on the log's own word. Give --checkpoint-dir.")
-            inquiry = dataclasses.replace(self.inquiry_into(database, actor, checkpoints), caveats=caveats)
             if reason:
-                inquiry = dataclasses.replace(inquiry, original=str(Database(self._url)), may_be_live=False)
-            yield inquiry
+                caveats.insert(0, f"The database is {reason}, so this question was not recorded in it.")
+                inquiry = dataclasses.replace(inquiry, original=str(Database(self._url)), may_be_live=False, home=None)
+            elif copied := located.home(database).why_a_copy():
+                caveats.append(f"{copied} {UNTIL_ACCEPTED}")
+            yield dataclasses.replace(inquiry, caveats=caveats)
 
-    def inquiry_into(self, database: Database, actor: str, checkpoints: CheckpointFolder | None = None) -> Inquiry:
+    def inquiry_into(self, database: Database, actor: str, pinned_keys: Sequence[Path] = ()) -> Inquiry:
         """Builds an Inquiry with whichever secret keys can be read. Most queries need none of them."""
-        checkpoints, digests, key = checkpoints or self.checkpoints, None, None
+        checkpoints, digests, key = dataclasses.replace(self.checkpoints, pinned_keys=pinned_keys), None, None
         with suppress(BadSettings):
             digests = self.digests()
         with suppress(BadKey):
             key = self.signer.key()
-        may_be_live = not (checkpoints.label() or self._is_known_to_be_stopped(database))
-        signer, archive = CursorSigner(key, checkpoints.public_keys), self.archive(checkpoints)
-        return Inquiry(database, checkpoints, actor, signer, digests, may_be_live, archive=archive, spread=over_cores)
+        return Inquiry(
+            database,
+            checkpoints,
+            actor,
+            CursorSigner(key, checkpoints.public_keys),
+            digests,
+            may_be_live=not (checkpoints.label() or self._is_known_to_be_stopped(database)),
+            archive=dataclasses.replace(self.archive(), public_keys=checkpoints.public_keys),
+            spread=over_cores,
+            home=self.home(database),
+        )
 
-    def archive(self, checkpoints: CheckpointFolder | None = None) -> Archive:
-        return Archive(self.path / "archive", (checkpoints or self.checkpoints).public_keys, self._archive_dir)
+    def archive(self) -> Archive:
+        return Archive(self.path / "archive", self.checkpoints.public_keys, self.settings.archive_dir)
+
+    def home(self, database: Database) -> Home:
+        return Home(self.path, database, self.checkpoints, self.archive())
+
+    def located(self, database: Database) -> "DataDir":
+        """The same directory, with the checkpoints where the log says that they are, unless a flag says so."""
+        if self.settings.checkpoint_dir or not (folder := logged_checkpoints(database, self.path)):
+            return self
+        return DataDir(self.settings.model_copy(update={"checkpoint_dir": folder}))
 
     @contextmanager
     def keeper(self, actor: str) -> Iterator[Keeper]:
-        """For the commands that remove something from the log, which need the signing key."""
-        if (self.path / MARKER).exists():
-            raise BadSettings(f"{self.path} is a snapshot, which is never changed. Give the server's --data-dir.")
+        """For the commands that remove something from the log, which only its original may do."""
+        self.require_no_snapshot()
         with self.database(create=False) as database:
-            with database.read() as connection:
-                if not control.registrations(connection) and not self.signer.private_file.exists():
-                    self.signer.rotate(replace=False)  # no server has run yet, so there is no key that could be lost
-            checkpoints = self._checkpoints_of(database)
-            signer = Signer(self.signer.private_file, checkpoints.key_folder)
-            if key_id_of(signer.key().public_key()) not in checkpoints.public_keys():
-                raise BadKey(f"{signer.private_file} is not among the keys in {checkpoints.key_folder}.")
-            with keeping(self.inquiry_into(database, actor, checkpoints), self.archive(checkpoints), signer) as keeper:
+            (located := self.located(database)).home(database).require_original()
+            with located.keeper_of(database, actor) as keeper:
                 yield keeper
 
-    def _checkpoints_of(self, database: Database) -> CheckpointFolder:
-        """If no folder was named and the usual one is empty, this is the folder that the last server used."""
-        if not (self._named_checkpoints or self.checkpoints.files()) and (logged := _logged_checkpoints(database)):
-            return dataclasses.replace(self.checkpoints, path=logged)
-        return self.checkpoints
+    def keeper_of(self, database: Database, actor: str) -> AbstractContextManager[Keeper]:
+        self.create_first_keys(database)
+        if key_id_of(self.signer.key().public_key()) not in self.checkpoints.public_keys():
+            raise BadKey(f"{self.signer.private_file} is not among the keys in {self.checkpoints.key_folder}.")
+        return keeping(self.inquiry_into(database, actor), self.archive(), self.signer)
+
+    def create_first_keys(self, database: Database) -> None:
+        """Does nothing once a server has run, because a key that is missing then has been lost."""
+        with database.read() as connection:
+            if control.registrations(connection):
+                return
+        self.create()
+        self.create_digest_key()
+        if not self.signer.private_file.exists():
+            self.signer.rotate(replace=False)
+        self.signer.publish(self.signer.key())
+
+    def require_no_snapshot(self) -> None:
+        if (self.path / MARKER).exists():
+            raise BadSettings(f"{self.path} is a snapshot, which is never changed. Give the server's --data-dir.")
 
     @contextmanager
     def _open(self, url: str | URL, create: bool) -> Iterator[Database]:
+        require_finished(self.path)
         with closing(Database(url)) as database:
             if create:
                 self.create()
@@ -156,9 +190,18 @@ class DataDir:
             if version is None and not create:
                 raise missing
             if version != schema.VERSIONS[-1]:
-                with database.exclusive() as connection:
-                    schema.upgrade(connection)
+                self._upgrade(database)
             yield database
+
+    def _upgrade(self, database: Database) -> None:
+        """An older format did not record its place, so it is taken as the original, unless it is a backup."""
+        with database.exclusive() as connection:
+            schema.upgrade(connection)
+            # Format 1 did not label a backup. But it has served without leaving a lock, which no original has.
+            is_inside = database.file is not None and database.file.parent == self.path
+            is_backup = is_inside and not self._lock.exists() and bool(control.registrations(connection))
+            if not has_place(connection):
+                record_place(connection, NOWHERE if is_backup else place_of(database, connection))
 
     def has_database(self) -> bool:
         try:
@@ -187,8 +230,11 @@ class DataDir:
 
         A cluster's gateways take it with `shared`, which keeps out only a process that needs it exclusively.
         """
+        if not self._lock.exists() and (self.path / "tenure.db").exists():
+            self.has_database()  # an upgrade must see that there was no lock
+        require_finished(self.path)
         self.create()
-        with (self.path / "serve.lock").open("a") as lock:
+        with self._lock.open("a") as lock:
             # Wait briefly, because a command that checks for a running server holds the lock for an instant.
             if not take_lock(lock.fileno(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX, seconds=0.5):
                 raise DataDirBusy(f"Another server is using {self.path}. Stop it, or give this one its own --data-dir.")
@@ -196,7 +242,7 @@ class DataDir:
 
     def _is_known_to_be_stopped(self, database: Database) -> bool:
         """A free lock proves this only for a database inside this directory. Any other may have a server elsewhere."""
-        with suppress(OSError), (self.path / "serve.lock").open() as lock:
+        with suppress(OSError), self._lock.open() as lock:
             is_inside = database.file is not None and database.file.parent == self.path
             return is_inside and take_lock(lock.fileno(), fcntl.LOCK_EX, seconds=0.02)
         return False
@@ -210,30 +256,3 @@ class DataDir:
             (self.path / "secrets").mkdir(0o700, exist_ok=True)
         except OSError as error:
             raise BadSettings(f"Cannot use {self.path} as the data directory: {error.strerror}.") from error
-
-
-def _logged_checkpoints(database: Database) -> Path | None:
-    with database.read() as connection:
-        boots = control.registrations(connection)
-    settings = boots[-1].detail.get("settings") if boots else None
-    folder = settings.get("checkpoint_dir") if isinstance(settings, dict) else None
-    return Path(folder) if isinstance(folder, str) and Path(folder).is_dir() else None
-
-
-def require_empty(folder: Path) -> None:
-    """Raises unless the folder is new or empty. A new folder is created with access for its owner only."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise BadSettings(f"{folder} must be a new or empty folder, so that nothing is overwritten or mixed in.")
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-
-
-@contextmanager
-def filling(folder: Path) -> Iterator[None]:
-    """Wraps a copy into an empty folder. If the copy fails its files are removed, so it cannot look complete."""
-    require_empty(folder)
-    try:
-        yield
-    except (OSError, DBAPIError) as error:
-        for part in folder.iterdir():
-            shutil.rmtree(part) if part.is_dir() else part.unlink()
-        raise OSError(f"Cannot make the copy in {folder}: {cause_of(error)}.") from error

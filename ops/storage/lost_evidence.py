@@ -13,7 +13,6 @@ from tenure.engine.audit.recovery import fence_dead_chains
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir, EvidenceLost
 from tenure.ops.storage.instance import gateway_instance
-from tenure.ops.storage.rollback import orphaned_checkpoints, record_rollback
 
 _RESTORE_KEY = "Restore it from a backup, or copy it from another server of this log."
 
@@ -31,20 +30,17 @@ class Loss(NamedTuple):
     detail: dict[str, object]  # fields for the log record that is written if the operator accepts the loss
 
 
-def prepare_to_serve(settings: Settings, database: Database) -> None:
-    """Raises if evidence is missing. Otherwise creates the keys of a new log, and records any restore or rollback."""
-    data_dir = DataDir(settings)
-    require_nothing_lost(settings, database)
+def prepare_to_serve(settings: Settings, database: Database) -> DataDir:
+    """Raises if this is a copy, or if evidence is missing. Otherwise creates the keys of a new log."""
+    data_dir = DataDir(settings).located(database)
+    data_dir.home(database).require_original()
+    require_nothing_lost(data_dir.settings, database)
     database.watch()
     data_dir.create_digest_key()
     if not data_dir.signer.private_file.exists():
         data_dir.signer.rotate(replace=False)
     data_dir.signer.publish(data_dir.signer.key())
-    if label := data_dir.checkpoints.label():
-        with control.change(database, "server") as change:
-            change.record(control.BACKUP_RESTORED, through=label.through)
-        data_dir.checkpoints.label_file.unlink(missing_ok=True)
-    record_rollback(data_dir, database)
+    return data_dir
 
 
 def require_nothing_lost(settings: Settings, database: Database, *parts: Part) -> None:
@@ -55,7 +51,8 @@ def require_nothing_lost(settings: Settings, database: Database, *parts: Part) -
 
 def find_losses(settings: Settings, database: Database) -> list[Loss]:
     data_dir = DataDir(settings)
-    if data_dir.checkpoints.files() and not any(data_dir.checkpoints.key_folder.glob("*.pem")):
+    lacks_keys = data_dir.checkpoints.files() and not any(data_dir.checkpoints.key_folder.glob("*.pem"))
+    if lacks_keys and not data_dir.home(database).why_a_copy():
         with suppress(BadKey):  # a lost public key can be derived again from the private key
             data_dir.signer.publish(data_dir.signer.key())
     found = survey(database, data_dir.checkpoints)
@@ -65,19 +62,21 @@ def find_losses(settings: Settings, database: Database) -> list[Loss]:
             Loss(Part.DATABASE, problem, {"log": log, "since": data_dir.checkpoints.began(log)})
             for log in sorted(found.other_logs)
         ]
-    losses = _lost_digest_key(data_dir, found), _lost_signing_key(data_dir), _lost_checkpoints(settings, found)
+    retired = _retired_keys(database, found)
+    losses = _lost_digest_key(data_dir, found), _lost_signing_key(data_dir, retired), _lost_checkpoints(settings, found)
     return [loss for loss in losses if loss]
 
 
 def accept_losses(settings: Settings, database: Database, parts: list[Part], actor: str, reason: str) -> list[str]:
     """Records and replaces each lost part, and returns what each loss costs. The caller must hold the server's lock."""
     data_dir, losses = DataDir(settings), [loss for loss in find_losses(settings, database) if loss.part in parts]
-    if Part.DATABASE in parts and (orphans := orphaned_checkpoints(data_dir, database)):
-        losses.append(Loss(Part.DATABASE, "", {"since": orphans.since}))
+    home = data_dir.home(database)
+    if Part.DATABASE in parts and (orphans := home.orphans(survey(database, data_dir.checkpoints))):
+        losses.append(Loss(Part.DATABASE, "", {"since": orphans.period.since}))
     if present := sorted(set(parts) - {loss.part for loss in losses}):
         raise BadSettings(f"Nothing was changed, because {data_dir.path} has not lost its {present[0]}.")
     for part, _, detail in losses:
-        with control.change(database, actor) as change:
+        with home.change(actor) as change:
             if part is Part.DIGEST_KEY:
                 # Instance names derive from the lost key, so no later server would close these chains as its own.
                 for instance in {str(boot.detail.get("digests")) for boot in control.registrations(change.connection)}:
@@ -94,9 +93,23 @@ def accept_losses(settings: Settings, database: Database, parts: list[Part], act
 
 def rotate_signing_key(change: control.Change, data_dir: DataDir) -> str:
     data_dir.create()
+    retired = None
+    with suppress(BadKey):
+        retired = key_id_of(data_dir.signer.key().public_key())
     key_id = data_dir.signer.rotate()
-    change.record("signing_key_rotated", key_id=key_id)
+    change.record(control.SIGNING_KEY_ROTATED, key_id=key_id, retired=retired)
     return key_id
+
+
+def _retired_keys(database: Database, found: Survey) -> set[object]:
+    """Earlier formats did not log which key a rotation retired, but the checkpoints before it were signed with that."""
+    with database.read() as connection:
+        rotations = list(control.entries(connection, control.SIGNING_KEY_ROTATED))
+    if not rotations:
+        return set()
+    earlier = {checkpoint.key_id for checkpoint in found.checkpoints if checkpoint.control_seq < rotations[-1].seq}
+    named = {rotation.detail.get(field) for rotation in rotations for field in ("key_id", "retired")}
+    return (named | earlier) - {rotations[-1].detail.get("key_id")}
 
 
 def _lost_digest_key(data_dir: DataDir, found: Survey) -> Loss | None:
@@ -109,10 +122,13 @@ def _lost_digest_key(data_dir: DataDir, found: Survey) -> Loss | None:
     return Loss(Part.DIGEST_KEY, f"{data_dir.digest_key} {state}. {_RESTORE_KEY}", {})
 
 
-def _lost_signing_key(data_dir: DataDir) -> Loss | None:
+def _lost_signing_key(data_dir: DataDir, retired: set[object]) -> Loss | None:
     state = "is missing or damaged"
     with suppress(BadKey):
         key_id, published = key_id_of(data_dir.signer.key().public_key()), data_dir.checkpoints.key_folder.glob("*.pem")
+        if key_id in retired:
+            problem = f"{data_dir.signer.private_file} is the key {key_id}, which was retired."
+            return Loss(Part.SIGNING_KEY, f"{problem} Restore the newest key, or run `tenure audit rotate-key`.", {})
         if key_id in ({file.stem for file in published} or {key_id}):
             return None
         state = f"is not among the keys in {data_dir.checkpoints.key_folder}, which this log was signed with"
@@ -124,13 +140,10 @@ def _lost_checkpoints(settings: Settings, found: Survey) -> Loss | None:
     data_dir, own = DataDir(settings), None
     with suppress(BadSettings):
         own = gateway_instance(settings, data_dir.digests())
-    given_up = {chain for loss in found.losses for chain in loss.detail.get("boots", ())}
     lost = [
         boot.chain
-        for boot in found.boots
+        for boot in found.boots_without_checkpoints
         if boot.detail.get("instance") in (own, None if settings.shares_cluster else boot.detail.get("digests"))
-        and found.chains[boot.chain].is_unsigned
-        and boot.chain not in given_up
     ]
     problem = (
         f"{data_dir.checkpoints.path} lacks the signed checkpoints of boot {', '.join(map(str, lost))}, or the public "

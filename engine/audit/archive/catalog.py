@@ -54,6 +54,7 @@ class Segment:
     records: File  # its links and records as they were hashed, and replay's state at both of its ends
     location: str | None = None  # where the files were put, unless that was the data directory
     remainder: str | None = None  # once it has expired: a digest of what replay must still know of it
+    has_bindings: bool = True  # its responses' bindings are still in the database, and so in `kept`
 
     @property
     def name(self) -> str:
@@ -128,6 +129,8 @@ def read_catalog(connection: Connection, keys: PublicKeys) -> Catalog:
         elif kind == EXPIRED and number < len(group):
             catalog.obsolete += [group[number].events, group[number].records]
             group[number] = replace(group[number], remainder=act["remainder"])
+            if "kept" in act:  # format 2 left the bindings
+                group[number] = replace(group[number], kept=act["kept"], has_bindings=False)
     return catalog
 
 
@@ -140,7 +143,7 @@ def record_act(change: control.Change, signer: Signer, kind: str, keys: PublicKe
 
 def _signed_acts(connection: Connection, keys: PublicKeys) -> list[tuple[str, dict[str, Any]]]:
     log, acts, vouched = log_id(connection), [], None
-    for _, _, kind, act in reversed(list(control.entries(connection, *_ACTS))):
+    for _, _, kind, act, _ in reversed(list(control.entries(connection, *_ACTS))):
         with suppress(BadSignature):
             if _digest(act) != vouched:
                 check_signature(f"tenure.{kind}", json.dumps(act).encode(), keys)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sqlalchemy import Connection
 
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
-from tenure.engine.audit.evidence.coverage import life, step_ms
+from tenure.engine.audit.evidence.coverage import faults_in, life, step_ms
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.clock import iso
@@ -43,14 +43,23 @@ def caveats(found: Survey, folder: CheckpointFolder, period: Period, *, live: bo
                 f"Boot {boot.chain} crashed after its checkpoint of {iso(last.time)}, and its successor vouches "
                 "for the rest. A data directory that was put back from a disk image would look the same."
             )
-    for fault in found.faults:
-        if life(found, fault.chain).within(period):
-            yield f"At {iso(fault.time)}, {fault.request_id} of boot {fault.chain} {FAULTS[fault.kind]}."
+    for fault in faults_in(found, period):
+        yield (
+            f"At {iso(fault.time)}, {fault.request_id} {FAULTS[fault.kind]}. That puts in doubt each boot with its "
+            f"fingerprint on its host: {', '.join(map(str, fault.boots))}."
+        )
     for step in found.clock_steps:
         yield (
             f"At {iso(step.time)}, the clock of boot {step.detail.get('chain')} had just jumped by "
             f"{step_ms(step) / 1000:+.0f} s. Its times may be wrong by as much, so widen the period to match."
         )
+    for restore in found.restores:
+        if restore.accepted.nothing_ran:
+            why = f": {restore.accepted.reason!r}" if restore.accepted.reason else ""
+            yield (
+                f"At {iso(restore.time)}, {restore.actor} signed that the log was only moved, and that nothing ran "
+                f"elsewhere{why}. The time since it had last been signed is cleared on that word alone."
+            )
     for loss in found.losses:
         what = str(loss.detail.get("what"))
         yield f"At {iso(loss.time)}, an operator accepted the loss of the {what}. {COSTS.get(what, '')}"

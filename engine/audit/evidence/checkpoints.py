@@ -16,7 +16,7 @@ from tenure.engine.audit.evidence.signing import BadSignature, PublicKeys, Signe
 from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.clock import from_iso, iso, now_ms
 from tenure.engine.audit.log.facts import Head
-from tenure.engine.audit.log.files import sync, sync_folder, write_file
+from tenure.engine.audit.log.files import sync, sync_path, write_file
 from tenure.engine.audit.log.tables import links
 
 _KIND = "tenure.checkpoint"
@@ -81,7 +81,7 @@ class CheckpointFolder:
         return self.path / "COPY.json"
 
     def label(self) -> CopyLabel | None:
-        """None unless this folder belongs to a snapshot, or to a backup that has not been served from."""
+        """None unless this folder belongs to a snapshot, or to a backup that has not been accepted."""
         try:
             label = json.loads(self.label_file.read_bytes())
             return CopyLabel(label["through"] and from_iso(label["through"]), label["whole"] is True)
@@ -121,7 +121,7 @@ class CheckpointWriter:
                 raise OSError("the disk is full")
             sync(file.fileno())
         if not self._begun:
-            sync_folder(self._file.parent)
+            sync_path(self._file.parent)
             self._begun = True
         self._spare.write_bytes(line)
 

@@ -6,16 +6,18 @@ clock, not the question, and not a record that was added later, such as the reco
 
 A page lives no longer than its boot (one run of a server or worker). So damage to a boot's chain makes a gap of that
 boot's whole life, since a missing read could have been of anything that the boot held, and makes no gap elsewhere.
-The same holds for a fault that the log cannot show, once a response has been found to differ.
+A fault that the log cannot show makes a gap of the life of every boot that it puts in doubt.
 """
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from tenure.engine.audit.evidence.holders import NameHistory
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.control import Entry, Registration
+from tenure.engine.audit.log.faults import Fault
 from tenure.engine.audit.log.period import Period
 
 # These reasons go into tenants' notices, so they name no boot, no request and no count.
@@ -28,13 +30,20 @@ _UNCLOSED = (
     "Its last responses may be missing, and those could have read anything that it had served."
 )
 _CUT_COPY = "This copy held later evidence when it was made."
-_RESTORED = "The log was restored from a backup, or cut back. Whatever was served after its new end is missing."
+_RESTORED = (
+    "The log was restored from a backup or a copy, or cut back. Whatever was served after its new end is missing."
+)
 _LOST = "The log of this time was lost."
 _EXPIRED = "The log of this time has expired, and was deleted."
 _FAULTY = (
     "A response came out differently when it was computed again. So the server may have read other memory than its "
     "log shows."
 )
+_OTHER_HOLDER: dict[bool | None, str] = {
+    True: "This tenant did not exist yet. Its name had an earlier holder, of whom this answer says nothing.",
+    None: "This tenant did not exist yet. Its name may have had an earlier holder, of whom this answer says nothing.",
+}
+_SPLIT = "This tenant was erased, so its records from before and after the upgrade to format 2 cannot be joined."
 
 _STEP_NOTICED_MS = 10_000  # a server records a jump of its clock well within this time
 
@@ -78,7 +87,8 @@ class Coverage:
         if not (live or (found.is_whole_copy and found.label and found.label.through == through)):
             gaps += [Gap(Period(life(found, boot.chain).since), _UNCLOSED) for boot in unfinished]
         gaps += [*_restores(found), *_losses(found), *_expiries(found, servers)]
-        gaps += [Gap(life(found, chain), _FAULTY) for chain in {fault.chain for fault in found.faults}]
+        doubted = {chain for fault in found.faults for chain in fault.boots}
+        gaps += [Gap(life(found, chain), _FAULTY) for chain in doubted]
         return cls(found.began, signed, tuple(gaps), tuple(_crashes(found, servers)))
 
     @property
@@ -96,8 +106,20 @@ class Coverage:
     def less_damaged(self, found: Survey, chains: Collection[int]) -> "Coverage":
         return self.less(Gap(life(found, chain), _DAMAGED) for chain in sorted(chains))
 
+    def for_holder(self, name: NameHistory) -> "Coverage":
+        """A question that names a tenant is answered only for the time in which the name meant that tenant."""
+        if name.is_split:
+            return self.less([Gap(Period(), _SPLIT)])
+        if name.since is None:
+            return self
+        return self.less([Gap(Period(None, name.since), _OTHER_HOLDER[name.had_earlier_holder], hides_responses=False)])
+
     def is_damaged(self, time: int) -> bool:
         return any(gap.reason == _DAMAGED and gap.period.overlaps(time, time) for gap in self.gaps)
+
+    def admits_loss_of(self, period: Period) -> bool:
+        """Whether a recorded restore or loss already leaves all of the period uncovered."""
+        return any(gap.reason in (_RESTORED, _LOST) and not period.without(gap.period) for gap in self.gaps)
 
     def unexpired(self, period: Period, time: int) -> Period:
         """Leaves out the start of `period`, as far as the log had expired by `time`."""
@@ -160,6 +182,11 @@ def life(found: Survey, chain: int) -> Period:
     return Period(min(times), max(times) + 1 if all(other.closed is not None for other in boots) else None)
 
 
+def faults_in(found: Survey, period: Period) -> list[Fault]:
+    """The faults that may have been at work in the period."""
+    return [fault for fault in found.faults if any(life(found, chain).within(period) for chain in fault.boots)]
+
+
 def step_ms(step: Entry) -> int:
     return milliseconds if isinstance(milliseconds := step.detail.get("milliseconds"), int) else 0
 
@@ -181,10 +208,10 @@ def _signed_period(found: Survey, servers: list[Registration], unfinished: list[
 
 def _restores(found: Survey) -> Iterator[Gap]:
     """A restore's gap begins when the boots running at the backup began, since their pages could be read after it."""
-    for restore in found.restores:
+    for restore in (each for each in found.restores if not each.accepted.nothing_ran):
         running = [boot for boot in found.boots if boot.chain < restore.seq < (boot.closed_by or restore.seq + 1)]
-        through = restore.detail.get("through")
-        starts = [through + 1 if isinstance(through, int) else 0, *(life(found, b.chain).since or 0 for b in running)]
+        through = restore.accepted.through
+        starts = [0 if through is None else through + 1, *(life(found, b.chain).since or 0 for b in running)]
         yield Gap(Period(min(starts) or None, restore.time), _RESTORED)
 
 

@@ -9,7 +9,9 @@ from tenure.engine.audit.archive.catalog import Catalog, Segment
 from tenure.engine.audit.archive.folder import ArchiveFolder, DamagedFile
 from tenure.engine.audit.archive.formats import RecordsFile, rows_of
 from tenure.engine.audit.archive.reader import KEPT_FACTS
+from tenure.engine.audit.log.bindings import BINDING
 from tenure.engine.audit.log.database import cause_of
+from tenure.engine.audit.log.facts import Note
 from tenure.engine.audit.log.store import read_records, read_rows, removals
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, archived, expired, seq_of
 
@@ -57,12 +59,13 @@ def altered_rows(connection: Connection, catalog: Catalog, folder: ArchiveFolder
             yield segment.lead, f"a record was inserted into the archived segment {segment.name}"
 
 
-def kept_digest(connection: Connection, ranges: Iterable[tuple[int, int, int]]) -> str:
+def kept_digest(connection: Connection, ranges: Iterable[tuple[int, int, int]], *, bindings: bool = True) -> str:
     """Once a segment has expired, its links can no longer vouch for the records that stayed in the database."""
     digest = hashlib.sha256()
     for chain, after, through in sorted(ranges):
         for seq, time, fact in read_records(connection, chain, after, through, KEPT_FACTS):
-            digest.update(ascii((chain, seq, time, *fact)).encode())
+            if bindings or not (type(fact) is Note and fact.kind == BINDING):
+                digest.update(ascii((chain, seq, time, *fact)).encode())
     return digest.hexdigest()
 
 

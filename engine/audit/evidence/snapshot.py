@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, TableClause, select
+from sqlalchemy import URL, Connection, TableClause, select, update
 
 from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CopyLabel, log_id, named_by
 from tenure.engine.audit.evidence.coverage import Coverage
+from tenure.engine.audit.evidence.removals import unsigned_removals
 from tenure.engine.audit.evidence.survey import survey
-from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.log.database import Database, cause_of
 from tenure.engine.audit.log.period import Period
+from tenure.engine.audit.log.place import NOWHERE, log_home
 from tenure.engine.audit.log.store import insert_rows
 from tenure.engine.audit.log.tables import TABLES, archived, expired, links, tenants
 from tenure.engine.audit.queries.inquiry import Inquiry
@@ -24,16 +26,25 @@ from tenure.migrations import schema
 MARKER = "SNAPSHOT.txt"
 
 
-def take_snapshot(inquiry: Inquiry, target: Path) -> None:
-    """Makes `target` a data directory that `tenure audit` can open."""
-    with inquiry.about("snapshot", Period(), folder=str(target.absolute())) as evidence:
+class OutOfReach(OSError):
+    """A copy would lack a part of the evidence."""
+
+
+def take_snapshot(inquiry: Inquiry, target: Path, shown_as: Path, *, partial: bool = False) -> list[str]:
+    """Makes `target` a data directory that `tenure audit` can open. `shown_as` is where it will end up."""
+    with inquiry.about("snapshot", Period(), folder=str(shown_as.absolute())) as evidence:
         whole = evidence.coverage.has_whole_end
     (target / MARKER).write_text("While this file is here, `tenure audit` works on a copy and changes nothing here.\n")
-    copy_evidence(inquiry, target, whole=whole)
+    return copy_evidence(inquiry, target, whole=whole, partial=partial)
 
 
-def copy_evidence(inquiry: Inquiry, target: Path, also: Sequence[TableClause] = (), *, whole: bool) -> None:
-    """The copy is SQLite, whatever the source is. `whole` says that nothing is missing from the end of the source."""
+def copy_evidence(
+    inquiry: Inquiry, target: Path, also: Sequence[TableClause] = (), *, whole: bool, partial: bool
+) -> list[str]:
+    """The copy is SQLite, whatever the source is. `whole` says that nothing is missing from the end of the source.
+
+    Returns what could not be copied. Unless the copy may be `partial`, that raises OutOfReach instead.
+    """
     database, checkpoints = inquiry.database, inquiry.checkpoints
     # Copy the checkpoints first, so that none of them is ahead of the copied log.
     folder = CheckpointFolder(target / "checkpoints")
@@ -46,32 +57,55 @@ def copy_evidence(inquiry: Inquiry, target: Path, also: Sequence[TableClause] = 
     for key in checkpoints.key_folder.glob("*.pem"):
         shutil.copy(key, folder.key_folder)
 
-    file = target / "tenure.db"
+    file, archive = target / "tenure.db", ArchiveFolder(str((target / "archive").absolute()), log)
     file.touch(0o600)
     with closing(Database(URL.create("sqlite", database=str(file)))) as copy:
         with copy.write() as out, database.read() as source:
             copy_tables(source, out, also)
-            if inquiry.archive:
-                _copy_archive(source, inquiry.archive, ArchiveFolder(str((target / "archive").absolute()), log))
-        folder.write_label(CopyLabel(Coverage.of(survey(copy, folder), live=False).through, whole))
+            unread = _copy_archive(source, inquiry.archive, archive) if inquiry.archive else {}
+        found = survey(copy, folder)
+        folder.write_label(CopyLabel(Coverage.of(found, live=False).through, whole))
+        with copy.read() as connection:
+            missing = [f"Chain {chain}: {fault}." for chain, fault in unsigned_removals(connection, found.catalog)]
+
+    given_up = {name for restore in found.restores for name in restore.accepted.missing_files}
+    missing += [problem for name, problem in unread.items() if name not in given_up]
+    if boots := ", ".join(str(boot.chain) for boot in found.boots_without_checkpoints):
+        missing.insert(0, f"{checkpoints.path} lacks the signed checkpoints of boot {boots}, or their public keys.")
+    if missing and not partial:
+        more = f" {len(missing) - 1} more things are missing." if missing[1:] else ""
+        raise OutOfReach(f"Not all of the evidence is in reach. {missing[0]}{more}")
+    return missing
 
 
-def _copy_archive(source: Connection, archive: Archive, target: ArchiveFolder) -> None:
-    """Copies each file as it is found, because a damaged one is evidence too."""
+def _copy_archive(source: Connection, archive: Archive, target: ArchiveFolder) -> dict[str, str]:
+    """Copies each file as it is found, because a damaged one is evidence too. Returns why any could not be read."""
     catalog, folder = archive.open(source)
+    unread = {}
     if catalog.groups:
         Path(target.location).mkdir()  # even if it stays empty, so that the copy never reads the original's archive
-        for file in catalog.files:
-            if (content := folder.read_unchecked(file)) is not None:
-                target.write_pending(file, content)
-        target.settle(catalog.files)
+    for file in catalog.files:
+        try:
+            content = folder.read_unchecked(file)
+        except OSError as error:
+            unread[file.name] = f"The archive in {folder.location} cannot be read: {cause_of(error)}."
+            continue
+        if content is None:
+            unread[file.name] = f"The archive's file {file.name} is missing from {folder.location}."
+        else:
+            target.put(file.name, content)
+    return unread
 
 
 def copy_tables(source: Connection, out: Connection, also: Sequence[TableClause]) -> None:
-    """Copies the tenants, the log, replay's results and the tables in `also` into the empty database `out`."""
+    """Copies the tenants, the log, replay's results and the tables in `also` into the empty database `out`.
+
+    That database then knows that it is a copy.
+    """
     schema.upgrade(out)
     for table in (tenants, *also, links, *TABLES.values(), archived, expired, *results.DERIVED):
         at_once = 10 if table in (results.cursors, results.waypoints) else 10_000  # those rows hold whole states
         for rows in source.execute(select(table), execution_options={"yield_per": at_once}).partitions():
             insert_rows(out, table, list(map(tuple, rows)))
+    out.execute(update(log_home).values(place=NOWHERE, upgraded=source.scalar(select(log_home.c.upgraded))))
     restamp(out, schema_stamp(source))

@@ -17,11 +17,11 @@ from tenure.engine.audit.evidence.checkpoints import (
     named_by,
     read_checkpoints,
 )
+from tenure.engine.audit.evidence.restores import Restore, read_restores
 from tenure.engine.audit.evidence.signing import BadKey, PublicKeys
 from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.control import (
-    BACKUP_RESTORED,
     CLOCK_STEPPED,
     EVIDENCE_LOST,
     FORENSIC_QUERY,
@@ -71,7 +71,7 @@ class Survey:
     label: CopyLabel | None = None
     is_whole_copy: bool = False  # the label says that the copy is whole, and every running server signed for it
     losses: list[Entry] = field(default_factory=list)
-    restores: list[Entry] = field(default_factory=list)
+    restores: list[Restore] = field(default_factory=list)
     clock_steps: list[Entry] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     catalog: Catalog = field(default_factory=Catalog)
@@ -90,6 +90,12 @@ class Survey:
     def checkpoints(self) -> list[Checkpoint]:
         """Each server's newest checkpoint that the log agrees with."""
         return [standing.checkpoint for standing in self.chains.values() if standing.checkpoint]
+
+    @property
+    def boots_without_checkpoints(self) -> list[Registration]:
+        """Those whose checkpoints are not in the folder, unless an operator has accepted their loss."""
+        given_up = {chain for loss in self.losses for chain in loss.detail.get("boots", ())}
+        return [boot for boot in self.boots if self.chains[boot.chain].is_unsigned and boot.chain not in given_up]
 
     def standing(self, chain: int) -> ChainStatus:
         return self.chains.setdefault(chain, ChainStatus(chain))
@@ -110,7 +116,7 @@ def survey(
     with database.read() as connection:
         began = connection.scalar(select(notes.c.time).where(notes.c.chain == CONTROL_CHAIN, notes.c.seq == 1))
         found = Survey(log_id(connection), began=began if isinstance(began, int) else None, label=folder.label())
-        lists = {EVIDENCE_LOST: found.losses, BACKUP_RESTORED: found.restores, CLOCK_STEPPED: found.clock_steps}
+        lists = {EVIDENCE_LOST: found.losses, CLOCK_STEPPED: found.clock_steps}
         for entry in entries(connection, *lists):
             lists[entry.kind].append(entry)
     logs = {file: named_by(file)[0] for file in folder.files()}
@@ -137,6 +143,7 @@ def survey(
 
     with database.read() as connection:
         found.catalog, archive_folder = archive.open(connection) if archive else (read_catalog(connection, keys), None)
+        found.restores = read_restores(connection, keys)
         faults = list(removals.unsigned_removals(connection, found.catalog))
         if archive_folder:
             faults += removals.damaged_files(found.catalog, archive_folder, read=thorough or read_archive)
@@ -147,7 +154,7 @@ def survey(
             for head in segments[-1].heads:
                 source = f"the act that archived segment {segments[-1].name}"
                 _anchor(found.standing(head.chain), head, source, is_stored=has_head(connection, head))
-        found.faults = sorted(read_faults(connection))
+        found.faults = read_faults(connection)
         for registration in registrations(connection):
             standing = found.standing(registration.chain)
             standing.registration = registration

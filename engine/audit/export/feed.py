@@ -4,6 +4,7 @@ An event is given only once replay has verified its record, and a response only 
 carries the cursor from which the events after it follow, so a reader that stores both together misses and repeats none.
 """
 
+import hashlib
 import heapq
 import itertools
 import json
@@ -22,6 +23,8 @@ from tenure.engine.audit.log import control
 from tenure.engine.audit.log.bindings import BINDING
 from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.clock import iso
+from tenure.engine.audit.log.faults import FAULTS
+from tenure.engine.audit.log.place import log_home
 from tenure.engine.audit.log.pseudonyms import known_name
 from tenure.engine.audit.log.tables import as_integer, columns_of, notes, outcomes, requests
 from tenure.engine.audit.queries import responses as sql
@@ -66,6 +69,7 @@ class Feed:
         self._connection = connection
         self._found = found
         self._cursors = results.read_cursors(connection)
+        self._upgraded = connection.scalar(select(as_integer(log_home.c.upgraded))) or 0
         self._damaged_leads = {found.standing(chain).lead for chain in damaged}
 
     def check(self, position: Position) -> None:
@@ -73,11 +77,25 @@ class Feed:
             raise BadQuestion(f"The cursor is from the log {position.log}, and this one is {self._found.log}.")
         passed = select(notes.c.time).where(notes.c.chain == CONTROL_CHAIN, notes.c.seq == position.control)
         is_ahead = any(seq > self._verified_through(chain) for chain, seq in position.chains.items())
-        if is_ahead or (self._connection.scalar(passed) or 0) != position.control_time:
+        # A chain that was cut by a restore has grown again since, by the records that closed it.
+        later = [restore for restore in self._found.restores if restore.seq > position.control]
+        is_cut = any(position.chains.get(chain, 0) > end for each in later for chain, end in each.accepted.heads)
+        if is_ahead or is_cut or (self._connection.scalar(passed) or 0) != position.control_time:
             raise BadQuestion(
-                "The cursor names records that this log does not have, so the log is an older copy, or was restored "
-                "or cut. Export from the start, and drop the events whose `id` you already have."
+                f"The cursor names records that this log does not have. {self._what_happened(position)} "
+                "Keep the events that you have, since they may be the only account of that time. Export from the "
+                "start, and drop the events whose `id` you already have. No id is ever used for two events."
             )
+
+    def _what_happened(self, position: Position) -> str:
+        for restore in self._found.restores:
+            if restore.time >= position.control_time:
+                shown = restore.shown()
+                return (
+                    f"The log was restored at {shown['accepted_at']}, by {restore.actor}, from a copy whose evidence "
+                    f"ends at {shown['copy_ends_at'] or 'its start'}."
+                )
+        return "The log is an older copy, or was restored or cut, and nobody has accepted that yet."
 
     def batch(self, position: Position) -> list[Event]:
         """Returns the next events, and moves `position` past them. There are no more for now if it did not move."""
@@ -133,24 +151,33 @@ class Feed:
         is_last = bool(end and through >= end.seq and len(events) < BATCH_EVENTS)
         return deque(sorted(events, key=itemgetter("seq"))[:BATCH_EVENTS]), is_last
 
-    def _head(self, kind: str, chain: int, seq: int, time: int) -> Event:
-        place = {"id": f"{self._found.log}-{chain}-{seq}", "chain": chain, "seq": seq}
-        return {"time": iso(time), "kind": kind, **place, "milliseconds": time}
+    def _head(self, kind: str, chain: int, seq: int, time: int, content: object) -> Event:
+        """A restored log uses a record's number again, so an id also has a digest of what the record says.
+
+        Events from before the upgrade to format 3 keep the ids under which they may have been exported.
+        """
+        name = f"{self._found.log}-{chain}-{seq}"
+        if time >= self._upgraded:
+            name += "-" + hashlib.sha256(ascii((time, kind, content)).encode()).hexdigest()[:12]
+        return {"time": iso(time), "kind": kind, "id": name, "chain": chain, "seq": seq, "milliseconds": time}
 
     def _note(self, row: Row[Any]) -> Event:
         detail: dict[str, Any] = {}
         with suppress(TypeError, ValueError):  # replay reports an altered record
             detail = dict(json.loads(row.detail))
-        event = self._head(row.kind, row.chain, row.seq, row.time) | {"actor": row.actor}
+        event = self._head(row.kind, row.chain, row.seq, row.time, row.detail) | {"actor": row.actor}
         if isinstance(detail.get("tenant"), str):
             event["tenant"] = detail["tenant"] = known_name(self._connection, detail["tenant"])
         if row.request is not None:
             about = select(requests.c.request_id, requests.c.tenant).where(requests.c.request == row.request)
             event |= self._connection.execute(about).mappings().first() or {}
+        if row.kind in FAULTS:  # responses of these boots that were exported as clean are now unknown
+            named = (fault for fault in self._found.faults if fault.request_id == detail.get("request_id"))
+            event["doubted_boots"] = sorted({boot for fault in named for boot in fault.boots})
         return event | {"detail": detail}
 
     def _response(self, row: Row[Any]) -> Event:
-        event = self._head(RESPONSE, row.chain, row.ending, row.ended) | sql.shown(row)
+        event = self._head(RESPONSE, row.chain, row.ending, row.ended, row.request_id) | sql.shown(row)
         if row.verdict == Verdict.CLEAN and self._damaged_leads & {CONTROL_CHAIN, self._found.standing(row.chain).lead}:
             event["verdict"] = Verdict.UNKNOWN.value
         reads = sql.with_sources(requests.c.request == row.request)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tenure.engine.audit.evidence.survey import survey
 from tenure.engine.audit.export.feed import Event, Feed, Position
+from tenure.engine.audit.log.faults import read_faults
 from tenure.engine.audit.queries.inquiry import Inquiry, damage_of
 from tenure.engine.audit.replay.catch_up import Rebuild
 
@@ -26,6 +27,7 @@ def export(
             before = str(position)
             with inquiry.database.read() as connection:  # a short transaction for each batch, since `send` may block
                 found.catalog = inquiry.archive.open(connection)[0] if inquiry.archive else found.catalog
+                found.faults = read_faults(connection)
                 damage = damage_of(connection, found)
                 feed = Feed(connection, found, damage)
                 feed.check(position)

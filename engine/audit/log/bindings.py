@@ -1,7 +1,8 @@
 """A binding ties a response's id to what was asked and answered. Receipts and `tenure reproduce` are made from it.
 
 It holds digests, and no content. It is logged encrypted, so that nobody can test a guess against it (A5) or alter it
-without the digest key. Erasing a tenant destroys the salt that its bindings' keys are derived from.
+without the digest key. Erasing a tenant destroys the salt that its bindings' keys are derived from, and expiry deletes
+the bindings themselves.
 """
 
 import base64

@@ -20,6 +20,16 @@ EVIDENCE_LOST = "evidence_lost"
 BACKUP_RESTORED = "backup_restored"
 CLOCK_STEPPED = "clock_stepped"
 FORENSIC_QUERY = "forensic_query"
+TENANT_CREATED = "tenant_created"
+TENANT_SUSPENDED = "tenant_suspended"
+TENANT_RESUMED = "tenant_resumed"
+TENANT_CLOSED = "tenant_closed"
+KEY_REVOKED = "key_revoked"
+KEY_EXPIRY_SET = "key_expiry_set"
+KEY_EXPIRED = "key_expired"
+HOLD_PLACED = "hold_placed"
+HOLD_RELEASED = "hold_released"
+SIGNING_KEY_ROTATED = "signing_key_rotated"
 
 
 class Change(NamedTuple):
@@ -79,23 +89,24 @@ class Entry(NamedTuple):
     time: int
     kind: str
     detail: dict[str, Any]
+    actor: str | None
 
 
 def entries(connection: Connection, *kinds: str, mentioning: str | None = None) -> Iterator[Entry]:
     """The control chain's records of those kinds, in order. `mentioning` is a value that their detail must have."""
-    query = select(notes.c.seq, notes.c.time, notes.c.kind, notes.c.detail).where(
+    query = select(notes.c.seq, notes.c.time, notes.c.kind, notes.c.detail, notes.c.actor).where(
         notes.c.chain == CONTROL_CHAIN, notes.c.kind.in_(kinds)
     )
     if mentioning is not None:
         query = query.where(notes.c.detail.contains(json.dumps(mentioning), autoescape=True))
-    for seq, time, kind, text in connection.execute(query.order_by(notes.c.seq)).all():
+    for seq, time, kind, text, actor in connection.execute(query.order_by(notes.c.seq)).all():
         with suppress(TypeError, ValueError):  # skip an altered record: its link will fail verification
-            yield Entry(int(seq), int(time), kind, dict(json.loads(text)))
+            yield Entry(int(seq), int(time), kind, dict(json.loads(text)), actor)
 
 
 def registrations(connection: Connection) -> list[Registration]:
     chains: dict[int, Registration] = {}
-    for seq, time, kind, detail in entries(connection, CHAIN_OPENED, CHAIN_CLOSED):
+    for seq, time, kind, detail, _ in entries(connection, CHAIN_OPENED, CHAIN_CLOSED):
         with suppress(LookupError, TypeError, ValueError):  # skip an altered record, as `entries` does
             if kind == CHAIN_OPENED:
                 chains[seq] = Registration(seq, time, detail)

@@ -39,6 +39,10 @@ class Digests:
     def binding_key(self, tenant_salt: str, request_id: str) -> bytes:
         return self._digest(b"binding", f"{tenant_salt}\0{request_id}".encode(), size=32)
 
+    def former_name(self, name: str, holder: int) -> str:
+        """`holder` counts the erased tenants that had this name, from 0."""
+        return self._digest(b"former name", f"{holder}\0{name}".encode()).hex()
+
     def instance(self) -> str:
         """Names the data directory that holds this key."""
         return self._digest(b"instance", b"").hex()

@@ -22,7 +22,7 @@ def write_file(path: Path, content: bytes, *, replace: bool = False, mode: int =
         else:
             with suppress(FileExistsError):
                 path.hardlink_to(draft)
-    sync_folder(path.parent)
+    sync_path(path.parent)
 
 
 def sync(descriptor: int) -> None:
@@ -33,9 +33,9 @@ def sync(descriptor: int) -> None:
             fcntl.fcntl(descriptor, full_sync)
 
 
-def sync_folder(folder: Path) -> None:
-    """Makes the names of the folder's new files durable."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync_path(path: Path) -> None:
+    """Makes a file durable, or the names of a folder's new files."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         sync(descriptor)
     finally:

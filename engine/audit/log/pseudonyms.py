@@ -5,14 +5,12 @@ log. While they exist, anyone can check whom the pseudonym stands for. Once they
 """
 
 import hashlib
-import json
 import secrets
 from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.tables import notes, tenants
+from tenure.engine.audit.log.tables import tenants
 
 PREFIX = "_tenant-"  # no tenant's name may begin with an underscore
 _UNKNOWN = "_unknown"
@@ -42,10 +40,3 @@ def logged_name(connection: Connection, name: str) -> str:
 def known_name(connection: Connection, logged: str) -> str:
     """The name behind what was logged. An erased tenant is known only by its pseudonym."""
     return connection.scalar(select(tenants.c.name).where(tenants.c.pseudonym == logged)) or logged
-
-
-def is_logged_by_name(connection: Connection, name: str) -> bool:
-    """Whether a tenant of this name was created under format 1, which logged names as they are."""
-    created = select(notes.c.detail).where(notes.c.chain == CONTROL_CHAIN, notes.c.kind == "tenant_created")
-    named = created.where(notes.c.detail.contains(json.dumps(name), autoescape=True))
-    return any(json.loads(detail)["tenant"] == name for detail in connection.scalars(named).all())

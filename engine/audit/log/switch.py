@@ -1,33 +1,66 @@
-"""The kill switch. Its state is its latest record in the control chain, so it cannot change without a record."""
+"""The kill switch. Its state follows from the control chain's records, so it cannot change without one.
 
-import json
-from collections.abc import Collection, Sequence
+A switch is thrown on a model's weights, and follows them through any rename. It also stops whatever else is served
+under the name that it was thrown by, until that name is enabled.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 from sqlalchemy import Connection, exists, literal_column, select
 
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.clock import iso
-from tenure.engine.audit.log.control import Change
-from tenure.engine.audit.log.tables import as_integer, notes, requests
-from tenure.engine.audit.replay.results import verdicts
+from tenure.engine.audit.log.control import Change, Entry, Registration, entries, registrations
+from tenure.engine.audit.log.models import ModelIdentity, identities, pointed_to
+from tenure.engine.audit.log.tables import notes, requests
+from tenure.engine.audit.queries.errors import BadQuestion
+from tenure.engine.audit.replay.results import FINDINGS, verdicts
 
-_DISABLED, _ENABLED, _SEEN = "model_disabled", "model_enabled", "verdict_seen"
+DISABLED, ENABLED, _SEEN = "model_disabled", "model_enabled", "verdict_seen"
 BASELINE, _BASELINES_DROPPED = "canary_baseline", "canary_baselines_dropped"
 _MOST_EARLIER = 10
 
 _NEW_ALARMS = (
     select(verdicts.c.request, requests.c.request_id, verdicts.c.verdict)
     .outerjoin(requests, requests.c.request == verdicts.c.request)
-    .where(verdicts.c.verdict != literal_column("'clean'"), verdicts.c.verdict.in_(["exposed", "crossed", "blank"]))
+    .where(verdicts.c.verdict != literal_column("'clean'"), verdicts.c.verdict.in_(FINDINGS))
     .where(~exists().where(notes.c.request == verdicts.c.request, notes.c.kind == _SEEN))
 )
 
 
 class Disabling(NamedTuple):
     reason: str
-    actor: str
+    actor: str | None
     time: int
+
+
+@dataclass
+class Thrown:
+    """A disabling that still stops something."""
+
+    entry: Entry
+    name: str | None  # whatever is served under this is stopped too. None once it has been enabled
+    stopped: list[ModelIdentity]
+    spared: list[ModelIdentity] = field(default_factory=list)  # of a switch on every model, those enabled since
+
+    @property
+    def is_on_every_model(self) -> bool:
+        return self.entry.detail["model"] is None
+
+    def stops(self, model: ModelIdentity) -> bool:
+        if self.is_on_every_model:  # twins have only their names to tell them apart
+            return not any(
+                each.is_served_as(model) and (each.name == model.name or not each.twins) for each in self.spared
+            )
+        return self.name in model.names or any(each.is_served_as(model) for each in self.stopped)
+
+    def lift_for(self, model: ModelIdentity) -> None:
+        self.spared.append(model)
+        self.stopped = [each for each in self.stopped if not each.is_served_as(model)]
+        if self.name in model.names:
+            self.name = None
 
 
 def shown(model: str, disablings: Sequence[Disabling]) -> dict[str, object]:
@@ -37,41 +70,59 @@ def shown(model: str, disablings: Sequence[Disabling]) -> dict[str, object]:
     return {"model": model, "enabled": not listed, **latest, "earlier": listed[1:][-_MOST_EARLIER:]}
 
 
-def disablings_of(connection: Connection, names: Collection[str]) -> list[Disabling]:
-    """Each time that the model with those names was disabled since it was last enabled, the latest first."""
-    moves = select(notes.c.kind, notes.c.actor, as_integer(notes.c.time), notes.c.detail).where(
-        notes.c.chain == CONTROL_CHAIN, notes.c.kind.in_([_DISABLED, _ENABLED])
-    )
-    found = []
-    for kind, actor, time, text in connection.execute(moves.order_by(notes.c.seq.desc())).all():
-        detail = json.loads(text)
-        if detail["model"] in (None, *names):
-            if kind == _ENABLED:
-                break
-            found.append(Disabling(str(detail["reason"]), actor, time))
-    return found
+def disablings_of(connection: Connection, model: ModelIdentity) -> list[Disabling]:
+    """Each time that the model was disabled since it was last enabled, the latest first."""
+    moves = [switch.entry for switch in thrown(connection) if switch.stops(model)]
+    return [Disabling(str(move.detail["reason"]), move.actor, move.time) for move in reversed(moves)]
+
+
+def thrown(connection: Connection) -> list[Thrown]:
+    moves: list[Entry] = []
+    for move in entries(connection, DISABLED, ENABLED):
+        moves = [] if move.kind == ENABLED and move.detail["model"] is None else [*moves, move]
+    if not moves:
+        return []
+    boots, found = [boot for boot in registrations(connection) if boot.serves], list[Thrown]()
+    events: list[Entry | Registration] = [*moves, *(boot for boot in boots if boot.chain > moves[0].seq)]
+    for event in sorted(events, key=lambda event: event[0]):  # a boot's number is the seq that registers it
+        if isinstance(event, Registration):
+            for switch in found:
+                switch.stopped += [model for model in identities(event.models) if switch.name in model.names]
+        elif event.kind == DISABLED:
+            found.append(Thrown(event, event.detail["model"], _meant_by(event, boots)))
+        else:
+            for model in _meant_by(event, boots):
+                for switch in found:
+                    switch.lift_for(model)
+    return [switch for switch in found if switch.is_on_every_model or switch.name or switch.stopped]
 
 
 def disable(change: Change, model: str | None, reason: str) -> None:
     """With no model named, all are disabled."""
-    change.record(_DISABLED, model=model, reason=reason.strip() or f"by {change.actor}")
+    _require_known(change.connection, model)
+    change.record(DISABLED, model=model, reason=reason.strip() or f"by {change.actor}")
 
 
 def enable(change: Change, model: str | None, reason: str = "", *, new_baseline: bool = False) -> None:
     """Enables the model, and marks every verdict so far as seen, so that none of them trips the switch again."""
+    _require_known(change.connection, model)
     if new_baseline:
         change.record(_BASELINES_DROPPED)
     _mark_seen(change)
-    change.record(_ENABLED, model=model, reason=reason.strip() or None)
+    change.record(ENABLED, model=model, reason=reason.strip() or None)
+
+
+def last_served(connection: Connection) -> list[ModelIdentity]:
+    """The models of the last server to start."""
+    servers = [boot for boot in registrations(connection) if boot.serves]
+    return identities(servers[-1].models) if servers else []
 
 
 def canary_baselines(connection: Connection) -> dict[str, str]:
     """Maps the digest of each canary question to the digest of its first answer."""
-    entries = select(notes.c.kind, notes.c.detail).where(notes.c.chain == CONTROL_CHAIN).order_by(notes.c.seq)
     known: dict[str, str] = {}
-    for kind, text in connection.execute(entries.where(notes.c.kind.in_([BASELINE, _BASELINES_DROPPED]))):
-        entry = json.loads(text)
-        known = known | {entry["question"]: entry["answer"]} if kind == BASELINE else {}
+    for entry in entries(connection, BASELINE, _BASELINES_DROPPED):
+        known = known | {entry.detail["question"]: entry.detail["answer"]} if entry.kind == BASELINE else {}
     return known
 
 
@@ -92,3 +143,21 @@ def _mark_seen(change: Change) -> list[tuple[int, str, str]]:
     for request, _, verdict in alarms:
         change.record(_SEEN, request, verdict=verdict)
     return alarms
+
+
+def _meant_by(move: Entry, boots: Sequence[Registration]) -> list[ModelIdentity]:
+    """A disabling that was carried over a restore lists its models itself, since their boots may have been lost."""
+    if (name := move.detail["model"]) is None:
+        return []
+    carried = msgspec.convert(move.detail.get("stopped", []), list[ModelIdentity])
+    return carried or pointed_to(name, boots, move.seq) or [ModelIdentity((name,), name)]
+
+
+def _require_known(connection: Connection, name: str | None) -> None:
+    """Without this check, disabling a mistyped name would report success and stop nothing."""
+    if name is None or pointed_to(name, boots := registrations(connection)):
+        return
+    if not any(name == switch.name for switch in thrown(connection)):
+        served = sorted({model.name for boot in boots if boot.serves for model in identities(boot.models)})
+        advice = f"Name one of {served}, or none to mean all." if served else "Name none, to mean every model."
+        raise BadQuestion(f"No server here has served {name[:200]!r}. {advice}", "model")

@@ -32,8 +32,10 @@ expired = table("audit_expired", column("chain"), column("through"))
 tenants = table(
     "tenants",
     *map(column, ("name", "created", "suspended", "closed", "salt", "pseudonym")),
-    *map(column, ("prefix_cache", "speculation", "isolate_users", "models")),
+    *map(column, ("prefix_cache", "speculation", "user_caches", "models")),
 )
+# A keyed digest of each erased tenant's name. Nothing says which pseudonym had it, or when.
+former_names = table("former_names", column("digest"))
 
 
 def name_of(logged: ColumnElement[Any]) -> ColumnElement[str]:

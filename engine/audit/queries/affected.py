@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, func, select
 
-from tenure.engine.audit.evidence.coverage import life
+from tenure.engine.audit.evidence.coverage import faults_in
 from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.control import Registration
 from tenure.engine.audit.log.period import Period
@@ -27,12 +27,8 @@ def affected(
 ) -> Answer:
     """`tenant` narrows the answer to that tenant's responses, and the responses that read its data."""
     with inquiry.about("affected", period, rebuild=rebuild, model=model, tenant=tenant) as evidence:
-        connection, of_model = evidence.connection, []
-        if model is not None:
-            sql.require_model(connection, model)
-            of_model.append(requests.c.model == model)
-        if tenant is not None:
-            sql.require_tenant(connection, tenant)
+        connection, period = evidence.connection, evidence.period
+        of_model = [] if model is None else [sql.of_model(connection, model)]
         scope = [*sql.concerning(period, tenant), *of_model]
         verdicts, found = sql.count_verdicts(connection, *scope), _affected_responses(evidence, *scope)
         answer = evidence.answer(
@@ -89,9 +85,8 @@ def _affected_responses(evidence: Evidence, *conditions: ColumnElement[bool]) ->
 
 
 def _differed(evidence: Evidence) -> list[str]:
-    """The responses that showed a fault in a boot of the period. They bear on every tenant that it served."""
-    faults = (fault for fault in evidence.survey.faults if life(evidence.survey, fault.chain).within(evidence.period))
-    return list(dict.fromkeys(fault.request_id for fault in faults))
+    """The responses that showed a fault which may have been at work in the period. They bear on every tenant."""
+    return list(dict.fromkeys(fault.request_id for fault in faults_in(evidence.survey, evidence.period)))
 
 
 def _flows(found: Sequence[Answer]) -> list[Answer]:

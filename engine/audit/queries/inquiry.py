@@ -1,7 +1,7 @@
 """What every query does: it logs the question, brings the verdicts up to date, and states the evidence's limits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.evidence.caveats import caveats, unsigned_records
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import Coverage, life
+from tenure.engine.audit.evidence.holders import NameHistory, history_of
+from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.liveness import await_checkpoints
 from tenure.engine.audit.evidence.names import misnamed
 from tenure.engine.audit.evidence.survey import Survey, survey
@@ -23,6 +25,7 @@ from tenure.engine.audit.log.digests import Digests
 from tenure.engine.audit.log.faults import read_faults
 from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries.archived import ArchivedEvents
+from tenure.engine.audit.queries.responses import require_tenant
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import Rebuild, catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner, alterations
@@ -38,6 +41,7 @@ class Evidence(NamedTuple):
     coverage: Coverage
     description: Answer
     archived: ArchivedEvents
+    name: NameHistory  # of the tenant that the question names, if it names one
 
     def answer(self, *, clears: bool, **findings: object) -> Answer:
         """`clears` says that the answer found nothing wrong, so that a reader could take it for an all-clear."""
@@ -61,13 +65,18 @@ class Inquiry:
     caveats: Sequence[str] = ()
     archive: Archive | None = None
     spread: Spread | None = None
+    home: Home | None = None  # None for a scratch copy
+
+    def change(self) -> AbstractContextManager[control.Change]:
+        return self.home.change(self.actor) if self.home else control.change(self.database, self.actor)
 
     @property
     def source(self) -> Source:
-        return Source(self.database, self.archive, self.spread)
+        return Source(self.database, self.archive, self.spread, bool(self.checkpoints.pinned_keys))
 
     @contextmanager
     def about(self, question: str, period: Period, /, *, rebuild: bool = False, **terms: object) -> Iterator[Evidence]:
+        """If the `terms` name a `tenant`, the evidence is narrowed to the identity that has that name now."""
         as_of, found = now_ms(), survey(self.database, self.checkpoints, self.archive)
         if (live := self.put_on_record(found, question, **period.shown(), **terms)) or rebuild:
             found = survey(self.database, self.checkpoints, self.archive, read_archive=rebuild)
@@ -75,12 +84,20 @@ class Inquiry:
         with self.database.read() as connection:
             # An act may have been committed since the survey, and the archive must fit this view of the database.
             found.catalog, folder = self.archive.open(connection) if self.archive else (found.catalog, None)
-            found.faults = sorted(read_faults(connection))  # one may have been logged since the survey
+            found.faults = read_faults(connection)  # one may have been logged since the survey
+            name = NameHistory()
+            if isinstance(tenant := terms.get("tenant"), str):
+                require_tenant(connection, tenant)
+                name = history_of(connection, self.digests, tenant)
+                # An open start means the tenant's own, unless the question may well be about a known earlier holder.
+                if period.since is None and not name.had_earlier_holder:
+                    period = period.within(Period(name.since)) or period
             damage = damage_of(connection, found)
             problems = [p for chain, listed in damage.items() if life(found, chain).within(period) for p in listed]
             description = self._describe(found, period, live) | {"as_of": iso(as_of), "problems": problems}
-            coverage = Coverage.of(found, live=live).less_damaged(found, damage)
-            yield Evidence(connection, period, found, coverage, description, ArchivedEvents(found.catalog, folder))
+            coverage = Coverage.of(found, live=live).less_damaged(found, damage).for_holder(name)
+            archived = ArchivedEvents(found.catalog, folder)
+            yield Evidence(connection, period, found, coverage, description, archived, name)
 
     def update_verdicts(self, found: Survey | None = None, rebuild: Rebuild = Rebuild.IF_STALE) -> Survey:
         found = found or survey(self.database, self.checkpoints)
@@ -133,6 +150,7 @@ class Inquiry:
             "signing_keys": sorted({checkpoint.key_id for checkpoint in found.checkpoints}),
             "open_boots": open_boots,
             "closed": live or not open_boots,
+            "restores": [restore.shown() for restore in found.restores],
             "caveats": [*self.caveats, *caveats(found, self.checkpoints, period, live=live)],
         }
 

@@ -68,6 +68,12 @@ def _period(report: Answer) -> Iterator[str]:
     evidence = report["evidence"]
     since, until = evidence["since"] or "the start of our records", evidence["until"] or "the end of our evidence"
     yield f"This notice is about the period from {since} to {until}. All times are UTC."
+    if held_since := report["name_held_since"]:
+        had = "had" if report["name_had_earlier_holder"] else "may have had"
+        yield (
+            f"It is about the account that was created under this name at {held_since}. The name {had} an earlier "
+            "holder, of whom this notice says nothing."
+        )
     if evidence["uncovered"]:
         yield "Our evidence does not cover these parts of it, so this notice clears nothing in them:"
         yield "\n".join(f"- {gap_text(gap)}" for gap in evidence["uncovered"])
@@ -119,6 +125,12 @@ def _evidence(report: Answer) -> Iterator[str]:
             f"A server stopped abruptly after its last checkpoint, of {crash['since']}, and its log was closed at the "
             f"next start, at {crash['until']}. For the time between, we rely on the log being as that server left it."
         )
+    for restore in evidence["restores"]:
+        if restore["nothing_ran"]:
+            yield (
+                f"Our log was moved, and our operator signed at {restore['accepted_at']} that nothing ran on it "
+                f"elsewhere after {restore['copy_ends_at'] or 'it began'}. For the time between, we rely on that word."
+            )
     if report["status"] == "affected" and evidence["uncovered"]:
         yield "Since the evidence does not cover the whole period, the counts above are lower bounds."
 

@@ -60,7 +60,7 @@ def receipts_of(connection: Connection, digests: Digests | None, rows: Iterable[
     for row in rows:
         response = sql.shown(row)
         lead = connection.scalar(select(verdicts.c.chain).where(verdicts.c.request == row.request))
-        if row.verdict == Verdict.CLEAN and (row.request_id in faulty or not has_intact_verdicts(lead)):
+        if row.verdict == Verdict.CLEAN and not has_intact_verdicts(lead):
             response["verdict"] = Verdict.UNKNOWN.value
         yield {
             **{name: response[name] for name in _FIELDS},

@@ -45,7 +45,7 @@ def find(
     """
     if traceparent := re.fullmatch(r"00-(\w{32})-\w{16}-\w\w", trace_id or ""):  # a customer may send the whole header
         trace_id = traceparent[1]
-    terms = {"model": model, "key_id": key_id, "trace_id": trace_id and trace_id.lower()}
+    terms = {"key_id": key_id, "trace_id": trace_id and trace_id.lower()}
     for name, value, form, words in (
         ("key", key_id, r"key_[0-9a-f]{16}|canary", "key_ and 16 hexadecimal digits"),
         ("trace", trace_id, r"[0-9a-fA-F]{32}", "32 hexadecimal digits"),
@@ -53,14 +53,13 @@ def find(
         if value is not None and not re.fullmatch(form, value):
             raise BadQuestion(f"{value[:20]!r}... is not a {name} id, which is {words}.", f"{name}_id")
     logged = {"tenant": tenant, "by_user": user is not None, "verdict": verdict, "with_readers": with_readers, **terms}
-    with inquiry.about("find", period, rebuild=False, **logged) as evidence:
+    with inquiry.about("find", period, rebuild=False, model=model, **logged) as evidence:
+        period = evidence.period
         connection, own = evidence.connection, [] if tenant is None else [requests.c.tenant == tenant]
         conditions = sql.concerning(period, tenant) if with_readers else [*sql.during(period), *own]
         conditions += [requests.c[name] == value for name, value in terms.items() if value is not None]
-        if tenant is not None:
-            sql.require_tenant(connection, tenant)
         if model is not None:
-            sql.require_model(connection, model)
+            conditions.append(sql.of_model(connection, model))
         if verdict:
             conditions.append(sql.has_verdict(verdict.value))
         if user is not None:

@@ -21,12 +21,15 @@ from sqlalchemy import (
     literal_column,
     or_,
     select,
+    tuple_,
     union_all,
 )
 
 from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.clock import iso
-from tenure.engine.audit.log.control import CHAIN_CLOSED
+from tenure.engine.audit.log.control import CHAIN_CLOSED, registrations
+from tenure.engine.audit.log.faults import doubted_boots
+from tenure.engine.audit.log.models import servings_of
 from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import (
@@ -50,11 +53,14 @@ JUDGED = requests.outerjoin(outcomes, outcomes.c.request == requests.c.request).
 )
 UNCLEAN = verdicts.c.verdict != literal_column("'clean'")  # spelled like the partial index, so that it is used
 EXPIRED = exists().where(expired.c.chain == requests.c.chain, expired.c.through >= requests.c.seq)
-# A finding outlives the records that showed it. A clean verdict does not, because expired time is never cleared (A8).
+# A finding outlives the records that showed it. A clean verdict does not, because expired time is never cleared, and
+# nor is time in which a known fault may have been at work (A8). The view `responses` says the same in SQL.
 VERDICT = case(
     (UNCLEAN, verdicts.c.verdict),
     (EXPIRED, literal_column("'unknown'")),
-    else_=func.coalesce(verdicts.c.verdict, literal_column("'pending'")),
+    (verdicts.c.verdict.is_(None), literal_column("'pending'")),
+    (requests.c.chain.in_(select(doubted_boots.c.boot)), literal_column("'unknown'")),
+    else_=verdicts.c.verdict,
 )
 
 # A response has no token count while it runs or if its server died. It may then have had tokens if delivery began.
@@ -134,7 +140,7 @@ def count_verdicts(connection: Connection, *conditions: ColumnElement[bool]) -> 
     def rows_in(table: FromClause, *which: ColumnElement[bool]) -> int:
         return connection.execute(select(func.count()).select_from(table).where(*which)).scalar_one()
 
-    if rows_in(expired):  # then many clean verdicts have lapsed
+    if rows_in(expired) or rows_in(doubted_boots):  # then many clean verdicts have lapsed
         return _count_each(connection, *conditions)
     doubtful = [select(verdicts.c.request).where(UNCLEAN)]
     if rows_in(stored_requests) != rows_in(verdicts):
@@ -196,10 +202,14 @@ def require_tenant(connection: Connection, name: str) -> None:
         raise BadQuestion(f"There is no tenant {name!r} in this log. `tenure tenants list` shows them.", "tenant")
 
 
-def require_model(connection: Connection, name: str) -> None:
-    if not _has(connection, requests.c.model, name):
+def of_model(connection: Connection, name: str) -> ColumnElement[bool]:
+    """Selects the requests for every model that ever had the name, under whichever name each was made (A10)."""
+    servings = servings_of(name, registrations(connection))
+    if not (servings or _has(connection, requests.c.model, name)):
         served = ", ".join(connection.scalars(select(requests.c.model).distinct())) or "none"
         raise BadQuestion(f"No request in this log was for the model {name!r}. It has: {served}.", "model")
+    renamed = [(chain, other) for chain, other in servings if other != name]
+    return or_(requests.c.model == name, tuple_(requests.c.chain, requests.c.model).in_(renamed))
 
 
 def tenant_names(connection: Connection) -> Iterator[str]:

@@ -43,7 +43,8 @@ def run_sql(inquiry: Inquiry, query: str, seconds: float = 30, limit: int = 100_
             columns, rows, truncated = _on_postgresql(evidence.connection, query, seconds, limit)
         names = [name if name not in columns[:i] else f"{name}_{i + 1}" for i, name in enumerate(columns)]
         records = [dict(zip(names, map(_plain, row), strict=True)) for row in rows]
-        return evidence.answer(clears=not rows, columns=names, rows=records, truncated=truncated)
+        # Any result can read as an all-clear, such as one row with a count of 0.
+        return evidence.answer(clears=True, columns=names, rows=records, truncated=truncated)
 
 
 def _masked(query: str) -> str:

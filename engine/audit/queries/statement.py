@@ -6,7 +6,7 @@ from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.tables import requests
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Inquiry
-from tenure.engine.audit.queries.tenant import findings_for, status_of
+from tenure.engine.audit.queries.tenant import COVERAGE, findings_for, shown_to_tenant, status_of
 
 STATEMENT = "tenure.statement"
 
@@ -14,7 +14,8 @@ STATEMENT = "tenure.statement"
 def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
     """Unlike a notice, it rests on the signed verdicts. A tenant must not be able to have the whole log verified."""
     with inquiry.about("statement", period, tenant=tenant) as evidence:
-        connection, findings = evidence.connection, findings_for(evidence, tenant)
+        connection, period = evidence.connection, evidence.period
+        findings = findings_for(evidence, tenant)
         touched = any(section["count"] for section in findings.values())
         verdicts = sql.count_verdicts(connection, requests.c.request.in_(sql.own_requests(connection, tenant, period)))
         answer = evidence.answer(clears=not touched)
@@ -30,6 +31,6 @@ def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
             "disclosed_request_ids": disclosed,
             "cleared": [] if touched else list(map(inclusive, evidence.coverage.covered(period))),
             "complete": answer["complete"],
-            "evidence": {name: answer["evidence"][name] for name in ("log", "covers", "uncovered", "crashes")},
+            "evidence": shown_to_tenant(answer, COVERAGE),
             "issued_at": answer["evidence"]["as_of"],
         }

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Row, and_, or_, true
@@ -11,21 +12,22 @@ from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.tables import outcomes, requests
 from tenure.engine.audit.queries import responses as sql
+from tenure.engine.audit.queries.errors import BadQuestion
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.replay.state import Ranges, union
 
-_SHOWN_TO_TENANTS = "log", "since", "until", "as_of", "last_checkpoint", "closed", "covers", "uncovered", "crashes"
+COVERAGE = "log", "covers", "uncovered", "crashes"  # what a tenant is always told of the evidence
+_SHOWN_IN_A_NOTICE = *COVERAGE, "since", "until", "as_of", "last_checkpoint", "closed"
 
 
 def reached(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
     """Which of the tenant's requests, and which of their tokens, were read for a response to someone else."""
     with inquiry.about("reached", period, tenant=tenant) as evidence:
-        sql.require_tenant(evidence.connection, tenant)
         disclosed = []
         for reads in _reads_of(evidence, tenant):
             recipients = [{"request_id": r.request_id, "tenant": r.tenant, "direct": bool(r.direct)} for r in reads]
             disclosed.append(_disclosure(reads) | {"recipients": recipients})
-        own = [requests.c.tenant == tenant, *sql.concerning(period, tenant), sql.UNCLEAN]
+        own = [requests.c.tenant == tenant, *sql.concerning(evidence.period, tenant), sql.UNCLEAN]
         crossed = sql.count_verdicts(evidence.connection, *own)["crossed"]
         return evidence.answer(clears=not disclosed, tenant=tenant, requests=disclosed, crossed_responses=crossed)
 
@@ -33,20 +35,34 @@ def reached(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
 def report(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
     """The report holds nothing of any other tenant: no name, no request id, and no count of anyone else's traffic."""
     with inquiry.about("report", period, tenant=tenant) as evidence:
-        connection, mine = evidence.connection, [requests.c.tenant == tenant, *sql.concerning(period, tenant)]
-        sql.require_tenant(connection, tenant)
+        connection, period = evidence.connection, evidence.period
+        mine = [requests.c.tenant == tenant, *sql.concerning(period, tenant)]
         sections = findings_for(evidence, tenant)
         touched = any(section["count"] for section in sections.values())
+        if not touched and evidence.name.is_split:
+            raise BadQuestion(
+                f"No notice can be written for {tenant!r}. That tenant was erased. Format 1 logged it by its name, and "
+                "later formats by a pseudonym, and the erasure destroyed the link between the two.",
+                "tenant",
+            )
         if not touched and evidence.coverage.covered(period):
             evidence = inquiry.confirmed(evidence)
         answer = evidence.answer(clears=not touched, **sections, verdicts=sql.count_verdicts(connection, *mine))
         return {
             "tenant": tenant,
+            "name_had_earlier_holder": evidence.name.had_earlier_holder,
+            "name_held_since": evidence.name.since and iso(evidence.name.since),
             "status": status_of(touched=touched, complete=answer["complete"]),
             "cleared": [] if touched else list(map(inclusive, evidence.coverage.covered(period))),
             **answer,
-            "evidence": {name: answer["evidence"][name] for name in _SHOWN_TO_TENANTS},
+            "evidence": shown_to_tenant(answer, _SHOWN_IN_A_NOTICE),
         }
+
+
+def shown_to_tenant(answer: Answer, names: Sequence[str]) -> Answer:
+    """An operator's reason for a restore is left out, since it is free text that may name another tenant."""
+    restores = [{name: each[name] for name in each if name != "reason"} for each in answer["evidence"]["restores"]]
+    return {name: answer["evidence"][name] for name in names} | {"restores": restores}
 
 
 def findings_for(evidence: Evidence, tenant: str) -> dict[str, Answer]:

@@ -77,6 +77,23 @@ def moment(text: str, now: int, *, end: bool = False, ahead: bool = False) -> in
         ) from error
 
 
+def _second_reading(text: str) -> str | None:
+    """Says what else a span could mean, or returns None. A question may guess, but nothing is deleted on a guess."""
+    typed = " ".join(text.lower().split())
+    if re.search(r"(?<![\d.])[1-9]\d{0,2}\.\d{3} ?[a-z]", typed) and ":" not in typed:
+        return "The point could mark a fraction or the thousands, so write a whole number without one."
+    units = [unit[0] if unit.startswith(("h", "s")) else unit for _, unit in re.findall(_AMOUNT, typed)]
+    if "m" in units and not {"h", "s"}.intersection(units):
+        return "m could stand for months or for minutes, so write mo or min."
+    return None
+
+
+def require_one_reading(text: str | None, param: str) -> None:
+    """For a time that decides what is deleted, or what a hold keeps."""
+    if text and (doubt := _second_reading(text)):
+        raise BadQuestion(f"{text[:100]!r} has two readings, and it decides what is deleted. {doubt}", param)
+
+
 def is_age(text: str) -> bool:
     """Whether the text is a span, such as 30d, that leads back from the present."""
     present = datetime.now(UTC)

@@ -1,4 +1,8 @@
-"""Brings the stored verdicts up to date. Any number of processes may do so at once."""
+"""Brings the stored verdicts up to date. Any number of processes may do so at once.
+
+A finding is never overwritten by a replay that saw less (A11). A rebuild that cannot read the archive stores nothing,
+and only reports what it lacked. One that meets damage, or trusts other keys, may add findings but takes none away.
+"""
 
 import json
 from collections.abc import Mapping
@@ -7,6 +11,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, TableClause, update
 
+from tenure.engine.audit.archive.catalog import Catalog
+from tenure.engine.audit.evidence.removals import damaged_files, unsigned_removals
 from tenure.engine.audit.log.store import has_head, removals
 from tenure.engine.audit.log.tables import archived, expired
 from tenure.engine.audit.replay import results, waypoints
@@ -18,6 +24,10 @@ from tenure.engine.audit.replay.results import Cursor
 from tenure.engine.audit.replay.stored import dump_state, parse_state
 
 RULES_VERSION = 3  # raise this when the rules or ReplayState change, so that every stored verdict is rebuilt
+_WITHOUT_ARCHIVE = "without the archive"  # in place of the rules' version, so that such verdicts are never current
+_LEFT = (
+    "Chain {}: it could not be replayed from its start, so its stored verdicts are shown, and were left as they are."
+)
 
 
 class Rebuild(Enum):
@@ -85,6 +95,10 @@ def catch_up(
     return Caught(group, waits)
 
 
+class _ArchiveUnseen(Exception):
+    """Its arguments say what a rebuild could not read."""
+
+
 class _Replay:
     def __init__(self, source: Source, group: ChainGroup, doubts: Mapping[int, int], signer: CursorSigner) -> None:
         self._source = source
@@ -102,22 +116,26 @@ class _Replay:
             state = results.read_state(connection, self._lead)
             current = stored and stored.basis == self._basis and all(has_head(connection, h) for h in stored.heads)
             gone = self._removed(connection, expired)
-        if any(through > (stored.ends.get(chain, 0) if stored else 0) for chain, through in gone.items()):
-            return self._rebuild()  # the records that come next have expired
-        if not stored:
-            if sum(self._group.ends.values()) >= 2 * waypoints.SEGMENT_RECORDS:
-                return self._rebuild()  # it can use the archive's waypoints
+            is_new = not (stored or self._removed(connection, archived) or results.has_findings(connection, self._lead))
+        if is_new and sum(self._group.ends.values()) < 2 * waypoints.SEGMENT_RECORDS:  # too short to share out
             return self._go_on(Follower(self._doubts, archive=self._source.archive), None, signed=True)
-        signed = self._signer.vouches_for(stored, state)
+        if not stored or any(through > stored.ends.get(chain, 0) for chain, through in gone.items()):
+            return self._rebuild(stored, may_leave=False)  # there is nothing to go on from
+
+        signed, unseen = self._signer.vouches_for(stored, state), []
         if not current or rebuild is Rebuild.ALWAYS or (rebuild is Rebuild.IF_UNSIGNED and not signed):
-            return self._rebuild()
+            try:
+                return self._rebuild(stored, may_leave=True)
+            except _ArchiveUnseen as error:
+                unseen, self._basis = list(error.args), stored.basis
         if all(stored.ends.get(chain, 0) >= end for chain, end in self._group.ends.items()):
-            return []
+            return unseen
         try:
             follower = Follower(self._doubts, stored.heads, parse_state(state), stored.problems, self._source.archive)
         except ValueError:
-            return self._rebuild()
-        return self._go_on(follower, stored, signed=signed)
+            return self._rebuild(stored, may_leave=False)
+        waits = self._go_on(follower, stored, signed=signed)
+        return None if waits is None else unseen + waits
 
     def _go_on(self, follower: Follower, stored: Cursor | None, *, signed: bool) -> list[str] | None:
         """Replays onwards from the cursor. If that cursor was not signed, the later ones are not signed either."""
@@ -138,16 +156,22 @@ class _Replay:
                 if waypoints.is_due(before.heads if before else [], stored.heads):
                     waypoints.save_waypoint(connection, self._lead, waypoints.Waypoint(stored.heads, state))
 
-    def _rebuild(self) -> list[str] | None:
+    def _rebuild(self, stored: Cursor | None, *, may_leave: bool) -> list[str] | None:
         """Replays from the start into a scratch database, and then corrects what differs in one transaction.
 
-        That way, a concurrent reader never sees a settled verdict go back to pending.
+        That way, a concurrent reader never sees a settled verdict go back to pending. With `may_leave`, it raises
+        _ArchiveUnseen instead of storing what it made of a log whose archive it could not read.
         """
         outdated = set[int]()
         with self._database.read() as connection:
             gone = self._removed(connection, expired)
         with results.scratch() as fresh:
             follower = replay_from_start(self._source, self._group, self._doubts, fresh)
+            if follower.problems and (unseen := self._unseen()):
+                if may_leave:
+                    raise _ArchiveUnseen(*unseen, _LEFT.format(self._lead))
+                with self._database.read() as connection:
+                    self._basis = basis(connection, self._doubts, _WITHOUT_ARCHIVE)
 
             def advance_to_the_end(connection: Connection) -> None:
                 group = group_of(connection, self._lead)
@@ -163,10 +187,27 @@ class _Replay:
                 if self._removed(connection, expired) != gone:  # what expired meanwhile looked like damage
                     return None
                 advance_to_the_end(connection)
+                if self._may_have_seen_less(follower, stored):
+                    results.carry_findings(connection, fresh, self._lead)
                 results.copy_findings(fresh, connection, outdated)
                 results.copy_waypoints(fresh, connection, self._lead, sum(self._removed(connection, archived).values()))
                 self._save_cursor(connection, follower, dump_state(follower.state), signed=True)
         return follower.waits
+
+    def _unseen(self) -> list[str]:
+        """Why some of the group's archived records cannot be read here, if that is so."""
+        if not self._source.archive:
+            return []
+        with self._database.read() as connection:
+            catalog, folder = self._source.archive.open(connection)
+            faults = list(unsigned_removals(connection, catalog))
+        faults += damaged_files(Catalog({self._lead: catalog.groups.get(self._lead, [])}), folder, read=True)
+        return [f"Chain {chain}: {fault}." for chain, fault in faults if chain in self._group.ends]
+
+    def _may_have_seen_less(self, follower: Follower, stored: Cursor | None) -> bool:
+        reached = {head.chain: head.seq for head in follower.heads.values()}
+        is_shorter = stored and any(seq > reached.get(chain, 0) for chain, seq in stored.ends.items())
+        return bool(follower.problems or follower.waits or self._doubts or is_shorter or self._source.has_other_keys)
 
     def _removed(self, connection: Connection, table: TableClause) -> dict[int, int]:
         return {chain: through for chain, through in removals(connection, table).items() if chain in self._group.ends}

@@ -55,6 +55,7 @@ class Source:
     database: Database
     archive: Archive | None = None
     spread: Spread | None = None  # None does it all in this process
+    has_other_keys: bool = False  # whoever asks has pinned the keys to trust, in place of the log's own
 
 
 def replay_stretch(stretch: Stretch) -> Replayed | None:

@@ -14,6 +14,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     NullPool,
+    Select,
     TableClause,
     bindparam,
     column,
@@ -21,6 +22,7 @@ from sqlalchemy import (
     delete,
     func,
     insert,
+    literal_column,
     select,
     table,
     text,
@@ -38,6 +40,8 @@ verdicts = table("replay_verdicts", *map(column, ("request", "chain", "verdict",
 exposures = table("replay_exposures", *map(column, ("request", "source", "chain", "slots", "direct", "tokens")))
 waypoints = table("replay_waypoints", *map(column, ("chain", "records", "heads", "state")))
 DERIVED = cursors, verdicts, exposures, waypoints
+
+FINDINGS = "exposed", "crossed", "blank"  # the verdicts which say that something went wrong
 
 _ROWS_AT_ONCE = 500
 _RANKS = " ".join(f"WHEN '{verdict}' THEN {rank}" for verdict, rank in RANK.items())
@@ -191,6 +195,23 @@ def copy_waypoints(fresh: Connection, stored: Connection, lead: int, after: int)
     for records, *_ in new - old:
         row = fresh.execute(select(waypoints).where(waypoints.c.chain == lead, waypoints.c.records == records)).one()
         insert_rows(stored, waypoints, [tuple(row)])
+
+
+def has_findings(connection: Connection, lead: int) -> bool:
+    return connection.scalar(_findings_of(lead).with_only_columns(verdicts.c.request).limit(1)) is not None
+
+
+def carry_findings(stored: Connection, fresh: Connection, lead: int) -> None:
+    """Adds the group's stored findings to a rebuild's. Where both have one, the worse stays."""
+    reads = select(exposures).where(exposures.c.chain == lead)
+    for query, save in ((_findings_of(lead), _SAVE_VERDICT), (reads, _SAVE_EXPOSURE)):
+        if rows := [dict(row) for row in stored.execute(query).mappings()]:
+            fresh.execute(save, rows)
+
+
+def _findings_of(lead: int) -> Select[Any]:
+    unclean = verdicts.c.verdict != literal_column("'clean'")  # spelled like the partial index, so that it is used
+    return select(verdicts).where(unclean, verdicts.c.verdict.in_(FINDINGS), verdicts.c.chain == lead)
 
 
 def copy_findings(fresh: Connection, stored: Connection, requests: Collection[int]) -> None:

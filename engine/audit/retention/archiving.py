@@ -83,6 +83,7 @@ def _archive_group(keeper: Keeper, found: Survey, lead: int, before: int) -> Ite
         if not sealed:
             return
         previous = sealed.segment
+        keeper.note_location()
         keeper.folder.write_pending(previous.events, sealed.events)
         keeper.folder.write_pending(previous.records, sealed.records)
         with keeper.change() as change:

@@ -1,14 +1,18 @@
 """What archiving, expiry and erasure share: sole charge of the archive, signed acts, and finishing what was begun."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from sqlalchemy import TableClause, delete, func, select
 
 from tenure.engine.audit.archive.catalog import Catalog, Segment, record_act
+from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.formats import RecordsFile
 from tenure.engine.audit.archive.reader import Archive
+from tenure.engine.audit.evidence import restrictions
+from tenure.engine.audit.evidence.checkpoints import log_id
 from tenure.engine.audit.evidence.removals import damaged_files, has_rows_left
+from tenure.engine.audit.evidence.restores import read_restores
 from tenure.engine.audit.evidence.signing import Signer
 from tenure.engine.audit.evidence.survey import Survey, survey
 from tenure.engine.audit.evidence.verify import altered_definitions
@@ -19,19 +23,24 @@ from tenure.engine.audit.queries.inquiry import Inquiry, damage_of
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import Rebuild
 from tenure.engine.audit.replay.waypoints import read_remainders, records_in
+from tenure.engine.audit.retention.holds import carry_hold
 from tenure.engine.audit.retention.space import in_turn
 
 _RECORDS_AT_ONCE = 10_000  # a server's commits wait for each deletion, so it must be brief
+_LOCATION_CHOSEN = "archive_chosen"
 
 
 class Keeper:
     def __init__(self, inquiry: Inquiry, archive: Archive, signer: Signer) -> None:
         self.database = inquiry.database
+        self.digests = inquiry.digests
+        self.change = inquiry.change
         self._inquiry = inquiry
         self._archive = archive
         self._signer = signer
         with self.database.read() as connection:
             self.folder = archive.open(connection)[1]
+            self.restores = read_restores(connection, archive.trusted_keys())
         # The data directory's own folder is not logged, so a copy of that directory never leads back to the original.
         self.shown_location = None if self.folder.location == str(archive.default) else self.folder.location
 
@@ -62,9 +71,6 @@ class Keeper:
                     "To archive and expire as the serving role, run `tenure database grant` with --may-archive."
                 )
 
-    def change(self) -> AbstractContextManager[control.Change]:
-        return control.change(self.database, self._inquiry.actor)
-
     def sign(self, change: control.Change, kind: str, /, **detail: object) -> None:
         record_act(change, self._signer, kind, self._archive.trusted_keys(), **detail)
 
@@ -88,6 +94,26 @@ class Keeper:
             self.folder.read(segment.records)
             self._delete_rows(segment)
 
+    def note_location(self) -> None:
+        """Logs a new place before anything is written there, so that what a killed run leaves in it can be found."""
+        if self.shown_location and self.shown_location not in self._noted_locations():
+            with self.change() as change:
+                change.record(_LOCATION_CHOSEN, location=self.shown_location)
+
+    def sweep_other_locations(self) -> None:
+        """Deletes the pending files that a killed run left in another place than the present one."""
+        with self.database.read() as connection:
+            log = log_id(connection)
+        for location in {str(self._archive.default), *self._noted_locations()} - {self.folder.location}:
+            ArchiveFolder(location, log).settle(self.catalog().files)
+
+    def _noted_locations(self) -> set[str]:
+        """Those from before a restore are left out, because they may belong to an original that is still in use."""
+        restored = self.restores[-1].seq if self.restores else 0
+        with self.database.read() as connection:
+            noted = list(control.entries(connection, _LOCATION_CHOSEN))
+        return {str(entry.detail["location"]) for entry in noted if entry.seq > restored}
+
     def _delete_rows(self, segment: Segment) -> None:
         with self.database.write() as connection:
             passed = results.waypoints.c.chain == segment.lead, results.waypoints.c.records <= records_in(segment.heads)
@@ -106,5 +132,13 @@ def keeping(inquiry: Inquiry, archive: Archive, signer: Signer) -> Iterator[Keep
     """Waits for any other run, and first finishes whatever an earlier one left undone."""
     with inquiry.database.sole_archiver():
         keeper = Keeper(inquiry, archive, signer)
+        # Another copy of this log may share the archive, and may have placed a hold on it.
+        for hold in restrictions.unknown_to(inquiry.database, keeper.folder):
+            if hold.kind != control.HOLD_PLACED:
+                raise OSError(f"The hold {hold.id} in {keeper.folder.location} cannot be read, so nothing was changed.")
+            with keeper.change() as change:
+                carry_hold(change, hold)
         keeper.settle(keeper.catalog().retained)
         yield keeper
+        if inquiry.home:  # the holds that stand now have an archive to be kept with
+            inquiry.home.keep_restrictions()

@@ -75,11 +75,14 @@ const Enable = ({ model, disabled_at, isOnlyOne }) => html`
     label="Enable ${model}"
     verb="Enable"
     title=${["Enable ", typed(model), "?"]}
-    initial=${{ model, disabled_at, reason: "", new_baseline: false }}
+    initial=${{ model, disabled_at, reason: "", new_baseline: false, repaired: false }}
     onSubmit=${move("enable")}
   >
     <p>This acknowledges every verdict so far, so that none of them throws the switch again.</p>
     <${Field} name="reason" label="Reason" hint="What was fixed. It stays in the audit log for good." />
     <${Checkbox} name="new_baseline">Discard the canaries' baselines, because those were the faulty answers<//>
+    <${Checkbox} name="repaired">
+      The host or the kernels that made a response differ are repaired, so later starts need not be doubted
+    <//>
   <//>
 `;

@@ -6,7 +6,7 @@ import { asBody, get, patch } from "../core/api.js";
 import { compact, number } from "../core/format.js";
 import { html } from "../core/html.js";
 import { FormDialog, Opens } from "./dialog.js";
-import { Checkbox, Field } from "./form.js";
+import { Checkbox, Choice, Field } from "./form.js";
 import { badge, typed } from "./values.js";
 
 export const LIMITS = {
@@ -21,9 +21,13 @@ export const LIMITS = {
 export const SWITCHES = {
   prefix_cache: "Prefix cache",
   speculation: "Speculation",
-  isolate_users: "A separate cache for each end user",
 };
-const LABELS = { ...LIMITS, ...SWITCHES, models: "Models" };
+export const USER_CACHES = {
+  divided: "One for each end user, and one for requests that name none",
+  isolated: "One for each end user, and none for requests that name none",
+  shared: "One for all, so an end user can tell what another has asked",
+};
+const LABELS = { ...LIMITS, ...SWITCHES, models: "Models", user_caches: "End users' caches" };
 
 export const limitText = (value) => number(value) ?? "unlimited";
 
@@ -72,6 +76,7 @@ export const TenantFields = ({ defaults }) => html`
     hint="The names of those that it may use, with commas between them."
   />
   ${Object.entries(SWITCHES).map(([name, label]) => html`<${Checkbox} name=${name}>${label}<//>`)}
+  <${Choice} name="user_caches" label=${LABELS.user_caches} options=${Object.entries(USER_CACHES)} />
 `;
 
 /** A button that edits the settings at `url`. `valuesOf` turns the server's settings into the form's values. */

@@ -14,6 +14,7 @@ import {
   standing,
   SWITCHES,
   TenantFields,
+  USER_CACHES,
 } from "../components/settings.js";
 import { typed } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
@@ -30,6 +31,7 @@ const tenantValues = (tenant) => ({
   ...limitValues(tenant, tenant.own_limits),
   ...mapNames(SWITCHES, ([name]) => [name, tenant[name]]),
   models: modelsText(tenant),
+  user_caches: tenant.user_caches,
 });
 
 export function Tenant({ segments: [name] }) {
@@ -104,6 +106,7 @@ function Settings({ url, tenant }) {
   const others = {
     Models: typed(modelsText(tenant)),
     ...mapNames(SWITCHES, ([name, label]) => [label, tenant[name] ? "on" : "off"]),
+    "End users' caches": USER_CACHES[tenant.user_caches],
   };
   const edit = html`
     <${EditSettings}

@@ -51,7 +51,7 @@ const NEW_TENANT = {
   models: "",
   prefix_cache: true,
   speculation: true,
-  isolate_users: false,
+  user_caches: "divided",
 };
 
 const defaultValues = (defaults) =>

@@ -1,0 +1,89 @@
+"""Format 3: the log's home, erased tenants' names, doubt after a fault, and bindings that expire."""
+
+import time
+
+from alembic import op
+from sqlalchemy import BigInteger, Column, Text
+
+from tenure.migrations.dialects import deletable_unless, iso_time, json_field, replace_view
+
+revision = "0004"
+down_revision = "0003"
+
+
+def upgrade() -> None:
+    # A stored 0 now divides the prefix cache by end user, so those tenants get the new default. A 1 keeps its meaning.
+    op.execute("ALTER TABLE tenants RENAME COLUMN isolate_users TO user_caches")
+    op.create_table("former_names", Column("digest", Text, primary_key=True), sqlite_with_rowid=False)
+    _home()
+    _doubt()
+    _responses()
+    expired = "EXISTS (SELECT 1 FROM audit_expired x WHERE x.chain = {0}.chain AND x.through >= {0}.seq)"
+    deletable_unless("audit_notes", f"NOT ({{0}}.kind = 'binding' AND {expired})")
+
+
+def _home() -> None:
+    op.create_table("log_home", Column("place", Text), Column("upgraded", BigInteger, nullable=False))
+    has_records = op.get_bind().exec_driver_sql("SELECT 1 FROM audit_links LIMIT 1").first()
+    op.execute(f"INSERT INTO log_home (upgraded) VALUES ({time.time_ns() // 1_000_000 if has_records else 0})")
+
+
+def _doubt() -> None:
+    """A fault that the log cannot show casts doubt on every boot with the same fingerprint on the same host.
+
+    The rule is a chain of views over the log itself, so every reader of the database gets the same verdicts.
+    On SQLite, CROSS JOIN fixes the order of the tables, so a log with no fault has none of its JSON parsed.
+    """
+    starts = "FROM audit_notes n WHERE n.chain = 0 AND n.kind = 'chain_opened'"
+    op.execute(f"""
+        CREATE VIEW audit_boots AS
+        SELECT n.seq AS boot, COALESCE({json_field("n.detail", "cluster")}, CAST(n.seq AS text)) AS chain_group,
+               {json_field("n.detail", "machine")} AS machine, {json_field("n.detail", "kernel")} AS kernel
+        {starts}
+    """)
+    request_id, fingerprint, machine, kernel, chain = (
+        json_field("f.detail", name) for name in ("request_id", "fingerprint", "machine", "kernel", "chain")
+    )
+    op.execute(f"""
+        CREATE VIEW audit_suspects AS
+        SELECT {request_id} AS request_id, w.fingerprint, b.machine, b.kernel
+        FROM audit_notes f CROSS JOIN audit_boots gave CROSS JOIN audit_boots b CROSS JOIN audit_workers w
+        WHERE f.chain IN (SELECT 0 UNION ALL SELECT n.seq {starts})
+          AND f.kind IN ('recheck_differed', 'canary_mismatched', 'reproduction_differed')
+          AND CAST(gave.boot AS text) = {chain} AND b.chain_group = gave.chain_group
+          AND w.chain = b.boot AND w.fingerprint = COALESCE({fingerprint}, w.fingerprint)
+        UNION
+        SELECT {request_id}, {fingerprint}, {machine}, {kernel}
+        FROM audit_notes f WHERE f.chain = 0 AND f.kind = 'fault_recalled'
+    """)
+    # Two boots count as being on one host unless both can name their machine, and nothing in those names agrees.
+    op.execute(f"""
+        CREATE VIEW doubted_boots AS
+        SELECT DISTINCT member.boot, s.request_id
+        FROM audit_suspects s CROSS JOIN audit_workers w CROSS JOIN audit_boots b CROSS JOIN audit_boots member
+        WHERE w.fingerprint = s.fingerprint AND b.boot = w.chain AND member.chain_group = b.chain_group
+          AND (s.machine IS NULL OR b.machine IS NULL OR s.machine = b.machine OR s.kernel = b.kernel)
+          AND NOT EXISTS (
+              SELECT 1 FROM audit_notes f
+              WHERE f.chain = 0 AND f.kind = 'fault_repaired' AND f.seq < b.boot AND {request_id} = s.request_id)
+    """)
+
+
+def _responses() -> None:
+    name = "COALESCE((SELECT t.name FROM tenants t WHERE t.pseudonym = r.tenant), r.tenant)"
+    expired = "EXISTS (SELECT 1 FROM audit_expired x WHERE x.chain = r.chain AND x.through >= r.seq)"
+    replace_view(
+        "responses",
+        f"""
+        SELECT r.request_id, {name} AS tenant, r.key_id, r.user_digest, r.trace_id, r.model,
+               r.chain AS boot, {iso_time("r.started")} AS started_at, {iso_time("o.time")} AS ended_at,
+               o.outcome, o.code, r.prompt_tokens, o.generated_tokens, o.delivered_tokens, o.charged_prompt_tokens,
+               o.cached_tokens,
+               CASE WHEN v.verdict <> 'clean' THEN v.verdict WHEN {expired} THEN 'unknown'
+                    WHEN v.verdict IS NULL THEN 'pending'
+                    WHEN r.chain IN (SELECT d.boot FROM doubted_boots d) THEN 'unknown' ELSE v.verdict END AS verdict
+        FROM audit_requests r
+        LEFT JOIN audit_outcomes o ON o.request = r.request
+        LEFT JOIN replay_verdicts v ON v.request = r.request
+        """,
+    )

@@ -1,0 +1,67 @@
+"""tenure audit accept-restore."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tenure.engine.audit.log.clock import iso
+from tenure.ops.commands.common import AsJson, Reason, print_json, print_table, printable, with_settings
+from tenure.ops.host import actor
+from tenure.ops.settings import Settings
+from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.restoring import Restoring
+
+restore = typer.Typer()
+
+
+@restore.command()
+@with_settings()
+def accept_restore(
+    settings: Settings,
+    reason: Reason = "",
+    nothing_ran: Annotated[
+        bool, typer.Option("--nothing-ran", help="Sign that the log was only moved, and that no server ran since.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Really accept. Without it, nothing is changed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Let a restored or copied data directory serve. Without --yes, only list what would be live."""
+    data_dir = DataDir(settings)
+    data_dir.require_no_snapshot()
+    with data_dir.database(create=False) as database:
+        restoring = Restoring(data_dir.located(database), database)
+        result: dict[str, Any] = {"accepted": bool(yes and restoring.why), "is_copy": bool(restoring.why)}
+        if restoring.why:
+            result |= {"why": restoring.why, "copy_ends_at": restoring.through and iso(restoring.through)}
+            result |= {"nothing_ran": nothing_ran, **restoring.preview()}
+            result |= {"looked_in": [shelf.location for shelf in restoring.shelves], "warnings": restoring.warnings}
+        if result["accepted"]:
+            with data_dir.serving():
+                restoring.accept(actor(), reason, nothing_ran=nothing_ran)
+    (print_json if as_json else _show)(result)
+
+
+def _show(result: dict[str, Any]) -> None:
+    if not result["is_copy"]:
+        print("This is the original, so there is nothing to accept.")
+        return
+    will, live = "is" if result["accepted"] else "would be", result["live"]
+    print(printable(result["why"]), f"Its evidence ends at {result['copy_ends_at'] or 'its start'}.")
+    if result["nothing_ran"]:
+        print(f"The time since {will} cleared on your signed word that nothing ran, and answers quote that.")
+    else:
+        print(f"Nobody {will} cleared for the time since, and its usage {will} forgotten.")
+
+    print("\nRestrictions from after the copy were looked for in:", *result["looked_in"], sep="\n  ")
+    print(f"{'Each of these' if result['applied_again'] else 'None was found, so none'} {will} applied again.")
+    for each in result["applied_again"]:
+        print(f"  {each['time']}  {printable(each['effect'])}")
+
+    print(f"\nAll of this {will} live. If you had restricted any of it since the copy, you must do so again.\n")
+    rows = [("tenant", name, "") for name in live["tenants"]]
+    rows += [("key", key["key_id"], key["tenant"]) for key in live["keys"]]
+    rows += [("admin key", key["key_id"], f"{key['name']} ({key['role']})") for key in live["admins"]]
+    rows += [("model", name, "") for name in live["models"]]
+    print_table(("what", "name", "of"), [*rows, ("signing key", live["signing_key"] or "a new one", "")])
+    print(f"\nLegal holds: {printable(live['holds']) or 'none'}.", *map(printable, result["warnings"]), sep="\n")
+    print("The restore is accepted." if result["accepted"] else "Nothing was changed. Add --yes to accept.")
