@@ -45,7 +45,7 @@ def _pack(inquiry: Inquiry, partial: bool) -> IO[bytes]:
         tarfile.open(fileobj=packed, mode="w") as tar,
     ):
         try:
-            take_snapshot(inquiry, Path(folder), Path(folder), partial=partial)
+            take_snapshot(inquiry, Path(folder), partial=partial)
         except OutOfReach as error:
             raise ApiError(409, "conflict", f"{error} Add `partial=true` to take what there is.") from error
         tar.add(folder, "evidence")

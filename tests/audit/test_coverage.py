@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from tenure.engine.audit.evidence.home import NotTheOriginal
 from tenure.engine.audit.log.clock import from_iso, iso, now_ms
 from tenure.ops.drill import broken
 from tests.releases.surface import run
@@ -179,6 +180,7 @@ async def test_the_time_between_a_backup_and_its_restoring_is_never_cleared(serv
     await asyncio.to_thread(tenure, "backup", tmp_path / "backup")
     shutil.rmtree(stopped)
     shutil.copytree(tmp_path / "backup", stopped)
+    await asyncio.to_thread(audit, stopped, "accept-restore", "--yes")
     server = await serve()
 
     report = (await server.ask("GET", "/admin/audit/report/bakery")).json
@@ -203,6 +205,9 @@ def test_a_label_alone_does_not_make_a_cut_log_a_whole_snapshot(stopped):
 
 async def test_a_start_on_a_log_that_was_cut_back_with_its_checkpoints_does_not_vouch_for_it(serve, stopped):
     cut_back(stopped)
+    with pytest.raises(NotTheOriginal, match=r"last-checkpoint\.json has signed"):
+        await serve()
+    await asyncio.to_thread(audit, stopped, "accept-restore", "--yes")
     server = await serve()
     report = (await server.ask("GET", "/admin/audit/report/clinic")).json
     [gap] = report["evidence"]["uncovered"]

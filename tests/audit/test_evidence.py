@@ -208,6 +208,9 @@ def test_a_rebuild_never_shows_a_settled_verdict_as_anything_else(incident, monk
 def test_on_a_damaged_log_nobody_is_named_as_the_writer_of_slots_that_replay_did_not_see(incident):
     leak = next(reply for reply in incident.replies if reply.request_id in incident.leaks)
     tamper(incident.settings.data_dir, f"UPDATE audit_pages SET time = 0 WHERE request = {leak.key} AND kind = 3;")
+    kept = ask(incident, request, leak.request_id)
+    assert (kept["verdict"], kept["complete"]) == ("exposed", False)  # as it was found before the damage
+    tamper(incident.settings.data_dir, "DELETE FROM replay_verdicts; DELETE FROM replay_exposures;")
     answer = ask(incident, request, leak.request_id)
     writers = {writer["writer"] for read in answer["pages"] for writer in read["written_by"]}
     assert (answer["verdict"], answer["complete"], writers) == ("unknown", False, {"unknown"})
@@ -261,8 +264,8 @@ def test_the_database_alone_is_enough_and_the_answer_says_what_it_lacked(inciden
     assert answer["evidence"]["covers"] == {"from": None, "through": None}
     assert not ask(incident, affected, Period(), tenant="bakery")["complete"]
     assert ask(incident, report, Period(), "bakery")["status"] == "undetermined"
-    [caveat] = answer["evidence"]["caveats"]
-    assert "No signed checkpoint" in caveat
+    copied, unsigned = answer["evidence"]["caveats"]
+    assert ("is a copy" in copied, "No signed checkpoint" in unsigned) == (True, True)
     assert [path.name for path in (tmp_path / "alone").iterdir()] == ["tenure.db"]
 
 

@@ -124,6 +124,6 @@ def test_admin_actions_say_who_changed_what_and_when(any_database):
         ("an operator", "key_revoked", key.key_id),
         ("an operator", "model_disabled", "m"),
     ]
-    switches = {"prefix_cache": True, "speculation": True, "isolate_users": False}
+    switches = {"prefix_cache": True, "speculation": True, "user_caches": "divided", "models": "all"}
     assert json.loads(rows[0].detail) == {"tenant": name, "rpm": 5, **switches}
     assert rows[0].time.endswith("Z")

@@ -18,7 +18,7 @@ from tenure.ops.storage.data_dir import DataDir
 from tests.support import damage
 from tests.support.archives import archive, expire, use_small_segments
 from tests.support.history import History
-from tests.support.incidents import tamper
+from tests.support.incidents import disk_image, tamper
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +29,9 @@ def history(tmp_path_factory):
         take_snapshot(inquiry, history.folder / "snapshot")
     with pytest.MonkeyPatch.context() as monkeypatch:
         use_small_segments(monkeypatch, 200)
-        archived = shutil.copytree(history.folder / "data", history.folder / "archived")
+        archived = disk_image(history.folder / "data", history.folder / "archived")
         assert archive(Settings(data_dir=archived), history.end - (history.end - history.start) // 8).segments
-        expired = shutil.copytree(archived, history.folder / "expired")
+        expired = disk_image(archived, history.folder / "expired")
         assert expire(Settings(data_dir=expired), (history.start + history.end) // 2).segments
     return history
 

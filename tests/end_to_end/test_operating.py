@@ -169,6 +169,8 @@ def test_a_backup_of_a_running_server_restores_keys_budgets_and_evidence(
     shutil.copytree(tmp_path / "backup", tenure.data_dir)
     verified = tenure.json("audit", "verify")
     assert (verified["ok"], bool(verified["evidence"]["last_checkpoint"])) == (True, True)
+    assert "tenure audit accept-restore" in tenure("serve", "--model", tiny_model, status=1).stderr
+    tenure("audit", "accept-restore", "--yes")
     server = launch("--model", tiny_model)
     with pytest.raises(openai.RateLimitError, match=r"30 tokens a month.* 10 are left"):
         server.sdk(key).completions.create(**ask)

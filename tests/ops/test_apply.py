@@ -33,9 +33,8 @@ def test_a_file_is_applied_whole_or_not_at_all_and_a_second_run_changes_nothing(
     assert (acme["rpm"], acme["tpm"], acme["monthly_tokens"], bool(acme["suspended_at"])) == (None, None, 500e6, True)
     assert (proxy["rpm"], proxy["isolate_users"], proxy["active_keys"]) == (600, True, 0)
     assert (new["prefix_cache"], new["active_keys"]) == (False, 1)
-    actions = tenure.json("audit", "sql", "SELECT action FROM admin_actions WHERE subject = 'acme' ORDER BY seq")[
-        "rows"
-    ]
+    history = "SELECT action FROM admin_actions WHERE subject = 'acme' ORDER BY seq"
+    actions = tenure.json("audit", "sql", history, status=1)["rows"]  # no server has signed this log yet
     assert [row["action"] for row in actions] == ["tenant_created", "tenant_suspended", "tenant_updated"]
 
 

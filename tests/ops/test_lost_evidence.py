@@ -13,6 +13,7 @@ from tenure.engine.audit.evidence.signing import Signer
 from tenure.ops.storage.data_dir import DataDir, EvidenceLost
 from tenure.ops.storage.lost_evidence import prepare_to_serve
 from tests.releases.surface import run
+from tests.support.incidents import disk_image
 from tests.support.processes import TENURE
 from tests.support.system import eventually, require, wait_for
 
@@ -57,11 +58,11 @@ def test_a_loss_stops_the_start_until_it_is_restored_or_accepted(incident, tmp_p
             start(incident)
 
     shutil.copytree(folder, tmp_path / "harmed")
-    shutil.copytree(tmp_path / "kept", folder, dirs_exist_ok=True)
+    disk_image(tmp_path / "kept", folder)
     start(incident)
 
     shutil.rmtree(folder)
-    shutil.copytree(tmp_path / "harmed", folder)
+    disk_image(tmp_path / "harmed", folder)
     assert run("audit", "accept-loss", *named.split(), "--data-dir", folder)[1]["lost"] == named.split()
     start(incident)
     caveats = " ".join(run("audit", "affected", "--data-dir", folder)[1]["evidence"]["caveats"])

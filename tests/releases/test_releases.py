@@ -64,6 +64,13 @@ def test_released_data_verifies_and_gives_the_released_answers(stored, tmp_path)
         if stored.name in UNCLOSED and "complete" in released and not is_about_a_closed_boot:
             asked["status"], released["complete"] = 1, False
             released |= {"status": "undetermined"} if "status" in released else {}
+        if asked["command"][-1] == "paused":
+            # Format 2 answered for this name from the log's start, although it was created after an erasure.
+            created = next(
+                t["created_at"] for t in run("tenants", "list", *stored.flags)[1]["tenants"] if t["suspended_at"]
+            )
+            assert (status, answer["evidence"]["since"] >= created) == (0, True)
+            continue
         assert (status, as_released(answer, released)) == (asked["status"], released), asked["command"]
 
     rebuilt = run("audit", "affected", "--rebuild", *stored.flags)[1]

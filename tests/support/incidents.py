@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tenure.engine.audit.log.birth import Birth
 from tenure.engine.audit.log.tables import TABLES, links
 from tenure.ops.drill import broken
 from tenure.ops.drill.stage import staged
@@ -56,6 +57,16 @@ def tamper(data_dir, script, stealthily=False):
             connection.execute(f"PRAGMA schema_version = {version}")
 
 
+def disk_image(source, target):
+    """Copies a data directory as a clone of its whole disk would, which nothing in it can tell from the original."""
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    if (file := target / "tenure.db").exists() and file.stat().st_size:
+        with closing(sqlite3.connect(file)) as connection, connection:
+            connection.execute("UPDATE log_home SET place = ?", [str(Birth.of(file))])
+    (target / "original.mark").unlink(missing_ok=True)
+    return target
+
+
 @pytest.fixture(scope="session")
 def original_incident(tmp_path_factory):
     incident = stage_incident(tmp_path_factory.mktemp("incident"))
@@ -67,5 +78,5 @@ def original_incident(tmp_path_factory):
 @pytest.fixture
 def incident(original_incident, tmp_path):
     """A copy to alter, in the folder that the `tenure` fixture uses."""
-    shutil.copytree(original_incident.settings.data_dir, tmp_path / "data")
+    disk_image(original_incident.settings.data_dir, tmp_path / "data")
     return SimpleNamespace(**vars(original_incident) | {"settings": Settings(data_dir=tmp_path / "data")})

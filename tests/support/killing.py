@@ -5,7 +5,6 @@ Usage: python -m tests.support.killing archive|expire SOURCE TARGET. The copies 
 
 import itertools
 import os
-import shutil
 import signal
 import sys
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.retention import expiry, keeper
 from tenure.ops.settings import Settings
 from tests.support import archives
+from tests.support.incidents import disk_image
 
 
 def stop_after_writes(monkeypatch, count, stop):
@@ -56,7 +56,7 @@ def stop_after_writes(monkeypatch, count, stop):
 
 def main(verb, source, target):
     for count in itertools.count(1):
-        copy = shutil.copytree(source, Path(target, str(count)))
+        copy = disk_image(source, Path(target, str(count)))
         if not (child := os.fork()):
             stop_after_writes(pytest.MonkeyPatch(), count, lambda: os.kill(os.getpid(), signal.SIGKILL))
             getattr(archives, verb)(Settings(data_dir=copy))

@@ -58,7 +58,7 @@ class Home:
 
     @property
     def _mark(self) -> Path:
-        return self.path / "original"
+        return self.path / "original.mark"
 
     def why_a_copy(self) -> str | None:
         if self.own_checkpoints.label() or self.checkpoints.label():

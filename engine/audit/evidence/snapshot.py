@@ -30,9 +30,9 @@ class OutOfReach(OSError):
     """A copy would lack a part of the evidence."""
 
 
-def take_snapshot(inquiry: Inquiry, target: Path, shown_as: Path, *, partial: bool = False) -> list[str]:
-    """Makes `target` a data directory that `tenure audit` can open. `shown_as` is where it will end up."""
-    with inquiry.about("snapshot", Period(), folder=str(shown_as.absolute())) as evidence:
+def take_snapshot(inquiry: Inquiry, target: Path, shown_as: Path | None = None, *, partial: bool = False) -> list[str]:
+    """Makes `target` a data directory that `tenure audit` can open. `shown_as` is where a draft will end up."""
+    with inquiry.about("snapshot", Period(), folder=str((shown_as or target).absolute())) as evidence:
         whole = evidence.coverage.has_whole_end
     (target / MARKER).write_text("While this file is here, `tenure audit` works on a copy and changes nothing here.\n")
     return copy_evidence(inquiry, target, whole=whole, partial=partial)

@@ -195,13 +195,13 @@ class _Replay:
         return follower.waits
 
     def _unseen(self) -> list[str]:
-        """Why some of the group's archived records cannot be read here, if that is so."""
+        """Why some of the group's archived records are out of reach. A file that is there but was edited is damage."""
         if not self._source.archive:
             return []
         with self._database.read() as connection:
             catalog, folder = self._source.archive.open(connection)
             faults = list(unsigned_removals(connection, catalog))
-        faults += damaged_files(Catalog({self._lead: catalog.groups.get(self._lead, [])}), folder, read=True)
+        faults += damaged_files(Catalog({self._lead: catalog.groups.get(self._lead, [])}), folder, read=False)
         return [f"Chain {chain}: {fault}." for chain, fault in faults if chain in self._group.ends]
 
     def _may_have_seen_less(self, follower: Follower, stored: Cursor | None) -> bool:

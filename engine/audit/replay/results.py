@@ -20,6 +20,7 @@ from sqlalchemy import (
     column,
     create_engine,
     delete,
+    exists,
     func,
     insert,
     literal_column,
@@ -30,6 +31,7 @@ from sqlalchemy import (
 
 from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.store import insert_rows
+from tenure.engine.audit.log.tables import stored_requests
 from tenure.engine.audit.replay.provenance import Findings
 from tenure.engine.audit.replay.state import RANK
 from tenure.migrations import schema
@@ -202,10 +204,14 @@ def has_findings(connection: Connection, lead: int) -> bool:
 
 
 def carry_findings(stored: Connection, fresh: Connection, lead: int) -> None:
-    """Adds the group's stored findings to a rebuild's. Where both have one, the worse stays."""
+    """Adds the group's stored findings to a rebuild's. Where both have one, the worse stays.
+
+    One whose request is no longer in the log is left out: no answer could show it, and its key may be used again.
+    """
     reads = select(exposures).where(exposures.c.chain == lead)
     for query, save in ((_findings_of(lead), _SAVE_VERDICT), (reads, _SAVE_EXPOSURE)):
-        if rows := [dict(row) for row in stored.execute(query).mappings()]:
+        is_logged = exists().where(stored_requests.c.request == query.selected_columns.request)
+        if rows := [dict(row) for row in stored.execute(query.where(is_logged)).mappings()]:
             fresh.execute(save, rows)
 
 
