@@ -25,6 +25,7 @@ pytest_plugins = [
     "tests.support.processes",
     "tests.support.incidents",
     "tests.support.archives",
+    "tests.support.deployment",
     "tests.support.browser",
     "tests.support.cluster",
     "tests.support.hosts",

@@ -1,12 +1,16 @@
 """tenure audit: forensic queries on the audit log."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from sqlalchemy import select
 
 from tenure.engine.audit.log.clock import now_ms
+from tenure.engine.audit.log.lookalikes import lookalike
+from tenure.engine.audit.log.tables import tenants
 from tenure.engine.audit.queries import affected, notice, pages, requests, spreadsheet, sql, tenant
 from tenure.engine.audit.queries.inquiry import Answer, Inquiry
 from tenure.engine.audit.queries.times import parse_period
@@ -135,14 +139,14 @@ def ask_report(
 ) -> None:
     """Write an incident notice for one tenant, in Markdown. The notice names no other tenant."""
     period = parse_period(since, until, now_ms())
-    _ask(
-        settings,
-        as_json,
-        lambda report: print(notice.markdown(report), end=""),
-        lambda i: tenant.report(i, period, name),
-        public_keys,
-        ray,
-    )
+
+    def report(inquiry: Inquiry) -> Answer:
+        with inquiry.database.read() as connection:  # an earlier format let two such names exist
+            if other := lookalike(name, set(connection.scalars(select(tenants.c.name))) - {name}):
+                print(f"Warning: there is a tenant {other!r}, of whom this notice says nothing.", file=sys.stderr)
+        return tenant.report(inquiry, period, name)
+
+    _ask(settings, as_json, lambda answer: print(notice.markdown(answer), end=""), report, public_keys, ray)
 
 
 @audit.command("sql")

@@ -80,7 +80,9 @@ async def test_a_fault_that_no_guard_or_record_shows_throws_the_switch_and_clear
     receipt = await receipt_of(server, faulty.request_id)
     assert (receipt["verdict"], receipt["recheck"]) == ("unknown", "differed")
     verdicts = dict(server.sql("SELECT request_id, verdict FROM responses WHERE outcome = 'completed'"))
-    assert verdicts == {sound.request_id: "clean", faulty.request_id: "unknown"}
+    assert verdicts == {sound.request_id: "unknown", faulty.request_id: "unknown"}
+    assert (await server.call("GET", f"/v1/receipts/{sound.request_id}", key=bystander)).json["verdict"] == "unknown"
+    assert (await server.ask("GET", "/admin/workers")).json["verdicts"]["clean"] == 0
     story = (await server.ask("GET", f"/admin/audit/request/{faulty.request_id}")).json
     found = [entry["detail"] for entry in story["timeline"] if entry["event"] == "recheck_differed"]
     assert story["recheck"] == "differed"
@@ -89,6 +91,7 @@ async def test_a_fault_that_no_guard_or_record_shows_throws_the_switch_and_clear
     began = affected["evidence"]["covers"]["from"]
     statement = (await server.call("GET", f"/v1/statement?since={began}", key=bystander)).json
     assert (statement["status"], statement["data_reached_others"]) == ("undetermined", None)
+    assert (statement["verdicts"]["clean"], statement["verdicts"]["unknown"]) == (0, 1)
     assert faulty.request_id not in str(statement)
     assert (await server.ask("GET", "/admin/audit/report/bystander")).json["status"] == "undetermined"
     assert (await server.ask("GET", "/admin/audit/verify")).json["ok"]

@@ -46,11 +46,13 @@ async def lifetime(server, key_id):
     ("created_with", "then", "days"),
     [
         ("never", [("rotate", {"grace": "1h"})], None),
-        ("never", [("expire", {"at": "1h"})], None),
+        ("never", [("expire", {"at": "90d"})], 90),
+        ("never", [("expire", {"at": "90d"}), ("rotate", {"grace": "1h"})], 90),
+        ("30d", [("expire", {"at": "1h"})], 30),
         ("30d", [], 30),
         ("30d", [("rotate", {"grace": "1h"}), ("rotate", {"grace": "10m"})], 30),
         ("30d", [("expire", {"at": "90d"}), ("rotate", {"grace": "1h"})], 90),
-        ("30d", [("expire", {"at": "never"}), ("rotate", {"grace": "1h"})], None),
+        ("30d", [("expire", {"at": "never"}), ("rotate", {"grace": "1h"})], 30),
     ],
 )
 async def test_a_successor_gets_the_full_lifetime_and_never_a_grace_period(server, created_with, then, days):

@@ -2,11 +2,17 @@
 
 import csv
 import io
+import tarfile
+
+import pytest
 
 from tenure.engine.assembly import Guards
 from tenure.engine.guards.namespace import Namespace
 from tenure.gateway.tenancy import accounts
+from tests.releases.surface import run
 from tests.support.bodies import receipt_of
+from tests.support.deployment import command
+from tests.support.system import ROOT
 
 PROMPT = list(range(100, 150))
 
@@ -15,16 +21,41 @@ async def cached(server, **body):
     return (await server.complete(PROMPT, **body)).json["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-async def isolate_users(server):
-    server.change(accounts.update_tenant, "acme", isolate_users=True)
-    await server.service.controls.reloaded()
+async def cached_in_turn(server):
+    return [await cached(server, user=user) for user in ("ann", "bob", "ann", None, None, "")]
 
 
-async def test_with_isolate_users_each_user_has_its_own_cache_and_a_request_without_one_has_none(server):
-    assert [await cached(server, user=user) for user in ("ann", "bob")] == [0, 48]
-    await isolate_users(server)
-    assert [await cached(server, user=user) for user in ("ann", "bob", "ann", None, None, "")] == [0, 0, 48, 0, 0, 0]
+async def test_by_default_each_user_has_its_own_cache_and_requests_without_one_share_only_with_each_other(server):
+    assert await cached_in_turn(server) == [0, 0, 48, 0, 48, 48]
     assert await cached(server, user="ann", cache_salt="other") == 0
+    assert await cached(server, safety_identifier="eve") == 0
+
+
+@pytest.mark.parametrize(
+    ("setting", "shown", "expected"),
+    [
+        ({"isolate_users": True}, "isolated", [0, 0, 48, 0, 0, 0]),
+        ({"isolate_users": False}, "shared", [0, 48, 48, 48, 48, 48]),
+        ({"user_caches": "Shared"}, "shared", [0, 48, 48, 48, 48, 48]),
+    ],
+)
+async def test_a_tenant_can_ask_for_stricter_caches_or_opt_out(server, setting, shown, expected):
+    assert (await server.ask("PATCH", "/admin/tenants/acme", **setting)).json["user_caches"] == shown
+    assert await cached_in_turn(server) == expected
+    await server.ask("PATCH", "/admin/tenants/acme", user_caches="divided")
+    assert await cached(server) == 0  # what named users left in a shared cache is out of reach
+    assert (await server.ask("PATCH", "/admin/tenants/acme", user_caches="shared", isolate_users=True)).status == 400
+
+
+def test_the_flags_and_a_file_set_the_same_and_tenants_of_an_older_format_get_the_default(tmp_path):
+    with tarfile.open(ROOT / "tests/releases/format_2/served.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    (tmp_path / "tenants.toml").write_text("[tenants.c]\nisolate_users = false\n[tenants.d]\nuser_caches = 'isolated'")
+    where = "--data-dir", tmp_path / "data"
+    for words in ("create a --no-isolate-users", "create b --isolate-users", f"apply {tmp_path}/tenants.toml"):
+        assert command("tenants", *words.split(), *where).status == 0
+    listed = {each["tenant"]: each["user_caches"] for each in run("tenants", "list", *where)[1]["tenants"]}
+    assert [listed[name] for name in (*"abcd", "acme")] == ["shared", "isolated", "shared", "isolated", "divided"]
 
 
 async def test_a_share_between_two_users_is_judged_crossed(serve):
@@ -33,7 +64,6 @@ async def test_a_share_between_two_users_is_judged_crossed(serve):
             return tenant, parent, tokens
 
     server = await serve({"guards": Guards(namespace=WithoutSalt)})
-    await isolate_users(server)
     replies = [await server.complete(PROMPT, user=user) for user in ("ann", "ann", "bob")]
     assert [(await receipt_of(server, reply.request_id))["verdict"] for reply in replies] == [
         "clean",

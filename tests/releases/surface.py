@@ -4,13 +4,10 @@ The result is a set of names for each kind. A release records it, and every late
 """
 
 import ast
-import io
 import json
 import re
 from collections import defaultdict
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from unittest.mock import patch
 
 import httpx2 as httpx
 import typer
@@ -19,6 +16,7 @@ import tenure
 from tenure.ops import cli
 from tenure.ops.bench.figure import Figure
 from tenure.ops.settings import Settings
+from tests.support.deployment import command
 from tests.support.system import ROOT, wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -26,20 +24,10 @@ VIEWS = "page_events", "responses", "exposures"
 TOOL = {"name": "greet", "description": "Greets.", "parameters": {"type": "object", "properties": {}}}
 
 
-def printed_by(*words):
-    """Returns a command's exit status and output. It runs in this process, because a tour runs about a hundred."""
-    printed, errors = io.StringIO(), io.StringIO()
-    with patch("sys.argv", ["tenure", *map(str, words)]), redirect_stdout(printed), redirect_stderr(errors):
-        try:
-            cli.main()
-        except SystemExit as ending:
-            assert printed.getvalue(), errors.getvalue()
-            return ending.code, printed.getvalue()
-
-
 def run(*words):
-    status, printed = printed_by(*words, "--json")
-    return status, json.loads(printed)
+    """Returns a command's exit status and JSON. It runs in this process, because a tour runs about a hundred."""
+    result = command(*words, "--json")
+    return result.status, result.json
 
 
 def key_paths(value, path=""):
@@ -267,6 +255,7 @@ class Tour:
             audit("report", tenant)
         audit("sql", "SELECT 1 AS one"), audit("snapshot", self.scratch / "snapshot"), audit("rotate-key")
         self.command("backup", self.scratch / "backup"), self.command("usage")
+        self.command("audit accept-restore", "--yes", data_dir=self.scratch / "backup")
         audit("hold", "case"), audit("holds"), audit("release-hold", "case")
         audit("archive", "--before", "0s"), audit("segments")
         self.command("tenants erase", leak["tenant"], data_dir=self.drill_dir)
@@ -274,7 +263,7 @@ class Tour:
         (self.drill_dir / "secrets/digest.key").unlink()
         audit("accept-loss", "digest.key")
         for form in ("jsonl", "ocsf"):
-            lines = printed_by("audit", "export", "--format", form, "--data-dir", self.drill_dir)[1].splitlines()
+            lines = command("audit", "export", "--format", form, "--data-dir", self.drill_dir).printed.splitlines()
             paths = {path for path in key_paths(list(map(json.loads, lines))) if ".detail." not in path}
             self.found["JSON keys"] |= {f"tenure audit export --format {form}: {path}" for path in paths}
         for view in (*VIEWS, "admin_actions"):

@@ -1,7 +1,7 @@
 """The kill switch. Its state follows from the control chain's records, so it cannot change without one.
 
 A switch is thrown on a model's weights, and follows them through any rename. It also stops whatever else is served
-under the name that it was thrown by, until that name is enabled.
+under the name that it was thrown by, until that name, or every model that it has stopped, is enabled.
 """
 
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class Thrown:
     def lift_for(self, model: ModelIdentity) -> None:
         self.spared.append(model)
         self.stopped = [each for each in self.stopped if not each.is_served_as(model)]
-        if self.name in model.names:
+        if self.name in model.names or not self.stopped:
             self.name = None
 
 

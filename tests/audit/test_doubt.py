@@ -1,0 +1,125 @@
+"""Doubt spreads as far as its cause, and a finding is never lost (A8, A11)."""
+
+import json
+import shutil
+
+import pytest
+
+from tenure.ops import host
+from tenure.ops.reproduce.case import find_cases, record_difference
+from tenure.ops.storage.data_dir import DataDir
+from tests.support.incidents import small_pools, tamper
+
+VERDICTS = "SELECT verdict FROM responses ORDER BY boot"
+FINDINGS = "SELECT * FROM responses LEFT JOIN exposures USING (request_id) ORDER BY request_id, source_request_id"
+
+
+def verdicts(tenure):
+    return [row["verdict"] for row in tenure.json("audit", "sql", VERDICTS, status=None)["rows"]]
+
+
+def find_a_fault(tenure):
+    """In the last response, as `tenure reproduce` records it."""
+    request_id = tenure.json("audit", "find")["requests"][-1]["request_id"]
+    settings = small_pools(tenure.folder, tenure.database_url)
+    with DataDir(settings).inquiry("test") as inquiry:
+        record_difference(inquiry, *find_cases(inquiry, [request_id]))
+    return request_id
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_a_fault_puts_in_doubt_every_boot_with_its_fingerprint_on_its_host(deploy, database, monkeypatch):
+    def serve_on(machine, kernel, **model):
+        monkeypatch.setattr(host, "identity", lambda: {"machine": machine, "kernel": kernel})
+        tenure.serve("clinic", **model)
+
+    tenure = deploy(database)
+    serve_on("this", "first start")
+    serve_on("this", "second start", fingerprint="other kernels")
+    serve_on("another", "its own")
+    serve_on(None, "one that cannot name its machine")
+    serve_on("a container's", "third start")
+    serve_on("this", "third start")
+    request_id = find_a_fault(tenure)
+    serve_on("this", "fourth start")
+    assert "--repaired" in tenure("models", "enable").printed
+    serve_on("this", "fourth start")
+    tenure("models", "enable", "--repaired")
+    serve_on("this", "fourth start")
+
+    expected = ["unknown", "clean", "clean", "unknown", "unknown", "unknown", "unknown", "unknown", "clean"]
+    found = tenure.json("audit", "find", status=1)
+    assert verdicts(tenure) == [row["verdict"] for row in found["requests"]] == expected
+    assert (found["verdicts"]["unknown"], len(found["evidence"]["uncovered"])) == (6, 6)
+    events = list(map(json.loads, tenure("audit", "export").printed.splitlines()))
+    assert [event["verdict"] for event in events if event["kind"] == "response"] == expected
+    [fault] = [event for event in events if event["kind"] == "reproduction_differed"]
+    assert fault["doubted_boots"] == [row["boot"] for row in found["requests"] if row["verdict"] == "unknown"]
+    first = tenure.json("audit", "affected", "--until", found["requests"][0]["ended_at"], status=1)
+    assert first["differed_request_ids"] == [request_id]
+    assert tenure.cleared("bank", "--since", found["requests"][-1]["started_at"])[0] == "not_affected"
+    assert tenure.json("audit", "verify")["problems"] == []
+
+
+def test_the_doubt_outlives_a_restore_of_a_backup_from_before_the_fault_was_found(deploy):
+    tenure = deploy(outside=["checkpoints"])
+    tenure.serve("clinic")
+    backup = tenure.back_up()
+    tenure.serve("clinic")
+    find_a_fault(tenure)
+    tenure.restore(backup)
+    tenure.accept()
+    assert verdicts(tenure) == ["unknown"]
+
+
+def test_a_host_is_known_by_its_installation_and_its_kernel_and_not_by_its_name(tmp_path):
+    assert host.identity(tmp_path) == {"machine": None, "kernel": None}
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/machine-id").write_text("0123456789abcdef0123456789abcdef\n")
+    assert host.identity(tmp_path)["machine"] not in (None, "0123456789abcdef")
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+@pytest.mark.parametrize("expired", [False, True])
+def test_a_rebuild_that_sees_less_leaves_the_stored_findings_alone(deploy, database, expired):
+    tenure = deploy(database, ["archive"])
+    tenure.leak("clinic", "bank")
+    tenure("audit", "archive", "--before", "0s")
+    if expired:
+        tenure("audit", "expire", "--before", "0s", "--yes")
+    newer_key = tenure.folder / "checkpoints/keys" / f"{tenure.json('audit', 'rotate-key')['key_id']}.pem"
+    before = tenure.json("audit", "sql", FINDINGS, status=None)
+
+    def rebuild(*flags):
+        answer = tenure.json("audit", "affected", "--rebuild", *flags, status=1, flags=False)
+        assert (answer["affected_responses"], answer["complete"]) == (1, False)
+
+    rebuild("--public-key", newer_key)
+    rebuild("--archive-dir", tenure.root / "mistyped")
+    tenure.archive_dir.rename(tenure.root / "unmounted")
+    rebuild()
+    (tenure.root / "unmounted").rename(tenure.archive_dir)
+    after = tenure.json("audit", "sql", FINDINGS, status=None)
+    assert (after["rows"], after["complete"]) == (before["rows"], before["complete"])
+    assert tenure.json("audit", "verify")["problems"] == []
+
+
+@pytest.mark.parametrize("script", ["", "DELETE FROM replay_cursors;"], ids=["stale", "without a cursor"])
+def test_nor_does_a_rebuild_that_nobody_asked_for_lose_them_and_it_is_made_good_later(deploy, script):
+    tenure = deploy(outside=["archive"])
+    tenure.leak("clinic", "bank")
+    tenure("audit", "archive", "--before", "0s")
+    tamper(tenure.folder, script)  # this changes the schema's stamp, as an upgrade does
+    shutil.move(tenure.archive_dir, tenure.root / "unmounted")
+    tenure.serve()
+    assert tenure.json("audit", "affected", status=1)["affected_responses"] == 1
+    shutil.move(tenure.root / "unmounted", tenure.archive_dir)
+    assert tenure.json("audit", "affected")["affected_responses"] == 1
+    assert verdicts(tenure) == ["clean", "exposed"]
+
+
+def test_sql_on_a_log_with_no_checkpoints_is_not_complete(deploy):
+    tenure = deploy()
+    tenure.serve("clinic")
+    shutil.rmtree(tenure.folder / "checkpoints")
+    tenure("audit", "sql", "SELECT count(*) FROM exposures", status=1)
