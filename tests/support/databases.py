@@ -30,9 +30,9 @@ def store_chain(database, facts, instance="here"):
 
 
 class Postgres:
-    def __init__(self, folder, host):
+    def __init__(self, folder, host, primary=None):
         initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
-        self._programs = Path(require(initdb, "PostgreSQL's server programs")).parent
+        self._programs = Path(require(initdb, "PostgreSQL's server programs")).resolve().parent
         self._folder, self._numbers, port = folder, itertools.count(), free_port()
         self._address, self._options = f"{host}:{port}", f"-p {port} -h {host} -k {folder} -F"
         self._as_owner = []
@@ -40,18 +40,26 @@ class Postgres:
             shutil.chown(folder, "postgres")
             # With `user=`, subprocess would fork, which fails once this process has mapped more than the machine holds.
             self._as_owner = ["setpriv", "--reuid=postgres"]
+        if primary:
+            source = f"--dbname={primary.url_of('postgres')}"
+            self._run("pg_basebackup", source, "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
+            return
         self._run("initdb", "--username=tenure", "--auth=trust", "--encoding=UTF8", "--no-sync")
-        Path(folder, "data/pg_hba.conf").write_text("host all all samenet trust\n")
+        Path(folder, "data/pg_hba.conf").write_text("host all all samenet trust\nhost replication all samenet trust\n")
 
     def __call__(self):
         """Makes a new, empty database and returns its URL."""
         name = f"test{next(self._numbers)}"
         self.execute(f"CREATE DATABASE {name}")
+        return self.url_of(name)
+
+    def url_of(self, name):
         return f"postgresql://tenure@{self._address}/{name}"
 
-    def execute(self, statement):
-        with psycopg.connect(f"postgresql://tenure@{self._address}/postgres", autocommit=True) as connection:
-            connection.execute(statement)
+    def execute(self, statement, database="postgres"):
+        with psycopg.connect(self.url_of(database), autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
 
     def require_passwords(self):
         """Only the role that `execute` uses is still trusted."""
@@ -65,20 +73,26 @@ class Postgres:
     def crash(self):
         self._run("pg_ctl", "stop", "-m", "immediate")
 
+    @property
+    def is_running(self):
+        return Path(self._folder, "data/postmaster.pid").exists()
+
     def _run(self, program, *arguments):
         command = [*self._as_owner, self._programs / program, "-D", f"{self._folder}/data", *arguments]
         subprocess.run(command, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
-def running_postgres(host="127.0.0.1"):
+def running_postgres(host="127.0.0.1", primary=None):
+    """With a `primary`, the server is a standby of that one."""
     with tempfile.TemporaryDirectory() as folder:
-        server = Postgres(folder, host)
+        server = Postgres(folder, host, primary)
         server.start()
         try:
             yield server
         finally:
-            server.crash()
+            if server.is_running:
+                server.crash()
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
 from tenure.engine.audit.log import sqlite_file
+from tenure.engine.audit.log.postgresql_commit import durable_transaction
 from tenure.engine.audit.log.sqlite_file import LOCK_WAIT_SECONDS, FileWatch, WriteLock
 
 _ADVISORY_LOCK = int.from_bytes(b"tenure")
@@ -18,9 +19,8 @@ _PARTS = int.from_bytes(b"tenu")  # the first half of the key of each part's loc
 # The pool has no upper limit, so the log's writer never queues behind readers. Readers limit their own threads.
 _OPTIONS = {"hide_parameters": True, "pool_size": 8, "max_overflow": -1}
 
-# A broken connection to PostgreSQL must neither hang this process nor leave its locks held in the database.
+# A broken connection to PostgreSQL must not hang this process.
 _TIMEOUTS = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
-_DURABLE = "SET LOCAL synchronous_commit = on; SET LOCAL idle_in_transaction_session_timeout = '20s'"
 
 
 class BadDatabaseUrl(Exception):
@@ -53,18 +53,23 @@ class Database:
     def read(self) -> Iterator[Connection]:
         """One consistent view of the database."""
         self._check_file()
-        with self._begin("BEGIN", "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY") as connection:
+        begin = "BEGIN" if self.file else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+        with self._begin(begin) as connection:
             yield connection
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        """A transaction that is durable once the block ends."""
+        """A transaction that is durable once the block ends, on any synchronous standbys too, as is all that it read.
+
+        After an error it may or may not have been committed, and only a later `write` can vouch for what it left.
+        """
+        if not self._write_lock:
+            with self._engine.connect() as connection, durable_transaction(connection):
+                yield connection
+            return
         if self._watch and self._watch.alarmed:
             self._check_file()
-        with (
-            self._write_lock.held() if self._write_lock else nullcontext(),
-            self._begin("BEGIN IMMEDIATE", _DURABLE) as connection,
-        ):
+        with self._write_lock.held(), self._begin("BEGIN IMMEDIATE") as connection:
             yield connection
         self._check_file()
 
@@ -147,9 +152,9 @@ class Database:
             )
 
     @contextmanager
-    def _begin(self, sqlite: str, postgresql: str) -> Iterator[Connection]:
+    def _begin(self, statement: str) -> Iterator[Connection]:
         with self._engine.begin() as connection:
-            connection.exec_driver_sql(sqlite if self.file else postgresql)
+            connection.exec_driver_sql(statement)
             yield connection
 
 

@@ -141,7 +141,10 @@ class LogWriter:
             stall.cancel()
 
     def _commit(self, records: Sequence[Record]) -> Head:
-        """Reads the stored head first: a failed commit may have succeeded, and a database may have lost a commit."""
+        """Reads the stored head first: a failed commit may have succeeded, and a database may have lost a commit.
+
+        That read must be in a `write`, because no standby may have the rows that it finds until that has ended.
+        """
         with self._database.write() as connection:
             stored = read_head(connection, self.head.chain)
             if stored == self.head:
