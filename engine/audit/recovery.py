@@ -8,6 +8,7 @@ from sqlalchemy import Connection, exists, func, select
 
 from tenure.engine.audit.log.control import Change, close_chain, registrations
 from tenure.engine.audit.log.facts import Fact, Head, Kind, Outcome, OutcomeFact, PageFact, note
+from tenure.engine.audit.log.running_usage import UsedSoFar, last_noted
 from tenure.engine.audit.log.store import append_facts, has_head, read_head
 from tenure.engine.audit.log.tables import deliveries, outcomes, pages, stored_requests, workers
 from tenure.engine.audit.replay import results
@@ -88,6 +89,7 @@ def _lost_pages(connection: Connection, chain: int, state: ReplayState, after: i
 
 
 def _lost_requests(connection: Connection, chain: int, state: ReplayState, after: int) -> Iterator[OutcomeFact]:
+    """Charges each request what it was last noted to have used. One that had sent no output costs nothing."""
     requests = stored_requests.c
     delivering = exists().where(deliveries.c.request == requests.request)
     unfinished = select(requests.seq, requests.request, requests.prompt_tokens, delivering).where(
@@ -96,5 +98,18 @@ def _lost_requests(connection: Connection, chain: int, state: ReplayState, after
     # Adding 0 keeps SQLite from reading the whole chain by its primary key, when it should look up these requests.
     running = connection.execute(unfinished.where(requests.chain + 0 == chain, requests.request.in_(state.responses)))
     newer = connection.execute(unfinished.where(requests.chain == chain, requests.seq > after))
-    for _, request, prompt_tokens, began in sorted({*map(tuple, running), *map(tuple, newer)}):
-        yield OutcomeFact(request, Outcome.LOST.value, None, None, None if began else 0, prompt_tokens if began else 0)
+    lost = sorted({*map(tuple, running), *map(tuple, newer)})
+    streams = {request: seq for seq, request, _, began in lost if began}
+    noted = last_noted(connection, chain, streams, after=min(streams.values())) if streams else {}
+    for _, request, prompt_tokens, began in lost:
+        # A stream has no note if an older release served it. Its prompt at least was read.
+        used = noted.get(request) or UsedSoFar(prompt_tokens if began else 0, 0, 0)
+        yield OutcomeFact(
+            request,
+            Outcome.LOST.value,
+            code=None,
+            generated_tokens=used.generated_tokens,
+            delivered_tokens=None if began else 0,
+            charged_prompt_tokens=used.prompt_tokens,
+            cached_tokens=used.cached_tokens,
+        )

@@ -59,6 +59,10 @@ class DeliveryGate(Generic[T]):
             self._awaited = self._journal.append(DeliveryFact(self._request, *self._unlogged.pop(0)))
         return self._awaited
 
+    def preview(self) -> list[T]:
+        """Returns the held output so that it can be rendered and bound. It still may not be sent before `release`."""
+        return list(self._held)
+
     def release(self) -> list[T]:
         """Returns all the held output, or nothing if the log is not yet durable that far."""
         if self._unlogged or self._journal.head.seq < self._awaited:

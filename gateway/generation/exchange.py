@@ -8,16 +8,15 @@ import asyncio
 import dataclasses
 import itertools
 import json
-import logging
 import secrets
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 from tenure.engine.api import Event, Failure, Output, Overloaded, Progress, Rejected, Sampling, Submission, TenantPolicy
 from tenure.engine.audit.log.bindings import sealed
-from tenure.engine.audit.log.facts import Outcome, OutcomeFact, RequestFact, note
+from tenure.engine.audit.log.facts import Outcome, OutcomeFact, RequestFact
+from tenure.engine.audit.log.running_usage import UsedSoFar
 from tenure.engine.audit.log.writer import LogUnavailable
 from tenure.engine.guards import GuardTripped
 from tenure.gateway.chat.conversation import Conversation
@@ -26,6 +25,8 @@ from tenure.gateway.errors import ApiError, suspended, too_many, unavailable
 from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.choice import Choice, Delta, joined
 from tenure.gateway.generation.delivery import DeliveryGate
+from tenure.gateway.generation.failures import outcome_of, reported
+from tenure.gateway.generation.outlet import Outlet, Render, T
 from tenure.gateway.generation.request import FirstRun, Generation
 from tenure.gateway.generation.service import Service, log_unavailable, model_disabled
 from tenure.gateway.telemetry.observer import Observer
@@ -33,16 +34,21 @@ from tenure.gateway.tenancy.controls import Caller
 from tenure.gateway.tenancy.meter import Lease
 from tenure.gateway.tenancy.usage import Usage
 
-log = logging.getLogger(__name__)
-
 _BURST = 64  # the most deltas that are sent together
 _SEED_BITS = 52  # so that a minted seed is exact in a receipt that JavaScript has read
 
 
-class Exchange:
-    """A context manager for one request. On exit, it releases the request's pages and logs its outcome.
+class _Ending(NamedTuple):
+    outcome: Outcome
+    code: str | None
+    usage: Usage
 
-    Call `open`, `choose_model` and `admit` in that order, and then read the output from `stream` or `whole`.
+
+class Exchange:
+    """A context manager for one request. On exit, it has released the request's pages and logged its outcome.
+
+    Call `open`, `choose_model` and `admit` in that order, and then read the output from `stream` or `whole`, or
+    from their `rendered_` forms.
     """
 
     def __init__(
@@ -61,6 +67,7 @@ class Exchange:
         self.unfinished = 0  # how many choices are still generating
         self.prompt_tokens: int | None = None
         self.generated_tokens = 0
+        self.output_tokens = 0  # a prompt's scores count as output too
         self.budget = service.budgets.of(caller.tenant)
         self._service = service
         self._caller = caller
@@ -68,6 +75,7 @@ class Exchange:
         self._observer = Observer(service.tracer, service.metrics, headers, operation, self.id, caller.tenant)
         self._observer.name_model(self.model.name, self.model.label)
         self._gate = DeliveryGate[Delta](service.log, service.delivery, request=self.key, tenant=caller.tenant)
+        self._outlet = Outlet(self._gate, service.log, service.tally, self._observer)
         self._lease = Lease(service.meter, caller.tenant, self.started)
         self._first_run = first_run
         self._seed = first_run.seed if first_run else secrets.randbits(_SEED_BITS)
@@ -81,7 +89,11 @@ class Exchange:
         self._due = False  # whether the engine has any output to compute for this request
         self._cut: set[int] = set()  # the sequences that were ended early because the tenant's limits ran out
         self._recorded = False
-        self._output_tokens = self._delivered_tokens = 0
+        self._ending: _Ending | None = None  # set once the outcome is in the log
+
+    @property
+    def is_admitted(self) -> bool:
+        return self._binder is not None
 
     @property
     def cached_tokens(self) -> int:
@@ -102,7 +114,7 @@ class Exchange:
         service.pacer.leave(key)
         for sequence in range(len(self._choices)):
             self.model.engine.cancel(key, sequence)
-        outcome, code = _outcome(error)
+        outcome, code = outcome_of(error)
         for_load = isinstance(error, ApiError) and (error.status == 429 or error.code == "overloaded")
         if not self._recorded and (for_load or not service.log.accepting):
             self._refuse(code or outcome.value)
@@ -113,14 +125,7 @@ class Exchange:
                 raise too_many(f"Too many of your requests in a minute were invalid. So is this: {error}", wait)
             return
 
-        usage = self._usage(outcome)
-        self._record_request()
-        if self._binder:
-            binding = self._binder.binding(self.model.fingerprint, self._seed, completed=outcome is Outcome.COMPLETED)
-            salt = self._identity.salt
-            service.log.append(sealed(binding, service.digests, tenant_salt=salt, request=key, request_id=self.id))
-        counts = usage.completion_tokens, self._delivered_tokens, usage.prompt_tokens, usage.cached_tokens
-        service.log.append(OutcomeFact(key, outcome.value, code, *counts))
+        outcome, code, usage = self._ending or self._log_outcome(outcome, code)
         self._lease.settle(usage if usage.requests else None)
         self._observer.ended(outcome.value, code, usage, [choice.finish for choice in self._choices if choice.finish])
 
@@ -143,7 +148,7 @@ class Exchange:
         """A client's request has a `binder`. Only such a request gets a binding in the log, or may be rechecked."""
         if refusal := self._service.refusal(self.model):
             raise refusal
-        self._check_allowed()
+        self.check_allowed()
         with self.budget.uninterrupted():
             self._submit(generation, may_recheck=binder is not None)
             if binder:
@@ -203,44 +208,52 @@ class Exchange:
         speculate = sampling.speculate and may_speculate
         return [dataclasses.replace(sampling, seed=seed, speculate=speculate) for seed in seeds]
 
-    async def stream(self) -> AsyncGenerator[list[Delta], None]:
-        """Yields the choices' deltas as they arrive, several at a time if they arrive faster than they are sent."""
-        pacer = self._service.pacer
-        async for _ in self._gather():
-            yield (burst := await self._release())
-            if self.unfinished and len(burst) < _BURST and (seconds := pacer.gap(self.key)):
-                await asyncio.sleep(seconds)
-        if not self._due:
-            self._check_allowed()
-            yield self._empty_choices()
+    def stream(self) -> AsyncGenerator[list[Delta], None]:
+        return self.rendered_stream(_unrendered)
 
     async def whole(self) -> list[Delta]:
-        """Waits for every choice to finish, and returns each one's whole output as a single delta."""
+        return await self.rendered_whole(_unrendered)
+
+    async def rendered_stream(self, render: Render[T]) -> AsyncGenerator[T, None]:
+        """Renders the choices' deltas as they arrive, several at a time if they arrive faster than they are sent."""
+        pacer = self._service.pacer
+        async for count in self._gather():
+            if self.unfinished:
+                yield await self._outlet.release(self, render)
+                if count < _BURST and (seconds := pacer.gap(self.key)):
+                    await asyncio.sleep(seconds)
+        yield await self._outlet.release_last(self, render, lambda deltas: deltas or self._empty_choices())
+
+    async def rendered_whole(self, render: Render[T]) -> T:
+        """Waits for every choice to finish, and renders each one's whole output as a single delta."""
         async for _ in self._gather():
             pass
-        deltas: list[list[Delta]] = [[] for _ in self._choices]
-        for delta in await self._release() or self._empty_choices():
-            deltas[delta.choice].append(delta)
-        return list(map(joined, deltas))
+        return await self._outlet.release_last(self, render, self._whole_choices)
+
+    def _whole_choices(self, deltas: list[Delta]) -> list[Delta]:
+        of_choice: list[list[Delta]] = [[] for _ in self._choices]
+        for delta in deltas or self._empty_choices():
+            of_choice[delta.choice].append(delta)
+        return list(map(joined, of_choice))
 
     def _empty_choices(self) -> list[Delta]:
         """The answer to a request that asks for no tokens."""
         return [Delta(number, "", [], "length") for number in range(len(self._choices))]
 
-    async def _gather(self) -> AsyncIterator[None]:
-        """Feeds the engine's events to the delivery gate, and yields whenever the gate holds output worth sending."""
+    async def _gather(self) -> AsyncIterator[int]:
+        """Feeds the engine's events to the delivery gate. Whenever that holds deltas worth sending, yields how many."""
         self.unfinished, taken = len(self._choices) if self._due else 0, 0
         while self.unfinished:
             try:
                 taken += self._take(await self._events.get())
             except ApiError:
                 if taken:  # the output from before the failure is valid, so send it first
-                    yield
+                    yield taken
                 raise
             if taken and (self._events.empty() or not self.unfinished or taken == _BURST):
-                yield
+                yield taken
                 taken = 0
-                if not self._events.empty():  # let other tasks run while this request works through its backlog
+                if self.unfinished and not self._events.empty():  # let other tasks run during this one's backlog
                     await asyncio.sleep(0)
 
     def _arrive(self, event: Event) -> None:
@@ -261,7 +274,7 @@ class Exchange:
     def _take(self, event: Event) -> bool:
         """Returns whether the event added output to the gate."""
         if isinstance(event, Failure):
-            raise self._failed(event)
+            raise reported(self._service, event, self.key, self.id)
         # With the modulo, a misrouted output fails the gate's check instead of raising IndexError.
         number = event.holder.sequence % len(self._choices)
         choice = self._choices[number]
@@ -276,24 +289,39 @@ class Exchange:
         try:
             delta = self._gate.take(number, event, choice.take)
         except GuardTripped as error:
-            raise self._failed(error.failure(event.holder)) from error
+            raise reported(self._service, error.failure(event.holder), self.key, self.id) from error
 
         self._observer.generated(len(delta.samples))
         self.generated_tokens += len(delta.samples)
-        self._output_tokens += len(delta.samples) or len(delta.scores)  # a prompt's scores count as output too
+        self.output_tokens += len(delta.samples) or len(delta.scores)
         if delta.finish:
             self.unfinished -= 1
             self.model.engine.cancel(self.key, number)
         return True
 
-    async def _release(self) -> list[Delta]:
-        since = time.monotonic_ns()
-        await self._service.log.durable(self._gate.begin_delivery())
-        self._observer.waited_for_log(time.monotonic_ns() - since, first=not self._delivered_tokens)
-        # The kill switch and suspension interrupt the engine, but it may have finished long before a slow client has.
-        self._check_allowed()
-        self._delivered_tokens = self._output_tokens
-        return self._gate.release()
+    def used_so_far(self) -> UsedSoFar:
+        return UsedSoFar(sum(c.prompt_tokens for c in self._choices), self.cached_tokens, self.generated_tokens)
+
+    def bind(self, deltas: Sequence[Delta], events: Sequence[bytes]) -> None:
+        if self._binder:
+            self._binder.add(deltas, events)
+
+    def log_completion(self) -> int:
+        """Returns the outcome's sequence number."""
+        self._ending = self._log_outcome(Outcome.COMPLETED, None)
+        return self._service.log.last_seq
+
+    def _log_outcome(self, outcome: Outcome, code: str | None) -> _Ending:
+        service, key, usage = self._service, self.key, self._usage(outcome)
+        service.tally.leave(key)
+        self._record_request()
+        if self._binder:
+            binding = self._binder.binding(self.model.fingerprint, self._seed, completed=outcome is Outcome.COMPLETED)
+            salt = self._identity.salt
+            service.log.append(sealed(binding, service.digests, tenant_salt=salt, request=key, request_id=self.id))
+        counts = usage.completion_tokens, self._outlet.delivered_tokens, usage.prompt_tokens, usage.cached_tokens
+        service.log.append(OutcomeFact(key, outcome.value, code, *counts))
+        return _Ending(outcome, code, usage)
 
     def _reserve(self, prompts: Sequence[int], generation: Generation) -> None:
         """Reserves tokens against the tenant's limits. With no maximum, a choice gets one now and more in `_arrive`."""
@@ -304,7 +332,7 @@ class Exchange:
 
     def _usage(self, outcome: Outcome) -> Usage:
         """What the tenant pays for. A request that the server ended before it sent any output costs nothing."""
-        if outcome is Outcome.FAILED and not self._delivered_tokens:
+        if outcome is Outcome.FAILED and not self._outlet.delivered_tokens:
             return Usage()
         unread = (self._events.get_nowait() for _ in range(self._events.qsize()))
         for event in unread:  # a client that disconnected still pays for the work that it did not read
@@ -321,33 +349,12 @@ class Exchange:
         self._service.refusals.count(self._identity.pseudonym, code)
         self._observer.refused(code)
 
-    def _check_allowed(self) -> None:
+    def check_allowed(self) -> None:
         if self.model.switch.reason:
             raise model_disabled()
         controls = self._service.controls
         if self.tenant in controls.suspended or controls.identity(self.tenant) != self._identity:
             raise suspended()
-
-    def _failed(self, failure: Failure) -> ApiError:
-        """Logs the failure for the operator, and returns an error that says nothing about pages or other requests."""
-        if failure.code == "model_disabled":
-            return model_disabled()
-        if failure.code == "tenant_suspended":
-            return suspended()
-        if failure.code == "shutting_down":
-            return unavailable(failure.code, "The server shut down before this request was finished.")
-        if failure.code == "unsupported_schema":
-            return ApiError(400, failure.code, f"The schema cannot be enforced: {failure.detail}")
-        kind = "guard_tripped" if failure.guard else "request_failed"
-        self._service.log.append(note(kind, request=self.key, guard=failure.guard, detail=failure.detail))
-        log.error("Request %s failed (%s): %s", self.id, failure.guard or failure.code, failure.detail)
-        self._service.metrics.transfers["failed"] += failure.guard == "G3" or failure.code == "transfer_halted"
-        if failure.code == "worker_unavailable":
-            return unavailable(failure.code, f"This request could not go on: {failure.detail}.")
-        if failure.guard:
-            self._service.metrics.guard_trips[failure.guard] += 1
-            return ApiError(500, failure.code, "An isolation check stopped this request. It is safe to send it again.")
-        return ApiError(500, failure.code, f"This request failed: {failure.detail}.")
 
     def _record_request(self) -> None:
         if self._recorded:
@@ -372,12 +379,5 @@ class Exchange:
         )
 
 
-def _outcome(error: BaseException | None) -> tuple[Outcome, str | None]:
-    if error is None:
-        return Outcome.COMPLETED, None
-    if isinstance(error, ApiError):
-        invalid = error.status < 500 and error.status != 403
-        return Outcome.REJECTED if invalid else Outcome.FAILED, error.code
-    if isinstance(error, ConnectionError) or not isinstance(error, Exception):
-        return Outcome.CANCELLED, None
-    return Outcome.FAILED, "internal_error"
+async def _unrendered(deltas: list[Delta]) -> tuple[list[Delta], Sequence[bytes]]:
+    return deltas, ()

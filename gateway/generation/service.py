@@ -16,6 +16,7 @@ from tenure.gateway.errors import ApiError, unavailable
 from tenure.gateway.generation.delivery import DeliveryChecker
 from tenure.gateway.generation.pacing import StreamPacer
 from tenure.gateway.generation.served_model import ServedModel
+from tenure.gateway.generation.tally import Tally
 from tenure.gateway.http.cpu_budget import CpuBudgets
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls
@@ -65,6 +66,9 @@ class Service:
     requests_taken: int = 0
     draining: bool = False
     _policies: Mapping[str, TenantPolicy] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.tally = Tally(self.log)
 
     def models_of(self, tenant: str | None) -> Sequence[ServedModel]:
         """Nothing that a tenant is told may depend on any other model."""

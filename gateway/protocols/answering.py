@@ -72,8 +72,9 @@ class Recording:
 async def answer(request: web.Request, route: Route) -> web.StreamResponse:
     service = request.app[SERVICE]
     writer = ResponseWriter(request, service.client_seconds)
+    exchange = Exchange(service, request[CALLER], route.operation, request.headers)
     try:
-        with Exchange(service, request[CALLER], route.operation, request.headers) as exchange:
+        with exchange:
             request[REQUEST_ID] = exchange.id
             exchange.open()
             response = await read_json(request, partial(Answer, route))
@@ -81,6 +82,8 @@ async def answer(request: web.Request, route: Route) -> web.StreamResponse:
     except ConnectionError:
         pass  # the client has gone
     except Exception:
+        if exchange.is_admitted:  # a client that has been told how its request ended must not find it logged as lost
+            await service.log.settled()
         if not writer.response.prepared:
             raise
         with suppress(ConnectionError):  # without an error frame, the client would take the stream's end for success
@@ -103,24 +106,28 @@ class Answer:
         await exchange.admit(generation, self.binder)
         echoed = generation.echo * generation.choices * sum(map(len, generation.prompts))
 
-        async def rendered(render: Callable[[], _Rendered], deltas: Sequence[Delta], is_small: bool) -> bytes:
-            data, events = render() if is_small else await exchange.budget.run(render)
-            self.binder.add(deltas, events)
-            return data
+        async def rendered(render: Callable[[], _Rendered], is_small: bool) -> _Rendered:
+            return render() if is_small else await exchange.budget.run(render)
+
+        def document(deltas: Sequence[Delta]) -> Awaitable[_Rendered]:
+            is_small = _is_small(deltas, echoed)
+            return rendered(partial(_document, reply, deltas, is_small), is_small)
+
+        def burst(deltas: Sequence[Delta]) -> Awaitable[_Rendered]:
+            return rendered(partial(self._burst, reply, deltas, not exchange.unfinished), _is_small(deltas, echoed))
 
         if not self._body.stream:
-            deltas = await exchange.whole()
-            is_small = _is_small(deltas, echoed)
-            await recipient.send_whole(await rendered(partial(_document, reply, deltas, is_small), deltas, is_small))
+            await recipient.send_whole(await exchange.rendered_whole(document))
             return
+        has_begun = False
         try:
             # Headers wait for the first token, so a request that fails before it gets a real error status.
-            async for burst in exchange.stream():
-                last = not exchange.unfinished
-                if frames := await rendered(partial(self._burst, reply, burst, last), burst, _is_small(burst, echoed)):
-                    await recipient.send_event(frames, last=last)
+            async for frames in exchange.rendered_stream(burst):
+                if frames:
+                    has_begun = True
+                    await recipient.send_event(frames, last=not exchange.unfinished)
         except Exception as error:
-            if self.binder.events and not isinstance(error, ConnectionError):
+            if has_begun and not isinstance(error, ConnectionError):
                 self.error_frame, events = self._frames([reply.error_event(as_api_error(error))])
                 self.binder.add([], events)
             raise

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, func, literal_column, or_, select
+from sqlalchemy import BigInteger, ColumnElement, Connection, and_, func, literal_column, or_, select
 
 from tenure.engine.audit.log.clock import EPOCH, iso
 from tenure.engine.audit.log.control import registrations
@@ -48,8 +48,14 @@ class Usage(NamedTuple):
 
 
 CHARGES = outcomes.c.charged_prompt_tokens, outcomes.c.cached_tokens, func.coalesce(outcomes.c.generated_tokens, 0)
-# A request does not count if the server refused it, failed it or crashed before it had sent any output.
-COUNTED = or_(outcomes.c.outcome.not_in(["failed", "lost"]), outcomes.c.charged_prompt_tokens > 0, CHARGES[2] > 0)
+# A request does not count if the server refused or failed it before it had sent any output. One that a crash cut off
+# does count. Older releases logged no `generated_tokens` for those and counted only some, and their bills must stand.
+COUNTED = or_(
+    outcomes.c.outcome.not_in(["failed", "lost"]),
+    and_(outcomes.c.outcome == "lost", outcomes.c.generated_tokens.is_not(None)),
+    outcomes.c.charged_prompt_tokens > 0,
+    CHARGES[2] > 0,
+)
 ENDED = requests.join(outcomes, outcomes.c.request == requests.c.request)
 
 
