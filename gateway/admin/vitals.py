@@ -9,11 +9,13 @@ from typing import Any
 from aiohttp import web
 from opentelemetry.metrics import Meter
 
+from tenure.engine.api import WorkerStatus
 from tenure.engine.audit.log.clock import now_ms
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import Service
 from tenure.gateway.telemetry.disk import DiskWatch
 from tenure.gateway.telemetry.metrics import Reading, observed, watch_pools
+from tenure.gateway.telemetry.tenant_series import OTHERS
 
 _HISTORY_SECONDS = 300
 _LATENCY_SECONDS = 10
@@ -37,15 +39,16 @@ class Vitals:
     def read(self) -> dict[str, Any]:
         service = self._service
         self._workers = [worker for model in service.models for worker in model.engine.workers()]
-        self._running, now = Counter[str](), service.meter.monotonic()
+        running, now = Counter[str](), service.meter.monotonic()
         for tenant, account in service.meter.accounts.items():
             if account.running or account.starts.total(now):
-                self._running[service.metrics.label(tenant)] += account.running
+                running[service.label(tenant).name] += account.running
+        service.metrics.running.values = running
         self._models = {model.label: self._state_of(model) for model in service.models}
         self._now: dict[str, Any] = {
             **self._models[service.model().label],
             "models": list(self._models.values()),
-            "workers": [status._asdict() for status in self._workers],
+            "workers": list(map(self._shown, self._workers)),
             "guard_trips": service.metrics.guard_trips,
             "canaries": service.metrics.canary_results,
             "rechecks": service.metrics.recheck_results,
@@ -60,6 +63,12 @@ class Vitals:
         }
         return self._now
 
+    def _shown(self, status: WorkerStatus) -> dict[str, Any]:
+        """An erased tenant's pages stay in a pool for as long as a step is using them, or a worker is out of reach."""
+        hidden = {tenant for _, tenant, _ in status.runs if tenant and not self._service.may_name(tenant)}
+        runs = [(state, OTHERS if tenant in hidden else tenant, pages) for state, tenant, pages in status.runs]
+        return status._replace(runs=runs)._asdict()
+
     def _state_of(self, model: ServedModel) -> dict[str, Any]:
         refusal = self._service.refusal(model)
         return {
@@ -70,9 +79,8 @@ class Vitals:
         }
 
     def _rates(self) -> dict[str, float | None]:
-        metrics, now, totals = self._service.metrics, time.monotonic(), Counter[str]()
-        for (_, kind, _), count in metrics.tokens.items():
-            totals[kind] += count
+        metrics, now = self._service.metrics, time.monotonic()
+        totals = metrics.total_tokens()
         (then, before), self._last = self._last, (now, totals)
         waits = sorted(seconds for at, seconds in metrics.recent_first_tokens if at > now - _LATENCY_SECONDS)
         return {
@@ -94,7 +102,6 @@ class Vitals:
 
         watch_pools(meter, lambda: self._workers)
         of_models("window.tokens", "{token}", "The context window", lambda state: state["window"])
-        gauge("running", "{request}", "Requests running or queued", lambda: self._running, "tenant")
         of_models("ready", "", "1 if a request could be served", lambda state: int(not state["obstacle"]))
         of_models("disabled", "", "1 if the model is disabled", lambda state: int(bool(state["disabled_because"])))
         gauge("log.lag", "s", "The age of the oldest log record that is not yet durable", of_log("lag_seconds"))

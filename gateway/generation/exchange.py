@@ -72,7 +72,8 @@ class Exchange:
         self._service = service
         self._caller = caller
         self._identity = service.controls.identity(caller.tenant)
-        self._observer = Observer(service.tracer, service.metrics, headers, operation, self.id, caller.tenant)
+        label = service.label(caller.tenant)
+        self._observer = Observer(service.tracer, service.metrics, label, headers, operation, self.id, caller.tenant)
         self._observer.name_model(self.model.name, self.model.label)
         self._gate = DeliveryGate[Delta](service.log, service.delivery, request=self.key, tenant=caller.tenant)
         self._outlet = Outlet(self._gate, service.log, service.tally, self._observer)

@@ -10,6 +10,7 @@ from opentelemetry.trace import Tracer
 from tenure.engine.api import Rechecked, TenantPolicy
 from tenure.engine.audit.evidence.signing import Signer
 from tenure.engine.audit.log.digests import Digests
+from tenure.engine.audit.log.pseudonyms import PREFIX
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.gateway.errors import ApiError, unavailable
@@ -19,6 +20,7 @@ from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.tally import Tally
 from tenure.gateway.http.cpu_budget import CpuBudgets
 from tenure.gateway.telemetry.metrics import Metrics
+from tenure.gateway.telemetry.tenant_series import Label
 from tenure.gateway.tenancy.controls import Controls
 from tenure.gateway.tenancy.meter import Meter
 from tenure.gateway.tenancy.refusals import Refusals
@@ -86,14 +88,26 @@ class Service:
         message = message if models else "This server has no model for you."
         raise ApiError(404, "model_not_found", message, param="model")
 
+    def may_name(self, tenant: str) -> bool:
+        """Whether metrics and status may show the name. Each tenant that is not erased has a policy, but no canary."""
+        return tenant in self.controls.policies or (tenant.startswith("_") and not tenant.startswith(PREFIX))
+
+    def label(self, tenant: str) -> Label:
+        return self.metrics.label(tenant) if self.may_name(tenant) else self.metrics.tenants.others
+
     def enforce_controls(self) -> None:
         """Runs after every poll, not once per change, because a request that was running may still add to the cache."""
         controls = self.controls
         while controls.reused_names:  # a new tenant has an erased one's name, and owes nothing of its usage
-            self.meter.accounts.pop(controls.reused_names.pop(), None)
+            self.meter.accounts.pop(name := controls.reused_names.pop(), None)
+            self.metrics.forget([name])
+        if erased := {name for name in self.metrics.tenants.labels if not self.may_name(name)}:
+            self.metrics.forget(erased)
         for model in self.models:
             if controls.policies is not self._policies:
-                model.engine.set_policies(controls.policies)
+                # An erased tenant counts as suspended. With no policy at all, its pages would stay in the cache.
+                uncached = dict.fromkeys(controls.suspended, TenantPolicy(cache_tokens=0))
+                model.engine.set_policies(uncached | controls.policies)
             if model.switch.reason:
                 model.engine.interrupt("model_disabled", "by the kill switch")
                 model.engine.purge()

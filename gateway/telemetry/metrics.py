@@ -1,20 +1,18 @@
 """Per-request metrics.
 
-Counts are kept in plain Counters, which the OpenTelemetry SDK reads when it collects. That is cheap enough to update at
-every token, and lets a series start at zero, so that an alert sees its first increase.
+Counts are kept in plain Counters, which exporters read when they collect. That is cheap enough to update at every
+token, and lets a series start at zero, so that an alert sees its first increase.
 """
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from opentelemetry.metrics import CallbackOptions, Meter, Observation
+from opentelemetry.metrics import CallbackOptions, Meter, NoOpMeter, Observation
 
 from tenure.engine.api import WorkerStatus
-
-_MOST_TENANTS = 100  # bounds label cardinality: tenants seen later all get the label below
-_OTHERS = "_others"
+from tenure.gateway.telemetry.tenant_series import Family, Label, TenantSeries
 
 # Histogram buckets from OpenTelemetry's GenAI semantic conventions.
 _DURATIONS = [0.01 * 2**n for n in range(14)]
@@ -57,19 +55,27 @@ def watch_pools(meter: Meter, workers: Callable[[], Sequence[WorkerStatus]]) -> 
 
 
 class Metrics:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, tenants: TenantSeries) -> None:
         self.recent_first_tokens = deque[tuple[float, float]](maxlen=2000)  # (monotonic time, time to first token)
-        self._labelled: set[str] = set()
+        # With OTEL_SDK_DISABLED there is no meter, and no exporter may be given the tenants' series either.
+        self.tenants = TenantSeries() if isinstance(meter, NoOpMeter) else tenants
+        self._forgotten_tokens = Counter[str]()
+
+        def by_tenant(name: str, unit: str, text: str, *labels: str) -> Counter[Any]:
+            counts = Counter[Any]()
+            self.tenants.add(Family("counter", f"tenure.{name}", unit, text, labels, values=counts))
+            return counts
 
         def counter(name: str, unit: str, text: str, *labels: str, zeros: Iterable[object] = ()) -> Counter[Any]:
             counts = Counter(dict.fromkeys(zeros, 0))
             meter.create_observable_counter(f"tenure.{name}", observed(lambda: counts, *labels), unit, text)
             return counts
 
-        self.tokens = counter("tokens", "{token}", "Tokens read and generated", "tenant", "type", "model")
-        self.requests = counter("requests", "{request}", "Requests that have ended", "tenant", "outcome")
-        self.refusals = counter("refusals", "{request}", "Refusals for rate or overload", "tenant", "code")
-        self.restarts = counter("restarts", "{sequence}", "Sequences restarted, as after preemption", "tenant")
+        self.tokens = by_tenant("tokens", "{token}", "Tokens read and generated", "type", "model")
+        self.requests = by_tenant("requests", "{request}", "Requests that have ended", "outcome")
+        self.refusals = by_tenant("refusals", "{request}", "Refusals for rate or overload", "code")
+        self.restarts = by_tenant("restarts", "{sequence}", "Sequences restarted, as after preemption")
+        self.running = self.tenants.add(Family("gauge", "tenure.running", "{request}", "Requests running or queued"))
         self.cache = counter("cache.tokens", "{token}", "Prefix cache hits and misses", "result", zeros=["hit", "miss"])
         self.transfers = counter("transfers", "{transfer}", "KV transfers", "result", zeros=["verified", "failed"])
         guards = ["G2", "G3", "G4", "G7"]  # the guards that can stop a request
@@ -89,15 +95,28 @@ class Metrics:
         self.time_per_output_token = histogram(
             "gen_ai.server.time_per_output_token", "Time per output token after the first", _PER_TOKEN
         )
-        self.queue_wait = histogram("tenure.queue.wait", "From admission to the start of prefill", _DURATIONS)
+        text = "From admission to the start of prefill"
+        self.queue_wait = self.tenants.add(Family("histogram", "tenure.queue.wait", "s", text, bounds=_DURATIONS))
 
-    def label(self, tenant: str) -> str:
-        if tenant not in self._labelled:
-            if len(self._labelled) >= _MOST_TENANTS:
-                return _OTHERS
-            self._labelled.add(tenant)
+    def label(self, tenant: str) -> Label:
+        if label := self.tenants.labels.get(tenant):
+            return label
+        if label := self.tenants.new_label(tenant):
             self.restarts[tenant] = self.requests[tenant, "failed"] = self.refusals[tenant, "overloaded"] = 0
-        return tenant
+        return label or self.tenants.others
+
+    def forget(self, tenants: Collection[str]) -> None:
+        """Drops these tenants' series, and frees their labels."""
+        for (tenant, kind, _), count in self.tokens.items():
+            self._forgotten_tokens[kind] += count if tenant in tenants else 0
+        self.tenants.forget(tenants)
+
+    def total_tokens(self) -> Counter[str]:
+        """By type, since the server started. It does not fall when a tenant is forgotten."""
+        totals = self._forgotten_tokens.copy()
+        for (_, kind, _), count in self.tokens.items():
+            totals[kind] += count
+        return totals
 
     def first_token(self, seconds: float, attributes: Mapping[str, str]) -> None:
         self._first_token.record(seconds, attributes)

@@ -8,6 +8,7 @@ from opentelemetry.trace import Tracer
 
 from tenure.engine.api import Progress, Sampling, State
 from tenure.gateway.telemetry.metrics import Metrics
+from tenure.gateway.telemetry.tenant_series import Label
 from tenure.gateway.telemetry.tracing import LOG_FIELDS, RequestTrace
 from tenure.gateway.tenancy.usage import Usage
 
@@ -16,10 +17,17 @@ log = logging.getLogger("tenure.requests")
 
 class Observer:
     def __init__(
-        self, tracer: Tracer, metrics: Metrics, headers: Mapping[str, str], operation: str, request_id: str, tenant: str
+        self,
+        tracer: Tracer,
+        metrics: Metrics,
+        label: Label,
+        headers: Mapping[str, str],
+        operation: str,
+        request_id: str,
+        tenant: str,
     ) -> None:
         self._metrics = metrics
-        self._tenant = metrics.label(tenant)
+        self._label = label
         self._model: str | None = None
         self._canary = tenant.startswith("_")
         self._gen_ai = {"gen_ai.operation.name": operation, "gen_ai.provider.name": "tenure"}
@@ -48,20 +56,20 @@ class Observer:
     def progressed(self, progress: Progress) -> None:
         self._trace.enter(progress)
         if progress.state is not State.QUEUED and self._queued is not None:
-            self._metrics.queue_wait.record(time.monotonic() - self._queued, {"tenant": self._tenant})
+            self._metrics.queue_wait.record(self._label.name, time.monotonic() - self._queued)
             self._queued = None
         if progress.state is State.DECODING:
             self._metrics.transfers["verified"] += 1
         elif progress.state is State.QUEUED and progress.holder.attempt:
-            self._metrics.restarts[self._tenant] += 1
+            self._metrics.restarts[self._label.name] += 1
 
     def read_prompt(self, tokens: int, cached: int) -> None:
-        self._metrics.tokens[self._tenant, "input", self._model] += tokens
+        self._metrics.tokens[self._label.name, "input", self._model] += tokens
         self._metrics.cache["hit"] += cached
         self._metrics.cache["miss"] += tokens - cached
 
     def generated(self, tokens: int) -> None:
-        self._metrics.tokens[self._tenant, "output", self._model] += tokens
+        self._metrics.tokens[self._label.name, "output", self._model] += tokens
         if self._first_output is None:
             self._first_output = time.monotonic()
             if not self._canary:
@@ -74,7 +82,7 @@ class Observer:
             self._trace.waited_for_log(time.time_ns() - nanoseconds)
 
     def refused(self, code: str) -> None:
-        self._metrics.refusals[self._tenant, code] += 1
+        self._metrics.refusals[self._label.name, code] += 1
         self._trace.end(code, {"tenure.outcome": "refused"})
 
     def ended(self, outcome: str, code: str | None, usage: Usage, finishes: Sequence[str]) -> None:
@@ -92,7 +100,7 @@ class Observer:
         )
         if self._canary:
             return
-        metrics.requests[self._tenant, outcome] += 1
+        metrics.requests[self._label.name, outcome] += 1
         metrics.duration.record(now - self._started, self._gen_ai | ({"error.type": code} if code else {}))
         if outcome == "completed" and self._first_output and usage.completion_tokens > len(finishes):
             later = usage.completion_tokens / len(finishes) - 1

@@ -15,7 +15,7 @@ from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.tables import outcomes, requests
-from tenure.gateway.tenancy.meter import MINUTE, Meter
+from tenure.gateway.tenancy.meter import MINUTE, Account, Meter
 from tenure.gateway.tenancy.prices import FREE, Prices, price_list
 from tenure.gateway.tenancy.usage import CHARGES, COUNTED, ENDED, Usage, month_of, totals
 from tenure.gateway.threads import on_own_thread
@@ -37,7 +37,8 @@ class RemoteUsage:
         self._done = {own_chain}  # chains that need no polling: this gateway's own, and ended ones read to the end
         self._last_read: dict[int, int] = {}  # for each chain, the sequence number of the last record read
         self._ends: dict[int, int] = {}
-        self._running: dict[int, Any] = {}
+        # Each request keeps the account that it began on, because its tenant's name may pass to a new tenant.
+        self._running: dict[int, tuple[Any, Account]] = {}
         self._prices: dict[tuple[int, str], Prices] = {}
 
     def restore(self) -> None:
@@ -101,14 +102,15 @@ class RemoteUsage:
         """Timestamps usage with this gateway's own clock for the rate limits, since another gateway's may be wrong."""
         accounts, now = self._meter.accounts, self._meter.monotonic()
         for request in begun:
-            self._running[request.request] = request
-            accounts[request.tenant].starts.add(now, 1)
-            accounts[request.tenant].hold(1, request.reserved_tokens, _kv_tokens(request), self._most_cost(request))
+            account = accounts[request.tenant]
+            self._running[request.request] = request, account
+            account.starts.add(now, 1)
+            account.hold(1, request.reserved_tokens, _kv_tokens(request), self._most_cost(request))
         for key, counted, *charges in ended:
-            if over := self._running.pop(key, None):
-                accounts[over.tenant].hold(-1, -over.reserved_tokens, -_kv_tokens(over), -self._most_cost(over))
-                usage = Usage(int(bool(counted)), *charges).at(self._prices_of(over))
-                accounts[over.tenant].charge(over.started, now, usage)
+            if key in self._running:
+                over, account = self._running.pop(key)
+                account.hold(-1, -over.reserved_tokens, -_kv_tokens(over), -self._most_cost(over))
+                account.charge(over.started, now, Usage(int(bool(counted)), *charges).at(self._prices_of(over)))
 
     def _prices_of(self, request: Any) -> Prices:
         return self._prices.get((request.chain, request.model), FREE)

@@ -95,7 +95,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     meter = Meter(controls.limits)
     remote_usage = RemoteUsage(parts.database, meter, writer.head.chain)
     remote_usage.restore()
-    metrics = Metrics(parts.telemetry.meter)
+    metrics = Metrics(parts.telemetry.meter, parts.telemetry.tenants)
     rechecks = Rechecks(writer, parts.database, controls, metrics)
     service = Service(
         models=models,

@@ -21,6 +21,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from prometheus_client import CollectorRegistry, generate_latest
 
 from tenure import __version__
+from tenure.gateway.telemetry.tenant_series import TenantSeries
+from tenure.ops.serving.tenant_export import TenantCollector, TenantProducer
 from tenure.ops.settings import BadSettings
 
 _SHUTDOWN_SECONDS = 3  # how long shutdown waits for the last export
@@ -34,6 +36,10 @@ class Telemetry:
     tracer: trace.Tracer = field(default_factory=trace.NoOpTracer)
     meter: metrics.Meter = field(default_factory=lambda: metrics.NoOpMeter("tenure"))
     registry: CollectorRegistry = field(default_factory=CollectorRegistry)
+    tenants: TenantSeries = field(default_factory=TenantSeries)
+
+    def __post_init__(self) -> None:
+        self.registry.register(TenantCollector(self.tenants))
 
     def scrape(self) -> bytes:
         return generate_latest(self.registry)
@@ -43,6 +49,7 @@ class Telemetry:
 def from_environment() -> Iterator[Telemetry]:
     resource = Resource.create({SERVICE_NAME: "tenure", SERVICE_VERSION: __version__})
     resource, registry = resource.merge(OTELResourceDetector().detect()), CollectorRegistry()
+    tenants = TenantSeries()
     tracing = TracerProvider(resource=resource, shutdown_on_exit=False)
     readers: list[MetricReader] = [PrometheusMetricReader(scope_info_enabled=False, registry=registry)]
     if _exports("TRACES"):
@@ -52,10 +59,12 @@ def from_environment() -> Iterator[Telemetry]:
     if _exports("METRICS"):
         from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 
-        readers.append(PeriodicExportingMetricReader(OTLPMetricExporter()))
+        producer = TenantProducer(tenants, os.environ.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", ""))
+        readers.append(PeriodicExportingMetricReader(OTLPMetricExporter(), metric_producers=[producer]))
     metering = MeterProvider(readers, resource, shutdown_on_exit=False)
     try:
-        yield Telemetry(tracing.get_tracer("tenure", __version__), metering.get_meter("tenure", __version__), registry)
+        tracer, meter = tracing.get_tracer("tenure", __version__), metering.get_meter("tenure", __version__)
+        yield Telemetry(tracer, meter, registry, tenants)
     finally:
         threads = [threading.Thread(target=provider.shutdown, daemon=True) for provider in (tracing, metering)]
         for thread in threads:
