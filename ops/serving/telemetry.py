@@ -22,7 +22,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from tenure import __version__
 from tenure.gateway.telemetry.tenant_series import TenantSeries
-from tenure.ops.serving.tenant_export import TenantCollector, TenantProducer
+from tenure.ops.serving.tenant_collector import TenantCollector
 from tenure.ops.settings import BadSettings
 
 _SHUTDOWN_SECONDS = 3  # how long shutdown waits for the last export
@@ -57,10 +57,9 @@ def from_environment() -> Iterator[Telemetry]:
 
         tracing.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     if _exports("METRICS"):
-        from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+        from tenure.ops.serving.otlp_metrics import MetricExporter
 
-        producer = TenantProducer(tenants, os.environ.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", ""))
-        readers.append(PeriodicExportingMetricReader(OTLPMetricExporter(), metric_producers=[producer]))
+        readers.append(PeriodicExportingMetricReader(MetricExporter(tenants)))
     metering = MeterProvider(readers, resource, shutdown_on_exit=False)
     try:
         tracer, meter = tracing.get_tracer("tenure", __version__), metering.get_meter("tenure", __version__)

@@ -77,6 +77,7 @@ def test_otlp_exports_follow(launch, tenure, tiny_model, receiver, temporality):
         metrics = {metric.name: metric for scope in scopes for metric in scope.metrics}
         if not {"tenure.requests", "tenure.queue.wait"} <= metrics.keys():
             return 0, 0
+        assert "tenure.transfers" in metrics
         requests, waits = metrics["tenure.requests"].sum, metrics["tenure.queue.wait"].histogram
         assert requests.aggregation_temporality == waits.aggregation_temporality == (1 if temporality == "delta" else 2)
         own = [[point for point in data.data_points if NAME in str(point.attributes)] for data in (requests, waits)]
