@@ -39,7 +39,7 @@ def test_the_time_since_a_stopped_folder_was_copied_is_not_cleared(deploy, datab
 
     # It answers as far as it knows. Files that were written over leave later checkpoints, which contradict it.
     assert tenure.cleared("clinic") == (("undetermined", []) if how == "overwrite" else before)
-    assert "accept-restore" in tenure.json("audit", "affected")["evidence"]["caveats"][0]
+    assert "accept-restore" in tenure.json("audit", "affected", status=None)["evidence"]["caveats"][0]
     assert "tenure audit accept-restore" in tenure("serve", "--model", "/absent", status=1).errors
     assert "Nothing was changed" in tenure("audit", "accept-restore").printed
     with pytest.raises(NotTheOriginal):

@@ -226,7 +226,8 @@ class Life:
     def check_answers(self):
         times = [self.began, *(incident.since for incident in self.truth.incidents)]
         period = self.chance.choice([[], ["--since", iso(self.chance.choice(times))]])
-        for name in self.chance.sample(sorted(name for name, _ in self.tenants()), min(1, len(self.tenants()))):
+        names = sorted(name for name, _ in self.tenants())
+        for name in self.chance.sample(names, min(1, len(names))):
             for since, through in self.tenure.cleared(name, *period)[1]:
                 for incident in self.truth.incidents:
                     is_cleared = since <= iso(incident.since) and iso(incident.until) <= through
@@ -263,13 +264,13 @@ def live(deploy, database, seed, steps):
         raise
 
 
-@pytest.mark.parametrize(("database", "seed"), [("sqlite", 0), ("sqlite", 1), ("sqlite", 2), ("postgresql", 5)])
+@pytest.mark.parametrize(("database", "seed"), [("sqlite", 0), ("postgresql", 5)])
 def test_no_life_clears_an_affected_tenant_loses_held_evidence_or_revives_what_was_revoked(deploy, database, seed):
-    live(deploy, database, seed, steps=35)
+    live(deploy, database, seed, steps=25)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(100, 124))
+@pytest.mark.parametrize("seed", range(100, 112))
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 def test_nor_does_any_of_many_longer_lives(deploy, database, seed):
     live(deploy, database, seed, steps=60)

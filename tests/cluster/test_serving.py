@@ -378,7 +378,7 @@ async def test_a_recheck_runs_on_another_worker_and_finds_a_fault_of_the_first(c
     await asyncio.gather(*(server.complete([n, *PROMPT]) for n in range(2)))
     await eventually(lambda: server.service.model().switch.reason)
     affected = (await server.ask("GET", "/admin/audit/affected")).json
-    assert (affected["complete"], affected["verdicts"]["unknown"]) == (False, results["differed"])
+    assert (affected["complete"], affected["verdicts"]["unknown"], affected["verdicts"]["clean"]) == (False, 3, 0)
     assert (await server.ask("GET", "/admin/audit/verify")).json["ok"]
 
 

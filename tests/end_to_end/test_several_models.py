@@ -195,7 +195,7 @@ def test_a_later_price_leaves_past_costs_as_they_were(launch, tenure, tiny_model
     usage = tenure.json("usage", "--by", "model,key")
     assert tenure.json("audit", "archive", "--before", "now")["segments"]
     assert (usage["cost"], tenure.json("usage", "--by", "model,key")) == (0.4, usage)
-    assert tenure.json("models", "disable", "chat") == {"model": "chat", "enabled": False}
+    assert tenure.json("models", "disable", "chat") == {"model": "chat", "enabled": False, "notes": []}
 
 
 def settings_from(tmp_path, text, **flags):

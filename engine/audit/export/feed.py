@@ -26,6 +26,7 @@ from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.faults import FAULTS
 from tenure.engine.audit.log.place import log_home
 from tenure.engine.audit.log.pseudonyms import known_name
+from tenure.engine.audit.log.running_usage import RUNNING_USAGE
 from tenure.engine.audit.log.tables import as_integer, columns_of, notes, outcomes, requests
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.errors import BadQuestion
@@ -38,7 +39,7 @@ Event = dict[str, Any]
 
 RESPONSE = "response"
 BATCH_EVENTS = 2_000
-_HOUSEKEEPING = "alive", BINDING, REMAINDER
+_HOUSEKEEPING = "alive", BINDING, REMAINDER, RUNNING_USAGE
 
 
 @dataclass
