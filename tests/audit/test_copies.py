@@ -11,9 +11,10 @@ import pytest
 
 from tenure.engine.audit.evidence.home import NotTheOriginal
 from tenure.engine.audit.log.clock import iso
+from tests.support.databases import running_postgres
 from tests.support.deployment import command
 from tests.support.incidents import tamper
-from tests.support.system import ROOT, require
+from tests.support.system import ROOT, require, wait_for
 
 OUTSIDE = "checkpoints", "archive"
 
@@ -176,6 +177,22 @@ def test_a_remount_a_new_owner_and_a_new_host_name_make_no_copy(deploy, tmp_path
     """
     words = ["unshare", "--mount", "--uts", "sh", "-c", script, sys.executable, tenure.folder, tmp_path / "mounted"]
     assert not json.loads(subprocess.run(words, check=True, capture_output=True).stdout)["is_copy"]
+
+
+def test_a_failover_and_a_new_name_for_the_database_make_no_copy(deploy):
+    with running_postgres() as primary, running_postgres(primary=primary) as standby:
+        primary.execute("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        primary.execute("SELECT pg_reload_conf()")
+        wait_for(lambda: primary.execute("SELECT sync_state FROM pg_stat_replication") == [("sync",)])
+        tenure = deploy(postgres=primary)
+        tenure.start().send("clinic")
+        tenure.crash()
+        primary.crash()
+        standby.promote()
+        standby.execute("ALTER DATABASE test0 RENAME TO audit")
+        tenure.database_url = standby.url_of("audit")
+        tenure.serve("clinic")
+        assert tenure.json("audit", "report", "clinic")["evidence"]["restores"] == []
 
 
 def test_a_move_into_postgresql_takes_the_original_along(deploy, postgres):

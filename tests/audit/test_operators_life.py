@@ -93,8 +93,8 @@ class Life:
         server = self.tenure.server
         server.call(server.service.controls.reloaded())
         if not server.service.refusal() and (tenants := self.served_tenants()):
-            if incident := server.send(self.chance.choice(tenants), over_long=over_long):
-                self.truth.incidents.append(incident)
+            incident = server.send(self.chance.choice(tenants), over_long=over_long)
+            self.truth.incidents += [incident] if incident else []
 
     def leak(self):
         self.send(), self.send(over_long=True)

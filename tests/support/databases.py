@@ -70,6 +70,9 @@ class Postgres:
     def start(self):
         self._run("pg_ctl", "start", "-l", f"{self._folder}/log", "-o", self._options)
 
+    def promote(self):
+        self._run("pg_ctl", "promote")
+
     def crash(self):
         self._run("pg_ctl", "stop", "-m", "immediate")
 

@@ -251,9 +251,9 @@ def deploy(tmp_path, vocabulary, template, request):
     """Makes a deployment that has the tenants clinic, bank and bakery, whose keys are in `keys`."""
     made = []
 
-    def make(database="sqlite", outside=()):
+    def make(database="sqlite", outside=(), *, postgres=None):
         (root := tmp_path / f"deployment-{len(made)}").mkdir()
-        postgres = request.getfixturevalue("postgres") if database == "postgresql" else None
+        postgres = request.getfixturevalue("postgres") if database == "postgresql" else postgres
         made.append(deployment := Deployment(root, vocabulary, template, postgres, outside))
         deployment.keys = {name: deployment.json("tenants", "create", name) for name in ("clinic", "bank", "bakery")}
         return deployment
