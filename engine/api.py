@@ -27,15 +27,17 @@ class GrammarState(Protocol):
 
     def advance(self, tokens: Sequence[int]) -> None: ...
 
-    def allowed(self) -> bytes | str:
-        """Returns a bitmask of the allowed tokens, lowest id first, or a string that says why the grammar is stuck."""
+    def allowed(self) -> bytes | str | None:
+        """A bitmask of the allowed tokens, lowest id first, or None if all are, or a string that says why none is."""
 
 
 @runtime_checkable
 class Grammar(Protocol):
     """A grammar for constrained output. It is compiled for one request, and never reused for another."""
 
-    source: str  # the grammar's text, from which a worker in another process compiles it again
+    @property
+    def source(self) -> str:
+        """The grammar's text, from which a worker in another process compiles it again."""
 
     def start(self) -> GrammarState: ...
 

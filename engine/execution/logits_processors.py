@@ -76,8 +76,8 @@ class _ProcessorState:
             self._penalise(row)
         if self._sampling.logit_bias:
             row.index_add_(0, self._biased, self._biases)
-        if self._grammar:
-            if isinstance(mask := self._grammar.allowed(), str):
+        if self._grammar and (mask := self._grammar.allowed()) is not None:
+            if isinstance(mask, str):
                 return mask
             banned = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(row), bitorder="little") == 0
             row.masked_fill_(torch.from_numpy(banned).to(row.device), -torch.inf)

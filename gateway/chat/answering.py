@@ -7,35 +7,32 @@ prefix cache still hits.
 import itertools
 from collections.abc import Sequence
 
-from tenure.gateway.chat.conversation import Call, Conversation, Turn
-from tenure.gateway.chat.formats.base import ChatFormat, dumps
+from tenure.gateway.chat.conversation import Conversation, Turn
+from tenure.gateway.chat.formats.description import ChatFormat, dumps
 
 # A model that was not trained for tools takes its last call as an example to copy, unless it is told otherwise.
 _REMINDER = Turn("user", "Now give your answer as a JSON object.")
 
 
-def with_schema_shown(conversation: Conversation, *, own: ChatFormat, enforced: ChatFormat) -> Conversation:
-    """`own` is the model's format for calls, and `enforced` the one that the grammar holds them to."""
+def with_schema_shown(conversation: Conversation, form: ChatFormat) -> Conversation:
     if conversation.schema is None or not (conversation.tools or conversation.unlisted):
         return conversation
     text = (
         f"When you need no more function calls, answer with JSON that fits this schema:\n{dumps(conversation.schema)}"
     )
-    if enforced is not own and own.knows_tools:  # an untrained model keeps its own format whenever it may answer
-        text += f"\nWrite a function call as plain JSON too:\n{enforced.write([Call('', 'NAME', {'KEY': 'VALUE'})])}"
     turns = list[Turn]()
     for role, run in itertools.groupby(conversation.turns, key=lambda turn: turn.role):
         turns += run
-        if role == "tool" and not own.knows_tools:
+        if role == "tool" and not form.knows_tools:
             turns.append(_REMINDER)
     if turns and turns[0].role == "system":
         text = f"{turns.pop(0).text}\n\n{text}"
     return conversation._replace(turns=[Turn("system", text), *turns])
 
 
-def must_answer(conversation: Conversation, own: ChatFormat) -> bool:
+def must_answer(conversation: Conversation, form: ChatFormat) -> bool:
     """Whether a model that was not trained for tools has just repeated a call and got the same result again."""
-    if own.knows_tools or conversation.schema is None or conversation.use != "auto":
+    if form.knows_tools or conversation.schema is None or conversation.use != "auto":
         return False
     turns = conversation.turns
     starts = [index for index, turn in enumerate(turns) if turn.calls][-2:]

@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 
 from tenure.gateway.chat.conversation import Call, Json, Tool, Turn
-from tenure.gateway.chat.formats.base import ChatFormat
+from tenure.gateway.chat.formats.description import ChatFormat
 from tenure.gateway.chat.reshaping import Change, Draft, Reshaper
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.escaping import random_mark

@@ -1,4 +1,4 @@
-"""Grammars for structured output and forced tool calls, enforced by llguidance.
+"""Grammars for structured output and tool calls, enforced by llguidance.
 
 Each is compiled for its own request, away from the event loop and the model thread. There is no
 cache of them, so none can show one tenant what another has asked for (G6).
@@ -6,14 +6,20 @@ cache of them, so none can show one tenant what another has asked for (G6).
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
+import msgspec
 from llguidance import LLMatcher, LLTokenizer
 
-from tenure.gateway.chat.conversation import Schema
-from tenure.gateway.chat.formats.base import ChatFormat
+from tenure.gateway.chat.conversation import Language, Schema
+from tenure.gateway.chat.escaped_text import Twins
+from tenure.gateway.chat.formats.rules import Rules
+from tenure.gateway.chat.languages import as_lark, unenforceable
 from tenure.gateway.chat.lark import Lark
+from tenure.gateway.chat.matcher import Matcher
+from tenure.gateway.chat.parsing.style import Style
+from tenure.gateway.chat.watching import Watcher
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.vocabulary import Vocabulary
 
@@ -25,22 +31,18 @@ MAX_SCHEMA_DEPTH = 4000
 STACK_BYTES = 128 << 20  # for every thread. It is only address space until it is used.
 
 
-class Matcher:
-    """A compiled grammar, and also a place in it."""
+_WATCHING = "watch "  # begins the source of a grammar that needs the parser
+# A twin may be missing for a text that the grammar dictates, so it must be free to come in smaller tokens.
+_IN_ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
 
-    def __init__(self, matcher: LLMatcher, source: str) -> None:
-        self.source = source
-        self._matcher = matcher
 
-    def start(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self.source)
+class _Watching(msgspec.Struct):
+    """The source of a `Watcher`. Its fields other than the style are llguidance's sources."""
 
-    def advance(self, tokens: Sequence[int]) -> None:
-        self._matcher.consume_tokens(list(tokens))
-
-    def allowed(self) -> bytes | str:
-        mask = self._matcher.compute_bitmask()
-        return self._matcher.get_error().strip().partition("\n")[0][:500] if self._matcher.is_error() else mask
+    style: Style
+    calls: str
+    inputs: dict[str, str]
+    after_input: str
 
 
 class Grammars:
@@ -52,27 +54,69 @@ class Grammars:
     def _tokenizer(self) -> LLTokenizer:
         return LLTokenizer(self._vocabulary.definition, len(self._vocabulary), self._end_tokens or None)
 
+    @functools.cached_property
+    def _twins(self) -> list[Twins]:
+        return [Twins(self._vocabulary, after_backslash=after_backslash) for after_backslash in (False, True)]
+
     def warm_up(self) -> None:
         """Indexing the vocabulary holds the GIL for a noticeable time, so it is best done before anyone is served."""
         with suppress(ValueError):  # then only requests that need a grammar fail
             self.from_source(LLMatcher.grammar_from_json_schema({}))
 
-    def from_source(self, source: str) -> Matcher:
-        matcher = Matcher(LLMatcher(self._tokenizer, source, log_level=0), source)
-        matcher.allowed()  # the first mask is the slow one, and copies keep its work
-        return matcher
+    def from_source(self, source: str) -> Matcher | Watcher:
+        if not source.startswith(_WATCHING):
+            return self._matcher(source)
+        watching = msgspec.convert(json.loads(source.removeprefix(_WATCHING)), _Watching)
+        return Watcher(
+            source,
+            watching.style,
+            self._vocabulary,
+            self._tokenizer,
+            self._matcher(watching.calls),
+            {name: self._matcher(grammar) for name, grammar in watching.inputs.items()},
+            self._matcher(watching.after_input),
+            self._twins if watching.inputs else (),
+        )
 
-    def compile(self, answer: Schema | None, calls: Mapping[str, Schema], form: ChatFormat, *, thinks: bool) -> Matcher:
-        """Output that is a JSON value of the schema `answer`, or a call of one of the functions in `calls`.
+    def compile(
+        self, style: Style, answer: Schema | Language | None, inputs: Mapping[str, Language]
+    ) -> Matcher | Watcher:
+        """If the style is constrained, the output is the answer or one call. Otherwise only calls are constrained.
 
-        The schemas have been narrowed. If the model `thinks`, free text and the tag that ends its thinking come first.
+        The schemas have been narrowed. If the model is thinking, free text and the tag that ends that come first.
         """
         lark = Lark(self._special_token)
-        thinking = lark.until(form.thinking_tags[1]) + r" /\n{0,2}/ " if thinks else ""
-        start = f"{thinking}({' | '.join(form.rules(lark, answer, calls))})"
-        matcher = self.from_source(LLMatcher.grammar_from_lark(lark.grammar(start)))
-        if isinstance(problem := matcher.allowed(), str):
+        rules = Rules(lark, style, inputs)
+        if style.constrained:
+            thinking = lark.until(style.form.thinking_tags[1]) + r" /\n{0,2}/ " if style.thinking else ""
+            if isinstance(answer, Language):
+                start = thinking + lark.nested(self._checked(answer, "`structured_outputs`"))
+            else:
+                start = f"{thinking}({' | '.join(rules.whole_answers(answer))})"
+        else:
+            start = " | ".join(rules.attempts())
+        source = LLMatcher.grammar_from_lark(lark.grammar(start))
+        if inputs or not style.constrained:
+            sources = {
+                name: _IN_ANY_TOKENS + self._checked(language, f"The grammar of the tool {name[:100]!r}")
+                for name, language in inputs.items()
+            }
+            watching = _Watching(style, source, sources, f"start: {rules.after_input()}")
+            source = _WATCHING + json.dumps(msgspec.to_builtins(watching, order="deterministic"))
+        grammar = self.from_source(source)
+        if isinstance(problem := (grammar.calls if isinstance(grammar, Watcher) else grammar).allowed(), str):
             raise ApiError(400, "unsupported_schema", f"The schemas cannot be enforced as a whole, at #: {problem}")
+        return grammar
+
+    def _checked(self, language: Language, subject: str) -> str:
+        source = as_lark(language, subject)
+        if isinstance(problem := self._matcher(LLMatcher.grammar_from_lark(source)).allowed(), str):
+            raise unenforceable(subject, problem)
+        return source
+
+    def _matcher(self, source: str) -> Matcher:
+        matcher = Matcher(LLMatcher(self._tokenizer, source, log_level=0), source)
+        matcher.allowed()  # the first mask is the slow one, and copies keep its work
         return matcher
 
     def _special_token(self, tag: str) -> int | None:

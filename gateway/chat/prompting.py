@@ -5,19 +5,21 @@ from typing import NamedTuple
 
 from tenure.engine.api import Sampling
 from tenure.gateway.chat.answering import must_answer, with_schema_shown
-from tenure.gateway.chat.conversation import Conversation, Schema, Turn
+from tenure.gateway.chat.conversation import INPUT, Conversation, Language, Schema, Turn
 from tenure.gateway.chat.fitting import Fitter
-from tenure.gateway.chat.formats import format_of
-from tenure.gateway.chat.formats.base import ChatFormat
-from tenure.gateway.chat.formats.llama import BareJson
+from tenure.gateway.chat.formats import BARE_JSON, format_of
+from tenure.gateway.chat.formats.description import ChatFormat
 from tenure.gateway.chat.grammar import Grammars, check_size
-from tenure.gateway.chat.parts import Style
+from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.chat.reshaping import Draft
 from tenure.gateway.chat.schemas.narrowing import Narrower
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.escaping import Escaper
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
+
+# An input that has a grammar is written as a JSON string in every format.
+_QUOTED_INPUT: Schema = {"properties": {INPUT: {}}}
 
 
 class Prepared(NamedTuple):
@@ -37,31 +39,41 @@ class Prompter:
 
     def prepare(self, conversation: Conversation, sampling: Sampling) -> Prepared:
         tools, forced = _callable(conversation), conversation.use == "required"
-        constrained = forced or conversation.schema is not None
-        if constrained and conversation.opening:
-            raise ApiError(400, "invalid_parameter", "An answer cannot be continued under a schema or a forced call.")
+        answer: Schema | Language | None = None if forced else conversation.language or conversation.schema
+        constrained = forced or answer is not None
+        tools = {} if must_answer(conversation, self._form) else tools
+        # A model that knows no tools is forced to call in plain JSON. But if it may answer instead, it keeps the tags
+        # that its prompt asks for, so that its first token chooses between the two.
+        form = BARE_JSON if forced and not self._form.knows_tools else self._form
+        inputs = {name: language for name, language in conversation.inputs.items() if name in tools}
+        _check_combination(conversation, form, answer, has_tools=bool(tools), has_inputs=bool(inputs))
 
-        answer, form = None, self._form
-        if constrained:
-            check_size([conversation.schema, tools])
-            narrower = Narrower()
-            answer = None if forced or conversation.schema is None else narrower.answer(conversation.schema)
-            tools = {name: narrower.parameters(name, parameters) for name, parameters in tools.items()}
-            tools = {} if must_answer(conversation, form) else tools
-            form = _enforceable(form, tools, may_answer=answer is not None)
-        conversation = with_schema_shown(conversation, own=self._form, enforced=form)
+        enforced = frozenset(tools if constrained else tools.keys() & {*conversation.strict, *inputs})
+        narrower = Narrower()
+        if constrained or enforced:
+            check_size([answer, inputs, {name: tools[name] for name in enforced}])
+            answer = narrower.answer(answer) if isinstance(answer, dict) else answer
+            tools |= {name: narrower.parameters(name, tools[name]) for name in tools if name in enforced}
+            tools |= dict.fromkeys(inputs, _QUOTED_INPUT)
+        conversation = with_schema_shown(conversation, self._form)
 
         # Under a constraint, a model thinks only if it is asked to.
         thinking = bool(conversation.thinking) if constrained else conversation.thinking
         text, thinks = self._rendered(conversation, escaper := self._template.escaper(), thinking, constrained)
-        if constrained:
-            grammar = self.grammars.compile(answer, tools, form, thinks=thinks)
-            sampling = dataclasses.replace(sampling, grammar=grammar, ignore_eos=False)
-
         reasons = self._can_think and not constrained
         tags = self._tag_tokens(form, calls=bool(tools), thinking=reasons or thinks)
-        style = Style(form, tools, reasons, thinks, conversation.one_call, constrained, tags)
+        style = Style(form, tools, reasons, thinks, conversation.one_call, constrained, enforced, tags)
+        if constrained or enforced:
+            grammar = self.grammars.compile(style, answer, inputs)
+            sampling = dataclasses.replace(sampling, grammar=grammar, ignore_eos=False)
         return Prepared(escaper.encode(text), sampling, style)
+
+    def constrained(self, sampling: Sampling, answer: Schema | Language) -> Sampling:
+        """For a prompt that the client wrote whole."""
+        check_size(answer)
+        answer = Narrower().answer(answer) if isinstance(answer, dict) else answer
+        grammar = self.grammars.compile(Style(self._form, constrained=True), answer, {})
+        return dataclasses.replace(sampling, grammar=grammar, ignore_eos=False)
 
     def _rendered(
         self, conversation: Conversation, escaper: Escaper, thinking: bool | None, constrained: bool
@@ -88,15 +100,18 @@ class Prompter:
         return frozenset(tokens[tag] for tag in tags if tag in tokens)
 
 
-def _enforceable(form: ChatFormat, tools: dict[str, Schema], *, may_answer: bool) -> ChatFormat:
-    """The format that calls are held to. It is plain JSON where the model's own cannot be enforced.
-
-    A model that knows no tools is forced to call in plain JSON too. But if it may answer instead, it keeps the tags
-    that its prompt asks for, so that its first token chooses between the two.
-    """
-    if all(map(form.can_enforce, tools.values())) or (may_answer and not form.knows_tools):
-        return form
-    return BareJson(form.thinking_tags)
+def _check_combination(
+    conversation: Conversation, form: ChatFormat, answer: object, *, has_tools: bool, has_inputs: bool
+) -> None:
+    if conversation.opening and (answer is not None or conversation.use == "required"):
+        problem = "An answer cannot be continued under a schema or a forced call."
+    elif has_tools and isinstance(answer, Language):
+        problem = f"`structured_outputs.{answer.kind}` leaves no way to call a tool. Set `tool_choice` to none."
+    elif has_inputs and answer is not None and not form.openings:
+        problem = "In this model's format, a response's schema cannot be enforced beside a tool's Lark grammar."
+    else:
+        return
+    raise ApiError(400, "invalid_parameter", problem)
 
 
 def _callable(conversation: Conversation) -> dict[str, Schema]:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tenure.gateway.chat.conversation import Call, Json, Tool, Turn
-from tenure.gateway.chat.formats.base import ChatFormat, arguments_text, dumps
+from tenure.gateway.chat.formats.description import ChatFormat, arguments_text, dumps
 
 _FILLER = " "  # for a template that demands a text where the client gave none
 

@@ -72,7 +72,8 @@ class Binder:
 
     def begin(self, generation: Generation, model: ServedModel) -> None:
         grammar, has_logprobs = generation.sampling.grammar, generation.sampling.logprobs is not None
-        given = generation.prompts, grammar and grammar.source, sorted(generation.tag_tokens), sorted(model.end_tokens)
+        tag_tokens = generation.style.tag_tokens
+        given = generation.prompts, grammar and grammar.source, sorted(tag_tokens), sorted(model.end_tokens)
         self.input_digest = LinesDigest(self._salt, [b"input", msgspec.msgpack.encode(given)]).value()
         choices = range(len(generation.prompts) * generation.choices)
         self.trails = [Trail(self._trail_key + number.to_bytes(4), with_logprobs=has_logprobs) for number in choices]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import FinishReason, Output, Progress, Sample, State, Submission
+from tenure.gateway.chat.parsing.thinking import Thinking
+from tenure.gateway.generation.request import Generation
 from tenure.gateway.text.transcript import Transcript
 from tenure.gateway.text.vocabulary import Vocabulary
 
@@ -15,6 +17,8 @@ class Delta(NamedTuple):
     finish: FinishReason | None
     stop: str | None = None  # the stop string that ended the choice, if any
     scores: Sequence[Sample] = ()  # the prompt's log-probabilities, if requested. Only the first delta has them.
+    thought: str = ""  # the thinking, which comes before any text
+    is_thinking: bool = False  # the thinking is still open after this delta
 
     @property
     def size(self) -> int:
@@ -25,25 +29,22 @@ class Delta(NamedTuple):
 
 def joined(deltas: Sequence[Delta]) -> Delta:
     samples = [sample for delta in deltas for sample in delta.samples]
-    return deltas[-1]._replace(text="".join(delta.text for delta in deltas), samples=samples, scores=deltas[0].scores)
+    text, thought = "".join(delta.text for delta in deltas), "".join(delta.thought for delta in deltas)
+    return deltas[-1]._replace(text=text, thought=thought, samples=samples, scores=deltas[0].scores)
 
 
 class Choice:
     def __init__(
-        self,
-        submission: Submission,
-        vocabulary: Vocabulary,
-        stops: Sequence[str],
-        tag_tokens: frozenset[int],
-        begins_text: bool,
+        self, submission: Submission, vocabulary: Vocabulary, generation: Generation, begins_text: bool
     ) -> None:
         """`begins_text` says that the output is a text of its own, and does not continue the prompt's."""
         self.prompt_tokens = self.cached_tokens = 0
         self.finish: FinishReason | None = None
+        self.thinking = Thinking(generation.style)
         self._submission = submission
         self._vocabulary = vocabulary
-        self._tag_tokens = tag_tokens
-        self._transcript = Transcript(stops)
+        self._tag_tokens = generation.style.tag_tokens
+        self._transcript = Transcript(generation.stops)
         self._spell = vocabulary.first_spelling if begins_text else vocabulary.spelling
 
     def note(self, progress: Progress) -> bool:
@@ -66,6 +67,9 @@ class Choice:
         spelling = b""
         if output.finish != "stop" and not is_hidden:
             spelling, self._spell = self._spell(sample.token), self._vocabulary.spelling
-        text = transcript.add(spelling, last=bool(output.finish))
+        last = bool(output.finish)
+        thought, answer = self.thinking.divide(transcript.decode(spelling, last=last), last=last)
+        text = transcript.release(answer, last=last)
         self.finish = "stop" if transcript.stopped else output.finish
-        return Delta(number, text, [(offset, sample)], self.finish, transcript.stopped, sample.prompt)
+        samples, stop = [(offset, sample)], transcript.stopped
+        return Delta(number, text, samples, self.finish, stop, sample.prompt, thought, self.thinking.is_open)

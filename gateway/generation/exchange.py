@@ -102,6 +102,10 @@ class Exchange:
         return sum(choice.cached_tokens for choice in self._choices)
 
     @property
+    def thinking_tokens(self) -> int:
+        return sum(choice.thinking.tokens for choice in self._choices)
+
+    @property
     def window(self) -> int:
         return self._first_run.window if self._first_run else self.model.engine.window
 
@@ -180,8 +184,7 @@ class Exchange:
             for sequence, (number, choice) in enumerate(sequences)
         ]
         self._choices = [
-            Choice(submission, self.model.vocabulary, generation.stops, generation.tag_tokens, self._begins_text)
-            for submission in self._submissions
+            Choice(submission, self.model.vocabulary, generation, self._begins_text) for submission in self._submissions
         ]
         on_recheck = service.rechecks.watch(self.model, self.key, self.id, len(sequences)) if may_recheck else None
         try:

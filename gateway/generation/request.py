@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import Sampling
+from tenure.gateway.chat.formats import BARE_JSON
+from tenure.gateway.chat.parsing.style import Style
 
 
 class Generation(NamedTuple):
@@ -15,7 +17,7 @@ class Generation(NamedTuple):
     cache_salt: str | None = ""  # None bypasses the prefix cache
     choices: int = 1  # how many completions to generate for each prompt
     echo: bool = False  # the reply repeats the prompt in each choice
-    tag_tokens: frozenset[int] = frozenset()  # control tokens to keep in the output's text. All others are dropped.
+    style: Style = Style(BARE_JSON)  # how the output divides into parts. By default it is all text.
 
 
 class FirstRun(NamedTuple):

@@ -3,44 +3,54 @@
 Anthropic's API and OpenAI's Responses API both stream such blocks, with events that open, add to and close each one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Literal
 
-from tenure.gateway.chat.parts import Part, Splitter, Style
+from tenure.engine.api import FinishReason
+from tenure.gateway.chat.parsing.prose import Part
+from tenure.gateway.chat.parsing.splitter import Splitter
+from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
 
 Change = tuple[Literal["open", "add", "close"], int, Part]
 
 
-class Blocks:
-    def __init__(self, style: Style) -> None:
-        self.closed: list[Part] = []
-        self.thinking_tokens = 0
-        self._splitter = Splitter(style)
-        self._open: list[Part] = []
+def parts_of(delta: Delta, splitter: Splitter) -> list[Part]:
+    end = splitter.end_of(delta.finish, delta.stop)
+    return splitter.add(delta.thought, delta.text, is_thinking=delta.is_thinking, end=end)
 
-    @property
-    def called(self) -> bool:
-        return bool(self._splitter.calls)
+
+def finish_of(delta: Delta, splitter: Splitter) -> FinishReason | None:
+    """`length` is the only way that every protocol has to warn of a call that was sent only in part."""
+    return "length" if delta.finish and splitter.broke_off else delta.finish
+
+
+class Blocks:
+    def __init__(self, style: Style, streamed: Container[str]) -> None:
+        self.closed: list[Part] = []
+        self.splitter = Splitter(style, streamed)
+        self._open: list[Part] = []
 
     def add(self, delta: Delta) -> Iterator[Change]:
         """Yields (action, block number, part). The part has no text for "open", and all of the block's for "close"."""
-        for part in self._splitter.add(delta.text, last=bool(delta.finish)):
-            if self._open and (part.kind == "call" or part.kind != self._open[0].kind):
+        for part in parts_of(delta, self.splitter):
+            if self._open and part.kind != self._open[0].kind:
                 yield self._close()
             if not self._open:
-                yield "open", len(self.closed), part._replace(text="")
+                yield "open", len(self.closed), part._replace(text="", status="in_progress")
             self._open.append(part)
-            yield "add", len(self.closed), part
-        if self._open and self._open[0].kind == "thinking":
-            self.thinking_tokens += len(delta.samples)
+            if part.text:
+                yield "add", len(self.closed), part
+            if part.kind == "call" and part.status != "in_progress":
+                yield self._close()
         if delta.finish and not (self._open or self.closed):  # clients assume that there is at least one block
             self._open.append(Part("text", ""))
-            yield "open", 0, self._open[0]
+            yield "open", 0, Part("text", "", status="in_progress")
         if delta.finish and self._open:
-            yield self._close()
+            yield self._close(is_cut=delta.finish == "length")
 
-    def _close(self) -> Change:
-        self.closed.append(self._open[0]._replace(text="".join(part.text for part in self._open)))
+    def _close(self, *, is_cut: bool = False) -> Change:
+        block = self._open[-1]._replace(text="".join(part.text for part in self._open))
+        self.closed.append(block._replace(status="incomplete") if is_cut else block)
         self._open = []
         return "close", len(self.closed) - 1, self.closed[-1]

@@ -7,9 +7,11 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from tenure.engine.api import Sampling
-from tenure.gateway.chat.conversation import Conversation, Turn
+from tenure.gateway.chat.conversation import Conversation, Language, Schema, Turn
+from tenure.gateway.errors import ApiError
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols.refused import EVERYWHERE, Refusal, refusing
+from tenure.gateway.protocols.structured_outputs import StructuredOutputs
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
@@ -54,6 +56,7 @@ class Generating(Body):
     ignore_eos: bool = False
     speculate: bool = True
     cache_salt: str = Field("", max_length=1000)
+    structured_outputs: StructuredOutputs | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -103,6 +106,17 @@ class Chatting(Generating):
         return Conversation(
             list(filter(None, map(_without_billing_header, turns))), thinking=thinking, variables=variables
         )
+
+    def with_schema(self, conversation: Conversation, schema: Schema | None) -> Conversation:
+        """`schema` is the one in the protocol's own field."""
+        if not self.structured_outputs:
+            return conversation._replace(schema=schema)
+        if schema is not None:
+            problem = "`structured_outputs` and the response's format both say what the answer must be. Give only one."
+            raise ApiError(400, "invalid_parameter", problem, param="structured_outputs")
+        if isinstance(enforced := self.structured_outputs.enforced, Language):
+            return conversation._replace(language=enforced)
+        return conversation._replace(schema=enforced)
 
 
 def _without_billing_header(turn: Turn) -> Turn | None:

@@ -21,8 +21,8 @@ STATELESS = "Tenure stores no content, so send the whole conversation each time"
 
 EVERYWHERE = {
     **refusing(
-        "guided_json guided_choice guided_regex guided_grammar structured_outputs grammar json_schema regex ebnf",
-        "give a JSON schema in this protocol's own field, such as `response_format` on /v1/chat/completions",
+        "guided_json guided_choice guided_regex guided_grammar grammar json_schema regex ebnf",
+        "use `structured_outputs`, or this protocol's own field for a schema, such as `response_format`",
         "",
     ),
     **refusing(

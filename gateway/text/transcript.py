@@ -18,7 +18,13 @@ class Transcript:
         self.length = 0  # characters decoded so far, released or not
 
     def add(self, spelling: bytes, *, last: bool) -> str:
-        decoded = self._decoder.decode(spelling, last)
+        return self.release(self.decode(spelling, last=last), last=last)
+
+    def decode(self, spelling: bytes, *, last: bool) -> str:
+        return self._decoder.decode(spelling, last)
+
+    def release(self, decoded: str, *, last: bool) -> str:
+        """Takes the decoded text that stop strings apply to."""
         self.length += len(decoded)
         if not self._stops:
             return decoded

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from tenure.gateway.chat.conversation import Call, Conversation, Tool, Turn
 from tenure.gateway.chat.formats import format_of
-from tenure.gateway.chat.parts import Splitter, text_of
+from tenure.gateway.chat.parsing.splitter import text_of
 from tests.support.chat import TEMPLATES
+from tests.support.parsing import parsed
 from tests.support.servers import END_TOKEN
 
 SHORT = {"type": "string", "maxLength": 6}
@@ -55,7 +56,7 @@ def random_walk(model, prepared, seed):
         tokens.append(chance.choice(ending if ending and chance.random() < 0.3 else allowed))
         matcher.advance(tokens[-1:])
     hidden = set(model.vocabulary.control_tokens.values()) - prepared.style.tag_tokens
-    return Splitter(prepared.style).add(model.spelled(token for token in tokens if token not in hidden), last=True)
+    return parsed(prepared.style, [model.spelled(token for token in tokens if token not in hidden)])
 
 
 @pytest.mark.parametrize("parameters", [PARAMETERS, EITHER], ids=["properties", "union"])
@@ -71,12 +72,12 @@ def test_a_forced_call_is_written_as_the_model_was_trained_to(model, name):
     parameters = PARAMETERS | {"required": []}
     prepared = model.prepare(Conversation(HELLO, [Tool("weather", "", parameters)], "required"))
     form = prepared.style.form
-    assert type(form) is type(format_of(TEMPLATES[name])) or name in ("untrained", "qwen coder")
+    assert form is format_of(TEMPLATES[name]) or name == "untrained"
     written = form.write([Call("", "weather", ARGUMENTS)]).replace(f', "id": "{form.call_id("")}"', "")
     matcher = prepared.sampling.grammar.start()
     matcher.advance(model.vocabulary.encode(written, add_special=False))
     assert matcher.allowed()[0] == 1 << END_TOKEN
-    assert [json.loads(part.text) for part in Splitter(prepared.style).add(written, last=True)] == [ARGUMENTS]
+    assert [json.loads(part.text) for part in parsed(prepared.style, [written])] == [ARGUMENTS]
 
 
 @pytest.mark.parametrize("name", ["hermes", "glm", "deepseek", "mistral"], indirect=True)
@@ -88,7 +89,7 @@ def test_under_a_schema_a_model_thinks_only_if_it_is_asked_to(model):
         written, matcher = f"Hm, [2].{closing}\n" * bool(thinking) + "[1]", prepared.sampling.grammar.start()
         matcher.advance(model.vocabulary.encode(written, add_special=False))
         assert matcher.allowed()[0] == 1 << END_TOKEN
-        parts = Splitter(prepared.style).add(written, last=True)
+        parts = parsed(prepared.style, [written])
         assert (text_of(parts, "thinking"), text_of(parts, "text")) == ("Hm, [2]." if thinking else "", "[1]")
 
 

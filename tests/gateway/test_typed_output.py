@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 
 from tenure.gateway.chat.conversation import Call, Conversation, Tool, Turn
 from tenure.gateway.chat.formats import format_of
-from tenure.gateway.chat.parts import Splitter
 from tests.support.chat import TEMPLATES
 from tests.support.models import REAL_MODEL
+from tests.support.parsing import parts_as_they_come
 from tests.support.walks import allows, validate, walks
 
 
@@ -70,8 +70,8 @@ def test_a_forced_call_is_enforced_where_its_schema_had_to_be_narrowed(model):
 
 
 def test_an_answer_is_streamed_and_is_not_taken_for_a_call(model):
-    splitter = Splitter(model.prepare(Conversation(QUESTION, TOOLS, schema=OWNER)).style)
-    parts = [part for character in ANSWER for part in splitter.add(character, last=False)]
+    style = model.prepare(Conversation(QUESTION, TOOLS, schema=OWNER)).style
+    parts = [part for parts in list(parts_as_they_come(style, ANSWER))[:-1] for part in parts]
     assert ("".join(part.text for part in parts), {part.kind for part in parts}) == (ANSWER, {"text"})
 
 

@@ -7,12 +7,13 @@ import jsonschema
 import numpy as np
 import referencing
 
-from tenure.gateway.chat.parts import Splitter
+from tests.support.parsing import parsed
 from tests.support.servers import END_TOKEN
 
 
 def allowed(matcher):
-    return np.unpackbits(np.frombuffer(matcher.allowed(), np.uint8), bitorder="little").nonzero()[0].tolist()
+    assert isinstance(mask := matcher.allowed(), bytes), mask
+    return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0].tolist()
 
 
 def allows(model, prepared, text):
@@ -35,7 +36,7 @@ def walks(model, prepared, count):
             tokens.append(chance.choice(ending if ending and chance.random() < 0.2 + len(tokens) / 200 else options))
             matcher.advance(tokens[-1:])
         if tokens[-1] == END_TOKEN:
-            outputs.append(Splitter(prepared.style).add(model.spelled(t for t in tokens if t not in hidden), last=True))
+            outputs.append(parsed(prepared.style, [model.spelled(t for t in tokens if t not in hidden)]))
         if len(outputs) == count:
             return outputs
     raise AssertionError(f"Only {len(outputs)} of {20 * count} walks came to an end.")

@@ -25,6 +25,7 @@ class Definition(Body):
     input_schema: Schema | None = None
     input_examples: list[Schema] = Field(default_factory=list)
     defer_loading: bool = False
+    strict: bool = False
 
     @model_validator(mode="after")
     def _known(self) -> Self:
@@ -184,13 +185,13 @@ class MessagesRequest(Chatting):
         shown = {name for block in blocks for name in block.shown_tools}
         listed = [one.tool for one in self.tools if one.tool and not (one.defer_loading and one.name in shown)]
         choice, output = self.tool_choice, self.output_config.format or self.output_format
-        return conversation._replace(
+        return self.with_schema(conversation, output.definition if output else None)._replace(
             tools=listed or list(tools.values()),
             unlisted=[tools[name] for name in sorted(shown & tools.keys())],
             use="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             only=self._allowed(tools, blocks),
             one_call=choice.disable_parallel_tool_use,
-            schema=output.definition if output else None,
+            strict=frozenset(one.tool.name for one in (*self.tools, *added) if one.tool and one.strict),
             opening=turns[-1].text if unfinished else "",
         )
 

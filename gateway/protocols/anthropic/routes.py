@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
-from tenure.gateway.chat.parts import Part, Style
+from tenure.gateway.chat.parsing.prose import Part
+from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
@@ -16,7 +17,7 @@ from tenure.gateway.http.body import read_body
 from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.protocols.answering import Json, Reply, Route, answer
 from tenure.gateway.protocols.anthropic.requests import MessagesRequest
-from tenure.gateway.protocols.blocks import Blocks, Change
+from tenure.gateway.protocols.blocks import Blocks, Change, finish_of
 from tenure.gateway.protocols.fields import most_tokens
 from tenure.gateway.protocols.openapi import takes
 
@@ -32,16 +33,9 @@ _DELTAS = {
 async def _translate(exchange: Exchange, body: MessagesRequest) -> tuple[Generation, Reply]:
     prompt, sampling, style = await exchange.prepare(body.conversation(), body.sampling())
     limit = most_tokens(body.max_tokens)
-    generation = Generation(
-        [prompt],
-        limit,
-        sampling,
-        body.stop_sequences,
-        body.metadata.user_id,
-        body.cache_salt,
-        tag_tokens=style.tag_tokens,
-    )
-    return generation, MessageReply(exchange, style, limit)
+    user = body.metadata.user_id
+    generation = Generation([prompt], limit, sampling, body.stop_sequences, user, body.cache_salt, style=style)
+    return generation, MessageReply(exchange, style, limit, streamed=body.stream)
 
 
 MESSAGES = Route("/v1/messages", "chat", MessagesRequest, _translate, names_events=True)
@@ -65,10 +59,10 @@ async def count_tokens(request: web.Request) -> web.Response:
 
 
 class MessageReply:
-    def __init__(self, exchange: Exchange, style: Style, max_tokens: int | None) -> None:
+    def __init__(self, exchange: Exchange, style: Style, max_tokens: int | None, *, streamed: bool) -> None:
         self._exchange = exchange
         self._max_tokens = max_tokens
-        self._blocks = Blocks(style)
+        self._blocks = Blocks(style, style.tools if streamed else ())
         self._fixed = {"id": exchange.id, "type": "message", "role": "assistant", "model": exchange.model.name}
         self._begun = False
 
@@ -100,17 +94,19 @@ class MessageReply:
         return error.anthropic_body()
 
     def _ending(self, delta: Delta) -> Json:
-        natural = "tool_use" if self._blocks.called else "stop_sequence" if delta.stop else "end_turn"
+        splitter = self._blocks.splitter
+        natural = "tool_use" if splitter.calls else "stop_sequence" if delta.stop else "end_turn"
         prompt, output = self._exchange.prompt_tokens or 0, self._exchange.generated_tokens
         is_full = prompt + output >= self._exchange.window and output != self._max_tokens
         cut = "model_context_window_exceeded" if is_full else "max_tokens"
-        return {"stop_reason": natural if delta.finish == "stop" else cut, "stop_sequence": delta.stop}
+        return {"stop_reason": natural if finish_of(delta, splitter) == "stop" else cut, "stop_sequence": delta.stop}
 
     def _usage(self) -> Json:
         """In Anthropic's API, `input_tokens` does not include cached tokens."""
         prompt, cached = self._exchange.prompt_tokens or 0, self._exchange.cached_tokens
         cache = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
-        return {"input_tokens": prompt - cached, "output_tokens": self._exchange.generated_tokens, **cache}
+        thinking = {"output_tokens_details": {"thinking_tokens": self._exchange.thinking_tokens}}
+        return {"input_tokens": prompt - cached, "output_tokens": self._exchange.generated_tokens, **cache, **thinking}
 
 
 def _block(part: Part) -> Json:

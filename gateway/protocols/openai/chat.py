@@ -7,23 +7,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tenure.gateway.chat.conversation import MAX_MESSAGES, Call, Turn
-from tenure.gateway.chat.parts import Part, Splitter, Style, text_of
+from tenure.gateway.chat.parsing.prose import Part
+from tenure.gateway.chat.parsing.splitter import Splitter, text_of
+from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols.answering import Json, Reply
+from tenure.gateway.protocols.blocks import finish_of, parts_of
 from tenure.gateway.protocols.content import Arguments, Text, text_of_result
 from tenure.gateway.protocols.openai.common import Alternatives, ChoicesReply, Completing
-from tenure.gateway.protocols.openai.tools import (
-    AnyFormat,
-    Format,
-    Offer,
-    WithTools,
-    custom_input,
-    offers_of,
-    unwrapped,
-)
+from tenure.gateway.protocols.openai.custom_input import custom_input
+from tenure.gateway.protocols.openai.tools import AnyFormat, Format, Offer, WithTools, offers_of, unwrapped
 from tenure.gateway.protocols.refused import refusing
 
 
@@ -89,10 +85,10 @@ class ChatRequest(Completing, WithTools):
 async def translate(exchange: Exchange, body: ChatRequest) -> tuple[Generation, Reply]:
     offers = offers_of(body.tools)
     conversation = body.conversation_of([message.turn() for message in body.messages], body.reasoning_effort)
-    conversation = body.with_tools(conversation._replace(schema=body.response_format.enforced), offers)
+    conversation = body.with_tools(body.with_schema(conversation, body.response_format.enforced), offers)
     logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
     prompt, sampling, style = await exchange.prepare(conversation, body.sampling(logprobs))
-    generation = body.generation([prompt], sampling, None)._replace(tag_tokens=style.tag_tokens)
+    generation = body.generation([prompt], sampling, None)._replace(style=style)
     return generation, ChatReply(exchange, body, style, offers)
 
 
@@ -103,33 +99,40 @@ class ChatReply(ChoicesReply):
         super().__init__(exchange, body)
         self._custom = {offer.tool.name for offer in offers if offer.type == "custom"}
         self._with_logprobs = body.logprobs or body.top_logprobs
-        self._splitters = defaultdict[int, Splitter](lambda: Splitter(style))
+        streamed = style.tools.keys() - self._custom if body.stream else ()  # a chunk has no place for part of an input
+        self._splitters = defaultdict[int, Splitter](lambda: Splitter(style, streamed))
+        self._call_numbers = defaultdict[int, dict[str, int]](dict)  # for each choice, by id
 
     def _choice(self, delta: Delta, *, first: bool, streamed: bool) -> Json | None:
         splitter = self._splitters[delta.choice]
-        earlier_calls, parts = splitter.calls, splitter.add(delta.text, last=bool(delta.finish))
-        text, thinking = text_of(parts, "text"), text_of(parts, "thinking")
-        calls = [self._call(part) for part in parts if part.kind == "call"]
+        parts = parts_of(delta, splitter)
         if not (parts or first or delta.finish or self._with_logprobs):
             return None
 
+        text, thinking = text_of(parts, "text"), text_of(parts, "thinking")
         message: Json = {"role": "assistant", "content": text} if first else {"content": text}
         if thinking:
             message["reasoning_content"] = thinking
-        if calls:
-            numbered = [call | {"index": index} for index, call in enumerate(calls, earlier_calls)]
-            message |= {"content": text or None, "tool_calls": numbered if streamed else calls}
+        if calls := [part for part in parts if part.kind == "call"]:
+            listed = [self._call_delta(delta.choice, part) if streamed else self._call(part) for part in calls]
+            message |= {"content": text or None, "tool_calls": listed}
+        finish = finish_of(delta, splitter)
         return {
             "index": delta.choice,
             "delta" if streamed else "message": message,
             "logprobs": self._logprobs(delta) if self._with_logprobs else None,
-            "finish_reason": "tool_calls" if delta.finish == "stop" and splitter.calls else delta.finish,
+            "finish_reason": "tool_calls" if finish == "stop" and splitter.calls else finish,
         }
 
     def _call(self, part: Part) -> Json:
         if part.name in self._custom:
             return {"id": part.id, "type": "custom", "custom": {"name": part.name, "input": custom_input(part.text)}}
         return {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.text}}
+
+    def _call_delta(self, choice: int, part: Part) -> Json:
+        if part.id in (numbers := self._call_numbers[choice]):
+            return {"index": numbers[part.id], "function": {"arguments": part.text}}
+        return self._call(part) | {"index": numbers.setdefault(part.id, len(numbers))}
 
     def _logprobs(self, delta: Delta) -> Json:
         content = [

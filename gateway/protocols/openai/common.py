@@ -80,7 +80,10 @@ class ChoicesReply(ABC):
     def _usage(self) -> Json:
         prompt, completion = self._exchange.prompt_tokens or 0, self._exchange.generated_tokens
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return usage | {"prompt_tokens_details": {"cached_tokens": self._exchange.cached_tokens}}
+        return usage | {
+            "prompt_tokens_details": {"cached_tokens": self._exchange.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._exchange.thinking_tokens},
+        }
 
     def _name(self, token: int) -> str:
         """Returns the token's text. If that is only part of a character, returns its escaped bytes, as OpenAI does."""

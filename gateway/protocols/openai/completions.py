@@ -1,6 +1,7 @@
 """/v1/completions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, SkipValidation, model_validator
@@ -68,6 +69,10 @@ async def translate(exchange: Exchange, body: CompletionRequest) -> tuple[Genera
     )
     prompts = await exchange.budget.run(encode, inline=characters <= _INLINE_CHARACTERS)
     sampling = body.sampling(body.logprobs, score_prompt=body.echo and body.logprobs is not None)
+    if structured := body.structured_outputs:
+        sampling = await exchange.budget.run(
+            partial(exchange.model.prompter.constrained, sampling, structured.enforced)
+        )
     if sampling.score_prompt and (scores := sum(map(len, prompts)) * body.n * (1 + (body.logprobs or 0))) > MAX_SCORES:
         message = f"Scoring these prompts would give {scores} log-probabilities, more than the limit of {MAX_SCORES}."
         raise ApiError(400, "invalid_parameter", message, param="echo")

@@ -2,23 +2,26 @@
 
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from tenure.gateway.chat.conversation import MAX_MESSAGES, Turn
-from tenure.gateway.chat.parts import Part, Style
+from tenure.gateway.chat.parsing.prose import Part
+from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols.answering import Json, Reply
-from tenure.gateway.protocols.blocks import Blocks, Change
+from tenure.gateway.protocols.blocks import Blocks, Change, finish_of
 from tenure.gateway.protocols.fields import Limit, Stops, User, most_tokens
+from tenure.gateway.protocols.openai.custom_input import InputStream, custom_input
 from tenure.gateway.protocols.openai.items import Effort, Item, turns_of
-from tenure.gateway.protocols.openai.tools import AnyFormat, Format, Offer, WithTools, custom_input, offers_of
+from tenure.gateway.protocols.openai.tools import AnyFormat, Format, Offer, WithTools, offers_of
 from tenure.gateway.protocols.refused import STATELESS, refusing
 
 # For the tools that are not functions: the field of a call's item that holds its arguments, and their defaults.
@@ -80,11 +83,13 @@ class ResponseRequest(WithTools):
 async def translate(exchange: Exchange, body: ResponseRequest) -> tuple[Generation, Reply]:
     turns = [Turn("system", body.instructions)] if body.instructions else []
     effort = next(filter(None, (item.reasoning.effort for item in reversed(body.input))), body.reasoning.effort)
-    conversation = body.conversation_of(turns + turns_of(body.input), effort)._replace(schema=body.text.format.enforced)
+    conversation = body.with_schema(
+        body.conversation_of(turns + turns_of(body.input), effort), body.text.format.enforced
+    )
     listed, found = offers_of(body.tools) + body.offers_in("additional_tools"), body.offers_in("tool_search_output")
     prompt, sampling, style = await exchange.prepare(body.with_tools(conversation, listed, found), body.sampling())
     limit, user = most_tokens(body.max_output_tokens), body.user or body.safety_identifier
-    generation = Generation([prompt], limit, sampling, body.stop, user, body.cache_salt, tag_tokens=style.tag_tokens)
+    generation = Generation([prompt], limit, sampling, body.stop, user, body.cache_salt, style=style)
     return generation, ResponseReply(exchange, body, style, [*listed, *found])
 
 
@@ -92,7 +97,9 @@ class ResponseReply:
     def __init__(self, exchange: Exchange, body: ResponseRequest, style: Style, offers: Sequence[Offer]) -> None:
         self._exchange = exchange
         self._offers = {offer.tool.name: offer for offer in offers}
-        self._blocks = Blocks(style)
+        streamed = {name for name, offer in self._offers.items() if body.stream and offer.type not in _ARGUMENTS}
+        self._blocks = Blocks(style, streamed)
+        self._inputs = defaultdict[str, InputStream](InputStream)  # for each long call of a custom tool, by id
         self._numbers = itertools.count()
         self._begun = False
         choice = body.tool_choice
@@ -133,68 +140,66 @@ class ResponseReply:
 
     def _final(self, delta: Delta) -> Json:
         prompt, output = self._exchange.prompt_tokens or 0, self._exchange.generated_tokens
+        is_complete = finish_of(delta, self._blocks.splitter) == "stop"
         return self._fixed | {
-            "status": "completed" if delta.finish == "stop" else "incomplete",
-            "incomplete_details": None if delta.finish == "stop" else {"reason": "max_output_tokens"},
-            "output": [self._item(index, part, "completed") for index, part in enumerate(self._blocks.closed)],
+            "status": "completed" if is_complete else "incomplete",
+            "incomplete_details": None if is_complete else {"reason": "max_output_tokens"},
+            "output": [self._item(index, part) for index, part in enumerate(self._blocks.closed)],
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": self._exchange.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": output,
-                "output_tokens_details": {"reasoning_tokens": self._blocks.thinking_tokens},
+                "output_tokens_details": {"reasoning_tokens": self._exchange.thinking_tokens},
                 "total_tokens": prompt + output,
             },
         }
 
-    def _item(self, index: int, part: Part, status: str) -> Json:
-        common = {"id": f"{self._exchange.id}_{index}", "status": status}
+    def _item(self, index: int, part: Part) -> Json:
+        common = {"id": f"{self._exchange.id}_{index}", "status": part.status}
         if part.kind == "call":
-            return {**common, "call_id": part.id, **_call(self._offers[part.name], part.text)}
-        content = [_content(part)] if status == "completed" else []
+            return {**common, "call_id": part.id, **self._call(part)}
+        content = [] if part.status == "in_progress" else [_content(part)]
         if part.kind == "thinking":
             return {**common, "type": "reasoning", "summary": [], "content": content}
         return {**common, "type": "message", "role": "assistant", "content": content}
+
+    def _call(self, part: Part) -> Json:
+        offer = self._offers[part.name]
+        if offer.type in _ARGUMENTS:
+            field, defaults = _ARGUMENTS[offer.type]
+            runner = {"execution": "client"} if offer.type == "tool_search" else {}
+            return {"type": f"{offer.type}_call", field: defaults | json.loads(part.text or "{}"), **runner}
+        names = {"name": offer.name} | ({"namespace": offer.namespace} if offer.namespace else {})
+        if offer.type != "custom":
+            return {"type": "function_call", **names, "arguments": part.text}
+        text = custom_input(part.text) if part.status == "completed" else "".join(self._inputs[part.id].sent)
+        return {"type": "custom_tool_call", **names, "input": text}
 
     def _events(self, change: Change) -> Iterator[Json]:
         action, index, part = change
         place = {"output_index": index, "item_id": f"{self._exchange.id}_{index}"}
         if action == "open":
-            yield {
-                "type": "response.output_item.added",
-                "output_index": index,
-                "item": self._item(index, part, "in_progress"),
-            }
-        events = (
-            _call_events(action, self._offers[part.name], part.text) if part.kind == "call" else _text_events(change)
-        )
+            yield {"type": "response.output_item.added", "output_index": index, "item": self._item(index, part)}
+        events = self._call_events(action, part) if part.kind == "call" else _text_events(change)
         yield from (event | place for event in events)
         if action == "close":
-            yield {
-                "type": "response.output_item.done",
-                "output_index": index,
-                "item": self._item(index, part, "completed"),
-            }
+            yield {"type": "response.output_item.done", "output_index": index, "item": self._item(index, part)}
 
+    def _call_events(self, action: str, part: Part) -> Iterator[Json]:
+        """A call that was never completed gets no event that says that its arguments are done."""
+        offer = self._offers[part.name]
+        if offer.type in _ARGUMENTS:
+            return
+        kind, field = ("custom_tool_call", "input") if offer.type == "custom" else ("function_call", "arguments")
+        stream = f"response.{kind}_{field}"
+        if action == "add" and (delta := self._input(part) if offer.type == "custom" else part.text):
+            yield {"type": f"{stream}.delta", "delta": delta}
+        elif action == "close" and part.status == "completed":
+            yield {"type": f"{stream}.done", "name": offer.name, field: self._call(part)[field]}
 
-def _call(offer: Offer, arguments: str) -> Json:
-    if offer.type in _ARGUMENTS:
-        field, defaults = _ARGUMENTS[offer.type]
-        runner = {"execution": "client"} if offer.type == "tool_search" else {}
-        return {"type": f"{offer.type}_call", field: defaults | json.loads(arguments or "{}"), **runner}
-    names = {"name": offer.name} | ({"namespace": offer.namespace} if offer.namespace else {})
-    if offer.type == "custom":
-        return {"type": "custom_tool_call", **names, "input": custom_input(arguments)}
-    return {"type": "function_call", **names, "arguments": arguments}
-
-
-def _call_events(action: str, offer: Offer, arguments: str) -> Iterator[Json]:
-    if action != "open" and offer.type not in _ARGUMENTS:
-        call, field = _call(offer, arguments), "input" if offer.type == "custom" else "arguments"
-        stream = f"response.{call['type']}_{field}"
-        if action == "add":
-            yield {"type": f"{stream}.delta", "delta": call[field]}
-        else:
-            yield {"type": f"{stream}.done", "name": offer.name, field: call[field]}
+    def _input(self, part: Part) -> str:
+        is_whole = part.status == "completed" and self._inputs[part.id].is_unused
+        return custom_input(part.text) if is_whole else self._inputs[part.id].add(part.text)
 
 
 def _text_events(change: Change) -> Iterator[Json]:

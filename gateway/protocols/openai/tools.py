@@ -4,13 +4,13 @@ Chat completions nests a function's fields under `function`, and a schema's unde
 them. Both routes accept both forms. The model is shown every tool as a function, whatever its type.
 """
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tenure.gateway.chat.conversation import MAX_TOOLS, Conversation, Schema, Tool
+from tenure.gateway.chat.conversation import INPUT, MAX_TOOLS, Conversation, Language, Schema, Tool
+from tenure.gateway.chat.languages import GrammarText
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols import client_tools
@@ -37,17 +37,13 @@ class Offer(NamedTuple):
     type: str
     name: str
     namespace: str | None = None
-
-
-def custom_input(arguments: str) -> str:
-    """A custom tool takes free text. The model gives that as the only argument of a function."""
-    values = list(json.loads(arguments or "{}").values())
-    return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments if values else ""
+    is_strict: bool = False
+    grammar: Language | None = None  # of a custom tool's input
 
 
 class InputFormat(Body):
-    syntax: str = ""
-    definition: str = ""
+    syntax: Literal["lark", "regex"] | None = None
+    definition: GrammarText = ""
 
 
 class Definition(Body):
@@ -55,6 +51,7 @@ class Definition(Body):
     name: Name | None = None
     description: str = ""
     parameters: Schema = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
     format: Annotated[InputFormat, BeforeValidator(unwrapped)] = InputFormat()
     tools: list["Definition"] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     execution: str = "server"
@@ -83,9 +80,11 @@ class Definition(Body):
                 description = "\n\n".join(filter(None, [self.description * (not number), offer.tool.description]))
                 yield offer._replace(tool=offer.tool._replace(description=description))
         elif self.type == "custom":
-            yield Offer(Tool(shown, self.description, self._custom_parameters()), self.type, name, namespace)
+            syntax, tool = self.format.syntax, Tool(shown, self.description, self._custom_parameters())
+            grammar = Language("grammar", [self.format.definition]) if syntax == "lark" else None
+            yield Offer(tool, self.type, name, namespace, syntax == "regex", grammar)
         elif self.type == "function" or (self.type == "tool_search" and self.execution == "client"):
-            yield Offer(Tool(shown, self.description, self.parameters), self.type, name, namespace)
+            yield Offer(Tool(shown, self.description, self.parameters), self.type, name, namespace, self.strict)
         elif self.type in client_tools.OPENAI and self.environment.get("type", "local") == "local":
             yield Offer(client_tools.OPENAI[self.type], self.type, name)
 
@@ -95,7 +94,7 @@ class Definition(Body):
             text["pattern"] = f"^(?:{self.format.definition})$"
         elif self.format.definition:
             text["description"] = f"Text in this {self.format.syntax} grammar:\n{self.format.definition}"
-        return {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
 
 
 Definitions = Annotated[list[Definition], Field(max_length=MAX_TOOLS, fail_fast=True)]
@@ -182,8 +181,15 @@ class WithTools(Chatting):
         if choice.use == "required" and not (only or (only is None and listed)):
             raise ApiError(400, "invalid_parameter", f"{self._why_nothing_can_be_called()}.", param="tool_choice")
         tools, unlisted = ([offer.tool for offer in offers] for offers in (listed, found))
-        one_call = not self.parallel_tool_calls
-        return conversation._replace(tools=tools, unlisted=unlisted, use=choice.use, only=only, one_call=one_call)
+        return conversation._replace(
+            tools=tools,
+            unlisted=unlisted,
+            use=choice.use,
+            only=only,
+            one_call=not self.parallel_tool_calls,
+            strict=frozenset(offer.tool.name for offer in (*listed, *found) if offer.is_strict),
+            inputs={offer.tool.name: offer.grammar for offer in (*listed, *found) if offer.grammar},
+        )
 
     def _why_nothing_can_be_called(self) -> str:
         choice = self.tool_choice

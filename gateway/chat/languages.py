@@ -1,0 +1,49 @@
+"""A client's own grammar, regular expression or list of choices, as a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from typing import Annotated
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+from pydantic import Field
+
+from tenure.gateway.chat.conversation import Language
+from tenure.gateway.errors import ApiError
+
+# llguidance recurses through the rules, and running out of stack would end the process.
+GrammarText = Annotated[str, Field(max_length=32_000)]
+
+_GBNF_RULE = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
+_QUOTED = r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\\n]|\\.)+/'
+# These would get round the limits on schemas, name control tokens, or need tokens to be taken back.
+_EXTENSION = re.compile(rf"{_QUOTED}|(%(?!import|ignore)\w+|<[^\s<>]+>|\[[^\[\]\n]*\] *:)")
+
+
+def as_lark(language: Language, subject: str) -> str:
+    if language.kind == "choice":
+        return f"start: CHOICE\nCHOICE: {' | '.join(json.dumps(text, ensure_ascii=False) for text in language.texts)}"
+    [definition] = language.texts
+    return _of_regex(definition) if language.kind == "regex" else _of_grammar(definition, subject)
+
+
+def _of_regex(pattern: str) -> str:
+    """The whole text must match, so anchors at its ends say nothing."""
+    unanchored = re.sub(r"^\^|(?<!\\)((?:\\\\)*)\$$", r"\1", pattern)
+    return f"start: /{regex_to_lark(unanchored, '')}/" if unanchored else 'start: ""'
+
+
+def _of_grammar(definition: str, subject: str) -> str:
+    """Takes Lark, or the GBNF of llama.cpp and vLLM."""
+    if _GBNF_RULE.search(definition):
+        try:
+            definition = gbnf_to_lark(definition).replace("%llguidance {}", "", 1)
+        except Exception as error:  # the library raises nothing more specific
+            raise unenforceable(subject, str(error)) from error
+    if extension := next(filter(None, _EXTENSION.findall(definition)), None):
+        raise unenforceable(subject, f"`{extension[:100]}` is not supported")
+    return definition
+
+
+def unenforceable(subject: str, problem: str) -> ApiError:
+    return ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {problem[:500]}")
