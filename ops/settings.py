@@ -38,6 +38,9 @@ RankCount = Annotated[int, Field(ge=1, le=128)]
 Address = Annotated[str, Field(min_length=1), spellings.ADDRESS]
 Tokens = Annotated[PositiveInt | None, spellings.COUNT_OR_AUTO]
 Price = Annotated[Annotated[float, Field(ge=0, le=1e9)] | None, spellings.MONEY]
+AutoOrOff = Annotated[
+    Literal["auto", "off"], spellings.word(on="auto", true="auto", yes="auto", false="off", no="off", none="off")
+]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -94,6 +97,9 @@ class Settings(BaseSettings):
     )
     # It has no flag. `each_model` gives the settings that each table leads to.
     models: Annotated[tuple[dict[str, Any], ...], NoDecode, BeforeValidator(model_tables.as_settings)] = ()
+    generation_config: AutoOrOff = Field(
+        "auto", description="auto uses the checkpoint's sampling defaults for the fields that a request leaves out."
+    )
     input_price: Price = Field(None, description="The price of a million prompt tokens, in any currency. Default: 0.")
     cached_input_price: Price = Field(None, description="The same, from the prefix cache. Default: --input-price.")
     output_price: Price = Field(None, description="The price of a million output tokens. Default: 0.")
@@ -135,9 +141,9 @@ class Settings(BaseSettings):
     ] = Field(
         None, description="Round the weights at load, for speed and memory. A quantised checkpoint needs no flag."
     )
-    speculate: Annotated[
-        Literal["auto", "off"], spellings.word(on="auto", true="auto", yes="auto", false="off", no="off", none="off")
-    ] = Field("auto", description="auto drafts tokens where that is faster. It never changes an answer.")
+    speculate: AutoOrOff = Field(
+        "auto", description="auto drafts tokens where that is faster. It never changes an answer."
+    )
     draft_model: str | None = Field(
         None, min_length=1, description="A small model with the same tokenizer, to draft with. A hub name or a folder."
     )

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from tenure.engine.audit.evidence.canonical import DIGEST_BYTES, LinesDigest, canonical_request, key_order
-from tenure.engine.audit.log.bindings import Binding, ChoiceTrail
+from tenure.engine.audit.log.bindings import Binding, ChoiceTrail, SamplingDefaults
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.generation.served_model import ServedModel
@@ -87,7 +87,7 @@ class Binder:
             self._so_far.add(event)
             self._prefixes += self._so_far.value()
 
-    def binding(self, fingerprint: str, seed: int, *, completed: bool) -> Binding:
+    def binding(self, fingerprint: str, seed: int, defaults: SamplingDefaults, *, completed: bool) -> Binding:
         starts = range(0, len(self._prefixes) if self._streamed and not completed else 0, DIGEST_BYTES)
         return Binding(
             self._route,
@@ -101,4 +101,5 @@ class Binder:
             self._key_order,
             self.input_digest,
             [trail.summary() for trail in self.trails],
+            defaults,
         )

@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import NamedTuple, Self
 
 from tenure.engine.api import Event, Failure, Output, Overloaded, Progress, Rejected, Sampling, Submission, TenantPolicy
-from tenure.engine.audit.log.bindings import sealed
+from tenure.engine.audit.log.bindings import SamplingDefaults, sealed
 from tenure.engine.audit.log.facts import Outcome, OutcomeFact, RequestFact
 from tenure.engine.audit.log.running_usage import UsedSoFar
 from tenure.engine.audit.log.writer import LogUnavailable
@@ -104,6 +104,10 @@ class Exchange:
     @property
     def window(self) -> int:
         return self._first_run.window if self._first_run else self.model.engine.window
+
+    @property
+    def sampling_defaults(self) -> SamplingDefaults:
+        return (self._first_run or self.model).sampling_defaults
 
     def __enter__(self) -> Self:
         self._service.in_flight += 1
@@ -321,7 +325,10 @@ class Exchange:
         service.tally.leave(key)
         self._record_request()
         if self._binder:
-            binding = self._binder.binding(self.model.fingerprint, self._seed, completed=outcome is Outcome.COMPLETED)
+            completed = outcome is Outcome.COMPLETED
+            binding = self._binder.binding(
+                self.model.fingerprint, self._seed, self.sampling_defaults, completed=completed
+            )
             salt = self._identity.salt
             service.log.append(sealed(binding, service.digests, tenant_salt=salt, request=key, request_id=self.id))
         counts = usage.completion_tokens, self._outlet.delivered_tokens, usage.prompt_tokens, usage.cached_tokens

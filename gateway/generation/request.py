@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import Sampling
+from tenure.engine.audit.log.bindings import SamplingDefaults
 
 
 class Generation(NamedTuple):
@@ -25,3 +26,4 @@ class FirstRun(NamedTuple):
     window: int  # a reply may say that it was reached
     seed: int
     max_tokens: Sequence[int]  # for each choice, since the tenant's limits or its client may have cut it short
+    sampling_defaults: SamplingDefaults  # the checkpoint's file or the server's setting may have changed since

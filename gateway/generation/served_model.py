@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tenure.engine.api import Engine, Sampling
+from tenure.engine.audit.log.bindings import SamplingDefaults
 from tenure.gateway.chat.conversation import Conversation
 from tenure.gateway.chat.prompting import Prepared, Prompter
 from tenure.gateway.errors import ApiError
@@ -25,6 +26,7 @@ class ServedModel:
     engine: Engine  # its weights, its pools and its context window
     vocabulary: Vocabulary
     end_tokens: frozenset[int]
+    sampling_defaults: SamplingDefaults
     prompter: Prompter  # its template, its grammars, and how it writes thinking and tool calls
     switch: KillSwitch
     prices: Prices

@@ -102,6 +102,7 @@ class Answer:
 
     async def send(self, exchange: Exchange, recipient: Recipient) -> None:
         exchange.choose_model(self._body.model)
+        self._body = self._body.with_defaults(exchange.sampling_defaults)
         generation, reply = await self._route.translate(exchange, self._body)
         await exchange.admit(generation, self.binder)
         echoed = generation.echo * generation.choices * sum(map(len, generation.prompts))

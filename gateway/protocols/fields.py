@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
+from msgspec.structs import asdict
 from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from tenure.engine.api import Sampling
+from tenure.engine.audit.log.bindings import SamplingDefaults
 from tenure.gateway.chat.conversation import Conversation, Turn
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols.refused import EVERYWHERE, Refusal, refusing
@@ -62,6 +64,11 @@ class Generating(Body):
             if value is not None and (refusal := cls.REFUSED.get(name)) and value not in refusal.harmless:
                 raise ValueError(f"`{name}` is not supported: {refusal.reason}")
         return fields
+
+    def with_defaults(self, defaults: SamplingDefaults) -> Self:
+        """Fills in the sampling fields that the client left out, or sent as null."""
+        left_out = {name: value for name, value in asdict(defaults).items() if name not in self.model_fields_set}
+        return self.model_copy(update=left_out)
 
     def sampling(self, logprobs: int | None = None, *, score_prompt: bool = False) -> Sampling:
         return Sampling(

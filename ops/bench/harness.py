@@ -77,6 +77,7 @@ def server(settings: Settings, *flags: str, command: Sequence[str] = (*COMMAND, 
             "threads",
             "page_size",
             "recheck_share",
+            "generation_config",
         },
         exclude_none=True,
     )

@@ -21,6 +21,7 @@ from tenure.ops import host
 from tenure.ops.cluster import quiet_ray
 from tenure.ops.serving.boot import Loaded, Workers
 from tenure.ops.serving.build import build_id
+from tenure.ops.serving.sampling_defaults import read_sampling_defaults
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.instance import gateway_instance
@@ -74,8 +75,11 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Worke
             remote = Remote.found(own, database, trust, digests.instance(), label)
             tending.enter_context(fleet.tended())
             dtype, kernels, quantization = (remote.traits[name] for name in ("dtype", "kernels", "quantization"))
+            defaults = read_sampling_defaults(own, files[label])
             text = vocabularies[label], templates[label]
-            loaded.append(Loaded(remote, *text, dtype, kernels, kernels, commit, quantization))
+            loaded.append(
+                Loaded(remote, *text, dtype, kernels, kernels, commit, quantization, sampling_defaults=defaults)
+            )
         yield loaded
 
 

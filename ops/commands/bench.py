@@ -71,6 +71,7 @@ def bench(
     wanted = _NAMES if names == ["all"] else names or _RACED
     if unknown := sorted(set(wanted) - set(_NAMES)):
         raise BadSettings(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(_NAMES)}.")
+    settings = settings.model_copy(update={"generation_config": "off"})  # llama.cpp must get the same work
     parent = settings.data_dir if "data_dir" in settings.model_fields_set else None
     if parent:
         parent.mkdir(0o700, parents=True, exist_ok=True)

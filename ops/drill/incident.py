@@ -134,6 +134,7 @@ def _sized(settings: Settings, sizes: Sizes) -> Settings:
     return settings.model_copy(
         update=pools
         | {"page_size": sizes.page, "chunk_tokens": sizes.chunk, "context_window": None, "prefix_cache_seconds": 0}
+        | {"generation_config": "off"}  # a repetition penalty would keep the model from quoting what leaked
     )
 
 

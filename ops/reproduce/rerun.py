@@ -102,7 +102,7 @@ async def rerun(service: Service, case: Case, bodies: Bodies) -> Json:
 
     route, recording = _ROUTES[binding.route], Recording()
     answer = Answer(route, bodies.request, binding.salt)
-    first_run = FirstRun(case.started, case.boot["window"], binding.seed, case.max_tokens)
+    first_run = FirstRun(case.started, case.boot["window"], binding.seed, case.max_tokens, binding.sampling_defaults)
     try:
         with Exchange(service, Caller("reproduce", "_reproduce"), route.operation, {}, first_run) as exchange:
             await answer.send(exchange, recording)

@@ -5,8 +5,11 @@ import shlex
 import shutil
 import sys
 
+from msgspec.structs import asdict
+
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit.log import control
+from tenure.engine.audit.log.bindings import SamplingDefaults
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts
@@ -29,6 +32,8 @@ def _model_rows(parts: Parts, model: ServedModel, loaded: Loaded[ModelRuntime | 
     rows = {"model": f"{model.name} ({precision})"} | ({"revision": loaded.commit} if loaded.commit else {})
     rows |= {"aliases": ", ".join(model.aliases)} if model.aliases else {}
     rows |= {"kernels": loaded.kernels} | ({"drafts from": loaded.drafts} if loaded.drafts else {})
+    if own := sorted(asdict(model.sampling_defaults).items() - asdict(SamplingDefaults()).items()):
+        rows["sampling"] = ", ".join(f"{name} {value:g}" for name, value in own) + " (from generation_config.json)"
     for worker in model.engine.workers():
         pages = sum(worker.pages.values())
         tokens = pages * worker.page_size

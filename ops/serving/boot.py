@@ -1,10 +1,11 @@
 """What a server or a worker starts from, and what it says of itself in the log."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from tenure.engine.api import Engine
 from tenure.engine.assembly import Guards, Limits, ModelRuntime
+from tenure.engine.audit.log.bindings import SamplingDefaults
 from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.gateway.text.template import ChatTemplate
@@ -66,6 +67,7 @@ class Loaded(Generic[B]):
     commit: str | None = None  # of a model from the hub
     quantization: str | None = None
     drafts: str | None = None  # where they come from, in words
+    sampling_defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
 
 
 def engine_limits(settings: Settings, runtime: ModelRuntime, **more: int) -> Limits:

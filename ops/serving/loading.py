@@ -25,6 +25,7 @@ from tenure.ops.serving import drafting, sizing
 from tenure.ops.serving.boot import Loaded
 from tenure.ops.serving.device import Device, Devices
 from tenure.ops.serving.ranks.devices import GroupDevices
+from tenure.ops.serving.sampling_defaults import read_sampling_defaults
 from tenure.ops.settings import BadSettings, Settings
 
 _BRIEF_SECONDS = 0.045  # a newcomer's first token waits for the step that is running, and a stream for every step
@@ -45,6 +46,7 @@ def load(
     require_splittable(files.name, config.architecture, ranks)
     vocabulary = Vocabulary(files)
     template = ChatTemplate(files, vocabulary)
+    sampling_defaults = read_sampling_defaults(settings, files)
     try:
         devices = _devices(settings, ranks)
         device = sizing.GPU if devices.first.kernels.device.type == "cuda" else sizing.CPU
@@ -99,7 +101,16 @@ def load(
     dtype = str(model.layout.dtype).removeprefix("torch.")
     drafts = "each request's own tokens" + (f", and {source.kind}" if source else "") if costs else None
     return Loaded(
-        runtime, vocabulary, template, dtype, kernels.name, kernels.build, files.commit, shape.quantization, drafts
+        runtime,
+        vocabulary,
+        template,
+        dtype,
+        kernels.name,
+        kernels.build,
+        files.commit,
+        shape.quantization,
+        drafts,
+        sampling_defaults,
     )
 
 

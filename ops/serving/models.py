@@ -54,6 +54,7 @@ class Launch:
             engine=transport.dispatcher,
             vocabulary=loaded.vocabulary,
             end_tokens=runtime.end_tokens,
+            sampling_defaults=loaded.sampling_defaults,
             prompter=Prompter(loaded.template, loaded.vocabulary, Grammars(loaded.vocabulary, runtime.end_tokens)),
             switch=KillSwitch(identity),
             prices=Prices.of(settings.model_dump()),

@@ -30,6 +30,19 @@ class ChoiceTrail(msgspec.Struct, array_like=True, frozen=True):
     hit_limit: bool  # the choice ended because it was allowed no more tokens
 
 
+class SamplingDefaults(msgspec.Struct, array_like=True, frozen=True):
+    """What a request gets for the fields that it leaves out.
+
+    The values here change no logit. A binding from before format 3 has none, and is read as having these.
+    """
+
+    temperature: float = 1
+    top_p: float = 1
+    top_k: int = 0
+    min_p: float = 0
+    repetition_penalty: float = 1
+
+
 class Binding(msgspec.Struct, array_like=True, frozen=True):
     """This is a stored format. A later release may only add fields, at the end and with defaults."""
 
@@ -44,6 +57,7 @@ class Binding(msgspec.Struct, array_like=True, frozen=True):
     key_order: bytes  # of the request's objects, since a template shows a tool's schema in the order that was sent
     input_digest: bytes  # of what the model was given, which also depends on its tokenizer and its template
     choices: list[ChoiceTrail]
+    sampling_defaults: SamplingDefaults = SamplingDefaults()
 
 
 def sealed(binding: Binding, digests: Digests, *, tenant_salt: str, request: int, request_id: str) -> Note:
