@@ -1,12 +1,24 @@
 """A model's files, from a folder or the Hugging Face hub. No code from a repository is ever run."""
 
+import itertools
 import json
+import logging
+import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tenure.engine.models import diagnosis
+
+log = logging.getLogger(__name__)
+
+_WHOLE, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
+_SHARD = re.compile(r"model-\d{5}-of-(\d{5})\.safetensors")
+_MOST_LISTED = 20_000  # a mistyped folder may hold a whole disk
 _FILES = [
+    _ADAPTER,
     "config.json",
     "generation_config.json",
     "tokenizer*.json",
@@ -16,6 +28,7 @@ _FILES = [
     "model.*.index.json",
 ]
 
+_ADVICE = {"config.json": diagnosis.of_missing_config, "tokenizer.json": diagnosis.of_missing_tokenizer}
 _TOKENIZER_CONFIGS = "tokenizer_config.json", "special_tokens_map.json"
 _END_NAMES = "eos_token", "eot_token"
 _PLAIN_TOKEN: dict[str, Any] = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
@@ -35,20 +48,28 @@ class ModelFiles:
     def locate(cls, name: str, revision: str | None = None, *, only_config: bool = False) -> "ModelFiles":
         """The weights are fetched only when asked for, so that a model can be refused before a long download."""
         if not (folder := Path(name).expanduser()).is_dir():
+            if folder.is_file() or folder.suffix.lower() == ".gguf":
+                raise ModelError(diagnosis.of_a_file(name))
             folder = _download(name, ["config.json"] if only_config else _FILES, revision)
             return cls(name, folder, commit=folder.name)
         if revision:
             raise ModelError(f"--revision is {revision}, but {name} is a folder. Only a hub model has revisions.")
-        return cls(name, folder)
+        files = cls(name, folder)
+        if not any(folder.glob("model*.safetensors")):  # Axolotl saves the base model's config.json beside an adapter
+            files._refuse_adapter()
+        elif files._has([_ADAPTER]):
+            log.warning("%s has an adapter beside its weights, which is ignored. Make sure that it was merged.", name)
+        return files
 
     def file(self, name: str) -> Path:
-        path = self.folder / name
+        _refuse_stand_in(path := self.folder / name)
         if not path.is_file():
-            raise ModelError(f"The model {self.name} has no {name} (looked in {self.folder}).")
+            advice = f" {_ADVICE[name](self._listing())}" if name in _ADVICE else ""
+            raise ModelError(f"The model {self.name} has no {name} (looked in {self.folder}).{advice}")
         return path
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
-        if not required and not (self.folder / name).exists():
+        if not required and not os.path.lexists(self.folder / name):
             return {}
         try:
             content = json.loads(self.file(name).read_bytes())
@@ -62,8 +83,12 @@ class ModelFiles:
         """Every token that any file names as an end. Often only one of the files names the end of a chat turn."""
         ends: set[int] = set()
         for name in ("config.json", "generation_config.json"):
-            value = self.read_json(name, required=False).get("eos_token_id")
-            ends.update([value] if isinstance(value, int) else value or [])
+            value: Any = self.read_json(name, required=False).get("eos_token_id")
+            for token in value if isinstance(value, list) else [value]:
+                if re.fullmatch(r"[0-9]+(\.0)?", str(token)):
+                    ends.add(int(float(token)))
+                elif token is not None:
+                    log.warning("In %s of %s, eos_token_id has %r, which is no token's id.", name, self.name, token)
         configs = [self.read_json(name, required=False) for name in _TOKENIZER_CONFIGS]
         if named := {text for config in configs for name, text in _named_tokens(config).items() if name in _END_NAMES}:
             numbers = {token["content"]: token["id"] for token in self.added_tokens()}
@@ -90,17 +115,63 @@ class ModelFiles:
         return sorted(tokens.values(), key=lambda token: token["id"])
 
     def weight_files(self) -> list[Path]:
-        index = self.read_json("model.safetensors.index.json", required=False)
-        names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
-        missing = sorted(name for name in names if not (self.folder / name).is_file())
-        if missing and self.commit:
-            _download(self.name, missing, self.commit)
-        if missing := [name for name in missing if not (self.folder / name).is_file()]:
+        """Saving a whole file over shards leaves their index behind, so an index counts only if its shards exist."""
+        shards = self._shards()
+        if shards and _WHOLE not in shards and self._has([*shards, _WHOLE]):
+            log.warning("%s has both shards and %s. The shards are served, so delete the older.", self.name, _WHOLE)
+        for names in filter(None, (shards, [_WHOLE])):
+            if self.commit and not self._has(names) and not self._has([_WHOLE]):
+                _download(self.name, names, self.commit)
+            if self._has(names):
+                return [self.file(name) for name in names]
+        self._refuse_adapter()
+        lacks = f"The model {self.name} has no"
+        if any(self._has([name]) for name in shards):
+            missing = next(name for name in shards if not self._has([name]))
             raise ModelError(
-                f"The model {self.name} has no {missing[0]} (looked in {self.folder}). If its download was cut off, "
-                "run it again. Weights must be safetensors, since pickled ones can run code."
+                f"{lacks} {missing}, which is one of its {len(shards)} shards (looked in {self.folder}). "
+                "If saving, copying or downloading it was cut off, do that again."
             )
-        return [self.folder / name for name in sorted(names)]
+        _refuse_stand_in(self.folder / (first := (shards or [_WHOLE])[0]))
+        advice = diagnosis.of_missing_weights(self._listing())
+        raise ModelError(f"{lacks} safetensors weights: there is no {first} in {self.folder}. {advice}")
+
+    def _shards(self) -> list[str]:
+        """From the index, or without one from the shards' own names, which say how many there are."""
+        if listed := self.read_json(_INDEX, required=False).get("weight_map"):
+            if not isinstance(listed, dict) or not all(isinstance(name, str) for name in listed.values()):
+                raise ModelError(f"In {self.folder / _INDEX}, weight_map should give a file's name for each tensor.")
+            return sorted(set(listed.values()))
+        counts = {shard[1] for path in self.folder.iterdir() if (shard := _SHARD.fullmatch(path.name))}
+        if len(counts) != 1 or self._has([_WHOLE]):
+            return []
+        [count] = counts
+        return [f"model-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)]
+
+    def _has(self, names: list[str]) -> bool:
+        return all((self.folder / name).is_file() for name in names)
+
+    def _listing(self) -> list[str]:
+        """Deep enough to find a model inside a training run's folder, or inside the hub's cache."""
+        if self.commit:
+            return _hub_listing(self.name, self.commit)
+        paths = (path for pattern in ("*", "*/*", "*/*/*") for path in self.folder.glob(pattern))
+        return [path.relative_to(self.folder).as_posix() for path in itertools.islice(paths, _MOST_LISTED)]
+
+    def _refuse_adapter(self) -> None:
+        if self._has([_ADAPTER]):
+            base = self.read_json(_ADAPTER).get("base_model_name_or_path")
+            raise ModelError(diagnosis.of_an_adapter(self.name, base, self._listing()))
+
+
+def _refuse_stand_in(path: Path) -> None:
+    """Git and the hub's cache each leave something in the place of a large file, which a copy may take for it."""
+    if path.is_symlink() and not path.exists():
+        raise ModelError(f"{path} is a link to {path.readlink()}, which is missing. Copy the model with `cp -rL`.")
+    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+        raise ModelError(
+            f"{path} is only a Git LFS pointer to the real file. Install git-lfs, and run `git lfs pull` in its folder."
+        )
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
@@ -108,6 +179,16 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
     named |= extra if isinstance(extra := config.get("extra_special_tokens"), dict) else {}
     texts = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _hub_listing(name: str, revision: str | None) -> list[str]:
+    """It only makes an error's message better, so a hub that cannot list the files is no further error."""
+    from huggingface_hub import list_repo_files  # slow to import
+
+    try:
+        return list_repo_files(name, revision=revision)
+    except Exception:  # the hub client's transport errors have no common base
+        return []
 
 
 def _download(name: str, files: list[str], revision: str | None) -> Path:
@@ -129,7 +210,10 @@ def _download(name: str, files: list[str], revision: str | None) -> Path:
     except errors.RevisionNotFoundError as error:
         raise ModelError(f"--revision is {revision}, and {name} has no such branch, tag or commit.") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise ModelError(f"The model {name} has no config.json on the hub.") from error
+        if _ADAPTER in (listing := _hub_listing(name, revision)):
+            raise ModelError(diagnosis.of_an_adapter(name, None, listing)) from error
+        advice = diagnosis.of_missing_config(listing)
+        raise ModelError(f"The model {name} has no config.json on the hub. {advice}") from error
     except Exception as error:  # the hub client's transport errors have no common base
         advice = "Check the network and the disk, and start again: finished files are kept."
         raise OSError(f"{name} is not a folder, and could not be downloaded: {error} {advice}") from error

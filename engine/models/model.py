@@ -41,7 +41,7 @@ def load_model(
     """`positions` replaces the model's own window. A draft model must follow its model however far that goes."""
     config = read_config(files)
     require_splittable(files.name, config.architecture, ranks.count)
-    weights, layers = Weights(files, dtype, config.quantization_config, ranks), config.num_hidden_layers
+    weights, layers = Weights(files, dtype, config, ranks), config.num_hidden_layers
     tied = config.tie_word_embeddings and not weights.has_own_head()
     architecture = dataclasses.replace(config.architecture, tied=tied, quantize=quantize)
     architecture = dataclasses.replace(architecture, positions=positions or architecture.positions)
@@ -53,7 +53,7 @@ def load_model(
 def load_next_token_layer(files: ModelFiles, model: Model, max_rows: int, ranks: Ranks = ALONE) -> Model | None:
     """None if the checkpoint has no such layer. Those who quantise a model often leave it out."""
     config, dtype = read_config(files), model.layout.dtype
-    weights, own = Weights(files, dtype, config.quantization_config, ranks), f"model.layers.{config.num_hidden_layers}"
+    weights, own = Weights(files, dtype, config, ranks), f"model.layers.{config.num_hidden_layers}"
     if not config.num_nextn_predict_layers or f"{own}.enorm.weight" not in weights:
         return None
     has_indexer = f"{own}.self_attn.indexer.k_norm.weight" in weights

@@ -19,6 +19,10 @@ _UNIMPLEMENTED = {
     "llama_4_scaling": "Scaling queries by their position is not supported",
     "shared_expert_intermediate_size": "A shared expert with a gate of its own is not supported",
 }
+_BITSANDBYTES = (
+    "Weights that bitsandbytes rounded, as for QLoRA, are not supported. Merge the adapter into the base model in 16 "
+    "bits, as Unsloth's merged_16bit does. To save memory, serve that with --quantize int4"
+)
 _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"  # each family has its own name for one thing
 _BY_LAYER = "layer_types", "no_rope_layers", "mlp_layer_types", "indexer_types", "index_topk_pattern"
 
@@ -50,14 +54,25 @@ def read_config(files: ModelFiles) -> Config:
 
 
 def _unimplemented(family: Family, fields: dict[str, Any]) -> Iterator[Problem]:
-    if fields.get("architectures") not in (None, [family.class_name]):
+    # FSDP renames the class of a model that it shards, and the name gets saved.
+    if fields.get("architectures") not in (None, [family.class_name], [f"FSDP{family.class_name}"]):
         yield "architectures", f"Only {family.class_name} is supported"
+    if isinstance(scheme := fields.get("quantization_config"), dict) and _is_bitsandbytes(scheme):
+        yield "quantization_config", _BITSANDBYTES
+    if isinstance(scheme := fields.get("quantization"), dict) and {"bits", "group_size"} <= scheme.keys():
+        yield "quantization", "Weights that MLX rounded are not supported. Dequantise them with mlx_lm"
     yield from ((name, advice) for name, advice in _UNIMPLEMENTED.items() if fields.get(name))
     yield from ((name, "This family supports only true") for name in family.always if not fields.get(name, True))
     kinds = fields.get("layer_types")
     usual = "full_attention", "indexed_attention" if "index_topk" in family.defaults else None
     if "layer_types" not in family.defaults and isinstance(kinds, list) and any(kind not in usual for kind in kinds):
         yield "layer_types", "This family's layers all attend alike"
+
+
+def _is_bitsandbytes(scheme: dict[str, Any]) -> bool:
+    return bool(
+        scheme.get("quant_method") == "bitsandbytes" or scheme.get("load_in_4bit") or scheme.get("load_in_8bit")
+    )
 
 
 def _contradictions(config: Config, family: Family, settings: dict[str, Any]) -> Iterator[Problem]:

@@ -1,12 +1,15 @@
 """Reads a checkpoint's tensors. The files are mapped, so a rank reads only the rows that it asks for."""
 
 import math
+import re
+from typing import NamedTuple
 
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tenure.engine.models.config import Config
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.schemes import CompressedTensorsScheme, Scheme
 from tenure.kernels.integers import Integers
@@ -17,6 +20,18 @@ from tenure.kernels.weights import Scaled, Weight, rows_of
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
 _UNUSED_ENDINGS = ".input_scale", ".input_zero_point"  # ActivationSettings says why
+# Training wraps a model in torch.compile, DDP, FSDP, activation checkpointing or PEFT, and each adds to its names.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+|(_orig_mod|_\w+_wrapped_module)\.")
+_VALUE_HEAD = "v_head."  # TRL saves it beside a policy, and only training uses it
+
+
+class _Stored(NamedTuple):
+    file: safe_open
+    name: str
+
+    def read(self) -> Tensor:
+        tensor: Tensor = self.file.get_tensor(self.name)
+        return tensor
 
 
 class Weights:
@@ -25,22 +40,33 @@ class Weights:
     The digest is a sum of named hashes. Each tensor is hashed by only one rank, the one that has hashed least so far.
     """
 
-    def __init__(self, files: ModelFiles, dtype: torch.dtype, scheme: Scheme | None, ranks: Ranks = ALONE) -> None:
+    def __init__(self, files: ModelFiles, dtype: torch.dtype, config: Config, ranks: Ranks = ALONE) -> None:
         self._name = files.name
         self._dtype = dtype
-        self._scheme = scheme
+        self._scheme = config.quantization_config
         self._ranks, self._hashed_bytes = ranks, [0] * ranks.count
         self._hashes, self._rounded = torch.zeros(2, dtype=torch.int64), xxhash.xxh3_128()
         self._taken: set[str] = set()
-        self._files: dict[str, safe_open] = {}
+        self._files: dict[str, _Stored] = {}
         for path in files.weight_files():
             try:
                 file = safe_open(path, framework="pt")
             except (OSError, SafetensorError) as error:
                 raise ModelError(
-                    f"{path} is damaged or cut short ({error}). Delete {path.resolve()}, and download it again."
+                    f"{path} is damaged or cut short ({error}). "
+                    f"Delete {path.resolve()}, and save, copy or download it again."
                 ) from error
-            self._files.update(dict.fromkeys(file.keys(), file))
+            names = file.keys()
+            self._files |= {_WRAPPERS.sub("", name): _Stored(file, name) for name in names}
+        if unmerged := next((name for name in sorted(self._files) if ".lora_" in name), None):
+            raise ModelError(
+                f"The weights of {files.name} have {unmerged}, so they were saved with a LoRA adapter that is not "
+                "merged. Call PEFT's merge_and_unload(), and save the model that it returns."
+            )
+        # safetensors stores a shared tensor once, and some tools keep the head's name for it.
+        only_head = _HEAD in self and _EMBEDDING not in self and "lm_head.weight_scale" not in self
+        if config.tie_word_embeddings and only_head:
+            self._files[_EMBEDDING] = self._files.pop(_HEAD)
 
     def matrix(self, module: str, *shape: int, rows: range | None = None) -> Weight:
         """A quantised checkpoint leaves some of its matrices as they were, so each one's name and type decide."""
@@ -65,10 +91,10 @@ class Weights:
         """Some checkpoints say that their embeddings are tied, and store another head, which transformers then uses."""
         if "lm_head.weight_scale" in self or not self._files.keys() >= {_HEAD, _EMBEDDING}:
             return "lm_head.weight_scale" in self
-        return not torch.equal(*(self._files[name].get_tensor(name) for name in (_HEAD, _EMBEDDING)))
+        return not torch.equal(*(self._files[name].read() for name in (_HEAD, _EMBEDDING)))
 
     def require_all_taken(self, unused_layers: range) -> None:
-        unused = _HEAD, *(f"model.layers.{number}." for number in unused_layers)
+        unused = _HEAD, _VALUE_HEAD, *(f"model.layers.{number}." for number in unused_layers)
         untaken = [name for name in self._files.keys() - self._taken if not name.endswith(_UNUSED_ENDINGS)]
         if left := sorted(name for name in untaken if not name.startswith(unused) and "rotary_emb" not in name):
             raise ModelError(f"The weights of {self._name} have {left[0]}, for which config.json leaves no place.")
@@ -113,12 +139,20 @@ class Weights:
 
     def _take(self, name: str, shape: tuple[int, ...], *types: torch.dtype) -> Tensor:
         if name not in self._files:
-            raise ModelError(f"The weights of {self._name} lack {name}.")
-        tensor: Tensor = self._files[name].get_tensor(name)
+            advice = " If the embeddings are tied, set tie_word_embeddings to true in config.json."
+            raise ModelError(f"The weights of {self._name} lack {name}.{advice * (name in (_HEAD, _EMBEDDING))}")
+        tensor = self._files[name].read()
+        if tensor.numel() == 0 < math.prod(shape):
+            raise ModelError(
+                f"{name} is empty, as when DeepSpeed's ZeRO-3 or FSDP saves a model without gathering it. "
+                "Gather the weights, and save them again."
+            )
         if tensor.numel() == 1 == math.prod(shape):  # a lone scale is stored with one dimension, or with none
             tensor = tensor.view(shape)
         if tensor.shape != shape:
-            raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.")
+            resized = name in (_HEAD, _EMBEDDING) and tensor.shape[1:] == shape[1:]
+            advice = f" If tokens were added in training, set vocab_size to {len(tensor)}." if resized else ""
+            raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.{advice}")
         if tensor.dtype not in types:
             raise ModelError(
                 f"{name} is {tensor.dtype}, which the quantization_config in config.json does not explain."

@@ -7,7 +7,6 @@ from aiohttp import web
 ALIAS = "{base}"  # this is in the canonical path of each alias
 
 _BASE = "/{base:(?:(?:v1|api|openai|anthropic)?/)*}"
-ADVICE = "The base URL is http://HOST:PORT/v1 for an OpenAI client, and http://HOST:PORT for an Anthropic client."
 
 
 def with_aliases(routes: Iterable[web.AbstractRouteDef]) -> Iterator[web.AbstractRouteDef]:

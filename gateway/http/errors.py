@@ -5,7 +5,16 @@ from aiohttp.typedefs import Handler
 
 from tenure.gateway.errors import ApiError, as_api_error
 from tenure.gateway.http.auth import CALLER
-from tenure.gateway.http.base_urls import ADVICE
+
+_BASE_URLS = "The base URL is http://HOST:PORT/v1 for an OpenAI client, and http://HOST:PORT for an Anthropic client."
+# The routes that other servers have for other kinds of model. A client that calls one has the right base URL.
+_OTHER_MODELS = {
+    "an embedding": {"embeddings", "embedding", "embed", "pooling"},
+    "a reranking": {"rerank", "reranking", "score"},
+    "a classifying": {"classify", "moderations"},
+    "a speech": {"audio"},
+    "an image": {"images"},
+}
 
 
 @web.middleware
@@ -15,11 +24,21 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except web.HTTPException as refusal:  # from the router
         allowed = {name: value for name, value in refusal.headers.items() if name == "Allow"}
         message = f"{refusal.reason}: {request.method} {request.raw_path[:200]}"
-        message += f". {ADVICE}" if refusal.status == 404 and CALLER in request else ""
+        message += f". {_advice(request.path)}" if refusal.status == 404 and CALLER in request else ""
         error = ApiError(refusal.status, refusal.reason.lower().replace(" ", "_"), message, headers=allowed)
     except Exception as failure:
         error = as_api_error(failure)
     return error_response(request, error)
+
+
+def _advice(path: str) -> str:
+    for kind, names in _OTHER_MODELS.items():
+        if names.intersection(path.split("/")):
+            return (
+                f"That route needs {kind} model, and this server has only chat models, which generate text. "
+                "Send it to a server that has one. For text, use /v1/chat/completions."
+            )
+    return _BASE_URLS
 
 
 def error_response(request: web.Request, error: ApiError) -> web.Response:

@@ -115,10 +115,19 @@ def test_a_model_that_is_too_large_is_refused_before_its_weights_are_looked_for(
 
 @pytest.mark.parametrize(
     ("status", "code", "words"),
-    [(401, "GatedRepo", "Accept its terms on the hub, and set HF_TOKEN"), (404, "EntryNotFound", "has no config.json")],
+    [
+        (401, "GatedRepo", "Accept its terms on the hub, and set HF_TOKEN"),
+        (404, "EntryNotFound", "has no config.json on the hub. Its weights are in llama.cpp's GGUF format"),
+    ],
 )
 def test_a_repository_that_the_hub_refuses_is_explained(tenure, status, code, words):
     class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            listing = json.dumps([{"type": "file", "path": "model-Q4_K_M.gguf", "size": 1, "oid": "0"}]).encode()
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(listing)
+
         def do_HEAD(self):
             self.send_response(status)
             self.send_header("x-error-code", code)
