@@ -5,6 +5,8 @@ import json
 from typing import Any
 
 from tenure.engine.audit.log.lookalikes import lookalike
+from tenure.gateway.tenancy.readings import float_or_text, listed
+from tenure.ops.spellings import by_setting
 
 # These say which model is meant, so outside a table they could only be a mistake.
 IDENTIFYING = "model", "revision", "served_model_name"
@@ -25,7 +27,7 @@ def place(number: int) -> str:
 def as_settings(tables: object) -> tuple[dict[str, Any], ...]:
     """Each table's `name` and `aliases` become its `served_model_name`. Raises ValueError for a mistake."""
     if isinstance(tables, str):  # from TENURE_MODELS
-        tables = json.loads(tables)
+        tables = json.loads(tables, parse_float=float_or_text)
     if not isinstance(tables, list | tuple) or not all(isinstance(table, dict) for table in tables):
         raise ValueError("Write a [[models]] table in the settings file for each model, with two pairs of brackets")
     read = tuple(_read(table, place(number)) for number, table in enumerate(tables, 1))
@@ -44,17 +46,19 @@ def as_settings(tables: object) -> tuple[dict[str, Any], ...]:
 
 
 def _read(given: dict[str, Any], where: str) -> dict[str, Any]:
-    table = {key.lower().replace("-", "_"): value for key, value in given.items()}
+    table = by_setting(given, where)
     if "served_model_name" in table:
-        table.setdefault("name", table.pop("served_model_name"))
+        if "name" in table:
+            raise ValueError(f"{where} sets both name and served_model_name, which mean the same. Remove one")
+        table["name"] = table.pop("served_model_name")
     for key in sorted(table.keys() - set(_KEYS)):
         close = difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.75)
         hint = f"Did you mean {close[0]}?" if close else "A setting of the whole server goes above the first table"
         raise ValueError(f"{where} sets {key}, which is not a setting of a model. {hint}")
     if "model" not in table:
         raise ValueError(f"{where} needs a `model`, which is a hub name or a folder")
-    aliases = table.pop("aliases", [])
-    names = [table.pop("name", table["model"]), *(aliases if isinstance(aliases, list) else [aliases])]
-    if not all(isinstance(name, str) and name.strip() for name in names):
+    own = listed(table.pop("name")) if "name" in table else [table["model"]]
+    aliases = listed(table.pop("aliases", []))
+    if not own or aliases is None or not isinstance(own[0], str) or not own[0].strip():
         raise ValueError(f"In {where}, the model, its name and each of its aliases must be text in quotes")
-    return table | {"served_model_name": tuple(dict.fromkeys(name.strip() for name in names))}
+    return table | {"served_model_name": tuple(dict.fromkeys(name.strip() for name in (*own, *aliases)))}

@@ -27,11 +27,14 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Pydanti
 from tenure.engine.audit.log.clock import now_ms
 from tenure.engine.audit.queries.errors import BadQuestion
 from tenure.engine.audit.queries.times import is_age, moment, require_one_reading
+from tenure.gateway.tenancy import readings
 from tenure.ops import model_tables, spellings
 
 STORAGE = "data_dir", "database_url", "checkpoint_dir", "archive_dir"  # the settings that every command takes
 # For a service named tenure, Kubernetes sets TENURE_PORT to such a value. It is not a setting.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+_SERVICE_VARIABLE = re.compile(r"\w+_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_(TCP|UDP|SCTP)\w*)")  # and so are these
+_OTHER_VARIABLES = "config", "api_key", "neighbour_key"  # for flags that are not settings
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 RankCount = Annotated[int, Field(ge=1, le=128)]
@@ -211,6 +214,18 @@ class Settings(BaseSettings):
         None, description="Delete the archive for good once it is this old, as in 2y. Default: never."
     )
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_not_misread(cls, value: object, field: ValidationInfo) -> object:
+        name = str(field.field_name)
+        if isinstance(value, str) and not value.strip() and cls.model_fields[name].default != ():
+            raise ValueError("It is empty. Give it a value, or leave it out")  # an empty path is the working folder
+        # A share cannot be in the thousands, and a price such as 1.125 needs its third decimal.
+        is_decimal = name == "recheck_share" or (name.endswith("_price") and not str(value).strip().endswith("0"))
+        if readings.is_numeric(cls.model_fields[name].annotation) and not (is_decimal and isinstance(value, str)):
+            readings.require_plain_number(value)
+        return value
+
     @field_validator("expire_after")
     @classmethod
     def _deletes_only_what_was_meant(cls, span: str | None, others: ValidationInfo) -> str | None:
@@ -256,6 +271,18 @@ class Settings(BaseSettings):
                 raise _bad_value(f"{name} in {model_tables.place(number)}", table[name], first["msg"]) from error
         return {own.names[0] if len(each) > 1 else None: own for own in each}
 
+    def chosen_models(self) -> list["Settings"]:
+        """For a command that serves nothing, where --model chooses one of the [[models]], or else replaces them."""
+        if not self.models or "model" not in self.model_fields_set:
+            return list(self.each_model().values())
+        given = self.model_dump(exclude_unset=True, exclude={"models"})
+        shared = {name: value for name, value in given.items() if name not in model_tables.IDENTIFYING}
+        each = Settings(**shared).model_copy(update={"models": self.models}).each_model().values()
+        matches = [own for own in each if self.model in own.names] or [own for own in each if self.model == own.model]
+        if not matches:
+            return [Settings(**given)]
+        return [matches[0].model_copy(update={"revision": self.revision or matches[0].revision})]
+
     def ranks_of(self, pool: str) -> int:
         own = self.prefill_tensor_parallel if pool == "prefill" else self.decode_tensor_parallel
         return own or self.tensor_parallel
@@ -265,10 +292,12 @@ def load_settings(flags: dict[str, Any], config: Path | None) -> Settings:
     """`flags` has a key for each setting that the command uses. A mistake in any other setting does not stop it."""
     given = {name: value for name, value in flags.items() if value is not None}
     environment = {
-        name: value for name, value in EnvSettingsSource(Settings)().items() if not _SERVICE_LINK.match(value)
+        name: bare
+        for name, value in EnvSettingsSource(Settings)().items()
+        if (bare := _unquoted(value)) and not _SERVICE_LINK.match(bare)
     }
-    values = (_read_settings(config) if config else {}) | environment | given
-    if "models" not in flags:  # only a server has several models
+    values: dict[str, Any] = (_read_settings(config) if config else {}) | environment | given
+    if "models" not in flags:  # this command has no use for them
         values.pop("models", None)
     try:
         return Settings(**values)
@@ -286,6 +315,11 @@ def load_settings(flags: dict[str, Any], config: Path | None) -> Settings:
         raise _bad_value(source, values[name], first["msg"]) from error
 
 
+def _unquoted(value: str) -> str:
+    """Docker's --env-file keeps a value's quotes, and a shell keeps the carriage returns of a file from Windows."""
+    return re.sub(r"""^(["'])([^"']*)\1$""", r"\2", value.strip())
+
+
 def _bad_value(source: str, value: object, problem: str) -> BadSettings:
     return BadSettings(f"{source} is {value!r}. {_sentence(problem)}")
 
@@ -295,11 +329,15 @@ def _sentence(problem: str) -> str:
 
 
 def stray_variables() -> Iterator[str]:
-    """Likely typing errors. Others pass, since Kubernetes sets TENURE_* for a service of that name."""
-    known = [f"TENURE_{name.upper()}" for name in (*Settings.model_fields, "config")]
-    for name in sorted(os.environ.keys() - set(known)):
-        if name.startswith("TENURE_") and (close := difflib.get_close_matches(name, known, n=1, cutoff=0.9)):
-            yield f"{name} is not a setting, and is ignored. Did you mean {close[0]}?"
+    """Warnings for the TENURE_* variables that nothing reads, other than those that Kubernetes sets for a service."""
+    known = [*Settings.model_fields, *_OTHER_VARIABLES]
+    for variable, value in sorted(os.environ.items()):
+        prefix, _, name = variable.lower().partition("_")
+        is_of_a_service = _SERVICE_VARIABLE.fullmatch(variable) or _SERVICE_LINK.match(value)
+        if prefix == "tenure" and name not in known and not is_of_a_service:
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+            hint = f"Did you mean TENURE_{close[0].upper()}?" if close else "`tenure serve --help` lists the settings."
+            yield f"{variable} is not a setting, and is ignored. {hint}"
 
 
 def flag(name: str) -> str:
@@ -309,13 +347,17 @@ def flag(name: str) -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         raw = path.expanduser().read_bytes()
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads(text, parse_float=readings.float_or_text)
     except (OSError, ValueError) as error:
         raise BadSettings(f"Cannot read {path}: {error}") from error
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    settings = {name.lower().replace("-", "_"): value for name, value in read_toml(path).items()}
+    try:
+        settings = spellings.by_setting(read_toml(path), str(path))
+    except ValueError as error:
+        raise BadSettings(f"{error}.") from error
     for name in settings.keys() - Settings.model_fields.keys():
         close = difflib.get_close_matches(name, Settings.model_fields, n=1)
         hint = f"Did you mean {close[0]}?" if close else "Settings are named like their flags, outside any table."

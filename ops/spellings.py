@@ -1,12 +1,22 @@
 """The ordinary ways in which people write a setting's value."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator
 from pydantic_settings import NoDecode
+
+from tenure.gateway.tenancy.readings import listed, ungrouped
+
+
+def by_setting(table: Mapping[str, object], where: str) -> dict[str, Any]:
+    """Keys may be in any case, and have a flag's hyphens."""
+    names = [key.lower().replace("-", "_") for key in table]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f"{where} sets {twice} twice, in two spellings. Remove one")
+    return dict(zip(names, table.values(), strict=True))
 
 
 def _on_text(read: Callable[[str], object]) -> BeforeValidator:
@@ -33,27 +43,18 @@ def _with_unit(units: dict[str, float]) -> Callable[[str], object]:
 
 def _count(text: str) -> object:
     """As in vLLM, 32k is 32,000 and 32K is 32,768."""
-    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
-        return text.replace(",", "")
-    count = _with_unit({"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20})(text)
+    count = _with_unit({"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20})(ungrouped(text))
     return round(count) if isinstance(count, float) else count
 
 
-def _origins(given: Any) -> object:
-    if not isinstance(given, str | list | tuple):
-        return given
-    origins = (
-        re.findall(r"""[^\s,"']+""", re.sub(r"^\[(.*)]$", r"\1", given.strip())) if isinstance(given, str) else given
-    )
-    return tuple(map(_origin, map(str, origins)))
+def _origins(given: object) -> object:
+    items = listed(given)
+    return given if items is None else tuple(_origin(word) for item in items for word in item.split())
 
 
 def _names(given: object) -> object:
-    """Names with commas between them, or a TOML array."""
-    names = given.split(",") if isinstance(given, str) else given
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        return given
-    return tuple(dict.fromkeys(filter(None, map(str.strip, names))))
+    """A tuple has been read already. It may hold a folder's path, in which a comma separates nothing."""
+    return given if isinstance(given, tuple) or (names := listed(given)) is None else tuple(names)
 
 
 def _origin(text: str) -> str:

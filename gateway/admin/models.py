@@ -15,6 +15,7 @@ from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import SERVICE
 from tenure.gateway.http.auth import open_to
 from tenure.gateway.http.body import Body
+from tenure.gateway.http.query import Params
 from tenure.gateway.tenancy.keys import Role
 from tenure.gateway.threads import on_own_thread
 
@@ -26,7 +27,7 @@ class Disabling(Body):
     reason: Any = ""
 
 
-class Enabling(Body):
+class Enabling(Params):
     model: str | None = None  # by default, every model
     reason: str = ""
     new_baseline: bool = False  # discards the canaries' reference answers

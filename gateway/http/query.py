@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from aiohttp import web
-from pydantic import ConfigDict
+from pydantic import ConfigDict, ValidationInfo, field_validator
 
 from tenure.engine.audit.log.clock import now_ms
 from tenure.engine.audit.log.period import Period
@@ -13,12 +13,20 @@ from tenure.engine.audit.queries.errors import BadQuestion
 from tenure.engine.audit.queries.times import parse_period
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.body import Body, validated
+from tenure.gateway.tenancy.readings import is_numeric, require_plain_number
 
 T = TypeVar("T", bound=Body)
 
 
 class Params(Body):
     model_config = ConfigDict(extra="forbid")  # ignoring a mistyped filter would make a full answer look filtered
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_not_misread(cls, value: object, field: ValidationInfo) -> object:
+        if is_numeric(cls.model_fields[str(field.field_name)].annotation):
+            require_plain_number(value)
+        return value
 
 
 class When(Params):

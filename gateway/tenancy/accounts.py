@@ -18,6 +18,7 @@ from tenure.engine.audit.log.tables import tenants
 from tenure.gateway.tenancy import keys
 from tenure.gateway.tenancy.keys import AccountError, NewKey, NoSuchAccount, Role, api_keys
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, store_limits
+from tenure.gateway.tenancy.readings import listed
 from tenure.gateway.tenancy.user_caches import UserCaches
 
 SWITCHES = "prefix_cache", "speculation"
@@ -87,11 +88,12 @@ def update_tenant(
 
 def parse_models(given: object) -> Models:
     """Takes a list of names, or text with commas between them. `all` and `*` mean every model."""
-    names = given.split(",") if isinstance(given, str) else given
-    if not isinstance(names, list) or not all(isinstance(name, str) and name.strip().isprintable() for name in names):
+    if (names := listed(given)) is None or not all(name.isprintable() for name in names):
         raise BadName(f"models is {given!r}. Use a list of the models' names, or `all`.", "models")
-    names = sorted({name.strip() for name in names} - {""})
-    return ALL_MODELS if names in (["all"], ["*"]) else names
+    means_all = [name.lower() in ("all", "*") for name in names]
+    if any(means_all) and not all(means_all):
+        raise BadName(f"models is {given!r}. Give either `all` or the models' names, and not both.", "models")
+    return ALL_MODELS if any(means_all) else sorted(names)
 
 
 def user_caches_of(user_caches: object, isolate_users: bool | None) -> UserCaches | None:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import Connection, Select, column, delete, insert, or_, select, table
 
 from tenure.engine.audit.queries.errors import Mistake
+from tenure.gateway.tenancy.readings import require_one_reading, ungrouped
 
 limits = table("limits", column("tenant"), column("name"), column("value"))
 
@@ -44,8 +45,12 @@ def parse_setting(name: str, given: object) -> Setting:
         return "default"
     if text in ("unlimited", "none") and name != "weight":
         return "unlimited"
-    plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", text) if name != "weight" else text
-    plain = plain.lstrip("$€£") if name == "monthly_budget" else plain
+    try:
+        require_one_reading(given)
+    except ValueError as error:
+        raise BadLimit(f"{name} is {given!r}. {error}.", name) from error
+    plain = text.lstrip("$€£") if name == "monthly_budget" else text
+    plain = ungrouped(re.sub(r"(?<=\d)_(?=\d{3}(?!\d))", "", plain)) if name != "weight" else plain
     number = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) ?([kmb]?)", plain)
     value = Decimal(number[1]) * 1000 ** " kmb".index(number[2] or " ") if number else Decimal(0)
     if name == "weight":

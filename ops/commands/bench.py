@@ -10,7 +10,7 @@ import typer
 
 from tenure.kernels.shapes import Precision
 from tenure.ops.bench.workloads import WORKLOADS
-from tenure.ops.commands.common import AsJson, print_json, print_table, with_settings
+from tenure.ops.commands.common import AsJson, one_model, print_json, print_table, with_settings
 from tenure.ops.settings import BadSettings, Settings
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ _NAMES = [*_RACED, *_OTHERS]
 
 @with_settings(
     "model",
+    "models",
     "revision",
     "device",
     "dtype",
@@ -71,7 +72,7 @@ def bench(
     wanted = _NAMES if names == ["all"] else names or _RACED
     if unknown := sorted(set(wanted) - set(_NAMES)):
         raise BadSettings(f"There is no benchmark {unknown[0]!r}. There are: {', '.join(_NAMES)}.")
-    settings = settings.model_copy(update={"generation_config": "off"})  # llama.cpp must get the same work
+    settings = one_model(settings).model_copy(update={"generation_config": "off"})  # llama.cpp must get the same work
     parent = settings.data_dir if "data_dir" in settings.model_fields_set else None
     if parent:
         parent.mkdir(0o700, parents=True, exist_ok=True)

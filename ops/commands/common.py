@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from sqlalchemy import Connection
 from tenure.engine.audit.log import control
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.ops.host import actor
-from tenure.ops.settings import STORAGE, Settings, flag, load_settings
+from tenure.ops.settings import STORAGE, Settings, flag, load_settings, stray_variables
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.filling import filling
 
@@ -47,6 +48,9 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @functools.wraps(command, assigned=("__name__", "__doc__"))
         def run(config: Path | None, **arguments: Any) -> None:
+            if "log_format" not in names:  # a server writes these in its own log
+                for warning in stray_variables():
+                    print(f"Warning: {warning}", file=sys.stderr)
             command(load_settings({name: arguments.pop(name, None) for name in names}, config), **arguments)
 
         own = list(inspect.signature(command).parameters.values())[1:]
@@ -69,11 +73,24 @@ def _setting_flag(name: str) -> inspect.Parameter:
     default = "" if field.default_factory or field.default in (None, ()) else f" Default: {field.default}."
     metavar = "|".join(choices) or name.rpartition("_")[2].upper()
     option = typer.Option(flag(name), help=f"{field.description}{default}", metavar=metavar, show_default=False)
+    if get_origin(field.annotation) is tuple:  # a flag for a list may be repeated
+        return _parameter(name, Annotated[list[str] | None, option])
     return _parameter(name, Annotated[str | None, option])
 
 
 def _parameter(name: str, annotation: object) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def one_model(settings: Settings) -> Settings:
+    """For a command that runs one model. Of several, it takes the first, as a request that names none does."""
+    first, *others = settings.chosen_models()
+    if others:
+        names = ", ".join(other.names[0] for other in others)
+        print(
+            f"Using {first.names[0]}, the first of the [[models]]. --model chooses another: {names}.", file=sys.stderr
+        )
+    return first
 
 
 def changing(settings: Settings, *, create: bool) -> AbstractContextManager[control.Change]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tenure.ops.commands.common import AsJson, print_json, print_table, with_settings
+from tenure.ops.commands.common import AsJson, one_model, print_json, print_table, with_settings
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.filling import make_empty
@@ -22,7 +22,7 @@ _GUARDS = {
 }
 
 
-@with_settings("model", "revision", "device", "threads")
+@with_settings("model", "models", "revision", "device", "threads")
 def drill(
     settings: Settings,
     leaks: Annotated[
@@ -44,7 +44,7 @@ def drill(
 
     It opens no port. Its log is left in --data-dir, which must be new or empty, or else in a temporary folder.
     """
-    settings = _scratch(settings)
+    settings = _scratch(one_model(settings))
     if bodies:
         make_empty(bodies := bodies.absolute())
 

@@ -5,15 +5,16 @@ import re
 from typing import Annotated, Any
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import ByteSize, TypeAdapter
 
-from tenure.ops import host
+from tenure.gateway.tenancy.readings import require_one_reading, ungrouped
 from tenure.ops.commands.common import AsJson, print_fields, print_json, print_table, with_settings
 from tenure.ops.settings import BadSettings, Settings
 
 
 @with_settings(
     "model",
+    "models",
     "revision",
     "device",
     "dtype",
@@ -45,33 +46,44 @@ def plan(
     """
     from tenure.ops.serving import planning
 
-    if memory is None and settings.device == "cuda":
-        raise BadSettings("With --device cuda, give the memory of one GPU, as in --memory 80GB.")
     logging.getLogger("tenure.engine.guards").setLevel(logging.ERROR)  # the plan says the same in its own words
     if devices and devices != settings.tensor_parallel > 1:
         raise BadSettings(f"--devices is {devices} and --tensor-parallel is {settings.tensor_parallel}. Give only one.")
-    settings = settings.model_copy(update={"tensor_parallel": devices or settings.tensor_parallel})
-    size = _bytes(memory) if memory else host.free_memory() // settings.tensor_parallel
-    result = planning.plan(settings, size, on_gpu=bool(memory) and settings.device != "cpu")
-    (print_json if as_json else _show)(result)
-    raise typer.Exit(result["refusal"] is not None)
+    models = (settings.model_copy(update={"tensor_parallel": devices}) if devices else settings).chosen_models()
+    if memory is None and any(own.device == "cuda" for own in models):
+        raise BadSettings("With --device cuda, give the memory of one GPU, as in --memory 80GB.")
+    plans = planning.plan_all(models, _bytes(memory) if memory else None)
+    refusal = next(filter(None, (one["refusal"] for one in plans)), None)
+    if as_json:
+        print_json(plans[0] | ({"refusal": refusal, "models": plans} if len(plans) > 1 else {}))
+    else:
+        for number, one in enumerate(plans):
+            print("\n" * bool(number), end="")
+            _show(one)
+    raise typer.Exit(refusal is not None)
 
 
 def _bytes(size: str) -> int:
     """As in `80`, `80G` and `80Gi`, people leave out the B, or the whole unit when it is gigabytes."""
-    spelled = size.strip() + "GB" * bool(re.fullmatch(r"\s*\d{1,5}(\.\d*)?\s*", size))
+    mistake = BadSettings(f"--memory is {size!r}. Give a size such as 141GB or 80GiB.")
+    # Pydantic reads as far as it can, and would take 1,5GB for one byte.
+    if not (typed := re.fullmatch(r"(\d+(?:\.\d*)?) ?([A-Za-z]*)", ungrouped(size.strip()))):
+        raise mistake
+    unit = typed[2] or ("GB" if float(typed[1]) < 100_000 else "B")
     try:
-        return TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)([kmgt]i?)$", r"\1B", spelled))
-    except ValidationError as error:
-        raise BadSettings(f"--memory is {size!r}. Give a size such as 141GB or 80GiB.") from error
+        require_one_reading(typed[1])
+        return TypeAdapter(ByteSize).validate_python(typed[1].rstrip(".") + re.sub(r"(?i)([kmgt]i?)$", r"\1B", unit))
+    except ValueError as error:
+        raise mistake from error
 
 
 def _show(result: dict[str, Any]) -> None:
     own, window, kind = result["per_device"], result["model_window"], "GPU" if result["device"] == "cuda" else "CPU"
+    name = f"{result['name']}: " * (result["name"] != result["model"])
     precision = " and ".join(filter(None, [result["quantization"], result["dtype"]]))
     whole, part = (f"{size / 1e9:,.1f} GB" for size in (result["weight_bytes"], own["weight_bytes"]))
     fields = {
-        "model": f"{result['model']} ({result['family']}, {result['parameters'] / 1e9:,.2f}B parameters)",
+        "model": f"{name}{result['model']} ({result['family']}, {result['parameters'] / 1e9:,.2f}B parameters)",
         "devices": f"{result['devices']} {kind}, with {own['memory_bytes'] / 1e9:,.1f} GB each",
         "possible ranks": ", ".join(map(str, result["possible_ranks"])),
         "weights": f"{whole} in {precision}, {part} a device",

@@ -40,7 +40,7 @@ KvTokens = Annotated[str | None, typer.Option(metavar=_LIMIT, help="KV tokens th
 MonthlyTokens = Annotated[str | None, typer.Option(metavar=_LIMIT, help="Tokens in a calendar month, in UTC.")]
 MonthlyBudget = Annotated[str | None, typer.Option(metavar=_LIMIT, help="Cost in such a month, by the models' prices.")]
 Models = Annotated[
-    str | None, typer.Option(metavar="NAMES|all", help="The models that it may use, with commas between them.")
+    list[str] | None, typer.Option(metavar="NAMES|all", help="The models that it may use, with commas between them.")
 ]
 Weight = Annotated[str | None, typer.Option(metavar="N|default", help="Scheduling weight under load. 1 is normal.")]
 _PREFIX_CACHE = typer.Option(help="Whether the prefix cache may keep the tenant's prompts for its own later requests.")
@@ -215,7 +215,7 @@ def usage(
         print_records(answer["rows"], "No request has ended in this period.")
 
 
-def _allowed(models: str | None) -> accounts.Models | None:
+def _allowed(models: list[str] | None) -> accounts.Models | None:
     return None if models is None else accounts.parse_models(models)
 
 

@@ -1,5 +1,6 @@
 """Works out from a model's config alone what would fit, with the same pool sizing and launch gate as a real start."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,14 +9,29 @@ from tenure.engine.api import ROLES
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.vetting import read_config, require_splittable
+from tenure.ops import host
 from tenure.ops.serving import sizing
 from tenure.ops.settings import BadSettings, Settings
 
 _NUMBER_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
-def plan(settings: Settings, memory: int, *, on_gpu: bool) -> dict[str, Any]:
-    """`memory` is what each rank has free."""
+def plan_all(models: Sequence[Settings], memory: int | None) -> list[dict[str, Any]]:
+    """One server loads its models in order, and each has what those before it left. `memory` is that of one device."""
+    plans, taken = [], Counter[bool]()  # on the first GPU, and on the CPU
+    for done, settings in enumerate(models):
+        on_gpu, ranks = memory is not None and settings.device != "cpu", settings.tensor_parallel
+        sharers = 1 if memory else ranks  # on this machine, all ranks draw on one memory
+        size = (memory or host.free_memory()) // sharers
+        one = plan(settings, size, on_gpu=on_gpu, taken=taken[on_gpu] // sharers, models_left=len(models) - done)
+        own, tokens = one["per_device"], sum(one["pool_tokens"].values())
+        taken[on_gpu] += sharers * (own["weight_bytes"] + tokens * own["kv_bytes_per_token"])
+        plans.append(one)
+    return plans
+
+
+def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, models_left: int = 1) -> dict[str, Any]:
+    """`memory` is what each rank has free, of which the server's earlier models have `taken` a part."""
     files = ModelFiles.locate(settings.model, settings.revision, only_config=True)
     config = read_config(files)
     model, device = replace(config.architecture, quantize=settings.quantize), sizing.GPU if on_gpu else sizing.CPU
@@ -30,16 +46,16 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool) -> dict[str, Any]:
             return -(-model.weight_bytes(number_bytes) // ranks), model.token_bytes(number_bytes)
         return model.rank_weight_bytes(number_bytes, ranks), model.of_one(ranks).token_bytes(number_bytes)
 
-    def launch(workers: Sequence[tuple[Sequence[str], int]]) -> dict[str, Any]:
+    def launch(workers: Sequence[tuple[Sequence[str], int]], free: int, device: sizing.Device) -> dict[str, Any]:
         """Each process has the pools that are listed for it, and that many devices to itself."""
         pools, largest = dict.fromkeys(ROLES, 0), 0
         try:
             for roles, ranks in workers:
                 require_splittable(settings.model, model, ranks)
                 weights, token = own_bytes(ranks)
-                if weights > memory:
+                if weights > free:
                     raise LaunchRefused(f"The weights need {weights / 1e9:,.1f} GB on each device.")
-                pages = sizing.pool_pages(settings, model.positions, token, memory - weights, device, roles)
+                pages = sizing.pool_pages(settings, model.positions, token, free - weights, device, roles)
                 pools |= {pool: count * settings.page_size for pool, count in pages.items()}
             largest = LaunchGate().choose_window(None, model.positions, pools)
             LaunchGate().choose_window(settings.context_window, model.positions, pools)
@@ -50,6 +66,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool) -> dict[str, Any]:
     own_weights, own_token = own_bytes(devices)
     return {
         "model": settings.model,
+        "name": settings.names[0],
         "revision": files.commit,
         "family": config.model_type,
         "parameters": model.weights,
@@ -62,7 +79,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool) -> dict[str, Any]:
         "devices": devices,
         "possible_ranks": model.possible_ranks,
         "per_device": {"memory_bytes": memory, "weight_bytes": own_weights, "kv_bytes_per_token": own_token},
-        "weights_fit": own_weights <= memory,
-        **launch([(ROLES, devices)]),
-        "cluster": launch([([role], settings.ranks_of(role)) for role in ROLES]),
+        "weights_fit": own_weights <= memory - taken,
+        **launch([(ROLES, devices)], memory - taken, device._replace(share=device.share / models_left)),
+        "cluster": launch([([role], settings.ranks_of(role)) for role in ROLES], memory, device),
     }

@@ -45,7 +45,10 @@ def test_a_limit_is_read_as_people_write_it(given, value):
     assert parse_setting("tpm", given) == value
 
 
-@pytest.mark.parametrize("given", ["0", "-1", "1.5", "1,5", "10.000,5", "lots", "", "nan", "1e99", True, [1]])
+@pytest.mark.parametrize(
+    "given",
+    ["0,500", "1234,567", "1.000,000", "0", "-1", "1.5", "1,5", "10.000,5", "lots", "", "nan", "1e99", True, [1]],
+)
 def test_a_limit_that_is_none_is_refused_by_name(given):
     with pytest.raises(BadLimit, match=r"tpm is .* Use a whole number"):
         parse_setting("tpm", given)
