@@ -124,7 +124,7 @@ def test_a_repository_that_the_hub_refuses_is_explained(tenure, status, code, wo
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             listing = json.dumps([{"type": "file", "path": "model-Q4_K_M.gguf", "size": 1, "oid": "0"}]).encode()
-            self.send_response(200)
+            self.send_response(200 if "/tree/" in self.path else 404)
             self.end_headers()
             self.wfile.write(listing)
 
