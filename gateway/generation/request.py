@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import Sampling
+from tenure.engine.audit.log.bindings import SamplingDefaults
 from tenure.gateway.chat.formats import BARE_JSON
 from tenure.gateway.chat.parsing.style import Style
 
@@ -27,3 +28,4 @@ class FirstRun(NamedTuple):
     window: int  # a reply may say that it was reached
     seed: int
     max_tokens: Sequence[int]  # for each choice, since the tenant's limits or its client may have cut it short
+    sampling_defaults: SamplingDefaults  # the checkpoint's file or the server's setting may have changed since
