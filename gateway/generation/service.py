@@ -63,6 +63,7 @@ class Service:
     metrics: Metrics
     client_seconds: float  # how long a client may take to send a request, or leave its output unread
     budgets: CpuBudgets
+    keep_alive_seconds: float = 8  # streams promise 10 s, and the rest is a margin for a busy event loop
     pacer: StreamPacer = field(default_factory=StreamPacer)
     in_flight: int = 0
     requests_taken: int = 0

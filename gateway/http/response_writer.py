@@ -1,7 +1,9 @@
-"""Writes a response, and drops a client that has stopped reading it."""
+"""Writes a response, keeps a silent stream alive, and drops a client that has stopped reading."""
 
 import asyncio
 import json
+import time
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
@@ -19,6 +21,17 @@ class ResponseWriter:
         self.response = web.StreamResponse(headers={"cache-control": "no-store"})
         self._request = request
         self._timeout = timeout_seconds
+        self._last_sent = 0.0
+        self._keeper: asyncio.Task[None] | None = None
+
+    def keep_alive(self, frame: bytes, seconds: float) -> None:
+        """Sends `frame` whenever nothing has been sent for `seconds`, until the last event or `stop_keeping_alive`."""
+        self._last_sent = time.monotonic()
+        self._keeper = asyncio.create_task(self._keep_alive(frame, seconds))
+
+    def stop_keeping_alive(self) -> None:
+        if self._keeper:
+            self._keeper.cancel()
 
     async def send_whole(self, document: bytes) -> None:
         self.response.content_type, self.response.content_length = "application/json", len(document)
@@ -27,7 +40,20 @@ class ResponseWriter:
     async def send_event(self, frames: bytes, *, last: bool) -> None:
         if not self.response.prepared:
             self.response.headers.update(_EVENT_STREAM)
+        if last:
+            self.stop_keeping_alive()
+        self._last_sent = time.monotonic()
         await self._send(frames, last=last)
+
+    async def _keep_alive(self, frame: bytes, seconds: float) -> None:
+        with suppress(ConnectionError):  # the request's own task also learns that the client has gone
+            while transport := self._request.transport:
+                if (wait := self._last_sent + seconds - time.monotonic()) > 0:
+                    await asyncio.sleep(wait)
+                elif transport.get_write_buffer_size():  # a keep-alive would only wait behind what is still unsent
+                    self._last_sent = time.monotonic()
+                else:
+                    await self.send_event(frame, last=False)
 
     async def _send(self, data: bytes, *, last: bool) -> None:
         if not self.response.prepared:

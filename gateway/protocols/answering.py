@@ -12,7 +12,7 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from tenure.engine.audit.evidence.canonical import canonical_event
-from tenure.gateway.errors import ApiError, as_api_error
+from tenure.gateway.errors import as_api_error
 from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
@@ -23,6 +23,7 @@ from tenure.gateway.http.body import read_json, validated
 from tenure.gateway.http.headers import REQUEST_ID
 from tenure.gateway.http.response_writer import ResponseWriter, large_json
 from tenure.gateway.protocols.fields import Generating
+from tenure.gateway.protocols.framing import Framing
 
 Json = dict[str, Any]
 _Rendered = tuple[bytes, list[bytes]]  # the bytes to send, and the canonical form of each event in them
@@ -39,15 +40,13 @@ class Reply(Protocol):
 
     def events(self, delta: Delta, *, last: bool) -> list[Json]: ...
 
-    def error_event(self, error: ApiError) -> Json: ...
-
 
 class Route(NamedTuple):
     path: str
     operation: str  # its name in OpenTelemetry's conventions
     wire: type[Generating]
     translate: Callable[[Exchange, Any], Awaitable[tuple[Generation, Reply]]]
-    names_events: bool = False  # a stream gives each event's type in an `event` line, and does not end with [DONE]
+    framing: Framing
 
 
 class Recipient(Protocol):
@@ -78,16 +77,22 @@ async def answer(request: web.Request, route: Route) -> web.StreamResponse:
             request[REQUEST_ID] = exchange.id
             exchange.open()
             response = await read_json(request, partial(Answer, route))
+            if response.is_streamed:
+                writer.keep_alive(route.framing.keep_alive, service.keep_alive_seconds)
             await response.send(exchange, writer)
     except ConnectionError:
         pass  # the client has gone
-    except Exception:
+    except Exception as error:
+        if not writer.response.prepared:
+            writer.stop_keeping_alive()  # the error is known in time to have its own status
         if exchange.is_admitted:  # a client that has been told how its request ended must not find it logged as lost
             await service.log.settled()
         if not writer.response.prepared:
             raise
         with suppress(ConnectionError):  # without an error frame, the client would take the stream's end for success
-            await writer.send_event(response.error_frame, last=True)
+            await writer.send_event(response.error_frame(error), last=True)
+    finally:
+        writer.stop_keeping_alive()
     return writer.response
 
 
@@ -97,8 +102,9 @@ class Answer:
     def __init__(self, route: Route, document: Json, salt: bytes | None = None) -> None:
         self._route = route
         self._body = validated(document, route.wire)
-        self.binder = Binder(route.path, document, salt, streamed=self._body.stream)
-        self.error_frame = b""  # set if a stream fails after it has begun. It is sent once the exchange has ended.
+        self.is_streamed = self._body.stream
+        self.binder = Binder(route.path, document, salt, streamed=self.is_streamed)
+        self._bound_error: Json | None = None  # set if a stream fails after its first output
 
     async def send(self, exchange: Exchange, recipient: Recipient) -> None:
         exchange.choose_model(self._body.model)
@@ -116,33 +122,36 @@ class Answer:
         def burst(deltas: Sequence[Delta]) -> Awaitable[_Rendered]:
             return rendered(partial(self._burst, reply, deltas, not exchange.unfinished), _is_small(deltas, echoed))
 
-        if not self._body.stream:
+        if not self.is_streamed:
             await recipient.send_whole(await exchange.rendered_whole(document))
             return
         has_begun = False
         try:
-            # Headers wait for the first token, so a request that fails before it gets a real error status.
+            # Headers wait for the first token or keep-alive, so a request that fails sooner gets a real error status.
             async for frames in exchange.rendered_stream(burst):
                 if frames:
                     has_begun = True
                     await recipient.send_event(frames, last=not exchange.unfinished)
         except Exception as error:
             if has_begun and not isinstance(error, ConnectionError):
-                self.error_frame, events = self._frames([reply.error_event(as_api_error(error))])
-                self.binder.add([], events)
+                self._bound_error = self._error_event(error)
+                self.binder.add([], [canonical_event(self._bound_error)])
             raise
+
+    def error_frame(self, error: Exception) -> bytes:
+        """The end of a stream that failed, to be sent once the exchange has ended.
+
+        After nothing but keep-alives, it stands for the body of an error response, and like that it is not bound.
+        """
+        return self._route.framing.frames([self._bound_error or self._error_event(error)])
+
+    def _error_event(self, error: Exception) -> Json:
+        return self._route.framing.error_event(as_api_error(error), self.binder.events)
 
     def _burst(self, reply: Reply, burst: Sequence[Delta], last: bool) -> _Rendered:
         events = [event for delta in burst for event in reply.events(delta, last=last and delta is burst[-1])]
-        frames, canonical = self._frames(events)
-        return frames + b"data: [DONE]\n\n" if last and not self._route.names_events else frames, canonical
-
-    def _frames(self, events: Sequence[Json]) -> _Rendered:
-        """A frame is a server-sent event as it is written."""
-        frames = [b"data: %b\n\n" % to_json(event, ensure_ascii=True) for event in events]
-        if self._route.names_events:
-            frames = [f"event: {event['type']}\n".encode() + frame for event, frame in zip(events, frames, strict=True)]
-        return b"".join(frames), list(map(canonical_event, events))
+        frames = self._route.framing.frames(events)
+        return frames + self._route.framing.end if last else frames, list(map(canonical_event, events))
 
 
 def _is_small(deltas: Sequence[Delta], echoed: int) -> bool:

@@ -17,6 +17,7 @@ import uvloop
 
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.facts import Fact, Head
+from tenure.gateway.protocols.framing import COMMENT
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
 from tenure.ops.bench.workloads import TOKEN_IDS
@@ -135,12 +136,13 @@ class Client:
         return usage
 
     async def stream(self, prompt: Sequence[int], tokens: int) -> AsyncIterator[bytes]:
-        """The bytes, as they arrive."""
+        """The bytes, as they arrive, without keep-alives, which would be timed as tokens."""
         async with self._post(prompt, tokens, stream=True) as reply:
             async for data in reply.content.iter_any():
                 if b'data: {"error"' in data:
                     raise OSError(f"A stream failed: {data!r}")
-                yield data
+                if output := data.replace(COMMENT, b""):
+                    yield output
 
     def _post(
         self, prompt: Sequence[int], tokens: int, *, stream: bool

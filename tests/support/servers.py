@@ -67,7 +67,7 @@ class Reply:
 
     @property
     def frames(self):
-        data = [frame.removeprefix("data: ") for frame in self.text.split("\n\n") if frame]
+        data = [frame.removeprefix("data: ") for frame in self.text.split("\n\n") if frame and frame[0] != ":"]
         return [item if item == "[DONE]" else json.loads(item) for item in data]
 
     @property

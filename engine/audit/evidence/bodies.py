@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tenure.engine.audit.evidence.canonical import LinesDigest, canonical_event, canonical_request
+from tenure.engine.audit.evidence.canonical import PING, LinesDigest, canonical_event, canonical_request
 from tenure.engine.audit.evidence.signing import Statement, without_repeats
 
 _OTHER_FIELDS = b"event:", b"id:", b"retry:", b":"  # of a server-sent event
@@ -77,12 +77,17 @@ def _parsed(saved: bytes) -> Any:
 
 
 def parse_events(saved: bytes) -> SavedResponse:
-    """Takes one JSON document, a JSON list of events, server-sent events, or one event on each line."""
+    """Takes one JSON document, a JSON list of events, server-sent events, or one event on each line.
+
+    Keep-alives are left out.
+    """
     try:
         whole = _parsed(saved)
     except ValueError:
-        return _saved_stream(saved.decode(json.detect_encoding(saved), "surrogateescape"))
-    return SavedResponse(whole if isinstance(whole, list) else [whole])
+        response = _saved_stream(saved.decode(json.detect_encoding(saved), "surrogateescape"))
+    else:
+        response = SavedResponse(whole if isinstance(whole, list) else [whole])
+    return SavedResponse([event for event in response.events if event != PING], response.is_torn)
 
 
 def _saved_stream(text: str) -> SavedResponse:

@@ -13,6 +13,7 @@ import msgspec
 import rfc8785
 
 DIGEST_BYTES = 16
+PING = {"type": "ping"}  # the keep-alive event of Anthropic's streams, which no digest covers
 
 _EXACT_BELOW = 2**53
 _TOOL_ARGUMENTS = "input"  # under this key of Anthropic's responses, a null is a value that the model wrote

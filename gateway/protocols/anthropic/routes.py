@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from tenure.gateway.chat.parts import Part, Style
-from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
@@ -18,6 +17,7 @@ from tenure.gateway.protocols.answering import Json, Reply, Route, answer
 from tenure.gateway.protocols.anthropic.requests import MessagesRequest
 from tenure.gateway.protocols.blocks import Blocks, Change
 from tenure.gateway.protocols.fields import most_tokens
+from tenure.gateway.protocols.framing import MESSAGE_EVENTS
 from tenure.gateway.protocols.openapi import takes
 
 routes = web.RouteTableDef()
@@ -44,7 +44,7 @@ async def _translate(exchange: Exchange, body: MessagesRequest) -> tuple[Generat
     return generation, MessageReply(exchange, style, limit)
 
 
-MESSAGES = Route("/v1/messages", "chat", MessagesRequest, _translate, names_events=True)
+MESSAGES = Route("/v1/messages", "chat", MessagesRequest, _translate, MESSAGE_EVENTS)
 
 
 @routes.post(MESSAGES.path)
@@ -95,9 +95,6 @@ class MessageReply:
                 {"type": "message_stop"},
             ]
         return events
-
-    def error_event(self, error: ApiError) -> Json:
-        return error.anthropic_body()
 
     def _ending(self, delta: Delta) -> Json:
         natural = "tool_use" if self._blocks.called else "stop_sequence" if delta.stop else "end_turn"

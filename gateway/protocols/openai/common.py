@@ -7,7 +7,6 @@ from typing import Annotated, ClassVar, Self
 from pydantic import AliasChoices, Field, model_validator
 
 from tenure.engine.api import Sampling
-from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
@@ -69,9 +68,6 @@ class ChoicesReply(ABC):
         if last and self._include_usage:
             events.append({**self._envelope, "object": self.CHUNK, "choices": [], "usage": self._usage()})
         return events
-
-    def error_event(self, error: ApiError) -> Json:
-        return error.body()
 
     @abstractmethod
     def _choice(self, delta: Delta, *, first: bool, streamed: bool) -> Json | None:

@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from tenure.gateway.chat.conversation import MAX_MESSAGES, Turn
 from tenure.gateway.chat.parts import Part, Style
-from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
@@ -123,10 +122,6 @@ class ResponseReply:
             final = self._final(delta)
             events.append({"type": f"response.{final['status']}", "response": final})
         return list(map(self._numbered, events))
-
-    def error_event(self, error: ApiError) -> Json:
-        """Gives the error twice: at the top level, as the API defines it, and under `error`, so that the SDK raises."""
-        return self._numbered(error.body()["error"] | error.body() | {"type": "error"})
 
     def _numbered(self, event: Json) -> Json:
         return event | {"sequence_number": next(self._numbers)}

@@ -3,14 +3,15 @@
 from aiohttp import web
 
 from tenure.gateway.protocols.answering import Route, answer
+from tenure.gateway.protocols.framing import CHUNKS, RESPONSE_EVENTS
 from tenure.gateway.protocols.openai import chat, completions, responses
 from tenure.gateway.protocols.openapi import takes
 
 routes = web.RouteTableDef()
 
-CHAT = Route("/v1/chat/completions", "chat", chat.ChatRequest, chat.translate)
-COMPLETIONS = Route("/v1/completions", "text_completion", completions.CompletionRequest, completions.translate)
-RESPONSES = Route("/v1/responses", "chat", responses.ResponseRequest, responses.translate, names_events=True)
+CHAT = Route("/v1/chat/completions", "chat", chat.ChatRequest, chat.translate, CHUNKS)
+COMPLETIONS = Route("/v1/completions", "text_completion", completions.CompletionRequest, completions.translate, CHUNKS)
+RESPONSES = Route("/v1/responses", "chat", responses.ResponseRequest, responses.translate, RESPONSE_EVENTS)
 
 
 @routes.post(CHAT.path)
