@@ -336,7 +336,7 @@ class Exchange:
         self._lease.reserve(prompts, generation.choices, outputs, self.model.prices)
 
     def _usage(self, outcome: Outcome) -> Usage:
-        """What the tenant pays for. A request that the server ended before it sent any output costs nothing."""
+        """What the tenant pays for. A request that the server refused, or failed before any output, does not count."""
         if outcome is Outcome.FAILED and not self._outlet.delivered_tokens:
             return Usage()
         unread = (self._events.get_nowait() for _ in range(self._events.qsize()))
@@ -347,7 +347,9 @@ class Exchange:
             elif isinstance(event, Output) and outcome is Outcome.CANCELLED and not choice.finish:
                 self.generated_tokens += 1
         read = self.prompt_tokens if outcome is Outcome.COMPLETED else sum(c.prompt_tokens for c in self._choices)
-        return Usage(1, read or 0, self.cached_tokens, self.generated_tokens).at(self.model.prices)
+        usage = Usage(1, read or 0, self.cached_tokens, self.generated_tokens).at(self.model.prices)
+        # If the engine has worked on a request that proves invalid, that is charged, or it would escape every limit.
+        return Usage() if outcome is Outcome.REJECTED and not usage.tokens else usage
 
     def _refuse(self, code: str) -> None:
         self._lease.settle(None)

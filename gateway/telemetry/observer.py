@@ -35,6 +35,7 @@ class Observer:
         self._trace = RequestTrace(tracer, headers, operation, names)
         self.trace_id = self._trace.trace_id
         self._started = time.monotonic()
+        self._is_admitted = False
         self._queued: float | None = None
         self._first_output: float | None = None
         self._log_wait_ns = 0
@@ -48,6 +49,7 @@ class Observer:
         self._trace.root.set_attributes(names)
 
     def admitted(self, sampling: Sampling, max_tokens: int | None, choices: int) -> None:
+        self._is_admitted = True
         self._queued = time.monotonic()
         asked = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": float(sampling.top_k)}
         asked |= {"choice.count": choices} | ({} if max_tokens is None else {"max_tokens": min(max_tokens, 1 << 62)})
@@ -101,7 +103,8 @@ class Observer:
         if self._canary:
             return
         metrics.requests[self._label.name, outcome] += 1
-        metrics.duration.record(now - self._started, self._gen_ai | ({"error.type": code} if code else {}))
+        if self._is_admitted:  # a refusal is quick, and would make the server look faster than it is
+            metrics.duration.record(now - self._started, self._gen_ai | ({"error.type": code} if code else {}))
         if outcome == "completed" and self._first_output and usage.completion_tokens > len(finishes):
             later = usage.completion_tokens / len(finishes) - 1
             metrics.time_per_output_token.record((now - self._first_output) / later, self._gen_ai)

@@ -38,7 +38,8 @@ class RemoteUsage:
         self._last_read: dict[int, int] = {}  # for each chain, the sequence number of the last record read
         self._ends: dict[int, int] = {}
         # Each request keeps the account that it began on, because its tenant's name may pass to a new tenant.
-        self._running: dict[int, tuple[Any, Account]] = {}
+        # The number is the time at which it was added to the account's `starts`.
+        self._running: dict[int, tuple[Any, Account, int]] = {}
         self._prices: dict[tuple[int, str], Prices] = {}
 
     def restore(self) -> None:
@@ -103,14 +104,17 @@ class RemoteUsage:
         accounts, now = self._meter.accounts, self._meter.monotonic()
         for request in begun:
             account = accounts[request.tenant]
-            self._running[request.request] = request, account
+            self._running[request.request] = request, account, now
             account.starts.add(now, 1)
             account.hold(1, request.reserved_tokens, _kv_tokens(request), self._most_cost(request))
         for key, counted, *charges in ended:
             if key in self._running:
-                over, account = self._running.pop(key)
+                over, account, entered = self._running.pop(key)
                 account.hold(-1, -over.reserved_tokens, -_kv_tokens(over), -self._most_cost(over))
-                account.charge(over.started, now, Usage(int(bool(counted)), *charges).at(self._prices_of(over)))
+                if counted:
+                    account.charge(over.started, now, Usage(1, *charges).at(self._prices_of(over)))
+                else:
+                    account.starts.take_back(entered, 1)
 
     def _prices_of(self, request: Any) -> Prices:
         return self._prices.get((request.chain, request.model), FREE)

@@ -51,7 +51,7 @@ CHARGES = outcomes.c.charged_prompt_tokens, outcomes.c.cached_tokens, func.coale
 # A request does not count if the server refused or failed it before it had sent any output. One that a crash cut off
 # does count. Older releases logged no `generated_tokens` for those and counted only some, and their bills must stand.
 COUNTED = or_(
-    outcomes.c.outcome.not_in(["failed", "lost"]),
+    outcomes.c.outcome.not_in(["rejected", "failed", "lost"]),
     and_(outcomes.c.outcome == "lost", outcomes.c.generated_tokens.is_not(None)),
     outcomes.c.charged_prompt_tokens > 0,
     CHARGES[2] > 0,

@@ -16,6 +16,7 @@ from tenure.gateway.tenancy.limits import BadLimit, parse_setting
 from tenure.gateway.tenancy.meter import Meter
 from tenure.gateway.tenancy.remote_usage import RemoteUsage
 from tenure.gateway.tenancy.usage import month_of
+from tests.gateway.test_metrics import scrape
 from tests.support.servers import HELLO
 from tests.support.system import eventually
 
@@ -155,7 +156,7 @@ async def test_usage_is_what_was_used_and_agrees_with_the_log_and_the_export(ser
 
     columns = ["requests", "prompt_tokens", "cached_tokens", "completion_tokens"]
     sums = "count(*), sum(charged_prompt_tokens), sum(cached_tokens), sum(generated_tokens)"
-    [logged] = server.sql(f"SELECT {sums} FROM responses WHERE tenant = '=t'")
+    [logged] = server.sql(f"SELECT {sums} FROM responses WHERE tenant = '=t' AND outcome != 'rejected'")
     exported = list(csv.DictReader(io.StringIO((await server.ask("GET", "/admin/usage?format=csv")).text)))
     assert (
         [mine[name] for name in columns]
@@ -224,6 +225,32 @@ async def test_what_the_kill_switch_refuses_or_ends_before_any_output_is_not_bil
     own = (await server.call("GET", "/v1/usage")).json
     assert (own["requests"], own["total_tokens"]) == (0, 0)
     assert (await server.ask("GET", "/admin/usage")).json["rows"] == []
+
+
+async def test_a_refused_request_is_neither_usage_nor_latency_here_or_at_other_gateways(server):
+    server.key = server.tenant("t", rpm=10, tpm=500)
+    await server.service.controls.reloaded()
+    live, restarted = Meter(server.service.controls.limits), Meter(server.service.controls.limits)
+    elsewhere = RemoteUsage(server.database, live, 0)
+    elsewhere.restore()
+
+    invalid = {"temperature": "warm"}, {"model": "other"}, {"prompt": []}, {"prompt": [10**8]}, {"max_tokens": 600}
+    assert [(await server.complete(**body)).status for body in invalid] == [400, 404, 400, 400, 400]
+    assert (await server.complete()).status == 200
+    await server.ask("POST", "/admin/models/disable")
+    assert (await server.complete()).status == 503
+    await server.settle()
+
+    elsewhere._apply(*elsewhere._read_new())
+    RemoteUsage(server.database, restarted, 0).restore()
+    for meter in (server.service.meter, live, restarted):
+        assert (meter.this_month("t").requests, meter.remaining("t")["rpm"]) == (1, 9)
+    assert (await server.call("GET", "/v1/usage?by=key")).json["requests"] == 1
+    assert (await server.ask("GET", "/admin/usage")).json["requests"] == 1
+    metrics = await scrape(server)
+    for name in ("request_duration", "time_to_first_token"):
+        assert sum(count for key, count in metrics.items() if key[0] == f"gen_ai_server_{name}_seconds_count") == 1
+    assert metrics["tenure_requests_total", "rejected", "t"] == len(invalid)
 
 
 async def test_kv_tokens_counts_a_prompt_for_every_choice_here_and_at_other_gateways(server):

@@ -23,6 +23,8 @@ MAY_DIFFER = {"as_of", "database", "archive", "caveats"}
 # In these, a server never closed its log, and nothing says why. Format 1 called that complete, which was wrong.
 UNCLOSED = {"format_1/crashed", "format_1/snapshot"}
 
+REFUSED = "SELECT tenant FROM responses WHERE outcome = 'rejected'"
+
 
 def name_of(archive):
     return f"{archive.parent.name}/{archive.name.partition('.')[0]}"
@@ -64,6 +66,12 @@ def test_released_data_verifies_and_gives_the_released_answers(stored, tmp_path)
         if stored.name in UNCLOSED and "complete" in released and not is_about_a_closed_boot:
             asked["status"], released["complete"] = 1, False
             released |= {"status": "undetermined"} if "status" in released else {}
+        if asked["command"] == ["usage"]:
+            # Formats 1 and 2 counted refused requests, against their own docs. Only that count is corrected.
+            for refused in run("audit", "sql", REFUSED, *stored.flags)[1]["rows"]:
+                [row] = [row for row in released["rows"] if row["tenant"] == refused["tenant"]]
+                row["requests"] -= 1
+                released["requests"] -= 1
         if asked["command"][-1] == "paused":
             # Format 2 answered for this name from the log's start, although it was created after an erasure.
             created = next(
