@@ -52,3 +52,4 @@ class Conversation(NamedTuple):
     time: int | None = None  # when it was sent, in milliseconds since 1970, for a template that shows the date
     unlisted: Sequence[Tool] = ()  # more tools that may be called, whose definitions stand in the turns
     variables: Mapping[str, Any] = {}  # a client's own variables for the template
+    add_generation_prompt: bool = True  # whether the template opens the assistant's next turn

@@ -70,6 +70,7 @@ class Prompter:
         turns = [self._escaped(turn, escaper) for turn in conversation.turns]
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
         variables = escaper.escape(dict(conversation.variables)) | switches
+        variables["add_generation_prompt"] = conversation.add_generation_prompt
         text = self._fitter.render(Draft(turns, escaper.escape(conversation.tools), variables), conversation.time)
         opening, closing = self._form.thinking_tags
         opened = self._can_think and text.rstrip().endswith(opening)

@@ -13,6 +13,6 @@ ADVICE = "The base URL is http://HOST:PORT/v1 for an OpenAI client, and http://H
 def with_aliases(routes: Iterable[web.AbstractRouteDef]) -> Iterator[web.AbstractRouteDef]:
     for route in routes:
         yield route
-        if isinstance(route, web.RouteDef) and route.path.startswith("/v1/"):
-            path = _BASE + route.path.removeprefix("/v1/") + "{end:/*}"
+        if isinstance(route, web.RouteDef):
+            path = _BASE + route.path.removeprefix("/v1").removeprefix("/") + "{end:/*}"
             yield web.route(route.method, path, route.handler)

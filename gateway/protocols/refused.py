@@ -15,6 +15,11 @@ def refusing(names: str, reason: str, *harmless: Any) -> dict[str, Refusal]:
     return dict.fromkeys(names.split(), Refusal(list(harmless), reason))
 
 
+def allowing(names: str, refused: dict[str, Refusal]) -> dict[str, Refusal]:
+    """For a route that implements some of what the others refuse."""
+    return {name: refusal for name, refusal in refused.items() if name not in names.split()}
+
+
 _WOULD_DIFFER = "it would be ignored, and the answer would not be the one asked for"
 _EMPTY: tuple[Any, ...] = False, "", [], {}
 STATELESS = "Tenure stores no content, so send the whole conversation each time"

@@ -37,7 +37,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         tokens = files.special_tokens()
-        self._fixed = environment.globals | tokens | {"raise_exception": _refuse, "add_generation_prompt": True}
+        self._fixed = environment.globals | tokens | {"raise_exception": _refuse}
         sources = {name: text for name, text in _sources(files).items() if name in ("default", "tool_use") and text}
         self.source = "\n".join(sources.values())
         try:
@@ -60,7 +60,7 @@ class ChatTemplate:
         if name not in self._templates:
             raise ApiError(400, "no_chat_template", "This model has no chat template. Use /v1/completions.")
         now = datetime.now(UTC) if time is None else datetime.fromtimestamp(time / 1000, UTC)
-        given = {"tools": None, "documents": None} | variables | self._fixed
+        given = {"tools": None, "documents": None, "add_generation_prompt": True} | variables | self._fixed
         try:
             return self._templates[name].render(given, strftime_now=now.strftime)
         except Exception as error:  # a template is a program, so an unexpected value can make it raise anything

@@ -39,6 +39,20 @@ class Vocabulary:
         """Encodes any control token in `text` as that token. It uses the batch call because that releases the GIL."""
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
 
+    def with_special(self, tokens: Sequence[int]) -> list[int]:
+        """Surrounds `tokens` with those that the tokenizer adds to any text, such as BOS."""
+        sample = self._tokenizer.encode("a")
+        text = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return [*sample.ids[: text[0]], *tokens, *sample.ids[text[-1] + 1 :]]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """It uses the batch call because that releases the GIL."""
+        return str(self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def piece(self, token: int) -> str:
+        """The token as the tokenizer's file writes it, such as `Ġthe`."""
+        return str(self._tokenizer.id_to_token(token))
+
     def literal_encoder(self, tags: Collection[str]) -> Callable[[Sequence[str]], list[int]]:
         """Returns an encoder for texts and `tags` in turn, which treats a tag inside a text as ordinary characters.
 

@@ -156,6 +156,8 @@ class Tour:
             self.call(route, brief | body | {"stream": True, "stream_options": {"include_usage": True}})
             request_id = self.call(route, brief | body)["id"]
         self.call("POST /v1/messages/count_tokens", {"model": self.model, "messages": HELLO})
+        tokens = self.call("POST /tokenize", {"messages": HELLO, "return_token_strs": True})["tokens"]
+        self.call("POST /detokenize", {"tokens": tokens})
         receipt = self.scratch / "receipt.json"
         receipt.write_text(json.dumps(self.call("GET /v1/receipts/{id}", id=request_id)))
         self.command("audit verify-receipt", receipt)
@@ -219,7 +221,11 @@ class Tour:
         for limit, value in (("rpm", 1), ("monthly_tokens", 2)):
             complete(200, key=(key := tenant(limit, **{limit: value}))), complete(429, key=key)
         self.call("POST /admin/tenants/{name}/suspend", name="monthly_tokens"), complete(403, key=key)
-        self.call("POST /admin/models/disable"), complete(503), self.call("POST /admin/models/enable")
+        long = {"prompt": "Hello", "max_tokens": 250, "n": 8, "ignore_eos": True, "stream": True}
+        with self.http.stream("POST", f"{self.url}/v1/completions", headers={"x-api-key": self.key}, json=long) as cut:
+            self.call("POST /admin/models/disable")
+            assert b"model_disabled" in cut.read()  # only a request that began to run gives its duration an error type
+        complete(503), self.call("POST /admin/models/enable")
         for body, status in ((b"{", 400), (b"{}", 400), (b" " * (5 << 20), 413)):
             self.call("POST /v1/completions", body, status=status)
         self.call("POST /v1/messages", b"{", status=400)

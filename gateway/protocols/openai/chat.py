@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tenure.gateway.chat.conversation import MAX_MESSAGES, Call, Turn
+from tenure.gateway.chat.conversation import MAX_MESSAGES, Call, Conversation, Turn
 from tenure.gateway.chat.parts import Part, Splitter, Style, text_of
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
@@ -24,7 +24,7 @@ from tenure.gateway.protocols.openai.tools import (
     offers_of,
     unwrapped,
 )
-from tenure.gateway.protocols.refused import refusing
+from tenure.gateway.protocols.refused import allowing, refusing
 
 
 class ToolCall(Body):
@@ -71,7 +71,7 @@ class Message(Body):
 
 class ChatRequest(Completing, WithTools):
     REFUSED: ClassVar = {
-        **WithTools.REFUSED,
+        **allowing("continue_final_message add_generation_prompt", WithTools.REFUSED),
         **refusing("functions", "use `tools`", []),
         **refusing("function_call", "use `tool_choice`", "none", "auto"),
         **refusing("modalities audio", "the model writes only text", ["text"]),
@@ -84,12 +84,37 @@ class ChatRequest(Completing, WithTools):
     top_logprobs: Alternatives = 0
     response_format: AnyFormat = Format()
     reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = Field(None, description="By default, true unless a message is continued.")
+
+    @model_validator(mode="after")
+    def _can_continue(self) -> Self:
+        if not (self.continue_final_message and self.messages):
+            return self
+        if self.add_generation_prompt:
+            raise ValueError("`continue_final_message` and `add_generation_prompt` cannot both be true")
+        final = self.messages[-1].turn()
+        if final.role != "assistant" or final.calls or len(self.messages) == 1:
+            raise ValueError(
+                "`continue_final_message` needs a last message that is the assistant's, has no tool calls, "
+                "and follows another message"
+            )
+        return self
+
+    def conversation(self) -> Conversation:
+        turns = [message.turn() for message in self.messages]
+        opening = turns.pop().text if self.continue_final_message else ""
+        conversation = self.conversation_of(turns, self.reasoning_effort)._replace(
+            schema=self.response_format.enforced,
+            opening=opening,
+            # The generation prompt is what opens the message that is continued.
+            add_generation_prompt=self.continue_final_message or self.add_generation_prompt is not False,
+        )
+        return self.with_tools(conversation, offers_of(self.tools))
 
 
 async def translate(exchange: Exchange, body: ChatRequest) -> tuple[Generation, Reply]:
-    offers = offers_of(body.tools)
-    conversation = body.conversation_of([message.turn() for message in body.messages], body.reasoning_effort)
-    conversation = body.with_tools(conversation._replace(schema=body.response_format.enforced), offers)
+    offers, conversation = offers_of(body.tools), body.conversation()
     logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
     prompt, sampling, style = await exchange.prepare(conversation, body.sampling(logprobs))
     generation = body.generation([prompt], sampling, None)._replace(tag_tokens=style.tag_tokens)
