@@ -1,7 +1,5 @@
 """/tokenize, /detokenize and `continue_final_message`, against transformers and against what the model is given."""
 
-import pytest
-
 from tests.support.bodies import WEATHER
 from tests.support.chat import TEMPLATES
 from tests.support.servers import HELLO
@@ -12,32 +10,25 @@ CONTINUING = {"messages": BEGUN, "continue_final_message": True, "add_generation
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
 
 
-@pytest.fixture(scope="module")
-def oracle(real_checkpoint):
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(real_checkpoint.folder)
-
-
 def post(server, path, key=None, **body):
     return server.call("POST", path, key=key, json=body)
 
 
-async def test_the_answers_are_those_of_transformers(server, oracle):
-    tokens = oracle.encode(TEXT)
+async def test_the_answers_are_those_of_transformers(server, hf_tokenizer):
+    tokens = hf_tokenizer.encode(TEXT)
     expected = {"count": len(tokens), "max_model_len": 1024, "tokens": tokens, "token_strs": None}
     assert (await post(server, "/tokenize", prompt=TEXT)).json == expected
     with_pieces = await post(server, "/v1/tokenize", prompt=TEXT, model="weightless", return_token_strs=True)
-    assert with_pieces.json == expected | {"token_strs": oracle.convert_ids_to_tokens(tokens)}
+    assert with_pieces.json == expected | {"token_strs": hf_tokenizer.convert_ids_to_tokens(tokens)}
     for count in range(len(tokens) + 1):  # some of these end inside a character
         reply = await post(server, "/detokenize", tokens=tokens[:count])
-        assert reply.json == {"prompt": oracle.decode(tokens[:count])}
+        assert reply.json == {"prompt": hf_tokenizer.decode(tokens[:count])}
     assert (await post(server, "/tokenize", prompt="")).json["tokens"] == []
     assert (await post(server, "/tokenize", prompt=" a" * 2000)).json["count"] == 2000
 
     for body in ({"messages": HELLO}, {"messages": BEGUN, "add_generation_prompt": False}, CONTINUING):
         options = {"add_generation_prompt": True} | body
-        expected = oracle.apply_chat_template(options.pop("messages"), return_dict=False, **options)
+        expected = hf_tokenizer.apply_chat_template(options.pop("messages"), return_dict=False, **options)
         assert (await post(server, "/tokenize", **body)).json["tokens"] == expected
     assert server.sql("SELECT * FROM responses") == []
 

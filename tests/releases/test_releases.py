@@ -71,7 +71,8 @@ def test_released_data_verifies_and_gives_the_released_answers(stored, tmp_path)
             for refused in run("audit", "sql", REFUSED, *stored.flags)[1]["rows"]:
                 [row] = [row for row in released["rows"] if row["tenant"] == refused["tenant"]]
                 row["requests"] -= 1
-                released["requests"] -= 1
+                if "requests" in released:  # format 1 gave no totals
+                    released["requests"] -= 1
         if asked["command"][-1] == "paused":
             # Format 2 answered for this name from the log's start, although it was created after an erasure.
             created = next(
