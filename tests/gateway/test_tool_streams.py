@@ -74,10 +74,10 @@ async def test_a_call_that_was_cut_off_is_never_complete(server, cause):
 
 async def test_a_custom_tools_long_input_is_streamed_as_text(server):
     server.says(server.form.write([Call("", "patch", {"input": LONG["text"]})]))
-    async with server.sdk() as openai:
-        async with openai.responses.stream(**MODEL, input="Hi", tools=[{"type": "custom", "name": "patch"}]) as stream:
-            deltas = [event.delta async for event in stream if event.type == "response.custom_tool_call_input.delta"]
-            [item] = (await stream.get_final_response()).output
+    tools = [{"type": "custom", "name": "patch"}]
+    async with server.sdk() as openai, openai.responses.stream(**MODEL, input="Hi", tools=tools) as stream:
+        deltas = [event.delta async for event in stream if event.type == "response.custom_tool_call_input.delta"]
+        [item] = (await stream.get_final_response()).output
     assert (len(deltas) > 50, "".join(deltas), item.input) == (True, LONG["text"], LONG["text"])
 
 

@@ -12,7 +12,8 @@ from tests.support.servers import END_TOKEN
 
 
 def allowed(matcher):
-    assert isinstance(mask := matcher.allowed(), bytes), mask
+    mask = matcher.allowed()
+    assert isinstance(mask, bytes), mask
     return np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0].tolist()
 
 

@@ -7,7 +7,6 @@ from aiohttp import web
 
 from tenure.gateway.chat.parsing.prose import Part
 from tenure.gateway.chat.parsing.style import Style
-from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
@@ -19,6 +18,7 @@ from tenure.gateway.protocols.answering import Json, Reply, Route, answer
 from tenure.gateway.protocols.anthropic.requests import MessagesRequest
 from tenure.gateway.protocols.blocks import Blocks, Change, finish_of
 from tenure.gateway.protocols.fields import most_tokens
+from tenure.gateway.protocols.framing import MESSAGE_EVENTS
 from tenure.gateway.protocols.openapi import takes
 
 routes = web.RouteTableDef()
@@ -38,7 +38,7 @@ async def _translate(exchange: Exchange, body: MessagesRequest) -> tuple[Generat
     return generation, MessageReply(exchange, style, limit, streamed=body.stream)
 
 
-MESSAGES = Route("/v1/messages", "chat", MessagesRequest, _translate, names_events=True)
+MESSAGES = Route("/v1/messages", "chat", MessagesRequest, _translate, MESSAGE_EVENTS)
 
 
 @routes.post(MESSAGES.path)
@@ -89,9 +89,6 @@ class MessageReply:
                 {"type": "message_stop"},
             ]
         return events
-
-    def error_event(self, error: ApiError) -> Json:
-        return error.anthropic_body()
 
     def _ending(self, delta: Delta) -> Json:
         splitter = self._blocks.splitter
