@@ -28,6 +28,36 @@ READING = {
     "Claude Code": lambda notes: {"name": "Read", "arguments": {"file_path": str(notes)}},
     "OpenAI's Agents SDK": lambda notes: {"name": "read_notes", "arguments": {"file_name": notes.name}},
 }
+TRAINED = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CONVERSATION = '''
+import asyncio, json, os, sys
+import agents
+from openai import AsyncOpenAI
+
+agents.set_default_openai_client(AsyncOpenAI())
+agents.set_default_openai_api(sys.argv[1])
+agents.set_tracing_disabled(True)
+asked = []
+
+@agents.function_tool
+def get_weather(city: str) -> str:
+    """Gets the current weather in a city."""
+    asked.append(city)
+    return json.dumps({"celsius": {"Oslo": 17, "Rome": 29}[city]})
+
+async def main():
+    settings, history = agents.ModelSettings(temperature=0, max_tokens=100), []
+    agent = agents.Agent("Forecaster", model=os.environ["MODEL"], tools=[get_weather], model_settings=settings)
+    for city in ("Oslo", "Rome"):
+        question = {"role": "user", "content": f"What is the current weather in {city}?"}
+        run = agents.Runner.run_streamed(agent, [*history, question], max_turns=4)
+        async for _ in run.stream_events():
+            pass
+        history = run.to_input_list()
+        print(json.dumps([asked, run.final_output]))
+
+asyncio.run(main())
+'''
 
 
 @pytest.fixture(scope="session")
@@ -107,3 +137,15 @@ async def test_an_agent_runs_a_loop_of_tool_calls_from_the_prefix_cache(serve, i
     turns = server.sql("SELECT prompt_tokens, cached_tokens FROM responses ORDER BY started_at")
     print(title, turns)
     assert all(cached >= 0.9 * before for (before, _), (_, cached) in itertools.pairwise(turns)), turns
+
+
+async def test_a_trained_model_runs_a_loop_of_strict_calls_through_the_agents_sdk(serve, installed):
+    server = await serve(model=TRAINED)
+    environment = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": server.key, "MODEL": f"openai/{TRAINED}"}
+    options = {"env": environment | {"PYTHONPATH": str(installed / "python")}, "capture_output": True, "text": True}
+    for protocol in ("responses", "chat_completions"):
+        result = await asyncio.to_thread(subprocess.run, [sys.executable, "-c", CONVERSATION, protocol], **options)
+        print(result.stdout)
+        assert result.returncode == 0, result.stderr
+        (_, first), (asked, second) = map(json.loads, result.stdout.splitlines())
+        assert (asked, "17" in first, "29" in second) == (["Oslo", "Rome"], True, True)
