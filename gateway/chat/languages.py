@@ -14,10 +14,10 @@ from tenure.gateway.errors import ApiError
 # llguidance recurses through the rules, and running out of stack would end the process.
 GrammarText = Annotated[str, Field(max_length=32_000)]
 
-_GBNF_RULE = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
-_QUOTED = r'"(?:[^"\\\n]|\\.)*"|(?://|#).*|/(?:[^/\\\n]|\\.)+/'
+_GBNF_RULE = re.compile(r"^[ \t]*+root[ \t]*+::=", re.MULTILINE)
+_QUOTED = r'"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\\n]|\\.)*+/?'  # strings, comments and regular expressions
 # These would get round the limits on schemas, name control tokens, or need tokens to be taken back.
-_EXTENSION = re.compile(rf"{_QUOTED}|(%(?!import|ignore)\w+|<[^\s<>]+>|\[[^\[\]\n]*\] *:)")
+_EXTENSION = re.compile(rf"{_QUOTED}|(%(?!import|ignore)\w+|<[^\s<>]+>|\[[^\[\]\n]*+\] *+:)")
 
 
 def as_lark(language: Language, subject: str) -> str:
@@ -29,7 +29,7 @@ def as_lark(language: Language, subject: str) -> str:
 
 def _of_regex(pattern: str) -> str:
     """The whole text must match, so anchors at its ends say nothing."""
-    unanchored = re.sub(r"^\^|(?<!\\)((?:\\\\)*)\$$", r"\1", pattern)
+    unanchored = re.sub(r"^\^|(?<!\\)((?:\\\\)*+)\$\Z", r"\1", pattern)
     return f"start: /{regex_to_lark(unanchored, '')}/" if unanchored else 'start: ""'
 
 

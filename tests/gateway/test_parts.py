@@ -69,6 +69,7 @@ def hermes_call(arguments):
         (GRANITE, f"<|tool_call|>[{CALL}, {CALL}]", [CALLED, CALLED]),
         (GRANITE, f"Well. <tool_call>[{CALL}]", [("text", "Well."), CALLED]),
         (GRANITE, f"[{CALL}]", [CALLED]),
+        (GRANITE, CALL, [CALLED]),
         (GRANITE, "[1] A footnote.", None),
         (GRANITE, "<|tool_call|>[]", None),
         (MISTRAL, f"[TOOL_CALLS] [{CALL}]", [CALLED]),

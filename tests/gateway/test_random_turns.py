@@ -114,7 +114,7 @@ def test_a_turn_as_the_models_own_template_renders_it(vocabulary, published, nam
     for seed in range(40):
         text, calls = random_turn(form, random.Random(seed), most_calls=1 if name == "LLAMA" else 3)
         text = "" if name == "LISTING_MISTRAL" else text  # those templates drop it
-        spell = (lambda value: json.dumps(value, ensure_ascii=False)) if name == "FENCED_DEEPSEEK" else dict
+        spell = (lambda value: json.dumps(value, ensure_ascii=False)) if "DEEPSEEK" in name else dict
         functions = [{"name": call.name, "arguments": spell(call.arguments)} for call in calls]
         listed = [{"id": "abcdefghi", "type": "function", "function": function} for function in functions]
         turn = rendered({"role": "assistant", "content": text, "tool_calls": listed})

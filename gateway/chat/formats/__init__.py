@@ -16,14 +16,14 @@ HERMES = ChatFormat(
 # A model whose template knows nothing of tools is asked for Hermes's format in its system message.
 UNTRAINED = replace(HERMES, knows_tools=False)
 
-BARE_JSON = ChatFormat(bare_start="{", separator="\n")
+BARE_JSON = ChatFormat(bare_starts=("{",), separator="\n")
 
 LLAMA = replace(BARE_JSON, signs=("ipython",), arguments_key="parameters")
 
 GRANITE = ChatFormat(
     signs=("<|tool_call|>",),
     openings=("<|tool_call|>", "<tool_call>"),  # Granite 3.1 is asked for the first, and often writes the second
-    bare_start="[",
+    bare_starts=("[", "{"),
     before_all=("<|tool_call|>", "["),
     separator=", ",
     after_all=("]",),

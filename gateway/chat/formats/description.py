@@ -28,7 +28,7 @@ class ChatFormat:
     signs: tuple[str, ...] = ()  # a template in this format mentions all of these
     thinking_tags: tuple[str, str] = "<think>", "</think>"
     openings: tuple[str, ...] = ()  # a call may begin at each of these. One that no layout has stands for the first.
-    bare_start: str = ""  # a call may also begin with this, but only at the start of the answer
+    bare_starts: tuple[str, ...] = ()  # a call may also begin with these, but only at the start of the answer
 
     before_all: Layout = ()
     before: Layout = ()

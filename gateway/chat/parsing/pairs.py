@@ -126,6 +126,6 @@ class PairReader:
         """Whether a call with arguments begins here."""
         text, here = self._text, self._text.at
         found = (yield from text.take(self._before_name)) and (yield from self._tags.name())
-        is_call = bool(found) and (yield from self.begins())
+        is_call = bool(found) and (yield from self.begins()) and (yield from self._key()) is not None
         text.at = here
         return is_call

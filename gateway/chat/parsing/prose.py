@@ -59,10 +59,8 @@ class Prose:
         if is_answer:
             yield from text.skip_space()
             self._say(text.data[: text.at])
-            bare_starts = map(form.json_start, style.tools) if not form.openings else ()
-            if (yield from text.sees(*(*form.openings, *bare_starts) if style.constrained else ())) or (
-                not style.constrained and (yield from text.sees(form.bare_start))
-            ):
+            forced_starts = form.openings or map(form.json_start, style.tools)
+            if (yield from text.sees(*forced_starts if style.constrained else form.bare_starts)):
                 yield from self._run_of_calls(is_expected=True)
         if style.tools and form.openings and not style.constrained:
             yield from self._text_and_calls()
