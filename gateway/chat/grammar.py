@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tenure.gateway.chat.conversation import Schema
 from tenure.gateway.chat.formats.base import ChatFormat
 from tenure.gateway.chat.lark import Lark
+from tenure.gateway.chat.schemas.limits import GENERATION_LIMITS
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.vocabulary import Vocabulary
 
@@ -24,22 +25,39 @@ MAX_SCHEMA_KEYS = 1000  # in one object. The time to compile its properties grow
 MAX_SCHEMA_DEPTH = 4000
 STACK_BYTES = 128 << 20  # for every thread. It is only address space until it is used.
 
+_SPARE_REFUELLING = 256  # tokens. Reading a token burns the lexer's fuel, and only computing a mask refills it.
+
 
 class Matcher:
-    """A compiled grammar, and also a place in it."""
+    """A compiled grammar, and also a place in it.
 
-    def __init__(self, matcher: LLMatcher, source: str) -> None:
+    llguidance keeps every lexer state that a mask has needed, and fails when a long string has made them too many. So a
+    spare reads the same tokens but computes few masks, and a copy of it then takes over.
+    """
+
+    def __init__(self, matcher: LLMatcher, source: str, spare: LLMatcher | None = None) -> None:
         self.source = source
         self._matcher = matcher
+        self._spare = spare
+        self._tokens_read = 0
 
     def start(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self.source)
+        return Matcher(self._matcher.deep_copy(), self.source, spare=self._matcher.deep_copy())
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._matcher.consume_tokens(list(tokens))
+        if self._spare:
+            self._spare.consume_tokens(list(tokens))
+            self._tokens_read += len(tokens)
+            if self._tokens_read >= _SPARE_REFUELLING:
+                self._spare.compute_bitmask()
+                self._tokens_read = 0
 
     def allowed(self) -> bytes | str:
         mask = self._matcher.compute_bitmask()
+        if self._spare and self._matcher.get_error().startswith("lexer error: too many states"):
+            self._matcher = self._spare.deep_copy()
+            mask = self._matcher.compute_bitmask()
         return self._matcher.get_error().strip().partition("\n")[0][:500] if self._matcher.is_error() else mask
 
 
@@ -49,7 +67,7 @@ class Grammars:
         self._end_tokens = sorted(end_tokens)
 
     @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
+    def tokenizer(self) -> LLTokenizer:
         return LLTokenizer(self._vocabulary.definition, len(self._vocabulary), self._end_tokens or None)
 
     def warm_up(self) -> None:
@@ -58,7 +76,7 @@ class Grammars:
             self.from_source(LLMatcher.grammar_from_json_schema({}))
 
     def from_source(self, source: str) -> Matcher:
-        matcher = Matcher(LLMatcher(self._tokenizer, source, log_level=0), source)
+        matcher = Matcher(LLMatcher(self.tokenizer, source, log_level=0, limits=GENERATION_LIMITS), source)
         matcher.allowed()  # the first mask is the slow one, and copies keep its work
         return matcher
 
@@ -77,7 +95,7 @@ class Grammars:
 
     def _special_token(self, tag: str) -> int | None:
         token = self._vocabulary.added_tokens.get(tag)
-        return token if token is not None and self._tokenizer.is_special_token(token) else None
+        return token if token is not None and self.tokenizer.is_special_token(token) else None
 
 
 def check_size(schemas: object) -> None:

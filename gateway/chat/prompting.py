@@ -44,7 +44,7 @@ class Prompter:
         answer, form = None, self._form
         if constrained:
             check_size([conversation.schema, tools])
-            narrower = Narrower()
+            narrower = Narrower(self.grammars.tokenizer)
             answer = None if forced or conversation.schema is None else narrower.answer(conversation.schema)
             tools = {name: narrower.parameters(name, parameters) for name, parameters in tools.items()}
             tools = {} if must_answer(conversation, form) else tools
@@ -55,7 +55,8 @@ class Prompter:
         thinking = bool(conversation.thinking) if constrained else conversation.thinking
         text, thinks = self._rendered(conversation, escaper := self._template.escaper(), thinking, constrained)
         if constrained:
-            grammar = self.grammars.compile(answer, tools, form, thinks=thinks)
+            with narrower.compiling():
+                grammar = self.grammars.compile(answer, tools, form, thinks=thinks)
             sampling = dataclasses.replace(sampling, grammar=grammar, ignore_eos=False)
 
         reasons = self._can_think and not constrained

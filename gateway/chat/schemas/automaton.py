@@ -46,8 +46,8 @@ class Automaton:
             state = self._step(state, ord(character))
         return _is_final(state)
 
-    def expression(self) -> str | None:
-        """An expression that matches the whole of exactly these texts, or None if there are none."""
+    def determinized(self) -> tuple[list[list[tuple[int, int]]], list[_State], list[list[int]]]:
+        """The DFA's letters, its states, and for each state and letter the number of the next state."""
         alphabet, states, table = self._alphabet(), [self._start], []
         numbers = {self._start: 0}
         for state in states:
@@ -59,6 +59,11 @@ class Automaton:
             if len(states) > _MAX_STATES:
                 raise rx.RegexError(_TOO_COMPLEX)
 
+        return alphabet, states, table
+
+    def expression(self) -> str | None:
+        """An expression that matches the whole of exactly these texts, or None if there are none."""
+        alphabet, states, table = self.determinized()
         finals = list(map(_is_final, states))
         groups = self._equivalents(table, finals)
         edges = defaultdict[int, dict[int, str]](dict, {-1: {groups[0]: ""}})  # -1 is the entry, and -2 the exit

@@ -111,8 +111,8 @@ class Objects:
             yield whole | unnamed | {"properties": named | forbidden} | counts("Properties", count)
         elif unnamed and missing > len(optional):
             raise Unsupported(at / "minProperties", "is enforced above 1 only with properties that the schema lists.")
-        if missing <= 1 and optional and (room == 1 or (missing and room >= len(optional))):
-            yield whole | counts("Properties", count if room == 1 else Span(count.low))
+        if missing <= 1 and optional and room == 1:
+            yield whole | counts("Properties", count)
             return
         kept = int(min(room, len(optional)))
         if math.comb(len(optional), kept) * math.comb(kept, missing) > _MAX_ARRANGEMENTS:
@@ -121,7 +121,9 @@ class Objects:
         for allowed in itertools.combinations(optional, kept):
             for demanded in itertools.combinations(allowed, missing):
                 self._budget.spend(len(named))
-                names = {*required, *allowed}
+                # The demanded properties are the first that are present, so that the parser follows one choice only.
+                later = allowed[allowed.index(demanded[-1]) + 1 :] if demanded else allowed
+                names = {*required, *demanded, *later}
                 properties = {name: nodes for name, nodes in named.items() if name in names}
                 yield whole | {"properties": properties, "required": [*required, *demanded]}
 

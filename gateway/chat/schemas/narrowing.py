@@ -1,13 +1,17 @@
 """Writes a client's schema as a plain one, which has only what llguidance enforces and no part that no value fits."""
 
-import functools
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from llguidance import LLTokenizer
 
 from tenure.gateway.chat.conversation import Json, Schema
+from tenure.gateway.chat.schemas.branching import Branching
 from tenure.gateway.chat.schemas.containers import Arrays, Inner, Objects
+from tenure.gateway.chat.schemas.definitions import Definition, obstacle
+from tenure.gateway.chat.schemas.forcing import Forcing
+from tenure.gateway.chat.schemas.lexing import Lexer
 from tenure.gateway.chat.schemas.patterns import Patterns
 from tenure.gateway.chat.schemas.reading import Reader
 from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Unsupported
@@ -17,34 +21,29 @@ from tenure.gateway.chat.schemas.solving import Key, Solver, key_of
 from tenure.gateway.errors import ApiError
 
 _MAX_DEFINITIONS = 4000  # llguidance recurses through them, and running out of stack would end the process
+_BULKY_KEYWORDS = "enum", "uniqueItems", "minProperties", "maxProperties", "anyOf", "oneOf", "properties", "pattern"
 
 
-@dataclass(eq=False)
-class _Definition:
-    """All that one value may be."""
-
-    nodes: Inner
-    options: list[Json] = field(default_factory=list)  # each inner value in these is a definition
-    gap: Pointer | None = None  # a keyword for which options had to be left out
-    is_satisfiable: bool = False
-
-    @functools.cached_property
-    def is_small(self) -> bool:
-        """If so, it is written out wherever it is used."""
-        is_scalar = not any(option.get("type") in ("array", "object") for option in self.options)
-        return is_scalar and len(json.dumps(self.options)) < 1000
+class _Part(NamedTuple):
+    size: int  # in steps
+    definition: Definition
+    subject: str
 
 
 class Narrower:
     """For one request. Its results have no definition's name in common, so they can be joined in one schema."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokenizer: LLTokenizer | None = None) -> None:
+        """The tokenizer is that of the model. Costly patterns are tried on its vocabulary."""
         self._budget = budget = Budget()
         patterns = Patterns(budget)
         self._solver, self._scalars = Solver(patterns, budget), Scalars(patterns, budget)
         self._arrays = Arrays(self._solver, budget)
         self._objects = Objects(self._solver, self._scalars, patterns, budget)
-        self._names: dict[_Definition, str] = {}
+        lexer = Lexer(tokenizer, patterns, budget)
+        self._branching, self._forcing = Branching(lexer, budget), Forcing(lexer, budget)
+        self._parts: list[_Part] = []
+        self._names: dict[Definition, str] = {}
         self._current = Node(Pointer(), ANYTHING)  # it is blamed if the budget runs out
 
     def answer(self, schema: Schema) -> Json:
@@ -56,13 +55,31 @@ class Narrower:
             raise ApiError(400, "unsupported_schema", f"{problem}, but `type` at #/type names another.")
         return self._narrowed(schema, Shape(types=OBJECT), f"The schema of the tool {tool[:100]!r}")
 
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """The results may be too large together for one grammar. This makes that refusal name their largest part."""
+        try:
+            yield
+        except ApiError as error:
+            if error.code != "unsupported_schema" or not self._parts:
+                raise
+            _, definition, subject = max(self._parts, key=lambda part: part.size)
+            place = definition.place(*_BULKY_KEYWORDS)
+            cause = Unsupported(place, "is the largest part of a grammar that is too large as a whole. Split it up.")
+            raise ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {cause}") from error
+
     def _narrowed(self, schema: Schema, shape: Shape, subject: str) -> Json:
         self._current = Node(Pointer(), ANYTHING, list(schema)[:10])
         try:
             root = Reader(schema, self._budget).read()
             definitions = self._definitions((root, Node(root.pointer, shape)))
-            self._find_satisfiable(definitions)
-            return self._written(definitions[0])
+            satisfiable = self._find_satisfiable(definitions)
+            written = self._written(definitions[0], subject)
+            for definition in self._branching.check(definitions[0]):
+                self._current = definition.node
+            self._current = root
+            self._forcing.check(satisfiable)
+            return written
         except Unsupported as error:
             raise ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {error}") from None
         except (TooComplex, RecursionError):
@@ -70,16 +87,16 @@ class Narrower:
             problem = f"it is too complex. The limit on work was reached in {culprit}. Simplify it, or split it up."
             raise ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {problem}") from None
 
-    def _definitions(self, root: Inner) -> list[_Definition]:
+    def _definitions(self, root: Inner) -> list[Definition]:
         """One for each combination of nodes that a value can meet. The root's is the first."""
-        definitions = [_Definition(root)]
-        known: dict[Key, _Definition] = {key_of(root): definitions[0]}
+        definitions = [Definition(root)]
+        known: dict[Key, Definition] = {key_of(root): definitions[0]}
 
         def linked(value: Any) -> Any:
             self._budget.spend(1)
             if isinstance(value, tuple):
                 if (key := key_of(value)) not in known:
-                    definitions.append(known.setdefault(key, _Definition(value)))
+                    definitions.append(known.setdefault(key, Definition(value)))
                 return known[key]
             if isinstance(value, dict):
                 return {name: linked(part) for name, part in value.items()}
@@ -89,7 +106,7 @@ class Narrower:
             if not key_of(definition.nodes):
                 definition.options.append({})
                 continue
-            self._current = _blamed(definition.nodes)
+            self._current = definition.node
             for case in self._solver.cases(definition.nodes):
                 if case.gaps:
                     definition.gap = case.gaps[0]
@@ -109,20 +126,23 @@ class Narrower:
             yield from self._arrays.written(case) if "array" in case.types else ()
             yield from self._objects.written(case, at) if "object" in case.types else ()
 
-    def _find_satisfiable(self, definitions: list[_Definition]) -> None:
-        """A value must end, so a definition that always needs itself is not satisfiable."""
+    def _find_satisfiable(self, definitions: list[Definition]) -> list[Definition]:
+        """A value must end, so a definition that always needs itself is not satisfiable. Each follows what it needs."""
+        satisfiable: list[Definition] = []
         while found := [d for d in reversed(definitions) if not d.is_satisfiable and self._mark(d)]:
             self._budget.spend(len(definitions) - len(found))
+            satisfiable += found
+        return satisfiable
 
-    def _mark(self, definition: _Definition) -> bool:
+    def _mark(self, definition: Definition) -> bool:
         self._budget.spend(sum(1 + len(option.get("properties", ())) // 4 for option in definition.options))
-        definition.is_satisfiable = any(_obstacle(option) is None for option in definition.options)
+        definition.is_satisfiable = any(obstacle(option) is None for option in definition.options)
         return definition.is_satisfiable
 
-    def _written(self, root: _Definition) -> Json:
+    def _written(self, root: Definition, subject: str) -> Json:
         if not root.is_satisfiable:
             raise _why_not(root, self._solver)
-        pending: dict[_Definition, None] = {}
+        pending: dict[Definition, None] = {}
 
         def plain(value: Any) -> Any:
             self._budget.spend(1 + (len(value) // 4 if isinstance(value, str) else 0))  # this bounds the result's size
@@ -130,7 +150,7 @@ class Narrower:
                 return list(map(plain, value))
             if isinstance(value, dict):
                 return {plain(name): plain(part) for name, part in value.items()}
-            if not isinstance(value, _Definition):
+            if not isinstance(value, Definition):
                 return value
             if not value.is_satisfiable:
                 if _cause(value).gap:  # it would be wrong to leave out an optional value that the client could get
@@ -144,8 +164,10 @@ class Narrower:
                 self._names[value], pending[value] = str(len(self._names)), None
             return {"$ref": f"#/$defs/{self._names[value]}"}
 
-        def body(definition: _Definition) -> Json:
-            options = [_closed(plain(option)) for option in definition.options if _obstacle(option) is None]
+        def body(definition: Definition) -> Json:
+            before = self._budget.steps
+            options = [_closed(plain(option)) for option in definition.usable]
+            self._parts.append(_Part(self._budget.steps - before, definition, subject))
             return {"anyOf": options} if options[1:] else options[0]
 
         schema, written = body(root), {}
@@ -163,38 +185,21 @@ def _closed(option: Json) -> Json:
     return option
 
 
-def _obstacle(option: Json) -> _Definition | None:
-    """An inner value that the option needs, and that is not known to be satisfiable."""
-    prefix, least = option.get("prefixItems", []), option.get("minItems", 0)
-    needed = prefix[:least] + ([option["items"]] if least > len(prefix) else [])
-    needed += (option["properties"][name] for name in option.get("required", ()))
-    if option.get("minProperties", 0) > len(option.get("required", ())):
-        required = set(option["required"])
-        spare = [inner for name, inner in option["properties"].items() if name not in required]
-        spare += filter(None, [*option.get("patternProperties", {}).values(), option.get("additionalProperties")])
-        needed += [] if any(inner.is_satisfiable for inner in spare) else spare[:1]
-    return next((inner for inner in needed if not inner.is_satisfiable), None)
-
-
-def _cause(definition: _Definition) -> _Definition:
+def _cause(definition: Definition) -> Definition:
     """Follows what a definition that is not satisfiable needs, as far as that goes."""
     seen = {definition}
-    while not definition.gap and definition.options and (inner := _obstacle(definition.options[0])):
+    while not definition.gap and definition.options and (inner := obstacle(definition.options[0])):
         if inner in seen:
             break
         seen.add(definition := inner)
     return definition
 
 
-def _blamed(nodes: Sequence[Node]) -> Node:
-    return next((node for node in nodes if node.shape is not ANYTHING), nodes[0])
-
-
-def _why_not(definition: _Definition, solver: Solver) -> Unsupported:
+def _why_not(definition: Definition, solver: Solver) -> Unsupported:
     cause = _cause(definition)
     if cause.gap:
         return Unsupported(cause.gap, "rules out values in a way that leaves none that a grammar can describe.")
-    node = _blamed(cause.nodes if cause.options else solver.contradiction(cause.nodes))
+    node = (cause if cause.options else Definition(tuple(solver.contradiction(cause.nodes)))).node
     if cause.options:
         return Unsupported(node.pointer / "$ref", "makes every value contain another like it, so none could end.")
     keywords = list(node.keywords)

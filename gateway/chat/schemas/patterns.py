@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from tenure.gateway.chat.schemas import regex as rx
 from tenure.gateway.chat.schemas.automaton import Automaton
-from tenure.gateway.chat.schemas.refusals import Budget, Pointer, Unsupported
+from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Unsupported
 
 _NOTHING = r"^[^\s\S]$"
 _MAX_CHARACTERS = 10_000
+_MAX_UNPAIRED, _PAIRING_STEPS = 2, 1000
 _UNICODE_STEPS = 2000  # llguidance takes milliseconds to build each class such as `\p{L}`
 
 
@@ -59,7 +60,9 @@ class Patterns:
             leading.append(first.body if isinstance(first, rx.LookAhead) and not first.negated else first)
             del parts[0]
         with _blaming(pattern):
-            return [self._plain(part) for part in (*leading, rx.Sequence(tuple(parts))) if part != rx.START]
+            return self._paired([part for part in leading if part != rx.START]) + [
+                self._plain(rx.Sequence(tuple(parts)))
+            ]
 
     def combined(self, patterns: Sequence[Pattern]) -> str:
         """One expression for the strings that match them all."""
@@ -68,6 +71,31 @@ class Patterns:
                 ahead = tuple(rx.LookAhead(self._parsed(pattern), negated=False) for pattern in patterns)
                 self._combined[key] = self._plain(rx.Sequence(ahead) if patterns[1:] else ahead[0].body)
         return self._combined[key]
+
+    def are_small(self, expressions: Sequence[str], steps: int) -> bool:
+        """Whether one DFA that follows all of these expressions at once can be built in so many steps."""
+        trial = Budget(steps)
+        try:
+            parsed = (_from_start(rx.Parser(text, wide=False).parse()) for text in expressions)
+            trial.spend(sum(map(len, expressions)) // 10)
+            Automaton(rx.Alternation(tuple(parsed)), trial).determinized()
+        except (rx.RegexError, TooComplex):
+            return False
+        finally:
+            self._budget.spend(trial.steps)
+        return True
+
+    def _paired(self, demands: list[rx.Regex]) -> list[str]:
+        """The lexer's work doubles with each expression that it intersects, so many small ones are joined in pairs."""
+        expressions = list(map(self._plain, demands))
+        if len(demands) <= _MAX_UNPAIRED:
+            return expressions
+        paired: list[str] = []
+        for at in range(0, len(demands), 2):
+            if len(pair := expressions[at : at + 2]) == 2 and self.are_small(pair, _PAIRING_STEPS):
+                pair = [self._plain(rx.Sequence(tuple(rx.LookAhead(d, negated=False) for d in demands[at : at + 2])))]
+            paired += pair
+        return paired
 
     def _parsed(self, pattern: Pattern) -> rx.Regex:
         """An expression that matches at the start of the strings that the pattern allows."""

@@ -58,7 +58,7 @@ class Reader:
         self._references = References(root, budget)
         self._nodes: dict[int, Node] = {}
         self._schemas: list[tuple[Node, Json]] = []
-        self._parts: dict[Node, list[Node]] = {}  # a value of the node matches all of these too
+        self._filled: list[Node] = []
         self._exclusive: list[tuple[tuple[Node, ...], Pointer]] = []  # the branches of each `oneOf`
 
     def read(self) -> Node:
@@ -67,7 +67,7 @@ class Reader:
             self._fill(node, schema)
         schemas = dict(self._schemas)
         for node in self._innermost_first():
-            for part in self._parts.get(node, ()):
+            for part in node.parts:
                 self._budget.spend(node.shape.weight + part.shape.weight)
                 node.shape &= part.shape
             node.shape &= self._unevaluated(node, schemas.get(node, {}))
@@ -89,8 +89,8 @@ class Reader:
         return self._nodes[id(schema)]
 
     def _all_of(self, pointer: Pointer, *parts: Node, shape: Shape = ANYTHING) -> Node:
-        node = Node(pointer, shape)
-        self._parts[node] = list(parts)
+        node = Node(pointer, shape, parts=list(parts))
+        self._filled.append(node)
         return node
 
     def _fill(self, node: Node, schema: Json) -> None:
@@ -99,7 +99,8 @@ class Reader:
             if keyword in _KEYWORDS and type(value) not in _KEYWORDS[keyword]:
                 raise Unsupported(at / keyword, "has a value of the wrong type.")
         targets = (self._references.target(schema["whole"], at / key) for key in _REFERENCES if key in schema)
-        self._parts[node] = [*(self._node(*target) for target in targets), *self._listed(schema, at, "allOf")]
+        node.parts = [*(self._node(*target) for target in targets), *self._listed(schema, at, "allOf")]
+        self._filled.append(node)
         shape = Shape(
             **_scalar_fields(schema, at),
             **self._array_fields(schema, at),
@@ -193,10 +194,10 @@ class Reader:
 
     def _innermost_first(self) -> list[Node]:
         """Puts each node after all those that apply to the same value."""
-        sorter, nodes = graphlib.TopologicalSorter[Node](), list(self._parts)
-        for node in nodes:
+        sorter = graphlib.TopologicalSorter[Node]()
+        for node in self._filled:
             branches = (branch for union in node.shape.unions for branch in union)
-            sorter.add(node, *self._parts[node], *branches, *(avoided.node for avoided in node.shape.avoided))
+            sorter.add(node, *node.parts, *branches, *(avoided.node for avoided in node.shape.avoided))
         try:
             return list(sorter.static_order())
         except graphlib.CycleError as error:

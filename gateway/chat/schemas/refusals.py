@@ -38,13 +38,14 @@ class TooComplex(Exception):
 class Budget:
     """Bounds the work that one request's schemas can cause."""
 
-    def __init__(self) -> None:
-        self._steps = self._next_check = 0
+    def __init__(self, most: int = MAX_STEPS) -> None:
+        self._most = most
+        self.steps = self._next_check = 0
         self._deadline = time.thread_time() + MAX_CPU_SECONDS
 
     def spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps >= self._next_check:
-            self._next_check = self._steps + 100
-            if self._steps > MAX_STEPS or time.thread_time() > self._deadline:
+        self.steps += steps
+        if self.steps >= self._next_check:
+            self._next_check = self.steps + 100
+            if self.steps > self._most or time.thread_time() > self._deadline:
                 raise TooComplex

@@ -17,7 +17,9 @@ LAST_CODE_POINT = 0x10FFFF
 _MAX_NESTING = 50
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d{1,9})(,(\d{1,9})?)?\})\??")
 _GROUP = re.compile(r"\((?:\?(<?[=!]|:|P?<\w+>)|(?!\?))")
-_ESCAPE = re.compile(r"\\(?:[pP]\{[\w=]+\}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[ux]\{[0-9a-fA-F]{1,5}\}|.)", re.DOTALL)
+_ESCAPE = re.compile(
+    r"\\(?:[pP]\{[\w=]+\}|xH{2}|uH{4}|[ux]\{(?:10H{4}|H{1,5})\}|.)".replace("H", "[0-9a-fA-F]"), re.DOTALL
+)
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0", "b": "\b"}
 _SPACES = " \t\n\r\f\v\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 

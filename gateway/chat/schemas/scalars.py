@@ -31,6 +31,7 @@ _FORMAT_PATTERNS = {
     "uuid": _UUID.replace("V", "[0-9a-fA-F]").replace("R", "[0-9a-fA-F]"),
     **{f"uuid{version}": _UUID.replace("V", version).replace("R", "[89abAB]") for version in "1345678"},
 }
+FORMAT_EXPRESSIONS = frozenset(f"^{pattern}$" for pattern in _FORMAT_PATTERNS.values())
 _BUILT_IN_FORMATS = "duration", "email", "hostname", "ipv4", "ipv6", "uri"
 
 

@@ -50,6 +50,7 @@ class Node:
     pointer: Pointer
     shape: "Shape"
     keywords: Iterable[str] = ()  # for messages
+    parts: list["Node"] = field(default_factory=list)  # a value of this node matches all of these too
 
 
 class Items(NamedTuple):

@@ -1,0 +1,135 @@
+"""Refuses the strings and numbers whose token masks would cost llguidance's lexer too much.
+
+That cost depends on the vocabulary and on the text so far, and no formula gives it. So whatever is not plainly cheap is
+tried: the masks are computed at points along some random values, with less fuel than generation has.
+"""
+
+import functools
+import json
+import random
+from collections.abc import Sequence
+from fractions import Fraction
+
+from llguidance import LLMatcher, LLTokenizer
+
+from tenure.gateway.chat.conversation import Json
+from tenure.gateway.chat.schemas.definitions import Definition
+from tenure.gateway.chat.schemas.limits import MAX_FORCED_BYTES, TRIAL_LIMITS
+from tenure.gateway.chat.schemas.patterns import Patterns
+from tenure.gateway.chat.schemas.refusals import Budget, Unsupported
+from tenure.gateway.chat.schemas.scalars import FORMAT_EXPRESSIONS
+
+# Up to these figures, a value needs no trial.
+_CHEAP_OPTIONS, _CHEAP_ENUM, _CHEAP_DIVISOR, _CHEAP_MIN_LENGTH = 16, 2000, 100, 100
+_CHEAP_STEPS = 3000  # to build the whole automaton of its patterns
+_CHEAP_STEPS_WITH_LENGTH = 400  # the lexer then needs the automaton again for each count of characters
+
+_WALKS = 3
+_POINTS = 0, 1, 3, 8, 20, 50, 120, 300, 700  # bytes into a value. A number is tried at the first five.
+_PLAIN_BYTES = [byte for byte in range(32, 127) if byte not in b'"\\']
+
+
+class Lexer:
+    """For one request. Without a tokenizer, the trials see only single bytes, and so refuse less."""
+
+    def __init__(self, tokenizer: LLTokenizer | None, patterns: Patterns, budget: Budget) -> None:
+        self._tokenizer, self._patterns, self._budget = tokenizer, patterns, budget
+        self._passed: set[str] = set()
+        self._starts: dict[str, tuple[int, bool]] = {}
+
+    def check_values(self, options: list[Json], owners: Sequence[Definition]) -> None:
+        """The lexer follows all of these scalars at once."""
+        if not self._is_affordable(options):
+            owner = max(owners, key=lambda owner: any("allOf" in option for option in owner.usable))
+            place = owner.place("pattern", "multipleOf", "format", "enum", "maxLength", "minLength")
+            raise Unsupported(place, _too_costly(len(options)))
+
+    def check_names(self, patterns: list[str], owners: Sequence[Definition]) -> None:
+        if not self._is_affordable([{"type": "string", "allOf": [{"pattern": pattern}]} for pattern in patterns]):
+            owner = max(owners, key=lambda owner: any("patternProperties" in option for option in owner.usable))
+            raise Unsupported(owner.place("patternProperties", "propertyNames"), _too_costly(len(patterns)))
+
+    def forced_start(self, option: Json) -> tuple[int, bool]:
+        """How many bytes all values of this scalar begin with, and whether those are its only value."""
+        if (source := _source([option])) not in self._starts:
+            self._budget.spend(100)
+            matcher = LLMatcher(self._bytes, source, log_level=0, limits=TRIAL_LIMITS)
+            forced = matcher.compute_ff_bytes()
+            matcher.consume_tokens(list(forced[:MAX_FORCED_BYTES]))
+            self._starts[source] = len(forced), matcher.is_stopped()
+        return self._starts[source]
+
+    @functools.cached_property
+    def _bytes(self) -> LLTokenizer:
+        return LLTokenizer("byte")
+
+    def _is_affordable(self, options: list[Json]) -> bool:
+        if len(options) <= _CHEAP_OPTIONS and all(map(_is_plain, options)):
+            return True
+        distinct = list({json.dumps(option): option for option in options}.values())
+        self._budget.spend(len(source := _source(distinct)) // 100)
+        if source in self._passed or self._is_cheap(distinct) or self._survives(source):
+            self._passed.add(source)
+            return True
+        return False
+
+    def _is_cheap(self, options: list[Json]) -> bool:
+        if sum(len(option.get("enum", ())) for option in options) > _CHEAP_ENUM:
+            return False
+        if sum("enum" not in option for option in options) > _CHEAP_OPTIONS:
+            return False
+        if any(Fraction(str(option.get("multipleOf", 1))).numerator > _CHEAP_DIVISOR for option in options):
+            return False
+        parts = [part for option in options for part in option.get("allOf", ())]
+        texts = [part["pattern"] for part in parts if "pattern" in part]
+        if not texts or (len(parts) == 1 and texts[0] in FORMAT_EXPRESSIONS):
+            return True
+        if any("format" in part for part in parts) or any(o.get("minLength", 0) > _CHEAP_MIN_LENGTH for o in options):
+            return False
+        if any(option.keys() & {"minLength", "maxLength"} for option in options):
+            return len(texts) == 1 and self._patterns.are_small(texts, _CHEAP_STEPS_WITH_LENGTH)
+        return self._patterns.are_small(texts, _CHEAP_STEPS)
+
+    def _survives(self, source: str) -> bool:
+        tokenizer = self._tokenizer or self._bytes
+        speller = LLMatcher(self._bytes, source, log_level=0, limits=TRIAL_LIMITS)
+        start = LLMatcher(tokenizer, source, log_level=0, limits=TRIAL_LIMITS)
+        for seed in range(_WALKS):
+            matcher, letters, chance, length = start.deep_copy(), speller.deep_copy(), random.Random(seed), 0
+            for point in _POINTS if '"string"' in source else _POINTS[:5]:
+                self._budget.spend(100)
+                text = self._random_text(letters, chance, point - length)
+                length += len(text)
+                matcher.consume_tokens(tokenizer.tokenize_bytes(text))
+                matcher.compute_bitmask()
+                if letters.is_error() or matcher.is_error() or len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+                    return False
+                if letters.is_stopped():
+                    break
+        return True
+
+    def _random_text(self, letters: LLMatcher, chance: random.Random, length: int) -> bytes:
+        """Moves a matcher of single bytes on by this many of them. It closes a string only when it must."""
+        text = bytearray()
+        while len(text) < length and not letters.is_stopped():
+            self._budget.spend(1)
+            mask = int.from_bytes(letters.compute_bitmask(), "little")
+            allowed = [byte for byte in _PLAIN_BYTES if mask >> byte & 1] or [b for b in range(255) if mask >> b & 1]
+            if not allowed:
+                break
+            text.append(chance.choice(allowed))
+            letters.consume_token(text[-1])
+        return bytes(text)
+
+
+def _is_plain(option: Json) -> bool:
+    return "allOf" not in option and "multipleOf" not in option and len(option.get("enum", ())) < 100
+
+
+def _source(options: list[Json]) -> str:
+    return json.dumps({"grammars": [{"json_schema": {"anyOf": options, "x-guidance": {"whitespace_flexible": False}}}]})
+
+
+def _too_costly(options: int) -> str:
+    rivals = f", together with the {options - 1} other forms that may stand there" if options > 1 else ""
+    return f"needs too much work for each token{rivals}. Simplify it, or check the value yourself."
