@@ -25,39 +25,22 @@ MAX_SCHEMA_KEYS = 1000  # in one object. The time to compile its properties grow
 MAX_SCHEMA_DEPTH = 4000
 STACK_BYTES = 128 << 20  # for every thread. It is only address space until it is used.
 
-_SPARE_REFUELLING = 256  # tokens. Reading a token burns the lexer's fuel, and only computing a mask refills it.
-
 
 class Matcher:
-    """A compiled grammar, and also a place in it.
+    """A compiled grammar, and also a place in it."""
 
-    llguidance keeps every lexer state that a mask has needed, and fails when a long string has made them too many. So a
-    spare reads the same tokens but computes few masks, and a copy of it then takes over.
-    """
-
-    def __init__(self, matcher: LLMatcher, source: str, spare: LLMatcher | None = None) -> None:
+    def __init__(self, matcher: LLMatcher, source: str) -> None:
         self.source = source
         self._matcher = matcher
-        self._spare = spare
-        self._tokens_read = 0
 
     def start(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self.source, spare=self._matcher.deep_copy())
+        return Matcher(self._matcher.deep_copy(), self.source)
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._matcher.consume_tokens(list(tokens))
-        if self._spare:
-            self._spare.consume_tokens(list(tokens))
-            self._tokens_read += len(tokens)
-            if self._tokens_read >= _SPARE_REFUELLING:
-                self._spare.compute_bitmask()
-                self._tokens_read = 0
 
     def allowed(self) -> bytes | str:
         mask = self._matcher.compute_bitmask()
-        if self._spare and self._matcher.get_error().startswith("lexer error: too many states"):
-            self._matcher = self._spare.deep_copy()
-            mask = self._matcher.compute_bitmask()
         return self._matcher.get_error().strip().partition("\n")[0][:500] if self._matcher.is_error() else mask
 
 

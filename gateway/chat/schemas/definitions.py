@@ -31,7 +31,8 @@ class Definition:
     @property
     def node(self) -> Node:
         """The one to name in a message."""
-        return next((node for node in self.nodes if node.shape is not ANYTHING), self.nodes[0])
+        nodes = self.nodes or (Node(Pointer(), ANYTHING),)
+        return next((node for node in nodes if node.shape is not ANYTHING), nodes[0])
 
     def place(self, *keywords: str) -> Pointer:
         """The nearest of these keywords that applies to this value, or else the last keyword of its own schema."""

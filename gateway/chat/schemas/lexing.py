@@ -5,16 +5,17 @@ tried: the masks are computed at points along some random values, with less fuel
 """
 
 import functools
+import itertools
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tenure.gateway.chat.conversation import Json
 from tenure.gateway.chat.schemas.definitions import Definition
-from tenure.gateway.chat.schemas.limits import MAX_FORCED_BYTES, TRIAL_LIMITS
+from tenure.gateway.chat.schemas.limits import MAX_FORCED_BYTES, QUICK_TRIAL_LIMITS, TRIAL_LIMITS
 from tenure.gateway.chat.schemas.patterns import Patterns
 from tenure.gateway.chat.schemas.refusals import Budget, Unsupported
 from tenure.gateway.chat.schemas.scalars import FORMAT_EXPRESSIONS
@@ -24,9 +25,10 @@ _CHEAP_OPTIONS, _CHEAP_ENUM, _CHEAP_DIVISOR, _CHEAP_MIN_LENGTH = 16, 2000, 100, 
 _CHEAP_STEPS = 3000  # to build the whole automaton of its patterns
 _CHEAP_STEPS_WITH_LENGTH = 400  # the lexer then needs the automaton again for each count of characters
 
-_WALKS = 3
-_POINTS = 0, 1, 3, 8, 20, 50, 120, 300, 700  # bytes into a value. A number is tried at the first five.
-_PLAIN_BYTES = [byte for byte in range(32, 127) if byte not in b'"\\']
+_QUICK_WALKS, _WALKS = 2, 8
+_NUMBER_STRIDES = 0, 1, 2, 5, 12  # the bytes before each mask of a walk
+_STRIDES = (*_NUMBER_STRIDES, 30, 70, 180, 400)
+_PLAIN_BYTES = bytes(range(32, 127)).replace(b'"', b"")
 
 
 class Lexer:
@@ -68,7 +70,9 @@ class Lexer:
             return True
         distinct = list({json.dumps(option): option for option in options}.values())
         self._budget.spend(len(source := _source(distinct)) // 100)
-        if source in self._passed or self._is_cheap(distinct) or self._survives(source):
+        if distinct[1:] and not all(self._is_affordable([option]) for option in distinct):  # a walk takes only one
+            return False
+        if source in self._passed or self._is_cheap(distinct) or self._passes_trial(source):
             self._passed.add(source)
             return True
         return False
@@ -90,36 +94,41 @@ class Lexer:
             return len(texts) == 1 and self._patterns.are_small(texts, _CHEAP_STEPS_WITH_LENGTH)
         return self._patterns.are_small(texts, _CHEAP_STEPS)
 
-    def _survives(self, source: str) -> bool:
+    def _passes_trial(self, source: str) -> bool:
+        """The nearer a value comes to the limits, the more walks it takes to trust it."""
+        return self._survives(source, QUICK_TRIAL_LIMITS, _QUICK_WALKS) or self._survives(source, TRIAL_LIMITS, _WALKS)
+
+    def _survives(self, source: str, limits: LLParserLimits, walks: int) -> bool:
         tokenizer = self._tokenizer or self._bytes
-        speller = LLMatcher(self._bytes, source, log_level=0, limits=TRIAL_LIMITS)
-        start = LLMatcher(tokenizer, source, log_level=0, limits=TRIAL_LIMITS)
-        for seed in range(_WALKS):
-            matcher, letters, chance, length = start.deep_copy(), speller.deep_copy(), random.Random(seed), 0
-            for point in _POINTS if '"string"' in source else _POINTS[:5]:
+        by_bytes, by_tokens = (LLMatcher(t, source, log_level=0, limits=limits) for t in (self._bytes, tokenizer))
+        for seed in range(walks):  # the copies share one lexer, so the limit on its states is for all walks together
+            matcher, text = by_tokens.deep_copy(), self._random_bytes(writer := by_bytes.deep_copy(), seed)
+            for stride in _STRIDES if '"string"' in source else _NUMBER_STRIDES:
                 self._budget.spend(100)
-                text = self._random_text(letters, chance, point - length)
-                length += len(text)
-                matcher.consume_tokens(tokenizer.tokenize_bytes(text))
+                tokens = tokenizer.tokenize_bytes(bytes(itertools.islice(text, stride)))
+                is_spelled = matcher.try_consume_tokens(tokens) == len(tokens)  # a vocabulary may lack some bytes
                 matcher.compute_bitmask()
-                if letters.is_error() or matcher.is_error() or len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+                if writer.is_error() or matcher.is_error() or len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
                     return False
-                if letters.is_stopped():
+                if writer.is_stopped() or not is_spelled:
                     break
         return True
 
-    def _random_text(self, letters: LLMatcher, chance: random.Random, length: int) -> bytes:
-        """Moves a matcher of single bytes on by this many of them. It closes a string only when it must."""
-        text = bytearray()
-        while len(text) < length and not letters.is_stopped():
+    def _random_bytes(self, writer: LLMatcher, seed: int) -> Iterator[int]:
+        """The longest value that chance finds. An odd seed gives runs of a byte, which are the most ambiguous."""
+        chance, byte = random.Random(seed), ord('"')
+        if writer.try_consume_tokens([byte]):  # a string, if it may be one
+            yield byte
+        while not writer.is_stopped():
             self._budget.spend(1)
-            mask = int.from_bytes(letters.compute_bitmask(), "little")
-            allowed = [byte for byte in _PLAIN_BYTES if mask >> byte & 1] or [b for b in range(255) if mask >> b & 1]
-            if not allowed:
-                break
-            text.append(chance.choice(allowed))
-            letters.consume_token(text[-1])
-        return bytes(text)
+            mask = int.from_bytes(writer.compute_bitmask(), "little")
+            if not (seed % 2 and byte in _PLAIN_BYTES and mask >> byte & 1 and chance.random() < 0.9):
+                allowed = [b for b in _PLAIN_BYTES if mask >> b & 1] or [b for b in range(255) if mask >> b & 1]
+                if not allowed:
+                    return
+                byte = chance.choice(allowed)
+            writer.consume_token(byte)
+            yield byte
 
 
 def _is_plain(option: Json) -> bool:

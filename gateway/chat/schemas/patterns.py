@@ -60,9 +60,8 @@ class Patterns:
             leading.append(first.body if isinstance(first, rx.LookAhead) and not first.negated else first)
             del parts[0]
         with _blaming(pattern):
-            return self._paired([part for part in leading if part != rx.START]) + [
-                self._plain(rx.Sequence(tuple(parts)))
-            ]
+            demands = self._paired([part for part in leading if part != rx.START])
+            return [*demands, self._plain(rx.Sequence(tuple(parts)))]
 
     def combined(self, patterns: Sequence[Pattern]) -> str:
         """One expression for the strings that match them all."""
