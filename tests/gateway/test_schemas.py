@@ -383,6 +383,7 @@ DEMANDING = {
     "a password": (matching(PASSWORD), "correct Horse 9"),
     "a password with a symbol": (matching(PASSWORD.replace(".{8,64}", r"(?=.*[^\w\s]).{12,128}")), "correct Horse 9!"),
     "a long string with a pattern": (matching("^[^<>]*$", minLength=150, maxLength=100_000), "word " * 30),
+    "nested counts": (matching(r"^([a-z0-9-]{1,63}\.){1,125}[a-z]{2,63}$", maxLength=253), "www.example.com"),
     "another script": (matching("^[一-龥]+$", maxLength=50), "漢字"),
     "a large enum": ({"enum": [f"{n * 7919:x}" for n in range(10_000)]}, f"{9999 * 7919:x}"),
     "a wide union with tags": ({"anyOf": [tagged(f"k{n}", 20) for n in range(100)]}, {"kind": "k99", "p19": 1}),

@@ -15,8 +15,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tenure.gateway.chat.conversation import Json
 from tenure.gateway.chat.schemas.definitions import Definition
-from tenure.gateway.chat.schemas.limits import MAX_FORCED_BYTES, QUICK_TRIAL_LIMITS, TRIAL_LIMITS
-from tenure.gateway.chat.schemas.patterns import Patterns
+from tenure.gateway.chat.schemas.limits import MAX_FORCED_BYTES, STRICT_TRIAL_LIMITS, TRIAL_LIMITS
+from tenure.gateway.chat.schemas.patterns import Patterns, nests_counts
 from tenure.gateway.chat.schemas.refusals import Budget, Unsupported
 from tenure.gateway.chat.schemas.scalars import FORMAT_EXPRESSIONS
 
@@ -25,7 +25,7 @@ _CHEAP_OPTIONS, _CHEAP_ENUM, _CHEAP_DIVISOR, _CHEAP_MIN_LENGTH = 16, 2000, 100, 
 _CHEAP_STEPS = 3000  # to build the whole automaton of its patterns
 _CHEAP_STEPS_WITH_LENGTH = 400  # the lexer then needs the automaton again for each count of characters
 
-_QUICK_WALKS, _WALKS = 2, 8
+_FEW_WALKS, _WALKS, _MANY_WALKS = 2, 8, 16
 _NUMBER_STRIDES = 0, 1, 2, 5, 12  # the bytes before each mask of a walk
 _STRIDES = (*_NUMBER_STRIDES, 30, 70, 180, 400)
 _PLAIN_BYTES = bytes(range(32, 127)).replace(b'"', b"")
@@ -72,7 +72,7 @@ class Lexer:
         self._budget.spend(len(source := _source(distinct)) // 100)
         if distinct[1:] and not all(self._is_affordable([option]) for option in distinct):  # a walk takes only one
             return False
-        if source in self._passed or self._is_cheap(distinct) or self._passes_trial(source):
+        if source in self._passed or self._is_cheap(distinct) or self._passes_trial(distinct):
             self._passed.add(source)
             return True
         return False
@@ -85,7 +85,7 @@ class Lexer:
         if any(Fraction(str(option.get("multipleOf", 1))).numerator > _CHEAP_DIVISOR for option in options):
             return False
         parts = [part for option in options for part in option.get("allOf", ())]
-        texts = [part["pattern"] for part in parts if "pattern" in part]
+        texts = _expressions(options)
         if not texts or (len(parts) == 1 and texts[0] in FORMAT_EXPRESSIONS):
             return True
         if any("format" in part for part in parts) or any(o.get("minLength", 0) > _CHEAP_MIN_LENGTH for o in options):
@@ -94,9 +94,12 @@ class Lexer:
             return len(texts) == 1 and self._patterns.are_small(texts, _CHEAP_STEPS_WITH_LENGTH)
         return self._patterns.are_small(texts, _CHEAP_STEPS)
 
-    def _passes_trial(self, source: str) -> bool:
+    def _passes_trial(self, options: list[Json]) -> bool:
         """The nearer a value comes to the limits, the more walks it takes to trust it."""
-        return self._survives(source, QUICK_TRIAL_LIMITS, _QUICK_WALKS) or self._survives(source, TRIAL_LIMITS, _WALKS)
+        source = _source(options)
+        if any(map(nests_counts, _expressions(options))):  # their cost varies so much that they need the wider margin
+            return self._survives(source, STRICT_TRIAL_LIMITS, _MANY_WALKS)
+        return self._survives(source, STRICT_TRIAL_LIMITS, _FEW_WALKS) or self._survives(source, TRIAL_LIMITS, _WALKS)
 
     def _survives(self, source: str, limits: LLParserLimits, walks: int) -> bool:
         tokenizer = self._tokenizer or self._bytes
@@ -133,6 +136,10 @@ class Lexer:
 
 def _is_plain(option: Json) -> bool:
     return "allOf" not in option and "multipleOf" not in option and len(option.get("enum", ())) < 100
+
+
+def _expressions(options: list[Json]) -> list[str]:
+    return [part["pattern"] for option in options for part in option.get("allOf", ()) if "pattern" in part]
 
 
 def _source(options: list[Json]) -> str:

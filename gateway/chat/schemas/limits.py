@@ -7,7 +7,7 @@ leaves room for what a check cannot foresee. docs/schemas.md gives the times tha
 from llguidance import LLParserLimits
 
 GENERATION_LIMITS = LLParserLimits(max_items_in_row=6000, step_max_items=75_000, step_lexer_fuel=1_000_000)
-QUICK_TRIAL_LIMITS = LLParserLimits(step_lexer_fuel=150_000, max_lexer_states=30_000)
+STRICT_TRIAL_LIMITS = LLParserLimits(step_lexer_fuel=150_000, max_lexer_states=30_000)
 TRIAL_LIMITS = LLParserLimits(step_lexer_fuel=600_000, max_lexer_states=30_000)
 
 MAX_ROW_ITEMS = 4800  # enough for an object with as many optional properties as the size limits allow

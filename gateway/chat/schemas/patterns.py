@@ -11,6 +11,7 @@ from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Un
 _NOTHING = r"^[^\s\S]$"
 _MAX_CHARACTERS = 10_000
 _MAX_UNPAIRED, _PAIRING_STEPS = 2, 1000
+_SMALL_COUNT = 8
 _UNICODE_STEPS = 2000  # llguidance takes milliseconds to build each class such as `\p{L}`
 
 
@@ -29,6 +30,22 @@ class Pattern:
 def none_of(strings: Iterable[str], source: Pointer) -> Pattern:
     escaped = ("".join(c if c.isalnum() else f"\\{c}" for c in string) for string in sorted(strings))
     return Pattern(f"^(?:{'|'.join(escaped)})(?![^])", source, negated=True)
+
+
+def nests_counts(expression: str) -> bool:
+    """Whether it counts repetitions of something that has a count of its own, as `(a{1,30}b?){1,50}` does."""
+
+    def depth(regex: rx.Regex) -> int:
+        match regex:
+            case rx.Sequence(parts) | rx.Alternation(parts):
+                return max(map(depth, parts), default=0)
+            case rx.Repeat(body, least, most):
+                return depth(body) + ((most or least) > _SMALL_COUNT)
+        return 0
+
+    with suppress(rx.RegexError):
+        return depth(rx.Parser(expression, wide=False).parse()) > 1
+    return False
 
 
 class Patterns:
