@@ -19,6 +19,7 @@ from tenure.gateway.chat.languages import as_lark, unenforceable
 from tenure.gateway.chat.lark import Lark
 from tenure.gateway.chat.matcher import Matcher
 from tenure.gateway.chat.parsing.style import Style
+from tenure.gateway.chat.schemas.limits import GENERATION_LIMITS
 from tenure.gateway.chat.watching import Watcher
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.vocabulary import Vocabulary
@@ -32,7 +33,8 @@ STACK_BYTES = 128 << 20  # for every thread. It is only address space until it i
 
 
 _WATCHING = "watch "  # begins the source of a grammar that needs the parser
-# A twin may be missing for a text that the grammar dictates, so it must be free to come in smaller tokens.
+# Otherwise llguidance works out all the text that a client's grammar dictates, however long, and allows it in one
+# tokenisation alone, which may have no twins.
 _IN_ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
 
 
@@ -51,7 +53,7 @@ class Grammars:
         self._end_tokens = sorted(end_tokens)
 
     @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
+    def tokenizer(self) -> LLTokenizer:
         return LLTokenizer(self._vocabulary.definition, len(self._vocabulary), self._end_tokens or None)
 
     @functools.cached_property
@@ -71,36 +73,32 @@ class Grammars:
             source,
             watching.style,
             self._vocabulary,
-            self._tokenizer,
+            self.tokenizer,
             self._matcher(watching.calls),
             {name: self._matcher(grammar) for name, grammar in watching.inputs.items()},
             self._matcher(watching.after_input),
             self._twins if watching.inputs else (),
         )
 
-    def compile(
-        self, style: Style, answer: Schema | Language | None, inputs: Mapping[str, Language]
-    ) -> Matcher | Watcher:
+    def compile(self, style: Style, answer: Schema | str | None, inputs: Mapping[str, str]) -> Matcher | Watcher:
         """If the style is constrained, the output is the answer or one call. Otherwise only calls are constrained.
 
-        The schemas have been narrowed. If the model is thinking, free text and the tag that ends that come first.
+        Schemas have been narrowed, and strings come from `checked`. If the model is thinking, free text and the tag
+        that ends that come first.
         """
-        lark = Lark(self._special_token)
+        lark, options = Lark(self._special_token), ""
         rules = Rules(lark, style, inputs)
         if style.constrained:
             thinking = lark.until(style.form.thinking_tags[1]) + r" /\n{0,2}/ " if style.thinking else ""
-            if isinstance(answer, Language):
-                start = thinking + lark.nested(self._checked(answer, "`structured_outputs`"))
+            if isinstance(answer, str):
+                start, options = thinking + lark.nested(answer), _IN_ANY_TOKENS
             else:
                 start = f"{thinking}({' | '.join(rules.whole_answers(answer))})"
         else:
             start = " | ".join(rules.attempts())
-        source = LLMatcher.grammar_from_lark(lark.grammar(start))
+        source = LLMatcher.grammar_from_lark(options + lark.grammar(start))
         if inputs or not style.constrained:
-            sources = {
-                name: _IN_ANY_TOKENS + self._checked(language, f"The grammar of the tool {name[:100]!r}")
-                for name, language in inputs.items()
-            }
+            sources = {name: _IN_ANY_TOKENS + grammar for name, grammar in inputs.items()}
             watching = _Watching(style, source, sources, f"start: {rules.after_input()}")
             source = _WATCHING + json.dumps(msgspec.to_builtins(watching, order="deterministic"))
         grammar = self.from_source(source)
@@ -108,20 +106,21 @@ class Grammars:
             raise ApiError(400, "unsupported_schema", f"The schemas cannot be enforced as a whole, at #: {problem}")
         return grammar
 
-    def _checked(self, language: Language, subject: str) -> str:
+    def checked(self, language: Language, subject: str) -> str:
+        """Returns it in Lark. A refusal names the subject."""
         source = as_lark(language, subject)
-        if isinstance(problem := self._matcher(LLMatcher.grammar_from_lark(source)).allowed(), str):
+        if isinstance(problem := self._matcher(_IN_ANY_TOKENS + source).allowed(), str):
             raise unenforceable(subject, problem)
         return source
 
     def _matcher(self, source: str) -> Matcher:
-        matcher = Matcher(LLMatcher(self._tokenizer, source, log_level=0), source)
+        matcher = Matcher(LLMatcher(self.tokenizer, source, log_level=0, limits=GENERATION_LIMITS), source)
         matcher.allowed()  # the first mask is the slow one, and copies keep its work
         return matcher
 
     def _special_token(self, tag: str) -> int | None:
         token = self._vocabulary.added_tokens.get(tag)
-        return token if token is not None and self._tokenizer.is_special_token(token) else None
+        return token if token is not None and self.tokenizer.is_special_token(token) else None
 
 
 def check_size(schemas: object) -> None:

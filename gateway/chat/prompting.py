@@ -1,6 +1,7 @@
 """Turns a conversation into a prompt for one model, and says how the model's answer is to be read."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tenure.engine.api import Sampling
@@ -49,12 +50,6 @@ class Prompter:
         _check_combination(conversation, form, answer, has_tools=bool(tools), has_inputs=bool(inputs))
 
         enforced = frozenset(tools if constrained else tools.keys() & {*conversation.strict, *inputs})
-        narrower = Narrower()
-        if constrained or enforced:
-            check_size([answer, inputs, {name: tools[name] for name in enforced}])
-            answer = narrower.answer(answer) if isinstance(answer, dict) else answer
-            tools |= {name: narrower.parameters(name, tools[name]) for name in tools if name in enforced}
-            tools |= dict.fromkeys(inputs, _QUOTED_INPUT)
         conversation = with_schema_shown(conversation, self._form)
 
         # Under a constraint, a model thinks only if it is asked to.
@@ -64,16 +59,28 @@ class Prompter:
         tags = self._tag_tokens(form, calls=bool(tools), thinking=reasons or thinks)
         style = Style(form, tools, reasons, thinks, conversation.one_call, constrained, enforced, tags)
         if constrained or enforced:
-            grammar = self.grammars.compile(style, answer, inputs)
-            sampling = dataclasses.replace(sampling, grammar=grammar, ignore_eos=False)
+            sampling, style = self._enforcing(sampling, style, answer, inputs)
         return Prepared(escaper.encode(text), sampling, style)
 
     def constrained(self, sampling: Sampling, answer: Schema | Language) -> Sampling:
         """For a prompt that the client wrote whole."""
-        check_size(answer)
-        answer = Narrower().answer(answer) if isinstance(answer, dict) else answer
-        grammar = self.grammars.compile(Style(self._form, constrained=True), answer, {})
-        return dataclasses.replace(sampling, grammar=grammar, ignore_eos=False)
+        return self._enforcing(sampling, Style(self._form, constrained=True), answer, {})[0]
+
+    def _enforcing(
+        self, sampling: Sampling, style: Style, answer: Schema | Language | None, inputs: Mapping[str, Language]
+    ) -> tuple[Sampling, Style]:
+        """Returns the sampling with its grammar, and the style with its enforced tools' schemas narrowed."""
+        grammars, narrower = self.grammars, Narrower(self.grammars.tokenizer)
+        tools = {name: parameters for name, parameters in style.tools.items() if name in style.enforced}
+        check_size([answer, inputs, tools])
+        whole: Schema | str | None = narrower.answer(answer) if isinstance(answer, dict) else None
+        whole = grammars.checked(answer, "`structured_outputs`") if isinstance(answer, Language) else whole
+        tools = {name: _QUOTED_INPUT if name in inputs else narrower.parameters(name, tools[name]) for name in tools}
+        texts = {name: grammars.checked(inputs[name], f"The grammar of the tool {name[:100]!r}") for name in inputs}
+        style = dataclasses.replace(style, tools=style.tools | tools)
+        with narrower.compiling():
+            grammar = grammars.compile(style, whole, texts)
+        return dataclasses.replace(sampling, grammar=grammar, ignore_eos=False), style
 
     def _rendered(
         self, conversation: Conversation, escaper: Escaper, thinking: bool | None, constrained: bool
