@@ -17,7 +17,7 @@ from tenure.gateway.chat.escaped_text import Twins
 from tenure.gateway.chat.formats.rules import Rules
 from tenure.gateway.chat.languages import as_lark, unenforceable
 from tenure.gateway.chat.lark import Lark
-from tenure.gateway.chat.matcher import Matcher
+from tenure.gateway.chat.matcher import Matcher, MeteredMatcher
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.chat.schemas.limits import GENERATION_LIMITS
 from tenure.gateway.chat.watching import Watcher
@@ -33,9 +33,9 @@ STACK_BYTES = 128 << 20  # for every thread. It is only address space until it i
 
 
 _WATCHING = "watch "  # begins the source of a grammar that needs the parser
-# Otherwise llguidance works out all the text that a client's grammar dictates, however long, and allows it in one
-# tokenisation alone, which may have no twins.
-_IN_ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
+# This ends each source that holds a client's own grammar. Without it, llguidance works out all the text that the
+# grammar dictates, however long, and allows that in one tokenisation alone, which may have no twins.
+_OF_A_CLIENT = '\n%llguidance {"no_forcing": true}'
 
 
 class _Watching(msgspec.Struct):
@@ -86,19 +86,20 @@ class Grammars:
         Schemas have been narrowed, and strings come from `checked`. If the model is thinking, free text and the tag
         that ends that come first.
         """
-        lark, options = Lark(self._special_token), ""
+        lark = Lark(self._special_token)
         rules = Rules(lark, style, inputs)
         if style.constrained:
             thinking = lark.until(style.form.thinking_tags[1]) + r" /\n{0,2}/ " if style.thinking else ""
             if isinstance(answer, str):
-                start, options = thinking + lark.nested(answer), _IN_ANY_TOKENS
+                start = thinking + lark.nested(answer)
             else:
                 start = f"{thinking}({' | '.join(rules.whole_answers(answer))})"
         else:
             start = " | ".join(rules.attempts())
-        source = LLMatcher.grammar_from_lark(options + lark.grammar(start))
+        source = lark.grammar(start)
+        source = source + _OF_A_CLIENT if isinstance(answer, str) else LLMatcher.grammar_from_lark(source)
         if inputs or not style.constrained:
-            sources = {name: _IN_ANY_TOKENS + grammar for name, grammar in inputs.items()}
+            sources = {name: grammar + _OF_A_CLIENT for name, grammar in inputs.items()}
             watching = _Watching(style, source, sources, f"start: {rules.after_input()}")
             source = _WATCHING + json.dumps(msgspec.to_builtins(watching, order="deterministic"))
         grammar = self.from_source(source)
@@ -109,12 +110,13 @@ class Grammars:
     def checked(self, language: Language, subject: str) -> str:
         """Returns it in Lark. A refusal names the subject."""
         source = as_lark(language, subject)
-        if isinstance(problem := self._matcher(_IN_ANY_TOKENS + source).allowed(), str):
+        if isinstance(problem := self._matcher(source + _OF_A_CLIENT).allowed(), str):
             raise unenforceable(subject, problem)
         return source
 
     def _matcher(self, source: str) -> Matcher:
-        matcher = Matcher(LLMatcher(self.tokenizer, source, log_level=0, limits=GENERATION_LIMITS), source)
+        kind = MeteredMatcher if source.endswith(_OF_A_CLIENT) else Matcher
+        matcher = kind(LLMatcher(self.tokenizer, source, log_level=0, limits=GENERATION_LIMITS), source)
         matcher.allowed()  # the first mask is the slow one, and copies keep its work
         return matcher
 

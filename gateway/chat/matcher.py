@@ -1,8 +1,12 @@
 """A grammar that llguidance has compiled."""
 
+import time
 from collections.abc import Sequence
 
 from llguidance import LLMatcher
+
+# Processor time on the model thread, which all tenants share. What a token leaves unused is saved, up to the reserve.
+_SECONDS_FOR_A_TOKEN, _RESERVE_SECONDS = 0.01, 0.5
 
 
 class Matcher:
@@ -17,7 +21,7 @@ class Matcher:
         return self._matcher.is_accepting()
 
     def start(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self.source)
+        return type(self)(self._matcher.deep_copy(), self.source)
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._matcher.consume_tokens(list(tokens))
@@ -25,3 +29,23 @@ class Matcher:
     def allowed(self) -> bytes | str:
         mask = self._matcher.compute_bitmask()
         return self._matcher.get_error().strip().partition("\n")[0][:500] if self._matcher.is_error() else mask
+
+
+class MeteredMatcher(Matcher):
+    """For a client's own grammar. llguidance's limits let an ambiguous one cost more with every token."""
+
+    _seconds_left = _RESERVE_SECONDS
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        began = time.thread_time()
+        super().advance(tokens)
+        earned = len(tokens) * _SECONDS_FOR_A_TOKEN - (time.thread_time() - began)
+        self._seconds_left = min(self._seconds_left + earned, _RESERVE_SECONDS)
+
+    def allowed(self) -> bytes | str:
+        if self._seconds_left < 0:
+            return "the grammar takes too much work for each token, as an ambiguous one does"
+        began = time.thread_time()
+        mask = super().allowed()
+        self._seconds_left -= time.thread_time() - began
+        return mask

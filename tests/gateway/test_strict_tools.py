@@ -125,3 +125,12 @@ def test_a_grammar_that_cannot_be_enforced_is_refused_with_its_tool(chat_model, 
     conversation = Conversation(HELLO, [Tool("patch", "", {})], inputs={"patch": Language("grammar", [grammar])})
     with pytest.raises(ApiError, match=f"The grammar of the tool 'patch' cannot be enforced: .*{re.escape(named)}"):
         chat_model(TEMPLATES["hermes"]).prepare(conversation)
+
+
+def test_an_ambiguous_grammar_is_stopped_before_it_holds_up_other_tenants(chat_model):
+    model = chat_model(TEMPLATES["hermes"])
+    language = Language("grammar", ['start: a\na: a a | "x" | ""'])
+    state = model.prepare(Conversation(HELLO, language=language)).sampling.grammar.start()
+    while isinstance(mask := state.allowed(), bytes):
+        state.advance(model.vocabulary.encode("x" * 8, add_special=False))
+    assert "too much work" in mask
