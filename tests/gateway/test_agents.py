@@ -12,7 +12,7 @@ CRM = {"type": "namespace", "name": "crm", "description": "Our customers.", "too
 PATCH = {
     "type": "custom",
     "name": "patch",
-    "format": {"type": "grammar", "syntax": "lark", "definition": "start: HUNK"},
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: HUNK\nHUNK: /.+/"},
 }
 HOSTED = [{"type": "web_search"}, {"type": "mcp", "server_label": "docs"}, {"type": "tool_search"}]
 CLIENTS_OWN = [{"type": kind} for kind in ("shell", "local_shell", "apply_patch")]
