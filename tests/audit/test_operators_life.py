@@ -13,6 +13,7 @@ from tests.support.incidents import small_pools
 
 NAMES = "clinic", "bank", "bakery"
 LAYOUTS = [(), ("checkpoints", "archive"), ("archive",), ("checkpoints",)]
+UNDOABLE = "leak", "erase", "rotate", "hold_or_release", "revoke", "suspend_or_resume", "disable_or_enable"
 
 
 @dataclass
@@ -36,17 +37,20 @@ class Life:
         self.leaks_found, self.held_files = 0, set()
 
     def step(self):
+        """A restore is likelier the more it would undo, and what it could undo is likelier once there is a copy."""
         running, accepted = bool(self.tenure.server), self.is_accepted
+        since_restore = itertools.takewhile("restore".__ne__, reversed(self.story))
+        at_stake, undoable = sum(step in UNDOABLE for step in since_restore), 2 * bool(self.copies and accepted)
         weights = {
-            self.serve: 10 * (not running),
-            self.send: 6 * running,
-            self.leak: 6 * running,
+            self.serve: 20 * (not running),
+            self.send: 3 * running,
+            self.leak: 10 * running,
             self.tenure.stop: 3 * running,
             self.tenure.crash: 2 * running,
-            self.copy: 2,
-            self.back_up: 2 * accepted,
-            self.restore: 3 * bool(self.copies),
-            self.accept: 12 * (not accepted),
+            self.copy: 2 if self.copies else 30,
+            self.back_up: (2 if self.copies else 30) * accepted,
+            self.restore: (1 + at_stake**2) * bool(self.copies),
+            self.accept: 30 * (not accepted),
             self.rename: 2 * (not running),
             self.erase: 2,
             self.reuse_a_name: 2,
@@ -59,7 +63,8 @@ class Life:
             self.suspend_or_resume: 1,
             self.disable_or_enable: 1 + 3 * self.truth.is_disabled,
         }
-        [step] = self.chance.choices(list(weights), list(weights.values()))
+        chances = [weight + undoable * (weight and step.__name__ in UNDOABLE) for step, weight in weights.items()]
+        [step] = self.chance.choices(list(weights), chances)
         self.story.append(step.__name__)
         step()
 
