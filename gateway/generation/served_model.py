@@ -42,7 +42,8 @@ class ServedModel:
         characters = len(conversation.opening) + sum(len(turn.text) for turn in turns)
         self.require_chance_to_fit(characters)
         has_extras = conversation.variables or any(turn.calls or turn.thinking or turn.answers for turn in turns)
-        is_plain = not conversation.tools and conversation.schema is None and not (has_extras or conversation.language)
+        may_need_grammar = conversation.tools or conversation.unlisted or conversation.language
+        is_plain = not (may_need_grammar or has_extras) and conversation.schema is None
         is_small = is_plain and characters + 20 * len(turns) <= _INLINE_CHARACTERS
         return await budget.run(lambda: self.prompter.prepare(conversation, sampling), inline=is_small)
 
