@@ -14,7 +14,7 @@ from tenure.gateway.chat.conversation import Call
 from tenure.gateway.chat.parsing.cursor import End
 from tenure.gateway.chat.parsing.splitter import text_of
 from tenure.gateway.chat.parsing.style import Style
-from tests.support.parsing import parsed
+from tests.support.parsing import jumble, parsed
 
 # Each format's published templates, by their names in TRL, and the token that ends a turn in them.
 PUBLISHED = {
@@ -92,6 +92,23 @@ def test_a_turn_as_its_format_describes_it(vocabulary, name, turns):
     for seed in range(turns):
         text, calls = random_turn(form, random.Random(seed))
         check(form, vocabulary, text, calls, text + form.write(calls))
+
+
+@pytest.mark.parametrize("outputs", [150, pytest.param(1200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_any_jumble_of_calls_and_tags_is_read_the_same_in_any_pieces_and_none_of_it_vanishes(name, outputs):
+    form = getattr(formats, name)
+    for seed in range(outputs):
+        chance = random.Random(seed)
+        style = Style(form, TOOLS, reasons=True, one_call=chance.random() < 0.2)
+        output, end = jumble(form, chance, random_turn(form, chance)[1]), chance.choice(list(End))
+        whole = parsed(style, [output], end)
+        assert parsed(style, output, end) == whole, output
+        streamed = parsed(style, output, end, TOOLS)
+        assert (calls_in(streamed), text_of(streamed, "text")) == (calls_in(whole), text_of(whole, "text")), output
+        if not calls_in(whole) and form.thinking_tags[0] not in output:
+            assert text_of(whole, "text") == output
+        assert "".join(part.text for part in whole).count("¶") == output.count("¶"), output
 
 
 @pytest.fixture(scope="module")

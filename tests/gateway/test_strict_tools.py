@@ -11,7 +11,7 @@ from tenure.gateway.chat.formats import format_of
 from tenure.gateway.chat.parsing.cursor import End
 from tenure.gateway.errors import ApiError
 from tests.support.chat import TEMPLATES
-from tests.support.parsing import parsed
+from tests.support.parsing import jumble, parsed, without_ids
 from tests.support.servers import END_TOKEN
 from tests.support.walks import allowed, validate
 
@@ -42,7 +42,7 @@ def model(request, name, chat_model):
 
 
 def written(prepared, *calls):
-    return re.sub(r', "id": "\w+"', "", prepared.style.form.write(calls))
+    return without_ids(prepared.style.form.write(calls))
 
 
 def output(model, prepared, wish, seed=0):
@@ -95,6 +95,17 @@ def test_no_slip_gets_a_call_past_the_schema(model):
     for slip in slips:
         for part in parsed(prepared.style, [output(model, prepared, slip + closing * slip.endswith("}"))]):
             if part.kind == "call":
+                validate(part.text, SCHEMAS[part.name])
+
+
+@pytest.mark.parametrize("outputs", [10, pytest.param(150, marks=pytest.mark.long)])
+def test_nor_does_any_jumble_of_calls_and_tags(model, outputs):
+    prepared = model.prepare(STRICT._replace(thinking=None))
+    for seed in range(outputs):
+        chance = random.Random(seed)
+        wish = jumble(prepared.style.form, chance, chance.choices([GOOD, BAD, BAD._replace(name="loose")], k=2))
+        for part in parsed(prepared.style, [output(model, prepared, wish, seed)]):
+            if part.name in SCHEMAS:
                 validate(part.text, SCHEMAS[part.name])
 
 

@@ -1,6 +1,7 @@
 """Reads a model's output as the gateway does."""
 
 import itertools
+import re
 
 from tenure.gateway.chat.parsing.cursor import End
 from tenure.gateway.chat.parsing.splitter import Splitter
@@ -20,3 +21,22 @@ def parsed(style, pieces, end=End.TURN, streamed=()):
     parts = itertools.chain.from_iterable(parts_as_they_come(style, pieces, end, streamed))
     blocks = [list(block) for _, block in itertools.groupby(parts, key=lambda part: (part.kind, part.id))]
     return [block[-1]._replace(text="".join(part.text for part in block), id="") for block in blocks]
+
+
+def without_ids(written):
+    """Some formats show a call's id to the model. One that the model writes is replaced by the server's."""
+    return re.sub(r', "id": "\w+"', "", written)
+
+
+def jumble(form, chance, calls):
+    """The calls as they are written, with pieces cut out, and with tags and marked words put in anywhere."""
+    extras = *form.call_tags, *form.thinking_tags, *"{}[]\"'`,;\\\n ", "```", "\n```\n", " ¶ ", calls[0].name
+    output = (
+        chance.choice(["", "", "So ¶ ", form.thinking_tags[0]])
+        + without_ids(form.write(calls))
+        + chance.choice(["", " ¶"])
+    )
+    for _ in range(chance.randrange(4)):
+        place = chance.randrange(len(output) + 1)
+        output = output[:place] + chance.choice(["", *extras]) + output[place + chance.choice([0, 0, 1, 12]) :]
+    return output
