@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from pathlib import Path
@@ -39,3 +40,12 @@ def patience_with_a_busy_disk():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tenure.engine.audit.log.writer._STALL_SECONDS", 30)
         yield
+
+
+@pytest.fixture(autouse=True)
+def log_levels_as_they_were():
+    """Some commands quieten these loggers, and tests run commands in this process."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("tenure", "tenure.engine.guards"))}
+    yield
+    for logger, level in levels.items():
+        logger.setLevel(level)

@@ -204,5 +204,11 @@ async def test_a_client_that_stops_reading_is_dropped(serve, streamed):
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as deaf:
         head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\nx-api-key: {server.key}\r\ncontent-length: {len(body)}"
         deaf.sendall(f"{head}\r\n\r\n{body}".encode())
-        await eventually(lambda: server.sql("SELECT outcome FROM audit_outcomes") == [("cancelled",)])
+        # An outcome is logged before the last output is sent, which for a whole response is all of it.
+        outcome = "cancelled" if streamed else "completed"
+        await eventually(lambda: server.sql("SELECT outcome FROM audit_outcomes") == [(outcome,)])
+        await eventually(lambda: not server.service.in_flight)
         await server.settle()
+        deaf.settimeout(10)
+        with deaf.makefile("rb") as received:
+            assert len(await asyncio.to_thread(received.read)) < 10**7  # it ends early, so the connection was closed

@@ -48,6 +48,7 @@ async def test_a_prompt_one_token_short_of_the_window_is_answered_correctly(serv
         "completion_tokens": 1,
         "total_tokens": 1024,
         "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
 
     refused = await server.complete([*prompt, 5])

@@ -204,7 +204,7 @@ async def test_a_list_of_prompts_gets_n_choices_each_in_order_and_each_prompt_is
     assert [(choice["index"], choice["text"]) for choice in reply.json["choices"]] == [
         (i, alone[i // 3]) for i in range(6)
     ]
-    assert list(reply.json["usage"].values()) == [110, 96, 206, {"cached_tokens": 0}]
+    assert list(reply.json["usage"].values()) == [110, 96, 206, {"cached_tokens": 0}, {"reasoning_tokens": 0}]
 
     texts = [""] * 6
     for chunk in (await server.complete(prompts, n=3, stream=True)).frames[:-1]:
@@ -234,10 +234,11 @@ async def test_a_half_open_or_very_slow_connection_is_closed(serve, sent):
         (chained(790), {200}),
         (chained(30, nesting=115), {200, 400}),
         ({"type": "object", "required": ["b"], "anyOf": [{"properties": {"a": {"type": "integer"}}}]}, {200}),
-        ({"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(1000)}}, {400}),
+        ({"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(1000)}}, {200}),
+        ({"anyOf": [{"properties": {f"p{m}_{n}": {"type": "integer"} for n in range(50)}} for m in range(40)]}, {400}),
         ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, {400}),
     ],
-    ids=["long", "deep", "in parts", "too wide", "endless"],
+    ids=["long", "deep", "in parts", "widest", "too wide", "endless"],
 )
 async def test_a_schema_at_the_limits_is_enforced_or_refused_and_never_a_server_error(
     serve, tiny_model, definition, statuses

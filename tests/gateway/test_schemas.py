@@ -23,7 +23,7 @@ import regex
 from pydantic import BaseModel, Field
 
 from tenure.gateway.chat.conversation import Conversation, Tool, Turn
-from tenure.gateway.chat.parts import text_of
+from tenure.gateway.chat.parsing.splitter import text_of
 from tenure.gateway.errors import ApiError
 from tests.support.chat import TEMPLATES, ChatModel
 from tests.support.servers import END_TOKEN
