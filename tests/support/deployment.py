@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -158,7 +158,9 @@ class Deployment:
         """Without `flags`, the command is told only of the data directory and the database."""
         storage = {"--data-dir": self.folder, "--database-url": self.database_url}
         storage |= {"--checkpoint-dir": self.checkpoint_dir, "--archive-dir": self.archive_dir} if flags else {}
-        result = command(*words, *(word for pair in storage.items() if pair[1] for word in pair))
+        # A question waits for each open boot's server to sign. If none is running, that wait only takes time.
+        with nullcontext() if self.server else patch("tenure.engine.audit.evidence.liveness._PATIENCE_SECONDS", 0):
+            result = command(*words, *(word for pair in storage.items() if pair[1] for word in pair))
         assert status in (None, result.status), (words, result)
         return result
 
