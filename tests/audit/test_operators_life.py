@@ -8,7 +8,7 @@ import pytest
 
 from tenure.engine.audit.evidence.home import NotTheOriginal
 from tenure.engine.audit.log.clock import iso, now_ms
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.data_dir import DataDir, EvidenceLost
 from tests.support.incidents import small_pools
 
 NAMES = "clinic", "bank", "bakery"
@@ -91,7 +91,12 @@ class Life:
             with pytest.raises(NotTheOriginal, match="accept-restore"):
                 self.tenure.start(**options)
             return
-        self.tenure.start(**options)
+        try:
+            self.tenure.start(**options)
+        except EvidenceLost:  # only a copy from an abandoned history may find that its checkpoints were set aside
+            assert any(self.tenure.checkpoint_dir.glob("orphaned/*"))
+            self.tenure("audit", "accept-loss", "checkpoints", "--reason", "set aside")
+            self.tenure.start(**options)
         self.model_names.append(options["name"])
 
     def send(self, over_long=False):
@@ -111,9 +116,11 @@ class Life:
         self.copies.append(self.tenure.back_up())
 
     def restore(self):
-        how = self.chance.choice(["replace", "overwrite", "beside"])
+        how, copy = self.chance.choice(["replace", "overwrite", "beside"]), self.chance.choice(self.copies)
+        if how == "overwrite" and self.tenure.database_url and not copy.database_url:
+            how = "replace"  # `database move` refuses a backup that lies among later checkpoints
         self.story.append(how)
-        self.tenure.restore(self.chance.choice(self.copies), how)
+        self.tenure.restore(copy, how)
         self.is_accepted = not self.tenure.json("audit", "accept-restore")["is_copy"]
         # Restrictions are kept beside the checkpoints, and an unaccepted copy keeps its own nowhere else.
         self.files_survive = bool(self.tenure.checkpoint_dir) and self.files_survive
