@@ -70,7 +70,7 @@ class Watch:
 
     def _follow(self, token: int) -> None:
         watcher, vocabulary = self._watcher, self._watcher.vocabulary
-        is_hidden = vocabulary.is_control(token) and token not in self._style.tag_tokens
+        is_hidden = vocabulary.is_hidden(token, self._style.tag_tokens)
         decoded = self._decoder.decode(b"" if is_hidden else vocabulary.spelling(token))
         thought, text = self._thinking.divide(decoded, last=False)
         self._splitter.add(thought, text, is_thinking=self._thinking.is_open, end=None)

@@ -63,7 +63,7 @@ class Choice:
         if self._submission.max_tokens == 0:  # it ran only to score the prompt
             self.finish = "length"
             return Delta(number, "", [], "length", scores=sample.prompt)
-        is_hidden = self._vocabulary.is_control(sample.token) and sample.token not in self._tag_tokens
+        is_hidden = self._vocabulary.is_hidden(sample.token, self._tag_tokens)
         spelling = b""
         if output.finish != "stop" and not is_hidden:
             spelling, self._spell = self._spell(sample.token), self._vocabulary.spelling

@@ -94,6 +94,10 @@ class Vocabulary:
         spelling, decoded = self._bytes[token], self._tokenizer.decode([token], skip_special_tokens=False)
         return b" " * (len(decoded) - len(decoded.lstrip(" "))) + spelling.lstrip(b" ")
 
+    def is_hidden(self, token: int, tag_tokens: Collection[int]) -> bool:
+        """Whether it is left out of the output's text, as every control token is but those that divide the parts."""
+        return token in self._control_ids and token not in tag_tokens
+
     def is_control(self, token: int) -> bool:
         return token in self._control_ids
 

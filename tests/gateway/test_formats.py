@@ -13,7 +13,7 @@ from tenure.gateway.chat.conversation import Call, Conversation, Tool, Turn
 from tenure.gateway.chat.formats import format_of
 from tenure.gateway.chat.parsing.splitter import text_of
 from tests.support.chat import TEMPLATES
-from tests.support.parsing import parsed
+from tests.support.parsing import parsed, without_ids
 from tests.support.servers import END_TOKEN
 
 SHORT = {"type": "string", "maxLength": 6}
@@ -73,7 +73,7 @@ def test_a_forced_call_is_written_as_the_model_was_trained_to(model, name):
     prepared = model.prepare(Conversation(HELLO, [Tool("weather", "", parameters)], "required"))
     form = prepared.style.form
     assert form is format_of(TEMPLATES[name]) or name == "untrained"
-    written = form.write([Call("", "weather", ARGUMENTS)]).replace(f', "id": "{form.call_id("")}"', "")
+    written = without_ids(form.write([Call("", "weather", ARGUMENTS)]))
     matcher = prepared.sampling.grammar.start()
     matcher.advance(model.vocabulary.encode(written, add_special=False))
     assert matcher.allowed()[0] == 1 << END_TOKEN

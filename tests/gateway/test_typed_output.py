@@ -10,7 +10,7 @@ from tenure.gateway.chat.conversation import Call, Conversation, Tool, Turn
 from tenure.gateway.chat.formats import format_of
 from tests.support.chat import TEMPLATES
 from tests.support.models import REAL_MODEL
-from tests.support.parsing import parts_as_they_come
+from tests.support.parsing import parts_as_they_come, without_ids
 from tests.support.walks import allows, validate, walks
 
 
@@ -54,7 +54,7 @@ def model(request, chat_model):
 def test_a_model_may_answer_or_call_and_either_is_valid(model):
     prepared = model.prepare(Conversation(QUESTION, TOOLS, schema=OWNER))
     form = prepared.style.form
-    call = form.write([Call("", "locate", {"city": "Oslo"})]).replace(f', "id": "{form.call_id("")}"', "")
+    call = without_ids(form.write([Call("", "locate", {"city": "Oslo"})]))
     assert (allows(model, prepared, ANSWER), allows(model, prepared, call)) == (True, True)
     kinds = set()
     for [part] in walks(model, prepared, 20):
