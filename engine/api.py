@@ -5,11 +5,22 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
-from tenure.engine.audit.log.facts import Holder
-
 ROLES = "prefill", "decode"
 
 FinishReason = Literal["stop", "length"]
+
+
+class Holder(NamedTuple):
+    """One attempt at one sequence of a request: the unit that holds pages."""
+
+    request: int
+    sequence: int
+    attempt: int
+
+    @property
+    def is_recheck(self) -> bool:
+        """A recheck computes a sequence again after it has ended. None of its output is delivered."""
+        return self.attempt < 0
 
 
 class State(StrEnum):

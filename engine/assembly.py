@@ -10,7 +10,6 @@ from functools import partial
 from tenure.engine.api import ROLES
 from tenure.engine.audit.log.digests import Digests
 from tenure.engine.audit.log.facts import DurableJournal, WorkerFact
-from tenure.engine.audit.log.recorder import Recorder
 from tenure.engine.execution.executor import Executor
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
@@ -20,6 +19,7 @@ from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
 from tenure.engine.kv.pages import PagePool
 from tenure.engine.kv.prefix_cache import PrefixCache
+from tenure.engine.kv.recorder import Recorder
 from tenure.engine.protocol.channel import Channel, LocalChannel
 from tenure.engine.protocol.messages import Address
 from tenure.engine.protocol.outbox import Outbox

@@ -10,7 +10,7 @@ from typing import SupportsBytes
 import torch
 from torch import Tensor
 
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Holder
 from tenure.engine.execution.sampling import draw
 from tenure.engine.execution.step import Run, RunResult
 from tenure.kernels.interface import Kernels, Pages, Program, Span

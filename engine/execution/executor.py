@@ -5,10 +5,9 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from tenure.engine.api import Failure
-from tenure.engine.audit.log.facts import Holder
-from tenure.engine.audit.log.recorder import Move, StepFacts
+from tenure.engine.api import Failure, Holder
 from tenure.engine.execution.step import Run, RunResult, Step, StepResult
+from tenure.engine.kv.tables import Move, StepFacts
 from tenure.engine.kv.transfer import PageFrame, Payload, checksum
 from tenure.engine.ranks.group import Group, GroupFailed
 

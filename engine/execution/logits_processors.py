@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tenure.engine.api import Sampling
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Holder, Sampling
 from tenure.engine.execution.step import Memo, Run
 from tenure.engine.guards.admission import Admitted
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from tenure.engine.api import Sample
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Holder, Sample
 from tenure.engine.execution.drafters import Drafter
 from tenure.engine.execution.sampling import Wanted, not_finite, sample, with_logprobs
 from tenure.engine.execution.step import Memo, Run, RunResult

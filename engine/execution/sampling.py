@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tenure.engine.api import Failure, Sample
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Failure, Holder, Sample
 from tenure.engine.execution.logits_processors import Row, process
 from tenure.engine.execution.step import Run, RunResult
 from tenure.engine.guards.admission import Admitted

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tenure.engine.api import Failure, Sample
-from tenure.engine.audit.log.facts import Holder, PageRef, PageTable
-from tenure.engine.audit.log.recorder import Access, Holding, StepFacts
+from tenure.engine.api import Failure, Holder, Sample
 from tenure.engine.guards.admission import Admitted
+from tenure.engine.kv.tables import Access, Holding, PageRef, PageTable, StepFacts
 from tenure.engine.kv.transfer import Manifest, PageFrame
 
 

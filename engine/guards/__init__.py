@@ -1,7 +1,6 @@
 """The isolation guards inside the engine. Each stands alone, so each can be tested with the others broken."""
 
-from tenure.engine.api import Failure
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Failure, Holder
 
 
 class GuardTripped(Exception):

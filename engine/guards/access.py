@@ -9,9 +9,9 @@ page table is checked in full.
 
 from collections.abc import Iterable
 
-from tenure.engine.audit.log.recorder import Access
 from tenure.engine.guards import GuardTripped
 from tenure.engine.kv.pages import CheckedTable, PagePool
+from tenure.engine.kv.tables import Access
 
 
 class AccessChecker:

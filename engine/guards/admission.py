@@ -6,8 +6,7 @@ A rejection is an exception, not a mark on the request, so no queue can mistake 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from tenure.engine.api import Rejected, Sampling, Submission
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Holder, Rejected, Sampling, Submission
 from tenure.engine.guards import GuardTripped
 
 

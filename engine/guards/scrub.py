@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tenure.engine.audit.log.recorder import Holding
 from tenure.engine.kv.pages import PagePool
+from tenure.engine.kv.tables import Holding
 
 
 class _Postponed(NamedTuple):

@@ -1,8 +1,9 @@
 """G3, verified transfer: the receiver believes nothing that it cannot work out for itself."""
 
-from tenure.engine.audit.log.facts import Holder, PageRef
+from tenure.engine.api import Holder
 from tenure.engine.guards import GuardTripped
 from tenure.engine.kv.pages import PagePool
+from tenure.engine.kv.tables import PageRef
 from tenure.engine.kv.transfer import Manifest, PageFrame, Seal, checksum
 
 

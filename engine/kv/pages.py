@@ -7,8 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 
-from tenure.engine.audit.log.facts import Holder, PageRef, PageTable
-from tenure.engine.audit.log.recorder import Holding, Recorder
+from tenure.engine.api import Holder
+from tenure.engine.kv.recorder import Recorder
+from tenure.engine.kv.tables import Holding, PageRef, PageTable
 
 _MAP_PAGES = 2048
 

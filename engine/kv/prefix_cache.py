@@ -5,13 +5,14 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tenure.engine.api import Holder
 from tenure.engine.audit.log.digests import Digests
-from tenure.engine.audit.log.facts import Holder, PageRef, PageTable
-from tenure.engine.audit.log.recorder import Holding, Recorder
 from tenure.engine.guards.admission import Admitted
 from tenure.engine.guards.namespace import Namespace
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.kv.pages import PagePool
+from tenure.engine.kv.recorder import Recorder
+from tenure.engine.kv.tables import Holding, PageRef, PageTable
 
 
 @dataclass(eq=False, slots=True)

@@ -11,8 +11,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from tenure.engine.api import Sample
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Holder, Sample
 from tenure.engine.guards.admission import Assignment
 
 

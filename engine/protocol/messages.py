@@ -17,8 +17,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tenure.engine.api import Event, TenantPolicy, WorkerStatus
-from tenure.engine.audit.log.facts import Head, Holder
+from tenure.engine.api import Event, Holder, TenantPolicy, WorkerStatus
+from tenure.engine.audit.log.facts import Head
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.transfer import Frame
 

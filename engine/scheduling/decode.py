@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from tenure.engine.api import Failure, FinishReason, Output, Progress, Sample, State
-from tenure.engine.audit.log.facts import Holder, PageTable
+from tenure.engine.api import Failure, FinishReason, Holder, Output, Progress, Sample, State
 from tenure.engine.execution.step import Memo, Run, Step, StepResult
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.kv.tables import PageTable
 from tenure.engine.kv.transfer import Frame, Halted, PageFrame, Seal, Waiting
 from tenure.engine.protocol.messages import Order, Policies, Preempted, Report, Reserved, Tick, Withdraw
 from tenure.engine.scheduling.fairness import Fairness

@@ -5,8 +5,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 
-from tenure.engine.api import TenantPolicy
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Holder, TenantPolicy
 
 _DEFAULT_POLICY = TenantPolicy()
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tenure.engine.api import Failure, Progress, Sample, State
-from tenure.engine.audit.log.facts import Holder, PageTable
+from tenure.engine.api import Failure, Holder, Progress, Sample, State
 from tenure.engine.execution.step import Departure, Run, Step, StepResult
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.prefix_cache import Entry, PrefixCache
+from tenure.engine.kv.tables import PageTable
 from tenure.engine.kv.transfer import Frame, Halted, Manifest, Seal, Waiting
 from tenure.engine.protocol.messages import Order, Policies, Purge, Report, Tick, Withdraw
 from tenure.engine.scheduling.chunks import LOGITS_COST, ChunkBudget

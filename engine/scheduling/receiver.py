@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tenure.engine.api import Failure
-from tenure.engine.audit.log.facts import Holder, PageTable
+from tenure.engine.api import Failure, Holder
 from tenure.engine.execution.step import Arrival
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.kv.tables import PageTable
 from tenure.engine.kv.transfer import Frame, Halted, Manifest, PageFrame, Seal, Waiting
 from tenure.engine.scheduling.resources import WorkerResources
 

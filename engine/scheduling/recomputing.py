@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tenure.engine.api import Failure
-from tenure.engine.audit.log.facts import Holder, PageTable
+from tenure.engine.api import Failure, Holder
 from tenure.engine.execution.step import Memo, Run, StepResult
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.prefix_cache import PrefixCache
+from tenure.engine.kv.tables import PageTable
 from tenure.engine.protocol.messages import Preempted, Recomputed, Report, Score
 from tenure.engine.scheduling.chunks import LOGITS_COST, ChunkBudget
 from tenure.engine.scheduling.resources import WorkerResources

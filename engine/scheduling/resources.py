@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tenure.engine.api import WorkerStatus
-from tenure.engine.audit.log.recorder import Recorder
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.kv.pages import PagePool
+from tenure.engine.kv.recorder import Recorder
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from tenure.engine.api import Failure, Output, WorkerStatus
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Failure, Holder, Output, WorkerStatus
 from tenure.engine.execution.step import Step, StepResult
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.transfer import Frame, Halted, Seal

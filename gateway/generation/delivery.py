@@ -7,8 +7,8 @@ A3, write-ahead: output is sent only once the log durably holds the facts needed
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from tenure.engine.api import Output, Progress
-from tenure.engine.audit.log.facts import DeliveryFact, DurableJournal, Holder
+from tenure.engine.api import Holder, Output, Progress
+from tenure.engine.audit.log.facts import DeliveryFact, DurableJournal
 from tenure.engine.guards import GuardTripped
 
 T = TypeVar("T")

@@ -17,7 +17,6 @@ from unittest.mock import patch
 
 import uvloop
 
-from tenure.engine.audit.log.recorder import Recorder
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.execution import executor, sampling
 from tenure.engine.execution.step import Step, StepResult
@@ -25,6 +24,7 @@ from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.kv.recorder import Recorder
 from tenure.engine.kv.transfer import Manifest
 from tenure.engine.scheduling.rechecks import RecheckQueue
 from tenure.engine.scheduling.recomputing import Recomputer

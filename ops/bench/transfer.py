@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 import uvloop
 
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Holder
 from tenure.engine.cluster.connection import Connection
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.guards.transfer import TransferVerifier

@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Mapping
 
+from tenure.engine.api import Holder
 from tenure.engine.assembly import Guards
-from tenure.engine.audit.log.facts import Holder, PageRef
-from tenure.engine.audit.log.recorder import Access, Holding
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission, Assignment
 from tenure.engine.guards.launch import LaunchGate
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
 from tenure.engine.kv.pages import PagePool
+from tenure.engine.kv.tables import Access, Holding, PageRef
 from tenure.engine.kv.transfer import Manifest, PageFrame, Seal
 from tenure.gateway.watchdog.auditor import Auditor
 

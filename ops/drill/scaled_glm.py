@@ -10,9 +10,8 @@ import numpy as np
 import torch
 import xxhash
 
-from tenure.engine.api import Sample
+from tenure.engine.api import Holder, Sample
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.log.facts import Holder
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import Run
 from tenure.kernels.interface import KvLayout

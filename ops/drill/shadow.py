@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tenure.engine.api import Holder
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.log.facts import Holder
 from tenure.engine.execution.executor import Executor, Memory, Runner
 from tenure.engine.execution.step import Run, RunResult
 from tenure.engine.kv.transfer import Payload

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Holder
 from tenure.engine.execution.executor import Executor, Memory, Runner
 from tenure.engine.execution.step import Run, RunResult
 from tenure.engine.kv.transfer import Payload

@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import xxhash
 
-from tenure.engine.api import Sample
+from tenure.engine.api import Holder, Sample
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.log.facts import Holder
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import Run
 from tenure.engine.kv.transfer import Payload

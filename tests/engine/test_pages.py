@@ -9,13 +9,14 @@ from functools import partial
 
 import pytest
 
-from tenure.engine.audit.log.facts import Holder, PageRef
-from tenure.engine.audit.log.recorder import Holding, Recorder
+from tenure.engine.api import Holder
 from tenure.engine.execution.step import Run
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.kv.pages import LedgerError, PagePool
+from tenure.engine.kv.recorder import Recorder
+from tenure.engine.kv.tables import Holding, PageRef
 from tests.support.counting import lines_run
 from tests.support.stepping import ListJournal
 

@@ -2,9 +2,10 @@ from types import SimpleNamespace
 
 import torch
 
-from tenure.engine.audit.log.facts import Holder, PageRef
+from tenure.engine.api import Holder
 from tenure.engine.execution.runner import ModelRunner
 from tenure.engine.execution.step import Memo, Run
+from tenure.engine.kv.tables import PageRef
 
 
 def test_the_kernels_get_exactly_each_steps_table_and_the_same_list_while_it_only_grows():

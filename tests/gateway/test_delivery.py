@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tenure.engine.api import Output, Progress, Sample, State
-from tenure.engine.audit.log.facts import DeliveryFact, Head, Holder
+from tenure.engine.api import Holder, Output, Progress, Sample, State
+from tenure.engine.audit.log.facts import DeliveryFact, Head
 from tenure.engine.guards import GuardTripped
 from tenure.gateway.generation.delivery import DeliveryChecker, DeliveryGate
 

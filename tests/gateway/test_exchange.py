@@ -7,8 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from tenure.engine.api import Output
-from tenure.engine.audit.log.facts import Holder
+from tenure.engine.api import Holder, Output
 from tenure.engine.kv.transfer import PageFrame
 from tenure.gateway.generation.pacing import StreamPacer
 from tenure.gateway.http.response_writer import ResponseWriter

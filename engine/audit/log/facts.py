@@ -19,27 +19,6 @@ class Head(NamedTuple):
     hash: str = "0" * 64
 
 
-class Holder(NamedTuple):
-    """One attempt at one sequence of a request: the unit that holds pages."""
-
-    request: int
-    sequence: int
-    attempt: int
-
-    @property
-    def is_recheck(self) -> bool:
-        """A recheck computes a sequence again after it has ended. None of its output is delivered."""
-        return self.attempt < 0
-
-
-class PageRef(NamedTuple):
-    page: int
-    generation: int
-
-
-PageTable = tuple[PageRef, ...]
-
-
 class Kind(IntEnum):
     ALLOCATE = 1
     WRITE = 2

@@ -5,12 +5,14 @@ from collections import Counter
 
 import pytest
 
-from tenure.engine.audit.log.facts import Holder, Kind, OutcomeFact, PageRef, RequestFact, WorkerFact
-from tenure.engine.audit.log.recorder import Access, Holding, Move, Recorder, StepFacts
+from tenure.engine.api import Holder
+from tenure.engine.audit.log.facts import Kind, OutcomeFact, RequestFact, WorkerFact
 from tenure.engine.audit.log.store import append_facts
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source
+from tenure.engine.kv.recorder import Recorder
+from tenure.engine.kv.tables import Access, Holding, Move, PageRef, StepFacts
 from tests.support.databases import query
 from tests.support.rig import Rig
 from tests.support.stepping import ListJournal
