@@ -15,8 +15,8 @@ from tenure.ops.bench.harness import fresh_prompt
 from tenure.ops.bench.in_process import serving
 from tenure.ops.bench.workloads import CROWD
 from tenure.ops.drill.unseen import BadCell, NeighbourReader
-from tenure.ops.serving.boot import Loaded
-from tenure.ops.serving.loading import load
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
 
 _TRIALS = 3

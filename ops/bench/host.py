@@ -27,7 +27,7 @@ from tenure.kernels.interface import Draw, Kernels, Program, Span
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.harness import NoJournal
 from tenure.ops.host import settle
-from tenure.ops.serving.weightless import TokenMemory
+from tenure.ops.loading.weightless import TokenMemory
 from tenure.ops.settings import Settings
 
 _SEQUENCES, _LENGTHS = 256, (512, 16_384)

@@ -10,8 +10,9 @@ from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts
 from tenure.ops import host
 from tenure.ops.bench.harness import Client, connected
-from tenure.ops.serving.boot import Loaded
-from tenure.ops.serving.server import Parts, listening, running
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.process.listening import listening
+from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 

@@ -34,8 +34,8 @@ from tenure.gateway.generation.request import Generation
 from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.controls import Caller
+from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.serving.server import Parts, running
-from tenure.ops.serving.weightless import load_weightless
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 

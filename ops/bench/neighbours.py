@@ -16,7 +16,7 @@ from tenure.engine.audit.log.digests import Digests
 from tenure.ops.bench import noise
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.harness import Client, NoJournal, Target, connected, drive, fresh_prompt, server
-from tenure.ops.serving.weightless import weightless_runtime
+from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.settings import Settings
 
 _SAMPLES = 100

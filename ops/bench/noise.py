@@ -13,7 +13,7 @@ import uvloop
 from yarl import URL
 
 from tenure.ops.bench.harness import fresh_prompt
-from tenure.ops.serving.connections import raise_file_limit
+from tenure.ops.file_limit import raise_file_limit
 
 _SLOW_QUERY = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
 _IDLE_CONNECTIONS = 5000

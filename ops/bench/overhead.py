@@ -38,7 +38,7 @@ from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.in_process import serving
 from tenure.ops.bench.race import random_lap
 from tenure.ops.bench.workloads import CROWD
-from tenure.ops.serving.loading import load
+from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
 
 _RESPONSES = 400

@@ -36,9 +36,9 @@ from tenure.ops.bench.harness import fresh_prompt
 from tenure.ops.cluster.remote import Remote
 from tenure.ops.cluster.worker import WorkerSpec, work
 from tenure.ops.host import usable_cores
-from tenure.ops.serving.boot import Loaded
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.serving.server import Parts, running
-from tenure.ops.serving.weightless import load_weightless
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.spread import process_pool

@@ -20,7 +20,7 @@ from tenure.ops.bench.harness import Client, Target, drive, fresh_prompt, server
 from tenure.ops.bench.peer import Peer, peer_of
 from tenure.ops.bench.quality import Judge
 from tenure.ops.bench.workloads import WORKLOADS, Conversations, Workload
-from tenure.ops.serving import sizing
+from tenure.ops.loading import sizing
 from tenure.ops.settings import Settings
 
 _ROUNDS, _ENOUGH_SECONDS = 3, 60  # a workload gets no further round once it has taken that long

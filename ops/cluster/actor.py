@@ -15,7 +15,8 @@ from tenure.gateway.chat.grammar import STACK_BYTES
 from tenure.ops import host
 from tenure.ops.cluster.quiet_ray import REAL_HOME
 from tenure.ops.cluster.worker import WorkerSpec, work
-from tenure.ops.serving import logs, ports, telemetry
+from tenure.ops.process import ports
+from tenure.ops.telemetry import export, logs
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +37,12 @@ class WorkerActor:
 
     def _run(self, spec: WorkerSpec) -> None:
         gc.disable()  # makes loading faster. host.settle() turns it on again.
-        from tenure.ops.serving.loading import load  # imports torch, which a gateway never needs
+        from tenure.ops.loading.models import load  # imports torch, which a gateway never needs
 
         with ExitStack() as stack:
             stack.enter_context(logs.server_log(spec.settings))
             try:
-                meter = stack.enter_context(telemetry.from_environment()).meter
+                meter = stack.enter_context(export.from_environment()).meter
                 if not self._restarted:  # on the first start, report an unreachable database instead of waiting
                     with closing(Database(spec.database_url)) as database, database.read():
                         pass

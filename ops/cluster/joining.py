@@ -19,9 +19,9 @@ from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import host
 from tenure.ops.cluster import quiet_ray
-from tenure.ops.serving.boot import Loaded, Workers
-from tenure.ops.serving.build import build_id
-from tenure.ops.serving.sampling_defaults import read_sampling_defaults
+from tenure.ops.loading.boot import Loaded, Workers
+from tenure.ops.loading.build import build_id
+from tenure.ops.loading.sampling_defaults import read_sampling_defaults
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.instance import gateway_instance

@@ -16,7 +16,7 @@ from tenure.engine.cluster.membership import Membership, Requirements
 from tenure.engine.cluster.roster import Member
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.guards.launch import LaunchRefused
-from tenure.ops.serving.build import build_id
+from tenure.ops.loading.build import build_id
 from tenure.ops.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -26,8 +26,8 @@ from tenure.engine.cluster.worker_side import WorkerServer
 from tenure.engine.scheduling.worker import Worker
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.telemetry.metrics import observed, watch_pools
-from tenure.ops.serving.boot import Loaded, boot_detail, engine_limits
-from tenure.ops.serving.build import build_id
+from tenure.ops.loading.boot import Loaded, boot_detail, engine_limits
+from tenure.ops.loading.build import build_id
 from tenure.ops.settings import Settings
 
 log = logging.getLogger(__name__)

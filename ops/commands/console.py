@@ -28,8 +28,8 @@ async def _show(settings: Settings, host: str, port: int) -> None:
     from tenure.gateway.http.cpu_budget import CpuBudgets
     from tenure.gateway.tenancy.controls import Controls
     from tenure.gateway.tenancy.keys import Role
-    from tenure.ops.serving import ports
-    from tenure.ops.serving.connections import admin_connections
+    from tenure.ops.file_limit import admin_connections
+    from tenure.ops.process import ports
 
     stop, tls = asyncio.Event(), ports.tls_context(settings)
     for number in (signal.SIGINT, signal.SIGTERM):

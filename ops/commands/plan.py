@@ -44,7 +44,7 @@ def plan(
 
     The exit status is 1 if a server would refuse to start.
     """
-    from tenure.ops.serving import planning
+    from tenure.ops.loading import planning
 
     logging.getLogger("tenure.engine.guards").setLevel(logging.ERROR)  # the plan says the same in its own words
     if devices and devices != settings.tensor_parallel > 1:

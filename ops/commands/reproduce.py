@@ -50,7 +50,7 @@ def _result(given: Settings, case: "Case", request: bytes, response: bytes) -> d
 
     if not isinstance(bodies := check_bodies(case, request, response), Bodies):
         return bodies
-    from tenure.ops.serving.loading import load  # imports torch
+    from tenure.ops.loading.models import load  # imports torch
 
     logging.getLogger("tenure").setLevel(logging.ERROR)  # the pools are meant to be small
     loaded = load(settings := settings_for(case, given))

@@ -1,12 +1,12 @@
-"""`tenure serve` with the weightless stand-in model (see ops/serving/weightless.py) in place of a real one."""
+"""`tenure serve` with the weightless stand-in model (see ops/loading/weightless.py) in place of a real one."""
 
 from contextlib import nullcontext
 
 import typer
 
 from tenure.ops.commands.common import with_settings
-from tenure.ops.serving.process import serve_until_signalled
-from tenure.ops.serving.weightless import load_weightless
+from tenure.ops.loading.weightless import load_weightless
+from tenure.ops.process.lifetime import serve_until_signalled
 from tenure.ops.settings import Settings
 
 

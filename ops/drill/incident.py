@@ -22,10 +22,10 @@ from tenure.ops.drill import broken
 from tenure.ops.drill.scaled_glm import scaled_glm
 from tenure.ops.drill.stage import Ask, Stage, staged
 from tenure.ops.drill.traffic import FULL, SMALL, TENANTS, Sizes, Traffic
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.models import load
 from tenure.ops.reproduce.case import find_cases
 from tenure.ops.reproduce.rerun import Bodies, check_bodies, fresh_server, rerun
-from tenure.ops.serving.boot import Loaded
-from tenure.ops.serving.loading import load
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 

@@ -21,7 +21,7 @@ from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.controls import Caller
 from tenure.ops.drill.broken import Asleep
 from tenure.ops.drill.shadow import Truth, shadowed
-from tenure.ops.serving.boot import Loaded
+from tenure.ops.loading.boot import Loaded
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir

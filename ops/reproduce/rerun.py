@@ -25,9 +25,9 @@ from tenure.gateway.protocols.answering import Answer, Json, Recording
 from tenure.gateway.protocols.anthropic.routes import MESSAGES
 from tenure.gateway.protocols.openai.routes import CHAT, COMPLETIONS, RESPONSES
 from tenure.gateway.tenancy.controls import Caller
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.build import build_id
 from tenure.ops.reproduce.case import Case
-from tenure.ops.serving.boot import Loaded
-from tenure.ops.serving.build import build_id
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir

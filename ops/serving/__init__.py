@@ -1,1 +1,1 @@
-"""Wires a server together, and runs it as a process."""
+"""Wires a server together."""

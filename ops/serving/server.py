@@ -3,11 +3,9 @@
 import asyncio
 import dataclasses
 import logging
-import socket
-import ssl
 import threading
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,31 +18,26 @@ from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.recovery import fence_dead_chains
 from tenure.engine.execution.turns import Turns
-from tenure.gateway.admin.vitals import Vitals
-from tenure.gateway.admin_port import admin_app
 from tenure.gateway.chat.grammar import STACK_BYTES
 from tenure.gateway.generation.delivery import DeliveryChecker
 from tenure.gateway.generation.service import Service
 from tenure.gateway.http.cpu_budget import CpuBudgets
-from tenure.gateway.telemetry.disk import DiskWatch
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls
 from tenure.gateway.tenancy.meter import Meter
 from tenure.gateway.tenancy.refusals import Refusals
 from tenure.gateway.tenancy.remote_usage import RemoteUsage
-from tenure.gateway.tenant_port import tenant_app
 from tenure.gateway.watchdog.auditor import Auditor
 from tenure.gateway.watchdog.clock import ClockWatch
 from tenure.gateway.watchdog.rechecks import Rechecks
-from tenure.ops.serving.boot import Loaded, Transport, Workers
-from tenure.ops.serving.connections import admin_connections, requests_of_one_caller, tenant_connections
-from tenure.ops.serving.models import pass_launch_gate, registration_detail
-from tenure.ops.serving.ports import site
+from tenure.ops.file_limit import requests_of_one_caller
+from tenure.ops.loading.boot import Loaded, Transport, Workers
+from tenure.ops.serving.launches import pass_launch_gate, registration_detail
 from tenure.ops.serving.replayer import Replayer
-from tenure.ops.serving.telemetry import Telemetry
 from tenure.ops.settings import Settings
 from tenure.ops.storage.instance import gateway_instance
 from tenure.ops.storage.lost_evidence import prepare_to_serve
+from tenure.ops.telemetry.export import Telemetry
 
 log = logging.getLogger(__name__)
 
@@ -136,32 +129,6 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         auditor.sign()
         auditor.keep_restrictions()
     replayer.close()
-
-
-@asynccontextmanager
-async def listening(
-    parts: Parts, service: Service, tenants: socket.socket, admins: socket.socket, tls: ssl.SSLContext | None = None
-) -> AsyncIterator[None]:
-    """Both ports. On the way out, running requests get a while to finish, and then an error."""
-    settings, telemetry = parts.settings, parts.telemetry
-    disk = DiskWatch(parts.database, int(settings.log_disk_gb * 1e9) if settings.log_disk_gb else None)
-    vitals = Vitals(service, disk, telemetry.meter)
-    async with asyncio.TaskGroup() as group, AsyncExitStack() as stack:
-        for watcher in (disk, vitals):
-            stack.callback(group.create_task(watcher.run()).cancel)
-        for app, listener, most_connections in (
-            (admin_app(service, vitals, telemetry.scrape), admins, admin_connections),
-            (tenant_app(service, settings.cors_origins), tenants, tenant_connections),
-        ):
-            await stack.enter_async_context(site(app, listener, tls, service.client_seconds, most_connections))
-        for model in service.models:
-            stack.callback(model.engine.interrupt, "shutting_down", "the server stopped")
-        yield
-        service.draining = True
-        with suppress(TimeoutError):
-            async with asyncio.timeout(settings.drain_seconds):
-                while service.in_flight:  # noqa: ASYNC110
-                    await asyncio.sleep(0.02)
 
 
 def _open_log(parts: Parts, digests: Digests, detail: dict[str, Any]) -> tuple[LogWriter, str]:

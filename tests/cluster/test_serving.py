@@ -19,7 +19,7 @@ from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.controls import Caller
-from tenure.ops.serving.loading import load
+from tenure.ops.loading.models import load
 from tests.support.rig import expected_output
 from tests.support.system import eventually
 

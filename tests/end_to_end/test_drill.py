@@ -12,7 +12,7 @@ from tenure.engine.audit.queries.affected import affected
 from tenure.ops.drill import broken
 from tenure.ops.drill.stage import staged
 from tenure.ops.drill.traffic import RESEARCHER, SMALL, TENANTS, Traffic
-from tenure.ops.serving.loading import load
+from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 from tests.releases.surface import key_paths

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tenure.ops.serving.loading import load
+from tenure.ops.loading.models import load
 from tests.support.families import FAMILIES, KINDS, servable
 from tests.support.forward import random_tokens
 from tests.support.system import eventually

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 
 from tenure.engine.scheduling.decode import DecodeScheduler
-from tenure.ops.serving.loading import load
+from tenure.ops.loading.models import load
 from tests.support import servers
 from tests.support.models import REAL_MODEL
 from tests.support.system import eventually

@@ -11,7 +11,7 @@ import pytest
 from tenure.engine.models.files import ModelError
 from tenure.engine.ranks import group as groups
 from tenure.engine.ranks.group import Command
-from tenure.ops.serving.loading import load
+from tenure.ops.loading.models import load
 from tenure.ops.settings import BadSettings, Settings
 from tests.support.families import servable, with_next_token_layer
 from tests.support.ranks import followers_of

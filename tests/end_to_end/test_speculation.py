@@ -5,8 +5,8 @@ import pytest
 from tenure.engine.models.files import ModelError
 from tenure.engine.scheduling.speculation import Draft, Speculator
 from tenure.gateway.tenancy import accounts
-from tenure.ops.serving import drafting
-from tenure.ops.serving.loading import load
+from tenure.ops.loading import drafting
+from tenure.ops.loading.models import load
 from tenure.ops.settings import BadSettings, Settings
 from tests.support.families import servable, with_next_token_layer
 from tests.support.models import REAL_MODEL, with_tokenizer, write_random_model

@@ -9,7 +9,7 @@ from tenure.engine.models.model import load_model, load_next_token_layer
 from tenure.engine.scheduling.lookup import Lookup
 from tenure.engine.scheduling.speculation import Speculator, StepCosts
 from tenure.kernels.interface import Span
-from tenure.ops.serving import sizing
+from tenure.ops.loading import sizing
 from tenure.ops.settings import BadSettings
 from tests.support.families import with_next_token_layer
 from tests.support.forward import random_tokens

@@ -8,7 +8,7 @@ import torch
 
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.model import load_model
-from tenure.ops.serving.loading import load
+from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
 from tests.support.forward import logits_of, oracle, random_tokens
 from tests.support.models import FASTEST, NATIVE_NAMES, REAL_MODEL, kernels_named, write_random_model

@@ -4,7 +4,7 @@ import pytest
 
 from tenure.engine.api import Sampling, Submission
 from tenure.engine.audit.log.facts import Kind, PageFact
-from tenure.ops.serving.weightless import weightless_runtime
+from tenure.ops.loading.weightless import weightless_runtime
 from tests.support.rig import VOCABULARY, expected_output
 from tests.support.stepping import Stepper
 

@@ -10,7 +10,7 @@ from tenure.kernels.memory import PageMemory
 from tenure.kernels.shapes import WHOLE, Features, Heads, Indexer, LatentHeads, Routing, Storage
 from tenure.kernels.trial import try_kernels
 from tenure.kernels.weights import dense
-from tenure.ops.serving.loading import load
+from tenure.ops.loading.models import load
 from tenure.ops.settings import BadSettings, Settings
 from tests.support.models import NATIVE_NAMES, kernels_named
 
@@ -128,7 +128,7 @@ class Greedy(reference.ReferenceKernels):
     ids=["attention lost", "unwritten slots read", "depends on the batch", "no scrub", "sampler"],
 )
 def test_faulty_kernels_never_serve(tiny_model, monkeypatch, kernels, fault):
-    monkeypatch.setattr("tenure.ops.serving.loading.choose_kernels", lambda *_: kernels)
+    monkeypatch.setattr("tenure.ops.loading.models.choose_kernels", lambda *_: kernels)
     with pytest.raises(BadSettings, match=fault):
         load(Settings(model=str(tiny_model)))
 

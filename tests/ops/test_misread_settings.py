@@ -108,7 +108,7 @@ def test_a_flag_for_a_list_may_be_repeated(tmp_path, monkeypatch):
     run("tenants", "create", "acme", "--models", "a", "--models", "b", "--data-dir", tmp_path)
     [tenant] = json.loads(run("tenants", "list", "--json", "--data-dir", tmp_path).stdout)["tenants"]
     given = []
-    monkeypatch.setattr("tenure.ops.serving.process.serve_until_signalled", lambda own, *_: given.append(own.names))
+    monkeypatch.setattr("tenure.ops.process.lifetime.serve_until_signalled", lambda own, *_: given.append(own.names))
     run("serve", "--served-model-name", "a", "--served-model-name", "b,c")
     assert (tenant["models"], given) == (["a", "b"], [("a", "b", "c")])
 

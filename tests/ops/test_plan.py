@@ -6,8 +6,8 @@ import pytest
 
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.ops import host
-from tenure.ops.serving import planning
-from tenure.ops.serving.loading import load
+from tenure.ops.loading import planning
+from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
 from tests.support.families import servable
 from tests.support.models import REAL_MODEL

@@ -2,7 +2,7 @@ import pytest
 
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
 from tenure.ops import host
-from tenure.ops.serving.sizing import GPU, pool_pages
+from tenure.ops.loading.sizing import GPU, pool_pages
 from tenure.ops.settings import BadSettings, Settings, load_settings
 
 

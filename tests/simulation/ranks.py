@@ -14,7 +14,7 @@ from tenure.engine.ranks.group import PATIENCE_SECONDS, Group
 from tenure.engine.ranks.rank import Rank
 from tenure.engine.ranks.split import SplitMemory, SplitProgram
 from tenure.kernels.interface import KvLayout, Span
-from tenure.ops.serving.weightless import TokenMemory, WeightlessRunner
+from tenure.ops.loading.weightless import TokenMemory, WeightlessRunner
 
 FAULTS = "rank died", "rank hung", "rank skipped a command", "rank took another page", "rank's part corrupted"
 

@@ -19,7 +19,7 @@ from tenure.engine.ranks.group import Group
 from tenure.engine.scheduling.speculation import StepCosts
 from tenure.gateway.generation.delivery import DeliveryGate
 from tenure.ops.drill.shadow import Truth
-from tenure.ops.serving.weightless import weightless_runtime
+from tenure.ops.loading.weightless import weightless_runtime
 from tests.simulation import faults
 from tests.simulation.network import SECOND, Network
 from tests.simulation.processes import PATIENCE_SECONDS, Process

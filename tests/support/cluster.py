@@ -13,8 +13,8 @@ from tenure.engine.cluster import roster
 from tenure.engine.cluster.trust import Trust
 from tenure.ops.cluster.remote import Remote
 from tenure.ops.cluster.worker import WorkerSpec, work
-from tenure.ops.serving.boot import Loaded
-from tenure.ops.serving.weightless import weightless_runtime
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.lost_evidence import prepare_to_serve

@@ -24,9 +24,9 @@ from tenure.ops.drill import broken
 from tenure.ops.drill.shadow import Truth, shadowed
 from tenure.ops.drill.stage import Stage
 from tenure.ops.drill.traffic import SMALL, Traffic
-from tenure.ops.serving.boot import Loaded
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.serving.server import Parts, running
-from tenure.ops.serving.weightless import weightless_runtime
 from tenure.ops.storage.data_dir import DataDir
 from tests.support.history import Unalarmed
 from tests.support.incidents import small_pools

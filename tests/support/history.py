@@ -16,8 +16,8 @@ from tenure.ops.drill import broken
 from tenure.ops.drill.shadow import Truth, shadowed
 from tenure.ops.drill.stage import Stage
 from tenure.ops.drill.traffic import SMALL, TENANTS, Traffic
+from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.serving.server import Parts, running
-from tenure.ops.serving.weightless import load_weightless
 from tenure.ops.storage.data_dir import DataDir
 from tests.support.databases import query
 from tests.support.incidents import small_pools

@@ -13,7 +13,7 @@ from tenure.engine.audit.log.tables import TABLES, links
 from tenure.ops.drill import broken
 from tenure.ops.drill.stage import staged
 from tenure.ops.drill.traffic import SMALL, TENANTS, Traffic
-from tenure.ops.serving.weightless import load_weightless
+from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 

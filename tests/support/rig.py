@@ -4,7 +4,7 @@ import struct
 
 import xxhash
 
-from tenure.ops.serving.weightless import weightless_runtime
+from tenure.ops.loading.weightless import weightless_runtime
 from tests.support.stepping import Stepper
 
 VOCABULARY = 49_152  # the default model's

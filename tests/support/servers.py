@@ -22,13 +22,14 @@ from tenure.engine.api import Sample
 from tenure.engine.audit.log import control
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
-from tenure.ops.serving.boot import Loaded
-from tenure.ops.serving.loading import load
-from tenure.ops.serving.server import Parts, listening, running
-from tenure.ops.serving.telemetry import Telemetry
-from tenure.ops.serving.weightless import weightless_runtime
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.models import load
+from tenure.ops.loading.weightless import weightless_runtime
+from tenure.ops.process.listening import listening
+from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.telemetry.export import Telemetry
 from tests.support.databases import query
 from tests.support.system import eventually
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tenure.ops.serving import drafting
+from tenure.ops.loading import drafting
 from tests.support.forward import random_tokens
 
 PROMPT = random_tokens(20) * 3

@@ -22,8 +22,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from tenure import __version__
 from tenure.gateway.telemetry.tenant_series import TenantSeries
-from tenure.ops.serving.tenant_collector import TenantCollector
 from tenure.ops.settings import BadSettings
+from tenure.ops.telemetry.tenant_collector import TenantCollector
 
 _SHUTDOWN_SECONDS = 3  # how long shutdown waits for the last export
 _EXPORTERS = {"TRACES": {"otlp", "none"}, "METRICS": {"otlp", "prometheus", "none"}}
@@ -57,7 +57,7 @@ def from_environment() -> Iterator[Telemetry]:
 
         tracing.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     if _exports("METRICS"):
-        from tenure.ops.serving.otlp_metrics import MetricExporter
+        from tenure.ops.telemetry.otlp_metrics import MetricExporter
 
         readers.append(PeriodicExportingMetricReader(MetricExporter(tenants)))
     metering = MeterProvider(readers, resource, shutdown_on_exit=False)

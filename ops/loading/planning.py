@@ -10,7 +10,7 @@ from tenure.engine.guards.launch import LaunchGate, LaunchRefused
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.vetting import read_config, require_splittable
 from tenure.ops import host
-from tenure.ops.serving import sizing
+from tenure.ops.loading import sizing
 from tenure.ops.settings import BadSettings, Settings
 
 _NUMBER_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}

@@ -11,7 +11,7 @@ from tenure.engine.audit.log.writer import LogWriter
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import host
-from tenure.ops.serving.build import build_id
+from tenure.ops.loading.build import build_id
 from tenure.ops.settings import Settings
 
 

@@ -10,7 +10,7 @@ from typing import NoReturn, cast
 
 from aiohttp import web
 
-from tenure.ops.serving.connections import Connections
+from tenure.ops.process.connections import Connections
 from tenure.ops.settings import BadSettings, Settings
 
 log = logging.getLogger(__name__)

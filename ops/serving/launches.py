@@ -16,7 +16,7 @@ from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.tenancy.controls import KillSwitch
 from tenure.gateway.tenancy.prices import Prices
-from tenure.ops.serving.boot import Loaded, Transport, Workers, boot_detail, engine_limits
+from tenure.ops.loading.boot import Loaded, Transport, Workers, boot_detail, engine_limits
 from tenure.ops.settings import Settings
 
 

@@ -13,7 +13,7 @@ from tenure.engine.ranks.rank import Rank, SentSpan
 from tenure.kernels.interface import KvLayout, Program
 from tenure.kernels.ranks import Ranks
 from tenure.kernels.shapes import Precision
-from tenure.ops.serving.device import Device
+from tenure.ops.loading.device import Device
 
 
 class ModelRank(Rank):

@@ -1,14 +1,12 @@
-"""Accepts connections, but never so many that the audit log and its checkpoints run out of file descriptors."""
+"""Accepts connections, but never more than the port's share of the file descriptors."""
 
 import asyncio
 import json
-import resource
 import socket
 import ssl
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, cast
 
 from aiohttp import web
@@ -17,33 +15,7 @@ from aiohttp.typedefs import Handler
 from tenure.gateway.errors import ApiError, unavailable
 from tenure.gateway.http.errors import error_response
 
-_WANTED_FILES = 65_536
 _GRACE_SECONDS = 0.1  # for a new connection to send its request, before it may be closed to make room
-
-
-def raise_file_limit() -> None:
-    """Many systems start a process with a soft limit of 1,024 file descriptors, which the process may raise."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_FILES)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def admin_connections() -> int:
-    return max(16, _file_limit() // 32)
-
-
-def tenant_connections() -> int:
-    """The descriptors left after the admin port's, and after a reserve for the database, checkpoints and workers."""
-    return max(16, _file_limit() - max(96, _file_limit() // 8) - admin_connections())
-
-
-def requests_of_one_caller() -> int:
-    return tenant_connections() * 3 // 4
-
-
-def _file_limit() -> int:
-    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], _WANTED_FILES)
 
 
 class Connections:

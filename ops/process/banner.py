@@ -15,7 +15,7 @@ from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
 from tenure.ops.host import actor
-from tenure.ops.serving.boot import Loaded, Workers
+from tenure.ops.loading.boot import Loaded, Workers
 from tenure.ops.serving.server import Parts
 
 

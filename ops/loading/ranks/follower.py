@@ -21,8 +21,8 @@ from tenure.engine.ranks.group import Command
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
 from tenure.ops import host
-from tenure.ops.serving.device import Device
-from tenure.ops.serving.ranks.model_rank import ModelRank
+from tenure.ops.loading.device import Device
+from tenure.ops.loading.ranks.model_rank import ModelRank
 
 _LAST_WORDS_BYTES = 4096  # a pipe takes this much without waiting for its reader
 

@@ -21,11 +21,11 @@ from tenure.kernels.choice import choose_kernels
 from tenure.kernels.interface import Span
 from tenure.kernels.trial import rehearse
 from tenure.ops import host
-from tenure.ops.serving import drafting, sizing
-from tenure.ops.serving.boot import Loaded
-from tenure.ops.serving.device import Device, Devices
-from tenure.ops.serving.ranks.devices import GroupDevices
-from tenure.ops.serving.sampling_defaults import read_sampling_defaults
+from tenure.ops.loading import drafting, sizing
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.device import Device, Devices
+from tenure.ops.loading.ranks.devices import GroupDevices
+from tenure.ops.loading.sampling_defaults import read_sampling_defaults
 from tenure.ops.settings import BadSettings, Settings
 
 _BRIEF_SECONDS = 0.045  # a newcomer's first token waits for the step that is running, and a stream for every step

@@ -15,13 +15,16 @@ from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit.log.database import Database
 from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops import host
-from tenure.ops.serving import banner, connections, logs, ports, telemetry
-from tenure.ops.serving.boot import Loaded, Workers
-from tenure.ops.serving.retention import keep_log_short
-from tenure.ops.serving.server import Parts, listening, running
+from tenure.ops.file_limit import raise_file_limit
+from tenure.ops.loading.boot import Loaded, Workers
+from tenure.ops.process import banner, ports
+from tenure.ops.process.listening import listening
+from tenure.ops.process.retention import keep_log_short
+from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import BadSettings, Settings, stray_variables
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.lost_evidence import prepare_to_serve
+from tenure.ops.telemetry import export, logs
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,7 @@ def serve_until_signalled(settings: Settings, load: Loader, quickstart: bool = F
         raise BadSettings("More than one worker of a kind needs --ray. `--ray local` runs them on this machine.")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # ignored until _serve makes it reload the TLS certificate
     gc.disable()  # loading makes little garbage, yet collection would take a fifth of the loading time
-    connections.raise_file_limit()
+    raise_file_limit()
     data_dir = DataDir(settings)
     with ExitStack() as stack:
         stack.enter_context(logs.server_log(settings))
@@ -43,7 +46,7 @@ def serve_until_signalled(settings: Settings, load: Loader, quickstart: bool = F
             log.warning(warning)
         # Steps that can fail quickly come before loading the model, which may need a long download.
         tls = ports.tls_context(settings)
-        observers = stack.enter_context(telemetry.from_environment())
+        observers = stack.enter_context(export.from_environment())
         stack.enter_context(data_dir.serving(shared=settings.shares_cluster))
         database = stack.enter_context(data_dir.database(create=True))
         settings = prepare_to_serve(settings, database).settings

@@ -19,7 +19,7 @@ from tenure.engine.ranks.group import Group
 from tenure.engine.scheduling.speculation import MOST_DRAFTS, StepCosts
 from tenure.kernels.interface import Span
 from tenure.kernels.shapes import Precision
-from tenure.ops.serving.device import Device, Devices
+from tenure.ops.loading.device import Device, Devices
 from tenure.ops.settings import BadSettings, Settings
 
 _STEP_SECONDS = 0.0005  # of Python, for planning, guarding and recording a step

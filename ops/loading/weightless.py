@@ -17,7 +17,7 @@ from tenure.engine.kv.transfer import Payload
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
-from tenure.ops.serving.boot import Loaded
+from tenure.ops.loading.boot import Loaded
 from tenure.ops.settings import Settings
 
 _SLOT = np.dtype("<i4")

@@ -17,9 +17,9 @@ from tenure.engine.ranks.split import SplitMemory, SplitProgram
 from tenure.kernels.interface import Draw, KvLayout, Op, Program
 from tenure.kernels.reference import ReferenceKernels
 from tenure.kernels.shapes import Precision
-from tenure.ops.serving.device import Device
-from tenure.ops.serving.ranks.follower import FollowerProcess, Place
-from tenure.ops.serving.ranks.model_rank import ModelRank
+from tenure.ops.loading.device import Device
+from tenure.ops.loading.ranks.follower import FollowerProcess, Place
+from tenure.ops.loading.ranks.model_rank import ModelRank
 from tenure.ops.settings import BadSettings, Settings
 
 

@@ -1,0 +1,1 @@
+"""Runs a server as a process: its ports, its signals and what it prints."""
