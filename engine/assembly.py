@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from tenure.engine.api import ROLES
-from tenure.engine.audit.log.digests import Digests
-from tenure.engine.audit.log.facts import DurableJournal, WorkerFact
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import DurableJournal, WorkerFact
 from tenure.engine.execution.executor import Executor
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission

@@ -9,12 +9,17 @@ import typer
 from sqlalchemy.exc import DBAPIError
 
 from tenure import __version__
-from tenure.engine.audit.archive.folder import DamagedFile
-from tenure.engine.audit.evidence.home import NotTheOriginal
-from tenure.engine.audit.evidence.signing import BadKey
-from tenure.engine.audit.log.database import BadDatabaseUrl, cause_of
-from tenure.engine.audit.log.writer import Fenced
-from tenure.engine.audit.queries.errors import BadQuestion, NotFound, TooSlow
+from tenure.engine.audit.errors import (
+    BadDatabaseUrl,
+    BadKey,
+    BadQuestion,
+    DamagedFile,
+    Fenced,
+    NotFound,
+    NotTheOriginal,
+    TooSlow,
+)
+from tenure.engine.audit.log.database import cause_of
 from tenure.engine.cluster.roster import RosterError
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.files import ModelError

@@ -4,7 +4,7 @@ import difflib
 import json
 from typing import Any
 
-from tenure.engine.audit.log.lookalikes import lookalike
+from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.gateway.tenancy.readings import float_or_text, listed
 from tenure.ops.spellings import by_setting
 

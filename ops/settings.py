@@ -24,9 +24,9 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from tenure.engine.audit.log.clock import now_ms
-from tenure.engine.audit.queries.errors import BadQuestion
-from tenure.engine.audit.queries.times import is_age, moment, require_one_reading
+from tenure.engine.audit.errors import BadQuestion
+from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.times.parsing import is_age, moment, require_one_reading
 from tenure.gateway.tenancy import readings
 from tenure.ops import model_tables, spellings
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.pseudonyms import known_name
 from tenure.engine.audit.log.store import read_head
-from tenure.engine.audit.recovery import DeadChain, fence
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.replay.recovery import DeadChain, fence
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.roster import Member, RosterEntry
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from tenure.engine.audit.log.facts import note
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.facts import note
 from tenure.engine.protocol.outbox import Outbox
 
 HEARTBEAT_SECONDS = 10

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tenure.engine.api import Holder
-from tenure.engine.audit.log.digests import Digests
+from tenure.engine.audit.records.digests import Digests
 from tenure.engine.guards.admission import Admitted
 from tenure.engine.guards.namespace import Namespace
 from tenure.engine.guards.scrub import Scrubber

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tenure.engine.api import Holder
-from tenure.engine.audit.log.facts import MAX_RUN_PAGES, Journal, Kind, PageFact, note
+from tenure.engine.audit.records.facts import MAX_RUN_PAGES, Journal, Kind, PageFact, note
 from tenure.engine.kv.tables import Access, Move, PageRef, PageTable, StepFacts
 
 _STEPS_BETWEEN_PROOFS = 256

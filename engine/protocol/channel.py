@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from tenure.engine.audit.log.facts import AfterFact, Head
+from tenure.engine.audit.records.facts import AfterFact, Head
 from tenure.engine.protocol.messages import Message, Ping
 
 SILENCE_SECONDS = 10

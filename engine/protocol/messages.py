@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tenure.engine.api import Event, Holder, TenantPolicy, WorkerStatus
-from tenure.engine.audit.log.facts import Head
+from tenure.engine.audit.records.facts import Head
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.transfer import Frame
 

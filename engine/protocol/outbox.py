@@ -8,7 +8,7 @@ head as an AfterFact, from which replay puts the chains in order.
 from collections import defaultdict
 from collections.abc import Callable
 
-from tenure.engine.audit.log.facts import AfterFact, DurableJournal
+from tenure.engine.audit.records.facts import AfterFact, DurableJournal
 from tenure.engine.kv.transfer import PageFrame
 from tenure.engine.protocol.channel import Channel
 from tenure.engine.protocol.messages import Message

@@ -23,7 +23,7 @@ from tenure.engine.api import (
     TenantPolicy,
     WorkerStatus,
 )
-from tenure.engine.audit.log.facts import AfterFact
+from tenure.engine.audit.records.facts import AfterFact
 from tenure.engine.guards.admission import Admission, Admitted, Assignment
 from tenure.engine.protocol.channel import Channel
 from tenure.engine.protocol.messages import (

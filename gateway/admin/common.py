@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from sqlalchemy import Connection
 
+from tenure.engine.audit.errors import BadQuestion, NotFound, TooSlow
 from tenure.engine.audit.log import control
-from tenure.engine.audit.queries.errors import BadQuestion, NotFound, TooSlow
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.cluster.roster import NoSuchWorker, RosterError
 from tenure.gateway.errors import ApiError, unavailable

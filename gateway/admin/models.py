@@ -6,9 +6,10 @@ from typing import Any
 from aiohttp import web
 
 from tenure.engine.audit.log import faults, switch
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.control import Change, registrations
 from tenure.engine.audit.log.models import pointed_to
+from tenure.engine.audit.replay import alarms
+from tenure.engine.audit.times.clock import iso
 from tenure.gateway.admin.common import change, from_body, read
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.served_model import ServedModel
@@ -73,7 +74,7 @@ async def enable_model(request: web.Request) -> web.StreamResponse:
         if args.disabled_at is not None:
             for model in named or service.models:
                 _require_seen(model.switch.read(transaction.connection), args.disabled_at)
-        switch.enable(transaction, name, args.reason, new_baseline=args.new_baseline)
+        alarms.enable(transaction, name, args.reason, new_baseline=args.new_baseline)
         if args.repaired:
             faults.declare_repaired(transaction)
 

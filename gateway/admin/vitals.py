@@ -10,7 +10,7 @@ from aiohttp import web
 from opentelemetry.metrics import Meter
 
 from tenure.engine.api import WorkerStatus
-from tenure.engine.audit.log.clock import now_ms
+from tenure.engine.audit.times.clock import now_ms
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import Service
 from tenure.gateway.telemetry.disk import DiskWatch

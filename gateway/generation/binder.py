@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from tenure.engine.audit.evidence.canonical import DIGEST_BYTES, LinesDigest, canonical_request, key_order
-from tenure.engine.audit.log.bindings import Binding, ChoiceTrail, SamplingDefaults
+from tenure.engine.audit.receipts.bindings import Binding, ChoiceTrail, SamplingDefaults
+from tenure.engine.audit.receipts.canonical import DIGEST_BYTES, LinesDigest, canonical_request, key_order
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.generation.served_model import ServedModel

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from tenure.engine.api import Holder, Output, Progress
-from tenure.engine.audit.log.facts import DeliveryFact, DurableJournal
+from tenure.engine.audit.records.facts import DeliveryFact, DurableJournal
 from tenure.engine.guards import GuardTripped
 
 T = TypeVar("T")

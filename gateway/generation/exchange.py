@@ -14,10 +14,10 @@ from types import TracebackType
 from typing import NamedTuple, Self
 
 from tenure.engine.api import Event, Failure, Output, Overloaded, Progress, Rejected, Sampling, Submission, TenantPolicy
-from tenure.engine.audit.log.bindings import SamplingDefaults, sealed
-from tenure.engine.audit.log.facts import Outcome, OutcomeFact, RequestFact
+from tenure.engine.audit.errors import LogUnavailable
 from tenure.engine.audit.log.running_usage import UsedSoFar
-from tenure.engine.audit.log.writer import LogUnavailable
+from tenure.engine.audit.receipts.bindings import SamplingDefaults, sealed
+from tenure.engine.audit.records.facts import Outcome, OutcomeFact, RequestFact
 from tenure.engine.guards import GuardTripped
 from tenure.gateway.chat.conversation import Conversation
 from tenure.gateway.chat.prompting import Prepared

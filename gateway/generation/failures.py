@@ -3,7 +3,7 @@
 import logging
 
 from tenure.engine.api import Failure
-from tenure.engine.audit.log.facts import Outcome, note
+from tenure.engine.audit.records.facts import Outcome, note
 from tenure.gateway.errors import ApiError, suspended, unavailable
 from tenure.gateway.generation.service import Service, model_disabled
 

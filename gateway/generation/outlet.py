@@ -4,9 +4,9 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeVar
 
-from tenure.engine.audit.log.facts import note
 from tenure.engine.audit.log.running_usage import UsedSoFar
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.facts import note
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.delivery import DeliveryGate
 from tenure.gateway.generation.tally import Tally

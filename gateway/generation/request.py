@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import Sampling
-from tenure.engine.audit.log.bindings import SamplingDefaults
+from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.gateway.chat.formats import BARE_JSON
 from tenure.gateway.chat.parsing.style import Style
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tenure.engine.api import Engine, Sampling
-from tenure.engine.audit.log.bindings import SamplingDefaults
+from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.gateway.chat.conversation import Conversation
 from tenure.gateway.chat.prompting import Prepared, Prompter
 from tenure.gateway.errors import ApiError

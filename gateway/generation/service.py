@@ -8,11 +8,11 @@ from aiohttp import web
 from opentelemetry.trace import Tracer
 
 from tenure.engine.api import Rechecked, TenantPolicy
-from tenure.engine.audit.evidence.signing import Signer
-from tenure.engine.audit.log.digests import Digests
+from tenure.engine.audit.evidence.signer import Signer
 from tenure.engine.audit.log.pseudonyms import PREFIX
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.records.digests import Digests
 from tenure.gateway.errors import ApiError, unavailable
 from tenure.gateway.generation.delivery import DeliveryChecker
 from tenure.gateway.generation.pacing import StreamPacer

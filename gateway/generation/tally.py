@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from tenure.engine.audit.log.facts import Journal
 from tenure.engine.audit.log.running_usage import UsedSoFar, usage_note
+from tenure.engine.audit.records.facts import Journal
 
 _INTERVAL_SECONDS = 0.4
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 from aiohttp import web
 from pydantic import ConfigDict, ValidationInfo, field_validator
 
-from tenure.engine.audit.log.clock import now_ms
-from tenure.engine.audit.log.period import Period
-from tenure.engine.audit.queries.errors import BadQuestion
-from tenure.engine.audit.queries.times import parse_period
+from tenure.engine.audit.errors import BadQuestion
+from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.times.parsing import parse_period
+from tenure.engine.audit.times.period import Period
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.body import Body, validated
 from tenure.gateway.tenancy.readings import is_numeric, require_plain_number

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from aiohttp import web
 from pydantic_core import to_json
 
-from tenure.engine.audit.evidence.canonical import canonical_event
+from tenure.engine.audit.receipts.canonical import canonical_event
 from tenure.gateway.errors import as_api_error
 from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.choice import Delta

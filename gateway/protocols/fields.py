@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from tenure.engine.api import Sampling
-from tenure.engine.audit.log.bindings import SamplingDefaults
+from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.gateway.chat.conversation import Conversation, Language, Schema, Turn
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.body import Body

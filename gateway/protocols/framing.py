@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from tenure.engine.audit.evidence.canonical import PING
+from tenure.engine.audit.receipts.canonical import PING
 from tenure.gateway.errors import ApiError
 
 Json = dict[str, Any]

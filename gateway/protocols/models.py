@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from tenure.engine.audit.log.clock import iso
+from tenure.engine.audit.times.clock import iso
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import SERVICE
 from tenure.gateway.http.auth import CALLER

@@ -8,11 +8,11 @@ from functools import partial
 from aiohttp import web
 from pydantic import Field
 
-from tenure.engine.audit.evidence.signing import Statement, public_pem, sign
-from tenure.engine.audit.log.clock import now_ms
-from tenure.engine.audit.log.period import Period
-from tenure.engine.audit.queries.receipt import RECEIPT, receipt, receipts_of, responses_in_order
-from tenure.engine.audit.queries.statement import STATEMENT, statement
+from tenure.engine.audit.receipts.issuing import RECEIPT, receipt, receipts_of, responses_in_order
+from tenure.engine.audit.receipts.statement import STATEMENT, statement
+from tenure.engine.audit.records.signing import Statement, public_pem, sign
+from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.times.period import Period
 from tenure.gateway.errors import ApiError, too_many
 from tenure.gateway.generation.service import SERVICE, log_unavailable
 from tenure.gateway.http.auth import CALLER

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import Field
 
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.queries.spreadsheet import as_csv
+from tenure.engine.audit.times.clock import iso
 from tenure.gateway.generation.service import SERVICE
 from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.cpu_budget import BUDGET

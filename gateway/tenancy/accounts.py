@@ -10,11 +10,11 @@ from sqlalchemy import Connection, func, insert, select, update
 from tenure.engine.audit.archive.catalog import ERASED
 from tenure.engine.audit.evidence.holders import is_logged_by_name
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.clock import iso, now_ms
 from tenure.engine.audit.log.control import Change, entries
-from tenure.engine.audit.log.lookalikes import lookalike
 from tenure.engine.audit.log.pseudonyms import Identity
 from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit.records.lookalikes import lookalike
+from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.gateway.tenancy import keys
 from tenure.gateway.tenancy.keys import AccountError, NewKey, NoSuchAccount, Role, api_keys
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, store_limits

@@ -8,12 +8,12 @@ from sqlalchemy import Connection, func, select, update
 from tenure.engine.audit.archive.catalog import ERASED
 from tenure.engine.audit.evidence.restrictions import UNREADABLE, Restriction
 from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.log.clock import from_iso, iso
 from tenure.engine.audit.log.faults import FAULT_RECALLED
 from tenure.engine.audit.log.pseudonyms import known_name, logged_name
 from tenure.engine.audit.log.tables import tenants
 from tenure.engine.audit.retention.holds import active_holds, carry_hold
 from tenure.engine.audit.retention.keeper import Keeper
+from tenure.engine.audit.times.clock import from_iso, iso
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.gateway.tenancy.keys import api_keys
 

@@ -14,15 +14,15 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import TenantPolicy
 from tenure.engine.audit.log import switch
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import monotonic_ms, now_ms
 from tenure.engine.audit.log.control import FORENSIC_QUERY
 from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.models import ModelIdentity
 from tenure.engine.audit.log.pseudonyms import Identity
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.tables import notes, tenants
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.times.clock import monotonic_ms, now_ms
 from tenure.gateway.tenancy.keys import NOT_ENDED, Role, api_keys, key_digest
 from tenure.gateway.tenancy.limits import LimitBook, TenantLimits
 from tenure.gateway.tenancy.user_caches import UserCaches

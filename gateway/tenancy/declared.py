@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection
 
 from tenure.engine.audit.log.control import Change
-from tenure.engine.audit.log.lookalikes import lookalike
+from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.accounts import DEFAULT_ACCESS
 from tenure.gateway.tenancy.keys import AccountError

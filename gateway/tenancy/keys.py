@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, and_, column, insert, or_, select, table, update
 
-from tenure.engine.audit.log.clock import from_iso, iso, now_ms
+from tenure.engine.audit.errors import BadQuestion, Mistake, blaming
 from tenure.engine.audit.log.control import KEY_EXPIRED, KEY_EXPIRY_SET, KEY_REVOKED, Change, Entry, entries
-from tenure.engine.audit.queries.errors import BadQuestion, Mistake, blaming
-from tenure.engine.audit.queries.times import moment
+from tenure.engine.audit.times.clock import from_iso, iso, now_ms
+from tenure.engine.audit.times.parsing import moment
 
 api_keys = table(
     "api_keys",

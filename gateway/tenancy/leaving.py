@@ -7,7 +7,6 @@ from sqlalchemy import Connection, delete, func, select, update
 from tenure.engine.audit.archive.catalog import ERASED
 from tenure.engine.audit.evidence.holders import is_logged_by_name, remember_name
 from tenure.engine.audit.evidence.restrictions import Restriction
-from tenure.engine.audit.log.clock import now_ms
 from tenure.engine.audit.log.control import TENANT_CLOSED, Change
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import tenants
@@ -15,6 +14,7 @@ from tenure.engine.audit.retention.holds import active_holds
 from tenure.engine.audit.retention.keeper import Keeper
 from tenure.engine.audit.retention.renaming import use_pseudonym
 from tenure.engine.audit.retention.space import give_back
+from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.cluster import roster
 from tenure.gateway.tenancy import keys
 from tenure.gateway.tenancy.accounts import require_tenant

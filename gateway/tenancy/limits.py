@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Connection, Select, column, delete, insert, or_, select, table
 
-from tenure.engine.audit.queries.errors import Mistake
+from tenure.engine.audit.errors import Mistake
 from tenure.gateway.tenancy.readings import require_one_reading, ungrouped
 
 limits = table("limits", column("tenant"), column("name"), column("value"))

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tenure.engine.audit.log.clock import iso, monotonic_ms, now_ms
+from tenure.engine.audit.times.clock import iso, monotonic_ms, now_ms
 from tenure.gateway.errors import ApiError, too_many
 from tenure.gateway.tenancy.limits import TenantLimits
 from tenure.gateway.tenancy.prices import FREE, Prices, as_cost, as_money

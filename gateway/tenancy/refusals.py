@@ -3,9 +3,9 @@
 import asyncio
 from collections import Counter
 
-from tenure.engine.audit.log.clock import now_ms
-from tenure.engine.audit.log.facts import note
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.facts import note
+from tenure.engine.audit.times.clock import now_ms
 
 _INTERVAL_SECONDS = 5
 

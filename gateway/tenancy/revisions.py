@@ -5,10 +5,10 @@ import json
 
 from sqlalchemy import Connection, select
 
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.control import entries
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit.times.clock import iso
 from tenure.gateway.tenancy.accounts import DEFAULT_ACCESS, DEFAULTS_UPDATED, TENANT_UPDATED, require_tenant
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook
 

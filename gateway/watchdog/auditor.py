@@ -9,19 +9,19 @@ from dataclasses import replace
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
 from tenure.engine.audit.evidence.restrictions import Revision
-from tenure.engine.audit.evidence.signing import BadKey
-from tenure.engine.audit.log import switch
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import now_ms
 from tenure.engine.audit.log.database import cause_of
-from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.faults import read_faults
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.replay import alarms
 from tenure.engine.audit.replay.catch_up import Caught
 from tenure.engine.audit.replay.results import read_cursor
+from tenure.engine.audit.times.clock import now_ms
 from tenure.gateway.threads import on_own_thread
 
 log = logging.getLogger(__name__)
@@ -93,10 +93,10 @@ class Auditor:
 
     def sound_alarm(self) -> None:
         with self._database.read() as connection:
-            alarmed = switch.new_alarms(connection)
+            alarmed = alarms.new_alarms(connection)
         if alarmed:
             with replace(self._inquiry, actor="watchdog").change() as change:
-                switch.trip_on_new_verdicts(change)
+                alarms.trip_on_new_verdicts(change)
 
     def sign(self) -> None:
         """Signs the heads that the writers hold in memory, so that tampering with their chains is never signed."""

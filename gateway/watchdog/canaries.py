@@ -14,8 +14,8 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import Sampling
 from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.log.facts import note
 from tenure.engine.audit.log.faults import CANARY_MISMATCHED
+from tenure.engine.audit.records.facts import note
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation

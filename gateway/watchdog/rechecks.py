@@ -15,9 +15,9 @@ from sqlalchemy.exc import SQLAlchemyError
 from tenure.engine.api import Rechecked
 from tenure.engine.audit.log import control, switch
 from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.facts import note
 from tenure.engine.audit.log.faults import RECHECK_DIFFERED, RECHECK_MATCHED
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.facts import note
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls

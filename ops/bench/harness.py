@@ -16,7 +16,7 @@ import psutil
 import uvloop
 
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.facts import Fact, Head
+from tenure.engine.audit.records.facts import Fact, Head
 from tenure.gateway.protocols.framing import COMMENT
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tenure.engine.api import ROLES, Sampling, Submission
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, build_in_process
-from tenure.engine.audit.log.digests import Digests
+from tenure.engine.audit.records.digests import Digests
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.loop import ModelThread, StepLoop
 from tenure.engine.execution.runner import ModelRunner

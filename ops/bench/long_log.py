@@ -10,12 +10,13 @@ from contextlib import aclosing, asynccontextmanager, closing, suppress
 from sqlalchemy import URL, Connection
 
 from tenure.engine.api import Sampling
-from tenure.engine.audit.evidence.checkpoints import CheckpointWriter, log_id
+from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import now_ms
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.facts import (
+from tenure.engine.audit.log.pseudonyms import known_name
+from tenure.engine.audit.log.store import log_id, read_head, read_links, read_records, write_link
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import (
     DeliveryFact,
     Fact,
     Kind,
@@ -27,8 +28,7 @@ from tenure.engine.audit.log.facts import (
     WorkerFact,
     note,
 )
-from tenure.engine.audit.log.pseudonyms import known_name
-from tenure.engine.audit.log.store import read_head, read_links, read_records, write_link
+from tenure.engine.audit.times.clock import now_ms
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.generation.service import Service

@@ -12,7 +12,7 @@ from itertools import count
 
 from tenure.engine.api import Sampling, Submission
 from tenure.engine.assembly import Guards, Limits, build_in_process
-from tenure.engine.audit.log.digests import Digests
+from tenure.engine.audit.records.digests import Digests
 from tenure.ops.bench import noise
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.harness import Client, NoJournal, Target, connected, drive, fresh_prompt, server

@@ -16,10 +16,10 @@ from sqlalchemy import URL, create_engine
 from tenure.engine.api import ROLES, Sampling
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.facts import Fact, Kind, OutcomeFact, PageFact, RequestFact, WorkerFact, note
 from tenure.engine.audit.log.store import append_facts, read_records
 from tenure.engine.audit.log.tables import TABLES
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.facts import Fact, Kind, OutcomeFact, PageFact, RequestFact, WorkerFact, note
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.chain_group import group_of

@@ -9,8 +9,9 @@ import secrets
 from functools import partial
 from random import Random
 
-from tenure.engine.audit.evidence.signing import BadKey, BadSignature, PublicKeys, check_signature, parse_public_keys
-from tenure.engine.audit.queries.receipt import RECEIPT
+from tenure.engine.audit.errors import BadKey, BadSignature
+from tenure.engine.audit.receipts.issuing import RECEIPT
+from tenure.engine.audit.records.signing import PublicKeys, check_signature, parse_public_keys
 from tenure.ops.check.client import Client, HttpError, Json, together
 from tenure.ops.check.completions import COMPLETIONS, OUTPUT_TOKENS, Prompt
 from tenure.ops.check.discovery import Identity

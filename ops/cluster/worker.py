@@ -13,12 +13,12 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.writer import LogWriter
-from tenure.engine.audit.recovery import fence, left_by
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.replay.recovery import fence, left_by
 from tenure.engine.cluster.grammars import RequestGrammars
 from tenure.engine.cluster.roster import Member, RosterEntry, read_roster
 from tenure.engine.cluster.trust import Trust

@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 from sqlalchemy import select
 
-from tenure.engine.audit.log.clock import now_ms
-from tenure.engine.audit.log.lookalikes import lookalike
 from tenure.engine.audit.log.tables import tenants
 from tenure.engine.audit.queries import affected, notice, pages, requests, spreadsheet, sql, tenant
 from tenure.engine.audit.queries.inquiry import Answer, Inquiry
-from tenure.engine.audit.queries.times import parse_period
+from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.engine.audit.replay.state import Verdict
+from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.times.parsing import parse_period
 from tenure.ops.commands import answers
 from tenure.ops.commands.common import AsJson, PublicKeys, Ray, Since, Until, inquiring, print_json, with_settings
 from tenure.ops.settings import BadSettings, Settings

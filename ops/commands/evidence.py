@@ -6,13 +6,15 @@ from typing import Annotated
 
 import typer
 
-from tenure.engine.audit.evidence import bodies, signing
-from tenure.engine.audit.evidence.home import NotTheOriginal
-from tenure.engine.audit.evidence.snapshot import take_snapshot
+from tenure.engine.audit.errors import BadSignature, NotTheOriginal
+from tenure.engine.audit.evidence.signer import load_public_keys
 from tenure.engine.audit.evidence.survey import survey
 from tenure.engine.audit.log import control
-from tenure.engine.audit.queries.receipt import RECEIPT
-from tenure.engine.audit.queries.statement import STATEMENT
+from tenure.engine.audit.receipts import bodies
+from tenure.engine.audit.receipts.issuing import RECEIPT
+from tenure.engine.audit.receipts.statement import STATEMENT
+from tenure.engine.audit.records import signing
+from tenure.engine.audit.retention.snapshot import take_snapshot
 from tenure.ops.commands import answers
 from tenure.ops.commands.common import (
     AsJson,
@@ -115,7 +117,7 @@ def verify_receipt(
     as_json: AsJson = False,
 ) -> None:
     """Check a receipt or a statement offline. Only the public key is needed, from GET /v1/signing-keys."""
-    keys = signing.load_public_keys(public_keys) if public_keys else DataDir(settings).checkpoints.public_keys()
+    keys = load_public_keys(public_keys) if public_keys else DataDir(settings).checkpoints.public_keys()
     if not keys:
         raise BadSettings("There is no key to check it with. Give --public-key.")
     try:
@@ -123,7 +125,7 @@ def verify_receipt(
         signed = signing.check_signature(RECEIPT, text, keys, STATEMENT)
         answer = {"ok": True, signed["object"].removeprefix("tenure."): signed}
         answer |= _checked_bodies(signed, request, response)
-    except signing.BadSignature as error:
+    except BadSignature as error:
         answer = {"ok": False, "problem": f"This receipt cannot be trusted: {error}."}
     except bodies.OtherBody as error:
         answer |= {"ok": False, "problem": f"The signature is good. {error}"}

@@ -6,6 +6,7 @@ import typer
 from sqlalchemy import Connection
 
 from tenure.engine.audit.log import faults, switch
+from tenure.engine.audit.replay import alarms
 from tenure.ops.commands.common import AsJson, Reason, changing, print_json, printable, with_settings
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
@@ -46,7 +47,7 @@ def enable(
         inquiry = DataDir(settings).located(database).inquiry_into(database, actor())
         inquiry.update_verdicts()
         with inquiry.change() as change:
-            switch.enable(change, name, reason, new_baseline=new_baseline)
+            alarms.enable(change, name, reason, new_baseline=new_baseline)
             if repaired:
                 faults.declare_repaired(change)
             differed = faults.unrepaired(change.connection)

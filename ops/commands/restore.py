@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tenure.engine.audit.log.clock import iso
+from tenure.engine.audit.times.clock import iso
 from tenure.ops.commands.common import AsJson, Reason, print_json, print_table, printable, with_settings
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings

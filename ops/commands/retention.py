@@ -12,10 +12,10 @@ from tenure.engine.audit.archive.catalog import Segment
 from tenure.engine.audit.export import following
 from tenure.engine.audit.export.feed import Event
 from tenure.engine.audit.export.ocsf import as_ocsf
-from tenure.engine.audit.log.clock import iso, now_ms
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES
-from tenure.engine.audit.queries.times import moment, require_one_reading
 from tenure.engine.audit.retention import archiving, expiry, holds, space
+from tenure.engine.audit.times.clock import iso, now_ms
+from tenure.engine.audit.times.parsing import moment, require_one_reading
 from tenure.ops.commands.common import (
     AsJson,
     Since,

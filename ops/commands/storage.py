@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from tenure.engine.audit.evidence.snapshot import copy_evidence, copy_tables
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.place import NOWHERE, is_in_its_place, place_of, record_place
 from tenure.engine.audit.log.tables import former_names
+from tenure.engine.audit.retention.snapshot import copy_evidence, copy_tables
+from tenure.engine.audit.times.period import Period
 from tenure.gateway.tenancy.keys import api_keys
 from tenure.gateway.tenancy.limits import limits
 from tenure.migrations import roles, schema

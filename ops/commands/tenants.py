@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tenure.engine.audit.log.clock import now_ms
 from tenure.engine.audit.queries.spreadsheet import as_csv
-from tenure.engine.audit.queries.times import parse_period
+from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.times.parsing import parse_period
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, TenantLimits, parse_setting
 from tenure.gateway.tenancy.usage import usage_report

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from tenure.engine.assembly import Guards, ModelRuntime
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries.affected import affected
+from tenure.engine.audit.times.period import Period
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary

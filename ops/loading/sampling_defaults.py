@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tenure.engine.audit.log.bindings import SamplingDefaults
+from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.protocols.fields import Generating
 from tenure.ops.settings import Settings

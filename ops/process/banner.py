@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.bindings import SamplingDefaults
+from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts

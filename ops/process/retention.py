@@ -10,8 +10,8 @@ import os
 import sys
 from contextlib import suppress
 
-from tenure.engine.audit.log.clock import iso, now_ms
-from tenure.engine.audit.queries.times import moment
+from tenure.engine.audit.times.clock import iso, now_ms
+from tenure.engine.audit.times.parsing import moment
 from tenure.ops.settings import STORAGE, Settings
 
 log = logging.getLogger(__name__)

@@ -4,15 +4,15 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tenure.engine.audit.evidence.signing import Statement
-from tenure.engine.audit.log.bindings import Binding, read_binding
+from tenure.engine.audit.errors import BadQuestion, NotFound
 from tenure.engine.audit.log.faults import REPRODUCTION_DIFFERED
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries import responses as sql
-from tenure.engine.audit.queries.errors import BadQuestion, NotFound
 from tenure.engine.audit.queries.inquiry import Evidence, Inquiry
-from tenure.engine.audit.queries.receipt import receipts_of
 from tenure.engine.audit.queries.requests import not_found
+from tenure.engine.audit.receipts.bindings import Binding
+from tenure.engine.audit.receipts.issuing import read_binding, receipts_of
+from tenure.engine.audit.records.signing import Statement
+from tenure.engine.audit.times.period import Period
 
 
 @dataclass(frozen=True)

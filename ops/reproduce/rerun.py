@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.evidence.bodies import (
+from tenure.engine.audit.receipts.bodies import (
     OtherRequest,
     OtherResponse,
     checked_request,
     checked_response,
     parse_events,
 )
-from tenure.engine.audit.evidence.canonical import canonical_event, in_key_order
+from tenure.engine.audit.receipts.canonical import canonical_event, in_key_order
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import FirstRun

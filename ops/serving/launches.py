@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenure.engine.assembly import Guards, ModelRuntime
-from tenure.engine.audit.log.clock import now_ms
 from tenure.engine.audit.log.models import identities
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.execution.turns import Turns
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.in_process import InProcessTransport

@@ -10,18 +10,20 @@ from pathlib import Path
 from sqlalchemy import URL
 
 from tenure.engine.audit.archive.reader import Archive
+from tenure.engine.audit.errors import UNTIL_ACCEPTED, BadKey
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
-from tenure.engine.audit.evidence.home import UNTIL_ACCEPTED, Home
-from tenure.engine.audit.evidence.signing import BadKey, Signer, key_id_of
-from tenure.engine.audit.evidence.snapshot import MARKER
+from tenure.engine.audit.evidence.home import Home
+from tenure.engine.audit.evidence.signer import Signer
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.digests import Digests
 from tenure.engine.audit.log.files import take_lock, write_file
 from tenure.engine.audit.log.place import NOWHERE, has_place, place_of, record_place
 from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.signing import key_id_of
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.retention.keeper import Keeper, keeping
+from tenure.engine.audit.retention.snapshot import MARKER
 from tenure.migrations import schema
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.filling import require_finished

@@ -4,7 +4,7 @@ import secrets
 import socket
 from pathlib import Path
 
-from tenure.engine.audit.log.digests import Digests
+from tenure.engine.audit.records.digests import Digests
 from tenure.ops.settings import Settings
 
 

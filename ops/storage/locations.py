@@ -6,9 +6,10 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, log_id
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.log.store import log_id
 
 
 def logged_checkpoints(database: Database, data_dir: Path) -> Path | None:

@@ -4,12 +4,13 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
+from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence.caveats import COSTS
-from tenure.engine.audit.evidence.signing import BadKey, key_id_of
 from tenure.engine.audit.evidence.survey import Survey, survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.recovery import fence_dead_chains
+from tenure.engine.audit.records.signing import key_id_of
+from tenure.engine.audit.replay.recovery import fence_dead_chains
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir, EvidenceLost
 from tenure.ops.storage.instance import gateway_instance

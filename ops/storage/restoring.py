@@ -6,20 +6,21 @@ from typing import Any
 
 from tenure.engine.audit.archive.catalog import ERASED, REWRITTEN
 from tenure.engine.audit.archive.folder import ArchiveFolder, LogFolder
+from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence import restrictions
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.orphans import find_orphans
 from tenure.engine.audit.evidence.restores import Acceptance, record_restore
 from tenure.engine.audit.evidence.restrictions import UNREADABLE
-from tenure.engine.audit.evidence.signing import BadKey, key_id_of
 from tenure.engine.audit.evidence.survey import survey
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.database import Database, cause_of
 from tenure.engine.audit.log.place import place_of, record_place
+from tenure.engine.audit.records.signing import key_id_of
 from tenure.engine.audit.retention.holds import active_holds
 from tenure.engine.audit.retention.renaming import follow_rewriting
+from tenure.engine.audit.times.clock import iso
 from tenure.gateway.tenancy import carrying
 from tenure.ops.settings import BadSettings
 from tenure.ops.storage.data_dir import DataDir

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tenure.engine.audit.log.clock import iso
+from tenure.engine.audit.times.clock import iso
 from tenure.gateway.telemetry.tracing import LOG_FIELDS
 from tenure.ops.settings import Settings
 

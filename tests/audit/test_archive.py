@@ -13,12 +13,12 @@ import pyarrow.parquet
 import pytest
 from sqlalchemy.exc import DBAPIError
 
-from tenure.engine.audit.log.clock import from_iso
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries import requests
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.queries.sql import run_sql
 from tenure.engine.audit.queries.tenant import report
+from tenure.engine.audit.times.clock import from_iso
+from tenure.engine.audit.times.period import Period
 from tenure.ops.drill.traffic import TENANTS
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir

@@ -9,8 +9,8 @@ import tarfile
 
 import pytest
 
-from tenure.engine.audit.evidence.home import NotTheOriginal
-from tenure.engine.audit.log.clock import iso
+from tenure.engine.audit.errors import NotTheOriginal
+from tenure.engine.audit.times.clock import iso
 from tests.support.databases import running_postgres
 from tests.support.deployment import command
 from tests.support.incidents import tamper

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from tenure.engine.audit.evidence.home import NotTheOriginal
-from tenure.engine.audit.log.clock import from_iso, iso, now_ms
+from tenure.engine.audit.errors import NotTheOriginal
+from tenure.engine.audit.times.clock import from_iso, iso, now_ms
 from tenure.ops.drill import broken
 from tests.releases.surface import run
 from tests.support import damage

@@ -7,9 +7,6 @@ import subprocess
 import pytest
 
 from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.log.chain import extend
-from tenure.engine.audit.log.facts import Head
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.store import read_links, read_records
 from tenure.engine.audit.log.tables import TABLES
 from tenure.engine.audit.queries import notice
@@ -17,9 +14,12 @@ from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.queries.pages import page
 from tenure.engine.audit.queries.requests import request
 from tenure.engine.audit.queries.tenant import report
+from tenure.engine.audit.records.chain import extend
+from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.replay import follower
 from tenure.engine.audit.replay.follower import Follower
 from tenure.engine.audit.replay.provenance import Provenance
+from tenure.engine.audit.times.period import Period
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 from tests.support.damage import retally

@@ -2,13 +2,13 @@
 
 import pytest
 
-from tenure.engine.audit.log.clock import from_iso, iso
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries import pages, requests
 from tenure.engine.audit.queries.affected import affected
-from tenure.engine.audit.queries.receipt import receipt
 from tenure.engine.audit.queries.sql import run_sql
 from tenure.engine.audit.queries.tenant import report
+from tenure.engine.audit.receipts.issuing import receipt
+from tenure.engine.audit.times.clock import from_iso, iso
+from tenure.engine.audit.times.period import Period
 from tenure.ops.storage.data_dir import DataDir
 from tests.support.archives import archive, ask, expire, problems, use_small_segments
 from tests.support.incidents import stage_incident, tamper

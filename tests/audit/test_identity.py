@@ -4,8 +4,8 @@ import tarfile
 
 import pytest
 
-from tenure.engine.audit.log.clock import iso
-from tenure.engine.audit.log.lookalikes import lookalike
+from tenure.engine.audit.records.lookalikes import lookalike
+from tenure.engine.audit.times.clock import iso
 from tenure.ops.model_tables import as_settings
 from tests.support.deployment import command
 from tests.support.system import ROOT

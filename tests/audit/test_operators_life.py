@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tenure.engine.audit.evidence.home import NotTheOriginal
-from tenure.engine.audit.log.clock import iso, now_ms
+from tenure.engine.audit.errors import NotTheOriginal
+from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.ops.storage.data_dir import DataDir, EvidenceLost
 from tests.support.incidents import small_pools
 

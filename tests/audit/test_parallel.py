@@ -5,10 +5,10 @@ import dataclasses
 
 import pytest
 
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.replay import parallel
 from tenure.engine.audit.replay.parallel import replay_stretch
+from tenure.engine.audit.times.period import Period
 from tenure.ops.cluster.spread import over_ray
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.spread import over_cores

@@ -2,8 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tenure.engine.audit.queries.errors import BadQuestion
-from tenure.engine.audit.queries.times import moment, parse_period
+from tenure.engine.audit.errors import BadQuestion
+from tenure.engine.audit.times.parsing import moment, parse_period
 
 NOW = int(datetime(2026, 9, 9, 12, tzinfo=UTC).timestamp() * 1000)
 

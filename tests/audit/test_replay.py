@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tenure.engine.audit.log.facts import DeliveryFact, Kind, OutcomeFact, PageFact, RequestFact, WorkerFact, note
 from tenure.engine.audit.log.store import append_facts
+from tenure.engine.audit.records.facts import DeliveryFact, Kind, OutcomeFact, PageFact, RequestFact, WorkerFact, note
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source

@@ -10,8 +10,8 @@ from sqlalchemy.exc import OperationalError
 
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.facts import note
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.facts import note
 from tenure.engine.cluster import roster
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.ops.settings import Settings

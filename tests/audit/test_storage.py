@@ -8,10 +8,11 @@ from sqlalchemy import event, false, select
 from sqlalchemy.exc import DBAPIError
 
 from tenure.engine.audit.log import control, sqlite_file
-from tenure.engine.audit.log.chain import extend
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.facts import (
+from tenure.engine.audit.log.store import read_head, read_records, write_link
+from tenure.engine.audit.log.tables import TABLES, links, pages
+from tenure.engine.audit.records.chain import extend
+from tenure.engine.audit.records.facts import (
     AfterFact,
     DeliveryFact,
     Head,
@@ -23,12 +24,11 @@ from tenure.engine.audit.log.facts import (
     WorkerFact,
     note,
 )
-from tenure.engine.audit.log.store import read_head, read_records, write_link
-from tenure.engine.audit.log.tables import TABLES, links, pages
-from tenure.engine.audit.recovery import fence_dead_chains
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source
+from tenure.engine.audit.replay.recovery import fence_dead_chains
+from tenure.engine.audit.times.clock import iso
 from tenure.gateway.tenancy import accounts
 from tests.support.databases import query, store_chain
 
@@ -127,7 +127,7 @@ def test_the_next_start_closes_a_dead_chain_and_fences_its_writer(any_database, 
     store_chain(any_database, [WORKER, page_fact(Kind.ALLOCATE)], instance="another server's")
     if replayed:  # then recovery has no need of the records that replay has passed
         catch_up(Source(any_database), dead.chain, None, CursorSigner(None, dict))
-        monkeypatch.setattr("tenure.engine.audit.recovery.pages", select(pages).where(false()).subquery())
+        monkeypatch.setattr("tenure.engine.audit.replay.recovery.pages", select(pages).where(false()).subquery())
 
     with control.change(any_database, "server") as change:
         assert fence_dead_chains(change, "here") == [dead.chain]

@@ -4,10 +4,11 @@ from contextlib import contextmanager
 import pytest
 from sqlalchemy.exc import OperationalError
 
+from tenure.engine.audit.errors import Fenced, LogUnavailable
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.facts import note
-from tenure.engine.audit.log.writer import Fenced, LogUnavailable, LogWriter
-from tenure.engine.audit.recovery import fence_dead_chains
+from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.facts import note
+from tenure.engine.audit.replay.recovery import fence_dead_chains
 from tests.support.databases import query
 from tests.support.system import eventually
 

@@ -2,11 +2,13 @@
 
 import pytest
 
-from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CheckpointWriter, log_id
-from tenure.engine.audit.evidence.signing import Signer
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CheckpointWriter
+from tenure.engine.audit.evidence.signer import Signer
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.clock import now_ms
-from tenure.engine.audit.log.facts import (
+from tenure.engine.audit.log.store import log_id, read_head, write_link
+from tenure.engine.audit.queries.affected import affected
+from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.records.facts import (
     AfterFact,
     DeliveryFact,
     Head,
@@ -17,11 +19,9 @@ from tenure.engine.audit.log.facts import (
     RequestFact,
     WorkerFact,
 )
-from tenure.engine.audit.log.period import Period
-from tenure.engine.audit.log.store import read_head, write_link
-from tenure.engine.audit.queries.affected import affected
-from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.audit.replay.integrity import CursorSigner
+from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.times.period import Period
 
 GATEWAY, DECODE, PREFILL = 1, 2, 3
 CLOCKS = {GATEWAY: 5000, DECODE: 10**12, PREFILL: 0}

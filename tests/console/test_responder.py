@@ -10,9 +10,9 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries.requests import find
 from tenure.engine.audit.replay.state import Verdict
+from tenure.engine.audit.times.period import Period
 from tenure.gateway.tenancy import accounts
 from tests.support.archives import archive, ask
 from tests.support.browser import alert, downloaded, expect_error_beside, inspect, press, sign_in, tab_to, type_into

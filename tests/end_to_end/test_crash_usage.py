@@ -10,13 +10,13 @@ from contextlib import closing, contextmanager
 import aiohttp
 import pytest
 
+from tenure.engine.audit.errors import Fenced
 from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.log.facts import DeliveryFact, OutcomeFact, RequestFact
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.running_usage import RUNNING_USAGE
 from tenure.engine.audit.log.store import read_head
-from tenure.engine.audit.log.writer import Fenced
-from tenure.engine.audit.recovery import DeadChain, fence, fence_dead_chains
+from tenure.engine.audit.records.facts import DeliveryFact, OutcomeFact, RequestFact
+from tenure.engine.audit.replay.recovery import DeadChain, fence, fence_dead_chains
+from tenure.engine.audit.times.period import Period
 from tenure.gateway.http.response_writer import ResponseWriter
 from tenure.gateway.tenancy.usage import usage_report
 from tests.cluster.test_serving import hold

@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from tenure.engine.assembly import Guards
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries.affected import affected
+from tenure.engine.audit.times.period import Period
 from tenure.ops.drill import broken
 from tenure.ops.drill.stage import staged
 from tenure.ops.drill.traffic import RESEARCHER, SMALL, TENANTS, Traffic

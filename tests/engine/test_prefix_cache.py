@@ -4,7 +4,7 @@ import pytest
 
 from tenure.engine.api import TenantPolicy
 from tenure.engine.assembly import Guards
-from tenure.engine.audit.log.facts import Kind
+from tenure.engine.audit.records.facts import Kind
 from tenure.engine.kv.pages import PageState
 from tenure.engine.protocol.messages import Policies
 from tenure.engine.scheduling.chunks import ChunkBudget

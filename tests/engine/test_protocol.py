@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tenure.engine.audit.log.facts import Head
+from tenure.engine.audit.records.facts import Head
 from tenure.engine.protocol.channel import SILENCE_SECONDS, NetworkChannel
 from tenure.engine.protocol.messages import Disconnected
 from tenure.engine.protocol.outbox import Outbox

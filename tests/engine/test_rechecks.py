@@ -3,7 +3,7 @@
 import pytest
 
 from tenure.engine.api import Sampling, Submission
-from tenure.engine.audit.log.facts import Kind, PageFact
+from tenure.engine.audit.records.facts import Kind, PageFact
 from tenure.ops.loading.weightless import weightless_runtime
 from tests.support.rig import VOCABULARY, expected_output
 from tests.support.stepping import Stepper

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from tenure.engine.api import Holder
-from tenure.engine.audit.log.facts import Kind, OutcomeFact, RequestFact, WorkerFact
 from tenure.engine.audit.log.store import append_facts
+from tenure.engine.audit.records.facts import Kind, OutcomeFact, RequestFact, WorkerFact
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tenure.engine.api import Output, Overloaded, Progress, State
-from tenure.engine.audit.log.facts import Kind
+from tenure.engine.audit.records.facts import Kind
 from tenure.engine.kv.transfer import PageFrame
 from tests.support.rig import Rig, expected_output
 

@@ -6,7 +6,7 @@ import pytest
 
 from tenure.engine.api import Holder
 from tenure.engine.assembly import Guards
-from tenure.engine.audit.log.facts import Kind
+from tenure.engine.audit.records.facts import Kind
 from tenure.engine.kv.pages import PageState
 from tenure.engine.kv.transfer import PageFrame, Seal
 from tenure.engine.protocol.messages import Tick

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tenure.engine.api import Holder, Output, Progress, Sample, State
-from tenure.engine.audit.log.facts import DeliveryFact, Head
+from tenure.engine.audit.records.facts import DeliveryFact, Head
 from tenure.engine.guards import GuardTripped
 from tenure.gateway.generation.delivery import DeliveryChecker, DeliveryGate
 

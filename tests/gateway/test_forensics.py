@@ -10,8 +10,10 @@ import threading
 
 import pytest
 
-from tenure.engine.audit.evidence.signing import BadSignature, check_signature, load_public_keys
-from tenure.engine.audit.queries.receipt import RECEIPT
+from tenure.engine.audit.errors import BadSignature
+from tenure.engine.audit.evidence.signer import load_public_keys
+from tenure.engine.audit.receipts.issuing import RECEIPT
+from tenure.engine.audit.records.signing import check_signature
 from tenure.gateway.admin_port import admin_app
 from tenure.ops.drill import broken
 from tests.support.processes import Command

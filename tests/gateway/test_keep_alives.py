@@ -10,7 +10,7 @@ import anthropic
 import openai
 import pytest
 
-from tenure.engine.audit.evidence.bodies import OtherResponse, checked_response
+from tenure.engine.audit.receipts.bodies import OtherResponse, checked_response
 from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.http.response_writer import ResponseWriter
 from tests.end_to_end.test_reproduce import kinds, reproduced

@@ -7,9 +7,9 @@ import zipfile
 
 import pyarrow.parquet
 
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.queries.tenant import report
+from tenure.engine.audit.times.period import Period
 from tenure.gateway.tenancy import leaving
 from tenure.ops.drill.traffic import TENANTS
 from tenure.ops.storage.data_dir import DataDir

@@ -7,7 +7,7 @@ import anthropic
 import pytest
 
 from tenure.engine.api import Sampling
-from tenure.engine.audit.log.clock import monotonic_ms, now_ms
+from tenure.engine.audit.times.clock import monotonic_ms, now_ms
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.tenancy import accounts

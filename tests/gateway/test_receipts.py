@@ -12,10 +12,10 @@ from cryptography.exceptions import InvalidSignature
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenure.engine.audit.evidence.bodies import OtherRequest, OtherResponse, checked_request, checked_response
-from tenure.engine.audit.evidence.canonical import canonical_event, canonical_request, in_key_order, key_order
-from tenure.engine.audit.evidence.signing import check_signature, parse_public_keys
 from tenure.engine.audit.log import switch
+from tenure.engine.audit.receipts.bodies import OtherRequest, OtherResponse, checked_request, checked_response
+from tenure.engine.audit.receipts.canonical import canonical_event, canonical_request, in_key_order, key_order
+from tenure.engine.audit.records.signing import check_signature, parse_public_keys
 from tenure.ops.drill import broken
 from tenure.ops.drill.traffic import SMALL, Traffic
 from tests.support.bodies import ROUTES, Served, cut_stream, receipt_of, served

@@ -8,7 +8,7 @@ import shutil
 import msgspec
 import pytest
 
-from tenure.engine.audit.log.bindings import Binding, SamplingDefaults
+from tenure.engine.audit.receipts.bindings import Binding, SamplingDefaults
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops.loading.models import load

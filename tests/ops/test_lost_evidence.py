@@ -9,7 +9,7 @@ import subprocess
 import openai
 import pytest
 
-from tenure.engine.audit.evidence.signing import Signer
+from tenure.engine.audit.evidence.signer import Signer
 from tenure.ops.storage.data_dir import DataDir, EvidenceLost
 from tenure.ops.storage.lost_evidence import prepare_to_serve
 from tests.releases.surface import run

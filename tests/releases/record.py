@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx2 as httpx
 
-from tenure.engine.audit.log.clock import from_iso, iso
+from tenure.engine.audit.times.clock import from_iso, iso
 from tests.releases.surface import HELLO, VIEWS, Tour, key_paths, run
 from tests.support.databases import running_postgres
 from tests.support.processes import TENURE, ServerProcess

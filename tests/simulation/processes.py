@@ -7,10 +7,10 @@ from collections import deque
 from tenure.engine.api import Output
 from tenure.engine.assembly import WorkerFactory, build_dispatcher, build_in_process
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.digests import Digests
-from tenure.engine.audit.log.facts import Record
 from tenure.engine.audit.log.store import write_link
-from tenure.engine.audit.recovery import fence_dead_chains
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import Record
+from tenure.engine.audit.replay.recovery import fence_dead_chains
 from tenure.engine.kv.transfer import Frame, Halted
 from tenure.engine.protocol.channel import LocalChannel
 from tenure.engine.protocol.messages import Address

@@ -11,8 +11,8 @@ from functools import partial
 
 from tenure.engine.api import ROLES, Failure, Output, Overloaded, Progress, Rejected, Sampling, Submission, TenantPolicy
 from tenure.engine.assembly import Limits
-from tenure.engine.audit.log.facts import Note, OutcomeFact, PageFact, RequestFact, note
 from tenure.engine.audit.log.faults import RECHECK_DIFFERED
+from tenure.engine.audit.records.facts import Note, OutcomeFact, PageFact, RequestFact, note
 from tenure.engine.guards import GuardTripped
 from tenure.engine.protocol.messages import Purge
 from tenure.engine.ranks.group import Group

@@ -8,8 +8,6 @@ from contextlib import suppress
 
 import pytest
 
-from tenure.engine.audit.log.clock import now_ms
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES
 from tenure.engine.audit.queries import pages, requests
 from tenure.engine.audit.queries.affected import affected
@@ -17,6 +15,8 @@ from tenure.engine.audit.queries.sql import run_sql
 from tenure.engine.audit.queries.tenant import reached, report
 from tenure.engine.audit.replay import follower, waypoints
 from tenure.engine.audit.retention import archiving, expiry, space
+from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.times.period import Period
 from tenure.ops.storage.data_dir import DataDir
 from tests.support.system import free_port, require, wait_for
 

@@ -8,11 +8,11 @@ import shutil
 import sqlite3
 from contextlib import closing
 
-from tenure.engine.audit.log.chain import extend
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.store import read_links, read_records
 from tenure.engine.audit.log.tables import TABLES, links
+from tenure.engine.audit.records.chain import extend
+from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.replay import integrity, results
 from tests.support.incidents import on_every_table, tamper
 

@@ -17,7 +17,7 @@ from unittest.mock import patch
 import pytest
 
 from tenure.engine.assembly import Guards
-from tenure.engine.audit.log.clock import now_ms
+from tenure.engine.audit.times.clock import now_ms
 from tenure.gateway.tenancy.controls import Caller
 from tenure.ops import cli
 from tenure.ops.drill import broken

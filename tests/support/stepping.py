@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from tenure.engine.api import Failure, Output, Progress, Sampling, State, Submission
 from tenure.engine.assembly import Guards, Limits, build_in_process
-from tenure.engine.audit.log.digests import Digests
-from tenure.engine.audit.log.facts import Kind, PageFact
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import Kind, PageFact
 from tenure.engine.kv.transfer import Frame
 from tenure.engine.protocol.messages import Purge
 

@@ -10,15 +10,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import TypeAdapter
 from sqlalchemy import Connection
 
-from tenure.engine.audit.evidence.checkpoints import log_id
-from tenure.engine.audit.evidence.signing import BadSignature, PublicKeys, Signer, check_signature
+from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.clock import iso
-from tenure.engine.audit.log.facts import Head
-from tenure.engine.audit.log.period import Period
+from tenure.engine.audit.log.store import log_id
+from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.records.signing import PublicKeys, check_signature, sign
+from tenure.engine.audit.times.clock import iso
+from tenure.engine.audit.times.period import Period
 
 ARCHIVED, REWRITTEN, EXPIRED, ERASED = "segment_archived", "segment_rewritten", "segment_expired", "tenant_erased"
 _ACTS = ARCHIVED, REWRITTEN, EXPIRED, ERASED
@@ -134,11 +136,13 @@ def read_catalog(connection: Connection, keys: PublicKeys) -> Catalog:
     return catalog
 
 
-def record_act(change: control.Change, signer: Signer, kind: str, keys: PublicKeys, /, **detail: object) -> None:
+def record_act(
+    change: control.Change, key: Ed25519PrivateKey, kind: str, keys: PublicKeys, /, **detail: object
+) -> None:
     """Each act names the one before it, so a reader need check only the last signature."""
     acts = _signed_acts(change.connection, keys)
     statement = {"log": log_id(change.connection), "previous": _digest(acts[-1][1]) if acts else None, **detail}
-    change.record(kind, **signer.sign(f"tenure.{kind}", statement))
+    change.record(kind, **sign(key, f"tenure.{kind}", statement))
 
 
 def _signed_acts(connection: Connection, keys: PublicKeys) -> list[tuple[str, dict[str, Any]]]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tenure.engine.audit.archive.catalog import File
+from tenure.engine.audit.errors import DamagedFile
 from tenure.engine.audit.log.files import sync_path, write_file
 
 if TYPE_CHECKING:
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
 
 _PENDING = ".pending"
 _LISTINGS = 5
-
-
-class DamagedFile(Exception):
-    pass
 
 
 class LogFolder:

@@ -11,13 +11,13 @@ from typing import Any
 from sqlalchemy import Connection
 
 from tenure.engine.audit.archive.catalog import Catalog, Segment, read_catalog
-from tenure.engine.audit.archive.folder import ArchiveFolder, DamagedFile
+from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.formats import RecordsFile, lists_of, rows_of
-from tenure.engine.audit.evidence.checkpoints import log_id
-from tenure.engine.audit.evidence.signing import BadKey, PublicKeys, parse_public_keys, public_pem
-from tenure.engine.audit.log.facts import Head, Record
-from tenure.engine.audit.log.store import Link, has_head, read_links, read_records, removed_through
+from tenure.engine.audit.errors import BadKey, DamagedFile
+from tenure.engine.audit.log.store import Link, has_head, log_id, read_links, read_records, removed_through
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, TABLES, archived, links
+from tenure.engine.audit.records.facts import Head, Record
+from tenure.engine.audit.records.signing import PublicKeys, parse_public_keys, public_pem
 
 _new: Callable[..., Any] = tuple.__new__
 _MOVED_FACTS = [fact for fact, table in TABLES.items() if table in ARCHIVED_TABLES]

@@ -7,11 +7,11 @@ from sqlalchemy import Connection
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import faults_in, life, step_ms
 from tenure.engine.audit.evidence.survey import Survey
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.faults import FAULTS
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.store import read_head
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.times.clock import iso
+from tenure.engine.audit.times.period import Period
 
 COSTS = {
     "digest.key": "`find --user` cannot find the requests from before then, and their receipts bind no bodies.",

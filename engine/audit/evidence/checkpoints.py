@@ -10,14 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select
-
-from tenure.engine.audit.evidence.signing import BadSignature, PublicKeys, Signer, check_signature, load_public_keys
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import from_iso, iso, now_ms
-from tenure.engine.audit.log.facts import Head
+from tenure.engine.audit.errors import BadSignature
+from tenure.engine.audit.evidence.signer import Signer, load_public_keys
 from tenure.engine.audit.log.files import sync, sync_path, write_file
-from tenure.engine.audit.log.tables import links
+from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.records.signing import PublicKeys, check_signature
+from tenure.engine.audit.times.clock import from_iso, iso, now_ms
 
 _KIND = "tenure.checkpoint"
 _TAIL_BYTES = 1 << 18  # enough of a file's end for two checkpoints, each with the heads of a thousand workers
@@ -45,12 +43,6 @@ class CopyLabel(NamedTuple):
 
     through: int | None  # the last moment that the copy's checkpoints covered when it was made
     whole: bool  # nothing was missing from the end of the original
-
-
-def log_id(connection: Connection) -> str:
-    """Names a log by its first link, which no other log has."""
-    first = connection.scalar(select(links.c.hash).where(links.c.chain == CONTROL_CHAIN, links.c.first_seq == 1))
-    return str(first or "empty")[:16]
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from tenure.engine.audit.evidence.holders import NameHistory
 from tenure.engine.audit.evidence.survey import Survey
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.control import Entry, Registration
 from tenure.engine.audit.log.faults import Fault
-from tenure.engine.audit.log.period import Period
+from tenure.engine.audit.times.clock import iso
+from tenure.engine.audit.times.period import Period
 
 # These reasons go into tenants' notices, so they name no boot, no request and no count.
 _BEFORE = "The log had not begun."

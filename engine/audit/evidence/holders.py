@@ -7,10 +7,10 @@ from sqlalchemy import Connection, insert, select
 
 from tenure.engine.audit.archive.catalog import ERASED
 from tenure.engine.audit.log.control import TENANT_CREATED, Entry, entries
-from tenure.engine.audit.log.digests import Digests
-from tenure.engine.audit.log.lookalikes import folded
 from tenure.engine.audit.log.pseudonyms import PREFIX, known_name
 from tenure.engine.audit.log.tables import former_names, tenants
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.lookalikes import folded
 
 _WAYS = 2  # in which a name is folded, and so how many digests each erasure leaves
 

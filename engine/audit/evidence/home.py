@@ -14,8 +14,9 @@ from pathlib import Path
 
 from tenure.engine.audit.archive.folder import LogFolder
 from tenure.engine.audit.archive.reader import Archive
+from tenure.engine.audit.errors import NotTheOriginal
 from tenure.engine.audit.evidence import restrictions
-from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, log_id
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.orphans import Orphans, find_orphans
 from tenure.engine.audit.evidence.restrictions import Revision
@@ -24,18 +25,9 @@ from tenure.engine.audit.log import control
 from tenure.engine.audit.log.birth import Birth
 from tenure.engine.audit.log.database import Database, cause_of
 from tenure.engine.audit.log.place import is_in_its_place
+from tenure.engine.audit.log.store import log_id
 
 log = logging.getLogger(__name__)
-
-UNTIL_ACCEPTED = (
-    "It cannot know what happened since, so it serves nobody and removes nothing until you run "
-    "`tenure audit accept-restore` with the same storage flags."
-)
-
-
-class NotTheOriginal(Exception):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"{reason} {UNTIL_ACCEPTED}")
 
 
 @dataclass(frozen=True)

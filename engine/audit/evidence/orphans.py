@@ -6,15 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence.checkpoints import Checkpoint, CheckpointFolder, named_by, read_checkpoints
 from tenure.engine.audit.evidence.coverage import life
-from tenure.engine.audit.evidence.signing import BadKey, PublicKeys
 from tenure.engine.audit.evidence.survey import Survey
-from tenure.engine.audit.log.clock import now_ms
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.files import write_file
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.store import has_head
+from tenure.engine.audit.records.signing import PublicKeys
+from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.times.period import Period
 
 
 class Orphans(NamedTuple):

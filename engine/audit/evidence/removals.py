@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from sqlalchemy import Connection, select
 
 from tenure.engine.audit.archive.catalog import Catalog, Segment
-from tenure.engine.audit.archive.folder import ArchiveFolder, DamagedFile
+from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.formats import RecordsFile, rows_of
 from tenure.engine.audit.archive.reader import KEPT_FACTS
-from tenure.engine.audit.log.bindings import BINDING
+from tenure.engine.audit.errors import DamagedFile
 from tenure.engine.audit.log.database import cause_of
-from tenure.engine.audit.log.facts import Note
 from tenure.engine.audit.log.store import read_records, read_rows, removals
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, archived, expired, seq_of
+from tenure.engine.audit.records.facts import BINDING, Note
 
 Fault = tuple[int, str]  # a chain, and what is wrong with it
 

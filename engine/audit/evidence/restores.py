@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection
 
-from tenure.engine.audit.evidence.checkpoints import log_id
-from tenure.engine.audit.evidence.signing import BadSignature, PublicKeys, Signer, check_signature
+from tenure.engine.audit.errors import BadSignature
+from tenure.engine.audit.evidence.signer import Signer
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import iso
-from tenure.engine.audit.log.store import read_head
+from tenure.engine.audit.log.store import log_id, read_head
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.signing import PublicKeys, check_signature
+from tenure.engine.audit.times.clock import iso
 
 _KIND = f"tenure.{control.BACKUP_RESTORED}"
 

@@ -15,11 +15,11 @@ from tenure.engine.audit.archive.catalog import ERASED, REWRITTEN
 from tenure.engine.audit.archive.folder import LogFolder
 from tenure.engine.audit.evidence.holders import creation_under_format_1
 from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.faults import FAULT_RECALLED, read_faults, suspects
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import notes
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
 
 UNREADABLE = "unreadable"
 _PREFIX, _SUFFIX = "restriction-", ".json"

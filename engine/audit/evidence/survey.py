@@ -8,19 +8,10 @@ from sqlalchemy import Connection, TableClause, func, select
 
 from tenure.engine.audit.archive.catalog import Catalog, read_catalog
 from tenure.engine.audit.archive.reader import Archive, LogReader
+from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence import removals
-from tenure.engine.audit.evidence.checkpoints import (
-    Checkpoint,
-    CheckpointFolder,
-    CopyLabel,
-    log_id,
-    named_by,
-    read_checkpoints,
-)
+from tenure.engine.audit.evidence.checkpoints import Checkpoint, CheckpointFolder, CopyLabel, named_by, read_checkpoints
 from tenure.engine.audit.evidence.restores import Restore, read_restores
-from tenure.engine.audit.evidence.signing import BadKey, PublicKeys
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.control import (
     CLOCK_STEPPED,
     EVIDENCE_LOST,
@@ -31,10 +22,13 @@ from tenure.engine.audit.log.control import (
     registrations,
 )
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.faults import Fault, read_faults
-from tenure.engine.audit.log.store import has_head, read_head
+from tenure.engine.audit.log.store import has_head, log_id, read_head
 from tenure.engine.audit.log.tables import TABLES, links, notes, stored_requests
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.records.signing import PublicKeys
+from tenure.engine.audit.times.clock import iso
 
 
 @dataclass

@@ -18,22 +18,22 @@ from typing import Any, Self
 
 from sqlalchemy import Connection, Row, func, select
 
+from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.bindings import BINDING
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.faults import FAULTS
 from tenure.engine.audit.log.place import log_home
 from tenure.engine.audit.log.pseudonyms import known_name
 from tenure.engine.audit.log.running_usage import RUNNING_USAGE
 from tenure.engine.audit.log.tables import as_integer, columns_of, notes, outcomes, requests
 from tenure.engine.audit.queries import responses as sql
-from tenure.engine.audit.queries.errors import BadQuestion
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import BINDING
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.replay.stored import parse_state
 from tenure.engine.audit.replay.waypoints import REMAINDER
+from tenure.engine.audit.times.clock import iso
 
 Event = dict[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Any
 from tenure import __version__
 from tenure.engine.audit.export.feed import RESPONSE, Event
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import from_iso
 from tenure.engine.audit.log.faults import FAULTS
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.times.clock import from_iso
 
 VERSION = "1.3.0"
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
 
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.facts import Head, note
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.store import append_facts
 from tenure.engine.audit.log.tables import notes
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import Head, note
 
 CHAIN_OPENED = "chain_opened"
 CHAIN_CLOSED = "chain_closed"

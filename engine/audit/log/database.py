@@ -9,6 +9,7 @@ from sqlalchemy import URL, Connection, create_engine, event, make_url
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
+from tenure.engine.audit.errors import BadDatabaseUrl
 from tenure.engine.audit.log import sqlite_file
 from tenure.engine.audit.log.postgresql_commit import durable_transaction
 from tenure.engine.audit.log.sqlite_file import LOCK_WAIT_SECONDS, FileWatch, WriteLock
@@ -21,10 +22,6 @@ _OPTIONS = {"hide_parameters": True, "pool_size": 8, "max_overflow": -1}
 
 # A broken connection to PostgreSQL must not hang this process.
 _TIMEOUTS = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
-
-
-class BadDatabaseUrl(Exception):
-    pass
 
 
 class Database:

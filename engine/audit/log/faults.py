@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, column, literal, select, table
 
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.control import CHAIN_OPENED, Change, entries
 from tenure.engine.audit.log.tables import notes
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
 
 RECHECK_MATCHED, RECHECK_DIFFERED = "recheck_matched", "recheck_differed"
 CANARY_MISMATCHED = "canary_mismatched"

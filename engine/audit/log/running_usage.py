@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import msgspec
 from sqlalchemy import Connection, select
 
-from tenure.engine.audit.log.facts import Note
 from tenure.engine.audit.log.tables import notes
+from tenure.engine.audit.records.facts import Note
 
 RUNNING_USAGE = "running_usage"
 

@@ -9,10 +9,10 @@ import msgspec
 from sqlalchemy import Connection, TableClause, func, select
 from sqlalchemy.exc import OperationalError
 
-from tenure.engine.audit.log.chain import FORMAT_VERSION, extend
-from tenure.engine.audit.log.clock import now_ms
-from tenure.engine.audit.log.facts import Fact, Head, PageFact, Record
 from tenure.engine.audit.log.tables import TABLES, archived, links, notes
+from tenure.engine.audit.records.chain import CONTROL_CHAIN, FORMAT_VERSION, extend
+from tenure.engine.audit.records.facts import Fact, Head, PageFact, Record
+from tenure.engine.audit.times.clock import now_ms
 
 _WORTH_A_COPY = 16  # the fewest rows for which PostgreSQL's COPY is used in place of INSERT
 _ROWS_AT_ONCE = 20_000
@@ -177,3 +177,9 @@ def removed_through(connection: Connection, table: TableClause, chain: int) -> i
     """The chain's last record that is archived, or that has expired, depending on the table given."""
     through = connection.scalar(select(func.max(table.c.through)).where(table.c.chain == chain))
     return through if isinstance(through, int) else 0
+
+
+def log_id(connection: Connection) -> str:
+    """Names a log by its first link, which no other log has."""
+    first = connection.scalar(select(links.c.hash).where(links.c.chain == CONTROL_CHAIN, links.c.first_seq == 1))
+    return str(first or "empty")[:16]

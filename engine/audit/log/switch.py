@@ -9,25 +9,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, exists, literal_column, select
+from sqlalchemy import Connection
 
-from tenure.engine.audit.log.clock import iso
+from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.log.control import Change, Entry, Registration, entries, registrations
 from tenure.engine.audit.log.models import ModelIdentity, identities, pointed_to
-from tenure.engine.audit.log.tables import notes, requests
-from tenure.engine.audit.queries.errors import BadQuestion
-from tenure.engine.audit.replay.results import FINDINGS, verdicts
+from tenure.engine.audit.times.clock import iso
 
-DISABLED, ENABLED, _SEEN = "model_disabled", "model_enabled", "verdict_seen"
-BASELINE, _BASELINES_DROPPED = "canary_baseline", "canary_baselines_dropped"
+DISABLED, ENABLED = "model_disabled", "model_enabled"
+BASELINE, BASELINES_DROPPED = "canary_baseline", "canary_baselines_dropped"
 _MOST_EARLIER = 10
-
-_NEW_ALARMS = (
-    select(verdicts.c.request, requests.c.request_id, verdicts.c.verdict)
-    .outerjoin(requests, requests.c.request == verdicts.c.request)
-    .where(verdicts.c.verdict != literal_column("'clean'"), verdicts.c.verdict.in_(FINDINGS))
-    .where(~exists().where(notes.c.request == verdicts.c.request, notes.c.kind == _SEEN))
-)
 
 
 class Disabling(NamedTuple):
@@ -99,17 +90,8 @@ def thrown(connection: Connection) -> list[Thrown]:
 
 def disable(change: Change, model: str | None, reason: str) -> None:
     """With no model named, all are disabled."""
-    _require_known(change.connection, model)
+    require_known(change.connection, model)
     change.record(DISABLED, model=model, reason=reason.strip() or f"by {change.actor}")
-
-
-def enable(change: Change, model: str | None, reason: str = "", *, new_baseline: bool = False) -> None:
-    """Enables the model, and marks every verdict so far as seen, so that none of them trips the switch again."""
-    _require_known(change.connection, model)
-    if new_baseline:
-        change.record(_BASELINES_DROPPED)
-    _mark_seen(change)
-    change.record(ENABLED, model=model, reason=reason.strip() or None)
 
 
 def last_served(connection: Connection) -> list[ModelIdentity]:
@@ -121,28 +103,9 @@ def last_served(connection: Connection) -> list[ModelIdentity]:
 def canary_baselines(connection: Connection) -> dict[str, str]:
     """Maps the digest of each canary question to the digest of its first answer."""
     known: dict[str, str] = {}
-    for entry in entries(connection, BASELINE, _BASELINES_DROPPED):
+    for entry in entries(connection, BASELINE, BASELINES_DROPPED):
         known = known | {entry.detail["question"]: entry.detail["answer"]} if entry.kind == BASELINE else {}
     return known
-
-
-def trip_on_new_verdicts(change: Change) -> None:
-    """Each bad verdict trips the switch once. The log marks it as seen, which survives a rebuild or a restart."""
-    if alarms := _mark_seen(change):
-        request_id, verdict = alarms[0][1:]
-        more = f", and {len(alarms) - 1} more" if len(alarms) > 1 else ""
-        disable(change, None, f"{request_id} was judged {verdict}{more}")
-
-
-def new_alarms(connection: Connection) -> list[tuple[int, str, str]]:
-    return sorted(map(tuple, connection.execute(_NEW_ALARMS)))
-
-
-def _mark_seen(change: Change) -> list[tuple[int, str, str]]:
-    alarms = new_alarms(change.connection)
-    for request, _, verdict in alarms:
-        change.record(_SEEN, request, verdict=verdict)
-    return alarms
 
 
 def _meant_by(move: Entry, boots: Sequence[Registration]) -> list[ModelIdentity]:
@@ -153,7 +116,7 @@ def _meant_by(move: Entry, boots: Sequence[Registration]) -> list[ModelIdentity]
     return carried or pointed_to(name, boots, move.seq) or [ModelIdentity((name,), name)]
 
 
-def _require_known(connection: Connection, name: str | None) -> None:
+def require_known(connection: Connection, name: str | None) -> None:
     """Without this check, disabling a mistyped name would report success and stop nothing."""
     if name is None or pointed_to(name, boots := registrations(connection)):
         return

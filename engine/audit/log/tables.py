@@ -4,8 +4,16 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, FromClause, TableClause, and_, cast, column, func, select, table
 
-from tenure.engine.audit.log.chain import TAGS
-from tenure.engine.audit.log.facts import AfterFact, DeliveryFact, Note, OutcomeFact, PageFact, RequestFact, WorkerFact
+from tenure.engine.audit.records.chain import TAGS
+from tenure.engine.audit.records.facts import (
+    AfterFact,
+    DeliveryFact,
+    Note,
+    OutcomeFact,
+    PageFact,
+    RequestFact,
+    WorkerFact,
+)
 
 TABLES = {
     fact: table(f"audit_{tag}", *map(column, ("chain", "seq", "time", *fact._fields)))  # type: ignore[attr-defined]

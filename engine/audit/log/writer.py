@@ -10,11 +10,12 @@ from contextlib import suppress
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tenure.engine.audit.log.chain import extend
-from tenure.engine.audit.log.clock import now_ms
+from tenure.engine.audit.errors import Fenced, LogUnavailable
 from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.facts import Fact, Head, PageFact, Record
 from tenure.engine.audit.log.store import read_head, write_link
+from tenure.engine.audit.records.chain import extend
+from tenure.engine.audit.records.facts import Fact, Head, PageFact, Record
+from tenure.engine.audit.times.clock import now_ms
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +26,6 @@ _STALL_SECONDS = 2.0  # a commit that takes this long counts as failing, even be
 _RETRY_SECONDS = 0.2
 _MOST_LINK_RECORDS = 5_000
 _ID_BITS = 36
-
-
-class LogUnavailable(Exception):
-    pass
-
-
-class Fenced(Exception):
-    """Another process has closed this chain."""
 
 
 class _RolledBack(Exception):

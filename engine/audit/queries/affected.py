@@ -9,13 +9,13 @@ from typing import Any
 from sqlalchemy import ColumnElement, func, select
 
 from tenure.engine.audit.evidence.coverage import faults_in
-from tenure.engine.audit.log.clock import iso
 from tenure.engine.audit.log.control import Registration
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.tables import columns_of, requests, workers
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.replay import results
+from tenure.engine.audit.times.clock import iso
+from tenure.engine.audit.times.period import Period
 
 _PROBING_RESPONSES = 5
 _PROBING_RATIO = 2

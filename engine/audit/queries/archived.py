@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from tenure.engine.audit.archive import formats
 from tenure.engine.audit.archive.catalog import Catalog, File, Segment
-from tenure.engine.audit.archive.folder import ArchiveFolder, DamagedFile
+from tenure.engine.audit.archive.folder import ArchiveFolder
+from tenure.engine.audit.errors import DamagedFile
 from tenure.engine.audit.log.tables import pages
 
 if TYPE_CHECKING:

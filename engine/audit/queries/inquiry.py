@@ -14,22 +14,22 @@ from tenure.engine.audit.evidence.coverage import Coverage, life
 from tenure.engine.audit.evidence.holders import NameHistory, history_of
 from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.liveness import await_checkpoints
-from tenure.engine.audit.evidence.names import misnamed
 from tenure.engine.audit.evidence.survey import Survey, survey
-from tenure.engine.audit.evidence.verify import verify
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import iso, now_ms
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.digests import Digests
 from tenure.engine.audit.log.faults import read_faults
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.queries.archived import ArchivedEvents
 from tenure.engine.audit.queries.responses import require_tenant
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import Rebuild, catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner, alterations
+from tenure.engine.audit.replay.names import misnamed
 from tenure.engine.audit.replay.parallel import Source, Spread
+from tenure.engine.audit.replay.verify import verify
+from tenure.engine.audit.times.clock import iso, now_ms
+from tenure.engine.audit.times.period import Period
 
 Answer = dict[str, Any]
 

@@ -11,16 +11,16 @@ from typing import Any
 from sqlalchemy import Connection, Row, select, text
 
 from tenure.engine.audit.archive.formats import EVENT_COLUMNS
+from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.evidence.coverage import life
-from tenure.engine.audit.log.clock import iso
-from tenure.engine.audit.log.facts import MAX_RUN_PAGES, Kind
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.store import removed_through
 from tenure.engine.audit.log.tables import archived, columns_of, expired, pages, requests, workers
-from tenure.engine.audit.queries.errors import BadQuestion
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
+from tenure.engine.audit.records.facts import MAX_RUN_PAGES, Kind
 from tenure.engine.audit.replay.results import verdicts
 from tenure.engine.audit.replay.state import ANY_READ, Verdict, union
+from tenure.engine.audit.times.clock import iso
+from tenure.engine.audit.times.period import Period
 
 _HOLDING = {Kind.ALLOCATE, Kind.SHARE, Kind.UNSHARE, Kind.RELEASE, Kind.SCRUB, Kind.QUARANTINE, Kind.LOST}
 _OF_REQUEST = text(f"SELECT {', '.join(EVENT_COLUMNS)} FROM page_events WHERE request_id = :id")

@@ -10,21 +10,21 @@ from typing import Any
 
 from sqlalchemy import Row, func, select
 
+from tenure.engine.audit.errors import BadQuestion, NotFound
 from tenure.engine.audit.evidence.coverage import Gap, life
-from tenure.engine.audit.log.bindings import BINDING
-from tenure.engine.audit.log.clock import iso
-from tenure.engine.audit.log.digests import Digests
 from tenure.engine.audit.log.faults import RECHECK_DIFFERED, RECHECK_MATCHED
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.tables import columns_of, deliveries, notes, outcomes, requests, tenants
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.affected import describe_boot
-from tenure.engine.audit.queries.errors import BadQuestion, NotFound
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.queries.pages import Event, events_of, pages_read
-from tenure.engine.audit.queries.receipt import recheck_of
+from tenure.engine.audit.queries.responses import recheck_of
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import BINDING
 from tenure.engine.audit.replay.results import exposures
 from tenure.engine.audit.replay.state import Verdict
+from tenure.engine.audit.times.clock import iso
+from tenure.engine.audit.times.period import Period
 
 
 def find(

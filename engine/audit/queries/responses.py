@@ -25,12 +25,10 @@ from sqlalchemy import (
     union_all,
 )
 
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
-from tenure.engine.audit.log.clock import iso
+from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.log.control import CHAIN_CLOSED, registrations
-from tenure.engine.audit.log.faults import doubted_boots
+from tenure.engine.audit.log.faults import RECHECK_MATCHED, doubted_boots
 from tenure.engine.audit.log.models import servings_of
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import (
     as_integer,
@@ -43,8 +41,10 @@ from tenure.engine.audit.log.tables import (
     stored_requests,
     tenants,
 )
-from tenure.engine.audit.queries.errors import BadQuestion
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.replay.results import exposures, verdicts
+from tenure.engine.audit.times.clock import iso
+from tenure.engine.audit.times.period import Period
 
 sources = requests.alias("sources")
 
@@ -219,3 +219,11 @@ def tenant_names(connection: Connection) -> Iterator[str]:
 
 def _has(connection: Connection, column: ColumnElement[Any], value: str) -> bool:
     return value.isprintable() and connection.scalar(select(column).where(column == value).limit(1)) is not None
+
+
+def recheck_of(connection: Connection, response: Row[Any], faulty: set[str]) -> str | None:
+    """What came of computing the response again, or None if that has not been done."""
+    if response.request_id in faulty:
+        return "differed"
+    matched = and_(notes.c.request == response.request, notes.c.kind == RECHECK_MATCHED)
+    return "matched" if connection.scalar(select(notes.c.seq).where(matched)) else None

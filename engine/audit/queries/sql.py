@@ -15,10 +15,10 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from tenure.engine.audit.log.period import Period
-from tenure.engine.audit.queries.errors import BadQuestion, TooSlow
+from tenure.engine.audit.errors import BadQuestion, TooSlow
 from tenure.engine.audit.queries.inquiry import Answer, Inquiry
 from tenure.engine.audit.queries.sql_archive import ArchivedRows
+from tenure.engine.audit.times.period import Period
 
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 _DESCRIBING = {"table_info", "table_xinfo", "table_list", "index_list", "index_info"}

@@ -9,8 +9,8 @@ from typing import Any
 from sqlalchemy import Connection
 
 from tenure.engine.audit.archive.formats import EVENT_COLUMNS, EVENT_TEXTS, rows_of
+from tenure.engine.audit.errors import TooSlow
 from tenure.engine.audit.queries import responses
-from tenure.engine.audit.queries.errors import TooSlow
 from tenure.engine.audit.queries.inquiry import Evidence
 
 _COLUMNS = ", ".join(f"{name} {'TEXT' if name in EVENT_TEXTS else 'BIGINT'}" for name in EVENT_COLUMNS)

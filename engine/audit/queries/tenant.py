@@ -7,14 +7,14 @@ from typing import Any
 
 from sqlalchemy import Row, and_, or_, true
 
+from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.evidence.coverage import inclusive
-from tenure.engine.audit.log.clock import iso
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.tables import outcomes, requests
 from tenure.engine.audit.queries import responses as sql
-from tenure.engine.audit.queries.errors import BadQuestion
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.replay.state import Ranges, union
+from tenure.engine.audit.times.clock import iso
+from tenure.engine.audit.times.period import Period
 
 COVERAGE = "log", "covers", "uncovered", "crashes"  # what a tenant is always told of the evidence
 _SHOWN_IN_A_NOTICE = *COVERAGE, "since", "until", "as_of", "last_checkpoint", "closed"

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.control import CHAIN_OPENED, registrations
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.tables import as_integer, links, notes
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
 
 
 class ChainGroup(NamedTuple):

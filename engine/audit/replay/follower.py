@@ -14,10 +14,10 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from tenure.engine.audit.archive.reader import Archive, LogReader
-from tenure.engine.audit.log.chain import FORMAT_VERSION, leads_to
-from tenure.engine.audit.log.facts import AfterFact, Head, Note, PageFact, Record
 from tenure.engine.audit.log.store import Link
 from tenure.engine.audit.log.tables import stored_requests as requests
+from tenure.engine.audit.records.chain import FORMAT_VERSION, leads_to
+from tenure.engine.audit.records.facts import AfterFact, Head, Note, PageFact, Record
 from tenure.engine.audit.replay.chain_group import ChainGroup
 from tenure.engine.audit.replay.provenance import Findings, Provenance
 from tenure.engine.audit.replay.state import ReplayState

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, Select, and_, case, func, literal_column, or_, select, union
 
-from tenure.engine.audit.evidence.signing import BadKey, BadSignature, PublicKeys, check_signature, key_id_of, sign
+from tenure.engine.audit.errors import BadKey, BadSignature
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.faults import FAULTS
 from tenure.engine.audit.log.tables import deliveries, notes, outcomes, stored_requests
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.signing import PublicKeys, check_signature, key_id_of, sign
 from tenure.engine.audit.replay.results import Cursor, Tally, exposures, verdicts
 from tenure.engine.audit.replay.state import DIFFERED
 

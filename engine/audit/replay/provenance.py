@@ -6,7 +6,8 @@ from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 
-from tenure.engine.audit.log.facts import (
+from tenure.engine.audit.log.faults import CANARY_MISMATCHED, RECHECK_DIFFERED
+from tenure.engine.audit.records.facts import (
     MAX_RUN_PAGES,
     DeliveryFact,
     Fact,
@@ -18,7 +19,6 @@ from tenure.engine.audit.log.facts import (
     RequestFact,
     WorkerFact,
 )
-from tenure.engine.audit.log.faults import CANARY_MISMATCHED, RECHECK_DIFFERED
 from tenure.engine.audit.replay import judge
 from tenure.engine.audit.replay.state import (
     NOBODY_KNOWS,

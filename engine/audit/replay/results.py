@@ -29,9 +29,9 @@ from sqlalchemy import (
     text,
 )
 
-from tenure.engine.audit.log.facts import Head
 from tenure.engine.audit.log.store import insert_rows
 from tenure.engine.audit.log.tables import stored_requests
+from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.replay.provenance import Findings
 from tenure.engine.audit.replay.state import RANK
 from tenure.migrations import schema

@@ -14,11 +14,12 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, delete, insert, select
 
 from tenure.engine.audit.archive.catalog import Segment
-from tenure.engine.audit.archive.folder import ArchiveFolder, DamagedFile
+from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.formats import RecordsFile
+from tenure.engine.audit.errors import DamagedFile
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.facts import Head
+from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.replay.results import waypoints
 
 SEGMENT_RECORDS = 250_000  # about how many records lie between two waypoints, and in a full segment

@@ -18,9 +18,9 @@ from tenure.engine.audit.archive import formats
 from tenure.engine.audit.archive.catalog import ARCHIVED, SEGMENT, File, Segment
 from tenure.engine.audit.evidence.removals import kept_digest
 from tenure.engine.audit.evidence.survey import Survey
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.store import read_rows
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, TABLES, archived, links, outcomes, pages, stored_requests
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.replay import results, waypoints
 from tenure.engine.audit.replay.chain_group import ChainGroup, group_of
 from tenure.engine.audit.replay.follower import Follower

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from sqlalchemy import delete, insert, select
 
 from tenure.engine.audit.archive.catalog import EXPIRED, Segment
-from tenure.engine.audit.archive.folder import DamagedFile
 from tenure.engine.audit.archive.formats import RecordsFile
+from tenure.engine.audit.errors import DamagedFile
 from tenure.engine.audit.evidence.removals import kept_digest
-from tenure.engine.audit.log.bindings import BINDING
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.control import Change
 from tenure.engine.audit.log.tables import expired, notes, stored_requests
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import BINDING
 from tenure.engine.audit.replay.results import verdicts
 from tenure.engine.audit.replay.waypoints import REMAINDER, Remainder
 from tenure.engine.audit.retention.holds import active_holds

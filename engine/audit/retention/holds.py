@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
+from tenure.engine.audit.errors import BadQuestion, NotFound
 from tenure.engine.audit.evidence.restrictions import Restriction
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.clock import iso, now_ms
-from tenure.engine.audit.log.period import Period
-from tenure.engine.audit.queries.errors import BadQuestion, NotFound
-from tenure.engine.audit.queries.times import parse_period, require_one_reading
+from tenure.engine.audit.times.clock import iso, now_ms
+from tenure.engine.audit.times.parsing import parse_period, require_one_reading
+from tenure.engine.audit.times.period import Period
 
 _NAME_LENGTH = 100
 

@@ -10,18 +10,18 @@ from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.formats import RecordsFile
 from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.evidence import restrictions
-from tenure.engine.audit.evidence.checkpoints import log_id
 from tenure.engine.audit.evidence.removals import damaged_files, has_rows_left
 from tenure.engine.audit.evidence.restores import read_restores
-from tenure.engine.audit.evidence.signing import Signer
+from tenure.engine.audit.evidence.signer import Signer
 from tenure.engine.audit.evidence.survey import Survey, survey
-from tenure.engine.audit.evidence.verify import altered_definitions
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
+from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, seq_of
 from tenure.engine.audit.queries.inquiry import Inquiry, damage_of
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import Rebuild
+from tenure.engine.audit.replay.verify import altered_definitions
 from tenure.engine.audit.replay.waypoints import read_remainders, records_in
 from tenure.engine.audit.retention.holds import carry_hold
 from tenure.engine.audit.retention.space import in_turn
@@ -72,7 +72,7 @@ class Keeper:
                 )
 
     def sign(self, change: control.Change, kind: str, /, **detail: object) -> None:
-        record_act(change, self._signer, kind, self._archive.trusted_keys(), **detail)
+        record_act(change, self._signer.key(), kind, self._archive.trusted_keys(), **detail)
 
     def end_state(self, segment: Segment) -> str:
         if not segment.remainder:

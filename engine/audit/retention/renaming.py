@@ -8,9 +8,10 @@ from sqlalchemy import false, or_, select
 
 from tenure.engine.audit.archive import formats
 from tenure.engine.audit.archive.catalog import REWRITTEN, File, Segment
+from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.restrictions import Restriction
-from tenure.engine.audit.evidence.signing import BadSignature, PublicKeys, check_signature
 from tenure.engine.audit.log.tables import stored_requests
+from tenure.engine.audit.records.signing import PublicKeys, check_signature
 from tenure.engine.audit.retention.keeper import Keeper
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tenure.engine.audit.log.facts import (
+from tenure.engine.audit.records.facts import (
     AfterFact,
     DeliveryFact,
     Head,

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from sqlalchemy import Connection, exists, func, select
 
 from tenure.engine.audit.log.control import Change, close_chain, registrations
-from tenure.engine.audit.log.facts import Fact, Head, Kind, Outcome, OutcomeFact, PageFact, note
 from tenure.engine.audit.log.running_usage import UsedSoFar, last_noted
 from tenure.engine.audit.log.store import append_facts, has_head, read_head
 from tenure.engine.audit.log.tables import deliveries, outcomes, pages, stored_requests, workers
+from tenure.engine.audit.records.facts import Fact, Head, Kind, Outcome, OutcomeFact, PageFact, note
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import RULES_VERSION
 from tenure.engine.audit.replay.chain_group import group_of

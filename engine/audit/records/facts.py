@@ -9,6 +9,7 @@ from enum import IntEnum, StrEnum
 from typing import NamedTuple, Protocol
 
 MAX_RUN_PAGES = 256
+BINDING = "binding"
 
 
 class Head(NamedTuple):

@@ -1,12 +1,12 @@
 """A tenant's account of a period, which it can ask for itself. It says nothing of any other tenant."""
 
 from tenure.engine.audit.evidence.coverage import inclusive
-from tenure.engine.audit.evidence.signing import Statement
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.tables import requests
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.audit.queries.tenant import COVERAGE, findings_for, shown_to_tenant, status_of
+from tenure.engine.audit.records.signing import Statement
+from tenure.engine.audit.times.period import Period
 
 STATEMENT = "tenure.statement"
 

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tenure.engine.audit.evidence.canonical import PING, LinesDigest, canonical_event, canonical_request
-from tenure.engine.audit.evidence.signing import Statement, without_repeats
+from tenure.engine.audit.receipts.canonical import PING, LinesDigest, canonical_event, canonical_request
+from tenure.engine.audit.records.signing import Statement, without_repeats
 
 _OTHER_FIELDS = b"event:", b"id:", b"retry:", b":"  # of a server-sent event
 

@@ -7,18 +7,14 @@ the bindings themselves.
 
 import base64
 import json
-from typing import Any
 
 import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
-from sqlalchemy import Connection, Row, select
 
-from tenure.engine.audit.log.digests import Digests
-from tenure.engine.audit.log.facts import Note, note
-from tenure.engine.audit.log.tables import notes, tenants
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import BINDING, Note, note
 
-BINDING = "binding"
 _NONCE = bytes(12)  # each key seals one message
 
 
@@ -66,17 +62,11 @@ def sealed(binding: Binding, digests: Digests, *, tenant_salt: str, request: int
     return note(BINDING, request=request, sealed=text)
 
 
-def read_binding(connection: Connection, digests: Digests | None, response: Row[Any]) -> Binding | None:
-    """Returns None if the response has no binding, or if that cannot be opened with this key."""
-    detail = connection.scalar(
-        select(notes.c.detail).where(notes.c.request == response.request, notes.c.kind == BINDING)
-    )
-    tenant_salt = connection.scalar(select(tenants.c.salt).where(tenants.c.name == response.tenant))
-    if not (detail and digests and tenant_salt):
-        return None
-    cipher = ChaCha20Poly1305(digests.binding_key(tenant_salt, response.request_id))
+def unsealed(text: str, digests: Digests, *, tenant_salt: str, request_id: str) -> Binding | None:
+    """Returns None if the binding cannot be opened with this key."""
+    cipher = ChaCha20Poly1305(digests.binding_key(tenant_salt, request_id))
     try:
-        packed = cipher.decrypt(_NONCE, base64.b64decode(json.loads(detail)["sealed"]), None)
+        packed = cipher.decrypt(_NONCE, base64.b64decode(json.loads(text)["sealed"]), None)
     except (InvalidTag, LookupError, TypeError, ValueError):
         return None
     return msgspec.msgpack.decode(packed, type=Binding)

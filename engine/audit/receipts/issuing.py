@@ -4,20 +4,21 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sqlalchemy import Connection, Row, and_, or_, select
+from sqlalchemy import Connection, Row, or_, select
 
-from tenure.engine.audit.evidence.signing import Statement
-from tenure.engine.audit.log.bindings import Binding, read_binding
-from tenure.engine.audit.log.clock import iso, now_ms
-from tenure.engine.audit.log.digests import Digests
-from tenure.engine.audit.log.faults import RECHECK_MATCHED, read_faults
-from tenure.engine.audit.log.period import Period
-from tenure.engine.audit.log.tables import notes, requests, stored_requests
+from tenure.engine.audit.errors import BadQuestion
+from tenure.engine.audit.log.faults import read_faults
+from tenure.engine.audit.log.tables import notes, requests, stored_requests, tenants
 from tenure.engine.audit.queries import responses as sql
-from tenure.engine.audit.queries.errors import BadQuestion
+from tenure.engine.audit.receipts.bindings import Binding, unsealed
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import BINDING
+from tenure.engine.audit.records.signing import Statement
 from tenure.engine.audit.replay.integrity import is_intact
 from tenure.engine.audit.replay.results import read_cursor, verdicts
 from tenure.engine.audit.replay.state import Verdict
+from tenure.engine.audit.times.clock import iso, now_ms
+from tenure.engine.audit.times.period import Period
 
 RECEIPT = "tenure.receipt"
 
@@ -65,18 +66,10 @@ def receipts_of(connection: Connection, digests: Digests | None, rows: Iterable[
         yield {
             **{name: response[name] for name in _FIELDS},
             "dedicated": bool(row.dedicated),
-            "recheck": recheck_of(connection, row, faulty),
+            "recheck": sql.recheck_of(connection, row, faulty),
             **bound(read_binding(connection, digests, row)),
             "issued_at": iso(now_ms()),
         }
-
-
-def recheck_of(connection: Connection, response: Row[Any], faulty: set[str]) -> str | None:
-    """What came of computing the response again, or None if that has not been done."""
-    if response.request_id in faulty:
-        return "differed"
-    matched = and_(notes.c.request == response.request, notes.c.kind == RECHECK_MATCHED)
-    return "matched" if connection.scalar(select(notes.c.seq).where(matched)) else None
 
 
 def bound(binding: Binding | None) -> Statement:
@@ -94,3 +87,14 @@ def bound(binding: Binding | None) -> Statement:
         "events": binding.events,
         "prefix_digests": [digest.hex() for digest in binding.prefix_digests],
     }
+
+
+def read_binding(connection: Connection, digests: Digests | None, response: Row[Any]) -> Binding | None:
+    """Returns None if the response has no binding, or if that cannot be opened with this key."""
+    detail = connection.scalar(
+        select(notes.c.detail).where(notes.c.request == response.request, notes.c.kind == BINDING)
+    )
+    tenant_salt = connection.scalar(select(tenants.c.salt).where(tenants.c.name == response.tenant))
+    if not (detail and digests and tenant_salt):
+        return None
+    return unsealed(detail, digests, tenant_salt=tenant_salt, request_id=response.request_id)

@@ -9,25 +9,22 @@ from sqlalchemy import URL, Connection, TableClause, select, update
 
 from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.reader import Archive
-from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CopyLabel, log_id, named_by
+from tenure.engine.audit.errors import OutOfReach
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CopyLabel, named_by
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.removals import unsigned_removals
 from tenure.engine.audit.evidence.survey import survey
 from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.period import Period
 from tenure.engine.audit.log.place import NOWHERE, log_home
-from tenure.engine.audit.log.store import insert_rows
+from tenure.engine.audit.log.store import insert_rows, log_id
 from tenure.engine.audit.log.tables import TABLES, archived, expired, links, tenants
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import restamp, schema_stamp
+from tenure.engine.audit.times.period import Period
 from tenure.migrations import schema
 
 MARKER = "SNAPSHOT.txt"
-
-
-class OutOfReach(OSError):
-    """A copy would lack a part of the evidence."""
 
 
 def take_snapshot(inquiry: Inquiry, target: Path, shown_as: Path | None = None, *, partial: bool = False) -> list[str]:

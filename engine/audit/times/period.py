@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tenure.engine.audit.log.clock import iso
+from tenure.engine.audit.times.clock import iso
 
 
 class Period(NamedTuple):

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from sqlalchemy import Connection, TableClause, select, text
 
-from tenure.engine.audit.evidence.names import misnamed
 from tenure.engine.audit.evidence.survey import Survey
-from tenure.engine.audit.log.chain import CONTROL_CHAIN
 from tenure.engine.audit.log.store import removals
 from tenure.engine.audit.log.tables import expired, requests
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import doubts_of
 from tenure.engine.audit.replay.chain_group import group_of
+from tenure.engine.audit.replay.names import misnamed
 from tenure.engine.audit.replay.parallel import Source, advance_to, replay_from_start
 
 _MOST_DIFFERENCES = 100

@@ -9,9 +9,9 @@ from datetime import UTC, date, datetime, timedelta, tzinfo
 from dateutil import parser, tz
 from dateutil.relativedelta import relativedelta
 
-from tenure.engine.audit.log.clock import EPOCH, iso
-from tenure.engine.audit.log.period import Period
-from tenure.engine.audit.queries.errors import BadQuestion, blaming
+from tenure.engine.audit.errors import BadQuestion, blaming
+from tenure.engine.audit.times.clock import EPOCH, iso
+from tenure.engine.audit.times.period import Period
 
 _MILLISECOND = timedelta(milliseconds=1)
 _UNITS = {

@@ -1,0 +1,73 @@
+"""The ways in which the log, its evidence, a question or an admin's change can fail."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Mistake(Exception):
+    """Something that the caller got wrong. `param` names the parameter at fault, so that a form can mark its field."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class BadQuestion(Mistake):
+    pass
+
+
+class NotFound(Mistake):
+    pass
+
+
+class TooSlow(Exception):
+    pass
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Blames `param` for any mistake that is found inside the block."""
+    try:
+        yield
+    except Mistake as mistake:
+        mistake.param = param
+        raise
+
+
+class DamagedFile(Exception):
+    pass
+
+
+UNTIL_ACCEPTED = (
+    "It cannot know what happened since, so it serves nobody and removes nothing until you run "
+    "`tenure audit accept-restore` with the same storage flags."
+)
+
+
+class NotTheOriginal(Exception):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason} {UNTIL_ACCEPTED}")
+
+
+class BadKey(Exception):
+    pass
+
+
+class BadSignature(Exception):
+    pass
+
+
+class BadDatabaseUrl(Exception):
+    pass
+
+
+class LogUnavailable(Exception):
+    pass
+
+
+class Fenced(Exception):
+    """Another process has closed this chain."""
+
+
+class OutOfReach(OSError):
+    """A copy would lack a part of the evidence."""

@@ -1,0 +1,44 @@
+"""Bad verdicts trip the kill switch, each of them once."""
+
+from sqlalchemy import Connection, exists, literal_column, select
+
+from tenure.engine.audit.log.control import Change
+from tenure.engine.audit.log.switch import BASELINES_DROPPED, ENABLED, disable, require_known
+from tenure.engine.audit.log.tables import notes, requests
+from tenure.engine.audit.replay.results import FINDINGS, verdicts
+
+_SEEN = "verdict_seen"
+_NEW_ALARMS = (
+    select(verdicts.c.request, requests.c.request_id, verdicts.c.verdict)
+    .outerjoin(requests, requests.c.request == verdicts.c.request)
+    .where(verdicts.c.verdict != literal_column("'clean'"), verdicts.c.verdict.in_(FINDINGS))
+    .where(~exists().where(notes.c.request == verdicts.c.request, notes.c.kind == _SEEN))
+)
+
+
+def new_alarms(connection: Connection) -> list[tuple[int, str, str]]:
+    return sorted(map(tuple, connection.execute(_NEW_ALARMS)))
+
+
+def trip_on_new_verdicts(change: Change) -> None:
+    """Each bad verdict trips the switch once. The log marks it as seen, which survives a rebuild or a restart."""
+    if alarms := _mark_seen(change):
+        request_id, verdict = alarms[0][1:]
+        more = f", and {len(alarms) - 1} more" if len(alarms) > 1 else ""
+        disable(change, None, f"{request_id} was judged {verdict}{more}")
+
+
+def enable(change: Change, model: str | None, reason: str = "", *, new_baseline: bool = False) -> None:
+    """Enables the model, and marks every verdict so far as seen, so that none of them trips the switch again."""
+    require_known(change.connection, model)
+    if new_baseline:
+        change.record(BASELINES_DROPPED)
+    _mark_seen(change)
+    change.record(ENABLED, model=model, reason=reason.strip() or None)
+
+
+def _mark_seen(change: Change) -> list[tuple[int, str, str]]:
+    alarms = new_alarms(change.connection)
+    for request, _, verdict in alarms:
+        change.record(_SEEN, request, verdict=verdict)
+    return alarms

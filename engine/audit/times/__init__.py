@@ -1,0 +1,1 @@
+"""The log's time: the clock, periods, and times as people type them."""
