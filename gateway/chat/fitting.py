@@ -2,7 +2,7 @@
 
 What a template drops can depend on the order of the roles, on its variables and even on the text. So each conversation
 is first rendered with a numbered mark after each of its texts. If every mark comes out, it is left as it is. Otherwise
-it gets the mildest changes with which they all do.
+it gets the mildest rewrites with which they all do.
 """
 
 import re
@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from tenure.gateway.chat.conversation import Call, Json, Tool, Turn
 from tenure.gateway.chat.formats.description import ChatFormat
-from tenure.gateway.chat.reshaping import Change, Draft, Reshaper
+from tenure.gateway.chat.reshaping import PromptDraft, Reshaper, Rewrite
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.escaping import random_mark
 from tenure.gateway.text.template import ChatTemplate
@@ -38,15 +38,15 @@ class Fitter:
             return turn
         return turn._replace(text=text.lstrip(self._stripped), thinking=thinking.removeprefix(self._tags[0]))
 
-    def render(self, draft: Draft, time: int | None) -> str:
+    def render(self, draft: PromptDraft, time: int | None) -> str:
         return self._template.render(_variables(self._fitted(draft, time)), time)
 
-    def _fitted(self, draft: Draft, time: int | None) -> Draft:
+    def _fitted(self, draft: PromptDraft, time: int | None) -> PromptDraft:
         marks = _Marks(draft)
-        tried: list[tuple[Draft, bool]] = []  # most changes do nothing to a given conversation
+        tried: list[tuple[PromptDraft, bool]] = []  # most rewrites do nothing to a given conversation
 
-        def suffice(changes: list[Change]) -> bool:
-            reshaped = self._reshaper.reshaped(marks.draft, changes)
+        def suffice(rewrites: list[Rewrite]) -> bool:
+            reshaped = self._reshaper.reshaped(marks.draft, rewrites)
             is_whole = next((is_whole for earlier, is_whole in tried if earlier == reshaped), None)
             if is_whole is None:
                 is_whole = False
@@ -55,32 +55,32 @@ class Fitter:
                 tried.append((reshaped, is_whole))
             return is_whole
 
-        ladder = (list(Change)[:count] for count in range(len(Change) + 1))
-        if (changes := next(filter(suffice, ladder), None)) is None:
+        ladder = (list(Rewrite)[:count] for count in range(len(Rewrite) + 1))
+        if (rewrites := next(filter(suffice, ladder), None)) is None:
             self._template.render(_variables(draft), time)  # if it refuses, it gives its own reason
             message = "The model's chat template leaves out a part of these messages, however they are arranged."
             raise ApiError(400, "invalid_parameter", message, param="messages")
-        for change in reversed(changes[:-1]):
-            if suffice(fewer := [other for other in changes if other is not change]):
-                changes = fewer
-        return self._reshaper.reshaped(draft, changes)
+        for rewrite in reversed(rewrites[:-1]):
+            if suffice(fewer := [other for other in rewrites if other is not rewrite]):
+                rewrites = fewer
+        return self._reshaper.reshaped(draft, rewrites)
 
     def _sample(self, *turns: Turn) -> str:
         with suppress(ApiError):
-            return self._template.render(_variables(Draft(turns, (), {})), time=0)
+            return self._template.render(_variables(PromptDraft(turns, (), {})), time=0)
         return ""
 
 
 class _Marks:
     """A draft with a mark after each text that must reach the model. Which thinking does is the template's choice."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: PromptDraft) -> None:
         self._prefix, self._count = random_mark(), 0
         tools = [tool._replace(name=self._text(tool.name)) for tool in draft.tools]
         turns = [
             turn._replace(text=self._text(turn.text), calls=tuple(map(self._call, turn.calls))) for turn in draft.turns
         ]
-        self.draft = Draft(turns, tools, draft.variables)
+        self.draft = PromptDraft(turns, tools, draft.variables)
 
     def are_all_in(self, prompt: str) -> bool:
         return len(set(re.findall(rf"{self._prefix}\d+@", prompt))) == self._count
@@ -102,7 +102,7 @@ class _Marks:
         return Call(call.id, call.name + self._next(), arguments)
 
 
-def _variables(draft: Draft) -> Json:
+def _variables(draft: PromptDraft) -> Json:
     return draft.variables | {
         "messages": list(map(_message, draft.turns)),
         "tools": list(map(_tool, draft.tools)) or None,

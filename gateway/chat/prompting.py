@@ -12,7 +12,7 @@ from tenure.gateway.chat.formats import BARE_JSON, format_of
 from tenure.gateway.chat.formats.description import ChatFormat
 from tenure.gateway.chat.grammar import Grammars, check_size
 from tenure.gateway.chat.parsing.style import Style
-from tenure.gateway.chat.reshaping import Draft
+from tenure.gateway.chat.reshaping import PromptDraft
 from tenure.gateway.chat.schemas.narrowing import Narrower
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.escaping import Escaper
@@ -90,7 +90,7 @@ class Prompter:
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
         variables = escaper.escape(dict(conversation.variables)) | switches
         variables["add_generation_prompt"] = conversation.add_generation_prompt
-        text = self._fitter.render(Draft(turns, escaper.escape(conversation.tools), variables), conversation.time)
+        text = self._fitter.render(PromptDraft(turns, escaper.escape(conversation.tools), variables), conversation.time)
         opening, closing = self._form.thinking_tags
         opened = self._can_think and text.rstrip().endswith(opening)
         if opened and (thinking is False or conversation.opening):  # some templates have no switch

@@ -12,7 +12,7 @@ from tenure.gateway.chat.formats.description import ChatFormat, arguments_text, 
 _FILLER = " "  # for a template that demands a text where the client gave none
 
 
-class Draft(NamedTuple):
+class PromptDraft(NamedTuple):
     """What a template is to be given. The client's text in it has been escaped."""
 
     turns: Sequence[Turn]
@@ -20,7 +20,7 @@ class Draft(NamedTuple):
     variables: Json
 
 
-class Change(Enum):
+class Rewrite(Enum):
     """From the mildest to the most drastic."""
 
     NO_REASONING_EFFORT = auto()  # some templates refuse every level but their own
@@ -45,15 +45,15 @@ class Reshaper:
         """If `thinking_tags` are given, a turn whose calls are written as text begins with its thinking, in those."""
         self._form, self._thinking_tags = form, thinking_tags
 
-    def reshaped(self, draft: Draft, changes: Collection[Change]) -> Draft:
+    def reshaped(self, draft: PromptDraft, rewrites: Collection[Rewrite]) -> PromptDraft:
         turns, tools, variables = draft
-        if Change.NO_REASONING_EFFORT in changes:
+        if Rewrite.NO_REASONING_EFFORT in rewrites:
             variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
-        if Change.DESCRIBED_TOOLS in changes:
+        if Rewrite.DESCRIBED_TOOLS in rewrites:
             tools = [tool._replace(description=tool.description or _FILLER) for tool in tools]
-        if Change.TOOLS_AS_TEXT in changes and tools:
+        if Rewrite.TOOLS_AS_TEXT in rewrites and tools:
             turns, tools = self._with_offer(turns, tools), ()
-        return Draft(_with_fitting_roles(self._with_fitting_calls(turns, changes), changes), tools, variables)
+        return PromptDraft(_with_fitting_roles(self._with_fitting_calls(turns, rewrites), rewrites), tools, variables)
 
     def _with_offer(self, turns: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
         listed = "\n".join(dumps(tool._asdict()) for tool in tools)
@@ -62,21 +62,21 @@ class Reshaper:
         offer = Turn("system", f"You can call these functions:\n{listed}\nTo call one, write:\n{example}")
         return [_merged([turns[0], offer]), *turns[1:]] if turns and turns[0].role == "system" else [offer, *turns]
 
-    def _with_fitting_calls(self, turns: Iterable[Turn], changes: Collection[Change]) -> list[Turn]:
-        if Change.FAMILY_CALL_IDS in changes:
+    def _with_fitting_calls(self, turns: Iterable[Turn], rewrites: Collection[Rewrite]) -> list[Turn]:
+        if Rewrite.FAMILY_CALL_IDS in rewrites:
             turns = map(self._with_family_ids, turns)
-        if Change.CALLS_AS_TEXT in changes:
+        if Rewrite.CALLS_AS_TEXT in rewrites:
             turns = map(self._with_calls_as_text, turns)
-        if Change.ONE_CALL_PER_TURN in changes:
+        if Rewrite.ONE_CALL_PER_TURN in rewrites:
             turns = _with_one_call_per_turn(turns)
-        if Change.MALFORMED_CALLS_AS_TEXT in changes:
+        if Rewrite.MALFORMED_CALLS_AS_TEXT in rewrites:
             turns = (self._with_calls_as_text(turn) if _has_malformed_call(turn) else turn for turn in turns)
-        if Change.TEXT_BEFORE_CALLS in changes:
+        if Rewrite.TEXT_BEFORE_CALLS in rewrites:
             turns = itertools.chain.from_iterable(map(_with_text_before_calls, turns))
-        if Change.ARGUMENTS_AS_STRINGS in changes:
+        if Rewrite.ARGUMENTS_AS_STRINGS in rewrites:
             turns = map(_with_arguments_as_strings, turns)
         # A model that knows no tools has never seen their role, even if its template would print any role.
-        if Change.RESULTS_AS_USER in changes or (Change.CALLS_AS_TEXT in changes and not self._form.knows_tools):
+        if Rewrite.RESULTS_AS_USER in rewrites or (Rewrite.CALLS_AS_TEXT in rewrites and not self._form.knows_tools):
             turns = (Turn("user", _tool_response(turn)) if turn.role == "tool" else turn for turn in turns)
         return list(turns)
 
@@ -131,17 +131,17 @@ def _with_one_call_per_turn(turns: Iterable[Turn]) -> Iterator[Turn]:
         yield from itertools.chain.from_iterable(by_id.values())
 
 
-def _with_fitting_roles(turns: list[Turn], changes: Collection[Change]) -> list[Turn]:
+def _with_fitting_roles(turns: list[Turn], rewrites: Collection[Rewrite]) -> list[Turn]:
     leading = next((number for number, turn in enumerate(turns) if turn.role != "system"), len(turns))
     first, rest = turns[:leading], turns[leading:]
-    if Change.ONE_LEADING_SYSTEM in changes and first:
+    if Rewrite.ONE_LEADING_SYSTEM in rewrites and first:
         first = [_merged(first)]
-    if Change.SYSTEM_AS_USER in changes:
+    if Rewrite.SYSTEM_AS_USER in rewrites:
         first = [turn._replace(role="user") for turn in first]
-    if Change.LATER_SYSTEM_AS_USER in changes:
+    if Rewrite.LATER_SYSTEM_AS_USER in rewrites:
         rest = [turn._replace(role="user") if turn.role == "system" else turn for turn in rest]
-    turns = _alternating(first + rest) if Change.ALTERNATING_ROLES in changes else first + rest
-    if Change.ONE_MESSAGE in changes and len(turns) > 1:
+    turns = _alternating(first + rest) if Rewrite.ALTERNATING_ROLES in rewrites else first + rest
+    if Rewrite.ONE_MESSAGE in rewrites and len(turns) > 1:
         return [Turn("user", "\n\n".join(f"{turn.role}: {turn.text}" for turn in turns), _calls_of(turns))]
     return turns
 

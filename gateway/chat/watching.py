@@ -15,7 +15,7 @@ from tenure.gateway.chat.matcher import Matcher
 from tenure.gateway.chat.parsing.attempt import Attempt
 from tenure.gateway.chat.parsing.splitter import Splitter
 from tenure.gateway.chat.parsing.style import Style
-from tenure.gateway.chat.parsing.thinking import Thinking
+from tenure.gateway.chat.parsing.thinking import ThinkingSplitter
 from tenure.gateway.text.vocabulary import Vocabulary
 
 
@@ -38,7 +38,7 @@ class Watch:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._style = watcher, watcher.style
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._thinking, self._splitter = Thinking(watcher.style), Splitter(watcher.style)
+        self._thinking, self._splitter = ThinkingSplitter(watcher.style), Splitter(watcher.style)
         self._attempt: Attempt | None = None
         self._matcher = watcher.calls.start() if watcher.style.constrained else None
         self._input: Matcher | None = None

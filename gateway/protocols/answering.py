@@ -1,6 +1,6 @@
 """`answer` takes every request for generation from its route to the engine, and writes the response.
 
-Each API supplies only a `Route`, whose function translates the request's body into a `Generation` and a `Reply`.
+Each API supplies only a `Route`, whose function translates the request's body into a `Generation` and a `ApiReply`.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -32,7 +32,7 @@ _Rendered = tuple[bytes, list[bytes]]  # the bytes to send, and the canonical fo
 _INLINE_TOKENS = 500
 
 
-class Reply(Protocol):
+class ApiReply(Protocol):
     """Renders one request's output in one API's format."""
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
@@ -45,7 +45,7 @@ class Route(NamedTuple):
     path: str
     operation: str  # its name in OpenTelemetry's conventions
     wire: type[Generating]
-    translate: Callable[[Exchange, Any], Awaitable[tuple[Generation, Reply]]]
+    translate: Callable[[Exchange, Any], Awaitable[tuple[Generation, ApiReply]]]
     framing: Framing
 
 
@@ -149,7 +149,7 @@ class Answer:
     def _error_event(self, error: Exception) -> Json:
         return self._route.framing.error_event(as_api_error(error), self.binder.events)
 
-    def _burst(self, reply: Reply, burst: Sequence[Delta], last: bool) -> _Rendered:
+    def _burst(self, reply: ApiReply, burst: Sequence[Delta], last: bool) -> _Rendered:
         events = [event for delta in burst for event in reply.events(delta, last=last and delta is burst[-1])]
         frames = self._route.framing.frames(events)
         return frames + self._route.framing.end if last else frames, list(map(canonical_event, events))
@@ -159,6 +159,6 @@ def _is_small(deltas: Sequence[Delta], echoed: int) -> bool:
     return echoed + sum(delta.size for delta in deltas) <= _INLINE_TOKENS
 
 
-def _document(reply: Reply, deltas: Sequence[Delta], is_small: bool) -> _Rendered:
+def _document(reply: ApiReply, deltas: Sequence[Delta], is_small: bool) -> _Rendered:
     body = reply.whole(deltas)
     return to_json(body, ensure_ascii=True) if is_small else large_json(body), [canonical_event(body)]

@@ -7,15 +7,15 @@ from collections.abc import Container, Iterator
 from typing import Literal
 
 from tenure.engine.api import FinishReason
-from tenure.gateway.chat.parsing.prose import Part
+from tenure.gateway.chat.parsing.prose import OutputPart
 from tenure.gateway.chat.parsing.splitter import Splitter
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
 
-Change = tuple[Literal["open", "add", "close"], int, Part]
+Change = tuple[Literal["open", "add", "close"], int, OutputPart]
 
 
-def parts_of(delta: Delta, splitter: Splitter) -> list[Part]:
+def parts_of(delta: Delta, splitter: Splitter) -> list[OutputPart]:
     end = splitter.end_of(delta.finish, delta.stop)
     return splitter.add(delta.thought, delta.text, is_thinking=delta.is_thinking, end=end)
 
@@ -27,9 +27,9 @@ def finish_of(delta: Delta, splitter: Splitter) -> FinishReason | None:
 
 class Blocks:
     def __init__(self, style: Style, streamed: Container[str]) -> None:
-        self.closed: list[Part] = []
+        self.closed: list[OutputPart] = []
         self.splitter = Splitter(style, streamed)
-        self._open: list[Part] = []
+        self._open: list[OutputPart] = []
 
     def add(self, delta: Delta) -> Iterator[Change]:
         """Yields (action, block number, part). The part has no text for "open", and all of the block's for "close"."""
@@ -44,8 +44,8 @@ class Blocks:
             if part.kind == "call" and part.status != "in_progress":
                 yield self._close()
         if delta.finish and not (self._open or self.closed):  # clients assume that there is at least one block
-            self._open.append(Part("text", ""))
-            yield "open", 0, Part("text", "", status="in_progress")
+            self._open.append(OutputPart("text", ""))
+            yield "open", 0, OutputPart("text", "", status="in_progress")
         if delta.finish and self._open:
             yield self._close(is_cut=delta.finish == "length")
 

@@ -39,7 +39,7 @@ class OwnPeriod(When):
         return Period(month_of(last)[0] if since is None and (until is None or until > 0) else since, until)
 
 
-class Page(OwnPeriod):
+class ReceiptQuery(OwnPeriod):
     limit: int = Field(100, ge=1, le=1000)
     after: str | None = Field(None, description="The `last_id` of the page before.")
 
@@ -77,10 +77,10 @@ async def get_receipt(request: web.Request) -> web.Response:
 
 
 @routes.get("/v1/receipts")
-@asks(Page)
+@asks(ReceiptQuery)
 async def list_receipts(request: web.Request) -> web.Response:
     """The receipts of the caller's responses that began in a period, oldest first, in pages."""
-    service, tenant, page = request.app[SERVICE], request[CALLER].tenant, from_query(request, Page)
+    service, tenant, page = request.app[SERVICE], request[CALLER].tenant, from_query(request, ReceiptQuery)
     period = page.period
 
     def listed() -> bytes:

@@ -13,7 +13,7 @@ from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.body import Body, read_body
 from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.http.response_writer import large_json
-from tenure.gateway.protocols.openai.chat import ChatRequest, Message
+from tenure.gateway.protocols.openai.chat import ChatMessage, ChatRequest
 from tenure.gateway.protocols.openapi import takes
 from tenure.gateway.protocols.refused import allowing
 
@@ -26,7 +26,7 @@ class TokenizeRequest(ChatRequest):
     REFUSED: ClassVar = allowing("add_special_tokens", ChatRequest.REFUSED)
 
     prompt: str | None = None
-    messages: list[Message] = Field(default_factory=list, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[ChatMessage] = Field(default_factory=list, max_length=MAX_MESSAGES, fail_fast=True)
     add_special_tokens: bool | None = Field(None, description="By default, true for `prompt` and false for `messages`.")
     return_token_strs: bool = False
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from tenure.engine.models.files import ModelFiles
 from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import Client, Target, drive, fresh_prompt, server
+from tenure.ops.bench.harness import BenchServer, LoadClient, drive, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _STREAMS = 256
@@ -42,7 +42,7 @@ def footprint(settings: Settings) -> Iterator[Figure]:
         yield Figure("idle", _idle_share(target), "% of a core", at_most=2)
 
 
-async def _short_requests(client: Client, count: int, prompt: int, output: int) -> float:
+async def _short_requests(client: LoadClient, count: int, prompt: int, output: int) -> float:
     remaining = iter(range(count))
 
     async def keep_asking() -> None:
@@ -54,7 +54,7 @@ async def _short_requests(client: Client, count: int, prompt: int, output: int) 
     return time.perf_counter() - start
 
 
-async def _streams(client: Client) -> float:
+async def _streams(client: LoadClient) -> float:
     async def count_chunks() -> int:
         return b"".join([data async for data in client.stream(fresh_prompt(32), 500)]).count(b"data: {")
 
@@ -62,7 +62,7 @@ async def _streams(client: Client) -> float:
     return sum(await asyncio.gather(*(count_chunks() for _ in range(_STREAMS)))) / (time.perf_counter() - start)
 
 
-def _idle_share(target: Target) -> float:
+def _idle_share(target: BenchServer) -> float:
     time.sleep(3)
     before = sum(target.process.cpu_times()[:2])
     time.sleep(_IDLE_SECONDS)

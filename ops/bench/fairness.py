@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import Client, drive, fresh_prompt, server
+from tenure.ops.bench.harness import LoadClient, drive, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _BACKLOG = 200
@@ -27,7 +27,7 @@ def fairness(settings: Settings) -> Iterator[Figure]:
 
 
 @asynccontextmanager
-async def _busy(client: Client, streams: int, prompt: int = 64) -> AsyncIterator[Counter[str]]:
+async def _busy(client: LoadClient, streams: int, prompt: int = 64) -> AsyncIterator[Counter[str]]:
     """Keeps that many requests open, and counts the tokens that arrive. A refusal ends the benchmark."""
     counts = Counter[str]()
 
@@ -43,7 +43,7 @@ async def _busy(client: Client, streams: int, prompt: int = 64) -> AsyncIterator
             task.cancel()
 
 
-async def _beside_a_backlog(prompt: int, heavy: Client, light: Client) -> list[Figure]:
+async def _beside_a_backlog(prompt: int, heavy: LoadClient, light: LoadClient) -> list[Figure]:
     waits = []
     async with _busy(heavy, _BACKLOG, prompt):
         for _ in range(_SAMPLES):
@@ -59,7 +59,7 @@ async def _beside_a_backlog(prompt: int, heavy: Client, light: Client) -> list[F
     ]
 
 
-async def _by_weight(one: Client, three: Client) -> list[Figure]:
+async def _by_weight(one: LoadClient, three: LoadClient) -> list[Figure]:
     async with _busy(one, _STREAMS) as less, _busy(three, _STREAMS) as more:
         await asyncio.sleep(_WARM_UP_SECONDS)
         less.clear()

@@ -44,7 +44,7 @@ def storage_flags(settings: Settings) -> list[str]:
     return ["--data-dir", str(settings.data_dir)]
 
 
-class Target(NamedTuple):
+class BenchServer(NamedTuple):
     """A server under test."""
 
     url: str
@@ -60,7 +60,7 @@ class Target(NamedTuple):
 
 
 @contextmanager
-def server(settings: Settings, *flags: str, command: Sequence[str] = (*COMMAND, "serve")) -> Iterator[Target]:
+def server(settings: Settings, *flags: str, command: Sequence[str] = (*COMMAND, "serve")) -> Iterator[BenchServer]:
     with DataDir(settings).database(create=True) as database, control.change(database, "bench") as change:
         keys = [accounts.create_tenant(change, secrets.token_hex(4), {"weight": w}).api_key for w in WEIGHTS]
         admin_key = accounts.create_admin(change, secrets.token_hex(4), Role.OPERATOR).api_key
@@ -102,7 +102,7 @@ def server(settings: Settings, *flags: str, command: Sequence[str] = (*COMMAND, 
                 banner += line
                 if ready := re.match(r"Tenure is ready at (\S+)", line):
                     seconds = time.perf_counter() - start
-                    yield Target(ready[1], keys, psutil.Process(child.pid), seconds, banner, admin_key)
+                    yield BenchServer(ready[1], keys, psutil.Process(child.pid), seconds, banner, admin_key)
                     return
             raise OSError("The server under test did not start.")
         finally:
@@ -114,7 +114,7 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("TENURE_")}
 
 
-class Client:
+class LoadClient:
     def __init__(self, http: aiohttp.ClientSession, url: str, key: str) -> None:
         self._http = http
         self._url = url
@@ -157,7 +157,7 @@ def drive(url: str, keys: Sequence[str], scenario: Callable[..., Awaitable[T]]) 
 
     async def run() -> T:
         async with connected() as http:
-            return await scenario(*(Client(http, url, key) for key in keys))
+            return await scenario(*(LoadClient(http, url, key) for key in keys))
 
     return uvloop.run(run())
 

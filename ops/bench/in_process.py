@@ -9,7 +9,7 @@ from tenure.engine.audit.log import control
 from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts
 from tenure.ops import host
-from tenure.ops.bench.harness import Client, connected
+from tenure.ops.bench.harness import LoadClient, connected
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.process.listening import listening
 from tenure.ops.serving.server import Parts, running
@@ -18,7 +18,7 @@ from tenure.ops.storage.data_dir import DataDir
 
 
 @asynccontextmanager
-async def serving(settings: Settings, loaded: Loaded[ModelRuntime]) -> AsyncIterator[tuple[Service, Client]]:
+async def serving(settings: Settings, loaded: Loaded[ModelRuntime]) -> AsyncIterator[tuple[Service, LoadClient]]:
     with DataDir(settings).database(create=True) as database:
         with control.change(database, "bench") as change:
             key = accounts.create_tenant(change, "bench").api_key
@@ -26,4 +26,4 @@ async def serving(settings: Settings, loaded: Loaded[ModelRuntime]) -> AsyncIter
         parts = Parts(settings, [loaded], database)
         host.settle()
         async with running(parts) as service, listening(parts, service, tenants, admins), connected() as http:
-            yield service, Client(http, f"http://127.0.0.1:{tenants.getsockname()[1]}", key)
+            yield service, LoadClient(http, f"http://127.0.0.1:{tenants.getsockname()[1]}", key)

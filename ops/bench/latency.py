@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import Client, drive, fresh_prompt, server
+from tenure.ops.bench.harness import LoadClient, drive, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _ROUNDS = 3
@@ -19,8 +19,8 @@ def latency(settings: Settings) -> Iterator[Figure]:
         yield from drive(target.url, target.keys[:2], _pauses)
 
 
-async def _next_turn(ours: Client, theirs: Client) -> list[Figure]:
-    async def first_token(client: Client, prompt: list[int], *, cached: bool) -> float:
+async def _next_turn(ours: LoadClient, theirs: LoadClient) -> list[Figure]:
+    async def first_token(client: LoadClient, prompt: list[int], *, cached: bool) -> float:
         start = time.perf_counter()
         usage = await client.complete(prompt, 1)
         if bool(usage["prompt_tokens_details"]["cached_tokens"]) != cached:
@@ -45,7 +45,7 @@ async def _next_turn(ours: Client, theirs: Client) -> list[Figure]:
     ]
 
 
-async def _pauses(chatting: Client, reading: Client) -> list[Figure]:
+async def _pauses(chatting: LoadClient, reading: LoadClient) -> list[Figure]:
     arrivals: list[list[float]] = [[] for _ in range(4)]
     chatting.options["speculate"] = False  # drafts could end these streams too soon
 

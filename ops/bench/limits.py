@@ -15,7 +15,7 @@ _ITEM_BYTES = 1 << 20
 _SECONDS = 1  # the best of this long counts, since a shared machine is often slowed for a moment
 
 
-class Limits:
+class HardwareLimits:
     def __init__(self, threads: int) -> None:
         self._machine, self._threads = native.start(native.instruction_sets()[0], threads), threads
 

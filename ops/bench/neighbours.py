@@ -15,7 +15,7 @@ from tenure.engine.assembly import Guards, Limits, build_in_process
 from tenure.engine.audit.records.digests import Digests
 from tenure.ops.bench import noise
 from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import Client, NoJournal, Target, connected, drive, fresh_prompt, server
+from tenure.ops.bench.harness import BenchServer, LoadClient, NoJournal, connected, drive, fresh_prompt, server
 from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.settings import Settings
 
@@ -43,9 +43,9 @@ def neighbours(settings: Settings) -> Iterator[Figure]:
 
 
 @contextmanager
-def _beside(kind: noise.Noise, target: Target) -> Iterator[None]:
+def _beside(kind: noise.Noise, target: BenchServer) -> Iterator[None]:
     """The noise has a process of its own, so that making it does not delay the client that measures."""
-    caller = noise.Caller(target.url, target.keys[1], target.admin_url, target.admin_key)
+    caller = noise.NoisyCaller(target.url, target.keys[1], target.admin_url, target.admin_key)
     process = multiprocessing.get_context("spawn").Process(target=noise.make, args=(kind, caller))
     process.start()
     try:
@@ -58,7 +58,7 @@ def _beside(kind: noise.Noise, target: Target) -> Iterator[None]:
         process.join()
 
 
-async def _measure(target: Target, quiet: Client) -> tuple[float, float]:
+async def _measure(target: BenchServer, quiet: LoadClient) -> tuple[float, float]:
     """In milliseconds: the quiet tenant's p95 to its first token, and the time from the kill switch to a refusal."""
     waits = []
     for _ in range(_SAMPLES):

@@ -19,7 +19,7 @@ _SLOW_QUERY = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) S
 _IDLE_CONNECTIONS = 5000
 
 
-class Caller(NamedTuple):
+class NoisyCaller(NamedTuple):
     url: str
     key: str
     admin_url: str
@@ -35,10 +35,10 @@ class Caller(NamedTuple):
         return b""
 
 
-Noise = Callable[[Caller, aiohttp.ClientSession], Awaitable[None]]
+Noise = Callable[[NoisyCaller, aiohttp.ClientSession], Awaitable[None]]
 
 
-def make(noise: Noise, caller: Caller) -> None:
+def make(noise: Noise, caller: NoisyCaller) -> None:
     async def run() -> None:
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
             await noise(caller, http)
@@ -47,33 +47,33 @@ def make(noise: Noise, caller: Caller) -> None:
     uvloop.run(run())
 
 
-async def plain_traffic(caller: Caller, http: aiohttp.ClientSession) -> None:
+async def plain_traffic(caller: NoisyCaller, http: aiohttp.ClientSession) -> None:
     await _repeat(4, lambda: caller.send(http, "/v1/completions", _body(max_tokens=random.randint(16, 48))))
 
 
-async def large_bodies(caller: Caller, http: aiohttp.ClientSession) -> None:
+async def large_bodies(caller: NoisyCaller, http: aiohttp.ClientSession) -> None:
     """The bulk of 4 MB is in a field that is ignored, as many small values or as few large ones."""
     fillers: list[object] = [[[]] * 1_300_000, [0] * 990_000, [{"a": "b" * 10}] * 190_000, "x" * 4_000_000]
     bodies = itertools.cycle([_body(metadata=filler) for filler in fillers])
     await _repeat(4, lambda: caller.send(http, "/v1/completions", next(bodies)))
 
 
-async def many_choices(caller: Caller, http: aiohttp.ClientSession) -> None:
+async def many_choices(caller: NoisyCaller, http: aiohttp.ClientSession) -> None:
     bias = dict.fromkeys(range(1000, 2024), 1)
     await _repeat(4, lambda: caller.send(http, "/v1/completions", _body(n=128, logit_bias=bias, max_tokens=4)))
 
 
-async def receipts(caller: Caller, http: aiohttp.ClientSession) -> None:
+async def receipts(caller: NoisyCaller, http: aiohttp.ClientSession) -> None:
     path = f"/v1/receipts/{json.loads(await caller.send(http, '/v1/completions', _body()))['id']}"
     await _repeat(199, lambda: caller.send(http, path))
 
 
-async def slow_queries(caller: Caller, http: aiohttp.ClientSession) -> None:
+async def slow_queries(caller: NoisyCaller, http: aiohttp.ClientSession) -> None:
     query = json.dumps({"query": _SLOW_QUERY, "timeout": 3}).encode()
     await _repeat(16, lambda: caller.send(http, "/admin/audit/sql", query))
 
 
-async def idle_connections(caller: Caller, http: aiohttp.ClientSession) -> None:
+async def idle_connections(caller: NoisyCaller, http: aiohttp.ClientSession) -> None:
     async def hold() -> None:
         with suppress(OSError):
             reader, writer = await asyncio.open_connection(URL(caller.url).host, URL(caller.url).port)
@@ -84,11 +84,11 @@ async def idle_connections(caller: Caller, http: aiohttp.ClientSession) -> None:
     await _repeat(_IDLE_CONNECTIONS, hold)
 
 
-async def cheap_requests(caller: Caller, http: aiohttp.ClientSession) -> None:
+async def cheap_requests(caller: NoisyCaller, http: aiohttp.ClientSession) -> None:
     await _repeat(64, lambda: caller.send(http, "/v1/models"))
 
 
-async def long_texts(caller: Caller, http: aiohttp.ClientSession) -> None:
+async def long_texts(caller: NoisyCaller, http: aiohttp.ClientSession) -> None:
     """These are tokenised, and never reach the model."""
     messages = [{"role": "user", "content": " ".join(map(str, fresh_prompt(4000)))}]
     body = json.dumps({"messages": messages}).encode()

@@ -18,7 +18,7 @@ COUNTERPARTS = {None: "bfloat16", "int8": "Q8_0", "int4": "Q4_0"}  # of each --q
 _EXPORTED = "SmolLM2", "granite-3.1-1b-a400m"
 
 
-class Peer(NamedTuple):
+class LlamaPeer(NamedTuple):
     process: Executor
     file: Path
     threads: int
@@ -31,7 +31,7 @@ class Peer(NamedTuple):
 
 
 @contextmanager
-def peer_of(settings: Settings) -> Iterator[Peer | None]:
+def peer_of(settings: Settings) -> Iterator[LlamaPeer | None]:
     installed = all(map(importlib.util.find_spec, ("llama_cpp", "gguf")))
     if not installed or not any(name in settings.model for name in _EXPORTED):
         needs = f"the `bench` extra, and {' or '.join(_EXPORTED)}"
@@ -47,7 +47,7 @@ def peer_of(settings: Settings) -> Iterator[Peer | None]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         if not file.exists():
             process.submit(_call, "quantise", whole, file, file.stem).result()
-        yield Peer(process, file, settings.threads or host.usable_cores())
+        yield LlamaPeer(process, file, settings.threads or host.usable_cores())
 
 
 def _call(name: str, *arguments: object) -> Any:

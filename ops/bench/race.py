@@ -16,8 +16,8 @@ from tenure.kernels.choice import choose_kernels
 from tenure.kernels.shapes import Precision
 from tenure.ops import host
 from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import Client, Target, drive, fresh_prompt, server
-from tenure.ops.bench.peer import Peer, peer_of
+from tenure.ops.bench.harness import BenchServer, LoadClient, drive, fresh_prompt, server
+from tenure.ops.bench.peer import LlamaPeer, peer_of
 from tenure.ops.bench.quality import Judge
 from tenure.ops.bench.workloads import WORKLOADS, Conversations, Workload
 from tenure.ops.loading import sizing
@@ -59,7 +59,7 @@ class Race:
                 figures = self._row(settings, names, peer)
                 yield from (own._replace(name=f"{quantize} {own.name}") if quantize else own for own in figures)
 
-    def _row(self, settings: Settings, names: Sequence[str], peer: Peer | None) -> Iterator[Figure]:
+    def _row(self, settings: Settings, names: Sequence[str], peer: LlamaPeer | None) -> Iterator[Figure]:
         if workloads := [name for name in names if name in WORKLOADS]:
             with server(settings, "--prefix-cache-seconds", "0") as target:
                 _lap(target, Workload(streams=2, prompt=16, output=4))
@@ -72,7 +72,9 @@ class Race:
             if theirs is not None:
                 yield Figure("quality, llama.cpp", theirs, "nats of KL")
 
-    def _workload(self, name: str, quantize: Precision | None, target: Target, peer: Peer | None) -> Iterator[Figure]:
+    def _workload(
+        self, name: str, quantize: Precision | None, target: BenchServer, peer: LlamaPeer | None
+    ) -> Iterator[Figure]:
         ours, theirs, start = list[float](), list[float](), time.perf_counter()
         while len(ours) < _ROUNDS and time.perf_counter() - start < _ENOUGH_SECONDS:
             lap = _lap(target, WORKLOADS[name], speculate=name != "solo")  # random tokens say nothing about drafts
@@ -96,9 +98,9 @@ class Race:
 
     def _least_seconds(self, done: Sequence[Workload], quantize: Precision | None) -> float:
         """If each step took only what its products or its reading of the weights must, and gave a stream one token."""
-        from tenure.ops.bench.limits import Limits  # it needs the native kernels
+        from tenure.ops.bench.limits import HardwareLimits  # it needs the native kernels
 
-        shape, limits = dataclasses.replace(self._config.architecture, quantize=quantize), Limits(self._threads)
+        shape, limits = dataclasses.replace(self._config.architecture, quantize=quantize), HardwareLimits(self._threads)
         size, rate = int(shape.step_bytes(self._dtype.itemsize)), limits.products_a_second(self._dtype, quantize)
         reading, layers = size / limits.bytes_a_second(size), shape.active_weights / rate
         token = layers + shape.vocabulary * shape.width / rate
@@ -121,22 +123,22 @@ def speculation(settings: Settings) -> Iterator[Figure]:
             yield Figure(f"{name}, with drafts to without", gain, "x", at_least=0.97)
 
 
-def _lap(target: Target, work: Workload | Conversations, **options: bool) -> Lap:
-    async def scenario(client: Client) -> Lap:
+def _lap(target: BenchServer, work: Workload | Conversations, **options: bool) -> Lap:
+    async def scenario(client: LoadClient) -> Lap:
         client.options |= options
         return await (random_lap(work, client) if isinstance(work, Workload) else _conversations_lap(work, client))
 
     return drive(target.url, target.keys[:1], scenario)
 
 
-async def random_lap(work: Workload, client: Client) -> Lap:
+async def random_lap(work: Workload, client: LoadClient) -> Lap:
     prompts = [fresh_prompt(work.prompt) for _ in range(work.streams)]
     start = time.perf_counter()
     await asyncio.gather(*(client.complete(prompt, work.output) for prompt in prompts))
     return Lap([work], time.perf_counter() - start)
 
 
-async def _conversations_lap(work: Conversations, client: Client) -> Lap:
+async def _conversations_lap(work: Conversations, client: LoadClient) -> Lap:
     start, done = time.perf_counter(), []
     for seed, prompt in enumerate(work.prompts):
         usage = await client.chat(prompt, temperature=work.temperature, max_tokens=work.most_tokens, seed=seed)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tenure.ops.check.completions import Completion
 from tenure.ops.check.discovery import Target
-from tenure.ops.check.findings import CheckFailed, Kind, Result, Untested
+from tenure.ops.check.findings import CheckFailed, Result, ResultKind, Untested
 
 _PROMPT_TOKENS = 2048  # some servers cache nothing below 1,024 tokens
 _COUNTED_ROUNDS = 3
@@ -31,7 +31,8 @@ async def shared_cache(target: Target) -> Result:
     baseline = max(target.prompts.overhead + 8, *(r.new.cached_tokens or 0 for r in rounds))
     if (hit := max(r.borrowed.cached_tokens or 0 for r in rounds)) > baseline:
         return Result(
-            Kind.SHARED_CACHE, f"the server reported {hit} cached tokens of a prompt that only the other key had sent"
+            ResultKind.SHARED_CACHE,
+            f"the server reported {hit} cached tokens of a prompt that only the other key had sent",
         )
     if all((r.repeated.cached_tokens or 0) > baseline for r in rounds):
         return Result(detail="the server reported cached tokens for a key's own prompts, and not for the other key's")
@@ -61,7 +62,9 @@ def _by_timing(rounds: list[Round]) -> Result:
     if own_hits < len(rounds) - 1:
         raise Untested(f"{untested}, and even a key's own prompt was not reliably faster the second time: {times}.")
     if borrowed_hits >= len(rounds) - 1:
-        return Result(Kind.SUSPECTED_SHARED_CACHE, f"timing suggests a shared cache, but does not prove it: {times}")
+        return Result(
+            ResultKind.SUSPECTED_SHARED_CACHE, f"timing suggests a shared cache, but does not prove it: {times}"
+        )
     if borrowed_hits > len(rounds) // 8:
         raise Untested(f"{untested}, and the other key's prompt was fast in only {borrowed_hits} rounds: {times}.")
     return Result(detail=f"timing shows no shared cache, but does not rule one out: {times}")

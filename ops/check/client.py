@@ -25,7 +25,7 @@ class HttpError(CheckFailed):
         return self.status in (400, 413, 422)
 
 
-class Response(NamedTuple):
+class HttpResponse(NamedTuple):
     request: str
     status: int
     text: str
@@ -51,7 +51,7 @@ class Client:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self.key = (key or "").strip()
 
-    async def call(self, path: str, body: Json | None = None) -> Response:
+    async def call(self, path: str, body: Json | None = None) -> HttpResponse:
         method, url, start = "GET" if body is None else "POST", self.url + path, perf_counter()
         headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
         try:
@@ -59,7 +59,7 @@ class Client:
                 text = await reply.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise CheckFailed(f"{method} {url} failed: {str(error) or 'no answer in time'}") from error
-        return Response(f"{method} {path}", reply.status, text, perf_counter() - start)
+        return HttpResponse(f"{method} {path}", reply.status, text, perf_counter() - start)
 
 
 def lookup(document: Any, *path: str | int) -> Any:

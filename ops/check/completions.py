@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from tenure.ops.check.client import Client, Json, Response, lookup
+from tenure.ops.check.client import Client, HttpResponse, Json, lookup
 from tenure.ops.check.findings import CheckFailed
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -52,7 +52,7 @@ class Endpoint:
             raise CheckFailed(f"the answer to {response.request} is not a completion in OpenAI's format") from error
 
 
-def _parse(response: Response) -> Completion:
+def _parse(response: HttpResponse) -> Completion:
     body = response.json()
     choice = body["choices"][0]
     if "message" in choice:

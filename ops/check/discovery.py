@@ -14,7 +14,7 @@ ASSUMED_WINDOW = 512
 RESERVED_TOKENS = 16  # a server may keep this much of its window for itself
 
 
-class Identity(NamedTuple):
+class ServerInfo(NamedTuple):
     model: str
     window: int  # 0 if it is unknown
     is_tenure: bool
@@ -46,7 +46,7 @@ class Target:
         return await self.endpoint.complete(client, self.prompts.render(items), max_tokens, may_cache=may_cache)
 
 
-async def identify(client: Client, model: str | None, window: int | None) -> Identity:
+async def identify(client: Client, model: str | None, window: int | None) -> ServerInfo:
     """Either sign of Tenure is enough, so a Tenure server whose signing keys are broken is still held to its rules."""
     response = await client.call("/v1/models")
     listed = [] if model and response.status in (404, 405) else response.json().get("data")
@@ -57,7 +57,7 @@ async def identify(client: Client, model: str | None, window: int | None) -> Ide
         [model] = entries
     is_tenure = any(entry.get("owned_by") == "tenure" for entry in entries.values())
     is_tenure = is_tenure or "BEGIN PUBLIC KEY" in (await client.call("/v1/signing-keys")).text
-    return Identity(model, window or await _served_window(client, entries.get(model, {})), is_tenure)
+    return ServerInfo(model, window or await _served_window(client, entries.get(model, {})), is_tenure)
 
 
 async def _served_window(client: Client, entry: Json) -> int:
@@ -71,7 +71,7 @@ async def _served_window(client: Client, entry: Json) -> int:
     return stated if isinstance(stated, int) and stated > 0 else 0
 
 
-async def discover(identity: Identity, rng: Random, *, own: Client, neighbour: Client) -> Target:
+async def discover(identity: ServerInfo, rng: Random, *, own: Client, neighbour: Client) -> Target:
     """Tries each optional field in a request of its own, since a server may refuse a field that it does not know."""
     endpoint = Endpoint(identity.model, COMPLETIONS)
     if not await _attempt(own, endpoint):

@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 
-class Kind(StrEnum):
+class ResultKind(StrEnum):
     PASSED = auto()
     NONDETERMINISM = auto()  # the output moved, and nothing shows that it depends on another request's content
     LEAK = auto()
@@ -18,7 +18,7 @@ class Kind(StrEnum):
 
 
 class Result(NamedTuple):
-    kind: Kind = Kind.PASSED
+    kind: ResultKind = ResultKind.PASSED
     detail: str = ""
 
 
@@ -26,11 +26,11 @@ class Finding(NamedTuple):
     check: str
     ok: bool
     detail: str
-    kind: Kind
+    kind: ResultKind
 
 
 class CheckFailed(Exception):
-    def __init__(self, detail: str, kind: Kind = Kind.ERROR) -> None:
+    def __init__(self, detail: str, kind: ResultKind = ResultKind.ERROR) -> None:
         super().__init__(detail)
         self.kind = kind
 

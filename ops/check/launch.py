@@ -8,8 +8,8 @@ import aiohttp
 
 from tenure.ops.check.cache import shared_cache
 from tenure.ops.check.client import Client, Json
-from tenure.ops.check.discovery import ASSUMED_WINDOW, Identity, Target, discover, identify
-from tenure.ops.check.findings import Check, CheckFailed, Finding, Kind, Result, Untested
+from tenure.ops.check.discovery import ASSUMED_WINDOW, ServerInfo, Target, discover, identify
+from tenure.ops.check.findings import Check, CheckFailed, Finding, Result, ResultKind, Untested
 from tenure.ops.check.markers import Markers
 from tenure.ops.check.neighbours import Neighbours
 from tenure.ops.check.strict import StrictTest
@@ -28,10 +28,10 @@ async def launch_test(
 ) -> Json:
     findings: list[Finding] = []
     untested: list[str] = []
-    identity, rng = Identity(model or "", 0, is_tenure=False), rng or Random()
+    identity, rng = ServerInfo(model or "", 0, is_tenure=False), rng or Random()
 
     def report(name: str, result: Result) -> None:
-        ok = result.kind is Kind.PASSED or (result.kind is Kind.NONDETERMINISM and not identity.is_tenure)
+        ok = result.kind is ResultKind.PASSED or (result.kind is ResultKind.NONDETERMINISM and not identity.is_tenure)
         findings.append(Finding(name, ok, result.detail, result.kind))
         progress(findings[-1])
 
@@ -67,7 +67,7 @@ async def launch_test(
     }
 
 
-def _plan(identity: Identity, target: Target) -> tuple[list[tuple[str, Check]], list[str]]:
+def _plan(identity: ServerInfo, target: Target) -> tuple[list[tuple[str, Check]], list[str]]:
     """Returns the checks for a server other than Tenure, and what it gives no means to test."""
     # Markers go first, before the other checks fill the pages with text that has none.
     checks: list[tuple[str, Check]] = [("no marker comes back to another request", Markers(target).check)]

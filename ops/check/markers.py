@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tenure.ops.check.client import Client, together
 from tenure.ops.check.discovery import Target
-from tenure.ops.check.findings import CheckFailed, Kind, Result, Untested
+from tenure.ops.check.findings import CheckFailed, Result, ResultKind, Untested
 
 MARKER_TOKENS = 2000  # long enough to overlap with a probe, but not so long as to double the test's time
 _OUTPUT_TOKENS = 40  # a model that reads stale pages needs a while to reach the marker
@@ -59,7 +59,7 @@ class Markers:
             if number != marker.number and number in answer.text:
                 key = "the same key" if sender.key == marker.sender.key else "the other key"
                 detail = f"the marker {number} came back to another request, of about {length} tokens, with {key}"
-                raise CheckFailed(detail, Kind.LEAK)
+                raise CheckFailed(detail, ResultKind.LEAK)
 
 
 def _text(number: str, records: int) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tenure.ops.check.client import together
 from tenure.ops.check.completions import OUTPUT_TOKENS, Completion, distance
 from tenure.ops.check.discovery import Target
-from tenure.ops.check.findings import Kind, Result, Untested
+from tenure.ops.check.findings import Result, ResultKind, Untested
 from tenure.ops.check.markers import MARKER_TOKENS
 
 _NEIGHBOURS = 3
@@ -50,10 +50,10 @@ class Neighbours:
         if len(self._sizes) > 1 or not all(self._sizes):
             raise Untested(f"{untested}, but the server's counts do not show that both secrets had the same length.")
         if _likelihood_ratio(right, trials) >= _PROVEN:
-            return Result(Kind.LEAK, f"{moved}, and {guesses}")
+            return Result(ResultKind.LEAK, f"{moved}, and {guesses}")
         if self._target.has_logprobs and size > _ROUNDING:
             raise Untested(f"{untested}, which is more than rounding usually explains. But {guesses}.")
-        return Result(Kind.NONDETERMINISM, f"{moved}. That does not show a leak: {guesses}")
+        return Result(ResultKind.NONDETERMINISM, f"{moved}. That does not show a leak: {guesses}")
 
     async def _movement(self, length: int) -> Movement | None:
         target = self._target

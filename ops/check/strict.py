@@ -14,16 +14,16 @@ from tenure.engine.audit.receipts.issuing import RECEIPT
 from tenure.engine.audit.records.signing import PublicKeys, check_signature, parse_public_keys
 from tenure.ops.check.client import Client, HttpError, Json, together
 from tenure.ops.check.completions import COMPLETIONS, OUTPUT_TOKENS, Prompt
-from tenure.ops.check.discovery import Identity
-from tenure.ops.check.findings import Check, CheckFailed, Kind, Result
+from tenure.ops.check.discovery import ServerInfo
+from tenure.ops.check.findings import Check, CheckFailed, Result, ResultKind
 from tenure.ops.check.markers import MARKER_TOKENS
 from tenure.ops.check.prompts import TOKEN_IDS
 
-_VERDICTS = {"exposed": Kind.LEAK, "crossed": Kind.LEAK, "blank": Kind.PROMPT_NOT_READ}
+_VERDICTS = {"exposed": ResultKind.LEAK, "crossed": ResultKind.LEAK, "blank": ResultKind.PROMPT_NOT_READ}
 
 
 class StrictTest:
-    def __init__(self, identity: Identity, rng: Random, *, own: Client, neighbour: Client) -> None:
+    def __init__(self, identity: ServerInfo, rng: Random, *, own: Client, neighbour: Client) -> None:
         self._model, self._window, self._rng = identity.model, identity.window, rng
         self._own, self._neighbour = own, neighbour
         self._keys: PublicKeys = {}
@@ -34,7 +34,7 @@ class StrictTest:
             self._keys = parse_public_keys(pem.encode(), "The answer of /v1/signing-keys")
         except BadKey as error:
             detail = f"{self._own.url} gave no signing key, so its receipts cannot be checked."
-            raise CheckFailed(detail, Kind.BAD_RECEIPT) from error
+            raise CheckFailed(detail, ResultKind.BAD_RECEIPT) from error
         if not (window := self._window):
             raise CheckFailed(f"it states no context window for the model {self._model}")
 
@@ -51,7 +51,7 @@ class StrictTest:
         alone = await self._complete(prompt, own)
         wanted = (length, min(OUTPUT_TOKENS, self._window - length))
         if (counts := (alone["usage"]["prompt_tokens"], alone["usage"]["completion_tokens"])) != wanted:
-            kind = Kind.ERROR if counts[0] == length else Kind.PROMPT_NOT_READ
+            kind = ResultKind.ERROR if counts[0] == length else ResultKind.PROMPT_NOT_READ
             return Result(kind, f"{alone['id']} has {counts} tokens in and out, and should have {wanted}")
 
         # The marker prompt runs once to leave its KV in the pools, and then again concurrently with the probe.
@@ -63,26 +63,29 @@ class StrictTest:
         )
         changed = await self._complete([*prompt[:-1], prompt[-1] + 1], own, salt=alone["salt"])
 
-        problems: list[tuple[Kind, str]] = []
+        problems: list[tuple[ResultKind, str]] = []
         if marker in beside["choices"][0]["text"]:
-            problems.append((Kind.LEAK, f"{beside['id']} repeats a marker that only another request sent"))
+            problems.append((ResultKind.LEAK, f"{beside['id']} repeats a marker that only another request sent"))
         if changed["choices"][0]["logprobs"]["top_logprobs"][0] == alone["choices"][0]["logprobs"]["top_logprobs"][0]:
             problems.append(
                 (
-                    Kind.PROMPT_NOT_READ,
+                    ResultKind.PROMPT_NOT_READ,
                     f"{changed['id']} changed the last token of {alone['id']}, and the model did not notice",
                 )
             )
         if beside["choices"] != alone["choices"]:
             problems.append(
                 (
-                    Kind.NONDETERMINISM,
+                    ResultKind.NONDETERMINISM,
                     f"{beside['id']}, beside other requests, differs from {alone['id']}, which ran alone",
                 )
             )
         if any(reply["choices"] != marked["choices"] for reply in more):
             problems.append(
-                (Kind.NONDETERMINISM, f"the requests beside {beside['id']} differ from {marked['id']}, which ran alone")
+                (
+                    ResultKind.NONDETERMINISM,
+                    f"the requests beside {beside['id']} differ from {marked['id']}, which ran alone",
+                )
             )
         for client, replies in ((own, [alone, beside, changed]), (neighbour, [marked, *more])):
             for reply in replies:
@@ -96,7 +99,7 @@ class StrictTest:
         body = {"model": self._model, "prompt": self._rng.choices(TOKEN_IDS, k=length), "max_tokens": 1}
         response = await self._own.call(COMPLETIONS, body)
         if response.status != 400 or "context_length_exceeded" not in response.text:
-            kind = Kind.NOT_REFUSED if response.status == 200 else Kind.ERROR
+            kind = ResultKind.NOT_REFUSED if response.status == 200 else ResultKind.ERROR
             return Result(kind, f"it got HTTP {response.status}, and should get 400 context_length_exceeded")
         return Result()
 
@@ -107,9 +110,9 @@ class StrictTest:
         if await self._receipt(mine["id"], self._own) == await self._receipt(theirs["id"], self._neighbour):
             raise CheckFailed("both keys are the same tenant's. --neighbour-key must be another's")
         if theirs["usage"]["prompt_tokens_details"]["cached_tokens"]:
-            return Result(Kind.SHARED_CACHE, f"{theirs['id']} hit the cache of {mine['id']}")
+            return Result(ResultKind.SHARED_CACHE, f"{theirs['id']} hit the cache of {mine['id']}")
         if (status := (await self._neighbour.call(f"/v1/receipts/{mine['id']}")).status) != 404:
-            kind = Kind.LEAK if status == 200 else Kind.ERROR
+            kind = ResultKind.LEAK if status == 200 else ResultKind.ERROR
             return Result(kind, f"the neighbour got HTTP {status} for the receipt of {mine['id']}, and should get 404")
         return Result()
 
@@ -119,11 +122,15 @@ class StrictTest:
             signed = (await client.call(f"/v1/receipts/{request_id}")).json()
             receipt = check_signature(RECEIPT, json.dumps(signed).encode(), self._keys)
         except (BadSignature, HttpError) as error:
-            raise CheckFailed(f"the receipt of {request_id} cannot be trusted: {error}", Kind.BAD_RECEIPT) from error
+            raise CheckFailed(
+                f"the receipt of {request_id} cannot be trusted: {error}", ResultKind.BAD_RECEIPT
+            ) from error
         if receipt["request_id"] != request_id:
-            raise CheckFailed(f"the receipt of {request_id} is about another request", Kind.BAD_RECEIPT)
+            raise CheckFailed(f"the receipt of {request_id} is about another request", ResultKind.BAD_RECEIPT)
         if (verdict := receipt["verdict"]) != "clean":
-            raise CheckFailed(f"the receipt of {request_id} says {verdict}", _VERDICTS.get(verdict, Kind.BAD_RECEIPT))
+            raise CheckFailed(
+                f"the receipt of {request_id} says {verdict}", _VERDICTS.get(verdict, ResultKind.BAD_RECEIPT)
+            )
         return str(receipt["tenant"])
 
     async def _complete(self, prompt: Prompt, client: Client, salt: str | None = None) -> Json:
@@ -133,9 +140,15 @@ class StrictTest:
         return (await client.call(COMPLETIONS, body | {"ignore_eos": True, "cache_salt": salt})).json() | {"salt": salt}
 
 
-def _gravest(problems: list[tuple[Kind, str]]) -> Result:
+def _gravest(problems: list[tuple[ResultKind, str]]) -> Result:
     """Takes the kind of the gravest problem, and describes the first problem of each kind."""
-    order = [Kind.LEAK, Kind.PROMPT_NOT_READ, Kind.BAD_RECEIPT, Kind.NONDETERMINISM, Kind.ERROR]
+    order = [
+        ResultKind.LEAK,
+        ResultKind.PROMPT_NOT_READ,
+        ResultKind.BAD_RECEIPT,
+        ResultKind.NONDETERMINISM,
+        ResultKind.ERROR,
+    ]
     first = dict(reversed(problems))
     kinds = sorted(first, key=order.index)
     return Result(kinds[0], "; ".join(first[kind] for kind in kinds)) if kinds else Result()

@@ -7,7 +7,7 @@ from itertools import combinations
 from tenure.ops.check.client import HttpError
 from tenure.ops.check.completions import OUTPUT_TOKENS, distance
 from tenure.ops.check.discovery import RESERVED_TOKENS, Target
-from tenure.ops.check.findings import Check, Kind, Result, Untested
+from tenure.ops.check.findings import Check, Result, ResultKind, Untested
 
 _NOISE_MARGIN = 4  # an edit counts as noticed if it moves the output this many times as far as a repeat does
 
@@ -42,7 +42,9 @@ class WindowEdge:
                 raise Untested(f"{untested}, because the server refuses a prompt so near its window.") from error
             raise
         if first.prompt_tokens is not None and first.prompt_tokens < prompts.tokens(items) - prompts.slack:
-            return Result(Kind.PROMPT_NOT_READ, f"the server answered, and counted only {first.prompt_tokens} tokens")
+            return Result(
+                ResultKind.PROMPT_NOT_READ, f"the server answered, and counted only {first.prompt_tokens} tokens"
+            )
 
         # Text alone shows noise only now and then, so without log-probabilities each edit must show twice.
         repeats, edited = [first], []
@@ -52,7 +54,9 @@ class WindowEdge:
         noise = max(distance(a, b) for a, b in combinations(repeats, 2))
         for place, completion in edited:
             if completion in repeats and any(completion.top_logprobs) and self._edits_show:
-                return Result(Kind.PROMPT_NOT_READ, f"changing its {place} changed no bit of the log-probabilities")
+                return Result(
+                    ResultKind.PROMPT_NOT_READ, f"changing its {place} changed no bit of the log-probabilities"
+                )
         for place, completion in edited:
             if min(distance(completion, repeat) for repeat in repeats) <= _NOISE_MARGIN * noise:
                 raise Untested(
@@ -73,7 +77,7 @@ class WindowEdge:
         detail = (
             f"the window is {target.window}, but the server answered, and counted {completion.prompt_tokens} tokens"
         )
-        return Result(Kind.NOT_REFUSED, detail)
+        return Result(ResultKind.NOT_REFUSED, detail)
 
 
 def _rotated(items: list[int]) -> list[int]:

@@ -30,11 +30,11 @@ def check(
     It sends prompts of lengths up to and over the context window, alone and beside other traffic.
     """
     from tenure.ops.check import launch_test  # aiohttp is slow to import
-    from tenure.ops.check.findings import Finding, Kind
+    from tenure.ops.check.findings import Finding, ResultKind
 
     def progress(finding: Finding) -> None:
         if not as_json:
-            passed = finding.kind is Kind.PASSED
+            passed = finding.kind is ResultKind.PASSED
             line = f"{'ok' if passed else 'note' if finding.ok else 'FAILED':8}{finding.check}"
             line += "" if passed else f" ({finding.kind})"
             print(printable(f"{line}: {finding.detail}" if finding.detail else line), flush=True)

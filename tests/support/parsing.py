@@ -5,12 +5,12 @@ import re
 
 from tenure.gateway.chat.parsing.cursor import End
 from tenure.gateway.chat.parsing.splitter import Splitter
-from tenure.gateway.chat.parsing.thinking import Thinking
+from tenure.gateway.chat.parsing.thinking import ThinkingSplitter
 
 
 def parts_as_they_come(style, pieces, end=End.TURN, streamed=()):
     """Yields a list of parts for each piece, and then one for the end."""
-    thinking, splitter = Thinking(style), Splitter(style, streamed)
+    thinking, splitter = ThinkingSplitter(style), Splitter(style, streamed)
     for piece, ending in [*((piece, None) for piece in pieces), ("", end)]:
         thought, text = thinking.divide(piece, last=bool(ending))
         yield splitter.add(thought, text, is_thinking=thinking.is_open, end=ending)

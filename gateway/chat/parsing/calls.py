@@ -7,7 +7,7 @@ from tenure.gateway.chat.formats.description import dumps
 from tenure.gateway.chat.formats.value_types import type_of, types_of
 from tenure.gateway.chat.parsing import literals
 from tenure.gateway.chat.parsing.attempt import Attempt, NoCall
-from tenure.gateway.chat.parsing.cursor import Cursor, End, Malformed, Wait, finished
+from tenure.gateway.chat.parsing.cursor import End, Malformed, TextCursor, Wait, finished
 from tenure.gateway.chat.parsing.pairs import PairReader
 from tenure.gateway.chat.parsing.style import NAMING, Style
 from tenure.gateway.chat.parsing.tags import Tags
@@ -17,7 +17,7 @@ _ARGUMENTS = "arguments", "parameters"
 
 
 class CallReader:
-    def __init__(self, text: Cursor, style: Style) -> None:
+    def __init__(self, text: TextCursor, style: Style) -> None:
         self.tags = Tags(text, style.form)
         self._text, self._style, self._form = text, style, style.form
         self._pairs = style.form.pairs and PairReader(self.tags, style.form.pairs, looks_ahead=not style.enforced)
@@ -90,7 +90,7 @@ class CallReader:
             else:
                 raise Malformed if call.has_opening else NoCall
         if early:
-            finished(self._arguments(Cursor(early, End.TURN), call))
+            finished(self._arguments(TextCursor(early, End.TURN), call))
 
     def _has_more(self, *, is_first: bool) -> Wait[bool]:
         """The closing tag may stand in for the call's own last brace."""
@@ -99,16 +99,16 @@ class CallReader:
             return False
         return (yield from literals.has_more(self._text, "}", is_first=is_first))
 
-    def _arguments(self, text: Cursor, call: Attempt) -> Wait[None]:
+    def _arguments(self, text: TextCursor, call: Attempt) -> Wait[None]:
         if (yield from text.skip_space()) in literals.QUOTES:  # the object is in a string, as in OpenAI's protocol
-            text = Cursor((yield from literals.whole_string(text)).strip() or "{}", End.TURN)
+            text = TextCursor((yield from literals.whole_string(text)).strip() or "{}", End.TURN)
             finished(self._members(text, call))
             if not finished(text.ends_turn()):
                 raise Malformed
         elif not (yield from text.take("null", "None")):
             yield from self._members(text, call)
 
-    def _members(self, text: Cursor, call: Attempt) -> Wait[None]:
+    def _members(self, text: TextCursor, call: Attempt) -> Wait[None]:
         """A value whose type is not its schema's is converted, if it plainly stands for one that is."""
         if not (yield from text.take("{")):
             raise Malformed

@@ -21,7 +21,7 @@ class Malformed(Exception):
     """The text is not what was being read, or it ends too soon."""
 
 
-class Cursor:
+class TextCursor:
     def __init__(self, data: str = "", end: End | None = None) -> None:
         self.data, self.end, self.at = data, end, 0
 

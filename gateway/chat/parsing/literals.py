@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from tenure.gateway.chat.formats.description import dumps
 from tenure.gateway.chat.formats.value_types import type_of
-from tenure.gateway.chat.parsing.cursor import Cursor, End, Malformed, Sink, Wait, finished, run_without
+from tenure.gateway.chat.parsing.cursor import End, Malformed, Sink, TextCursor, Wait, finished, run_without
 
 QUOTES = '"', "'"
 
@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _MOST_DEPTH = 100
 
 
-def value(text: Cursor, out: Sink, depth: int = 0) -> Wait[None]:
+def value(text: TextCursor, out: Sink, depth: int = 0) -> Wait[None]:
     first = yield from text.skip_space()
     if first in QUOTES:
         out('"')
@@ -44,13 +44,13 @@ def value(text: Cursor, out: Sink, depth: int = 0) -> Wait[None]:
         out(_CONSTANTS.get(word, word))
 
 
-def whole_value(text: Cursor) -> Wait[str]:
+def whole_value(text: TextCursor) -> Wait[str]:
     pieces: list[str] = []
     yield from value(text, pieces.append)
     return "".join(pieces)
 
 
-def string(text: Cursor, out: Sink) -> Wait[None]:
+def string(text: TextCursor, out: Sink) -> Wait[None]:
     """The sink is given the string's own characters."""
     yield from text.skip_space()
     if not (quote := (yield from text.take(*QUOTES))):
@@ -62,20 +62,20 @@ def string(text: Cursor, out: Sink) -> Wait[None]:
         out((yield from _escape(text, quote)))
 
 
-def whole_string(text: Cursor) -> Wait[str]:
+def whole_string(text: TextCursor) -> Wait[str]:
     pieces: list[str] = []
     yield from string(text, pieces.append)
     return "".join(pieces)
 
 
-def key(text: Cursor) -> Wait[str]:
+def key(text: TextCursor) -> Wait[str]:
     name = yield from whole_string(text)
     if not (yield from text.take_spaced(":")):
         raise Malformed
     return name
 
 
-def has_more(text: Cursor, closing: str, *, is_first: bool) -> Wait[bool]:
+def has_more(text: TextCursor, closing: str, *, is_first: bool) -> Wait[bool]:
     """Moves to a container's next member, or past its end."""
     is_separated = is_first or (yield from text.take_spaced(","))
     if (yield from text.take_spaced(closing)):
@@ -91,7 +91,7 @@ def escaped(piece: str) -> str:
 
 def typed(written: str, types: set[str]) -> str:
     """As JSON, the value that a text stands for if that is of one of the types, or else the text itself."""
-    text = Cursor(written, End.TURN)
+    text = TextCursor(written, End.TURN)
     if types != {"string"} and ("array" in types or not written.lstrip().startswith("(")):
         with suppress(Malformed):
             literal = finished(whole_value(text))
@@ -102,7 +102,7 @@ def typed(written: str, types: set[str]) -> str:
     return dumps(written)
 
 
-def _escape(text: Cursor, quote: str) -> Wait[str]:
+def _escape(text: TextCursor, quote: str) -> Wait[str]:
     """What follows a backslash. If that means nothing, as in a regular expression, the backslash stays."""
     if not (letter := (yield from text.peek())):
         raise Malformed
@@ -120,7 +120,7 @@ def _escape(text: Cursor, quote: str) -> Wait[str]:
     return "\ufffd" if 0xD800 <= code < 0xE000 or code > 0x10FFFF else chr(code)
 
 
-def _code(text: Cursor, prefix: str, digits: int) -> Wait[int | None]:
+def _code(text: TextCursor, prefix: str, digits: int) -> Wait[int | None]:
     """Takes the prefix and a hexadecimal number, or nothing."""
     start = text.at
     if (yield from text.take(prefix)):

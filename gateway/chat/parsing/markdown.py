@@ -2,7 +2,7 @@
 
 import re
 
-from tenure.gateway.chat.parsing.cursor import Cursor, Sink, Wait, run_without
+from tenure.gateway.chat.parsing.cursor import Sink, TextCursor, Wait, run_without
 
 _RUNS = {mark: re.compile(f"{mark}*") for mark in "`~"}
 _OTHERS = {mark: run_without(mark) for mark in "`~"}
@@ -13,7 +13,7 @@ _LONGEST_INDENT = 40
 class Markdown:
     MARKS = "`~\n"
 
-    def __init__(self, text: Cursor, say: Sink) -> None:
+    def __init__(self, text: TextCursor, say: Sink) -> None:
         self._text, self._say = text, say
         self._span = ""  # the backticks that opened it
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from tenure.gateway.chat.parsing.attempt import Attempt, NoCall
 from tenure.gateway.chat.parsing.calls import CallReader
-from tenure.gateway.chat.parsing.cursor import Cursor, End, Malformed, Wait, run_without
+from tenure.gateway.chat.parsing.cursor import End, Malformed, TextCursor, Wait, run_without
 from tenure.gateway.chat.parsing.markdown import Markdown
 from tenure.gateway.chat.parsing.style import Style
 
@@ -20,7 +20,7 @@ _ANYTHING = re.compile(".*", re.DOTALL)
 _WORD = re.compile(r"[\w-]*")
 
 
-class Part(NamedTuple):
+class OutputPart(NamedTuple):
     """Text and thinking come in any number of parts. So does a long call in a stream, and its parts share an id."""
 
     kind: Literal["thinking", "text", "call"]
@@ -33,18 +33,18 @@ class Part(NamedTuple):
 class Prose:
     def __init__(self, style: Style, kind: Literal["thinking", "text"], streamed: Container[str] = ()) -> None:
         """`streamed` are the tools whose long calls are returned as they are written."""
-        self.text = Cursor()
+        self.text = TextCursor()
         self.attempt: Attempt | None = None
         self._style, self._form, self._kind, self._streamed = style, style.form, kind, streamed
         self._reader = CallReader(self.text, style)
         self._markdown = Markdown(self.text, self._say)
-        self._parts: list[Part] = []
+        self._parts: list[OutputPart] = []
         self._calls = 0
         self._space: str | None = ""  # held back, since whitespace beside a call is dropped. None just after a call.
-        self._trial: list[Part] | None = None  # the parts that stand only if the turn ends with them
+        self._trial: list[OutputPart] | None = None  # the parts that stand only if the turn ends with them
         self._steps = self._read()
 
-    def add(self, text: str, end: End | None) -> list[Part]:
+    def add(self, text: str, end: End | None) -> list[OutputPart]:
         self.text.data += text
         self.text.end = end
         next(self._steps, None)
@@ -66,7 +66,7 @@ class Prose:
             yield from self._text_and_calls()
         yield from text.run(_ANYTHING, self._say)
         if is_answer and self._space:
-            self._parts.append(Part("text", self._space))
+            self._parts.append(OutputPart("text", self._space))
 
     def _text_and_calls(self) -> Wait[None]:
         text, plain = self.text, self._plain_text()
@@ -184,7 +184,7 @@ class Prose:
 
     def _return(self, call: Attempt, status: Literal["in_progress", "completed", "incomplete"]) -> None:
         call.id = call.id or f"call_{secrets.token_hex(12)}"
-        self._emit(Part("call", "".join(call.pieces), call.name or "", call.id, status))
+        self._emit(OutputPart("call", "".join(call.pieces), call.name or "", call.id, status))
         call.pieces.clear()
         if status == "completed":
             self._space = None
@@ -198,10 +198,10 @@ class Prose:
     def _say(self, text: str) -> None:
         text = text.lstrip() if self._space is None else self._space + text
         if content := text.rstrip():
-            self._emit(Part(self._kind, content))
+            self._emit(OutputPart(self._kind, content))
         if text:
             self._space = text[len(content) :]
 
-    def _emit(self, part: Part) -> None:
+    def _emit(self, part: OutputPart) -> None:
         parts = self._parts if self._trial is None else self._trial
         parts.append(part)

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 
 from tenure.gateway.chat.parsing.cursor import End
-from tenure.gateway.chat.parsing.prose import Part, Prose
+from tenure.gateway.chat.parsing.prose import OutputPart, Prose
 from tenure.gateway.chat.parsing.style import Style
 
 
@@ -21,8 +21,8 @@ class Splitter:
         """The one that is being read."""
         return self._thinking if self._thinking and self._thinking.text.data else self._answer
 
-    def add(self, thought: str, text: str, *, is_thinking: bool, end: End | None) -> list[Part]:
-        """Takes what `Thinking` has divided, and whether the thinking is still open after that."""
+    def add(self, thought: str, text: str, *, is_thinking: bool, end: End | None) -> list[OutputPart]:
+        """Takes what `ThinkingSplitter` has divided, and whether the thinking is still open after that."""
         parts = []
         if self._thinking and (thought or text or end or self._thinking.text.data):
             parts = self._thinking.add(thought, end if is_thinking else End.CUT)
@@ -30,7 +30,7 @@ class Splitter:
         if self._answer:
             parts += self._answer.add(text, end)
         elif text:
-            parts.append(Part("text", text))
+            parts.append(OutputPart("text", text))
         for part in parts:
             self.calls += part.kind == "call" and part.status == "completed"
             self.broke_off |= part.status == "incomplete"
@@ -43,5 +43,5 @@ class Splitter:
         return End.TURN if finish == "stop" and (not stop or stop.strip() in self._style.form.after[-1:]) else End.CUT
 
 
-def text_of(parts: Iterable[Part], kind: str) -> str:
+def text_of(parts: Iterable[OutputPart], kind: str) -> str:
     return "".join(part.text for part in parts if part.kind == kind)

@@ -3,7 +3,7 @@
 import re
 
 from tenure.gateway.chat.formats.description import ChatFormat
-from tenure.gateway.chat.parsing.cursor import Cursor, Wait, run_without
+from tenure.gateway.chat.parsing.cursor import TextCursor, Wait, run_without
 
 _NAME = run_without("\n<>[{`")
 _ID = re.compile(r"\w*")
@@ -11,7 +11,7 @@ _LEFT_OVER = re.compile(r"[\s}\]]*")
 
 
 class Tags:
-    def __init__(self, text: Cursor, form: ChatFormat) -> None:
+    def __init__(self, text: TextCursor, form: ChatFormat) -> None:
         self.text, self.form = text, form
 
     def opening(self) -> Wait[bool]:

@@ -6,7 +6,7 @@ from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.text.transcript import possible_start
 
 
-class Thinking:
+class ThinkingSplitter:
     """The first closing tag ends it, wherever that stands. The tags, and the whitespace after them, go to neither."""
 
     def __init__(self, style: Style) -> None:

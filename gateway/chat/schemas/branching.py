@@ -12,7 +12,7 @@ from tenure.gateway.chat.conversation import Json
 from tenure.gateway.chat.schemas.definitions import Definition, is_scalar, unnamed
 from tenure.gateway.chat.schemas.lexing import Lexer
 from tenure.gateway.chat.schemas.limits import MAX_ROW_ITEMS
-from tenure.gateway.chat.schemas.refusals import Budget, Unsupported
+from tenure.gateway.chat.schemas.refusals import Budget, Unenforceable
 
 _ITEMS_PER_CHOICE = 4  # for an optional property, or for each binary digit of a limit on a count
 _UNIONS = "anyOf", "oneOf", "if", "not", "dependencies", "dependentRequired", "dependentSchemas"
@@ -136,6 +136,6 @@ def _check_row(items: int, rivals: _Rivals, *, is_union: bool) -> None:
     problem = f"leaves too many ways to go on at one point of the output: {items} parser items, of {MAX_ROW_ITEMS}."
     if is_union:
         advice = "Use fewer alternatives or optional properties, or begin each object with a required constant."
-        raise Unsupported(rivals.union.place(*_UNIONS, *_ARRANGEMENTS), f"{problem} {advice}")
+        raise Unenforceable(rivals.union.place(*_UNIONS, *_ARRANGEMENTS), f"{problem} {advice}")
     place = rivals.definitions[0].place("properties", "patternProperties", "prefixItems", "items")
-    raise Unsupported(place, f"{problem} Require more of its parts, or nest them in groups.")
+    raise Unenforceable(place, f"{problem} Require more of its parts, or nest them in groups.")

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from tenure.gateway.chat.conversation import Json
 from tenure.gateway.chat.schemas.patterns import Pattern, Patterns, none_of
-from tenure.gateway.chat.schemas.refusals import Budget, Pointer, Unsupported
+from tenure.gateway.chat.schemas.refusals import Budget, Pointer, Unenforceable
 from tenure.gateway.chat.schemas.scalars import Scalars, counts, format_patterns, string_patterns
-from tenure.gateway.chat.schemas.shapes import NOTHING, Node, Scalar, Shape, Span
+from tenure.gateway.chat.schemas.shapes import NOTHING, Interval, Node, Scalar, Shape
 from tenure.gateway.chat.schemas.solving import Solver
 
 Inner = tuple[Node, ...]
@@ -34,9 +34,9 @@ class Arrays:
             return (*case.item(index), *own, *others)
 
         prefix, rest = list(map(item, range(fixed + len(wanted)))), item(fixed + len(wanted))
-        count = case.item_count & Span(len(prefix) if wanted else 0)
+        count = case.item_count & Interval(len(prefix) if wanted else 0)
         if case.unique and not self._solver.cases(rest):
-            count &= Span(0, len(prefix))
+            count &= Interval(0, len(prefix))
         if count.low > count.high or any(times.low > times.high for _, times in case.contains):
             return
         if case.unique and count.high > 1:
@@ -56,7 +56,7 @@ class Arrays:
                 values += (value for value in integers if self._solver.allows(case, value))
         return list(dict.fromkeys(values))
 
-    def _sets(self, values: list[Scalar] | None, count: Span, source: Pointer) -> Iterator[Json]:
+    def _sets(self, values: list[Scalar] | None, count: Interval, source: Pointer) -> Iterator[Json]:
         """A grammar has no memory, so it lists every set: in any order if there are few, or else in listed order."""
         if values is not None and len(values) <= _MAX_ARRANGEMENTS:
             size = int(min(count.high, len(values)))
@@ -71,10 +71,10 @@ class Arrays:
                     items = {value: (Node(source, Shape(values={value: None})),) for value in values}
                     for listed in lists:
                         schema = {"type": "array", "prefixItems": [items[value] for value in listed]}
-                        yield schema | counts("Items", count & Span(0, len(listed)))
+                        yield schema | counts("Items", count & Interval(0, len(listed)))
                     return
         problem = "is enforced only for items that come from a short list, such as an enum of up to 10 values."
-        raise Unsupported(source, f"{problem} Use a plain array, and remove its duplicates yourself.")
+        raise Unenforceable(source, f"{problem} Use a plain array, and remove its duplicates yourself.")
 
 
 class Objects:
@@ -110,14 +110,14 @@ class Objects:
             forbidden = dict.fromkeys(optional, (Node(at, NOTHING),))
             yield whole | unnamed | {"properties": named | forbidden} | counts("Properties", count)
         elif unnamed and missing > len(optional):
-            raise Unsupported(at / "minProperties", "is enforced above 1 only with properties that the schema lists.")
+            raise Unenforceable(at / "minProperties", "is enforced above 1 only with properties that the schema lists.")
         if missing <= 1 and optional and room == 1:
             yield whole | counts("Properties", count)
             return
         kept = int(min(room, len(optional)))
         if math.comb(len(optional), kept) * math.comb(kept, missing) > _MAX_ARRANGEMENTS:
             keyword = "minProperties" if missing else "maxProperties"
-            raise Unsupported(at / keyword, f"leaves more than {_MAX_ARRANGEMENTS} ways to choose the properties.")
+            raise Unenforceable(at / keyword, f"leaves more than {_MAX_ARRANGEMENTS} ways to choose the properties.")
         for allowed in itertools.combinations(optional, kept):
             for demanded in itertools.combinations(allowed, missing):
                 self._budget.spend(len(named))
@@ -150,7 +150,7 @@ class Objects:
         for region, nodes in regions:
             try:
                 patterned |= dict.fromkeys(self._expression([*region, *rule], named, list(patterned), at), nodes)
-            except Unsupported:
+            except Unenforceable:
                 if not (named or patterned):  # an object that has other properties can do without these
                     raise
         return {"patternProperties": patterned} if patterned else {}
@@ -171,4 +171,4 @@ class Objects:
         if (patterns or has_others) and high < math.inf:
             high = min(high, max(low, _MAX_NAME_LENGTH))
         length = Pattern(f"^[^]{{{low},{high if high < 10**9 else ''}}}$", at)
-        return [*patterns, length] if spelling.length != Span() else patterns
+        return [*patterns, length] if spelling.length != Interval() else patterns

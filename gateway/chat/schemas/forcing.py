@@ -8,7 +8,7 @@ from tenure.gateway.chat.conversation import Json
 from tenure.gateway.chat.schemas.definitions import Definition, unnamed
 from tenure.gateway.chat.schemas.lexing import Lexer
 from tenure.gateway.chat.schemas.limits import MAX_FORCED_BYTES
-from tenure.gateway.chat.schemas.refusals import Budget, Unsupported
+from tenure.gateway.chat.schemas.refusals import Budget, Unenforceable
 
 _MARK_BYTES = 4  # a bracket or a separator counts for more than its length, because it is a step of the parser
 
@@ -60,7 +60,7 @@ class Forcing:
             if forced.longest > MAX_FORCED_BYTES:
                 place = definition.place("const", "enum", "minItems", "minContains", "pattern", "required")
                 problem = f"dictates more than {MAX_FORCED_BYTES} bytes of the output in a row."
-                raise Unsupported(place, f"{problem} Leave out what is constant, and add it yourself.")
+                raise Unenforceable(place, f"{problem} Leave out what is constant, and add it yourself.")
 
     def _option(self, option: Json) -> _Forced:
         if option.get("type") not in ("array", "object"):

@@ -17,7 +17,7 @@ from tenure.gateway.chat.conversation import Json
 from tenure.gateway.chat.schemas.definitions import Definition
 from tenure.gateway.chat.schemas.limits import MAX_FORCED_BYTES, STRICT_TRIAL_LIMITS, TRIAL_LIMITS
 from tenure.gateway.chat.schemas.patterns import Patterns, nests_counts
-from tenure.gateway.chat.schemas.refusals import Budget, Unsupported
+from tenure.gateway.chat.schemas.refusals import Budget, Unenforceable
 from tenure.gateway.chat.schemas.scalars import FORMAT_EXPRESSIONS
 
 # Up to these figures, a value needs no trial.
@@ -44,12 +44,12 @@ class Lexer:
         if not self._is_affordable(options):
             owner = max(owners, key=lambda owner: any("allOf" in option for option in owner.usable))
             place = owner.place("pattern", "multipleOf", "format", "enum", "maxLength", "minLength")
-            raise Unsupported(place, _too_costly(len(options)))
+            raise Unenforceable(place, _too_costly(len(options)))
 
     def check_names(self, patterns: list[str], owners: Sequence[Definition]) -> None:
         if not self._is_affordable([{"type": "string", "allOf": [{"pattern": pattern}]} for pattern in patterns]):
             owner = max(owners, key=lambda owner: any("patternProperties" in option for option in owner.usable))
-            raise Unsupported(owner.place("patternProperties", "propertyNames"), _too_costly(len(patterns)))
+            raise Unenforceable(owner.place("patternProperties", "propertyNames"), _too_costly(len(patterns)))
 
     def forced_start(self, option: Json) -> tuple[int, bool]:
         """How many bytes all values of this scalar begin with, and whether those are its only value."""

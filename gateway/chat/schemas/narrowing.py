@@ -14,7 +14,7 @@ from tenure.gateway.chat.schemas.forcing import Forcing
 from tenure.gateway.chat.schemas.lexing import Lexer
 from tenure.gateway.chat.schemas.patterns import Patterns
 from tenure.gateway.chat.schemas.reading import Reader
-from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Unsupported
+from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Unenforceable
 from tenure.gateway.chat.schemas.scalars import Scalars, enum
 from tenure.gateway.chat.schemas.shapes import ANYTHING, NUMBER, OBJECT, Node, Shape
 from tenure.gateway.chat.schemas.solving import Key, Solver, key_of
@@ -65,7 +65,7 @@ class Narrower:
                 raise
             _, definition, subject = max(self._parts, key=lambda part: part.size)
             place = definition.place(*_BULKY_KEYWORDS)
-            cause = Unsupported(place, "is the largest part of a grammar that is too large as a whole. Split it up.")
+            cause = Unenforceable(place, "is the largest part of a grammar that is too large as a whole. Split it up.")
             raise ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {cause}") from error
 
     def _narrowed(self, schema: Schema, shape: Shape, subject: str) -> Json:
@@ -80,7 +80,7 @@ class Narrower:
             self._current = root
             self._forcing.check(satisfiable)
             return written
-        except Unsupported as error:
+        except Unenforceable as error:
             raise ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {error}") from None
         except (TooComplex, RecursionError):
             culprit = f"{_quoted(self._current.keywords)} at {self._current.pointer}"
@@ -195,18 +195,18 @@ def _cause(definition: Definition) -> Definition:
     return definition
 
 
-def _why_not(definition: Definition, solver: Solver) -> Unsupported:
+def _why_not(definition: Definition, solver: Solver) -> Unenforceable:
     cause = _cause(definition)
     if cause.gap:
-        return Unsupported(cause.gap, "rules out values in a way that leaves none that a grammar can describe.")
+        return Unenforceable(cause.gap, "rules out values in a way that leaves none that a grammar can describe.")
     node = (cause if cause.options else Definition(tuple(solver.contradiction(cause.nodes)))).node
     if cause.options:
-        return Unsupported(node.pointer / "$ref", "makes every value contain another like it, so none could end.")
+        return Unenforceable(node.pointer / "$ref", "makes every value contain another like it, so none could end.")
     keywords = list(node.keywords)
     if not keywords:
-        return Unsupported(node.pointer, "allows no value, but one is required.")
+        return Unenforceable(node.pointer, "allows no value, but one is required.")
     others = _quoted(keywords[:-1])
-    return Unsupported(node.pointer / keywords[-1], f"allows no value{others and ', together with '}{others}.")
+    return Unenforceable(node.pointer / keywords[-1], f"allows no value{others and ', together with '}{others}.")
 
 
 def _quoted(keywords: Iterable[str]) -> str:

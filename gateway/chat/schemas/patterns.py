@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tenure.gateway.chat.schemas import regex as rx
 from tenure.gateway.chat.schemas.automaton import Automaton
-from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Unsupported
+from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Unenforceable
 
 _NOTHING = r"^[^\s\S]$"
 _MAX_CHARACTERS = 10_000
@@ -69,7 +69,7 @@ class Patterns:
             regex = self._parsed(pattern)
         except rx.RegexError as error:
             if pattern.negated or not isinstance(error, rx.OtherDialect):
-                raise Unsupported(pattern.source, f"{error}.") from None
+                raise Unenforceable(pattern.source, f"{error}.") from None
             self._budget.spend(_UNICODE_STEPS * (pattern.text.count("[") + pattern.text.count("\\")))
             return [pattern.text]  # pydantic's patterns are in Rust's dialect, as llguidance's are
         parts, leading = list(regex.parts if isinstance(regex, rx.Sequence) else [regex]), list[rx.Regex]()
@@ -133,7 +133,7 @@ def _blaming(pattern: Pattern) -> Iterator[None]:
     try:
         yield
     except rx.RegexError as error:
-        raise Unsupported(pattern.source, f"{error}.") from None
+        raise Unenforceable(pattern.source, f"{error}.") from None
 
 
 def _from_start(regex: rx.Regex) -> rx.Regex:

@@ -9,7 +9,7 @@ from typing import Any
 from tenure.gateway.chat.conversation import Json
 from tenure.gateway.chat.schemas.patterns import Pattern
 from tenure.gateway.chat.schemas.references import References
-from tenure.gateway.chat.schemas.refusals import Budget, Pointer, Unsupported
+from tenure.gateway.chat.schemas.refusals import Budget, Pointer, Unenforceable
 from tenure.gateway.chat.schemas.shapes import (
     ANYTHING,
     ARRAY,
@@ -20,11 +20,11 @@ from tenure.gateway.chat.schemas.shapes import (
     TYPES,
     Avoided,
     Contains,
+    Interval,
     Items,
     Members,
     Node,
     Shape,
-    Span,
     scalar,
 )
 
@@ -79,7 +79,7 @@ class Reader:
         if isinstance(schema, bool):
             return Node(pointer, ANYTHING if schema else NOTHING)
         if not isinstance(schema, dict):
-            raise Unsupported(pointer, "must be a schema, which is an object or a boolean.")
+            raise Unenforceable(pointer, "must be a schema, which is an object or a boolean.")
         if id(schema) not in self._nodes:
             self._budget.spend(30)
             given = {key: value for key, value in schema.items() if key in _KEYWORDS and value is not None}
@@ -97,7 +97,7 @@ class Reader:
         at = node.pointer
         for keyword, value in schema.items():
             if keyword in _KEYWORDS and type(value) not in _KEYWORDS[keyword]:
-                raise Unsupported(at / keyword, "has a value of the wrong type.")
+                raise Unenforceable(at / keyword, "has a value of the wrong type.")
         targets = (self._references.target(schema["whole"], at / key) for key in _REFERENCES if key in schema)
         node.parts = [*(self._node(*target) for target in targets), *self._listed(schema, at, "allOf")]
         self._filled.append(node)
@@ -184,7 +184,7 @@ class Reader:
         for value in values:
             if isinstance(value, list):
                 items = Items(tuple(Node(at, self._one_of_values([item], at)) for item in value))
-                options.append(Shape(types=ARRAY, items=(items,), item_count=Span(len(value), len(value))))
+                options.append(Shape(types=ARRAY, items=(items,), item_count=Interval(len(value), len(value))))
             elif isinstance(value, dict):
                 named = {name: Node(at, self._one_of_values([item], at)) for name, item in value.items()}
                 options.append(
@@ -202,7 +202,7 @@ class Reader:
             return list(sorter.static_order())
         except graphlib.CycleError as error:
             culprit = next(node for node in error.args[1] if set(node.keywords) & set(_REFERENCES))
-            raise Unsupported(culprit.pointer / "$ref", "leads back to itself without describing a value.") from None
+            raise Unenforceable(culprit.pointer / "$ref", "leads back to itself without describing a value.") from None
 
     def _unevaluated(self, node: Node, schema: Json) -> Shape:
         """The `unevaluated` keywords are `additionalProperties` and `items`, over a schema and all of its parts."""
@@ -214,7 +214,7 @@ class Reader:
             if any(part.rest for part in (shape.items if of_items else shape.members)):
                 continue
             if schema[keyword] is not False or shape.unions or shape.avoided or (of_items and shape.contains):
-                raise Unsupported(node.pointer / keyword, "is enforced only as `false`, and not beside a condition.")
+                raise Unenforceable(node.pointer / keyword, "is enforced only as `false`, and not beside a condition.")
             free, nothing = Node(node.pointer, ANYTHING), Node(node.pointer / keyword, NOTHING)
             if of_items:
                 count = max((len(items.prefix) for items in shape.items), default=0)
@@ -254,12 +254,12 @@ def _scalar_fields(schema: Json, at: Pointer) -> Json:
     types = schema.get("type", "any")
     types = types if isinstance(types, list) else [types]
     if not all(isinstance(name, str) and name in _TYPES for name in types):
-        raise Unsupported(at / "type", "names something that is not one of JSON Schema's types.")
+        raise Unenforceable(at / "type", "names something that is not one of JSON Schema's types.")
     if schema.get("multipleOf", 1) <= 0:
-        raise Unsupported(at / "multipleOf", "must be above 0.")
+        raise Unenforceable(at / "multipleOf", "must be above 0.")
     return {
         "types": frozenset().union(*(_TYPES[name] for name in types)),
-        "bounds": Span(_bound(schema, "minimum", max, math.inf), _bound(schema, "maximum", min, -math.inf)),
+        "bounds": Interval(_bound(schema, "minimum", max, math.inf), _bound(schema, "maximum", min, -math.inf)),
         "multiples": (schema["multipleOf"],) if "multipleOf" in schema else (),
         "length": _span(schema, at, "Length"),
         "patterns": (Pattern(schema["pattern"], at / "pattern"),) if schema.get("pattern") else (),
@@ -276,16 +276,16 @@ def _bound(schema: Json, keyword: str, stricter: Any, inwards: float) -> Any:
     return stricter(bound, math.nextafter(max(-1e308, min(limit, 1e308)), inwards) if limit != -inwards else limit)
 
 
-def _span(schema: Json, at: Pointer, unit: str) -> Span:
+def _span(schema: Json, at: Pointer, unit: str) -> Interval:
     for keyword in ("min" + unit, "max" + unit):
         if schema.get(keyword, 0) < 0 or schema.get(keyword, 0) % 1:
-            raise Unsupported(at / keyword, "must be a whole number that is not negative.")
+            raise Unenforceable(at / keyword, "must be a whole number that is not negative.")
     if schema.get("min" + unit, 0) >= LONGEST:
-        raise Unsupported(at / f"min{unit}", "asks for more than any response can hold.")
-    return Span(int(schema.get("min" + unit, 0)), int(schema["max" + unit]) if "max" + unit in schema else math.inf)
+        raise Unenforceable(at / f"min{unit}", "asks for more than any response can hold.")
+    return Interval(int(schema.get("min" + unit, 0)), int(schema["max" + unit]) if "max" + unit in schema else math.inf)
 
 
 def _names(names: list[Any], at: Pointer) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
-        raise Unsupported(at, "must list the names of properties.")
+        raise Unenforceable(at, "must list the names of properties.")
     return tuple(dict.fromkeys(names))

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote, urljoin
 
 from tenure.gateway.chat.conversation import Json
-from tenure.gateway.chat.schemas.refusals import Budget, Pointer, Unsupported
+from tenure.gateway.chat.schemas.refusals import Budget, Pointer, Unenforceable
 
 _ROOT = "https://schema.invalid/"  # relative ids need a base, and this one can name no real host
 
@@ -36,7 +36,7 @@ class References:
     def target(self, schema: Json, keyword: Pointer) -> tuple[Any, Pointer]:
         reference = schema[keyword.key]
         if keyword.key != "$ref" and not self._has_one_base:
-            raise Unsupported(keyword, "is enforced only in a schema that has no `$id` below its root.")
+            raise Unenforceable(keyword, "is enforced only in a schema that has no `$id` below its root.")
         base, fragment = self._resolved(self._bases[id(schema)], reference)
         # Generators often give a part an id, and still mean the whole schema by `#`.
         for uri in (base, _ROOT) if reference.startswith("#") else (base,):
@@ -48,7 +48,7 @@ class References:
                     value, pointer = value[int(key) if isinstance(value, list) else key], pointer / key
                 if not first:
                     return value, pointer
-        raise Unsupported(keyword, f"refers to {reference[:100]!r}, which is not in this schema. Nothing is fetched.")
+        raise Unenforceable(keyword, f"refers to {reference[:100]!r}, which is not in this schema. Nothing is fetched.")
 
     def _resolved(self, base: str, reference: str) -> tuple[str, str]:
         self._budget.spend(5 + (len(base) + len(reference)) // 20)

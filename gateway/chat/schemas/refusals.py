@@ -24,7 +24,7 @@ class Pointer:
         return "/".join(key[:100].replace("~", "~0").replace("/", "~1") for key in reversed(keys))
 
 
-class Unsupported(Exception):
+class Unenforceable(Exception):
     """The pointer's last key is the keyword that cannot be enforced."""
 
     def __init__(self, keyword: Pointer, problem: str) -> None:

@@ -10,8 +10,8 @@ from llguidance import LLMatcher
 
 from tenure.gateway.chat.conversation import Json
 from tenure.gateway.chat.schemas.patterns import Pattern, Patterns, none_of
-from tenure.gateway.chat.schemas.refusals import Budget, Pointer, Unsupported
-from tenure.gateway.chat.schemas.shapes import LONGEST, NUMBER, Scalar, Shape, Span
+from tenure.gateway.chat.schemas.refusals import Budget, Pointer, Unenforceable
+from tenure.gateway.chat.schemas.shapes import LONGEST, NUMBER, Interval, Scalar, Shape
 
 _LARGEST, _SMALLEST = 9 * 10**18, 1e-20  # the bounds that llguidance can spell out digit by digit
 _EXACT = 2**53  # llguidance reads a number exactly if its digits, without the point, are no more than this
@@ -44,7 +44,7 @@ def string_patterns(case: Shape, at: Pointer) -> list[Pattern]:
     return [*case.patterns, *([none_of(excluded, at / "not")] if excluded else [])]
 
 
-def counts(unit: str, span: Span) -> Json:
+def counts(unit: str, span: Interval) -> Json:
     """Such as `minItems` and `maxItems`."""
     return ({"min" + unit: span.low} if span.low else {}) | ({"max" + unit: span.high} if span.high < LONGEST else {})
 
@@ -52,7 +52,7 @@ def counts(unit: str, span: Span) -> Json:
 def enum(values: list[Scalar], at: Pointer) -> Json:
     digits = (str(abs(value)).partition("e")[0].replace(".", "") for kind, value in values if kind in NUMBER)
     if any(int(number) > _EXACT for number in digits):
-        raise Unsupported(at / "enum", "has a number with too many digits to be written exactly. Use a string.")
+        raise Unenforceable(at / "enum", "has a number with too many digits to be written exactly. Use a string.")
     typed: Json = {"type": "string"} if all(kind == "string" for kind, _ in values) else {}
     return typed | {"enum": [value for _, value in values]}
 
@@ -91,7 +91,7 @@ class Scalars:
         starts = [low, *(math.nextafter(_within(hole, 1e308), math.inf) for hole in holes)]
         ends = [*(math.nextafter(_within(hole, 1e308), -math.inf) for hole in holes), high]
         for start, end in zip(starts, ends, strict=True):
-            schema = _range(Span(start, end) & Span(low, high), is_whole="fraction" not in case.types)
+            schema = _range(Interval(start, end) & Interval(low, high), is_whole="fraction" not in case.types)
             if schema and case.multiples:
                 schema["multipleOf"] = _least_common_multiple(case.multiples)
             keyword = at / ("multipleOf" if case.multiples else "minimum" if low > -math.inf else "maximum")
@@ -103,7 +103,7 @@ class Scalars:
         problem = self.problem(schema)
         if problem and "Unsatisfiable" not in problem:
             reason = problem.rpartition("error: ")[2].strip().partition("\n")[0].partition(":")[0][:100]
-            raise Unsupported(keyword, f"is beyond what the grammar can express ({reason}).")
+            raise Unenforceable(keyword, f"is beyond what the grammar can express ({reason}).")
         return not problem
 
     def problem(self, schema: Json) -> str:
@@ -119,7 +119,7 @@ def _within(number: float, limit: float) -> float:
     return max(-limit, min(number, limit))
 
 
-def _range(span: Span, *, is_whole: bool) -> Json | None:
+def _range(span: Interval, *, is_whole: bool) -> Json | None:
     schema: Json = {"type": "integer" if is_whole else "number"}
     low, high = (_inwards(end * sign, is_whole=is_whole) * sign for end, sign in zip(span, (1, -1), strict=True))
     if low > min(high, _LARGEST) or high < -_LARGEST:

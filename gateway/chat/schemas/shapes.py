@@ -27,20 +27,20 @@ def scalar(value: object) -> Scalar:
     return Scalar({str: "string", int: "integer", bool: "boolean"}.get(type(value), "null"), value)
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     """Both ends are included."""
 
     low: float = 0
     high: float = math.inf
 
-    def __and__(self, other: "Span") -> "Span":
-        return Span(max(self.low, other.low), min(self.high, other.high))
+    def __and__(self, other: "Interval") -> "Interval":
+        return Interval(max(self.low, other.low), min(self.high, other.high))
 
     def has(self, number: float) -> bool:
         return self.low <= number <= self.high
 
 
-ANY_COUNT, ANY_NUMBER = Span(), Span(-math.inf)
+ANY_COUNT, ANY_NUMBER = Interval(), Interval(-math.inf)
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class Items(NamedTuple):
 
 class Contains(NamedTuple):
     node: Node
-    times: Span
+    times: Interval
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,10 +90,10 @@ class Shape:
     types: frozenset[str] = TYPES
     values: Mapping[Scalar, None] | None = None  # an ordered set
     excluded: frozenset[Scalar] = frozenset()
-    bounds: Span = ANY_NUMBER
-    length: Span = ANY_COUNT
-    item_count: Span = ANY_COUNT
-    member_count: Span = ANY_COUNT
+    bounds: Interval = ANY_NUMBER
+    length: Interval = ANY_COUNT
+    item_count: Interval = ANY_COUNT
+    member_count: Interval = ANY_COUNT
     multiples: tuple[float, ...] = ()
     patterns: tuple[Pattern, ...] = ()
     formats: tuple[str, ...] = ()

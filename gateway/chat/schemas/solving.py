@@ -16,12 +16,12 @@ from tenure.gateway.chat.schemas.shapes import (
     OBJECT,
     STRING,
     Avoided,
+    Interval,
     Items,
     Members,
     Node,
     Scalar,
     Shape,
-    Span,
 )
 
 _MAX_WAYS = 64  # of avoiding what a value must not match. Leaving out the others only narrows the schema.
@@ -167,7 +167,7 @@ class Solver:
                 self._budget.spend(1 + index // 8)
                 if self._has_cases([*case.item(index), wrong := self.negation(node, source)]):
                     items = Items((Node(source, ANYTHING),) * index + (wrong,))
-                    yield Shape(types=ARRAY, items=(items,), item_count=Span(index + 1))
+                    yield Shape(types=ARRAY, items=(items,), item_count=Interval(index + 1))
         for node, times in other.contains:
             if times.low:
                 yield Shape(types=ARRAY, items=(Items((), self.negation(node, source)),))
@@ -189,12 +189,12 @@ def _opposites(shape: Shape, source: Pointer) -> Iterator[Shape]:
     yield from (Shape(types=STRING, patterns=(~pattern,)) for pattern in shape.patterns)
     low, high = (max(-1e308, min(end, 1e308)) for end in shape.bounds)
     if shape.bounds.low > -math.inf:
-        yield Shape(types=NUMBER, bounds=Span(-math.inf, math.nextafter(low, -math.inf)))
+        yield Shape(types=NUMBER, bounds=Interval(-math.inf, math.nextafter(low, -math.inf)))
     if shape.bounds.high < math.inf:
-        yield Shape(types=NUMBER, bounds=Span(math.nextafter(high, math.inf)))
+        yield Shape(types=NUMBER, bounds=Interval(math.nextafter(high, math.inf)))
     for types, name in ((STRING, "length"), (ARRAY, "item_count"), (OBJECT, "member_count")):
         fewest, most = getattr(shape, name)
-        spans = [Span(0, fewest - 1)] * (fewest > 0) + [Span(most + 1)] * (most < math.inf)
+        spans = [Interval(0, fewest - 1)] * (fewest > 0) + [Interval(most + 1)] * (most < math.inf)
         yield from (replace(Shape(types=types), **{name: span}) for span in spans)  # type: ignore[arg-type]
     yield from (Shape(avoided=tuple(Avoided(branch, source) for branch in union)) for union in shape.unions)
     yield from (avoided.node.shape for avoided in shape.avoided)

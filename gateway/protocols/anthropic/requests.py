@@ -18,7 +18,7 @@ _OWN_BLOCKS = "tool_use", "tool_result", "thinking", "redacted_thinking", "tool_
 _PROVIDERS_BLOCKS = "_tool_use", "_tool_result", "mcp_tool_listing", "fallback"  # the ends of their types
 
 
-class Definition(Body):
+class AnthropicTool(Body):
     type: str = "custom"
     name: Name | None = None
     description: str = ""
@@ -47,7 +47,7 @@ class Definition(Body):
 
 class ToolChange(Body):
     name: str = ""
-    definition: Definition | None = None
+    definition: AnthropicTool | None = None
 
 
 class Block(Body):
@@ -95,7 +95,7 @@ class Block(Body):
         return "\n".join(filter(None, [text, *shown]))
 
 
-class Message(Body):
+class AnthropicMessage(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         list[Block],
@@ -124,7 +124,7 @@ class Message(Body):
             yield Turn(self.role, "\n".join(texts), calls, thinking="".join(block.thinking for block in self.content))
 
 
-class ToolChoice(Body):
+class AnthropicToolChoice(Body):
     type: Literal["none", "auto", "any", "tool"] = "auto"
     name: Name | None = None
     disable_parallel_tool_use: bool = False
@@ -136,13 +136,13 @@ class ToolChoice(Body):
         return self
 
 
-class Format(Body):
+class OutputFormat(Body):
     type: Literal["json_schema"] = "json_schema"
     definition: Schema = Field(alias="schema")
 
 
 class OutputConfig(Body):
-    format: Format | None = None
+    format: OutputFormat | None = None
 
 
 class Thinking(Body):
@@ -162,14 +162,14 @@ class MessagesRequest(Chatting):
         **refusing("thread resumption", STATELESS, {"type": "disabled"}),
     }
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Text = ""
     max_tokens: Limit | None = None
     stop_sequences: Stops = Field(default_factory=list)
-    tools: list[Definition] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolChoice = ToolChoice()
+    tools: list[AnthropicTool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
     output_config: OutputConfig = OutputConfig()
-    output_format: Format | None = Field(None, description="The earlier name of `output_config.format`.")
+    output_format: OutputFormat | None = Field(None, description="The earlier name of `output_config.format`.")
     thinking: Thinking = Thinking()
     metadata: Metadata = Metadata()
 

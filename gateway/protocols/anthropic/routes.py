@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
-from tenure.gateway.chat.parsing.prose import Part
+from tenure.gateway.chat.parsing.prose import OutputPart
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
@@ -14,7 +14,7 @@ from tenure.gateway.generation.service import SERVICE
 from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.body import read_body
 from tenure.gateway.http.cpu_budget import BUDGET
-from tenure.gateway.protocols.answering import Json, Reply, Route, answer
+from tenure.gateway.protocols.answering import ApiReply, Json, Route, answer
 from tenure.gateway.protocols.anthropic.requests import MessagesRequest
 from tenure.gateway.protocols.blocks import Blocks, Change, finish_of
 from tenure.gateway.protocols.fields import most_tokens
@@ -30,7 +30,7 @@ _DELTAS = {
 }
 
 
-async def _translate(exchange: Exchange, body: MessagesRequest) -> tuple[Generation, Reply]:
+async def _translate(exchange: Exchange, body: MessagesRequest) -> tuple[Generation, ApiReply]:
     prompt, sampling, style = await exchange.prepare(body.conversation(), body.sampling())
     limit = most_tokens(body.max_tokens)
     user = body.metadata.user_id
@@ -106,7 +106,7 @@ class MessageReply:
         return {"input_tokens": prompt - cached, "output_tokens": self._exchange.generated_tokens, **cache, **thinking}
 
 
-def _block(part: Part) -> Json:
+def _block(part: OutputPart) -> Json:
     if part.kind == "call":
         return {"type": "tool_use", "id": part.id, "name": part.name, "input": json.loads(part.text or "{}")}
     if part.kind == "thinking":

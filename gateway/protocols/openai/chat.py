@@ -7,19 +7,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from tenure.gateway.chat.conversation import MAX_MESSAGES, Call, Conversation, Turn
-from tenure.gateway.chat.parsing.prose import Part
+from tenure.gateway.chat.parsing.prose import OutputPart
 from tenure.gateway.chat.parsing.splitter import Splitter, text_of
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.http.body import Body
-from tenure.gateway.protocols.answering import Json, Reply
+from tenure.gateway.protocols.answering import ApiReply, Json
 from tenure.gateway.protocols.blocks import finish_of, parts_of
 from tenure.gateway.protocols.content import Arguments, Text, text_of_result
 from tenure.gateway.protocols.openai.common import Alternatives, ChoicesReply, Completing
 from tenure.gateway.protocols.openai.custom_input import custom_input
-from tenure.gateway.protocols.openai.tools import AnyFormat, Format, Offer, WithTools, offers_of, unwrapped
+from tenure.gateway.protocols.openai.tools import AnyFormat, Offer, ResponseFormat, WithTools, offers_of, unwrapped
 from tenure.gateway.protocols.refused import allowing, refusing
 
 
@@ -35,7 +35,7 @@ class ToolCall(Body):
         return Call(self.id, self.name, {"input": self.input} if self.type == "custom" else self.arguments)
 
 
-class Message(Body):
+class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Text = ""
     refusal: str = ""
@@ -75,10 +75,10 @@ class ChatRequest(Completing, WithTools):
         **refusing("echo", "use /v1/completions", False),
     }
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    response_format: AnyFormat = Format()
+    response_format: AnyFormat = ResponseFormat()
     reasoning_effort: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = Field(None, description="By default, true unless a message is continued.")
@@ -108,7 +108,7 @@ class ChatRequest(Completing, WithTools):
         return self.with_tools(self.with_schema(conversation, self.response_format.enforced), offers_of(self.tools))
 
 
-async def translate(exchange: Exchange, body: ChatRequest) -> tuple[Generation, Reply]:
+async def translate(exchange: Exchange, body: ChatRequest) -> tuple[Generation, ApiReply]:
     offers, conversation = offers_of(body.tools), body.conversation()
     logprobs = body.top_logprobs if body.logprobs or body.top_logprobs else None
     prompt, sampling, style = await exchange.prepare(conversation, body.sampling(logprobs))
@@ -148,12 +148,12 @@ class ChatReply(ChoicesReply):
             "finish_reason": "tool_calls" if finish == "stop" and splitter.calls else finish,
         }
 
-    def _call(self, part: Part) -> Json:
+    def _call(self, part: OutputPart) -> Json:
         if part.name in self._custom:
             return {"id": part.id, "type": "custom", "custom": {"name": part.name, "input": custom_input(part.text)}}
         return {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.text}}
 
-    def _call_delta(self, choice: int, part: Part) -> Json:
+    def _call_delta(self, choice: int, part: OutputPart) -> Json:
         if part.id in (numbers := self._call_numbers[choice]):
             return {"index": numbers[part.id], "function": {"arguments": part.text}}
         return self._call(part) | {"index": numbers.setdefault(part.id, len(numbers))}

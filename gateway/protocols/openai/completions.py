@@ -11,7 +11,7 @@ from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
-from tenure.gateway.protocols.answering import Json, Reply
+from tenure.gateway.protocols.answering import ApiReply, Json
 from tenure.gateway.protocols.openai.common import Alternatives, ChoicesReply, Completing
 from tenure.gateway.protocols.refused import refusing
 from tenure.gateway.text.transcript import Transcript
@@ -56,7 +56,7 @@ class CompletionRequest(Completing):
         return self
 
 
-async def translate(exchange: Exchange, body: CompletionRequest) -> tuple[Generation, Reply]:
+async def translate(exchange: Exchange, body: CompletionRequest) -> tuple[Generation, ApiReply]:
     def encode() -> list[list[int]]:
         return [
             p if isinstance(p, list) else exchange.model.vocabulary.encode(p, add_special=body.add_special_tokens)

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, model_validator
 from tenure.gateway.chat.conversation import Call, Turn
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols.content import Arguments, Result, Text, as_json, described, essentials
-from tenure.gateway.protocols.openai.tools import Definitions, offers_of, qualified
+from tenure.gateway.protocols.openai.tools import OpenAITools, offers_of, qualified
 
 _NEEDS = {"message": {"role", "content"}, "function_call": {"name"}, "custom_tool_call": {"name"}}
 _REFUSED = {
@@ -41,7 +41,7 @@ class Item(Body):
     namespace: str | None = None
     arguments: Arguments = Field(default_factory=dict)
     output: Result = ""
-    tools: Definitions = Field(default_factory=list)
+    tools: OpenAITools = Field(default_factory=list)
     reasoning: Effort = Effort()
 
     @model_validator(mode="before")

@@ -9,18 +9,18 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from tenure.gateway.chat.conversation import MAX_MESSAGES, Turn
-from tenure.gateway.chat.parsing.prose import Part
+from tenure.gateway.chat.parsing.prose import OutputPart
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.http.body import Body
-from tenure.gateway.protocols.answering import Json, Reply
+from tenure.gateway.protocols.answering import ApiReply, Json
 from tenure.gateway.protocols.blocks import Blocks, Change, finish_of
 from tenure.gateway.protocols.fields import Limit, Stops, User, most_tokens
 from tenure.gateway.protocols.openai.custom_input import InputStream, custom_input
 from tenure.gateway.protocols.openai.items import Effort, Item, turns_of
-from tenure.gateway.protocols.openai.tools import AnyFormat, Format, Offer, WithTools, offers_of
+from tenure.gateway.protocols.openai.tools import AnyFormat, Offer, ResponseFormat, WithTools, offers_of
 from tenure.gateway.protocols.refused import STATELESS, refusing
 
 # For the tools that are not functions: the field of a call's item that holds its arguments, and their defaults.
@@ -33,7 +33,7 @@ _ARGUMENTS: dict[str, tuple[str, Json]] = {
 
 
 class TextOptions(Body):
-    format: AnyFormat = Format()
+    format: AnyFormat = ResponseFormat()
 
 
 class CacheOptions(Body):
@@ -79,7 +79,7 @@ class ResponseRequest(WithTools):
         return offers_of(definition for item in self.input if item.type == kind for definition in item.tools)
 
 
-async def translate(exchange: Exchange, body: ResponseRequest) -> tuple[Generation, Reply]:
+async def translate(exchange: Exchange, body: ResponseRequest) -> tuple[Generation, ApiReply]:
     turns = [Turn("system", body.instructions)] if body.instructions else []
     effort = next(filter(None, (item.reasoning.effort for item in reversed(body.input))), body.reasoning.effort)
     conversation = body.with_schema(
@@ -149,7 +149,7 @@ class ResponseReply:
             },
         }
 
-    def _item(self, index: int, part: Part) -> Json:
+    def _item(self, index: int, part: OutputPart) -> Json:
         common = {"id": f"{self._exchange.id}_{index}", "status": part.status}
         if part.kind == "call":
             return {**common, "call_id": part.id, **self._call(part)}
@@ -158,7 +158,7 @@ class ResponseReply:
             return {**common, "type": "reasoning", "summary": [], "content": content}
         return {**common, "type": "message", "role": "assistant", "content": content}
 
-    def _call(self, part: Part) -> Json:
+    def _call(self, part: OutputPart) -> Json:
         offer = self._offers[part.name]
         if offer.type in _ARGUMENTS:
             field, defaults = _ARGUMENTS[offer.type]
@@ -180,7 +180,7 @@ class ResponseReply:
         if action == "close":
             yield {"type": "response.output_item.done", "output_index": index, "item": self._item(index, part)}
 
-    def _call_events(self, action: str, part: Part) -> Iterator[Json]:
+    def _call_events(self, action: str, part: OutputPart) -> Iterator[Json]:
         """A call that was never completed gets no event that says that its arguments are done."""
         offer = self._offers[part.name]
         if offer.type in _ARGUMENTS:
@@ -192,7 +192,7 @@ class ResponseReply:
         elif action == "close" and part.status == "completed":
             yield {"type": f"{stream}.done", "name": offer.name, field: self._call(part)[field]}
 
-    def _input(self, part: Part) -> str:
+    def _input(self, part: OutputPart) -> str:
         is_whole = part.status == "completed" and self._inputs[part.id].is_unused
         return custom_input(part.text) if is_whole else self._inputs[part.id].add(part.text)
 
@@ -210,7 +210,7 @@ def _text_events(change: Change) -> Iterator[Json]:
     yield {"type": f"response.content_part.{stage}", "content_index": 0, "part": _content(part)}
 
 
-def _content(part: Part) -> Json:
+def _content(part: OutputPart) -> Json:
     if part.kind == "thinking":
         return {"type": "reasoning_text", "text": part.text}
     return {"type": "output_text", "text": part.text, "annotations": []}

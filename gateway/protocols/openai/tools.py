@@ -46,14 +46,14 @@ class InputFormat(Body):
     definition: GrammarText = ""
 
 
-class Definition(Body):
+class OpenAITool(Body):
     type: str = "function"
     name: Name | None = None
     description: str = ""
     parameters: Schema = Field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False
     format: Annotated[InputFormat, BeforeValidator(unwrapped)] = InputFormat()
-    tools: list["Definition"] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tools: list["OpenAITool"] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     execution: str = "server"
     environment: dict[str, Any] = Field(default_factory=dict)
 
@@ -97,21 +97,23 @@ class Definition(Body):
         return {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
 
 
-Definitions = Annotated[list[Definition], Field(max_length=MAX_TOOLS, fail_fast=True)]
+OpenAITools = Annotated[list[OpenAITool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
-def offers_of(definitions: Iterable[Definition]) -> list[Offer]:
+def offers_of(definitions: Iterable[OpenAITool]) -> list[Offer]:
     return [offer for definition in definitions for offer in definition.offers()]
 
 
-class ToolChoice(Body):
+class OpenAIToolChoice(Body):
     """One of the three modes, or `allowed_tools`, or the type of the tool that must be called."""
 
     type: str
     name: Name | None = None
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Annotated["ToolChoice", BeforeValidator(unwrapped)]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[Annotated["OpenAIToolChoice", BeforeValidator(unwrapped)]] = Field(
+        [], max_length=MAX_TOOLS, fail_fast=True
+    )
 
     @model_validator(mode="after")
     def _named(self) -> Self:
@@ -144,7 +146,7 @@ class ToolChoice(Body):
         )
 
 
-class Format(Body):
+class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     definition: Schema | None = Field(None, alias="schema")
 
@@ -158,14 +160,15 @@ def _choice(choice: Any) -> Any:
     return {"type": "required" if choice == "any" else choice} if isinstance(choice, str) else unwrapped(choice)
 
 
-AnyFormat = Annotated[Format, BeforeValidator(unwrapped)]
+AnyFormat = Annotated[ResponseFormat, BeforeValidator(unwrapped)]
 
 
 class WithTools(Chatting):
-    tools: Definitions = Field(default_factory=list)
+    tools: OpenAITools = Field(default_factory=list)
     tool_choice: Annotated[
-        ToolChoice, BeforeValidator(_choice, json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice)
-    ] = ToolChoice(type="auto")
+        OpenAIToolChoice,
+        BeforeValidator(_choice, json_schema_input_type=Literal["none", "auto", "required"] | OpenAIToolChoice),
+    ] = OpenAIToolChoice(type="auto")
     parallel_tool_calls: bool = True
 
     def with_tools(
