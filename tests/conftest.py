@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -12,12 +13,14 @@ sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 
 # Tests run side by side, and these libraries' idle threads would spin on each other's cores.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+gc.disable()  # until the tests are collected, because imports make many objects and little garbage
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
 pytest_plugins = [
+    "tests.support.shortcuts",
     "tests.support.models",
     "tests.support.families",
     "tests.support.databases",
@@ -32,6 +35,13 @@ pytest_plugins = [
     "tests.support.hosts",
     "tests.support.containers",
 ]
+
+
+def pytest_collection_finish():
+    """Tunes the collector as a server does. Otherwise each full collection would walk all of torch and transformers."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

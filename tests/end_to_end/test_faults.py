@@ -110,7 +110,7 @@ def unwritable_checkpoints(folder):
 def test_while_storage_fails_nothing_is_served_unlogged_and_it_recovers_by_itself(
     launch, tenure, tiny_model, fault, message
 ):
-    program, folder = (TENURE,), tenure.data_dir
+    program, folder = None, tenure.data_dir
     if fault is full_disk:  # a small disk that only the server can see
         require(shutil.which("unshare") and os.geteuid() == 0, "root, to mount")
         folder.mkdir()

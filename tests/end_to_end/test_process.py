@@ -12,6 +12,7 @@ import openai
 import pytest
 
 from tests.support.models import NATIVE, REAL_MODEL
+from tests.support.processes import TENURE
 from tests.support.system import require
 
 
@@ -23,7 +24,8 @@ def sql(tenure, statement, *parameters):
 def test_the_printed_curl_line_and_key_work_and_the_log_has_each_pages_whole_life(launch, tenure):
     require(shutil.which("curl"), "curl")
     require(NATIVE, "a C compiler, to build the native kernels")
-    server = launch("--quickstart", "--speculate", "off")  # how many steps drafts save depends on the machine's speed
+    # How many steps drafts save depends on the machine's speed.
+    server = launch("--quickstart", "--speculate", "off", program=[TENURE])
     assert server.printed("kernels").startswith("native")
     assert server.printed("window") == "2048 tokens"
 

@@ -29,8 +29,8 @@ _OTHER_QUESTIONS = (
 
 def serve(data_dir, *flags):
     sizes = "--prefill-pool-tokens", 2048, "--decode-pool-tokens", 4096, "--port", 0, "--admin-port", 0
-    command = [TENURE, "serve", "--data-dir", data_dir, *sizes, *flags]
-    return ServerProcess(list(map(str, command)), HOME / "server.log", {}).wait_until_ready()
+    words = ["serve", "--data-dir", data_dir, *sizes, *flags]
+    return ServerProcess(words, HOME / "server.log", {}, program=[TENURE]).wait_until_ready()
 
 
 def create_accounts(*where):

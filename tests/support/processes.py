@@ -5,11 +5,13 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import openai
 import pytest
 
+from tests.support.forks import Fork
 from tests.support.system import wait_for
 
 TENURE = str(Path(sys.executable).with_name("tenure"))
@@ -20,13 +22,28 @@ def environment(**extra):
     return own | {"TENURE_RECHECK_SHARE": "0"} | extra
 
 
+def start(words, *, program, variables, cwd, stdout, stderr):
+    """Forks the template, unless there is a `program` to run, or there are variables, which an import might read."""
+    words, options = list(map(str, words)), {"env": environment(**variables), "cwd": cwd}
+    with stdout.open("a") as printed, stderr.open("a") as errors:
+        if program or variables:
+            return subprocess.Popen([*(program or [TENURE]), *words], stdout=printed, stderr=errors, **options)
+        return Fork(words, stdout=stdout, stderr=stderr, **options)
+
+
 class Command:
     def __init__(self, data_dir):
         self.data_dir = data_dir
 
     def __call__(self, *words, status=0, **variables):
-        command = [TENURE, *map(str, words), "--data-dir", str(self.data_dir)]
-        result = subprocess.run(command, capture_output=True, text=True, env=environment(**variables))
+        words = [*words, "--data-dir", self.data_dir]
+        with tempfile.TemporaryDirectory() as folder:
+            stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")
+            process = start(words, program=None, variables=variables, cwd=Path.cwd(), stdout=stdout, stderr=stderr)
+            try:
+                result = subprocess.CompletedProcess(words, process.wait(), stdout.read_text(), stderr.read_text())
+            finally:
+                process.kill()
         assert result.returncode == status, result.stdout + result.stderr
         assert "Traceback" not in result.stderr
         return result
@@ -36,12 +53,10 @@ class Command:
 
 
 class ServerProcess:
-    def __init__(self, command, log, variables):
+    def __init__(self, words, log, variables, program=None):
         self._log = log
-        with log.open("w") as output:
-            self.process = subprocess.Popen(
-                command, stdout=output, stderr=output, env=environment(**variables), cwd=log.parent
-            )
+        log.write_text("")
+        self.process = start(words, program=program, variables=variables, cwd=log.parent, stdout=log, stderr=log)
 
     @property
     def output(self):
@@ -77,23 +92,13 @@ def tenure(tmp_path):
 def launch(tmp_path):
     servers = []
 
-    def start(*flags, program=(TENURE,), **variables):
-        pools = ["--prefill-pool-tokens", "2048", "--decode-pool-tokens", "4096"]
-        command = [
-            *program,
-            "serve",
-            "--data-dir",
-            tmp_path / "data",
-            "--port",
-            "0",
-            "--admin-port",
-            "0",
-            *pools,
-            *flags,
-        ]
-        servers.append(ServerProcess(list(map(str, command)), tmp_path / f"server-{len(servers)}.log", variables))
+    def serve(*flags, program=None, **variables):
+        places = ["--data-dir", tmp_path / "data", "--port", 0, "--admin-port", 0]
+        pools = ["--prefill-pool-tokens", 2048, "--decode-pool-tokens", 4096]
+        log = tmp_path / f"server-{len(servers)}.log"
+        servers.append(ServerProcess(["serve", *places, *pools, *flags], log, variables, program))
         return servers[-1].wait_until_ready()
 
-    yield start
+    yield serve
     for server in servers:
         server.kill()
