@@ -8,7 +8,7 @@ from tenure.gateway.admin import audit, keys, models, retention, session, snapsh
 from tenure.gateway.admin.common import AUDIT_ACCESS, AuditAccess, name_mistakes
 from tenure.gateway.admin.vitals import VITALS, Vitals
 from tenure.gateway.console import routes as console
-from tenure.gateway.generation.service import SERVICE, Service
+from tenure.gateway.generation.service import CONTROLS, METER, MODELS, Service
 from tenure.gateway.http.auth import admins_only
 from tenure.gateway.http.body import BODY_LIMITS, BodyLimits
 from tenure.gateway.http.cpu_budget import CpuBudgets
@@ -32,9 +32,10 @@ def forensic_app(
 
 
 def admin_app(service: Service, vitals: Vitals, scrape: Callable[[], bytes]) -> web.Application:
-    access = AuditAccess(service.inquiry, service.log.settled)
+    access = AuditAccess(service.audit.inquiry, service.audit.log.settled)
     app = forensic_app(access, service.controls, service.budgets, service.client_seconds)
-    app[SERVICE], app[VITALS], app[status.SCRAPE] = service, vitals, scrape
+    app[MODELS], app[CONTROLS], app[METER] = service.models, service.controls, service.meter
+    app[VITALS], app[status.SCRAPE] = vitals, scrape
     app.add_routes([*status.routes, *models.routes, *tenants.routes, *keys.routes, *workers.routes, *retention.changes])
     return app
 

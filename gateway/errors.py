@@ -55,6 +55,14 @@ def suspended() -> ApiError:
     return ApiError(403, "tenant_suspended", "This account is suspended. Ask the server's operator.")
 
 
+def model_disabled() -> ApiError:
+    return ApiError(503, "model_disabled", "This model has been taken out of service.", headers={"retry-after": "60"})
+
+
+def log_unavailable() -> ApiError:
+    return unavailable("audit_log_unavailable", "The audit log cannot be written, and nothing is served unlogged.")
+
+
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error

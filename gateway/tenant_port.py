@@ -5,7 +5,7 @@ from collections.abc import Collection
 from aiohttp import web
 
 from tenure.gateway.errors import unavailable
-from tenure.gateway.generation.service import SERVICE, Service
+from tenure.gateway.generation.service import AUDIT, CONTROLS, METER, MODELS, SERVICE, Service
 from tenure.gateway.http.auth import CALLER, open_to_all, tenants_only
 from tenure.gateway.http.base_urls import with_aliases
 from tenure.gateway.http.body import BODY_LIMITS, BodyLimits
@@ -20,7 +20,8 @@ from tenure.gateway.protocols.openai import routes as openai
 def tenant_app(service: Service, cors_origins: Collection[str] = ()) -> web.Application:
     cors, authenticate = Cors(cors_origins), tenants_only(service.controls, service.budgets)
     app = web.Application(middlewares=[render_errors, cors.answer_preflight, authenticate])
-    app[SERVICE], app[BODY_LIMITS] = service, _body_limits
+    app[SERVICE], app[MODELS], app[AUDIT] = service, service.models, service.audit
+    app[CONTROLS], app[METER], app[BODY_LIMITS] = service.controls, service.meter, _body_limits
     app[receipts.STATEMENT_TURNS] = receipts.StatementTurns()
     app.on_response_prepare.extend([add_headers, cors.add_headers, _add_limits])
     app.add_routes([web.get("/health", health), web.get("/ready", ready)])
@@ -31,13 +32,13 @@ def tenant_app(service: Service, cors_origins: Collection[str] = ()) -> web.Appl
 
 def _body_limits(request: web.Request) -> BodyLimits:
     service = request.app[SERVICE]
-    windows = [model.engine.window for model in service.models_of(request[CALLER].tenant)]
+    windows = [model.engine.window for model in service.models.of(request[CALLER].tenant)]
     return BodyLimits.for_window(service.client_seconds, max(windows, default=0))
 
 
 async def _add_limits(request: web.Request, response: web.StreamResponse) -> None:
     if CALLER in request:
-        response.headers.update(request.app[SERVICE].meter.headers(request[CALLER].tenant))
+        response.headers.update(request.app[METER].headers(request[CALLER].tenant))
 
 
 @open_to_all
@@ -50,8 +51,8 @@ async def health(request: web.Request) -> web.Response:
 async def ready(request: web.Request) -> web.Response:
     """Whether a request could be served now."""
     service = request.app[SERVICE]
-    if refusal := service.refusal():
+    if refusal := service.intake.refusal():
         raise refusal
-    if obstacle := service.obstacle():
+    if obstacle := service.models.obstacle():
         raise unavailable("not_ready", f"A full window cannot be served: {obstacle}.")
     return web.json_response({"status": "ready"})

@@ -13,7 +13,7 @@ from tenure.engine.audit.log import control
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.cluster.roster import NoSuchWorker, RosterError
 from tenure.gateway.errors import ApiError, unavailable
-from tenure.gateway.generation.service import SERVICE
+from tenure.gateway.generation.service import CONTROLS
 from tenure.gateway.http.auth import ADMIN
 from tenure.gateway.http.body import Body, read_body, validated
 from tenure.gateway.http.response_writer import large_json
@@ -67,7 +67,7 @@ async def change(request: web.Request, action: Callable[[control.Change], R]) ->
             return action(transaction)
 
     result = await on_own_thread(commit)
-    await request.app[SERVICE].controls.reloaded()
+    await request.app[CONTROLS].reloaded()
     return result
 
 

@@ -10,10 +10,10 @@ from tenure.engine.audit.log.control import Change, registrations
 from tenure.engine.audit.log.models import pointed_to
 from tenure.engine.audit.replay import alarms
 from tenure.engine.audit.times.clock import iso
-from tenure.gateway.admin.common import change, from_body, read
+from tenure.gateway.admin.common import AUDIT_ACCESS, change, from_body, read
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.served_model import ServedModel
-from tenure.gateway.generation.service import SERVICE
+from tenure.gateway.generation.service import MODELS
 from tenure.gateway.http.auth import open_to
 from tenure.gateway.http.body import Body
 from tenure.gateway.http.query import Params
@@ -39,7 +39,7 @@ class Enabling(Params):
 @routes.get("/admin/models")
 @open_to(Role.MONITOR)
 async def list_models(request: web.Request) -> web.Response:
-    return web.json_response({"models": list(map(_shown, request.app[SERVICE].models))})
+    return web.json_response({"models": list(map(_shown, request.app[MODELS]))})
 
 
 def _shown(model: ServedModel) -> dict[str, object]:
@@ -66,19 +66,19 @@ async def disable_model(request: web.Request) -> web.StreamResponse:
 
 @routes.post("/admin/models/enable")
 async def enable_model(request: web.Request) -> web.StreamResponse:
-    service, args = request.app[SERVICE], await from_body(request, Enabling)
+    served, args = request.app[MODELS], await from_body(request, Enabling)
     name = None if args.model is None else await _name_in_the_log(request, args.model)
-    named = [model for model in service.models if name in (None, model.name)]
+    named = [model for model in served if name in (None, model.name)]
 
     def enable(transaction: Change) -> None:
         if args.disabled_at is not None:
-            for model in named or service.models:
+            for model in named or served:
                 _require_seen(model.switch.read(transaction.connection), args.disabled_at)
         alarms.enable(transaction, name, args.reason, new_baseline=args.new_baseline)
         if args.repaired:
             faults.declare_repaired(transaction)
 
-    await on_own_thread(service.inquiry.update_verdicts)
+    await on_own_thread(request.app[AUDIT_ACCESS].inquiry.update_verdicts)
     await change(request, enable)
     return await list_models(request)
 
@@ -86,7 +86,7 @@ async def enable_model(request: web.Request) -> web.StreamResponse:
 async def _name_in_the_log(request: web.Request, name: str) -> str:
     """A model's earlier name still points to its weights, although no client can ask for it."""
     try:
-        return request.app[SERVICE].model(name).name
+        return request.app[MODELS].find(name).name
     except ApiError:
         if await read(request, lambda connection: pointed_to(name, registrations(connection)), brief=True):
             return name

@@ -8,7 +8,7 @@ from tenure.engine.audit.log import switch
 from tenure.engine.audit.log.control import registrations
 from tenure.engine.audit.log.tables import tenants
 from tenure.gateway.admin.common import AUDIT_ACCESS, large_response, read
-from tenure.gateway.generation.service import SERVICE
+from tenure.gateway.generation.service import MODELS
 from tenure.gateway.http.auth import ADMIN, open_to
 from tenure.gateway.tenancy.keys import Role
 
@@ -19,8 +19,8 @@ routes = web.RouteTableDef()
 @open_to(Role.MONITOR)
 async def get_session(request: web.Request) -> web.Response:
     admin, inquiry = request[ADMIN], request.app[AUDIT_ACCESS].inquiry
-    if service := request.app.get(SERVICE):
-        stored, models = None, [switch.shown(model.name, model.switch.disablings) for model in service.models]
+    if served := request.app.get(MODELS):
+        stored, models = None, [switch.shown(model.name, model.switch.disablings) for model in served]
     else:
         stored, models = inquiry.original or str(inquiry.database), await read(request, _logged_models, brief=True)
     session = {"name": admin.name, "role": admin.role, "key_id": admin.key_id, "version": __version__}

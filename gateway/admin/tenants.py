@@ -10,7 +10,7 @@ from tenure.engine.audit.log.control import Change
 from tenure.gateway.admin.common import AUDIT_ACCESS, change, from_body, in_turn, large_response, read
 from tenure.gateway.admin.keys import created
 from tenure.gateway.errors import ApiError
-from tenure.gateway.generation.service import SERVICE
+from tenure.gateway.generation.service import METER
 from tenure.gateway.http.body import Body
 from tenure.gateway.http.query import Params, from_query
 from tenure.gateway.protocols.usage import standing
@@ -76,7 +76,7 @@ class Paging(Body):
 async def _add_usage(request: web.Request, tenants: list[dict[str, Any]]) -> None:
     """The meter may only be read on the event loop, so this yields regularly to let other requests run."""
     for number, tenant in enumerate(tenants, 1):
-        tenant["usage"] = standing(request.app[SERVICE].meter, tenant["tenant"])
+        tenant["usage"] = standing(request.app[METER], tenant["tenant"])
         if number % 10 == 0:
             await asyncio.sleep(0)
 

@@ -42,21 +42,21 @@ class Vitals:
         running, now = Counter[str](), service.meter.monotonic()
         for tenant, account in service.meter.accounts.items():
             if account.running or account.starts.total(now):
-                running[service.label(tenant).name] += account.running
+                running[service.metrics.label(tenant).name] += account.running
         service.metrics.running.values = running
         self._models = {model.label: self._state_of(model) for model in service.models}
         self._now: dict[str, Any] = {
-            **self._models[service.model().label],
+            **self._models[service.models.find().label],
             "models": list(self._models.values()),
             "workers": list(map(self._shown, self._workers)),
             "guard_trips": service.metrics.guard_trips,
             "canaries": service.metrics.canary_results,
             "rechecks": service.metrics.recheck_results,
-            "verdicts": service.auditor.verdicts,
+            "verdicts": service.audit.auditor.verdicts,
             "log": {
-                "problem": service.log.problem or next(iter(service.auditor.problems.values()), None),
-                "lag_seconds": max([service.log.lag_seconds, *(worker.log_lag for worker in self._workers)]),
-                "replay_lag_seconds": service.auditor.lag_seconds,
+                "problem": service.audit.log.problem or next(iter(service.audit.auditor.problems.values()), None),
+                "lag_seconds": max([service.audit.log.lag_seconds, *(worker.log_lag for worker in self._workers)]),
+                "replay_lag_seconds": service.audit.auditor.lag_seconds,
                 "bytes": self._disk.size,
                 "days_until_full": self._disk.days_until_full,
             },
@@ -65,12 +65,12 @@ class Vitals:
 
     def _shown(self, status: WorkerStatus) -> dict[str, Any]:
         """An erased tenant's pages stay in a pool for as long as a step is using them, or a worker is out of reach."""
-        hidden = {tenant for _, tenant, _ in status.runs if tenant and not self._service.may_name(tenant)}
+        hidden = {tenant for _, tenant, _ in status.runs if tenant and not self._service.controls.may_name(tenant)}
         runs = [(state, OTHERS if tenant in hidden else tenant, pages) for state, tenant, pages in status.runs]
         return status._replace(runs=runs)._asdict()
 
     def _state_of(self, model: ServedModel) -> dict[str, Any]:
-        refusal = self._service.refusal(model)
+        refusal = self._service.intake.refusal(model)
         return {
             "model": model.name,
             "window": model.engine.window,
@@ -87,7 +87,7 @@ class Vitals:
             "time": now_ms(),
             **{kind: round((totals[kind] - before[kind]) / (now - then), 1) for kind in ("input", "output")},
             **{f"p{n}": round(waits[len(waits) * n // 100], 4) if waits else None for n in (50, 95)},
-            "running": self._service.in_flight,
+            "running": self._service.intake.in_flight,
         }
 
     def _register(self, meter: Meter) -> None:

@@ -70,7 +70,8 @@ class Binder:
         self._response = LinesDigest(self._salt)
         self._prefixes = bytearray()
 
-    def begin(self, generation: Generation, model: ServedModel) -> None:
+    def begin(self, generation: Generation, model: ServedModel, seed: int, defaults: SamplingDefaults) -> None:
+        self._fingerprint, self._seed, self._defaults = model.fingerprint, seed, defaults
         grammar, has_logprobs = generation.sampling.grammar, generation.sampling.logprobs is not None
         tag_tokens = generation.style.tag_tokens
         given = generation.prompts, grammar and grammar.source, sorted(tag_tokens), sorted(model.end_tokens)
@@ -88,12 +89,12 @@ class Binder:
             self._so_far.add(event)
             self._prefixes += self._so_far.value()
 
-    def binding(self, fingerprint: str, seed: int, defaults: SamplingDefaults, *, completed: bool) -> Binding:
+    def binding(self, *, completed: bool) -> Binding:
         starts = range(0, len(self._prefixes) if self._streamed and not completed else 0, DIGEST_BYTES)
         return Binding(
             self._route,
-            fingerprint,
-            seed,
+            self._fingerprint,
+            self._seed,
             self._salt,
             self._request_digest,
             self._response.value() if self.events else None,
@@ -102,5 +103,5 @@ class Binder:
             self._key_order,
             self.input_digest,
             [trail.summary() for trail in self.trails],
-            defaults,
+            self._defaults,
         )

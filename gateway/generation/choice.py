@@ -41,7 +41,7 @@ class Choice:
         self.prompt_tokens = self.cached_tokens = 0
         self.finish: FinishReason | None = None
         self.thinking = ThinkingSplitter(generation.style)
-        self._submission = submission
+        self.submission = submission
         self._vocabulary = vocabulary
         self._tag_tokens = generation.style.tag_tokens
         self._transcript = Transcript(generation.stops)
@@ -52,15 +52,15 @@ class Choice:
 
         A prompt is charged once, so only its first choice records anything.
         """
-        if progress.state is State.QUEUED or self.prompt_tokens or self._submission.choice:
+        if progress.state is State.QUEUED or self.prompt_tokens or self.submission.choice:
             return False
-        self.prompt_tokens, self.cached_tokens = len(self._submission.prompt), progress.cached_tokens
+        self.prompt_tokens, self.cached_tokens = len(self.submission.prompt), progress.cached_tokens
         return True
 
     def take(self, output: Output) -> Delta:
         sample, transcript, offset = output.sample, self._transcript, self._transcript.length
-        number = self._submission.sequence
-        if self._submission.max_tokens == 0:  # it ran only to score the prompt
+        number = self.submission.sequence
+        if self.submission.max_tokens == 0:  # it ran only to score the prompt
             self.finish = "length"
             return Delta(number, "", [], "length", scores=sample.prompt)
         is_hidden = self._vocabulary.is_hidden(sample.token, self._tag_tokens)

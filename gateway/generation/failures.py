@@ -3,14 +3,15 @@
 import logging
 
 from tenure.engine.api import Failure
+from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import Outcome, note
-from tenure.gateway.errors import ApiError, suspended, unavailable
-from tenure.gateway.generation.service import Service, model_disabled
+from tenure.gateway.errors import ApiError, model_disabled, suspended, unavailable
+from tenure.gateway.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
-def reported(service: Service, failure: Failure, request: int, request_id: str) -> ApiError:
+def reported(writer: LogWriter, metrics: Metrics, request: int, request_id: str, failure: Failure) -> ApiError:
     """Logs the failure for the operator, and returns an error that says nothing about pages or other requests."""
     if failure.code == "model_disabled":
         return model_disabled()
@@ -21,13 +22,13 @@ def reported(service: Service, failure: Failure, request: int, request_id: str) 
     if failure.code == "unsupported_schema":
         return ApiError(400, failure.code, f"The schema cannot be enforced: {failure.detail}")
     kind = "guard_tripped" if failure.guard else "request_failed"
-    service.log.append(note(kind, request=request, guard=failure.guard, detail=failure.detail))
+    writer.append(note(kind, request=request, guard=failure.guard, detail=failure.detail))
     log.error("Request %s failed (%s): %s", request_id, failure.guard or failure.code, failure.detail)
-    service.metrics.transfers["failed"] += failure.guard == "G3" or failure.code == "transfer_halted"
+    metrics.transfers["failed"] += failure.guard == "G3" or failure.code == "transfer_halted"
     if failure.code == "worker_unavailable":
         return unavailable(failure.code, f"This request could not go on: {failure.detail}.")
     if failure.guard:
-        service.metrics.guard_trips[failure.guard] += 1
+        metrics.guard_trips[failure.guard] += 1
         return ApiError(500, failure.code, "An isolation check stopped this request. It is safe to send it again.")
     return ApiError(500, failure.code, f"This request failed: {failure.detail}.")
 

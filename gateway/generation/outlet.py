@@ -1,14 +1,17 @@
 """Lets one request's output go to its client, once the log holds all that must come before it."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeVar
 
-from tenure.engine.audit.log.running_usage import UsedSoFar
 from tenure.engine.audit.log.writer import LogWriter
-from tenure.engine.audit.records.facts import note
-from tenure.gateway.generation.choice import Delta
-from tenure.gateway.generation.delivery import DeliveryGate
+from tenure.engine.audit.records.facts import Outcome, note
+from tenure.gateway.generation.choice import Delta, joined
+from tenure.gateway.generation.choices import BURST, Choices
+from tenure.gateway.generation.delivery import DeliveryChecker, DeliveryGate
+from tenure.gateway.generation.pacing import StreamPacer
+from tenure.gateway.generation.request_record import Ending, RequestRecord
 from tenure.gateway.generation.tally import Tally
 from tenure.gateway.telemetry.observer import Observer
 
@@ -23,62 +26,99 @@ OUTPUT_WITHHELD = "output_withheld"  # a request was logged as completed, and th
 _PROMPT_COMMIT_SECONDS = 0.25
 
 
-class Source(Protocol):
-    """The part of an exchange that its outlet uses."""
+class Delivery(NamedTuple):
+    """What the outlets of all requests share."""
 
-    key: int
-    output_tokens: int
-
-    def check_allowed(self) -> None: ...
-
-    def used_so_far(self) -> UsedSoFar: ...
-
-    def bind(self, deltas: Sequence[Delta], events: Sequence[bytes]) -> None: ...
-
-    def log_completion(self) -> int: ...
+    log: LogWriter
+    checker: DeliveryChecker
+    tally: Tally
+    pacer: StreamPacer
 
 
 class Outlet:
-    def __init__(self, gate: DeliveryGate[Delta], log: LogWriter, tally: Tally, observer: Observer) -> None:
-        self.delivered_tokens = 0
+    def __init__(
+        self,
+        shared: Delivery,
+        gate: DeliveryGate[Delta],
+        choices: Choices,
+        record: RequestRecord,
+        observer: Observer,
+        check_allowed: Callable[[], None],
+    ) -> None:
+        self._log, _, self._tally, self._pacer = shared
         self._gate = gate
-        self._log = log
-        self._tally = tally
+        self._choices = choices
+        self._record = record
         self._observer = observer
+        self._check_allowed = check_allowed
+        self._delivered_tokens = 0
 
-    async def release(self, source: Source, render: Render[T]) -> T:
+    async def stream(self, render: Render[T]) -> AsyncGenerator[T, None]:
+        """Renders the choices' deltas as they arrive, several at a time if they arrive faster than they are sent."""
+        async for count in self._choices.gather():
+            if self._choices.unfinished:
+                yield await self._release(render)
+                if count < BURST and (seconds := self._pacer.gap(self._record.key)):
+                    await asyncio.sleep(seconds)
+        yield await self._release_last(render, list)
+
+    async def whole(self, render: Render[T]) -> T:
+        """Waits for every choice to finish, and renders each one's whole output as a single delta."""
+        async for _ in self._choices.gather():
+            pass
+        return await self._release_last(render, self._whole_choices)
+
+    def end(self, outcome: Outcome, code: str | None) -> Ending:
+        """Logs how the request ended, and what it used."""
+        ending = Ending(outcome, code, self._choices.usage(outcome, self._delivered_tokens))
+        self._tally.leave(self._record.key)
+        self._record.end(ending, self._delivered_tokens)
+        return ending
+
+    async def _release(self, render: Render[T]) -> T:
         """Returns the output that the gate holds, when more is to follow."""
-        if not self.delivered_tokens:
-            self._tally.begin(source.key, source.used_so_far())
-        await self._wait(max(self._gate.begin_delivery(), self._tally.due), first=not self.delivered_tokens)
+        if not self._delivered_tokens:
+            self._tally.begin(self._record.key, self._choices.used_so_far())
+        await self._wait(max(self._gate.begin_delivery(), self._tally.due), first=not self._delivered_tokens)
         # The kill switch and suspension interrupt the engine, but it may have finished long before a slow client has.
-        source.check_allowed()
-        self.delivered_tokens = source.output_tokens
-        self._tally.advance(source.key, source.used_so_far)
+        self._check_allowed()
+        self._delivered_tokens = self._choices.output_tokens
+        self._tally.advance(self._record.key, self._choices.used_so_far)
         rendered, events = await render(deltas := self._gate.release())
-        source.bind(deltas, events)
+        self._record.bind(deltas, events)
         return rendered
 
-    async def release_last(self, source: Source, render: Render[T], shape: Callable[[list[Delta]], list[Delta]]) -> T:
+    async def _release_last(self, render: Render[T], shape: Callable[[list[Delta]], list[Delta]]) -> T:
         """Returns the rest of the output. The binding and the outcome are durable first, so no crash can lose them.
 
         It is rendered before the wait, so that they share one commit with the facts that the output itself waits for.
         """
         await self._log.durable(self._tally.due)  # while the log is failing, the request may yet end in another way
-        source.check_allowed()
-        rendered, events = await render(deltas := shape(self._gate.preview()))
-        source.check_allowed()
-        source.bind(deltas, events)
-        is_first, self.delivered_tokens = not self.delivered_tokens, source.output_tokens
-        awaited = max(self._gate.begin_delivery(), source.log_completion())
+        self._check_allowed()
+        rendered, events = await render(deltas := shape(self._gate.preview() or self._empty_choices()))
+        self._check_allowed()
+        self._record.bind(deltas, events)
+        is_first, self._delivered_tokens = not self._delivered_tokens, self._choices.output_tokens
+        awaited = self._gate.begin_delivery()
+        self.end(Outcome.COMPLETED, None)
         try:
-            if await self._wait(awaited, first=is_first) > _PROMPT_COMMIT_SECONDS:
-                source.check_allowed()
+            if await self._wait(max(awaited, self._log.last_seq), first=is_first) > _PROMPT_COMMIT_SECONDS:
+                self._check_allowed()
         except BaseException:
-            self._log.append(note(OUTPUT_WITHHELD, request=source.key))
+            self._log.append(note(OUTPUT_WITHHELD, request=self._record.key))
             raise
         self._gate.release()
         return rendered
+
+    def _whole_choices(self, deltas: list[Delta]) -> list[Delta]:
+        of_choice: list[list[Delta]] = [[] for _ in range(len(self._choices))]
+        for delta in deltas:
+            of_choice[delta.choice].append(delta)
+        return list(map(joined, of_choice))
+
+    def _empty_choices(self) -> list[Delta]:
+        """The answer to a request that asks for no tokens."""
+        return [Delta(number, "", [], "length") for number in range(len(self._choices))]
 
     async def _wait(self, seq: int, *, first: bool) -> float:
         """Returns how many seconds it took."""
@@ -86,3 +126,7 @@ class Outlet:
         await self._log.durable(seq)
         self._observer.waited_for_log(waited := time.monotonic_ns() - since, first=first)
         return waited / 1e9
+
+
+async def unrendered(deltas: list[Delta]) -> tuple[list[Delta], Sequence[bytes]]:
+    return deltas, ()

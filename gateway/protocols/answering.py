@@ -29,6 +29,7 @@ Json = dict[str, Any]
 _Rendered = tuple[bytes, list[bytes]]  # the bytes to send, and the canonical form of each event in them
 
 # Output with more tokens than this is rendered on a thread. Log-probability alternatives and echoed prompts count too.
+KEEP_ALIVE_SECONDS = 8  # streams promise 10 s, and the rest is a margin for a busy event loop
 _INLINE_TOKENS = 500
 
 
@@ -78,7 +79,7 @@ async def answer(request: web.Request, route: Route) -> web.StreamResponse:
             exchange.open()
             response = await read_json(request, partial(Answer, route))
             if response.is_streamed:
-                writer.keep_alive(route.framing.keep_alive, service.keep_alive_seconds)
+                writer.keep_alive(route.framing.keep_alive, KEEP_ALIVE_SECONDS)
             await response.send(exchange, writer)
     except ConnectionError:
         pass  # the client has gone
@@ -86,7 +87,7 @@ async def answer(request: web.Request, route: Route) -> web.StreamResponse:
         if not writer.response.prepared:
             writer.stop_keeping_alive()  # the error is known in time to have its own status
         if exchange.is_admitted:  # a client that has been told how its request ended must not find it logged as lost
-            await service.log.settled()
+            await service.audit.log.settled()
         if not writer.response.prepared:
             raise
         with suppress(ConnectionError):  # without an error frame, the client would take the stream's end for success
@@ -121,18 +122,20 @@ class Answer:
             return rendered(partial(_document, reply, deltas, is_small), is_small)
 
         def burst(deltas: Sequence[Delta]) -> Awaitable[_Rendered]:
-            return rendered(partial(self._burst, reply, deltas, not exchange.unfinished), _is_small(deltas, echoed))
+            return rendered(
+                partial(self._burst, reply, deltas, not exchange.choices.unfinished), _is_small(deltas, echoed)
+            )
 
         if not self.is_streamed:
-            await recipient.send_whole(await exchange.rendered_whole(document))
+            await recipient.send_whole(await exchange.outlet.whole(document))
             return
         has_begun = False
         try:
             # Headers wait for the first token or keep-alive, so a request that fails sooner gets a real error status.
-            async for frames in exchange.rendered_stream(burst):
+            async for frames in exchange.outlet.stream(burst):
                 if frames:
                     has_begun = True
-                    await recipient.send_event(frames, last=not exchange.unfinished)
+                    await recipient.send_event(frames, last=not exchange.choices.unfinished)
         except Exception as error:
             if has_begun and not isinstance(error, ConnectionError):
                 self._bound_error = self._error_event(error)

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from tenure.engine.audit.times.clock import iso
 from tenure.gateway.generation.served_model import ServedModel
-from tenure.gateway.generation.service import SERVICE
+from tenure.gateway.generation.service import MODELS
 from tenure.gateway.http.auth import CALLER
 
 routes = web.RouteTableDef()
@@ -15,7 +15,7 @@ routes = web.RouteTableDef()
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
     """The models that are served. `max_model_len` is the context window."""
-    models = request.app[SERVICE].models_of(request[CALLER].tenant)
+    models = request.app[MODELS].of(request[CALLER].tenant)
     names: list[str | None] = [model.name for model in models] or [None]
     paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
     return web.json_response({"object": "list", "data": list(map(_described, models)), **paging})
@@ -24,7 +24,7 @@ async def list_models(request: web.Request) -> web.Response:
 @routes.get("/v1/models/{name:.+}")
 async def get_model(request: web.Request) -> web.Response:
     """The model, by its name or an alias."""
-    model = request.app[SERVICE].model(request.match_info["name"], request[CALLER].tenant)
+    model = request.app[MODELS].find(request.match_info["name"], request[CALLER].tenant)
     return web.json_response(_described(model))
 
 

@@ -13,8 +13,8 @@ from tenure.engine.audit.receipts.statement import STATEMENT, statement
 from tenure.engine.audit.records.signing import Statement, public_pem, sign
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.period import Period
-from tenure.gateway.errors import ApiError, too_many
-from tenure.gateway.generation.service import SERVICE, log_unavailable
+from tenure.gateway.errors import ApiError, log_unavailable, too_many
+from tenure.gateway.generation.service import AUDIT, METER
 from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.http.query import When, as_bad_request, from_query
@@ -58,18 +58,18 @@ STATEMENT_TURNS = web.AppKey("statement_turns", StatementTurns)
 @routes.get("/v1/receipts/{id}")
 async def get_receipt(request: web.Request) -> web.Response:
     """The signed verdict on one of the caller's own responses, with digests of what was asked and answered."""
-    service, tenant = request.app[SERVICE], request[CALLER].tenant
+    audit, tenant = request.app[AUDIT], request[CALLER].tenant
 
     def signed_receipt(*, even_if_pending: bool) -> Statement | None:
-        with service.inquiry.database.read() as connection:
-            found = receipt(connection, service.digests, tenant, request.match_info["id"])
+        with audit.inquiry.database.read() as connection:
+            found = receipt(connection, audit.digests, tenant, request.match_info["id"])
         if not found:
             raise ApiError(404, "receipt_not_found", "None of your responses has that id.")
         is_pending = found["verdict"] == "pending" or not found["outcome"]
-        return service.signer.sign(RECEIPT, found) if even_if_pending or not is_pending else None
+        return audit.signer.sign(RECEIPT, found) if even_if_pending or not is_pending else None
 
     deadline = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
-    await service.log.settled()  # a response that has only just ended may not be in the database yet
+    await audit.log.settled()  # a response that has only just ended may not be in the database yet
     is_last_try = False
     while not (signed := await request[BUDGET].run(partial(signed_receipt, even_if_pending=is_last_try))):
         is_last_try = not await _next_round(request, deadline)
@@ -80,19 +80,19 @@ async def get_receipt(request: web.Request) -> web.Response:
 @asks(ReceiptQuery)
 async def list_receipts(request: web.Request) -> web.Response:
     """The receipts of the caller's responses that began in a period, oldest first, in pages."""
-    service, tenant, page = request.app[SERVICE], request[CALLER].tenant, from_query(request, ReceiptQuery)
+    audit, tenant, page = request.app[AUDIT], request[CALLER].tenant, from_query(request, ReceiptQuery)
     period = page.period
 
     def listed() -> bytes:
-        with service.inquiry.database.read() as connection, as_bad_request():
-            rows, key = responses_in_order(connection, tenant, period, page.after, page.limit + 1), service.signer.key()
-            data = [sign(key, RECEIPT, found) for found in receipts_of(connection, service.digests, rows[: page.limit])]
+        with audit.inquiry.database.read() as connection, as_bad_request():
+            rows, key = responses_in_order(connection, tenant, period, page.after, page.limit + 1), audit.signer.key()
+            data = [sign(key, RECEIPT, found) for found in receipts_of(connection, audit.digests, rows[: page.limit])]
         first, last = (data[0]["request_id"], data[-1]["request_id"]) if data else (None, None)
         ends = {"first_id": first, "last_id": last, "has_more": len(rows) > page.limit}
         return large_json({"object": "list", **period.shown(), "data": data, **ends})
 
-    await service.log.settled()
-    if service.auditor.lag_seconds:  # so that a response which has just ended is not listed as pending
+    await audit.log.settled()
+    if audit.auditor.lag_seconds:  # so that a response which has just ended is not listed as pending
         await _next_round(request, asyncio.get_running_loop().time() + _PATIENCE_SECONDS)
     return web.Response(body=await request[BUDGET].run(listed), content_type="application/json")
 
@@ -101,20 +101,20 @@ async def list_receipts(request: web.Request) -> web.Response:
 @asks(OwnPeriod)
 async def get_statement(request: web.Request) -> web.Response:
     """A signed account of a period: the caller's responses by verdict, and whether its data reached anyone."""
-    service, caller, turns = request.app[SERVICE], request[CALLER], request.app[STATEMENT_TURNS]
-    period, now = from_query(request, OwnPeriod).period, service.meter.monotonic()
-    lately = service.meter.accounts[caller.tenant].statements
+    audit, caller, turns = request.app[AUDIT], request[CALLER], request.app[STATEMENT_TURNS]
+    period, now = from_query(request, OwnPeriod).period, request.app[METER].monotonic()
+    lately = request.app[METER].accounts[caller.tenant].statements
     if lately.total(now) >= _STATEMENTS_A_MINUTE:
         wait = lately.seconds_until(now, _STATEMENTS_A_MINUTE - 1)
         raise too_many(f"You have reached the limit of {_STATEMENTS_A_MINUTE} statements a minute.", wait)
     lately.add(now, 1)
-    await service.log.settled()
-    if service.log.problem:
+    await audit.log.settled()
+    if audit.log.problem:
         raise log_unavailable()
-    inquiry = dataclasses.replace(service.inquiry, actor=f"tenant key {caller.key_id}")
+    inquiry = dataclasses.replace(audit.inquiry, actor=f"tenant key {caller.key_id}")
 
     def signed_statement() -> bytes:
-        return large_json(service.signer.sign(STATEMENT, statement(inquiry, period, caller.tenant)))
+        return large_json(audit.signer.sign(STATEMENT, statement(inquiry, period, caller.tenant)))
 
     in_turn = partial(turns.threads.run_task, partial(request[BUDGET].run, signed_statement))
     return web.Response(body=await turns.of_tenant[caller.tenant].run_task(in_turn), content_type="application/json")
@@ -123,7 +123,7 @@ async def get_statement(request: web.Request) -> web.Response:
 @routes.get("/v1/signing-keys")
 async def signing_keys(request: web.Request) -> web.Response:
     """The public keys that verify receipts and statements."""
-    keys = await request[BUDGET].run(request.app[SERVICE].inquiry.checkpoints.public_keys)
+    keys = await request[BUDGET].run(request.app[AUDIT].inquiry.checkpoints.public_keys)
     return web.Response(text="".join(map(public_pem, keys.values())), content_type="application/x-pem-file")
 
 
@@ -131,7 +131,7 @@ async def _next_round(request: web.Request, deadline: float) -> bool:
     """Returns whether replay has had another round before the deadline."""
     try:
         async with asyncio.timeout_at(deadline):
-            await request.app[SERVICE].auditor.next_round()
+            await request.app[AUDIT].auditor.next_round()
     except TimeoutError:
         return False
     return True

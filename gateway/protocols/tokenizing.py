@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from tenure.engine.api import Sampling
 from tenure.gateway.chat.conversation import MAX_MESSAGES
 from tenure.gateway.errors import ApiError
-from tenure.gateway.generation.service import SERVICE
+from tenure.gateway.generation.service import MODELS
 from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.body import Body, read_body
 from tenure.gateway.http.cpu_budget import BUDGET
@@ -47,7 +47,7 @@ class DetokenizeRequest(Body):
 async def tokenize(request: web.Request) -> web.Response:
     """The tokens that /v1/completions would make of `prompt`, or /v1/chat/completions of `messages`."""
     body, budget = await read_body(request, TokenizeRequest), request[BUDGET]
-    model = request.app[SERVICE].model(body.model, request[CALLER].tenant)
+    model = request.app[MODELS].find(body.model, request[CALLER].tenant)
     vocabulary = model.vocabulary
     if (text := body.prompt) is not None:
         model.require_chance_to_fit(len(text))
@@ -69,7 +69,7 @@ async def tokenize(request: web.Request) -> web.Response:
 async def detokenize(request: web.Request) -> web.Response:
     """The text of some tokens, with any control tokens written out."""
     body = await read_body(request, DetokenizeRequest)
-    model = request.app[SERVICE].model(body.model, request[CALLER].tenant)
+    model = request.app[MODELS].find(body.model, request[CALLER].tenant)
     vocabulary = model.vocabulary
 
     def respond() -> web.Response:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from tenure.engine.audit.queries.spreadsheet import as_csv
 from tenure.engine.audit.times.clock import iso
-from tenure.gateway.generation.service import SERVICE
+from tenure.gateway.generation.service import AUDIT, CONTROLS, METER
 from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.http.query import as_bad_request, from_query
@@ -30,22 +30,22 @@ class Breakdown(OwnPeriod):
 @asks(Breakdown)
 async def get_usage(request: web.Request) -> web.Response:
     """The caller's usage this month (UTC) and its limits. With any parameter, its usage in a period, in rows."""
-    service, tenant = request.app[SERVICE], request[CALLER].tenant
+    audit, tenant = request.app[AUDIT], request[CALLER].tenant
     if not request.query.keys() & Breakdown.model_fields.keys():
-        return web.json_response(standing(service.meter, tenant))
+        return web.json_response(standing(request.app[METER], tenant))
     asked = from_query(request, Breakdown)
-    period, salt = asked.period, service.controls.identity(tenant).salt
+    period, salt = asked.period, request.app[CONTROLS].identity(tenant).salt
     # Format 1 keyed a user's digest by the tenant's name.
-    digests = [service.digests.user(scope, asked.user) for scope in (salt, tenant)] if asked.user else None
+    digests = [audit.digests.user(scope, asked.user) for scope in (salt, tenant)] if asked.user else None
 
     def respond() -> web.Response:
-        with service.inquiry.database.read() as connection, as_bad_request():
+        with audit.inquiry.database.read() as connection, as_bad_request():
             report = usage_report(connection, period, tenant, asked.by, digests)
         if asked.format == "csv":
             return web.Response(text=as_csv(report), content_type="text/csv")
         return web.Response(body=large_json({"tenant": tenant, **report}), content_type="application/json")
 
-    await service.log.settled()
+    await audit.log.settled()
     return await request[BUDGET].run(respond)
 
 

@@ -55,7 +55,8 @@ def watch_pools(meter: Meter, workers: Callable[[], Sequence[WorkerStatus]]) -> 
 
 
 class Metrics:
-    def __init__(self, meter: Meter, tenants: TenantSeries) -> None:
+    def __init__(self, meter: Meter, tenants: TenantSeries, may_name: Callable[[str], bool]) -> None:
+        self._may_name = may_name
         self.recent_first_tokens = deque[tuple[float, float]](maxlen=2000)  # (monotonic time, time to first token)
         # With OTEL_SDK_DISABLED there is no meter, and no exporter may be given the tenants' series either.
         self.tenants = TenantSeries() if isinstance(meter, NoOpMeter) else tenants
@@ -99,6 +100,8 @@ class Metrics:
         self.queue_wait = self.tenants.add(Family("histogram", "tenure.queue.wait", "s", text, bounds=_DURATIONS))
 
     def label(self, tenant: str) -> Label:
+        if not self._may_name(tenant):
+            return self.tenants.others
         if label := self.tenants.labels.get(tenant):
             return label
         if label := self.tenants.new_label(tenant):

@@ -8,7 +8,6 @@ from opentelemetry.trace import Tracer
 
 from tenure.engine.api import Progress, Sampling, State
 from tenure.gateway.telemetry.metrics import Metrics
-from tenure.gateway.telemetry.tenant_series import Label
 from tenure.gateway.telemetry.tracing import LOG_FIELDS, RequestTrace
 from tenure.gateway.tenancy.usage import Usage
 
@@ -17,17 +16,10 @@ log = logging.getLogger("tenure.requests")
 
 class Observer:
     def __init__(
-        self,
-        tracer: Tracer,
-        metrics: Metrics,
-        label: Label,
-        headers: Mapping[str, str],
-        operation: str,
-        request_id: str,
-        tenant: str,
+        self, tracer: Tracer, metrics: Metrics, headers: Mapping[str, str], operation: str, request_id: str, tenant: str
     ) -> None:
         self._metrics = metrics
-        self._label = label
+        self._label = metrics.label(tenant)
         self._model: str | None = None
         self._canary = tenant.startswith("_")
         self._gen_ai = {"gen_ai.operation.name": operation, "gen_ai.provider.name": "tenure"}

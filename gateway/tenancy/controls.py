@@ -17,7 +17,7 @@ from tenure.engine.audit.log import switch
 from tenure.engine.audit.log.control import FORENSIC_QUERY
 from tenure.engine.audit.log.database import Database, cause_of
 from tenure.engine.audit.log.models import ModelIdentity
-from tenure.engine.audit.log.pseudonyms import Identity
+from tenure.engine.audit.log.pseudonyms import PREFIX, Identity
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.tables import notes, tenants
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
@@ -120,6 +120,10 @@ class Controls:
         """The canary tenants have no account, and are logged under their own names."""
         return self._identities.get(tenant) or Identity(tenant, tenant)
 
+    def may_name(self, tenant: str) -> bool:
+        """Whether metrics and status may show the name. Each tenant that is not erased has a policy, but no canary."""
+        return tenant in self.policies or (tenant.startswith("_") and not tenant.startswith(PREFIX))
+
     def invite(self, name: str, role: Role) -> str:
         """Returns a temporary admin key, which is kept only in memory and stops working when this process exits."""
         key = f"tnr_admin_{secrets.token_hex(32)}"
@@ -203,5 +207,5 @@ class Controls:
             name: TenantPolicy(own.weight, own.kv_tokens if name in cached else 0, own.kv_tokens, name in speculating)
             for name, own in limits.items()
         }
-        if policies != self.policies:  # keep the same object otherwise, because Service detects a change with `is`
+        if policies != self.policies:  # keep the same object otherwise, because Enforcement detects a change with `is`
             self.policies = policies

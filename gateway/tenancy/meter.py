@@ -190,7 +190,7 @@ class Lease:
         self._started = started
         self._entered: int | None = None  # the monotonic time at which `enter` succeeded
         self._kv_tokens = self._cost = 0
-        self._prices = FREE
+        self.prices = FREE
 
     def enter(self) -> None:
         """Checks the limits that do not depend on the request's body, and counts the request as running."""
@@ -201,13 +201,13 @@ class Lease:
 
     def reserve(self, prompts: Sequence[int], choices: int, outputs: Sequence[int], prices: Prices) -> None:
         """Takes token counts for each prompt. A prompt is charged once, but each choice holds a copy of its KV."""
-        prompt, output, self._prices = sum(prompts), choices * sum(outputs), prices
+        prompt, output, self.prices = sum(prompts), choices * sum(outputs), prices
         self._take(prompt + output, choices * prompt + output, prices.most(prompt, output))
 
     def extend(self) -> bool:
         """Tries to reserve one more token. Requests without max_tokens reserve as they go, so they block no others."""
         try:
-            self._take(1, 1, self._prices.output)
+            self._take(1, 1, self.prices.output)
         except ApiError:
             return False
         return True

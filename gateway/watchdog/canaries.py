@@ -18,6 +18,7 @@ from tenure.engine.audit.log.faults import CANARY_MISMATCHED
 from tenure.engine.audit.records.facts import note
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.exchange import Exchange
+from tenure.gateway.generation.outlet import unrendered
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import Service
@@ -48,15 +49,15 @@ class Canaries:
         """An idle server is probed less often, since the probes would be nearly all that its log holds."""
         service = self._service
         while True:
-            taken, was_busy = service.requests_taken, service.in_flight
+            taken, was_busy = service.intake.requests_taken, service.intake.in_flight
             for _ in range(IDLE_INTERVALS):
                 await asyncio.sleep(max(INTERVAL_SECONDS, _IDLE_TO_BUSY * (self._quickest or 0)))
-                if was_busy or service.requests_taken != taken:
+                if was_busy or service.intake.requests_taken != taken:
                     break
             await self.round()
 
     async def round(self) -> None:
-        if self._service.refusal(self._model):
+        if self._service.intake.refusal(self._model):
             return
         started = time.monotonic()
         for tenant, text in _PROMPTS.items():
@@ -67,7 +68,7 @@ class Canaries:
                 # No answer means a busy or broken server, not a leak, so the kill switch is left alone.
                 reason = error.code if isinstance(error, ApiError) else type(error).__name__
                 log.error("The canary %s got no answer (%s), so it proved nothing.", tenant, reason)
-                self._service.log.append(note("canary_unanswered", tenant=tenant, reason=reason))
+                self._service.audit.log.append(note("canary_unanswered", tenant=tenant, reason=reason))
                 self._service.metrics.canary_results["unanswered"] += 1
                 return
         self._quickest = min(self._quickest or self._timeout, time.monotonic() - started)
@@ -79,25 +80,25 @@ class Canaries:
         with Exchange(service, Caller("canary", tenant), "text_completion", {}) as exchange:
             exchange.choose_model(model.name)
             await exchange.admit(generation)
-            samples = (await exchange.whole())[0].samples
+            samples = (await exchange.outlet.whole(unrendered))[0].samples
 
-        question = service.digests.canary(json.dumps([model.fingerprint, prompt, len(samples)]))
-        answer = service.digests.canary(json.dumps(samples))
+        question = service.audit.digests.canary(json.dumps([model.fingerprint, prompt, len(samples)]))
+        answer = service.audit.digests.canary(json.dumps(samples))
         matched = await on_own_thread(lambda: self._first_answer(question, answer)) == answer
         service.metrics.canary_results["matched" if matched else "mismatched"] += 1
         if not matched:
-            where: dict[str, Any] = {"chain": service.log.head.chain, "fingerprint": model.fingerprint}
-            service.log.append(note(CANARY_MISMATCHED, request=exchange.key, request_id=exchange.id, **where))
+            where: dict[str, Any] = {"chain": service.audit.log.head.chain, "fingerprint": model.fingerprint}
+            service.audit.log.append(note(CANARY_MISMATCHED, request=exchange.key, request_id=exchange.id, **where))
             await on_own_thread(lambda: self._trip(f"the canary's answer in {exchange.id} differs from its first"))
             await service.controls.reloaded()
 
     def _first_answer(self, question: str, answer: str) -> str:
-        with control.change(self._service.inquiry.database, "watchdog") as change:
+        with control.change(self._service.audit.inquiry.database, "watchdog") as change:
             known = switch.canary_baselines(change.connection)
             if question not in known:
                 change.record(switch.BASELINE, fingerprint=self._model.fingerprint, question=question, answer=answer)
         return known.get(question, answer)
 
     def _trip(self, reason: str) -> None:
-        with control.change(self._service.inquiry.database, "watchdog") as change:
+        with control.change(self._service.audit.inquiry.database, "watchdog") as change:
             switch.disable(change, self._model.label, reason)

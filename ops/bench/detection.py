@@ -59,7 +59,7 @@ async def _trial(
         async with asyncio.timeout(_LONGEST_SECONDS):
             await asyncio.gather(*(keep_asking() for _ in range(CROWD.streams)))
         seconds = time.perf_counter() - start
-        if "rechecked" not in (service.model().switch.reason or ""):
+        if "rechecked" not in (service.models.find().switch.reason or ""):
             raise OSError("Requests failed, but not because of a recheck.")
     executor.runner, executor.memory = sound
     return seconds, answered

@@ -111,12 +111,12 @@ async def _idle_day(settings: Settings) -> int:
     """The bytes that a day's canaries add. They are run back to back, each round with a checkpoint of its own."""
     sizes = []
     async with long_log.weightless_service(settings) as service:
-        canaries, auditor = Canaries(service, service.model()), cast(Auditor, service.auditor)
+        canaries, auditor = Canaries(service, service.models.find()), cast(Auditor, service.audit.auditor)
         for _ in range(2):  # the first day fills the tables' first pages
             for _ in range(24 * 3600 // (INTERVAL_SECONDS * IDLE_INTERVALS)):
                 await canaries.round()
-                await service.log.settled()
+                await service.audit.log.settled()
                 auditor.judge()
                 auditor.sign()
-            sizes.append(service.inquiry.database.size() + _size(settings, "checkpoints/*.jsonl"))
+            sizes.append(service.audit.inquiry.database.size() + _size(settings, "checkpoints/*.jsonl"))
     return sizes[1] - sizes[0]

@@ -30,6 +30,7 @@ from tenure.engine.audit.records.facts import (
 )
 from tenure.engine.audit.times.clock import now_ms
 from tenure.gateway.generation.exchange import Exchange
+from tenure.gateway.generation.outlet import unrendered
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts
@@ -56,14 +57,14 @@ async def weightless_service(settings: Settings) -> AsyncIterator[Service]:
 async def write_sample(settings: Settings, at_least: int) -> None:
     """Serves requests until the log has that many page events."""
     async with weightless_service(settings) as service:
-        database = service.inquiry.database
+        database = service.audit.inquiry.database
         with control.change(database, "bench") as change:
             callers = [Caller(accounts.create_tenant(change, f"t{n}").key_id, f"t{n}") for n in range(20)]
         await service.controls.reloaded()
 
         def count_since(seq: int) -> tuple[int, int]:
             counted = f"""SELECT coalesce(sum(CASE kind WHEN 13 THEN 2 WHEN 14 THEN 0 ELSE page_count END), 0), max(seq)
-                          FROM audit_pages WHERE chain = {service.log.head.chain} AND seq > {seq}"""
+                          FROM audit_pages WHERE chain = {service.audit.log.head.chain} AND seq > {seq}"""
             with database.read() as connection:
                 events, last = connection.exec_driver_sql(counted).one()
             return events, last or seq
@@ -92,9 +93,9 @@ async def _client(service: Service, callers: list[Caller], seed: int) -> None:
         with suppress(ConnectionError), Exchange(service, chance.choice(callers), "text_completion", {}) as exchange:
             await exchange.admit(generation)
             if chance.random() < 0.9:
-                await exchange.whole()
+                await exchange.outlet.whole(unrendered)
             else:
-                async with aclosing(exchange.stream()) as bursts:
+                async with aclosing(exchange.outlet.stream(unrendered)) as bursts:
                     await anext(bursts)
                 raise ConnectionResetError
 

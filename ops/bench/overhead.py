@@ -28,7 +28,7 @@ from tenure.engine.kv.recorder import Recorder
 from tenure.engine.kv.transfer import Manifest
 from tenure.engine.scheduling.rechecks import RecheckQueue
 from tenure.engine.scheduling.recomputing import Recomputer
-from tenure.gateway.generation import exchange
+from tenure.gateway.generation import request_record
 from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.delivery import DeliveryChecker
 from tenure.gateway.protocols import answering
@@ -53,7 +53,7 @@ _PARTS: dict[str, list[tuple[object, str]]] = {
     ],
     "scrubbing": [(Scrubber, "retire take_due zeroed"), (PageMemory, "zero")],
     "the log": [(Recorder, "allocated shared unshared executed evidence"), (LogWriter, "append _commit")],
-    "bindings": [(Binder, "__init__ begin add binding"), (answering, "canonical_event"), (exchange, "sealed")],
+    "bindings": [(Binder, "__init__ begin add binding"), (answering, "canonical_event"), (request_record, "sealed")],
     "replay and checkpoints": [(Auditor, "judge sign")],
     "rechecks": [(RecheckQueue, "add receive"), (Recomputer, "plan apply"), (sampling, "with_logprobs")],
 }
@@ -115,8 +115,8 @@ async def _crowds(settings: Settings, timers: _Timers) -> tuple[Counter[str], in
         with patch.object(random.SystemRandom, "random", lambda _: next(draws)):
             for _ in range(_RESPONSES // CROWD.streams):
                 await random_lap(CROWD, client)
-                service.model().engine.purge()  # so that cached pages' scrubbing is counted too
+                service.models.find().engine.purge()  # so that cached pages' scrubbing is counted too
         while results.total() < settings.recheck_share * _RESPONSES:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
-        await service.auditor.next_round()
+        await service.audit.auditor.next_round()
         return timers.nanoseconds.copy(), time.process_time_ns() - start

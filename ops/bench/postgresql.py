@@ -28,6 +28,7 @@ from tenure.engine.audit.replay.parallel import Source
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.trust import Trust
 from tenure.gateway.generation.exchange import Exchange
+from tenure.gateway.generation.outlet import unrendered
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy.controls import Caller
@@ -177,7 +178,7 @@ async def _serve_traffic(settings: Settings, database: Database, cell: str) -> i
         text = loaded.vocabulary, loaded.template
         async with running(Parts(settings, [Loaded(remote, *text, "none", "none", "none")], database)) as service:
             await asyncio.gather(*(_client(service) for _ in range(_CLIENTS)))
-    return service.log.head.chain
+    return service.audit.log.head.chain
 
 
 async def _client(service: Service) -> None:
@@ -186,4 +187,4 @@ async def _client(service: Service) -> None:
             await exchange.admit(
                 Generation([fresh_prompt(random.randint(200, 1800))], random.randint(50, 450), Sampling())
             )
-            await exchange.whole()
+            await exchange.outlet.whole(unrendered)

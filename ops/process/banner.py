@@ -23,7 +23,7 @@ def show(parts: Parts, service: Service, url: str, admin_url: str, quickstart: b
     blocks = [_model_rows(parts, *pair) for pair in zip(service.models, parts.loaded, strict=True)]
     blocks[-1] |= {"audit log": str(parts.database), "admin": admin_url, "console": f"{admin_url}/console"}
     lines = [line for rows in blocks for line in ("", *(f"  {name:<14}{value}" for name, value in rows.items()))]
-    keys = _keys(parts, service.model().name, url, quickstart)
+    keys = _keys(parts, service.models.find().name, url, quickstart)
     print("\n".join([*lines, "", *keys, f"Tenure is ready at {url}"]), flush=True)
 
 

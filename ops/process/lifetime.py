@@ -79,7 +79,7 @@ async def _serve(
             await stop.wait()
             for task in watching:
                 task.cancel()
-            log.info("Shutting down, with %d requests to finish.", service.in_flight)
+            log.info("Shutting down, with %d requests to finish.", service.intake.in_flight)
 
 
 def _open_ports(settings: Settings, stack: ExitStack) -> tuple[socket.socket, socket.socket]:

@@ -35,8 +35,8 @@ async def listening(
         for model in service.models:
             stack.callback(model.engine.interrupt, "shutting_down", "the server stopped")
         yield
-        service.draining = True
+        service.intake.draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(settings.drain_seconds):
-                while service.in_flight:  # noqa: ASYNC110
+                while service.intake.in_flight:  # noqa: ASYNC110
                     await asyncio.sleep(0.02)

@@ -92,7 +92,7 @@ async def fresh_server(settings: Settings, loaded: Loaded[ModelRuntime]) -> Asyn
 
 async def rerun(service: Service, case: Case, bodies: Bodies) -> Json:
     """The service must have nothing else to do, and must serve the model under the name that the case has."""
-    binding, model = case.binding, service.model()
+    binding, model = case.binding, service.models.find()
     if model.fingerprint != binding.fingerprint:
         explanation = (
             f"It was computed under the fingerprint {binding.fingerprint}, and this machine gives {model.fingerprint}. "

@@ -21,12 +21,18 @@ from tenure.engine.audit.replay.recovery import fence_dead_chains
 from tenure.engine.execution.turns import Turns
 from tenure.gateway.chat.grammar import STACK_BYTES
 from tenure.gateway.generation.delivery import DeliveryChecker
+from tenure.gateway.generation.enforcement import Enforcement
+from tenure.gateway.generation.intake import Intake
+from tenure.gateway.generation.live_audit import LiveAudit
+from tenure.gateway.generation.outlet import Delivery
+from tenure.gateway.generation.pacing import StreamPacer
+from tenure.gateway.generation.served_models import ServedModels
 from tenure.gateway.generation.service import Service
+from tenure.gateway.generation.tally import Tally
 from tenure.gateway.http.cpu_budget import CpuBudgets
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls
 from tenure.gateway.tenancy.meter import Meter
-from tenure.gateway.tenancy.refusals import Refusals
 from tenure.gateway.tenancy.remote_usage import RemoteUsage
 from tenure.gateway.watchdog.auditor import Auditor
 from tenure.gateway.watchdog.clock import ClockWatch
@@ -86,39 +92,37 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     meter = Meter(controls.limits)
     remote_usage = RemoteUsage(parts.database, meter, writer.head.chain)
     remote_usage.restore()
-    metrics = Metrics(parts.telemetry.meter, parts.telemetry.tenants)
+    metrics = Metrics(parts.telemetry.meter, parts.telemetry.tenants, controls.may_name)
     rechecks = Rechecks(writer, parts.database, controls, metrics)
+    served, audit = ServedModels(models, controls), LiveAudit(writer, auditor, inquiry, data_dir.signer, digests)
     service = Service(
-        models=models,
+        models=served,
+        intake=Intake(served, controls, audit),
         controls=controls,
         meter=meter,
-        log=writer,
-        auditor=auditor,
+        budgets=CpuBudgets(requests_of_one_caller),
+        audit=audit,
+        delivery=Delivery(writer, parts.delivery, Tally(writer), StreamPacer()),
         rechecks=rechecks,
-        inquiry=inquiry,
-        signer=data_dir.signer,
-        digests=digests,
-        refusals=Refusals(writer),
-        delivery=parts.delivery,
         tracer=parts.telemetry.tracer,
         metrics=metrics,
         client_seconds=settings.client_timeout_seconds,
-        budgets=CpuBudgets(requests_of_one_caller),
     )
+    enforcement = Enforcement(controls, served, meter, metrics)
     clock = ClockWatch(parts.database, controls, writer.head.chain)
     # Before anything is served: a leak just before a crash must trip the switch, and checkpoints must be writable.
     auditor.judge()
     auditor.sign()
-    running_parts = writer, auditor, rechecks, service.refusals, remote_usage, clock
+    running_parts = writer, auditor, rechecks, service.intake.refusals, remote_usage, clock
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(part.run()) for part in running_parts]
         tasks += [group.create_task(transport.run()) for transport in transports]
-        tasks.append(group.create_task(controls.run(service.enforce_controls, auditor.sign_soon)))
+        tasks.append(group.create_task(controls.run(enforcement.enforce, auditor.sign_soon)))
         await controls.reloaded()
         yield service
         for model in models:
             model.engine.interrupt("shutting_down", "the server stopped")  # this ends the rechecks too
-        service.refusals.flush()
+        service.intake.refusals.flush()
         await clock.look()
         flushed = await _flush(transports, writer)
         for task in tasks:

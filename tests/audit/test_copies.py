@@ -60,7 +60,7 @@ def test_a_copy_of_a_running_server_is_noticed_even_over_the_files_of_one_that_c
     server.send("clinic")
     copy = tenure.copy()
     leak = server.send("bank", over_long=True)
-    server.service.auditor.sign()
+    server.service.audit.auditor.sign()
     tenure.crash()
     tenure.restore(copy, "overwrite")
     assert tenure.accept()["accepted"]

@@ -153,7 +153,7 @@ async def test_verdicts_stay_right_and_signed_when_rebuilds_run_beside_traffic(s
     async def traffic():
         for _ in range(25):
             await server.complete([7] * 60, key=other), await server.complete([8] * 100)
-            await server.service.auditor.next_round()
+            await server.service.audit.auditor.next_round()
 
     sending, counts = asyncio.create_task(traffic()), []
     while not sending.done():

@@ -85,7 +85,7 @@ def test_an_erased_tenant_that_format_1_logged_by_name_is_affected_or_refused(de
 
 
 def is_served(tenure, **model):
-    reason = tenure.start(**model).service.model().switch.reason
+    reason = tenure.start(**model).service.models.find().switch.reason
     tenure.stop()
     return not reason
 
@@ -110,7 +110,7 @@ def test_a_running_model_is_stopped_by_its_old_name_and_by_no_name_that_matches_
     assert "Name one of ['assistant', 'chat']" in tenure("models", "disable", "Chat", status=2).errors
     tenure("models", "disable", "chat")
     tenure.server.call(service.controls.reloaded())
-    assert service.model().switch.reason
+    assert service.models.find().switch.reason
 
 
 def test_enabling_other_weights_under_the_same_name_does_not_enable_the_first(deploy):

@@ -102,7 +102,7 @@ class Life:
     def send(self, over_long=False):
         server = self.tenure.server
         server.call(server.service.controls.reloaded())
-        if not server.service.refusal() and (tenants := self.served_tenants()):
+        if not server.service.intake.refusal() and (tenants := self.served_tenants()):
             incident = server.send(self.chance.choice(tenants), over_long=over_long)
             self.truth.incidents += [incident] if incident else []
 
@@ -262,7 +262,7 @@ class Life:
         if server:
             server.call(server.service.controls.reloaded())
             assert not any(server.call(server.service.controls.find(key)) for key in truth.revoked.values())
-            assert server.service.model().switch.reason or not truth.is_disabled
+            assert server.service.models.find().switch.reason or not truth.is_disabled
 
 
 def live(deploy, database, seed, steps):

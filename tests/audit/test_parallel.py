@@ -85,7 +85,7 @@ async def test_a_clusters_chains_are_cut_archived_and_replayed_together(cluster,
     server = await cluster.gateway()
     for wave in range(6):
         await asyncio.gather(*(server.complete(list(range(9 + n, 60 + wave)), max_tokens=20) for n in range(8)))
-        await server.service.auditor.next_round()
+        await server.service.audit.auditor.next_round()
     await cluster.stop_gateways()
     await cluster.kill("decode-1")
 

@@ -65,7 +65,7 @@ def test_each_is_applied_again_wherever_its_file_survives(deploy, database, outs
         assert restrictions_of(tenure) == expected
         assert (tenure.folder / "secrets/signing.key").read_bytes() != retired
         assert "bakery" not in names_in(tenure.archive_dir or tenure.folder / "archive")
-        assert tenure.start(name="renamed").service.model().switch.reason
+        assert tenure.start(name="renamed").service.models.find().switch.reason
         tenure.stop()
         assert tenure.json("audit", "verify")["problems"] == []
 

@@ -36,11 +36,11 @@ async def test_each_cell_serves_and_replays_by_itself_and_one_answer_covers_them
 
     found = (await cells["east"].ask("GET", "/admin/audit/affected")).json
     assert (found["complete"], found["responses_checked"], found["verdicts"]["clean"]) == (True, 2, 2)
-    assert (await asyncio.to_thread(cells["west"].service.inquiry.verify))["problems"] == []
+    assert (await asyncio.to_thread(cells["west"].service.audit.inquiry.verify))["problems"] == []
 
     await eventually(lambda: all(g.service.meter.this_month("shop").requests == 2 for g in cells.values()))
     cluster.change(switch.disable, None, "test")
-    await eventually(lambda: all(gateway.service.model().switch.reason for gateway in cells.values()))
+    await eventually(lambda: all(gateway.service.models.find().switch.reason for gateway in cells.values()))
 
 
 async def test_a_tenant_with_a_dedicated_worker_gets_no_shared_one_in_another_cell(cluster, cells, monkeypatch):

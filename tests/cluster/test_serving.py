@@ -16,6 +16,7 @@ from tenure.engine.kv.transfer import Seal
 from tenure.engine.protocol.channel import NetworkChannel
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.generation.exchange import Exchange
+from tenure.gateway.generation.outlet import unrendered
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.controls import Caller
@@ -31,7 +32,7 @@ async def generate(server, prompt=PROMPT, count=8, tenant="acme", then=None):
     tokens = []
     with Exchange(server.service, Caller("key", tenant), "chat", {}) as exchange:
         await exchange.admit(Generation([prompt], count, Sampling()))
-        async for burst in exchange.stream():
+        async for burst in exchange.outlet.stream(unrendered):
             for delta in burst:
                 tokens += [sample.token for _, sample in delta.samples]
                 if then and len(tokens) == 3:
@@ -66,9 +67,9 @@ async def assert_sound(cluster, server):
     open_pages = """SELECT boot, page, generation FROM page_events WHERE kind IN ('allocate', 'scrub', 'lost')
                     GROUP BY 1, 2, 3 HAVING count(*) <> 2"""
     await eventually(lambda: server.idle() and not cluster.sql(open_pages))
-    await server.service.auditor.next_round()
+    await server.service.audit.auditor.next_round()
     assert cluster.sql("SELECT DISTINCT verdict FROM responses") == [("clean",)]
-    assert (await asyncio.to_thread(server.service.inquiry.verify))["problems"] == []
+    assert (await asyncio.to_thread(server.service.audit.inquiry.verify))["problems"] == []
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ async def test_load_is_spread_and_a_tenant_returns_to_its_own_cached_prefix(clus
 
     turns = [await generate(server, PROMPT + [7] * n) for n in range(4)]
     stranger = await generate(server, tenant="other")
-    assert [exchange.cached_tokens for exchange in (*turns, stranger)] == [0, 192, 192, 192, 0]
+    assert [exchange.choices.cached_tokens for exchange in (*turns, stranger)] == [0, 192, 192, 192, 0]
     await assert_sound(cluster, server)
 
     told = (await server.ask("GET", f"/admin/audit/request/{turns[1].id}")).json
@@ -259,7 +260,7 @@ async def test_limits_budgets_keys_and_the_kill_switch_hold_across_gateways(clus
 
     cluster.change(accounts.set_suspended, "t", True)
     cluster.change(switch.disable, None, "test")
-    await eventually(lambda: all(server.service.model().switch.reason for server in (one, two)))
+    await eventually(lambda: all(server.service.models.find().switch.reason for server in (one, two)))
     assert Counter([(await s.complete(key=k)).status for s in (one, two) for k in (key, None)]) == {403: 2, 503: 2}
     await assert_sound(cluster, two)
 
@@ -376,7 +377,7 @@ async def test_a_recheck_runs_on_another_worker_and_finds_a_fault_of_the_first(c
     memory = cluster.runtimes["prefill-0"].executors["prefill"].memory
     memory.gather = lambda page, slots: (memory.kv[page, :slots] ^ 1).tobytes()  # before the checksum is taken
     await asyncio.gather(*(server.complete([n, *PROMPT]) for n in range(2)))
-    await eventually(lambda: server.service.model().switch.reason)
+    await eventually(lambda: server.service.models.find().switch.reason)
     affected = (await server.ask("GET", "/admin/audit/affected")).json
     assert (affected["complete"], affected["verdicts"]["unknown"], affected["verdicts"]["clean"]) == (False, 3, 0)
     assert (await server.ask("GET", "/admin/audit/verify")).json["ok"]

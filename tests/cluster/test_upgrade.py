@@ -78,7 +78,7 @@ async def test_under_load_a_new_build_takes_over_and_no_request_fails(cluster, m
 
     behind_the_balancer.remove(old)
     await more_answers()
-    await eventually(lambda: not old.service.in_flight)
+    await eventually(lambda: not old.service.intake.in_flight)
     old.stop()
     await cluster.gateways[0]
     await asyncio.gather(*map(cluster.tasks.pop, cluster.change(roster.retire, "old")))
@@ -91,7 +91,7 @@ async def test_under_load_a_new_build_takes_over_and_no_request_fails(cluster, m
     for gateway, number in ((old, 0), (new, 1)):
         used = {row for g, reply in results if g is gateway for row in cluster.sql(WORKERS_OF, id=reply.request_id)}
         assert used == {(f"decode-{number}",), (f"prefill-{number}",)}
-    await new.service.log.settled()
+    await new.service.audit.log.settled()
     found = (await new.ask("GET", "/admin/audit/affected")).json
     assert (found["complete"], found["verdicts"]["clean"]) == (True, len(results))
     assert not any(boot["crashed"] for boot in found["boots"])

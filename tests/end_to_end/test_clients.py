@@ -92,7 +92,7 @@ class Dialogue:
 
 
 async def run_example(server, installed, home, title, answers):
-    dialogue = Dialogue(server.service.model().vocabulary, answers)
+    dialogue = Dialogue(server.service.models.find().vocabulary, answers)
     for executor in server.runtime.executors.values():
         executor.runner = dialogue
     kind, code = EXAMPLES[title]

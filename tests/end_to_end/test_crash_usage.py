@@ -116,7 +116,7 @@ async def test_a_gateway_that_is_fenced_from_outside_leaves_its_exact_usage_to_t
     for pool in ("prefill", "decode"):
         await cluster.add(pool)
     one, two = await cluster.gateway(), await cluster.gateway()
-    steps, chain = hold(cluster, "decode-0", after_steps=20), one.service.log.head.chain
+    steps, chain = hold(cluster, "decode-0", after_steps=20), one.service.audit.log.head.chain
     stream = Listener(one.open("POST", "/v1/completions", json=ENDLESS))
     await eventually(lambda: len(stream.times) == 21)
     noted = "SELECT detail FROM audit_notes WHERE kind = :kind"
@@ -213,7 +213,7 @@ async def test_the_kill_switch_still_stops_a_last_output_that_has_waited_long_fo
         script.allowed.set()
         await eventually(lambda: not len(server.engine))
         await asyncio.sleep(0.5)
-        server.service.model().switch.disablings = [switch.Disabling(*["a test"] * len(switch.Disabling._fields))]
+        server.service.models.find().switch.disablings = [switch.Disabling(*["a test"] * len(switch.Disabling._fields))]
     assert (await asking).error["code"] == "model_disabled"
     assert server.sql("SELECT count(*) FROM audit_notes WHERE kind = 'output_withheld'") == [(1,)]
 

@@ -197,7 +197,7 @@ async def test_a_nan_in_one_requests_pages_fails_that_request_only(serve, tiny_m
 async def test_a_client_that_stops_reading_is_dropped(serve, streamed):
     server = await serve(prefill_pool_tokens=4096, decode_pool_tokens=4096, client_timeout_seconds=0.2)
     server.says([49151] * 4000)
-    vars(server.service.model())["name"] += "." * (
+    vars(server.service.models.find())["name"] += "." * (
         3000 if streamed else 10**7
     )  # more output than the sockets' buffers can hide
     body = json.dumps({"prompt": "Hi", "max_tokens": 4000, "stream": streamed})
@@ -207,7 +207,7 @@ async def test_a_client_that_stops_reading_is_dropped(serve, streamed):
         # An outcome is logged before the last output is sent, which for a whole response is all of it.
         outcome = "cancelled" if streamed else "completed"
         await eventually(lambda: server.sql("SELECT outcome FROM audit_outcomes") == [(outcome,)])
-        await eventually(lambda: not server.service.in_flight)
+        await eventually(lambda: not server.service.intake.in_flight)
         await server.settle()
         deaf.settimeout(10)
         with deaf.makefile("rb") as received:

@@ -59,7 +59,7 @@ async def test_only_its_own_tenant_gets_a_hit_on_either_route_and_every_verdict_
         assert await ask() == await ask(other) == await ask(cache_salt="narrower") > 50
 
     await server.settle()
-    await server.service.auditor.next_round()
+    await server.service.audit.auditor.next_round()
     assert server.sql("SELECT verdict, count(*) FROM responses GROUP BY 1") == [("clean", 12)]
     assert server.sql("SELECT DISTINCT count(DISTINCT tenant) FROM page_events GROUP BY worker, page, generation") == [
         (1,)

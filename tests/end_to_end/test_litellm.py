@@ -79,8 +79,8 @@ class Proxy:
 
     async def logged(self):
         """The id and the cached tokens of each request that Tenure has answered, oldest first."""
-        await eventually(lambda: not self.server.service.in_flight)
-        await self.server.service.log.durable(self.server.service.log.last_seq)
+        await eventually(lambda: not self.server.service.intake.in_flight)
+        await self.server.service.audit.log.durable(self.server.service.audit.log.last_seq)
         return self.server.sql("SELECT request_id, cached_tokens FROM responses ORDER BY started_at")
 
     async def hits(self, caller, route, body):

@@ -11,6 +11,7 @@ import anthropic
 import openai
 import pytest
 
+from tenure.gateway.protocols import answering
 from tests.support.streams import HELPERS
 from tests.support.system import require
 
@@ -38,17 +39,19 @@ def proxy(server, tmp_path):
 
 
 @pytest.mark.long
-async def test_the_sdks_wait_a_minute_for_a_first_token_through_a_proxy_that_drops_silent_streams(server, proxy):
-    script, usual, start = server.says("Good morning"), server.service.keep_alive_seconds, time.monotonic()
+async def test_the_sdks_wait_a_minute_for_a_first_token_through_a_proxy_that_drops_silent_streams(
+    server, proxy, monkeypatch
+):
+    script, usual, start = server.says("Good morning"), answering.KEEP_ALIVE_SECONDS, time.monotonic()
     script.allowed.clear()
     try:
-        server.service.keep_alive_seconds = 3600
+        monkeypatch.setattr(answering, "KEEP_ALIVE_SECONDS", 3600)
         dropped = await asyncio.gather(*(helper(proxy, server.key) for helper in HELPERS), return_exceptions=True)
         assert all(isinstance(error, openai.APIStatusError | anthropic.APIStatusError) for error in dropped), dropped
         assert {error.status_code for error in dropped} == {504}
         assert 15 <= time.monotonic() - start < 30
 
-        server.service.keep_alive_seconds = usual
+        answering.KEEP_ALIVE_SECONDS = usual
         streams = [asyncio.create_task(helper(proxy, server.key)) for helper in HELPERS]
         ended, _ = await asyncio.wait(streams, timeout=60)
         assert not ended

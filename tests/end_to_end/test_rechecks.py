@@ -17,7 +17,7 @@ CHAT = "/v1/chat/completions"
 
 
 async def rechecked(server):
-    await eventually(lambda: not server.service.in_flight and not len(server.engine.rechecks))
+    await eventually(lambda: not server.service.intake.in_flight and not len(server.engine.rechecks))
     await server.settle()
     return +server.service.metrics.recheck_results
 
@@ -49,7 +49,7 @@ async def test_whatever_a_tenant_sends_or_aborts_matches_and_is_not_billed(serve
 
     responses.append(await cut_stream(server, CHAT, {"messages": HELLO}, 3))
     assert await rechecked(server) == {"matched": len(responses) + 3 + 1}  # two of the requests have more choices
-    assert not server.service.model().switch.reason
+    assert not server.service.models.find().switch.reason
     listed = (await server.call("GET", "/v1/receipts")).json["data"]
     assert [(r["verdict"], r["recheck"]) for r in listed] == [("clean", "matched")] * len(responses)
     assert server.sql("SELECT count(*) FROM responses") == [(len(responses),)]
@@ -66,9 +66,9 @@ async def test_a_fault_that_no_guard_or_record_shows_throws_the_switch_and_clear
     assert await rechecked(server) == {"matched": 1}
     fault(server.runtime.executors["decode"])
     faulty = await server.complete(list(range(1000, 1060)), max_tokens=40, seed=0, ignore_eos=True)
-    await eventually(lambda: server.service.model().switch.reason)
+    await eventually(lambda: server.service.models.find().switch.reason)
 
-    assert faulty.request_id in server.service.model().switch.reason
+    assert faulty.request_id in server.service.models.find().switch.reason
     assert (await server.complete()).error["code"] == "model_disabled"
     assert not +server.service.metrics.guard_trips
     assert 'tenure_rechecks_total{result="differed"} 1' in (await server.ask("GET", "/metrics")).text
@@ -96,8 +96,8 @@ async def test_a_fault_that_no_guard_or_record_shows_throws_the_switch_and_clear
     assert (await server.ask("GET", "/admin/audit/report/bystander")).json["status"] == "undetermined"
     assert (await server.ask("GET", "/admin/audit/verify")).json["ok"]
     await server.ask("POST", "/admin/models/enable")
-    await server.service.auditor.next_round()
-    assert not server.service.model().switch.reason
+    await server.service.audit.auditor.next_round()
+    assert not server.service.models.find().switch.reason
 
 
 async def test_about_the_given_share_of_responses_is_rechecked(serve):

@@ -25,7 +25,7 @@ DAY = 86_400_000
 async def reproduced(server, responses, loaded=None):
     """The requests are given with their keys in another order than they were sent in."""
     await server.settle()
-    cases = await asyncio.to_thread(find_cases, server.service.inquiry, [one.id for one in responses])
+    cases = await asyncio.to_thread(find_cases, server.service.audit.inquiry, [one.id for one in responses])
     settings = settings_for(max(cases, key=lambda case: case.tokens), Settings())
     results = []
     async with fresh_server(settings, loaded or load(settings)) as service:

@@ -125,7 +125,7 @@ async def test_a_new_name_does_not_enable_a_disabled_model(serve):
     server = await serve(served_model_name="chat, gpt-4o")
     assert [(await server.complete(model=name)).status for name in ("chat", "gpt-4o", "weightless")] == [200, 200, 404]
     server.change(switch.disable, "weightless", "before it had a name")
-    await eventually(lambda: server.service.model().switch.reason)
+    await eventually(lambda: server.service.models.find().switch.reason)
 
 
 async def test_a_response_is_reproduced_by_its_own_model_and_a_difference_stops_only_that_one(serve, tiny_model):
@@ -137,7 +137,7 @@ async def test_a_response_is_reproduced_by_its_own_model_and_a_difference_stops_
 
     NeighbourReader(server.parts.loaded[1].runtime.executors["decode"])
     await server.complete(PROMPT, model="int8")
-    await eventually(lambda: server.service.model("int8").switch.reason)
+    await eventually(lambda: server.service.models.find("int8").switch.reason)
     assert (await server.complete(model="plain")).status == 200
 
 

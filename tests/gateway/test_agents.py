@@ -34,7 +34,7 @@ async def server(serve):
 
 
 def prompt_of(server):
-    return b"".join(map(server.service.model().vocabulary.spelling, server.script.prompt)).decode()
+    return b"".join(map(server.service.models.find().vocabulary.spelling, server.script.prompt)).decode()
 
 
 def missing(server, *texts):

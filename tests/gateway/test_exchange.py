@@ -83,7 +83,7 @@ async def test_tokens_that_come_during_a_gap_share_a_write_and_keep_their_own_ev
         ResponseWriter, "send_event", lambda *a, **k: writes.append(a[1].count(b"data: ")) or send(*a, **k)
     )
     for other in range(1000):
-        server.service.pacer.gap(-other)
+        server.service.delivery.pacer.gap(-other)
     reply = await server.complete(stream=True, max_tokens=200)
 
     assert [frame["choices"][0]["text"] for frame in reply.frames[:-1]] == [" a"] * 200
@@ -168,7 +168,7 @@ async def test_overflow_gets_503_and_is_logged_as_a_count(serve):
 
     assert {(r.status, r.error["code"], r.headers["retry-after"]) for r in refused} == {(503, "overloaded", "1")}
     assert [reply.status for reply in await asyncio.gather(*running)] == [200, 200]
-    server.service.refusals.flush()
+    server.service.intake.refusals.flush()
     await server.settle()
     assert len(server.sql("SELECT * FROM audit_requests")) == 2
     assert server.sql("SELECT sum(detail ->> 'count') FROM audit_notes WHERE kind = 'refusals'") == [(3,)]
@@ -214,4 +214,4 @@ async def test_no_content_and_no_key_reaches_the_database_the_traces_or_the_logs
     assert "ZEBRA" not in everything
     assert server.key not in everything
     [(salt,)] = server.sql("SELECT salt FROM tenants WHERE name = 'acme'")
-    assert server.service.digests.user(salt, "ZEBRA-USER") in stored
+    assert server.service.audit.digests.user(salt, "ZEBRA-USER") in stored

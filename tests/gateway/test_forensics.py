@@ -145,16 +145,16 @@ async def test_each_bad_verdict_trips_the_switch_once(leaky):
     key, controls = leaky.admin("operator"), leaky.service.controls
     for _ in range(2):
         reply = await leak(leaky)
-        await eventually(lambda: leaky.service.model().switch.reason)
-        assert leaky.service.model().switch.reason == f"{reply.request_id} was judged exposed"
+        await eventually(lambda: leaky.service.models.find().switch.reason)
+        assert leaky.service.models.find().switch.reason == f"{reply.request_id} was judged exposed"
         assert (await leaky.complete()).error["code"] == "model_disabled"
 
         await leaky.call("POST", "/admin/models/enable", key=key)
         await leaky.call("GET", "/admin/audit/affected?rebuild=true", key=key)
         assert (await leaky.complete([5])).status == 200
-        await leaky.service.auditor.next_round()
+        await leaky.service.audit.auditor.next_round()
         await controls.reloaded()
-        assert leaky.service.model().switch.reason is None
+        assert leaky.service.models.find().switch.reason is None
 
 
 async def test_a_plain_copy_of_a_live_database_is_flagged_and_clears_nobody(serve, tenure, tmp_path):
@@ -193,8 +193,8 @@ async def test_live_replay_moves_to_a_process_once_it_is_costly_and_survives_its
 
     others = set(multiprocessing.active_children())
     monkeypatch.setattr("tenure.ops.serving.replayer._LARGE_STATE_BYTES", 0)
-    await server.service.auditor.next_round()
-    await server.service.auditor.next_round()
+    await server.service.audit.auditor.next_round()
+    await server.service.audit.auditor.next_round()
     with monkeypatch.context() as here:
         here.setattr("tenure.ops.serving.replayer.catch_up", None)  # so only another process can judge
         assert await verdict() == "clean"
@@ -203,5 +203,5 @@ async def test_live_replay_moves_to_a_process_once_it_is_costly_and_survives_its
     process.kill()
     await server.complete()
     for _ in range(2):
-        await server.service.auditor.next_round()
+        await server.service.audit.auditor.next_round()
     assert ("has died" in caplog.text, await verdict()) == (True, "clean")

@@ -13,6 +13,7 @@ import pytest
 from tenure.engine.audit.receipts.bodies import OtherResponse, checked_response
 from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.http.response_writer import ResponseWriter
+from tenure.gateway.protocols import answering
 from tests.end_to_end.test_reproduce import kinds, reproduced
 from tests.gateway.test_receipts import DOCUMENTED, public_key
 from tests.support.bodies import ROUTES, Served, receipt_of, served
@@ -24,10 +25,9 @@ KEEP_ALIVE = dict.fromkeys(ROUTES, ": keep-alive\n\n") | {"/v1/messages": 'event
 
 
 @pytest.fixture
-async def server(serve):
-    server = await serve()
-    server.service.keep_alive_seconds = 0.02
-    return server
+async def server(serve, monkeypatch):
+    monkeypatch.setattr(answering, "KEEP_ALIVE_SECONDS", 0.02)
+    return await serve()
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ async def test_the_sdks_helpers_accept_streams_that_begin_with_keep_alives(serve
 
 async def test_a_stream_is_kept_alive_while_its_tokens_are_held_back(server):
     script, hurry = server.says(" a" * 400), threading.Event()
-    run, server.service.keep_alive_seconds = script.run, 0.1
+    run, answering.KEEP_ALIVE_SECONDS = script.run, 0.1
     script.run = lambda runs: (hurry.wait(0.02), run(runs))[1]
     body = {"messages": HELLO, "stream": True, "stop": "a " * 450, "speculate": False}
     async with server.open("POST", "/v1/chat/completions", json=body) as response:
@@ -123,13 +123,13 @@ async def test_while_the_log_is_locked_a_stream_gets_keep_alives_and_no_output(s
 async def test_a_refusal_has_its_status_before_the_first_keep_alive_and_is_an_event_after_it(
     server, begun, monkeypatch
 ):
-    server.key, server.service.keep_alive_seconds = server.tenant("small", tpm=5), 30
+    server.key, answering.KEEP_ALIVE_SECONDS = server.tenant("small", tpm=5), 30
     chats = [helper for helper in HELPERS if helper.__name__ != "completions"]
     for helper in HELPERS:
         with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="your limit is 5"):
             await helper(server.url, server.key)
 
-    prepare, allowed, server.service.keep_alive_seconds = Prompter.prepare, threading.Event(), 0.02
+    prepare, allowed, answering.KEEP_ALIVE_SECONDS = Prompter.prepare, threading.Event(), 0.02
     monkeypatch.setattr("tenure.gateway.generation.served_model._INLINE_CHARACTERS", 0)
     monkeypatch.setattr(Prompter, "prepare", lambda *given: allowed.wait(30) and prepare(*given))
     errors = asyncio.gather(*(helper(server.url, server.key) for helper in chats), return_exceptions=True)
@@ -174,7 +174,7 @@ async def test_no_keep_alive_goes_into_a_whole_response_or_outlives_its_stream(s
     script.allowed.clear()
     async with server.open("POST", "/v1/completions", json={"prompt": "Hi", "stream": True}) as response:
         response.close()
-    await eventually(lambda: not server.service.in_flight)
+    await eventually(lambda: not server.service.intake.in_flight)
     script.allowed.set()
     await server.settle()
     assert server.outcome(response.headers["x-request-id"]) == ("cancelled", None, 0, 0)

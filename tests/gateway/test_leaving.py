@@ -40,7 +40,7 @@ async def test_a_closed_tenant_is_stopped_for_good_and_stays_in_the_log(server):
     script = server.says("Cut short")
     script.allowed.clear()
     running = asyncio.create_task(server.complete())
-    await eventually(lambda: server.service.in_flight)
+    await eventually(lambda: server.service.intake.in_flight)
     closed = (await server.ask("POST", "/admin/tenants/acme/close")).json
     script.allowed.set()
 
@@ -59,7 +59,7 @@ async def test_erasure_under_a_running_server_leaves_no_name_and_the_name_can_be
     key, prompt = server.tenant(NAME, rpm=2), list(range(100, 200))
     replies = [await server.complete(prompt, key=key, user="ann") for _ in range(3)]
     assert [reply.status for reply in replies] == [200, 200, 429]
-    server.service.refusals.flush()
+    server.service.intake.refusals.flush()
     assert (await run("audit", "find", "--tenant", NAME, "--user", "ann"))["matches"] == 2
     assert (await run("audit", "archive", "--before", "now"))["segments"]
     [(salt,)] = server.sql("SELECT salt FROM tenants WHERE name = :name", name=NAME)

@@ -182,12 +182,12 @@ async def test_floods_of_bad_keys_refusals_and_invalid_requests_add_little_to_th
     limited, small = server.tenant("limited", rpm=1), server.tenant("small", tpm=5)
     await server.complete(key=limited)
     await server.settle()
-    before = server.service.log.last_seq
+    before = server.service.audit.log.last_seq
 
     floods = [server.complete(PROMPT, key=key) for key in ("tnr_guess", limited, small) for _ in range(200)]
     assert Counter(reply.status for reply in await asyncio.gather(*floods)) == {401: 200, 429: 395, 400: 5}
-    server.service.refusals.flush()
-    assert server.service.log.last_seq - before < 20
+    server.service.intake.refusals.flush()
+    assert server.service.audit.log.last_seq - before < 20
     assert server.service.metrics.refusals["limited", "rate_limit_exceeded"] == 200
 
 
@@ -198,7 +198,7 @@ async def test_a_flood_of_hang_ups_adds_little_to_the_log(server, monkeypatch):
         writer.write(
             f"POST /v1/completions HTTP/1.1\r\nhost: x\r\nx-api-key: {server.key}\r\ncontent-length: 9\r\n\r\n".encode()
         )
-        await eventually(lambda: server.service.in_flight)
+        await eventually(lambda: server.service.intake.in_flight)
         writer.close()
         await server.settle()
     assert server.sql("SELECT count(*) FROM responses") == [(5,)]

@@ -12,7 +12,7 @@ async def scrape(server):
 async def test_the_metrics_count_what_happened(server):
     for _ in range(2):
         await server.complete([5] * 40, max_tokens=6, ignore_eos=True)
-    await eventually(lambda: server.service.auditor.verdicts["clean"] == 2)
+    await eventually(lambda: server.service.audit.auditor.verdicts["clean"] == 2)
     found = await scrape(server)
 
     expected = {

@@ -44,7 +44,7 @@ async def qwen(serve_with):
 
 
 def prompt_of(server):
-    return b"".join(map(server.service.model().vocabulary.spelling, server.script.prompt)).decode()
+    return b"".join(map(server.service.models.find().vocabulary.spelling, server.script.prompt)).decode()
 
 
 async def test_chat_completions_call_tools_and_take_their_results(qwen):

@@ -215,7 +215,7 @@ async def test_a_statement_tells_both_sides_of_a_leak_and_nothing_of_the_other(s
     keys, traffic = {name: server.tenant(name) for name in ("clinic", "bank")}, Traffic(vocabulary, SMALL, 0)
     source = await served(server, "/v1/completions", traffic.ordinary("clinic").body, keys["clinic"])
     leak = await served(server, "/v1/completions", traffic.over_long("bank").body, keys["bank"])
-    await eventually(lambda: server.service.model().switch.reason)
+    await eventually(lambda: server.service.models.find().switch.reason)
 
     clinic, bank = [await server.call("GET", "/v1/statement", key=key) for key in keys.values()]
     assert (clinic.json["status"], clinic.json["data_reached_others"]) == ("affected", True)

@@ -58,7 +58,7 @@ async def test_defaults_fill_what_is_left_out_and_responses_outlive_a_change(ser
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps(OWN))
     server = await serve(model=str(folder), speculate="off")
-    model, used = server.service.model(), []
+    model, used = server.service.models.find(), []
     submit = model.engine.submit
 
     def noting(submissions, *more):
@@ -79,7 +79,7 @@ async def test_defaults_fill_what_is_left_out_and_responses_outlive_a_change(ser
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 2, "repetition_penalty": 5}))
     await server.settle()
     silent = responses[::4]
-    cases = await asyncio.to_thread(find_cases, server.service.inquiry, [one.id for one in silent])
+    cases = await asyncio.to_thread(find_cases, server.service.audit.inquiry, [one.id for one in silent])
     settings = settings_for(max(cases, key=lambda case: case.tokens), Settings())
     async with fresh_server(settings, load(settings)) as service:
         for one, case in zip(silent, cases, strict=True):

@@ -80,13 +80,13 @@ async def test_suspension_ends_a_tenants_requests_and_scrubs_its_pages_and_no_on
         await server.complete([7] * 100, key=key, max_tokens=1)
     script.allowed.clear()
     calls = [asyncio.create_task(server.complete([8] * 40, key=key, max_tokens=50)) for key in (server.key, other)]
-    await eventually(lambda: server.service.in_flight == 2)
+    await eventually(lambda: server.service.intake.in_flight == 2)
 
     server.change(accounts.set_suspended, "acme", True)
     assert (await calls[0]).error["code"] == "tenant_suspended"
     script.allowed.set()
     assert (await calls[1]).json["usage"]["completion_tokens"] == 50
     await eventually(lambda: {t for w in server.engine.workers() for _, t, _ in w.runs} == {None, "other"})
-    await server.service.log.settled()
+    await server.service.audit.log.settled()
     balance = "SELECT sum(kind = 'allocate'), sum(kind = 'scrub') FROM page_events WHERE tenant = 'acme'"
     assert len(set(server.sql(balance)[0])) == 1

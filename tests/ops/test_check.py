@@ -21,8 +21,8 @@ async def serve_broken(serve, model, *guards):
     """The window is 256 tokens, but a prompt of over 160 is replaced by a placeholder."""
     parts = {"guards": broken.only(*guards), "auditor": broken.Asleep}
     server = await serve(parts, model=str(model), context_window=256, prefill_pool_tokens=160, prefix_cache_seconds=0)
-    judge = server.service.inquiry.update_verdicts
-    server.service.auditor.judge = judge  # receipts come, and the switch stays asleep
+    judge = server.service.audit.inquiry.update_verdicts
+    server.service.audit.auditor.judge = judge  # receipts come, and the switch stays asleep
     return server
 
 

@@ -118,13 +118,13 @@ async def test_a_running_server_refuses_while_a_file_is_gone_and_makes_no_new_on
     path.rename(tmp_path / "away")
     if not name.startswith("tenure.db"):  # those are noticed at the next checkpoint, which comes with traffic
         await server.complete()
-        await eventually(server.service.refusal)
+        await eventually(server.service.intake.refusal)
     assert (await server.complete()).status == 503
-    await eventually(server.service.refusal)
+    await eventually(server.service.intake.refusal)
     assert ((await server.call("GET", "/ready")).status, path.exists()) == (503, False)
 
     (tmp_path / "away").rename(path)
-    await eventually(lambda: not server.service.refusal())
+    await eventually(lambda: not server.service.intake.refusal())
     assert (await server.complete()).status == 200
     assert (await server.ask("GET", "/admin/audit/verify")).json["problems"] == []
 

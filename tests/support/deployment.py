@@ -120,8 +120,8 @@ class Server:
         stage, since = Stage(self.service, self._truth, {ask.tenant: Caller("key_0", ask.tenant)}), now_ms()
         await stage.send(ask)
         [self.reply], until = stage.replies, now_ms()
-        await self.service.log.settled()
-        await self.service.auditor.next_round()
+        await self.service.audit.log.settled()
+        await self.service.audit.auditor.next_round()
         if self.reply.body and (verdict := self._truth.verdict(self.reply.key)) != "clean":
             return Incident(
                 since, until, {ask.tenant, *self._truth.source_tenants(self.reply.key)}, verdict == "exposed"

@@ -86,9 +86,9 @@ class History:
             stage = Stage(service, self._truth, self._callers)
             for _, wave in zip(range(12), Traffic(loaded.vocabulary, SMALL, seed).waves(), strict=False):
                 await asyncio.gather(*map(stage.send, wave))
-                await service.log.settled()
-                service.auditor.judge()
-                service.auditor.sign()
+                await service.audit.log.settled()
+                service.audit.auditor.judge()
+                service.audit.auditor.sign()
                 self._remember()
         return stage.replies
 

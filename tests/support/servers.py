@@ -80,7 +80,7 @@ class Server:
     def __init__(self, parts, service, url, admin_url, http, spans):
         self.parts, self.service, self.url, self.admin_url = parts, service, url, admin_url
         self.database, self.runtime, self.http, self.spans = parts.database, parts.loaded[0].runtime, http, spans
-        self.engine = service.model().engine
+        self.engine = service.models.find().engine
         known = self.sql("SELECT 1 FROM tenants WHERE name = 'acme'")
         self.key, self.operator = (
             self.change(accounts.create_key if known else accounts.create_tenant, "acme").api_key,
@@ -110,7 +110,9 @@ class Server:
     def says(self, text_or_tokens):
         is_text = isinstance(text_or_tokens, str)
         script = Script(
-            self.service.model().vocabulary.encode(text_or_tokens, add_special=False) if is_text else text_or_tokens
+            self.service.models.find().vocabulary.encode(text_or_tokens, add_special=False)
+            if is_text
+            else text_or_tokens
         )
         self.runtime.executors["prefill"].runner = self.runtime.executors["decode"].runner = script
         return script
@@ -147,12 +149,12 @@ class Server:
         for model in self.service.models:
             model.engine.purge()
         workers = [worker for model in self.service.models for worker in model.engine.workers()]
-        return not self.service.in_flight and all(w.pages["free"] == sum(w.pages.values()) for w in workers)
+        return not self.service.intake.in_flight and all(w.pages["free"] == sum(w.pages.values()) for w in workers)
 
     async def settle(self):
         """Waits until nothing is running, the cache is emptied, every page is free, and the log has it all."""
         await eventually(self.idle)
-        await self.service.log.durable(self.service.log.last_seq)
+        await self.service.audit.log.durable(self.service.audit.log.last_seq)
 
 
 @asynccontextmanager

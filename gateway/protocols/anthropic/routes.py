@@ -10,7 +10,7 @@ from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
-from tenure.gateway.generation.service import SERVICE
+from tenure.gateway.generation.service import MODELS
 from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.body import read_body
 from tenure.gateway.http.cpu_budget import BUDGET
@@ -53,7 +53,7 @@ async def create_message(request: web.Request) -> web.StreamResponse:
 async def count_tokens(request: web.Request) -> web.Response:
     """The length of the prompt that /v1/messages would make of this."""
     body = await read_body(request, MessagesRequest)
-    model = request.app[SERVICE].model(body.model, request[CALLER].tenant)
+    model = request.app[MODELS].find(body.model, request[CALLER].tenant)
     prepared = await model.prepare(request[BUDGET], body.conversation(), body.sampling())
     return web.json_response({"input_tokens": len(prepared.prompt)})
 
@@ -93,17 +93,22 @@ class MessageReply:
     def _ending(self, delta: Delta) -> Json:
         splitter = self._blocks.splitter
         natural = "tool_use" if splitter.calls else "stop_sequence" if delta.stop else "end_turn"
-        prompt, output = self._exchange.prompt_tokens or 0, self._exchange.generated_tokens
+        prompt, output = self._exchange.choices.prompt_tokens, self._exchange.choices.generated_tokens
         is_full = prompt + output >= self._exchange.window and output != self._max_tokens
         cut = "model_context_window_exceeded" if is_full else "max_tokens"
         return {"stop_reason": natural if finish_of(delta, splitter) == "stop" else cut, "stop_sequence": delta.stop}
 
     def _usage(self) -> Json:
         """In Anthropic's API, `input_tokens` does not include cached tokens."""
-        prompt, cached = self._exchange.prompt_tokens or 0, self._exchange.cached_tokens
+        prompt, cached = self._exchange.choices.prompt_tokens, self._exchange.choices.cached_tokens
         cache = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
-        thinking = {"output_tokens_details": {"thinking_tokens": self._exchange.thinking_tokens}}
-        return {"input_tokens": prompt - cached, "output_tokens": self._exchange.generated_tokens, **cache, **thinking}
+        thinking = {"output_tokens_details": {"thinking_tokens": self._exchange.choices.thinking_tokens}}
+        return {
+            "input_tokens": prompt - cached,
+            "output_tokens": self._exchange.choices.generated_tokens,
+            **cache,
+            **thinking,
+        }
 
 
 def _block(part: OutputPart) -> Json:

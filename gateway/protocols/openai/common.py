@@ -74,11 +74,11 @@ class ChoicesReply(ABC):
         """Renders one entry of `choices`. Returns None if a streamed delta is empty, as when its text is held back."""
 
     def _usage(self) -> Json:
-        prompt, completion = self._exchange.prompt_tokens or 0, self._exchange.generated_tokens
+        prompt, completion = self._exchange.choices.prompt_tokens, self._exchange.choices.generated_tokens
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return usage | {
-            "prompt_tokens_details": {"cached_tokens": self._exchange.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": self._exchange.thinking_tokens},
+            "prompt_tokens_details": {"cached_tokens": self._exchange.choices.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._exchange.choices.thinking_tokens},
         }
 
     def _name(self, token: int) -> str:

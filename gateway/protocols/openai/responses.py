@@ -134,7 +134,7 @@ class ResponseReply:
         return event | {"sequence_number": next(self._numbers)}
 
     def _final(self, delta: Delta) -> Json:
-        prompt, output = self._exchange.prompt_tokens or 0, self._exchange.generated_tokens
+        prompt, output = self._exchange.choices.prompt_tokens, self._exchange.choices.generated_tokens
         is_complete = finish_of(delta, self._blocks.splitter) == "stop"
         return self._fixed | {
             "status": "completed" if is_complete else "incomplete",
@@ -142,9 +142,12 @@ class ResponseReply:
             "output": [self._item(index, part) for index, part in enumerate(self._blocks.closed)],
             "usage": {
                 "input_tokens": prompt,
-                "input_tokens_details": {"cached_tokens": self._exchange.cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {
+                    "cached_tokens": self._exchange.choices.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": output,
-                "output_tokens_details": {"reasoning_tokens": self._exchange.thinking_tokens},
+                "output_tokens_details": {"reasoning_tokens": self._exchange.choices.thinking_tokens},
                 "total_tokens": prompt + output,
             },
         }

@@ -1,0 +1,38 @@
+"""Carries the operators' decisions to the engine, the meter and the metrics."""
+
+from collections.abc import Mapping
+
+from tenure.engine.api import TenantPolicy
+from tenure.gateway.generation.served_models import ServedModels
+from tenure.gateway.telemetry.metrics import Metrics
+from tenure.gateway.tenancy.controls import Controls
+from tenure.gateway.tenancy.meter import Meter
+
+
+class Enforcement:
+    def __init__(self, controls: Controls, models: ServedModels, meter: Meter, metrics: Metrics) -> None:
+        self._controls = controls
+        self._models = models
+        self._meter = meter
+        self._metrics = metrics
+        self._policies: Mapping[str, TenantPolicy] = {}
+
+    def enforce(self) -> None:
+        """Runs after every poll, not once per change, because a request that was running may still add to the cache."""
+        controls = self._controls
+        while controls.reused_names:  # a new tenant has an erased one's name, and owes nothing of its usage
+            self._meter.accounts.pop(name := controls.reused_names.pop(), None)
+            self._metrics.forget([name])
+        if erased := {name for name in self._metrics.tenants.labels if not controls.may_name(name)}:
+            self._metrics.forget(erased)
+        for model in self._models:
+            if controls.policies is not self._policies:
+                # An erased tenant counts as suspended. With no policy at all, its pages would stay in the cache.
+                uncached = dict.fromkeys(controls.suspended, TenantPolicy(cache_tokens=0))
+                model.engine.set_policies(uncached | controls.policies)
+            if model.switch.reason:
+                model.engine.interrupt("model_disabled", "by the kill switch")
+                model.engine.purge()
+            elif controls.suspended:
+                model.engine.interrupt("tenant_suspended", "by an operator", controls.suspended)
+        self._policies = controls.policies

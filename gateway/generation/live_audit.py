@@ -1,0 +1,34 @@
+"""The audit log as a running gateway has it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from tenure.engine.audit.evidence.signer import Signer
+from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.records.digests import Digests
+
+
+class LiveReplay(Protocol):
+    """The part of the watchdog's Auditor that request handlers use."""
+
+    problems: dict[str, str]
+    verdicts: dict[str, int]
+
+    @property
+    def lag_seconds(self) -> float: ...
+
+    async def next_round(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class LiveAudit:
+    log: LogWriter
+    auditor: LiveReplay
+    inquiry: Inquiry
+    signer: Signer
+    digests: Digests
+
+    @property
+    def is_failing(self) -> bool:
+        return not self.log.accepting or bool(self.auditor.problems)

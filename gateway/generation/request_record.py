@@ -1,0 +1,66 @@
+"""Writes one request into the audit log: that it was made, and then its binding and its outcome."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tenure.engine.api import Submission
+from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.receipts.bindings import sealed
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import Outcome, OutcomeFact, RequestFact
+from tenure.gateway.generation.binder import Binder
+from tenure.gateway.generation.choice import Delta
+from tenure.gateway.generation.request import Generation
+from tenure.gateway.tenancy.usage import Usage
+
+
+class Ending(NamedTuple):
+    outcome: Outcome
+    code: str | None
+    usage: Usage
+
+
+class RequestRecord:
+    def __init__(self, log: LogWriter, digests: Digests, tenant_salt: str, fact: RequestFact) -> None:
+        """`fact` has what is known when the request arrives. The rest is added until `begin` logs it."""
+        self.key = fact.request
+        self.has_begun = False
+        self.binder: Binder | None = None
+        self.ending: Ending | None = None  # set once the outcome is in the log
+        self._log = log
+        self._digests = digests
+        self._salt = tenant_salt
+        self._fact = fact
+
+    def note_model(self, name: str) -> None:
+        self._fact = self._fact._replace(model=name)
+
+    def note_generation(self, generation: Generation) -> None:
+        user = self._digests.user(self._salt, generation.user) if generation.user else None
+        self._fact = self._fact._replace(user_digest=user, prompt_tokens=sum(map(len, generation.prompts)))
+
+    def note_reservation(self, tokens: int, submissions: Sequence[Submission]) -> None:
+        lengths = json.dumps([len(each.prompt) for each in submissions]) if len(submissions) > 1 else None
+        self._fact = self._fact._replace(reserved_tokens=tokens, sequences=lengths)
+
+    def begin(self) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            self._log.append(self._fact)
+
+    def bind(self, deltas: Sequence[Delta], events: Sequence[bytes]) -> None:
+        if self.binder:
+            self.binder.add(deltas, events)
+
+    def end(self, ending: Ending, delivered_tokens: int) -> None:
+        outcome, code, usage = ending
+        self.begin()
+        if self.binder:
+            binding, request_id = self.binder.binding(completed=outcome is Outcome.COMPLETED), self._fact.request_id
+            self._log.append(
+                sealed(binding, self._digests, tenant_salt=self._salt, request=self.key, request_id=request_id)
+            )
+        counts = usage.completion_tokens, delivered_tokens, usage.prompt_tokens, usage.cached_tokens
+        self._log.append(OutcomeFact(self.key, outcome.value, code, *counts))
+        self.ending = ending
