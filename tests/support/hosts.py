@@ -7,9 +7,11 @@ import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+from tests.support.processes import TENURE
 from tests.support.system import require
 
 ADDRESSES = "10.77.0.1", "10.77.0.2"
@@ -26,7 +28,8 @@ def inside(namespace):
     with Path("/proc/thread-self/ns/net").open() as home, Path("/run/netns", namespace).open() as there:
         assert libc.setns(there.fileno(), 0) == 0
         try:
-            yield
+            with patch("tests.support.processes.DEFAULT_PROGRAM", [TENURE]):  # a fork would be on its template's host
+                yield
         finally:
             libc.setns(home.fileno(), 0)
 

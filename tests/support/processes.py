@@ -15,6 +15,7 @@ from tests.support.forks import Fork
 from tests.support.system import wait_for
 
 TENURE = str(Path(sys.executable).with_name("tenure"))
+DEFAULT_PROGRAM = None
 
 
 def environment(**extra):
@@ -26,7 +27,7 @@ def start(words, *, program, variables, cwd, stdout, stderr):
     """Forks the template, unless there is a `program` to run, or there are variables, which an import might read."""
     words, options = list(map(str, words)), {"env": environment(**variables), "cwd": cwd}
     with stdout.open("a") as printed, stderr.open("a") as errors:
-        if program or variables:
+        if (program := program or DEFAULT_PROGRAM) or variables:
             return subprocess.Popen([*(program or [TENURE]), *words], stdout=printed, stderr=errors, **options)
         return Fork(words, stdout=stdout, stderr=stderr, **options)
 
