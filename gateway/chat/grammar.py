@@ -12,25 +12,18 @@ from contextlib import suppress
 import msgspec
 from llguidance import LLMatcher, LLTokenizer
 
-from tenure.gateway.chat.conversation import Language, Schema
+from tenure.gateway.chat.conversation import Schema
 from tenure.gateway.chat.escaped_text import Twins
 from tenure.gateway.chat.formats.rules import Rules
-from tenure.gateway.chat.languages import as_lark, unenforceable
 from tenure.gateway.chat.lark import Lark
 from tenure.gateway.chat.matcher import Matcher, MeteredMatcher
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.chat.schemas.limits import GENERATION_LIMITS
 from tenure.gateway.chat.watching import Watcher
-from tenure.gateway.errors import ApiError
 from tenure.gateway.text.vocabulary import Vocabulary
 
-MAX_SCHEMA_BYTES = 256_000
-MAX_SCHEMA_KEYS = 1000  # in one object. The time to compile its properties grows with their square.
-
-# llguidance recurses through a schema and its references, and running out of stack would end the process.
-MAX_SCHEMA_DEPTH = 4000
-STACK_BYTES = 128 << 20  # for every thread. It is only address space until it is used.
-
+# For every thread, since llguidance recurses through a schema. It is only address space until it is used.
+STACK_BYTES = 128 << 20
 
 _WATCHING = "watch "  # begins the source of a grammar that needs the parser
 # This ends each source that holds a client's own grammar. Without it, llguidance works out all the text that the
@@ -83,8 +76,8 @@ class Grammars:
     def compile(self, style: Style, answer: Schema | str | None, inputs: Mapping[str, str]) -> Matcher | Watcher:
         """If the style is constrained, the output is the answer or one call. Otherwise only calls are constrained.
 
-        Schemas have been narrowed, and strings come from `checked`. If the model is thinking, free text and the tag
-        that ends that come first.
+        Schemas have been narrowed, and strings are grammars in Lark. If the model is thinking, free text and the tag
+        that ends that come first. A grammar that does not compile gives the reason in place of its first mask.
         """
         lark = Lark(self._special_token)
         rules = Rules(lark, style, inputs)
@@ -102,17 +95,10 @@ class Grammars:
             sources = {name: grammar + _OF_A_CLIENT for name, grammar in inputs.items()}
             watching = _Watching(style, source, sources, f"start: {rules.after_input()}")
             source = _WATCHING + json.dumps(msgspec.to_builtins(watching, order="deterministic"))
-        grammar = self.from_source(source)
-        if isinstance(problem := (grammar.calls if isinstance(grammar, Watcher) else grammar).allowed(), str):
-            raise ApiError(400, "unsupported_schema", f"The schemas cannot be enforced as a whole, at #: {problem}")
-        return grammar
+        return self.from_source(source)
 
-    def checked(self, language: Language, subject: str) -> str:
-        """Returns it in Lark. A refusal names the subject."""
-        source = as_lark(language, subject)
-        if isinstance(problem := self._matcher(source + _OF_A_CLIENT).allowed(), str):
-            raise unenforceable(subject, problem)
-        return source
+    def of_client(self, grammar: str) -> Matcher:
+        return self._matcher(grammar + _OF_A_CLIENT)
 
     def _matcher(self, source: str) -> Matcher:
         kind = MeteredMatcher if source.endswith(_OF_A_CLIENT) else Matcher
@@ -123,22 +109,3 @@ class Grammars:
     def _special_token(self, tag: str) -> int | None:
         token = self._vocabulary.added_tokens.get(tag)
         return token if token is not None and self.tokenizer.is_special_token(token) else None
-
-
-def check_size(schemas: object) -> None:
-    if len(json.dumps(schemas)) > MAX_SCHEMA_BYTES:
-        raise ApiError(400, "schema_too_large", f"The schemas are larger than the limit of {MAX_SCHEMA_BYTES} bytes.")
-    level, depth, targets = [schemas], 0, set()
-    while level:
-        if any(isinstance(node, dict) and len(node) > MAX_SCHEMA_KEYS for node in level):
-            raise ApiError(
-                400, "schema_too_large", f"An object in a schema has more than the limit of {MAX_SCHEMA_KEYS} keys."
-            )
-        targets |= {str(node["$ref"]) for node in level if isinstance(node, dict) and "$ref" in node}
-        parts = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
-        level, depth = [part for group in parts for part in group], depth + 1
-    if depth * (len(targets) + 1) > MAX_SCHEMA_DEPTH:
-        problem = (
-            f"{len(targets)} references at a depth of {depth} could nest deeper than the limit of {MAX_SCHEMA_DEPTH}"
-        )
-        raise ApiError(400, "schema_too_large", f"The schemas' {problem}.")

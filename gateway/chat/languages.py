@@ -9,7 +9,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from pydantic import Field
 
 from tenure.gateway.chat.conversation import Language
-from tenure.gateway.errors import ApiError
+from tenure.gateway.chat.schemas.refusals import unenforceable
 
 # llguidance recurses through the rules, and running out of stack would end the process.
 GrammarText = Annotated[str, Field(max_length=32_000)]
@@ -39,11 +39,7 @@ def _of_grammar(definition: str, subject: str) -> str:
         try:
             definition = gbnf_to_lark(definition).replace("%llguidance {}", "", 1)
         except Exception as error:  # the library raises nothing more specific
-            raise unenforceable(subject, str(error)) from error
+            raise unenforceable(subject, str(error)[:500]) from error
     if extension := next(filter(None, _EXTENSION.findall(definition)), None):
         raise unenforceable(subject, f"`{extension[:100]}` is not supported")
     return definition
-
-
-def unenforceable(subject: str, problem: str) -> ApiError:
-    return ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {problem[:500]}")

@@ -1,26 +1,21 @@
 """Turns a conversation into a prompt for one model, and says how the model's answer is to be read."""
 
-import dataclasses
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from tenure.engine.api import Sampling
 from tenure.gateway.chat.answering import must_answer, with_schema_shown
-from tenure.gateway.chat.conversation import INPUT, Conversation, Language, Schema, Turn
+from tenure.gateway.chat.constraints import Constraints
+from tenure.gateway.chat.conversation import Conversation, Language, Schema, Turn
 from tenure.gateway.chat.fitting import Fitter
 from tenure.gateway.chat.formats import BARE_JSON, format_of
 from tenure.gateway.chat.formats.description import ChatFormat
-from tenure.gateway.chat.grammar import Grammars, check_size
+from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.chat.reshaping import PromptDraft
-from tenure.gateway.chat.schemas.narrowing import Narrower
 from tenure.gateway.errors import ApiError
 from tenure.gateway.text.escaping import Escaper
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
-
-# An input that has a grammar is written as a JSON string in every format.
-_QUOTED_INPUT: Schema = {"properties": {INPUT: {}}}
 
 
 class Prepared(NamedTuple):
@@ -49,38 +44,23 @@ class Prompter:
         inputs = {name: language for name, language in conversation.inputs.items() if name in tools}
         _check_combination(conversation, form, answer, has_tools=bool(tools), has_inputs=bool(inputs))
 
-        enforced = frozenset(tools if constrained else tools.keys() & {*conversation.strict, *inputs})
-        conversation = with_schema_shown(conversation, self._form)
+        strict = {*conversation.strict, *inputs}
+        enforced = {name: parameters for name, parameters in tools.items() if constrained or name in strict}
+        constraints = Constraints(self.grammars, answer, enforced, inputs) if constrained or enforced else None
+        tools |= constraints.tools if constraints else {}
 
         # Under a constraint, a model thinks only if it is asked to.
         thinking = bool(conversation.thinking) if constrained else conversation.thinking
-        text, thinks = self._rendered(conversation, escaper := self._template.escaper(), thinking, constrained)
+        escaper = self._template.escaper()
+        text, thinks = self._rendered(with_schema_shown(conversation, self._form), escaper, thinking, constrained)
         reasons = self._can_think and not constrained
         tags = self._tag_tokens(form, calls=bool(tools), thinking=reasons or thinks)
-        style = Style(form, tools, reasons, thinks, conversation.one_call, constrained, enforced, tags)
-        if constrained or enforced:
-            sampling, style = self._enforcing(sampling, style, answer, inputs)
-        return Prepared(escaper.encode(text), sampling, style)
+        style = Style(form, tools, reasons, thinks, conversation.one_call, constrained, frozenset(enforced), tags)
+        return Prepared(escaper.encode(text), constraints.applied(sampling, style) if constraints else sampling, style)
 
     def constrained(self, sampling: Sampling, answer: Schema | Language) -> Sampling:
         """For a prompt that the client wrote whole."""
-        return self._enforcing(sampling, Style(self._form, constrained=True), answer, {})[0]
-
-    def _enforcing(
-        self, sampling: Sampling, style: Style, answer: Schema | Language | None, inputs: Mapping[str, Language]
-    ) -> tuple[Sampling, Style]:
-        """Returns the sampling with its grammar, and the style with its enforced tools' schemas narrowed."""
-        grammars, narrower = self.grammars, Narrower(self.grammars.tokenizer)
-        tools = {name: parameters for name, parameters in style.tools.items() if name in style.enforced}
-        check_size([answer, inputs, tools])
-        whole: Schema | str | None = narrower.answer(answer) if isinstance(answer, dict) else None
-        whole = grammars.checked(answer, "`structured_outputs`") if isinstance(answer, Language) else whole
-        tools = {name: _QUOTED_INPUT if name in inputs else narrower.parameters(name, tools[name]) for name in tools}
-        texts = {name: grammars.checked(inputs[name], f"The grammar of the tool {name[:100]!r}") for name in inputs}
-        style = dataclasses.replace(style, tools=style.tools | tools)
-        with narrower.compiling():
-            grammar = grammars.compile(style, whole, texts)
-        return dataclasses.replace(sampling, grammar=grammar, ignore_eos=False), style
+        return Constraints(self.grammars, answer, {}, {}).applied(sampling, Style(self._form, constrained=True))
 
     def _rendered(
         self, conversation: Conversation, escaper: Escaper, thinking: bool | None, constrained: bool

@@ -6,34 +6,23 @@ Anthropic's API and OpenAI's Responses API both stream such blocks, with events 
 from collections.abc import Container, Iterator
 from typing import Literal
 
-from tenure.engine.api import FinishReason
 from tenure.gateway.chat.parsing.prose import OutputPart
-from tenure.gateway.chat.parsing.splitter import Splitter
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
+from tenure.gateway.protocols.parts import PartReader
 
 Change = tuple[Literal["open", "add", "close"], int, OutputPart]
-
-
-def parts_of(delta: Delta, splitter: Splitter) -> list[OutputPart]:
-    end = splitter.end_of(delta.finish, delta.stop)
-    return splitter.add(delta.thought, delta.text, is_thinking=delta.is_thinking, end=end)
-
-
-def finish_of(delta: Delta, splitter: Splitter) -> FinishReason | None:
-    """`length` is the only way that every protocol has to warn of a call that was sent only in part."""
-    return "length" if delta.finish and splitter.broke_off else delta.finish
 
 
 class Blocks:
     def __init__(self, style: Style, streamed: Container[str]) -> None:
         self.closed: list[OutputPart] = []
-        self.splitter = Splitter(style, streamed)
+        self.reader = PartReader(style, streamed)
         self._open: list[OutputPart] = []
 
     def add(self, delta: Delta) -> Iterator[Change]:
         """Yields (action, block number, part). The part has no text for "open", and all of the block's for "close"."""
-        for part in parts_of(delta, self.splitter):
+        for part in self.reader.read(delta):
             if self._open and part.kind != self._open[0].kind:
                 yield self._close()
             if not self._open:

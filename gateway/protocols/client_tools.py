@@ -51,17 +51,8 @@ ANTHROPIC = {
 # The provider runs these, or they need a model that sees images. Each is the start of some types' names.
 LEFT_OUT = (
     *("web_search", "web_fetch", "file_search", "code_interpreter", "code_execution", "image_generation", "mcp"),
-    *(
-        "tool_search",
-        "programmatic_tool_calling",
-        "advisor",
-        "clock",
-        "wait",
-        "shell",
-        "computer",
-        "browser",
-        "video_read",
-    ),
+    *("tool_search", "programmatic_tool_calling", "advisor", "clock", "wait"),
+    *("shell", "computer", "browser", "video_read"),
 )
 
 

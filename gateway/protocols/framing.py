@@ -1,14 +1,13 @@
 """How each API writes a stream: its events, its end, its keep-alives and its errors. A frame is an event as written."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic_core import to_json
 
 from tenure.engine.audit.receipts.canonical import PING
+from tenure.gateway.chat.conversation import Json
 from tenure.gateway.errors import ApiError
-
-Json = dict[str, Any]
 
 COMMENT = b": keep-alive\n\n"
 

@@ -8,13 +8,13 @@ from aiohttp import web
 from pydantic.json_schema import models_json_schema
 
 from tenure import __version__
+from tenure.gateway.chat.conversation import Json
 from tenure.gateway.http.auth import H
 from tenure.gateway.http.base_urls import ALIAS
 from tenure.gateway.http.body import Body
 
 routes = web.RouteTableDef()
 
-Json = dict[str, Any]
 
 _DETAIL = {"type": "object", "required": ["message", "type", "code"], "properties": {"message": {"type": "string"}}}
 _ERROR = {"type": "object", "required": ["error"], "properties": {"error": _DETAIL}}

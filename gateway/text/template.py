@@ -17,8 +17,6 @@ from tenure.gateway.errors import ApiError
 from tenure.gateway.text.escaping import ControlTokens, Escaper
 from tenure.gateway.text.vocabulary import Vocabulary
 
-Json = dict[str, Any]
-
 
 class _Generation(Extension):
     """`{% generation %}` marks the assistant's words for training. Here it only renders them."""
@@ -50,7 +48,7 @@ class ChatTemplate:
     def escaper(self) -> Escaper:
         return Escaper(self._control)
 
-    def render(self, variables: Json, time: int | None = None) -> str:
+    def render(self, variables: dict[str, Any], time: int | None = None) -> str:
         """The prompt for the next turn. What a client wrote must first have passed through an escaper.
 
         `variables` cannot replace a helper or a special token. `time` is what the template takes for the present, in

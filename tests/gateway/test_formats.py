@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tenure.gateway.chat.conversation import Call, Conversation, Tool, Turn
 from tenure.gateway.chat.formats import format_of
-from tenure.gateway.chat.parsing.splitter import text_of
+from tenure.gateway.protocols.parts import text_of
 from tests.support.chat import TEMPLATES
 from tests.support.parsing import parsed, without_ids
 from tests.support.servers import END_TOKEN

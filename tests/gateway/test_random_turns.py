@@ -12,8 +12,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tenure.gateway.chat import formats
 from tenure.gateway.chat.conversation import Call
 from tenure.gateway.chat.parsing.cursor import End
-from tenure.gateway.chat.parsing.splitter import text_of
 from tenure.gateway.chat.parsing.style import Style
+from tenure.gateway.protocols.parts import text_of
 from tests.support.parsing import jumble, parsed
 
 # Each format's published templates, by their names in TRL, and the token that ends a turn in them.

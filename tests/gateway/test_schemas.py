@@ -23,8 +23,8 @@ import regex
 from pydantic import BaseModel, Field
 
 from tenure.gateway.chat.conversation import Conversation, Tool, Turn
-from tenure.gateway.chat.parsing.splitter import text_of
 from tenure.gateway.errors import ApiError
+from tenure.gateway.protocols.parts import text_of
 from tests.support.chat import TEMPLATES, ChatModel
 from tests.support.servers import END_TOKEN
 from tests.support.walks import allowed, allows, validate, walks

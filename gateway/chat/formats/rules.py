@@ -122,10 +122,6 @@ def _fits_pairs(parameters: Schema) -> bool:
     return parameters.keys() <= _PLAIN_OBJECT and is_small and has_plain_keys and False not in properties.values()
 
 
-def _properties(parameters: Schema) -> Schema:
-    return dict(parameters.get("properties", {}))
-
-
 def _definitions(parameters: Schema) -> Schema:
     return {"$defs": parameters["$defs"]} if "$defs" in parameters else {}
 

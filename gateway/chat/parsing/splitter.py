@@ -1,6 +1,6 @@
 """Divides one choice's output into its parts."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 
 from tenure.gateway.chat.parsing.cursor import End
 from tenure.gateway.chat.parsing.prose import OutputPart, Prose
@@ -10,9 +10,6 @@ from tenure.gateway.chat.parsing.style import Style
 class Splitter:
     def __init__(self, style: Style, streamed: Container[str] = ()) -> None:
         """`streamed` are the tools whose long calls are returned as they are written."""
-        self.calls = 0  # how many were completed
-        self.broke_off = False  # whether a call was returned in part, and then never completed
-        self._style = style
         self._thinking = Prose(style, "thinking") if style.reasons or style.thinking else None
         self._answer = Prose(style, "text", streamed) if style.tools else None
 
@@ -31,17 +28,4 @@ class Splitter:
             parts += self._answer.add(text, end)
         elif text:
             parts.append(OutputPart("text", text))
-        for part in parts:
-            self.calls += part.kind == "call" and part.status == "completed"
-            self.broke_off |= part.status == "incomplete"
         return parts
-
-    def end_of(self, finish: str | None, stop: str | None) -> End | None:
-        """A stop string cuts the output off, unless it is a call's closing tag, which some clients stop at."""
-        if not finish:
-            return None
-        return End.TURN if finish == "stop" and (not stop or stop.strip() in self._style.form.after[-1:]) else End.CUT
-
-
-def text_of(parts: Iterable[OutputPart], kind: str) -> str:
-    return "".join(part.text for part in parts if part.kind == kind)

@@ -2,6 +2,10 @@
 
 The expressions become an alternating finite automaton, that becomes a minimal DFA, and state elimination turns the DFA
 back into an expression.
+
+llguidance's `&` and `~` cannot do this job. They join only the terminals of a Lark grammar, which a JSON schema cannot
+refer to, and they cannot state a look-behind, or a look-ahead inside a repetition. In a schema, llguidance intersects
+the patterns of an `allOf`, so `patterns` leaves that to it wherever it can.
 """
 
 import bisect

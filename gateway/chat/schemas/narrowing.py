@@ -1,7 +1,6 @@
 """Writes a client's schema as a plain one, which has only what llguidance enforces and no part that no value fits."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llguidance import LLTokenizer
@@ -14,7 +13,7 @@ from tenure.gateway.chat.schemas.forcing import Forcing
 from tenure.gateway.chat.schemas.lexing import Lexer
 from tenure.gateway.chat.schemas.patterns import Patterns
 from tenure.gateway.chat.schemas.reading import Reader
-from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Unenforceable
+from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Unenforceable, unenforceable
 from tenure.gateway.chat.schemas.scalars import Scalars, enum
 from tenure.gateway.chat.schemas.shapes import ANYTHING, NUMBER, OBJECT, Node, Shape
 from tenure.gateway.chat.schemas.solving import Key, Solver, key_of
@@ -55,18 +54,13 @@ class Narrower:
             raise ApiError(400, "unsupported_schema", f"{problem}, but `type` at #/type names another.")
         return self._narrowed(schema, Shape(types=OBJECT), f"The schema of the tool {tool[:100]!r}")
 
-    @contextmanager
-    def compiling(self) -> Iterator[None]:
-        """The results may be too large together for one grammar. This makes that refusal name their largest part."""
-        try:
-            yield
-        except ApiError as error:
-            if error.code != "unsupported_schema" or not self._parts:
-                raise
-            _, definition, subject = max(self._parts, key=lambda part: part.size)
-            place = definition.place(*_BULKY_KEYWORDS)
-            cause = Unenforceable(place, "is the largest part of a grammar that is too large as a whole. Split it up.")
-            raise ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {cause}") from error
+    def refusal_of_whole(self, problem: str) -> ApiError:
+        """The results may be too large together for one grammar. This names their largest part."""
+        if not self._parts:
+            return ApiError(400, "unsupported_schema", f"The schemas cannot be enforced as a whole, at #: {problem}")
+        _, definition, subject = max(self._parts, key=lambda part: part.size)
+        advice = "is the largest part of a grammar that is too large as a whole. Split it up."
+        return unenforceable(subject, Unenforceable(definition.place(*_BULKY_KEYWORDS), advice))
 
     def _narrowed(self, schema: Schema, shape: Shape, subject: str) -> Json:
         self._current = Node(Pointer(), ANYTHING, list(schema)[:10])
@@ -81,11 +75,11 @@ class Narrower:
             self._forcing.check(satisfiable)
             return written
         except Unenforceable as error:
-            raise ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {error}") from None
+            raise unenforceable(subject, error) from None
         except (TooComplex, RecursionError):
             culprit = f"{_quoted(self._current.keywords)} at {self._current.pointer}"
             problem = f"it is too complex. The limit on work was reached in {culprit}. Simplify it, or split it up."
-            raise ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {problem}") from None
+            raise unenforceable(subject, problem) from None
 
     def _definitions(self, root: Inner) -> list[Definition]:
         """One for each combination of nodes that a value can meet. The root's is the first."""

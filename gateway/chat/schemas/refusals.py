@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from tenure.gateway.errors import ApiError
+
 MAX_STEPS = 1_000_000  # for all the schemas of one request. A step takes a few microseconds.
 MAX_CPU_SECONDS = 3  # for what steps do not count well, such as the time spent inside llguidance
 
@@ -33,6 +35,10 @@ class Unenforceable(Exception):
 
 class TooComplex(Exception):
     pass
+
+
+def unenforceable(subject: str, problem: object) -> ApiError:
+    return ApiError(400, "unsupported_schema", f"{subject} cannot be enforced: {problem}")
 
 
 class Budget:

@@ -2,6 +2,8 @@
 
 JavaScript's validators and Python's disagree about what `\\d`, `\\w`, `\\s`, `.` and `$` match. So an expression has a
 narrow reading, which both accept, and a wide one, which covers both. What must not match is read widely.
+
+The parser of Python's `re` is private, and refuses forms that zod writes, such as `\\p{L}`.
 """
 
 import functools

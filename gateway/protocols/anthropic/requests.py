@@ -76,10 +76,8 @@ class Block(Body):
             return fields
         if kind == "compaction":
             return {"type": "text", "text": parts or ""}
-        return {
-            "type": "text",
-            "text": described(fields) if str(kind).endswith(_PROVIDERS_BLOCKS) else text_of_part(fields),
-        }
+        text = described(fields) if str(kind).endswith(_PROVIDERS_BLOCKS) else text_of_part(fields)
+        return {"type": "text", "text": text}
 
     @property
     def shown_tools(self) -> list[str]:

@@ -16,7 +16,7 @@ from tenure.gateway.http.body import read_body
 from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.protocols.answering import ApiReply, Json, Route, answer
 from tenure.gateway.protocols.anthropic.requests import MessagesRequest
-from tenure.gateway.protocols.blocks import Blocks, Change, finish_of
+from tenure.gateway.protocols.blocks import Blocks, Change
 from tenure.gateway.protocols.fields import most_tokens
 from tenure.gateway.protocols.framing import MESSAGE_EVENTS
 from tenure.gateway.protocols.openapi import takes
@@ -74,29 +74,21 @@ class MessageReply:
         events: list[Json] = []
         if not self._begun:
             self._begun = True
-            message: Json = {
-                **self._fixed,
-                "content": [],
-                "stop_reason": None,
-                "stop_sequence": None,
-                "usage": self._usage(),
-            }
-            events.append({"type": "message_start", "message": message})
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+            events.append({"type": "message_start", "message": {**self._fixed, **empty, "usage": self._usage()}})
         events += map(_event, self._blocks.add(delta))
         if last:
-            events += [
-                {"type": "message_delta", "delta": self._ending(delta), "usage": self._usage()},
-                {"type": "message_stop"},
-            ]
+            events.append({"type": "message_delta", "delta": self._ending(delta), "usage": self._usage()})
+            events.append({"type": "message_stop"})
         return events
 
     def _ending(self, delta: Delta) -> Json:
-        splitter = self._blocks.splitter
-        natural = "tool_use" if splitter.calls else "stop_sequence" if delta.stop else "end_turn"
+        reader = self._blocks.reader
+        natural = "tool_use" if reader.has_called else "stop_sequence" if delta.stop else "end_turn"
         prompt, output = self._exchange.choices.prompt_tokens, self._exchange.choices.generated_tokens
         is_full = prompt + output >= self._exchange.window and output != self._max_tokens
         cut = "model_context_window_exceeded" if is_full else "max_tokens"
-        return {"stop_reason": natural if finish_of(delta, splitter) == "stop" else cut, "stop_sequence": delta.stop}
+        return {"stop_reason": natural if reader.finish(delta) == "stop" else cut, "stop_sequence": delta.stop}
 
     def _usage(self) -> Json:
         """In Anthropic's API, `input_tokens` does not include cached tokens."""

@@ -8,18 +8,17 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tenure.gateway.chat.conversation import MAX_MESSAGES, Call, Conversation, Turn
 from tenure.gateway.chat.parsing.prose import OutputPart
-from tenure.gateway.chat.parsing.splitter import Splitter, text_of
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols.answering import ApiReply, Json
-from tenure.gateway.protocols.blocks import finish_of, parts_of
 from tenure.gateway.protocols.content import Arguments, Text, text_of_result
 from tenure.gateway.protocols.openai.common import Alternatives, ChoicesReply, Completing
 from tenure.gateway.protocols.openai.custom_input import custom_input
 from tenure.gateway.protocols.openai.tools import AnyFormat, Offer, ResponseFormat, WithTools, offers_of, unwrapped
+from tenure.gateway.protocols.parts import PartReader, text_of
 from tenure.gateway.protocols.refused import allowing, refusing
 
 
@@ -124,12 +123,12 @@ class ChatReply(ChoicesReply):
         self._custom = {offer.tool.name for offer in offers if offer.type == "custom"}
         self._with_logprobs = body.logprobs or body.top_logprobs
         streamed = style.tools.keys() - self._custom if body.stream else ()  # a chunk has no place for part of an input
-        self._splitters = defaultdict[int, Splitter](lambda: Splitter(style, streamed))
+        self._readers = defaultdict[int, PartReader](lambda: PartReader(style, streamed))
         self._call_numbers = defaultdict[int, dict[str, int]](dict)  # for each choice, by id
 
     def _choice(self, delta: Delta, *, first: bool, streamed: bool) -> Json | None:
-        splitter = self._splitters[delta.choice]
-        parts = parts_of(delta, splitter)
+        reader = self._readers[delta.choice]
+        parts = reader.read(delta)
         if not (parts or first or delta.finish or self._with_logprobs):
             return None
 
@@ -140,12 +139,12 @@ class ChatReply(ChoicesReply):
         if calls := [part for part in parts if part.kind == "call"]:
             listed = [self._call_delta(delta.choice, part) if streamed else self._call(part) for part in calls]
             message |= {"content": text or None, "tool_calls": listed}
-        finish = finish_of(delta, splitter)
+        finish = reader.finish(delta)
         return {
             "index": delta.choice,
             "delta" if streamed else "message": message,
             "logprobs": self._logprobs(delta) if self._with_logprobs else None,
-            "finish_reason": "tool_calls" if finish == "stop" and splitter.calls else finish,
+            "finish_reason": "tool_calls" if finish == "stop" and reader.has_called else finish,
         }
 
     def _call(self, part: OutputPart) -> Json:

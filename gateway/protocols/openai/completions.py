@@ -57,22 +57,17 @@ class CompletionRequest(Completing):
 
 
 async def translate(exchange: Exchange, body: CompletionRequest) -> tuple[Generation, ApiReply]:
-    def encode() -> list[list[int]]:
-        return [
-            p if isinstance(p, list) else exchange.model.vocabulary.encode(p, add_special=body.add_special_tokens)
-            for p in body.prompt
-        ]
+    model, lengths = exchange.model, [len(prompt) for prompt in body.prompt if isinstance(prompt, str)]
 
-    characters = sum(len(prompt) + 20 for prompt in body.prompt if isinstance(prompt, str))
-    exchange.model.require_chance_to_fit(
-        max((len(prompt) for prompt in body.prompt if isinstance(prompt, str)), default=0)
-    )
-    prompts = await exchange.budget.run(encode, inline=characters <= _INLINE_CHARACTERS)
+    def encode() -> list[list[int]]:
+        tokens_of = partial(model.vocabulary.encode, add_special=body.add_special_tokens)
+        return [tokens_of(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompt]
+
+    model.require_chance_to_fit(max(lengths, default=0))
+    prompts = await exchange.budget.run(encode, inline=sum(length + 20 for length in lengths) <= _INLINE_CHARACTERS)
     sampling = body.sampling(body.logprobs, score_prompt=body.echo and body.logprobs is not None)
     if structured := body.structured_outputs:
-        sampling = await exchange.budget.run(
-            partial(exchange.model.prompter.constrained, sampling, structured.enforced)
-        )
+        sampling = await exchange.budget.run(partial(model.prompter.constrained, sampling, structured.enforced))
     if sampling.score_prompt and (scores := sum(map(len, prompts)) * body.n * (1 + (body.logprobs or 0))) > MAX_SCORES:
         message = f"Scoring these prompts would give {scores} log-probabilities, more than the limit of {MAX_SCORES}."
         raise ApiError(400, "invalid_parameter", message, param="echo")

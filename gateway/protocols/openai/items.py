@@ -17,13 +17,10 @@ _REFUSED = {
     "compaction": "can be read only by the provider that encrypted it. Start a new conversation",
     "compaction_trigger": "is not supported. Ask the model for a summary instead",
 }
-_ANSWERED_BY_PROVIDER = {
-    "web_search_call",
-    "file_search_call",
-    "code_interpreter_call",
-    "image_generation_call",
-    "mcp_call",
-}
+_ANSWERED_BY_PROVIDER = (
+    *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
+    *("mcp_call", "mcp_list_tools"),
+)
 
 
 class Effort(Body):
@@ -54,15 +51,13 @@ class Item(Body):
             raise ValueError(f"an item of type {kind} {_REFUSED[kind]}")
         if kind == "reasoning":  # another provider's thinking is encrypted, and only its summary can be read
             parts = fields.get("content") or fields.get("summary")
-            texts = (
-                [part.get("text", "") for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
-            )
-            return {"type": kind, "content": texts}
+            listed = parts if isinstance(parts, list) else []
+            return {"type": kind, "content": [part.get("text", "") for part in listed if isinstance(part, dict)]}
         if kind == "configuration_update" and (fields.get("text") or fields.get("tools")):
             raise ValueError(
                 "a configuration_update may change only `reasoning`. Set `text` and `tools` in the request"
             )
-        if kind == "mcp_list_tools" or (isinstance(kind, str) and kind in _ANSWERED_BY_PROVIDER):
+        if kind in _ANSWERED_BY_PROVIDER:
             shown = fields | {"result": None} if kind == "image_generation_call" else fields
             return {"role": "assistant", "content": described(shown)}
         return fields
@@ -79,18 +74,15 @@ class Item(Body):
         if self.type in ("function_call", "custom_tool_call"):
             arguments = self.arguments if self.type == "function_call" else {"input": self._others.get("input", "")}
             return Call(self.call_id, qualified(self.namespace, self.name), arguments)
-        given = (
-            self.arguments or self._others.get("action") or self._others.get("operation") or essentials(self._others)
-        )
+        others = self._others
+        given = self.arguments or others.get("action") or others.get("operation") or essentials(others)
         return Call(self.call_id, self.type.removesuffix("_call"), given if isinstance(given, dict) else as_json(given))
 
     @property
     def result(self) -> Turn:
         found = [as_json(offer.tool._asdict()) for offer in offers_of(self.tools)]
-        text = "\n".join(filter(None, [self.output, *found]))
-        return Turn(
-            "tool", text or str(self._others.get("status", "")), answers=self.call_id or str(self._others.get("id"))
-        )
+        text = "\n".join(filter(None, [self.output, *found])) or str(self._others.get("status", ""))
+        return Turn("tool", text, answers=self.call_id or str(self._others.get("id")))
 
     @property
     def note(self) -> Turn:
@@ -109,16 +101,11 @@ def turns_of(items: Iterable[Item]) -> list[Turn]:
         last = turns[-1] if turns and turns[-1].role == "assistant" else None
         if item.type == "reasoning":
             turns += [Turn("assistant", "", thinking=item.content)] if item.content else []
-        elif (
-            item.type == "message"
-            and item.role == "assistant"
-            and last
-            and not last.text
-            and (last.thinking or last.calls)
-        ):
-            turns[-1] = last._replace(text=item.content)
         elif item.type == "message":
-            turns.append(Turn("system" if item.role == "developer" else item.role or "", item.content))
+            if item.role == "assistant" and last and not last.text and (last.thinking or last.calls):
+                turns[-1] = last._replace(text=item.content)
+            else:
+                turns.append(Turn("system" if item.role == "developer" else item.role or "", item.content))
         elif item.type.endswith("_call"):
             if last and isinstance(last.calls, list):
                 last.calls.append(item.call)

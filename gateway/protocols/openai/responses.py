@@ -16,7 +16,7 @@ from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols.answering import ApiReply, Json
-from tenure.gateway.protocols.blocks import Blocks, Change, finish_of
+from tenure.gateway.protocols.blocks import Blocks, Change
 from tenure.gateway.protocols.fields import Limit, Stops, User, most_tokens
 from tenure.gateway.protocols.openai.custom_input import InputStream, custom_input
 from tenure.gateway.protocols.openai.items import Effort, Item, turns_of
@@ -82,9 +82,8 @@ class ResponseRequest(WithTools):
 async def translate(exchange: Exchange, body: ResponseRequest) -> tuple[Generation, ApiReply]:
     turns = [Turn("system", body.instructions)] if body.instructions else []
     effort = next(filter(None, (item.reasoning.effort for item in reversed(body.input))), body.reasoning.effort)
-    conversation = body.with_schema(
-        body.conversation_of(turns + turns_of(body.input), effort), body.text.format.enforced
-    )
+    conversation = body.conversation_of(turns + turns_of(body.input), effort)
+    conversation = body.with_schema(conversation, body.text.format.enforced)
     listed, found = offers_of(body.tools) + body.offers_in("additional_tools"), body.offers_in("tool_search_output")
     prompt, sampling, style = await exchange.prepare(body.with_tools(conversation, listed, found), body.sampling())
     limit, user = most_tokens(body.max_output_tokens), body.user or body.safety_identifier
@@ -128,14 +127,11 @@ class ResponseReply:
         if last:
             final = self._final(delta)
             events.append({"type": f"response.{final['status']}", "response": final})
-        return list(map(self._numbered, events))
-
-    def _numbered(self, event: Json) -> Json:
-        return event | {"sequence_number": next(self._numbers)}
+        return [event | {"sequence_number": next(self._numbers)} for event in events]
 
     def _final(self, delta: Delta) -> Json:
         prompt, output = self._exchange.choices.prompt_tokens, self._exchange.choices.generated_tokens
-        is_complete = finish_of(delta, self._blocks.splitter) == "stop"
+        is_complete = self._blocks.reader.finish(delta) == "stop"
         return self._fixed | {
             "status": "completed" if is_complete else "incomplete",
             "incomplete_details": None if is_complete else {"reason": "max_output_tokens"},

@@ -40,6 +40,12 @@ class Offer(NamedTuple):
     is_strict: bool = False
     grammar: Language | None = None  # of a custom tool's input
 
+    @property
+    def aliases(self) -> set[tuple[str, str | None, str | None]]:
+        """The ways in which `tool_choice` can name it, each as a type, a namespace and a name."""
+        by_name = {(self.type, namespace, self.name) for namespace in (self.namespace, None)}
+        return {*by_name, ("namespace", None, self.namespace)}
+
 
 class InputFormat(Body):
     syntax: Literal["lark", "regex"] | None = None
@@ -60,10 +66,7 @@ class OpenAITool(Body):
     @model_validator(mode="before")
     @classmethod
     def _unwrap(cls, fields: Any) -> Any:
-        fields = unwrapped(fields)
-        return (
-            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+        return unwrapped(fields)
 
     @model_validator(mode="after")
     def _known(self) -> Self:
@@ -134,16 +137,7 @@ class OpenAIToolChoice(Body):
         if self.type in ("none", "auto", "required"):
             return None
         wanted = {(one.type, one.namespace, one.name or one.type) for one in self.tools or [self]}
-        return frozenset(
-            offer.tool.name
-            for offer in offers
-            if wanted
-            & {
-                (offer.type, offer.namespace, offer.name),
-                (offer.type, None, offer.name),
-                ("namespace", None, offer.namespace),
-            }
-        )
+        return frozenset(offer.tool.name for offer in offers if wanted & offer.aliases)
 
 
 class ResponseFormat(Body):
@@ -175,23 +169,21 @@ class WithTools(Chatting):
         self, conversation: Conversation, listed: Sequence[Offer], found: Sequence[Offer] = ()
     ) -> Conversation:
         """`found` are the tools whose definitions stand in the conversation itself."""
-        choice = self.tool_choice
-        if len(listed) + len(found) > MAX_TOOLS:
-            raise ApiError(
-                400, "invalid_parameter", f"There are more than the limit of {MAX_TOOLS} tools.", param="tools"
-            )
-        only = choice.allowed([*listed, *found])
+        choice, offers = self.tool_choice, [*listed, *found]
+        if len(offers) > MAX_TOOLS:
+            message = f"There are more than the limit of {MAX_TOOLS} tools."
+            raise ApiError(400, "invalid_parameter", message, param="tools")
+        only = choice.allowed(offers)
         if choice.use == "required" and not (only or (only is None and listed)):
             raise ApiError(400, "invalid_parameter", f"{self._why_nothing_can_be_called()}.", param="tool_choice")
-        tools, unlisted = ([offer.tool for offer in offers] for offers in (listed, found))
         return conversation._replace(
-            tools=tools,
-            unlisted=unlisted,
+            tools=[offer.tool for offer in listed],
+            unlisted=[offer.tool for offer in found],
             use=choice.use,
             only=only,
             one_call=not self.parallel_tool_calls,
-            strict=frozenset(offer.tool.name for offer in (*listed, *found) if offer.is_strict),
-            inputs={offer.tool.name: offer.grammar for offer in (*listed, *found) if offer.grammar},
+            strict=frozenset(offer.tool.name for offer in offers if offer.is_strict),
+            inputs={offer.tool.name: offer.grammar for offer in offers if offer.grammar},
         )
 
     def _why_nothing_can_be_called(self) -> str:
