@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+from llguidance import LLMatcher
 
 from tenure.gateway.chat.conversation import Call, Conversation, Language, Tool, Turn
 from tenure.gateway.chat.formats import format_of
@@ -136,6 +137,35 @@ def test_a_grammar_that_cannot_be_enforced_is_refused_with_its_tool(chat_model, 
     conversation = Conversation(HELLO, [Tool("patch", "", {})], inputs={"patch": Language("grammar", [grammar])})
     with pytest.raises(ApiError, match=f"The grammar of the tool 'patch' cannot be enforced: .*{re.escape(named)}"):
         chat_model(TEMPLATES["hermes"]).prepare(conversation)
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize(("grammar", "named"), [('start: "a" missing', "at 1("), ('start: "a"\n}\nb: "b"{1', "2(1)")])
+def test_an_answers_grammar_is_refused_by_its_own_line(chat_model, grammar, named, thinking):
+    conversation = Conversation(HELLO, language=Language("grammar", [grammar]), thinking=thinking)
+    with pytest.raises(ApiError, match=f"`structured_outputs` cannot be enforced: .*{re.escape(named)}"):
+        chat_model(TEMPLATES["hermes"]).prepare(conversation)
+
+
+def test_a_clients_grammar_is_compiled_once(chat_model, monkeypatch):
+    model, sources = chat_model(TEMPLATES["hermes"]), []
+
+    def compile_noted(tokenizer, source, **options):
+        sources.append(source)
+        return LLMatcher(tokenizer, source, **options)
+
+    compile_noted.grammar_from_lark = LLMatcher.grammar_from_lark
+    monkeypatch.setattr("tenure.gateway.chat.grammar.LLMatcher", compile_noted)
+    language = Language("grammar", [PATCH])
+    model.prepare(Conversation(HELLO, language=language))
+    model.prepare(Conversation(HELLO, [Tool("patch", "", {})], inputs={"patch": language}))
+    assert sum("*** Begin" in source for source in sources) == 2
+
+
+def test_a_schema_is_refused_before_the_prompt_is_rendered(chat_model):
+    model = chat_model("{{ raise_exception('It was rendered.') }}")
+    with pytest.raises(ApiError, match="`type` at #/type"):
+        model.prepare(Conversation(HELLO, schema={"type": "text"}))
 
 
 def test_an_ambiguous_grammar_is_stopped_before_it_holds_up_other_tenants(chat_model):
