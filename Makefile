@@ -3,6 +3,7 @@
 # make test-long  the tests that are too slow for that
 # make simulate   the fault simulator, for as long as asked: ARGS="--seconds 3600"
 # make gpu-check  the Triton kernels' tests and benchmarks; needs only torch, Triton, NumPy and pytest
+# make docs       write docs/reference.md from the code
 # make install    only create .venv, with extras and test tools
 
 # On Linux, PyPI's torch is a CUDA build of several GB. For the small CPU build:
@@ -17,7 +18,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/*.[ch])
 
-.PHONY: run test test-long simulate gpu-check lint install
+.PHONY: run test test-long simulate gpu-check docs lint install
 
 run: .venv/runtime.stamp
 	@exec $(BIN)/tenure serve --quickstart $(ARGS)
@@ -36,6 +37,9 @@ GPU_PYTHON = PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) -P
 gpu-check:
 	$(GPU_PYTHON) -m pytest -c tests/gpu/pytest.ini tests/gpu $(ARGS)
 	$(GPU_PYTHON) -m tenure.ops.bench.gpu
+
+docs: install
+	$(BIN)/python -m tests.docs
 
 lint: install
 	$(BIN)/ruff check .

@@ -53,7 +53,7 @@ def asks(query: type[Body]) -> Callable[[H], H]:
 
 @routes.get("/openapi.json")
 async def describe(request: web.Request) -> web.Response:
-    """This description."""
+    """The OpenAPI description of these routes."""
     served = [route for route in request.app.router.routes() if route.method != "HEAD"]
     bodies = dict.fromkeys(body for route in served if (body := getattr(route.handler, "body", None)))
     references, schemas = models_json_schema(

@@ -26,6 +26,7 @@ from tests.support.archives import ALL_EVENTS, archive, ask, events, every_answe
 from tests.support.databases import query
 from tests.support.incidents import stage_incident, tamper
 from tests.support.killing import stop_after_writes
+from tests.support.pages import section
 from tests.support.system import ROOT, wait_for
 
 
@@ -277,12 +278,8 @@ def test_a_server_archives_and_expires_by_itself_and_recovers_from_a_crash_after
 
 
 def test_the_documented_queries_run_in_duckdb(archived, monkeypatch):
-    text = (ROOT / "docs/retention.md").read_text()
-    setup, *queries = [
-        block.partition("```")[0]
-        for block in text.split("```sql\n")[1:]
-        if "admin_actions" not in block.partition("```")[0]
-    ]
+    blocks = section("audit-log.md", "The archive").split("```sql\n")[1:]
+    setup, *queries = [block.partition("```")[0] for block in blocks]
     monkeypatch.chdir(archived.settings.data_dir)
     with duckdb.connect() as connection:
         connection.execute(setup)

@@ -1,4 +1,4 @@
-"""The lines of docs/clients.md, run with each maker's own package."""
+"""The lines of docs/api.md#clients, run with each maker's own package."""
 
 import asyncio
 import itertools
@@ -13,12 +13,13 @@ import platformdirs
 import pytest
 
 from tenure.engine.api import Sample
+from tests.support.pages import section
 from tests.support.servers import END_TOKEN
-from tests.support.system import ROOT, free_port, require
+from tests.support.system import free_port, require
 
 pytestmark = pytest.mark.long
 
-PAGE = (ROOT / "docs/clients.md").read_text()
+PAGE = section("api.md", "Clients")
 EXAMPLES = {title: (kind, code) for title, kind, code in re.findall(r"## (.*)\n\n```(\w+)\n([^`]*)```", PAGE)}
 PYTHON_PACKAGES = "openai-agents", "anthropic", "pydantic-ai-slim[openai]", "langchain-openai"
 NODE_PACKAGES = "@openai/codex", "@anthropic-ai/claude-code", "ai", "@ai-sdk/openai-compatible", "zod"

@@ -1,4 +1,4 @@
-"""The lines of docs/litellm.md, run with a real LiteLLM proxy in front of the server."""
+"""The lines of docs/migrating.md#behind-litellm, run with a real LiteLLM proxy in front of the server."""
 
 import asyncio
 import json
@@ -15,12 +15,13 @@ import yaml
 
 from tests.releases.surface import run
 from tests.support.bodies import Served, receipt_of
+from tests.support.pages import section
 from tests.support.servers import Reply
-from tests.support.system import ROOT, eventually, free_port
+from tests.support.system import eventually, free_port
 
 pytestmark = pytest.mark.long
 
-PAGE = (ROOT / "docs/litellm.md").read_text()
+PAGE = section("migrating.md", "Behind LiteLLM")
 CREATE_TENANT, CONFIG, HOOK, START = re.findall(r"```\w+\n([^`]*)```", PAGE)
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = ROUTES = (
     "/v1/chat/completions",

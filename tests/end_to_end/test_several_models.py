@@ -204,7 +204,7 @@ def settings_from(tmp_path, text, **flags):
 
 
 def test_the_documented_file_gives_each_model_the_servers_settings_and_its_own(tmp_path):
-    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/several-models.md").read_text(), re.DOTALL)[1]
+    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[1]
     each = settings_from(tmp_path, text, port="9000")
     assert {label: (own.names, own.port, own.context_window, own.quantize) for label, own in each.items()} == {
         "small": (("small", "gpt-4o-mini"), 9000, 4096, None),

@@ -1,7 +1,6 @@
-"""Every field of the SDKs' and vLLM's requests is honoured, ignored or refused, as docs/fields.md says."""
+"""Every field of the SDKs' and vLLM's requests is honoured, ignored or refused."""
 
 import json
-import re
 import typing
 from pathlib import Path
 
@@ -14,9 +13,9 @@ from openai.types.responses import response_create_params
 
 from tenure.gateway.protocols.anthropic.routes import MESSAGES
 from tenure.gateway.protocols.openai.routes import CHAT, COMPLETIONS, RESPONSES
+from tests.docs.fields import OPTION_OBJECTS, treatment
 from tests.support.bodies import receipt_of
 from tests.support.servers import HELLO
-from tests.support.system import ROOT
 
 # The fields of vLLM 0.36's request classes, with their defaults.
 VLLM = json.loads(Path(__file__).with_name("vllm_fields.json").read_text())
@@ -32,17 +31,7 @@ LEAST = {
     RESPONSES: {"input": "Hello", "max_output_tokens": 3},
     MESSAGES: {"messages": HELLO, "max_tokens": 3},
 }
-OPTION_OBJECTS = {"stream_options", "text", "reasoning", "thinking", "output_config", "metadata"}
 each_route = pytest.mark.parametrize("route", SDK_TYPES, ids=lambda route: route.path)
-
-
-def documented(route):
-    sections = re.split(r"^## ", (ROOT / "docs/fields.md").read_text(), flags=re.MULTILINE)
-    lists = {"Honoured": set(), "Ignored": set(), "Refused": set()}
-    for section in (section for section in sections if section.startswith(("Every route", f"{route.path}\n"))):
-        for kind, names in re.findall(r"- \*\*(\w+):\*\*(.*?)\.$", section, re.DOTALL | re.MULTILINE):
-            lists[kind] |= set(re.findall(r"`(.*?)`", names))
-    return lists.values()
 
 
 def members(annotation):
@@ -51,18 +40,9 @@ def members(annotation):
     return set().union(*map(members, typing.get_args(annotation)))
 
 
-def read_by(body):
-    names = set()
-    for name, field in body.model_fields.items():
-        names |= set(getattr(field.validation_alias, "choices", [name]))
-        names |= {f"{name}.{inner}" for inner in field.annotation.model_fields} if name in OPTION_OBJECTS else set()
-    return names
-
-
 @each_route
-def test_each_field_of_the_sdks_and_of_vllm_is_in_exactly_one_list_and_the_lists_are_true(route):
-    honoured, ignored, refused = documented(route)
-    assert (honoured, refused) == (read_by(route.wire), set(route.wire.REFUSED))
+def test_each_field_of_the_sdks_and_of_vllm_is_in_exactly_one_list(route):
+    honoured, ignored, refused = treatment(route).values()
     assert len(honoured | ignored | refused) == len(honoured) + len(ignored) + len(refused)
     sent = set(VLLM[route.path])
     for name, annotation in (item for kind in SDK_TYPES[route] for item in typing.get_type_hints(kind).items()):

@@ -1,4 +1,4 @@
-"""The contents of a segment's two files. docs/retention.md describes them for other readers.
+"""The contents of a segment's two files. docs/audit-log.md describes them for other readers.
 
 pyarrow is imported where it is used, because that takes longer than most commands do.
 """

@@ -1,4 +1,4 @@
-"""What it takes to keep a log safely in a SQLite file. docs/audit-log.md gives the reason for each setting."""
+"""What it takes to keep a log safely in a SQLite file."""
 
 import fcntl
 import os

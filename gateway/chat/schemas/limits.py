@@ -1,7 +1,7 @@
 """The work that llguidance may do for one token, which it does on the model thread.
 
 A grammar that goes over one of llguidance's limits fails in mid-stream. So a schema is refused at a lower figure, which
-leaves room for what a check cannot foresee. docs/schemas.md gives the times that these limits allow.
+leaves room for what a check cannot foresee. docs/performance.md gives the times that these limits allow.
 """
 
 from llguidance import LLParserLimits
