@@ -4,9 +4,8 @@ import json
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import psutil
@@ -31,7 +30,7 @@ class _Run(NamedTuple):
     answer: dict[str, Any]
 
 
-def forensics(settings: Settings, release: Path | None) -> Iterator[Figure]:
+def forensics(settings: Settings) -> Iterator[Figure]:
     idle, sample, long, longest = (
         settings.model_copy(update={"data_dir": settings.data_dir / name}) for name in ("idle", "1M", "10M", "100M")
     )
@@ -43,21 +42,15 @@ def forensics(settings: Settings, release: Path | None) -> Iterator[Figure]:
     yield Figure("page events to a record", log["events"] / log["records"], "")
     yield Figure("database", _size(sample, "tenure.db") / log["events"], "bytes a page event", at_most=100)
 
-    _run(long, "tenants", "create", "first", command=[str(release)] if release else COMMAND)
+    _run(long, "tenants", "create", "first")
     long_log.repeat(sample, long, 10)
-    theirs = {}
-    if release:  # it goes first, because this version migrates the database
-        _run(long, "audit", "affected", command=[str(release)])
-        for name, words in _REPLAYS.items():
-            theirs[name] = _run(long, "audit", *words, command=[str(release)]).seconds
-            yield Figure(f"10M, {name}, the release", theirs[name], "s")
     first = _run(long, "audit", "affected")
     yield Figure("10M, first replay, which has no waypoints", first.seconds, "s")
     yield Figure("10M, clean", 100 * first.answer["verdicts"]["clean"] / first.answer["responses_checked"], "%", 100)
-    yield from _replays(long, "10M", theirs)
+    yield from _replays(long, "10M")
     yield from _questions(long, "10M", f"{log['request']}05")
     yield Figure("10M, archiving", _run(long, "audit", "archive", "--before", "0s").seconds, "s")
-    yield from _replays(long, "10M archived", theirs)
+    yield from _replays(long, "10M archived")
     yield from _questions(long, "10M archived", f"{log['request']}05")
     shutil.rmtree(long.data_dir)
 
@@ -71,13 +64,11 @@ def forensics(settings: Settings, release: Path | None) -> Iterator[Figure]:
     yield Figure("database, once archived", _size(sample, "tenure.db") / log["events"], "bytes a page event")
 
 
-def _replays(log: Settings, name: str, theirs: Mapping[str, float]) -> Iterator[Figure]:
+def _replays(log: Settings, name: str) -> Iterator[Figure]:
     for replay, words in _REPLAYS.items():
         ours = _run(log, "audit", *words)
         yield Figure(f"{name}, {replay}", ours.seconds, "s", at_most=60)
         yield Figure(f"{name}, {replay}, peak memory", ours.megabytes, "MB")
-        if theirs:
-            yield Figure(f"{name}, {replay}, ratio", theirs[replay] / ours.seconds, "x", at_least=5)
 
 
 def _questions(log: Settings, name: str, request_id: str) -> Iterator[Figure]:
@@ -88,8 +79,8 @@ def _questions(log: Settings, name: str, request_id: str) -> Iterator[Figure]:
         yield Figure(f"{name}, {question}, peak memory", median.megabytes, "MB")
 
 
-def _run(log: Settings, *words: str, command: Sequence[str] = COMMAND) -> _Run:
-    start, peak, line = time.perf_counter(), 0, [*command, *words, *storage_flags(log), "--json"]
+def _run(log: Settings, *words: str) -> _Run:
+    start, peak, line = time.perf_counter(), 0, [*COMMAND, *words, *storage_flags(log), "--json"]
     with psutil.Popen(line, stdout=subprocess.PIPE, env=environment()) as child:
         while True:
             try:

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from tenure.engine.audit.queries.inquiry import Answer
 from tenure.engine.audit.queries.notice import gap_text, token_ranges
-from tenure.ops.commands.common import print_records, print_table, printable
+from tenure.ops.commands.printing import print_records, print_table, printable
 
 _LISTED = 20
 

@@ -8,8 +8,11 @@ from sqlalchemy import Connection
 
 from tenure.engine.audit.replay.results import scratch
 from tenure.gateway.tenancy import accounts, declared
-from tenure.ops.commands.common import AsJson, changing, print_json, printable, reading, with_settings
-from tenure.ops.settings import BadSettings, Settings, read_toml
+from tenure.ops.commands.access import changing, reading
+from tenure.ops.commands.flags import AsJson, with_settings
+from tenure.ops.commands.printing import print_json, printable
+from tenure.ops.settings import BadSettings, Settings
+from tenure.ops.settings.sources import read_toml
 from tenure.ops.storage.data_dir import DataDir
 
 

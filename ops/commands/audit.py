@@ -13,17 +13,16 @@ from tenure.engine.audit.queries import affected, notice, pages, requests, sprea
 from tenure.engine.audit.queries.inquiry import Answer, Inquiry
 from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.engine.audit.replay.state import Verdict
-from tenure.engine.audit.times.clock import now_ms
-from tenure.engine.audit.times.parsing import parse_period
 from tenure.ops.commands import answers
-from tenure.ops.commands.common import AsJson, PublicKeys, Ray, Since, Until, inquiring, print_json, with_settings
+from tenure.ops.commands.access import inquiring
+from tenure.ops.commands.flags import AsJson, Commands, During, PublicKeys, Ray
+from tenure.ops.commands.printing import print_json
 from tenure.ops.settings import BadSettings, Settings
 
-audit = typer.Typer(
-    help="Query the audit log. Exit status 1 means that the evidence is incomplete.", no_args_is_help=True
-)
+audit = Commands("Query the audit log. Exit status 1 means that the evidence is incomplete.")
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")]
+Tenant = Annotated[str, typer.Argument(metavar="TENANT")]
 Show = Callable[[Answer], None]
 
 
@@ -47,12 +46,10 @@ def _ask(
     raise typer.Exit(not answer["complete"])
 
 
-@audit.command("affected")
-@with_settings()
+@audit.add("affected")
 def ask_affected(
     settings: Settings,
-    since: Since = None,
-    until: Until = None,
+    period: During,
     model: str | None = None,
     name: Annotated[str | None, typer.Option("--tenant", help="Only leaks to or from this tenant.")] = None,
     rebuild: Annotated[
@@ -64,18 +61,15 @@ def ask_affected(
     as_json: AsJson = False,
 ) -> None:
     """Count the responses that carried another tenant's data, and show whose data reached whom."""
-    period = parse_period(since, until, now_ms())
     show = _csv_or(answers.show_affected, spreadsheet.affected_csv, as_csv=as_csv, as_json=as_json)
     _ask(settings, as_json, show, lambda i: affected.affected(i, period, model, name, rebuild), public_keys, ray)
 
 
-@audit.command("find")
-@with_settings()
+@audit.add("find")
 def ask_find(
     settings: Settings,
+    period: During,
     name: Annotated[str | None, typer.Option("--tenant")] = None,
-    since: Since = None,
-    until: Until = None,
     user: Annotated[str | None, typer.Option(help="The request's `user` field, as it was sent.")] = None,
     key_id: str | None = None,
     trace_id: str | None = None,
@@ -89,56 +83,39 @@ def ask_find(
     as_json: AsJson = False,
 ) -> None:
     """List requests and their verdicts."""
-    period = parse_period(since, until, now_ms())
     show = _csv_or(answers.show_found, spreadsheet.found_csv, as_csv=as_csv, as_json=as_json)
     filters = name, user, key_id, trace_id, verdict, limit, model, with_readers
     _ask(settings, as_json, show, lambda i: requests.find(i, period, *filters))
 
 
-@audit.command("request")
-@with_settings()
+@audit.add("request")
 def ask_request(settings: Settings, request_id: str, as_json: AsJson = False) -> None:
     """Show one request's verdict, its timeline, the pages that it read, and who had written them."""
     _ask(settings, as_json, answers.show_request, lambda i: requests.request(i, request_id))
 
 
-@audit.command("page")
-@with_settings()
-def ask_page(
-    settings: Settings, worker: str, page: int, since: Since = None, until: Until = None, as_json: AsJson = False
-) -> None:
+@audit.add("page")
+def ask_page(settings: Settings, worker: str, page: int, period: During, as_json: AsJson = False) -> None:
     """Show who held a page, when, and whether it was scrubbed in between."""
-    period = parse_period(since, until, now_ms())
     _ask(settings, as_json, answers.show_page, lambda i: pages.page(i, period, worker, page))
 
 
-@audit.command("reached")
-@with_settings()
-def ask_reached(
-    settings: Settings,
-    name: Annotated[str, typer.Argument(metavar="TENANT")],
-    since: Since = None,
-    until: Until = None,
-    as_json: AsJson = False,
-) -> None:
+@audit.add("reached")
+def ask_reached(settings: Settings, name: Tenant, period: During, as_json: AsJson = False) -> None:
     """Show which of a tenant's requests, and which of their tokens, reached another tenant."""
-    period = parse_period(since, until, now_ms())
     _ask(settings, as_json, answers.show_reached, lambda i: tenant.reached(i, period, name))
 
 
-@audit.command("report")
-@with_settings()
+@audit.add("report")
 def ask_report(
     settings: Settings,
-    name: Annotated[str, typer.Argument(metavar="TENANT")],
-    since: Since = None,
-    until: Until = None,
+    name: Tenant,
+    period: During,
     public_keys: PublicKeys = None,
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> None:
     """Write an incident notice for one tenant, in Markdown. The notice names no other tenant."""
-    period = parse_period(since, until, now_ms())
 
     def report(inquiry: Inquiry) -> Answer:
         with inquiry.database.read() as connection:  # an earlier format let two such names exist
@@ -149,8 +126,7 @@ def ask_report(
     _ask(settings, as_json, lambda answer: print(notice.markdown(answer), end=""), report, public_keys, ray)
 
 
-@audit.command("sql")
-@with_settings()
+@audit.add("sql")
 def ask_sql(
     settings: Settings,
     query: str,

@@ -10,7 +10,8 @@ import typer
 
 from tenure.kernels.shapes import Precision
 from tenure.ops.bench.workloads import WORKLOADS
-from tenure.ops.commands.common import AsJson, one_model, print_json, print_table, with_settings
+from tenure.ops.commands.flags import AsJson, one_model, with_settings
+from tenure.ops.commands.printing import print_json, print_table
 from tenure.ops.settings import BadSettings, Settings
 
 if TYPE_CHECKING:
@@ -57,12 +58,6 @@ def bench(
         list[str] | None,
         typer.Argument(help=f"Any of {', '.join(_NAMES)}, or all. Default: the table against llama.cpp."),
     ] = None,
-    release: Annotated[
-        Path | None,
-        typer.Option(
-            exists=True, dir_okay=False, help="An earlier release's `tenure` command, for `forensics` to race."
-        ),
-    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure this machine, against llama.cpp if it is installed.
@@ -84,7 +79,7 @@ def bench(
 
     figures = []
     with tempfile.TemporaryDirectory(prefix="tenure-bench-", dir=parent) as folder:
-        for figure in _figures(settings, Path(folder), rows, wanted, release):
+        for figure in _figures(settings, Path(folder), rows, wanted):
             figures.append(figure)
             if not as_json:
                 print(figure, flush=True)
@@ -110,7 +105,7 @@ def _print_ratios(figures: dict[str, "Figure"], precisions: list[Precision | Non
 
 
 def _figures(
-    settings: Settings, folder: Path, rows: dict[Precision | None, list[str]], wanted: list[str], release: Path | None
+    settings: Settings, folder: Path, rows: dict[Precision | None, list[str]], wanted: list[str]
 ) -> Iterator["Figure"]:
     from tenure.ops.bench.race import Race
 
@@ -122,4 +117,4 @@ def _figures(
         yield from Race(scratch("race")).run(rows)
     for name in filter(_OTHERS.__contains__, wanted):
         measure = getattr(importlib.import_module(f"tenure.ops.bench.{_OTHERS[name]}"), name)
-        yield from measure(scratch(name), release) if name == "forensics" else measure(scratch(name))
+        yield from measure(scratch(name))

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tenure.ops.commands.common import AsJson, print_json, printable, with_settings
+from tenure.ops.commands.flags import AsJson, with_settings
+from tenure.ops.commands.printing import print_result, printable
 from tenure.ops.settings import Settings
 
 
@@ -40,9 +41,6 @@ def check(
             print(printable(f"{line}: {finding.detail}" if finding.detail else line), flush=True)
 
     result = asyncio.run(launch_test(url, api_key, neighbour_key, progress, model=model, window=context_window))
-    if as_json:
-        print_json(result)
-    else:
-        passed = "It passed, as far as it could be tested." if result["untested"] else "It passed."
-        print("", passed if result["ok"] else "It FAILED.", *map(printable, result["untested"]), sep="\n")
+    passed = "It passed, as far as it could be tested." if result["untested"] else "It passed."
+    print_result(result, as_json, "", passed if result["ok"] else "It FAILED.", *map(printable, result["untested"]))
     raise typer.Exit(not result["ok"])

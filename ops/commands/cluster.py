@@ -12,11 +12,13 @@ import typer
 from tenure.engine.cluster import roster
 from tenure.gateway.tenancy.accounts import require_open
 from tenure.ops.cluster import quiet_ray
-from tenure.ops.commands.common import AsJson, changing, print_json, print_records, reading, with_settings
+from tenure.ops.commands.access import changing, reading
+from tenure.ops.commands.flags import AsJson, Commands, with_settings
+from tenure.ops.commands.printing import print_list, print_result
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir
 
-workers = typer.Typer(help="Manage a cluster's workers. Gateways apply changes at once.", no_args_is_help=True)
+workers = Commands("Manage a cluster's workers. Gateways apply changes at once.")
 
 
 class Pool(StrEnum):
@@ -24,20 +26,15 @@ class Pool(StrEnum):
     DECODE = "decode"
 
 
-@workers.command("list")
-@with_settings()
+@workers.add("list")
 def list_workers(settings: Settings, as_json: AsJson = False) -> None:
     """List the workers. A worker in the state `wanted` is still loading, or is waiting for Ray to find resources."""
     with reading(settings) as connection:
-        found = roster.described(connection)
-    if as_json:
-        print_json({"workers": found})
-    else:
-        print_records(found, "There are no workers of a cluster. `tenure serve --ray` makes the first.")
+        hint = "There are no workers of a cluster. `tenure serve --ray` makes the first."
+        print_list("workers", roster.described(connection), as_json, hint)
 
 
-@workers.command()
-@with_settings()
+@workers.add()
 def add(
     settings: Settings,
     pool: Pool,
@@ -52,25 +49,23 @@ def add(
         if tenant is not None:
             require_open(change.connection, tenant)
         name = roster.add(change, pool.value, tenant, pool_tokens, cell, model)
-    print(json.dumps({"name": name}) if as_json else f"Added {name}. `tenure workers list` shows when it has started.")
+    print_result({"name": name}, as_json, f"Added {name}. `tenure workers list` shows when it has started.")
 
 
-@workers.command()
-@with_settings()
+@workers.add()
 def drain(settings: Settings, name: str, as_json: AsJson = False) -> None:
     """Remove a worker, once its requests have finished or moved and its pages are scrubbed."""
     with changing(settings, create=False) as change:
         roster.drain(change, name)
-    print(json.dumps({"name": name, "drained": True}) if as_json else f"Draining {name}.")
+    print_result({"name": name, "drained": True}, as_json, f"Draining {name}.")
 
 
-@workers.command()
-@with_settings()
+@workers.add()
 def retire(settings: Settings, cell: str, as_json: AsJson = False) -> None:
     """Drain a cell's workers that no running gateway uses, as after an upgrade or the removal of a model."""
     with changing(settings, create=False) as change:
         names = roster.retire(change, cell)
-    print(json.dumps({"cell": cell, "drained": names}) if as_json else f"Draining {', '.join(names)}.")
+    print_result({"cell": cell, "drained": names}, as_json, f"Draining {', '.join(names)}.")
 
 
 @with_settings()

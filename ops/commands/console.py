@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tenure.ops.commands.common import with_settings
+from tenure.ops.commands.flags import with_settings
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tenure.ops.commands.common import AsJson, one_model, print_json, print_table, with_settings
+from tenure.ops.commands.flags import AsJson, one_model, with_settings
+from tenure.ops.commands.printing import print_json, print_table
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.filling import make_empty

@@ -16,27 +16,18 @@ from tenure.engine.audit.receipts.statement import STATEMENT
 from tenure.engine.audit.records import signing
 from tenure.engine.audit.retention.snapshot import take_snapshot
 from tenure.ops.commands import answers
-from tenure.ops.commands.common import (
-    AsJson,
-    Partial,
-    PublicKeys,
-    Ray,
-    Reason,
-    copying,
-    inquiring,
-    print_json,
-    with_settings,
-)
+from tenure.ops.commands.access import copying, inquiring
+from tenure.ops.commands.flags import AsJson, Commands, Partial, PublicKeys, Ray, Reason
+from tenure.ops.commands.printing import print_json, print_result
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.lost_evidence import Part, accept_losses, find_losses, require_nothing_lost, rotate_signing_key
 
-evidence = typer.Typer()
+evidence = Commands()
 
 
-@evidence.command()
-@with_settings()
+@evidence.add()
 def verify(settings: Settings, public_keys: PublicKeys = None, ray: Ray = None, as_json: AsJson = False) -> None:
     """Check every hash chain link, archive file, checkpoint and stored verdict. Status 1 means that one was altered."""
     with inquiring(settings, public_keys, ray) as inquiry:
@@ -45,20 +36,16 @@ def verify(settings: Settings, public_keys: PublicKeys = None, ray: Ray = None, 
     raise typer.Exit(not answer["ok"])
 
 
-@evidence.command()
-@with_settings()
+@evidence.add()
 def snapshot(settings: Settings, folder: Path, partial: Partial = False, as_json: AsJson = False) -> None:
     """Copy the evidence, without secrets, into a new folder that --data-dir can open. The server may be running."""
     with copying(settings, folder) as (inquiry, draft):
         missing = take_snapshot(inquiry, draft, folder, partial=partial)
-    if as_json:
-        print_json({"snapshot": str(folder.absolute()), "missing": missing})
-    else:
-        print(f"The evidence is in {folder.absolute()}.", *missing, sep="\n")
+    result = {"snapshot": str(folder.absolute()), "missing": missing}
+    print_result(result, as_json, f"The evidence is in {folder.absolute()}.", *missing)
 
 
-@evidence.command()
-@with_settings()
+@evidence.add()
 def rotate_key(settings: Settings, as_json: AsJson = False) -> None:
     """Sign checkpoints and receipts with a new key from now on. Earlier signatures still verify."""
     DataDir(settings).require_no_snapshot()
@@ -74,14 +61,10 @@ def rotate_key(settings: Settings, as_json: AsJson = False) -> None:
             if was_lost:
                 change.record(control.EVIDENCE_LOST, what=Part.SIGNING_KEY.value, reason="rotate-key")
             key_id = rotate_signing_key(change, data_dir)
-    if as_json:
-        print_json({"key_id": key_id})
-    else:
-        print(f"The signing key is now {key_id}.")
+    print_result({"key_id": key_id}, as_json, f"The signing key is now {key_id}.")
 
 
-@evidence.command()
-@with_settings("ray", "host", "port")
+@evidence.add(settings=("ray", "host", "port"))
 def accept_loss(
     settings: Settings,
     parts: Annotated[list[Part], typer.Argument(help="The lost parts, as named in the error from `tenure serve`.")],
@@ -95,14 +78,11 @@ def accept_loss(
         if copied := data_dir.home(database).why_a_copy():
             raise NotTheOriginal(copied)
         costs = accept_losses(data_dir.settings, database, parts, actor(), reason)
-    if as_json:
-        print_json({"lost": list(dict.fromkeys(parts)), "costs": costs})
-    else:
-        print("The loss is recorded in the log.", *costs, sep="\n")
+    result = {"lost": list(dict.fromkeys(parts)), "costs": costs}
+    print_result(result, as_json, "The loss is recorded in the log.", *costs)
 
 
-@evidence.command()
-@with_settings()
+@evidence.add()
 def verify_receipt(
     settings: Settings,
     file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, allow_dash=True)],

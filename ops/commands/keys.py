@@ -7,18 +7,19 @@ import typer
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy import keys as store
 from tenure.gateway.tenancy.keys import NewKey, Role, Successor, expiry
-from tenure.ops.commands.common import AsJson, changing, print_fields, print_json, print_list, reading, with_settings
+from tenure.ops.commands.access import changing, reading
+from tenure.ops.commands.flags import AsJson, Commands
+from tenure.ops.commands.printing import print_fields, print_list, print_result
 from tenure.ops.settings import Settings
 
-keys = typer.Typer(help="Tenants' API keys.", no_args_is_help=True)
-admins = typer.Typer(help="Keys for the admin port.", no_args_is_help=True)
+keys = Commands("Tenants' API keys.")
+admins = Commands("Keys for the admin port.")
 
 _WHEN = "A duration such as 30d, a date, an ISO 8601 time, now or never."
 Expires = Annotated[str, typer.Option(metavar="TIME", help=f"When the new key stops working. {_WHEN}")]
 
 
-@keys.command("create")
-@with_settings()
+@keys.add("create")
 def create_key(settings: Settings, tenant: str, expires: Expires = "never", as_json: AsJson = False) -> None:
     """Give a tenant another key."""
     with changing(settings, create=True) as change:
@@ -26,8 +27,7 @@ def create_key(settings: Settings, tenant: str, expires: Expires = "never", as_j
     show_key(key, as_json, tenant=tenant)
 
 
-@keys.command("list")
-@with_settings()
+@keys.add("list")
 def list_keys(
     settings: Settings, tenant: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False
 ) -> None:
@@ -36,8 +36,7 @@ def list_keys(
         print_list("keys", accounts.list_keys(connection, admin=False, tenant=tenant), as_json)
 
 
-@keys.command("expire")
-@with_settings()
+@keys.add("expire")
 def expire_key(
     settings: Settings,
     key_id: str,
@@ -50,8 +49,7 @@ def expire_key(
     print_fields(key, as_json)
 
 
-@keys.command("rotate")
-@with_settings()
+@keys.add("rotate")
 def rotate_key(
     settings: Settings,
     key_id: str,
@@ -65,15 +63,13 @@ def rotate_key(
     show_key(successor, as_json)
 
 
-@keys.command("revoke")
-@with_settings()
+@keys.add("revoke")
 def revoke_key(settings: Settings, key_id: str, as_json: AsJson = False) -> None:
     """Revoke a tenant's key."""
     _revoke(settings, key_id, as_json, admin=False)
 
 
-@admins.command("create")
-@with_settings()
+@admins.add("create")
 def create_admin(
     settings: Settings,
     name: str,
@@ -87,16 +83,14 @@ def create_admin(
     show_key(key, as_json, name=name, role=role.value)
 
 
-@admins.command("list")
-@with_settings()
+@admins.add("list")
 def list_admins(settings: Settings, as_json: AsJson = False) -> None:
     """List the admin keys."""
     with reading(settings) as connection:
         print_list("admins", accounts.list_keys(connection, admin=True), as_json)
 
 
-@admins.command("revoke")
-@with_settings()
+@admins.add("revoke")
 def revoke_admin(settings: Settings, key_id: str, as_json: AsJson = False) -> None:
     """Revoke an admin key."""
     _revoke(settings, key_id, as_json, admin=True)
@@ -111,7 +105,4 @@ def show_key(key: NewKey | Successor, as_json: bool, **owner: str) -> None:
 def _revoke(settings: Settings, key_id: str, as_json: bool, *, admin: bool) -> None:
     with changing(settings, create=False) as change:
         store.revoke(change, key_id, admin=admin)
-    if as_json:
-        print_json({"key_id": key_id, "revoked": True})
-    else:
-        print(f"Revoked {key_id}.")
+    print_result({"key_id": key_id, "revoked": True}, as_json, f"Revoked {key_id}.")

@@ -7,18 +7,19 @@ from sqlalchemy import Connection
 
 from tenure.engine.audit.log import faults, switch
 from tenure.engine.audit.replay import alarms
-from tenure.ops.commands.common import AsJson, Reason, changing, print_json, printable, with_settings
+from tenure.ops.commands.access import changing
+from tenure.ops.commands.flags import AsJson, Commands, Reason
+from tenure.ops.commands.printing import print_result, printable
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 
-models = typer.Typer(help="The kill switch: stop or resume serving a model.", no_args_is_help=True)
+models = Commands("The kill switch: stop or resume serving a model.")
 
 Name = Annotated[str | None, typer.Argument(help="Default: every model.")]
 
 
-@models.command()
-@with_settings()
+@models.add()
 def disable(settings: Settings, name: Name = None, reason: Reason = "", as_json: AsJson = False) -> None:
     """Stop serving. Within a second, new requests get 503 and running ones end with an error."""
     with changing(settings, create=False) as change:
@@ -28,8 +29,7 @@ def disable(settings: Settings, name: Name = None, reason: Reason = "", as_json:
     _show(name, False, notes if still_enabled else [], as_json)
 
 
-@models.command()
-@with_settings()
+@models.add()
 def enable(
     settings: Settings,
     name: Name = None,
@@ -63,7 +63,5 @@ def _still_enabled(connection: Connection) -> list[str]:
 
 
 def _show(name: str | None, enabled: bool, notes: list[str], as_json: bool) -> None:
-    if as_json:
-        print_json({"model": name, "enabled": enabled, "notes": notes})
-    else:
-        print(f"{name or 'Every model'} is {'enabled' if enabled else 'disabled'}.", *notes, sep="\n")
+    result = {"model": name, "enabled": enabled, "notes": notes}
+    print_result(result, as_json, f"{name or 'Every model'} is {'enabled' if enabled else 'disabled'}.", *notes)

@@ -8,7 +8,8 @@ import typer
 from pydantic import ByteSize, TypeAdapter
 
 from tenure.gateway.tenancy.readings import require_one_reading, ungrouped
-from tenure.ops.commands.common import AsJson, print_fields, print_json, print_table, with_settings
+from tenure.ops.commands.flags import AsJson, with_settings
+from tenure.ops.commands.printing import print_fields, print_json, print_table
 from tenure.ops.settings import BadSettings, Settings
 
 
@@ -37,7 +38,6 @@ def plan(
             "Default: this machine's free memory, for the CPU.",
         ),
     ] = None,
-    devices: Annotated[int | None, typer.Option(min=1, help="Another name for --tensor-parallel.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what would fit: the weights, the pools and the largest context window. Only config.json is read.
@@ -47,9 +47,7 @@ def plan(
     from tenure.ops.loading import planning
 
     logging.getLogger("tenure.engine.guards").setLevel(logging.ERROR)  # the plan says the same in its own words
-    if devices and devices != settings.tensor_parallel > 1:
-        raise BadSettings(f"--devices is {devices} and --tensor-parallel is {settings.tensor_parallel}. Give only one.")
-    models = (settings.model_copy(update={"tensor_parallel": devices}) if devices else settings).chosen_models()
+    models = settings.chosen_models()
     if memory is None and any(own.device == "cuda" for own in models):
         raise BadSettings("With --device cuda, give the memory of one GPU, as in --memory 80GB.")
     plans = planning.plan_all(models, _bytes(memory) if memory else None)

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tenure.ops.commands.common import AsJson, inquiring, print_json, printable, with_settings
+from tenure.ops.commands.access import inquiring
+from tenure.ops.commands.flags import AsJson, with_settings
+from tenure.ops.commands.printing import print_json, printable
 from tenure.ops.settings import Settings
 
 if TYPE_CHECKING:

@@ -5,17 +5,17 @@ from typing import Annotated, Any
 import typer
 
 from tenure.engine.audit.times.clock import iso
-from tenure.ops.commands.common import AsJson, Reason, print_json, print_table, printable, with_settings
+from tenure.ops.commands.flags import AsJson, Commands, Reason
+from tenure.ops.commands.printing import print_json, print_table, printable
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.restoring import Restoring
 
-restore = typer.Typer()
+restore = Commands()
 
 
-@restore.command()
-@with_settings()
+@restore.add()
 def accept_restore(
     settings: Settings,
     reason: Reason = "",

@@ -16,23 +16,14 @@ from tenure.engine.audit.log.tables import ARCHIVED_TABLES
 from tenure.engine.audit.retention import archiving, expiry, holds, space
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.parsing import moment, require_one_reading
-from tenure.ops.commands.common import (
-    AsJson,
-    Since,
-    Until,
-    changing,
-    print_fields,
-    print_json,
-    print_records,
-    printable,
-    reading,
-    with_settings,
-)
+from tenure.ops.commands.access import changing, reading
+from tenure.ops.commands.flags import AsJson, Commands, Since, Until
+from tenure.ops.commands.printing import print_fields, print_json, print_list, print_result, printable
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir
 
-retention = typer.Typer()
+retention = Commands()
 
 Before = Annotated[str, typer.Option(metavar="TIME", help="A date, a time (UTC unless it has a zone), or an age: 30d.")]
 
@@ -42,8 +33,7 @@ class Format(StrEnum):
     OCSF = "ocsf"
 
 
-@retention.command()
-@with_settings()
+@retention.add()
 def archive(settings: Settings, before: Before, as_json: AsJson = False) -> None:
     """Move the page events from before a time into Parquet files. Every answer stays the same."""
     time = moment(before, now_ms())
@@ -54,8 +44,7 @@ def archive(settings: Settings, before: Before, as_json: AsJson = False) -> None
     _report("Archived", done.segments, done.problems, [reason] if reason else [], as_json, archive=location)
 
 
-@retention.command()
-@with_settings()
+@retention.add()
 def expire(
     settings: Settings,
     before: Before,
@@ -76,21 +65,17 @@ def expire(
     _report("Deleted", done.segments, done.problems + held, notes, as_json, archive=location, holds=sorted(done.holds))
 
 
-@retention.command()
-@with_settings()
+@retention.add()
 def segments(settings: Settings, as_json: AsJson = False) -> None:
     """List the segments that have been archived, and those that have expired since."""
     with DataDir(settings).readable() as (database, _), database.read() as connection:
         catalog, folder = DataDir(settings).located(database).archive().open(connection)
     listed = [segment.shown() for segment in catalog.segments]
-    if as_json:
-        print_json({"archive": folder.location, "segments": listed})
-    else:
-        print_records(listed, "There are no segments. `tenure audit archive` makes them.")
+    hint = "There are no segments. `tenure audit archive` makes them."
+    print_list("segments", listed, as_json, hint, archive=folder.location)
 
 
-@retention.command()
-@with_settings()
+@retention.add()
 def hold(
     settings: Settings,
     name: str,
@@ -106,32 +91,23 @@ def hold(
     print_fields(placed.shown(), as_json)
 
 
-@retention.command()
-@with_settings()
+@retention.add()
 def release_hold(settings: Settings, name: str, as_json: AsJson = False) -> None:
     """Release a legal hold."""
     with changing(settings, create=False) as change:
         holds.release_hold(change, name)
-    if as_json:
-        print_json({"name": name, "released": True})
-    else:
-        print(f"The hold {name} is released.")
+    print_result({"name": name, "released": True}, as_json, f"The hold {name} is released.")
 
 
-@retention.command("holds")
-@with_settings()
+@retention.add("holds")
 def list_holds(settings: Settings, as_json: AsJson = False) -> None:
     """List the legal holds that stand."""
     with reading(settings) as connection:
         listed = [each.shown() for each in holds.active_holds(connection).values()]
-    if as_json:
-        print_json({"holds": listed})
-    else:
-        print_records(listed, "There are no holds. `tenure audit hold` places one.")
+    print_list("holds", listed, as_json, "There are no holds. `tenure audit hold` places one.")
 
 
-@retention.command()
-@with_settings()
+@retention.add()
 def export(
     settings: Settings,
     form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.JSONL,

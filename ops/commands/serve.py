@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tenure.ops.commands.common import with_settings
+from tenure.ops.commands.flags import with_settings
 from tenure.ops.settings import Settings
 
 if TYPE_CHECKING:

@@ -15,13 +15,15 @@ from tenure.engine.audit.times.period import Period
 from tenure.gateway.tenancy.keys import api_keys
 from tenure.gateway.tenancy.limits import limits
 from tenure.migrations import roles, schema
-from tenure.ops.commands.common import AsJson, Partial, changing, copying, print_json, with_settings
+from tenure.ops.commands.access import changing, copying
+from tenure.ops.commands.flags import AsJson, Commands, Partial, with_settings
+from tenure.ops.commands.printing import print_result
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.lost_evidence import Part, require_nothing_lost
 
-database = typer.Typer(help="Move to PostgreSQL, and set up its roles.", no_args_is_help=True)
+database = Commands("Move to PostgreSQL, and set up its roles.")
 
 _ACCOUNTS = api_keys, limits, former_names
 
@@ -42,16 +44,11 @@ def backup(settings: Settings, folder: Path, partial: Partial = False, as_json: 
     if not inquiry.original:
         with changing(settings, create=False) as change:
             change.record("backup_taken", folder=str(folder.absolute()))
-    if as_json:
-        print_json({"backup": str(folder.absolute()), "missing": missing})
-    else:
-        print(f"Backed up to {folder}. It holds the secrets, so keep it as private as the data directory.")
-        for problem in missing:
-            print(problem)
+    said = f"Backed up to {folder}. It holds the secrets, so keep it as private as the data directory."
+    print_result({"backup": str(folder.absolute()), "missing": missing}, as_json, said, *missing)
 
 
-@database.command()
-@with_settings()
+@database.add()
 def move(
     settings: Settings,
     url: Annotated[str, typer.Argument(help="The URL of an empty PostgreSQL database.")],
@@ -78,15 +75,14 @@ def move(
                 record_place(new, place_of(target, new))
         source.fold()
     kept = file.rename(file.with_name(f"{file.name}.moved"))  # so that the log cannot continue in both databases
-    if as_json:
-        print_json({"ok": True, "records": result["records"], "database": str(target), "kept": str(kept)})
-    else:
-        print(f"Moved and verified {result['records']} records. Give --database-url from now on, with the same data")
-        print(f"directory, which still has the secrets and checkpoints. The old database is kept as {kept}.")
+    said = (
+        f"Moved and verified {result['records']} records. Give --database-url from now on, with the same data\n"
+        f"directory, which still has the secrets and checkpoints. The old database is kept as {kept}."
+    )
+    print_result({"ok": True, "records": result["records"], "database": str(target), "kept": str(kept)}, as_json, said)
 
 
-@database.command()
-@with_settings()
+@database.add()
 def grant(
     settings: Settings,
     serving: Annotated[str, typer.Option(metavar="ROLE", help="The server's role. May only append to the log.")],
@@ -102,7 +98,5 @@ def grant(
     with changing(settings, create=True) as change:
         roles.grant(change.connection, serving, forensic, may_archive=may_archive)
         change.record("roles_granted", serving=serving, forensic=forensic, may_archive=may_archive)
-    if as_json:
-        print_json({"serving": serving, "forensic": forensic})
-    else:
-        print(f"Serve as {serving}, and investigate as {forensic}.")
+    result = {"serving": serving, "forensic": forensic}
+    print_result(result, as_json, f"Serve as {serving}, and investigate as {forensic}.")

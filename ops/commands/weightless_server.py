@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import typer
 
-from tenure.ops.commands.common import with_settings
+from tenure.ops.commands.flags import with_settings
 from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.process.lifetime import serve_until_signalled
 from tenure.ops.settings import Settings

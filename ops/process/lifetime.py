@@ -21,7 +21,8 @@ from tenure.ops.process import banner, ports
 from tenure.ops.process.listening import listening
 from tenure.ops.process.retention import keep_log_short
 from tenure.ops.serving.server import Parts, running
-from tenure.ops.settings import BadSettings, Settings, stray_variables
+from tenure.ops.settings import BadSettings, Settings
+from tenure.ops.settings.sources import stray_variables
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.lost_evidence import prepare_to_serve
 from tenure.ops.telemetry import export, logs

@@ -6,7 +6,7 @@ import pytest
 
 from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.engine.audit.times.clock import iso
-from tenure.ops.model_tables import as_settings
+from tenure.ops.settings.model_tables import as_settings
 from tests.support.deployment import command
 from tests.support.system import ROOT
 

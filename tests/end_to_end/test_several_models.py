@@ -11,7 +11,8 @@ from tenure.gateway.tenancy.meter import Meter
 from tenure.gateway.tenancy.remote_usage import RemoteUsage
 from tenure.ops.drill.unseen import NeighbourReader
 from tenure.ops.loading.models import load_all
-from tenure.ops.settings import BadSettings, Settings, load_settings
+from tenure.ops.settings import BadSettings, Settings
+from tenure.ops.settings.sources import load_settings
 from tests.end_to_end.test_reproduce import kinds, reproduced, served
 from tests.gateway.test_metrics import scrape
 from tests.support.servers import HELLO

@@ -124,7 +124,7 @@ async def test_a_spent_budget_survives_a_restart_and_renews_with_the_month(serve
         assert (await server.complete(PROMPT, key=key, max_tokens=5, ignore_eos=True)).status == 200
     await server.settle()
 
-    server.service.meter = Meter(server.service.controls.limits)
+    server.service.meter.accounts.clear()  # as after a restart
     RemoteUsage(server.database, server.service.meter, 0).restore()
     reply = await server.complete(key=key)
     assert (reply.status, reply.error["code"], reply.headers["x-should-retry"]) == (429, "insufficient_quota", "false")

@@ -16,7 +16,8 @@ import pytest
 import yaml
 
 import tenure
-from tenure.ops.settings import Settings, load_settings
+from tenure.ops.settings import Settings
+from tenure.ops.settings.sources import load_settings
 from tests.support.containers import ENTRYPOINT, IMAGE_USER
 from tests.support.databases import running_postgres
 from tests.support.hosts import ip

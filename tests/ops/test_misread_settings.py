@@ -7,7 +7,8 @@ from typer.testing import CliRunner
 
 from tenure.gateway.tenancy.declared import BadTenantsFile, parse_declared
 from tenure.ops.cli import app
-from tenure.ops.settings import BadSettings, Settings, load_settings, read_toml, stray_variables
+from tenure.ops.settings import BadSettings, Settings
+from tenure.ops.settings.sources import load_settings, read_toml, stray_variables
 
 EVERY_FLAG = dict.fromkeys(Settings.model_fields)
 SMALL = {"model_type": "llama", "vocab_size": 1000, "hidden_size": 64, "intermediate_size": 64}

@@ -37,7 +37,7 @@ def glm(tmp_path):
 
 
 def test_the_incidents_model_loads_on_hardware_whose_pool_is_smaller_than_its_window(tenure, glm):
-    hardware = "--memory", "141GB", "--devices", 8
+    hardware = "--memory", "141GB", "--tensor-parallel", 8
     plan = tenure.json(*glm, *hardware)
     assert (round(plan["parameters"] / 1e9), plan["kv_bytes_per_token"]) == (743, 95_232)
     assert 743e9 < plan["weight_bytes"] < 750e9
@@ -47,8 +47,8 @@ def test_the_incidents_model_loads_on_hardware_whose_pool_is_smaller_than_its_wi
 
     refused = tenure(*glm, *hardware, "--context-window", 1_048_576, status=1).stdout
     assert f"the prefill pool holds only {plan['pool_tokens']['prefill']}" in refused
-    assert "weights need 94.7" in tenure(*glm, "--memory", "80", "--devices", 8, status=1).stdout
-    assert "whole window fits" in tenure(*glm, "--memory", "288G", "--devices", 16).stdout
+    assert "weights need 94.7" in tenure(*glm, "--memory", "80", "--tensor-parallel", 8, status=1).stdout
+    assert "whole window fits" in tenure(*glm, "--memory", "288G", "--tensor-parallel", 16).stdout
     assert "--memory is 'lots'" in tenure(*glm, "--memory", "lots", status=2).stderr
     assert not tenure.data_dir.exists()
 

@@ -3,7 +3,8 @@ import pytest
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
 from tenure.ops import host
 from tenure.ops.loading.sizing import GPU, pool_pages
-from tenure.ops.settings import BadSettings, Settings, load_settings
+from tenure.ops.settings import BadSettings, Settings
+from tenure.ops.settings.sources import load_settings
 
 
 @pytest.fixture

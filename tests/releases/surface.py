@@ -1,6 +1,7 @@
 """Finds everything that is public, by using it: commands, flags, JSON keys, routes, error codes, metrics and views.
 
-The result is a set of names for each kind. A release records it, and every later version must offer a superset.
+The result is a set of names for each kind. A release records it, and every later version must offer a superset,
+but for the names in `WITHDRAWN`.
 """
 
 import ast
@@ -22,6 +23,9 @@ from tests.support.system import ROOT, wait_for
 HELLO = [{"role": "user", "content": "Hello"}]
 VIEWS = "page_events", "responses", "exposures"
 TOOL = {"name": "greet", "description": "Greets.", "parameters": {"type": "object", "properties": {}}}
+
+# The public names that a release had and that were withdrawn on purpose. CHANGELOG.md gives the upgrade step for each.
+WITHDRAWN = {"tenure bench --release", "tenure plan --devices"}
 
 
 def run(*words):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import httpx2 as httpx
 import pytest
 
-from tests.releases.surface import Tour, run
+from tests.releases.surface import WITHDRAWN, Tour, run
 from tests.support.models import REAL_MODEL
 from tests.support.system import require
 
@@ -149,4 +149,4 @@ def test_everything_that_a_release_made_public_is_still_there(launch, real_check
     surface = Tour(tmp_path / "data", server.url, server.printed("admin"), tmp_path / "drill/data", tmp_path).take()
     for release in RELEASES:
         for kind, names in json.loads((release / "surface.json").read_text()).items():
-            assert (kind, sorted(set(names) - set(surface[kind]))) == (kind, [])
+            assert (kind, sorted(set(names) - set(surface[kind]) - WITHDRAWN)) == (kind, [])

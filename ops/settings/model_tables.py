@@ -6,7 +6,7 @@ from typing import Any
 
 from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.gateway.tenancy.readings import float_or_text, listed
-from tenure.ops.spellings import by_setting
+from tenure.ops.settings.spellings import by_setting
 
 # These say which model is meant, so outside a table they could only be a mistake.
 IDENTIFYING = "model", "revision", "served_model_name"

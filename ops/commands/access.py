@@ -1,0 +1,47 @@
+"""Opens the audit log for a command, in the name of the user who runs it."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from sqlalchemy import Connection
+
+from tenure.engine.audit.log import control
+from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.ops.host import actor
+from tenure.ops.settings import Settings
+from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.filling import filling
+
+
+def changing(settings: Settings, *, create: bool) -> AbstractContextManager[control.Change]:
+    return DataDir(settings).changing(actor(), create=create)
+
+
+@contextmanager
+def copying(settings: Settings, folder: Path) -> Iterator[tuple[Inquiry, Path]]:
+    """Yields the log, and the draft of a folder to copy it into."""
+    if settings.checkpoint_dir and not settings.checkpoint_dir.is_dir():
+        raise OSError(
+            f"Nothing was copied, because --checkpoint-dir is {settings.checkpoint_dir}, which is not a folder."
+        )
+    with DataDir(settings).inquiry(actor()) as inquiry, filling(folder) as draft:
+        yield inquiry, draft
+
+
+@contextmanager
+def inquiring(settings: Settings, public_keys: Sequence[Path] | None, ray: str | None = None) -> Iterator[Inquiry]:
+    with DataDir(settings).inquiry(actor(), public_keys or ()) as inquiry:
+        if ray:
+            from tenure.ops.cluster.spread import over_ray  # slow to import
+
+            spread = over_ray(settings.model_copy(update={"ray": ray}), is_sqlite=bool(inquiry.database.file))
+            inquiry = dataclasses.replace(inquiry, spread=spread)
+        yield inquiry
+
+
+@contextmanager
+def reading(settings: Settings) -> Iterator[Connection]:
+    with DataDir(settings).readable() as (database, _), database.read() as connection:
+        yield connection
