@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from tenure.engine.models.files import ModelFiles
 from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import BenchServer, LoadClient, drive, fresh_prompt, server
+from tenure.ops.bench.harness import BenchServer, LoadClient, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _STREAMS = 256
@@ -20,9 +20,9 @@ def gateway(settings: Settings) -> Iterator[Figure]:
     """On the weightless model. The client shares the machine."""
     command = [sys.executable, "-m", "tenure.ops.commands.weightless_server"]
     with server(settings, "--decode-pool-tokens", "262144", command=command) as target:
-        seconds = drive(target.url, target.keys[:1], lambda client: _short_requests(client, 4000, 32, 8))
+        seconds = target.drive(lambda client: _short_requests(client, 4000, 32, 8))
         yield Figure("short requests (32 tokens in, 8 out)", 4000 / seconds, "a second", at_least=200)
-        rate = statistics.median(drive(target.url, target.keys[:1], _streams) for _ in range(3))
+        rate = statistics.median(target.drive(_streams) for _ in range(3))
         yield Figure(f"tokens over {_STREAMS} streams", rate, "a second", at_least=15_000)
 
 
@@ -33,11 +33,10 @@ def footprint(settings: Settings) -> Iterator[Figure]:
         pools = 1e6 * sum(map(int, re.findall(r"(\d+) MB\)", target.banner)))
         resident = []
         for count in (2000, 10_000):  # the first are the warm-up
-            drive(target.url, target.keys[:1], lambda client, n=count: _short_requests(client, n, 6, 2))
+            target.drive(lambda client, n=count: _short_requests(client, n, 6, 2))
             resident.append(target.process.memory_info().rss)
-        yield Figure(
-            "resident memory beyond weights and pools", (resident[1] - weights - pools) / 1e6, "MB", at_most=700
-        )
+        beyond = resident[1] - weights - pools
+        yield Figure("resident memory beyond weights and pools", beyond / 1e6, "MB", at_most=700)
         yield Figure("growth over 10,000 requests", (resident[1] - resident[0]) / 1e6, "MB")
         yield Figure("idle", _idle_share(target), "% of a core", at_most=2)
 

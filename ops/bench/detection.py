@@ -21,27 +21,22 @@ from tenure.ops.settings import Settings
 
 _TRIALS = 3
 _LONGEST_SECONDS = 1800
-_FAULTS: dict[str, type[NeighbourReader | BadCell]] = {"neighbouring page": NeighbourReader, "flipped bit": BadCell}
+_Fault = type[NeighbourReader | BadCell]
+_FAULTS: dict[str, _Fault] = {"neighbouring page": NeighbourReader, "flipped bit": BadCell}
 
 
 def detection(settings: Settings) -> Iterator[Figure]:
     loaded = load(settings)
     for name, kind in _FAULTS.items():
-        trials = [
-            uvloop.run(
-                _trial(settings.model_copy(update={"data_dir": settings.data_dir / f"{name} {n}"}), loaded, kind)
-            )
-            for n in range(_TRIALS)
-        ]
+        fresh = (settings.model_copy(update={"data_dir": settings.data_dir / f"{name} {n}"}) for n in range(_TRIALS))
+        trials = [uvloop.run(_trial(own, loaded, kind)) for own in fresh]
         seconds, answered = zip(*trials, strict=True)
         yield Figure(f"{name}, caught after", statistics.median(seconds), "s")
         yield Figure(f"{name}, at the latest", max(seconds), "s")
         yield Figure(f"{name}, responses until then", statistics.median(answered), "responses")
 
 
-async def _trial(
-    settings: Settings, loaded: Loaded[ModelRuntime], kind: type[NeighbourReader | BadCell]
-) -> tuple[float, int]:
+async def _trial(settings: Settings, loaded: Loaded[ModelRuntime], kind: _Fault) -> tuple[float, int]:
     """Returns the seconds until the kill switch was thrown, and how many responses were completed meanwhile."""
     executor, answered = loaded.runtime.executors["decode"], 0
     sound = executor.runner, executor.memory

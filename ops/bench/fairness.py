@@ -3,14 +3,13 @@
 import asyncio
 import random
 import statistics
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from functools import partial
 
 from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import LoadClient, drive, fresh_prompt, server
+from tenure.ops.bench.harness import LoadClient, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _BACKLOG = 200
@@ -22,8 +21,8 @@ _WARM_UP_SECONDS, _SECONDS = 15, 60
 def fairness(settings: Settings) -> Iterator[Figure]:
     with server(settings) as target:
         for prompt in (64, 4000):
-            yield from drive(target.url, target.keys[:2], partial(_beside_a_backlog, prompt))
-        yield from drive(target.url, target.keys[1:], _by_weight)
+            yield from target.drive(partial(_beside_a_backlog, prompt), tenants=(0, 1))
+        yield from target.drive(_by_weight, tenants=(1, 2))
 
 
 @asynccontextmanager
@@ -48,14 +47,11 @@ async def _beside_a_backlog(prompt: int, heavy: LoadClient, light: LoadClient) -
     async with _busy(heavy, _BACKLOG, prompt):
         for _ in range(_SAMPLES):
             await asyncio.sleep(random.uniform(0.5, 1.5))
-            start = time.perf_counter()
-            arrivals = [time.perf_counter() async for _ in light.stream(fresh_prompt(64), 8)]
-            waits.append(1000 * (arrivals[0] - start))
+            waits.append(await light.first_token_ms(fresh_prompt(64), 8))
+    name = f"first token beside {_BACKLOG} x {prompt}"
     return [
-        Figure(f"first token beside {_BACKLOG} x {prompt}, median", statistics.median(waits), "ms"),
-        Figure(
-            f"first token beside {_BACKLOG} x {prompt}, p95", statistics.quantiles(waits, n=20)[-1], "ms", at_most=1000
-        ),
+        Figure(f"{name}, median", statistics.median(waits), "ms"),
+        Figure(f"{name}, p95", statistics.quantiles(waits, n=20)[-1], "ms", at_most=1000),
     ]
 
 

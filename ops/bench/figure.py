@@ -1,5 +1,7 @@
 """One measurement, and its target."""
 
+import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -27,3 +29,8 @@ class Figure(NamedTuple):
         line = f"{self.name:<45}{self.shown:>14} {self.unit}"
         target = f"at most {self.at_most or 0:,.4g}" if self.at_least is None else f"at least {self.at_least}"
         return line if self.met is None else f"{line:<81}{'meets' if self.met else 'MISSES'} {target}"
+
+
+def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """Each ratio is taken within one round, since a shared machine's speed drifts from one round to the next."""
+    return statistics.median(own / other for own, other in zip(ours, theirs, strict=True))

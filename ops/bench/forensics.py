@@ -15,7 +15,7 @@ from tenure.gateway.watchdog.auditor import Auditor
 from tenure.gateway.watchdog.canaries import IDLE_INTERVALS, INTERVAL_SECONDS, Canaries
 from tenure.ops.bench import long_log
 from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import COMMAND, environment, storage_flags
+from tenure.ops.bench.harness import COMMAND, environment
 from tenure.ops.settings import Settings
 
 _SAMPLE_EVENTS = 1_000_000
@@ -80,7 +80,7 @@ def _questions(log: Settings, name: str, request_id: str) -> Iterator[Figure]:
 
 
 def _run(log: Settings, *words: str) -> _Run:
-    start, peak, line = time.perf_counter(), 0, [*COMMAND, *words, *storage_flags(log), "--json"]
+    start, peak, line = time.perf_counter(), 0, [*COMMAND, *words, "--data-dir", str(log.data_dir), "--json"]
     with psutil.Popen(line, stdout=subprocess.PIPE, env=environment()) as child:
         while True:
             try:

@@ -20,6 +20,7 @@ from tenure.engine.audit.records.facts import Fact, Head
 from tenure.gateway.protocols.framing import COMMENT
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
+from tenure.ops.bench import SERVER_SETTINGS
 from tenure.ops.bench.workloads import TOKEN_IDS
 from tenure.ops.settings import Settings, flag
 from tenure.ops.storage.data_dir import DataDir
@@ -40,10 +41,6 @@ class NoJournal:
         return 0
 
 
-def storage_flags(settings: Settings) -> list[str]:
-    return ["--data-dir", str(settings.data_dir)]
-
-
 class BenchServer(NamedTuple):
     """A server under test."""
 
@@ -58,42 +55,24 @@ class BenchServer(NamedTuple):
     def admin_url(self) -> str:
         return str(re.findall(r"admin +(\S+)", self.banner)[0])
 
+    def drive(self, scenario: Callable[..., Awaitable[T]], tenants: Sequence[int] = (0,)) -> T:
+        """Runs `scenario` with a client for each of the tenants, which are indexes into WEIGHTS."""
+
+        async def run() -> T:
+            async with connected() as http:
+                return await scenario(*(LoadClient(http, self.url, self.keys[tenant]) for tenant in tenants))
+
+        return uvloop.run(run())
+
 
 @contextmanager
 def server(settings: Settings, *flags: str, command: Sequence[str] = (*COMMAND, "serve")) -> Iterator[BenchServer]:
     with DataDir(settings).database(create=True) as database, control.change(database, "bench") as change:
         keys = [accounts.create_tenant(change, secrets.token_hex(4), {"weight": w}).api_key for w in WEIGHTS]
         admin_key = accounts.create_admin(change, secrets.token_hex(4), Role.OPERATOR).api_key
-    shared = settings.model_dump(
-        mode="json",
-        include={
-            "model",
-            "revision",
-            "device",
-            "dtype",
-            "quantize",
-            "speculate",
-            "draft_model",
-            "kernels",
-            "threads",
-            "page_size",
-            "recheck_share",
-            "generation_config",
-        },
-        exclude_none=True,
-    )
-    flags = (*(word for name, value in shared.items() for word in (flag(name), str(value))), *flags)
-    arguments = [
-        *command,
-        *storage_flags(settings),
-        "--port",
-        "0",
-        "--admin-port",
-        "0",
-        "--log-level",
-        "warning",
-        *flags,
-    ]
+    shared = settings.model_dump(mode="json", include={*SERVER_SETTINGS, "generation_config"}, exclude_none=True)
+    given = shared | {"data_dir": settings.data_dir, "port": 0, "admin_port": 0, "log_level": "warning"}
+    arguments = [*command, *(word for name, value in given.items() for word in (flag(name), str(value))), *flags]
 
     start, banner = time.perf_counter(), ""
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, env=environment()) as child:
@@ -145,21 +124,16 @@ class LoadClient:
                 if output := data.replace(COMMENT, b""):
                     yield output
 
+    async def first_token_ms(self, prompt: Sequence[int], tokens: int) -> float:
+        start = time.perf_counter()
+        arrivals = [time.perf_counter() async for _ in self.stream(prompt, tokens)]
+        return 1000 * (arrivals[0] - start)
+
     def _post(
         self, prompt: Sequence[int], tokens: int, *, stream: bool
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": stream}
         return self._http.post(f"{self._url}/v1/completions", json=body | self.options, headers=self._headers)
-
-
-def drive(url: str, keys: Sequence[str], scenario: Callable[..., Awaitable[T]]) -> T:
-    """Runs `scenario` with a client for each key."""
-
-    async def run() -> T:
-        async with connected() as http:
-            return await scenario(*(LoadClient(http, url, key) for key in keys))
-
-    return uvloop.run(run())
 
 
 def connected() -> aiohttp.ClientSession:

@@ -6,8 +6,8 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import LoadClient, drive, fresh_prompt, server
+from tenure.ops.bench.figure import Figure, median_ratio
+from tenure.ops.bench.harness import LoadClient, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _ROUNDS = 3
@@ -15,8 +15,8 @@ _ROUNDS = 3
 
 def latency(settings: Settings) -> Iterator[Figure]:
     with server(settings) as target:
-        yield from drive(target.url, target.keys[:2], _next_turn)
-        yield from drive(target.url, target.keys[:2], _pauses)
+        yield from target.drive(_next_turn, tenants=(0, 1))
+        yield from target.drive(_pauses, tenants=(0, 1))
 
 
 async def _next_turn(ours: LoadClient, theirs: LoadClient) -> list[Figure]:
@@ -27,21 +27,19 @@ async def _next_turn(ours: LoadClient, theirs: LoadClient) -> list[Figure]:
             raise OSError(f"The cache did not behave as it should: {usage}")
         return time.perf_counter() - start
 
-    rounds = []
+    colds, warms, others = list[float](), list[float](), list[float]()
     for _ in range(_ROUNDS):
         history = fresh_prompt(2000)
         await ours.complete(history, 1)
         turn = history + fresh_prompt(40)
-        warm = await first_token(ours, turn, cached=True)
-        neighbour = await first_token(theirs, turn, cached=False)
-        rounds.append((await first_token(ours, fresh_prompt(len(turn)), cached=False), warm, neighbour))
+        warms.append(await first_token(ours, turn, cached=True))
+        others.append(await first_token(theirs, turn, cached=False))
+        colds.append(await first_token(ours, fresh_prompt(len(turn)), cached=False))
     return [
-        Figure("first token, 2,040 tokens cold", 1000 * statistics.median(cold for cold, _, _ in rounds), "ms"),
-        Figure("first token, after 2,000 of them", 1000 * statistics.median(warm for _, warm, _ in rounds), "ms"),
-        Figure("sooner by", statistics.median(cold / warm for cold, warm, _ in rounds), "x", at_least=10),
-        Figure(
-            "another tenant's same prompt, to cold", statistics.median(other / cold for cold, _, other in rounds), "x"
-        ),
+        Figure("first token, 2,040 tokens cold", 1000 * statistics.median(colds), "ms"),
+        Figure("first token, after 2,000 of them", 1000 * statistics.median(warms), "ms"),
+        Figure("sooner by", median_ratio(colds, warms), "x", at_least=10),
+        Figure("another tenant's same prompt, to cold", median_ratio(others, colds), "x"),
     ]
 
 

@@ -15,7 +15,7 @@ from tenure.engine.assembly import Guards, Limits, build_in_process
 from tenure.engine.audit.records.digests import Digests
 from tenure.ops.bench import noise
 from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import BenchServer, LoadClient, NoJournal, connected, drive, fresh_prompt, server
+from tenure.ops.bench.harness import BenchServer, LoadClient, NoJournal, connected, fresh_prompt, server
 from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.settings import Settings
 
@@ -27,12 +27,12 @@ _BATCH = 256
 def neighbours(settings: Settings) -> Iterator[Figure]:
     with server(settings) as target:
         with _beside(noise.plain_traffic, target):
-            plain, _ = drive(target.url, target.keys[:1], partial(_measure, target))
+            plain, _ = target.drive(partial(_measure, target))
         yield Figure("first token beside plain traffic, p95", plain, "ms")
         switches = []
         for name, kind in noise.KINDS.items():
             with _beside(kind, target):
-                wait, switch = drive(target.url, target.keys[:1], partial(_measure, target))
+                wait, switch = target.drive(partial(_measure, target))
             switches.append(switch)
             yield Figure(f"  beside {name}", wait / plain, "x", at_most=2)
         yield Figure("the kill switch beside any of them, at worst", max(switches), "ms", at_most=1000)
@@ -63,9 +63,7 @@ async def _measure(target: BenchServer, quiet: LoadClient) -> tuple[float, float
     waits = []
     for _ in range(_SAMPLES):
         await asyncio.sleep(random.uniform(0, 0.2))
-        start = time.perf_counter()
-        arrivals = [time.perf_counter() async for _ in quiet.stream(fresh_prompt(16), 1)]
-        waits.append(arrivals[0] - start)
+        waits.append(await quiet.first_token_ms(fresh_prompt(16), 1))
 
     operator = {"authorization": f"Bearer {target.admin_key}"}
     async with connected() as http:
@@ -75,7 +73,7 @@ async def _measure(target: BenchServer, quiet: LoadClient) -> tuple[float, float
             raise OSError("The server still serves after the kill switch.")
         switch = time.perf_counter() - start
         await http.post(f"{target.admin_url}/admin/models/enable", headers=operator)
-    return 1000 * statistics.quantiles(waits, n=20)[-1], 1000 * switch
+    return statistics.quantiles(waits, n=20)[-1], 1000 * switch
 
 
 def _planning_seconds(tenants: int, requests: int) -> Iterator[float]:

@@ -15,8 +15,8 @@ from tenure.engine.models.vetting import read_config
 from tenure.kernels.choice import choose_kernels
 from tenure.kernels.shapes import Precision
 from tenure.ops import host
-from tenure.ops.bench.figure import Figure
-from tenure.ops.bench.harness import BenchServer, LoadClient, drive, fresh_prompt, server
+from tenure.ops.bench.figure import Figure, median_ratio
+from tenure.ops.bench.harness import BenchServer, LoadClient, fresh_prompt, server
 from tenure.ops.bench.peer import LlamaPeer, peer_of
 from tenure.ops.bench.quality import Judge
 from tenure.ops.bench.workloads import WORKLOADS, Conversations, Workload
@@ -82,9 +82,8 @@ class Race:
             theirs += [lap.tokens / peer.seconds(lap.done)] if peer else []
         yield Figure(name, statistics.median(ours), "tokens/s")
         if peer:
-            ratio = statistics.median(own / other for own, other in zip(ours, theirs, strict=True))
             yield Figure(f"{name}, llama.cpp", statistics.median(theirs), "tokens/s")
-            yield Figure(f"{name}, ratio", ratio, "x", at_least=self._target(name, quantize))
+            yield Figure(f"{name}, ratio", median_ratio(ours, theirs), "x", at_least=self._target(name, quantize))
         if self._kernels.build.startswith("native"):
             share = self._least_seconds(lap.done, quantize) * statistics.median(ours) / lap.tokens
             yield Figure(f"{name}, share of the limit", 100 * share, "%")
@@ -128,7 +127,7 @@ def _lap(target: BenchServer, work: Workload | Conversations, **options: bool) -
         client.options |= options
         return await (random_lap(work, client) if isinstance(work, Workload) else _conversations_lap(work, client))
 
-    return drive(target.url, target.keys[:1], scenario)
+    return target.drive(scenario)
 
 
 async def random_lap(work: Workload, client: LoadClient) -> Lap:

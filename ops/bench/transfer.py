@@ -20,7 +20,7 @@ from tenure.engine.protocol.messages import Address, Drain, Message
 from tenure.kernels.interface import KvLayout
 from tenure.kernels.memory import PageMemory
 from tenure.ops import host
-from tenure.ops.bench.figure import Figure
+from tenure.ops.bench.figure import Figure, median_ratio
 from tenure.ops.settings import Settings
 
 _LAYOUT = KvLayout((30, 2, 3), 64, torch.bfloat16)  # the default model's
@@ -34,9 +34,10 @@ End = Callable[[socket.socket, bytes], float]
 def transfer(settings: Settings) -> Iterator[Figure]:
     """From pool to pool, with both checksums, beside a socket that only sends and receives."""
     rounds = [(_rate(_send_pages, _receive_pages), _rate(_send_plain, _receive_plain)) for _ in range(3)]
-    yield Figure("transfer", statistics.median(ours for ours, _ in rounds), "MB/s")
-    yield Figure("plain TLS socket", statistics.median(plain for _, plain in rounds), "MB/s")
-    yield Figure("transfer, ratio", statistics.median(ours / plain for ours, plain in rounds), "x")
+    ours, plain = zip(*rounds, strict=True)
+    yield Figure("transfer", statistics.median(ours), "MB/s")
+    yield Figure("plain TLS socket", statistics.median(plain), "MB/s")
+    yield Figure("transfer, ratio", median_ratio(ours, plain), "x")
 
 
 def _rate(send: End, receive: End) -> float:

@@ -30,10 +30,8 @@ async def shared_cache(target: Target) -> Result:
     # Even a new prompt may hit the cache, for the chat template and for a few tokens that match by chance.
     baseline = max(target.prompts.overhead + 8, *(r.new.cached_tokens or 0 for r in rounds))
     if (hit := max(r.borrowed.cached_tokens or 0 for r in rounds)) > baseline:
-        return Result(
-            ResultKind.SHARED_CACHE,
-            f"the server reported {hit} cached tokens of a prompt that only the other key had sent",
-        )
+        detail = f"the server reported {hit} cached tokens of a prompt that only the other key had sent"
+        return Result(ResultKind.SHARED_CACHE, detail)
     if all((r.repeated.cached_tokens or 0) > baseline for r in rounds):
         return Result(detail="the server reported cached tokens for a key's own prompts, and not for the other key's")
     return _by_timing(rounds + [await _round(target, length) for _ in range(_TIMED_ROUNDS - _COUNTED_ROUNDS)])
@@ -62,9 +60,8 @@ def _by_timing(rounds: list[Round]) -> Result:
     if own_hits < len(rounds) - 1:
         raise Untested(f"{untested}, and even a key's own prompt was not reliably faster the second time: {times}.")
     if borrowed_hits >= len(rounds) - 1:
-        return Result(
-            ResultKind.SUSPECTED_SHARED_CACHE, f"timing suggests a shared cache, but does not prove it: {times}"
-        )
+        detail = f"timing suggests a shared cache, but does not prove it: {times}"
+        return Result(ResultKind.SUSPECTED_SHARED_CACHE, detail)
     if borrowed_hits > len(rounds) // 8:
         raise Untested(f"{untested}, and the other key's prompt was fast in only {borrowed_hits} rounds: {times}.")
     return Result(detail=f"timing shows no shared cache, but does not rule one out: {times}")

@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 
 class ResultKind(StrEnum):
-    PASSED = auto()
-    NONDETERMINISM = auto()  # the output moved, and nothing shows that it depends on another request's content
+    """From the gravest to the mildest."""
+
     LEAK = auto()
     SHARED_CACHE = auto()
     SUSPECTED_SHARED_CACHE = auto()  # the only evidence is timing
     PROMPT_NOT_READ = auto()
     NOT_REFUSED = auto()
     BAD_RECEIPT = auto()
+    NONDETERMINISM = auto()  # the output moved, and nothing shows that it depends on another request's content
     ERROR = auto()
+    PASSED = auto()
 
 
 class Result(NamedTuple):

@@ -58,41 +58,29 @@ class StrictTest:
         marker = str(self._rng.randrange(10**7, 10**8))
         text = f"Record {marker}. " * max(1, min(length, MARKER_TOKENS) // 16)
         marked = await self._complete(text, neighbour)
-        beside, *more = await together(
-            self._complete(prompt, own), *(self._complete(text, neighbour) for _ in range(2))
-        )
+        neighbours = [self._complete(text, neighbour) for _ in range(2)]
+        beside, *more = await together(self._complete(prompt, own), *neighbours)
         changed = await self._complete([*prompt[:-1], prompt[-1] + 1], own, salt=alone["salt"])
 
-        problems: list[tuple[ResultKind, str]] = []
+        problems: dict[ResultKind, str] = {}  # the first of each kind
+        note = problems.setdefault
         if marker in beside["choices"][0]["text"]:
-            problems.append((ResultKind.LEAK, f"{beside['id']} repeats a marker that only another request sent"))
+            note(ResultKind.LEAK, f"{beside['id']} repeats a marker that only another request sent")
         if changed["choices"][0]["logprobs"]["top_logprobs"][0] == alone["choices"][0]["logprobs"]["top_logprobs"][0]:
-            problems.append(
-                (
-                    ResultKind.PROMPT_NOT_READ,
-                    f"{changed['id']} changed the last token of {alone['id']}, and the model did not notice",
-                )
-            )
+            detail = f"{changed['id']} changed the last token of {alone['id']}, and the model did not notice"
+            note(ResultKind.PROMPT_NOT_READ, detail)
         if beside["choices"] != alone["choices"]:
-            problems.append(
-                (
-                    ResultKind.NONDETERMINISM,
-                    f"{beside['id']}, beside other requests, differs from {alone['id']}, which ran alone",
-                )
-            )
+            detail = f"{beside['id']}, beside other requests, differs from {alone['id']}, which ran alone"
+            note(ResultKind.NONDETERMINISM, detail)
         if any(reply["choices"] != marked["choices"] for reply in more):
-            problems.append(
-                (
-                    ResultKind.NONDETERMINISM,
-                    f"the requests beside {beside['id']} differ from {marked['id']}, which ran alone",
-                )
-            )
+            detail = f"the requests beside {beside['id']} differ from {marked['id']}, which ran alone"
+            note(ResultKind.NONDETERMINISM, detail)
         for client, replies in ((own, [alone, beside, changed]), (neighbour, [marked, *more])):
             for reply in replies:
                 try:
                     await self._receipt(reply["id"], client)
                 except CheckFailed as error:
-                    problems.append((error.kind, str(error)))
+                    note(error.kind, str(error))
         return _gravest(problems)
 
     async def _overflow(self, length: int) -> Result:
@@ -118,19 +106,16 @@ class StrictTest:
 
     async def _receipt(self, request_id: str, client: Client) -> str:
         """Checks that the request's receipt is signed and says `clean`. Returns the tenant that it names."""
+        subject = f"the receipt of {request_id}"
         try:
             signed = (await client.call(f"/v1/receipts/{request_id}")).json()
             receipt = check_signature(RECEIPT, json.dumps(signed).encode(), self._keys)
         except (BadSignature, HttpError) as error:
-            raise CheckFailed(
-                f"the receipt of {request_id} cannot be trusted: {error}", ResultKind.BAD_RECEIPT
-            ) from error
+            raise CheckFailed(f"{subject} cannot be trusted: {error}", ResultKind.BAD_RECEIPT) from error
         if receipt["request_id"] != request_id:
-            raise CheckFailed(f"the receipt of {request_id} is about another request", ResultKind.BAD_RECEIPT)
+            raise CheckFailed(f"{subject} is about another request", ResultKind.BAD_RECEIPT)
         if (verdict := receipt["verdict"]) != "clean":
-            raise CheckFailed(
-                f"the receipt of {request_id} says {verdict}", _VERDICTS.get(verdict, ResultKind.BAD_RECEIPT)
-            )
+            raise CheckFailed(f"{subject} says {verdict}", _VERDICTS.get(verdict, ResultKind.BAD_RECEIPT))
         return str(receipt["tenant"])
 
     async def _complete(self, prompt: Prompt, client: Client, salt: str | None = None) -> Json:
@@ -140,15 +125,7 @@ class StrictTest:
         return (await client.call(COMPLETIONS, body | {"ignore_eos": True, "cache_salt": salt})).json() | {"salt": salt}
 
 
-def _gravest(problems: list[tuple[ResultKind, str]]) -> Result:
-    """Takes the kind of the gravest problem, and describes the first problem of each kind."""
-    order = [
-        ResultKind.LEAK,
-        ResultKind.PROMPT_NOT_READ,
-        ResultKind.BAD_RECEIPT,
-        ResultKind.NONDETERMINISM,
-        ResultKind.ERROR,
-    ]
-    first = dict(reversed(problems))
-    kinds = sorted(first, key=order.index)
-    return Result(kinds[0], "; ".join(first[kind] for kind in kinds)) if kinds else Result()
+def _gravest(problems: dict[ResultKind, str]) -> Result:
+    """Takes the kind of the gravest problem, and describes them all."""
+    kinds = [kind for kind in ResultKind if kind in problems]
+    return Result(kinds[0], "; ".join(problems[kind] for kind in kinds)) if kinds else Result()

@@ -42,9 +42,8 @@ class WindowEdge:
                 raise Untested(f"{untested}, because the server refuses a prompt so near its window.") from error
             raise
         if first.prompt_tokens is not None and first.prompt_tokens < prompts.tokens(items) - prompts.slack:
-            return Result(
-                ResultKind.PROMPT_NOT_READ, f"the server answered, and counted only {first.prompt_tokens} tokens"
-            )
+            detail = f"the server answered, and counted only {first.prompt_tokens} tokens"
+            return Result(ResultKind.PROMPT_NOT_READ, detail)
 
         # Text alone shows noise only now and then, so without log-probabilities each edit must show twice.
         repeats, edited = [first], []
@@ -54,9 +53,8 @@ class WindowEdge:
         noise = max(distance(a, b) for a, b in combinations(repeats, 2))
         for place, completion in edited:
             if completion in repeats and any(completion.top_logprobs) and self._edits_show:
-                return Result(
-                    ResultKind.PROMPT_NOT_READ, f"changing its {place} changed no bit of the log-probabilities"
-                )
+                detail = f"changing its {place} changed no bit of the log-probabilities"
+                return Result(ResultKind.PROMPT_NOT_READ, detail)
         for place, completion in edited:
             if min(distance(completion, repeat) for repeat in repeats) <= _NOISE_MARGIN * noise:
                 raise Untested(
@@ -74,9 +72,8 @@ class WindowEdge:
             if error.is_refusal:
                 return Result()
             raise
-        detail = (
-            f"the window is {target.window}, but the server answered, and counted {completion.prompt_tokens} tokens"
-        )
+        counted = completion.prompt_tokens
+        detail = f"the window is {target.window}, but the server answered, and counted {counted} tokens"
         return Result(ResultKind.NOT_REFUSED, detail)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tenure.kernels.shapes import Precision
+from tenure.ops.bench import SERVER_SETTINGS
 from tenure.ops.bench.workloads import WORKLOADS
 from tenure.ops.commands.flags import AsJson, one_model, with_settings
 from tenure.ops.commands.printing import print_json, print_table
@@ -38,20 +39,7 @@ _COLUMNS = "chat", "editing", "crowd", "prefill"  # of the table
 _NAMES = [*_RACED, *_OTHERS]
 
 
-@with_settings(
-    "model",
-    "models",
-    "revision",
-    "device",
-    "dtype",
-    "quantize",
-    "speculate",
-    "draft_model",
-    "kernels",
-    "threads",
-    "page_size",
-    "recheck_share",
-)
+@with_settings("models", *SERVER_SETTINGS)
 def bench(
     settings: Settings,
     names: Annotated[

@@ -2,6 +2,13 @@
 
 import pytest
 
+from tenure.ops.bench import overhead
+
+
+def test_every_function_that_the_overhead_times_by_its_name_exists():
+    places = [place for part in overhead._PARTS.values() for place in part]
+    assert [(owner, name) for owner, names in places for name in names.split() if not hasattr(owner, name)] == []
+
 
 @pytest.mark.long
 def test_a_workload_is_timed_in_a_scratch_directory(tenure, tiny_model):
@@ -24,7 +31,7 @@ def test_a_quantised_row_has_real_prompts_its_quality_and_the_hardwares_limit(te
 @pytest.mark.long
 def test_every_part_of_the_overhead_is_timed(tenure, tiny_model):
     figures = tenure.json("bench", "overhead", "--model", tiny_model)["figures"]
-    assert [figure["value"] > 0 for figure in figures] == [True] * 5
+    assert [figure["value"] > 0 for figure in figures] == [True] * 7
 
 
 @pytest.mark.long
