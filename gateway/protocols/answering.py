@@ -114,25 +114,21 @@ class Answer:
         await exchange.admit(generation, self.binder)
         echoed = generation.echo * generation.choices * sum(map(len, generation.prompts))
 
-        async def rendered(render: Callable[[], _Rendered], is_small: bool) -> _Rendered:
+        async def rendered(deltas: Sequence[Delta]) -> _Rendered:
+            is_small = echoed + sum(delta.size for delta in deltas) <= _INLINE_TOKENS
+            if self.is_streamed:
+                render = partial(self._burst, reply, deltas, not exchange.choices.unfinished)
+            else:
+                render = partial(_document, reply, deltas, is_small)
             return render() if is_small else await exchange.budget.run(render)
 
-        def document(deltas: Sequence[Delta]) -> Awaitable[_Rendered]:
-            is_small = _is_small(deltas, echoed)
-            return rendered(partial(_document, reply, deltas, is_small), is_small)
-
-        def burst(deltas: Sequence[Delta]) -> Awaitable[_Rendered]:
-            return rendered(
-                partial(self._burst, reply, deltas, not exchange.choices.unfinished), _is_small(deltas, echoed)
-            )
-
         if not self.is_streamed:
-            await recipient.send_whole(await exchange.outlet.whole(document))
+            await recipient.send_whole(await exchange.outlet.whole(rendered))
             return
         has_begun = False
         try:
             # Headers wait for the first token or keep-alive, so a request that fails sooner gets a real error status.
-            async for frames in exchange.outlet.stream(burst):
+            async for frames in exchange.outlet.stream(rendered):
                 if frames:
                     has_begun = True
                     await recipient.send_event(frames, last=not exchange.choices.unfinished)
@@ -156,10 +152,6 @@ class Answer:
         events = [event for delta in burst for event in reply.events(delta, last=last and delta is burst[-1])]
         frames = self._route.framing.frames(events)
         return frames + self._route.framing.end if last else frames, list(map(canonical_event, events))
-
-
-def _is_small(deltas: Sequence[Delta], echoed: int) -> bool:
-    return echoed + sum(delta.size for delta in deltas) <= _INLINE_TOKENS
 
 
 def _document(reply: ApiReply, deltas: Sequence[Delta], is_small: bool) -> _Rendered:
