@@ -42,7 +42,6 @@ def forensics(settings: Settings) -> Iterator[Figure]:
     yield Figure("page events to a record", log["events"] / log["records"], "")
     yield Figure("database", _size(sample, "tenure.db") / log["events"], "bytes a page event", at_most=100)
 
-    _run(long, "tenants", "create", "first")
     long_log.repeat(sample, long, 10)
     first = _run(long, "audit", "affected")
     yield Figure("10M, first replay, which has no waypoints", first.seconds, "s")
@@ -54,7 +53,6 @@ def forensics(settings: Settings) -> Iterator[Figure]:
     yield from _questions(long, "10M archived", f"{log['request']}05")
     shutil.rmtree(long.data_dir)
 
-    _run(longest, "tenants", "create", "first")
     long_log.repeat(sample, longest, 100)
     _run(longest, "audit", "affected")  # a server would have replayed the log as it grew
     yield from _questions(longest, "100M", f"{log['request']}50")

@@ -5,14 +5,13 @@ import gc
 import random
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager, closing, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 
-from sqlalchemy import URL, Connection
+from sqlalchemy import Connection
 
 from tenure.engine.api import Sampling
 from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.pseudonyms import known_name
 from tenure.engine.audit.log.store import log_id, read_head, read_links, read_records, write_link
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
@@ -101,19 +100,14 @@ async def _client(service: Service, callers: list[Caller], seed: int) -> None:
 
 
 def repeat(sample: Settings, target: Settings, times: int) -> None:
-    """Adds one signed boot to the target's database, in which the sample's traffic recurs under new ids.
-
-    The database is not migrated, so an earlier release can still open it if that release created it.
-    """
+    """Makes the target a log of one signed boot, in which the sample's traffic recurs under new ids."""
     with DataDir(sample).database(create=False) as database, database.read() as connection:
         [boot] = control.registrations(connection)
         links = list(_links_of(connection, boot.chain))
     data_dir = DataDir(target)
-    data_dir.create_digest_key()
-    if not data_dir.signer.private_file.exists():
-        data_dir.signer.rotate(replace=False)
     gc.freeze()  # or every collection would walk the sample's records
-    with closing(Database(URL.create("sqlite", database=str(target.data_dir / "tenure.db")))) as database:
+    with data_dir.database(create=True) as database:
+        data_dir.create_first_keys(database)
         with control.change(database, "bench") as change:
             head = control.open_chain(change, **boot.detail)
         for number in range(times):
