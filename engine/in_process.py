@@ -6,6 +6,7 @@ from tenure.engine.assembly import Guards, Limits, ModelRuntime, build_in_proces
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Head, note
+from tenure.engine.audit.records.notes import WorkerStopped
 from tenure.engine.execution.loop import ModelThread, StepLoop, record_failure
 from tenure.engine.execution.turns import Turns
 from tenure.engine.ranks.group import GroupFailed
@@ -74,4 +75,4 @@ class InProcessTransport:
         for worker in workers:
             worker.recorder.note_ranks()
         for worker in workers:
-            self._log.append(note("worker_stopped", worker=worker.name))
+            self._log.append(note(WorkerStopped(worker.name)))

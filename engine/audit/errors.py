@@ -71,3 +71,7 @@ class Fenced(Exception):
 
 class OutOfReach(OSError):
     """A copy would lack a part of the evidence."""
+
+
+class Unreadable(ValueError):
+    """A stored document is not of the type, or not of a version, that was expected."""

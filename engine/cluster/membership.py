@@ -6,15 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.pseudonyms import known_name
 from tenure.engine.audit.log.store import read_head
+from tenure.engine.audit.records.actions import Member
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.replay.recovery import DeadChain, fence
 from tenure.engine.cluster import roster
-from tenure.engine.cluster.roster import Member, RosterEntry
+from tenure.engine.cluster.roster import RosterEntry
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
 
 log = logging.getLogger(__name__)
@@ -61,12 +64,12 @@ class Membership:
             boots, model = control.registrations(connection), self.requirements.model
             entries = {name: entry for name, entry in roster.read_roster(connection).items() if entry.model == model}
             present = {
-                chain: member._replace(tenant=member.tenant and known_name(connection, member.tenant))
+                chain: replace(member, tenant=member.tenant and known_name(connection, member.tenant))
                 for chain, member in roster.members_of(boots, self._cluster).items()
                 if member.model == model
             }
         refused = {chain: member for chain, member in present.items() if self._refuses(chain, member)}
-        self._leased = [boot.chain for boot in boots if "cluster" in boot.detail and not boot.end]
+        self._leased = [boot.chain for boot in boots if boot.detail.cluster and not boot.end]
         self._view = View(
             entries, {chain: member for chain, member in present.items() if chain not in refused}, refused
         )

@@ -12,10 +12,9 @@ from sqlalchemy import Connection
 from tenure.engine.audit.errors import Mistake
 from tenure.engine.audit.log.control import Change, Registration, entries, registrations
 from tenure.engine.audit.log.pseudonyms import known_name, logged_name
+from tenure.engine.audit.records.actions import Member, WorkerAdded, WorkerDrained, WorkerRefused
 
 DEFAULT_CELL = "default"
-
-_ADDED, _DRAINED, _REFUSED = "worker_added", "worker_drained", "worker_refused"
 
 
 class RosterError(Mistake):
@@ -39,37 +38,22 @@ class RosterEntry(NamedTuple):
     model: str | None = None  # set if the cell's gateways have several
 
 
-class Member(NamedTuple):
-    """One start of a worker, as it describes itself once its pool is allocated."""
-
-    name: str
-    pool: str
-    tenant: str | None  # logged as a pseudonym
-    host: str
-    port: int
-    pool_tokens: int
-    positions: int
-    token_bytes: int
-    traits: dict[str, Any]  # all that must be equal across workers for them to give bit-identical results
-    ranks: int = 1
-    model: str | None = None
-
-
 def read_roster(connection: Connection) -> dict[str, RosterEntry]:
     found: dict[str, RosterEntry] = {}
-    for _, _, kind, detail, _ in entries(connection, _ADDED, _DRAINED):
-        entry = RosterEntry(**detail) if kind == _ADDED else found[detail["name"]]._replace(drained=True)
-        if kind == _ADDED and entry.tenant:
-            name = known_name(connection, entry.tenant)
-            entry = entry._replace(tenant=name, pseudonym=logged_name(connection, name))
-        found[entry.name] = entry
+    for action in (entry.detail for entry in entries(connection, WorkerAdded, WorkerDrained)):
+        if isinstance(action, WorkerAdded):
+            tenant = action.tenant and known_name(connection, action.tenant)
+            pseudonym = tenant and logged_name(connection, tenant)
+            found[action.name] = RosterEntry(**action.fields())._replace(tenant=tenant, pseudonym=pseudonym)
+        elif isinstance(action, WorkerDrained) and action.name in found:
+            found[action.name] = found[action.name]._replace(drained=True)
     return found
 
 
 def members_of(boots: list[Registration], cluster: str | None) -> dict[int, Member]:
     """Returns the workers whose chains are open, by chain. If `cluster` is None, those of every cluster."""
-    present = (boot for boot in boots if not boot.end and cluster in (None, boot.detail.get("cluster")))
-    return {boot.chain: Member(**boot.detail["worker"]) for boot in present if "worker" in boot.detail}
+    present = (boot for boot in boots if not boot.end and cluster in (None, boot.detail.cluster))
+    return {boot.chain: boot.detail.worker for boot in present if boot.detail.worker}
 
 
 def cells(connection: Connection) -> list[str]:
@@ -100,7 +84,7 @@ def add(
 def _add(change: Change, pool: str, tenant: str | None, pool_tokens: int | None, cell: str, model: str | None) -> str:
     """The name has never been used, so a dedicated worker has never served another tenant."""
     name = f"{pool}-{sum(entry.pool == pool for entry in read_roster(change.connection).values())}"
-    change.record(_ADDED, name=name, pool=pool, tenant=tenant, pool_tokens=pool_tokens, cell=cell, model=model)
+    change.record(WorkerAdded(name=name, pool=pool, tenant=tenant, pool_tokens=pool_tokens, cell=cell, model=model))
     return name
 
 
@@ -110,7 +94,7 @@ def drain(change: Change, name: str) -> None:
     if _shared(change.connection, entry.pool, entry.cell, entry.model) == [name]:
         raise RosterError(f"{name} is the last shared {entry.pool} worker. Add another first, or disable the model.")
     if not entry.drained:
-        change.record(_DRAINED, name=name)
+        change.record(WorkerDrained(name))
 
 
 def retire(change: Change, cell: str) -> list[str]:
@@ -118,10 +102,8 @@ def retire(change: Change, cell: str) -> list[str]:
     if cell not in (known := cells(change.connection)):
         raise RosterError(f"There is no cell {cell!r}. There are: {', '.join(known) or 'none'}.")
     running = [boot for boot in registrations(change.connection) if boot.serves and not boot.end]
-    gateways = [boot for boot in running if "cluster" in boot.detail and boot.detail["settings"]["cell"] == cell]
-    if unused := drain_all_but(
-        change, cell, {label for boot in gateways for label in boot.detail.get("models", [None])}
-    ):
+    gateways = [boot for boot in running if boot.detail.cluster and boot.detail.settings["cell"] == cell]
+    if unused := drain_all_but(change, cell, {label for boot in gateways for label in boot.detail.models or [None]}):
         return unused
     boots = ", ".join(str(boot.chain) for boot in gateways)
     raise RosterError(f"The cell {cell!r} is still in use. First stop its gateways, whose boots are: {boots}.")
@@ -130,7 +112,7 @@ def retire(change: Change, cell: str) -> list[str]:
 def drain_all_but(change: Change, cell: str, models: Collection[str | None]) -> list[str]:
     unused = [entry.name for entry in _in_cell(change.connection, cell) if entry.model not in models]
     for name in unused:
-        change.record(_DRAINED, name=name)
+        change.record(WorkerDrained(name))
     return unused
 
 
@@ -145,23 +127,23 @@ def set_count(change: Change, pool: str, count: int | None, cell: str = DEFAULT_
 
 
 def refuse(change: Change, chain: int, name: str, reason: str) -> None:
-    change.record(_REFUSED, chain=chain, name=name, reason=reason)
+    change.record(WorkerRefused(chain, name, reason))
 
 
 def ever_refused(connection: Connection) -> set[str]:
-    return {entry.detail["name"] for entry in entries(connection, _REFUSED)}
+    return {entry.detail.name for entry in entries(connection, WorkerRefused)}
 
 
 def described(connection: Connection) -> list[dict[str, Any]]:
     boots = registrations(connection)
     started = {member.name: (chain, member) for chain, member in members_of(boots, None).items()}
     # Each start of a gateway checks its cell's workers again, so only refusals since the latest such start count.
-    latest = {boot.detail.get("cluster"): boot.chain for boot in boots if boot.serves}
-    checked = {boot.chain: latest.get(boot.detail.get("cluster"), 0) for boot in boots}
+    latest = {boot.detail.cluster: boot.chain for boot in boots if boot.serves}
+    checked = {boot.chain: latest.get(boot.detail.cluster, 0) for boot in boots}
     refusals = {
-        detail["chain"]: detail["reason"]
-        for seq, _, _, detail, _ in entries(connection, _REFUSED)
-        if seq > checked.get(detail["chain"], 0)
+        refusal.chain: refusal.reason
+        for seq, _, _, refusal, _ in entries(connection, WorkerRefused)
+        if seq > checked.get(refusal.chain, 0)
     }
     rows = []
     for entry in read_roster(connection).values():
@@ -177,7 +159,7 @@ def described(connection: Connection) -> list[dict[str, Any]]:
                 }
                 | {"boot": chain, "host": member and member.host, "pool_tokens": member and member.pool_tokens}
                 | {"ranks": member and member.ranks, "cell": entry.cell, "model": entry.model}
-                | {"build": member and member.traits["build"], "problem": refusals.get(chain)}
+                | {"build": member and member.traits["build"], "problem": refusals.get(chain or 0)}
             )
     return rows
 

@@ -4,6 +4,7 @@ import asyncio
 
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import note
+from tenure.engine.audit.records.notes import Alive
 from tenure.engine.protocol.outbox import Outbox
 
 HEARTBEAT_SECONDS = 10
@@ -38,4 +39,4 @@ class Sender:
             seq = self._log.last_seq
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self._log.head.seq == self._log.last_seq == seq:
-                self._log.append(note("alive"))
+                self._log.append(note(Alive()))

@@ -9,6 +9,7 @@ from tenure.engine.assembly import Guards, Limits, ModelRuntime, WorkerFactory
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import note
+from tenure.engine.audit.records.notes import WorkerStopped
 from tenure.engine.cluster.connection import Connection
 from tenure.engine.cluster.grammars import GrammarSource, RequestGrammars
 from tenure.engine.cluster.roster import RosterEntry
@@ -144,7 +145,7 @@ class WorkerServer:
             self.worker.post(Purge())
             await asyncio.sleep(0.01)
         resources.recorder.note_ranks()
-        await self._log.durable(self._log.append(note("worker_stopped", worker=resources.name)))
+        await self._log.durable(self._log.append(note(WorkerStopped(resources.name))))
 
 
 class _Drained(Exception):

@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import note
+from tenure.engine.audit.records.notes import RanksFailed
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import Step, StepResult
 from tenure.engine.execution.turns import Demand, Turns
@@ -107,7 +108,7 @@ class StepLoop:
 
 async def record_failure(log: LogWriter, group: Group) -> None:
     """The process then ends as if it had crashed, so the next start logs the group's pages as lost."""
-    log.append(note("ranks_failed", cause=group.failure, digests=group.digests))
+    log.append(note(RanksFailed(group.failure, group.digests)))
     with suppress(TimeoutError):
         async with asyncio.timeout(_LAST_COMMIT_SECONDS):
             await log.settled()

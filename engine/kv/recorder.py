@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 
 from tenure.engine.api import Holder
 from tenure.engine.audit.records.facts import MAX_RUN_PAGES, Journal, Kind, PageFact, note
+from tenure.engine.audit.records.notes import RankDigests
 from tenure.engine.kv.tables import Access, Move, PageRef, PageTable, StepFacts
 
 _STEPS_BETWEEN_PROOFS = 256
@@ -91,7 +92,7 @@ class Recorder:
     def note_ranks(self) -> None:
         """A digest covers every earlier step, so equal ones show that the logged steps are those of every rank."""
         if self._ranks:
-            self._journal.append(note("ranks", worker=self._worker, step=self._step, digests=self._ranks))
+            self._journal.append(note(RankDigests(self._worker, self._step, self._ranks)))
 
     def _leave(self, kind: Kind, holder: Holder, table: PageTable) -> None:
         if reader := self._readers.pop(holder, None):

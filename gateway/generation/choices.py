@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import AsyncIterator, Callable
 
 from tenure.engine.api import Engine, Event, Failure, Output, Overloaded, Progress, Rechecked, Rejected
-from tenure.engine.audit.log.running_usage import UsedSoFar
 from tenure.engine.audit.records.facts import Outcome
+from tenure.engine.audit.records.notes import UsedSoFar
 from tenure.engine.guards import GuardTripped
 from tenure.gateway.errors import ApiError, unavailable
 from tenure.gateway.generation.choice import Choice, Delta

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import Outcome, note
+from tenure.engine.audit.records.notes import OutputWithheld
 from tenure.gateway.generation.choice import Delta, joined
 from tenure.gateway.generation.choices import BURST, Choices
 from tenure.gateway.generation.delivery import DeliveryChecker, DeliveryGate
@@ -19,7 +20,6 @@ T = TypeVar("T")
 # Turns deltas into what is sent. It also returns the canonical form of each event in that, for the binding.
 Render = Callable[[list[Delta]], Awaitable[tuple[T, Sequence[bytes]]]]
 
-OUTPUT_WITHHELD = "output_withheld"  # a request was logged as completed, and then its last output could not be sent
 
 # A response that is logged as completed is sent without another check, so that its receipt is true, unless its commit
 # takes longer than this. It is less than the time that a server takes to learn of the kill switch.
@@ -105,7 +105,7 @@ class Outlet:
             if await self._wait(max(awaited, self._log.last_seq), first=is_first) > _PROMPT_COMMIT_SECONDS:
                 self._check_allowed()
         except BaseException:
-            self._log.append(note(OUTPUT_WITHHELD, request=self._record.key))
+            self._log.append(note(OutputWithheld(), self._record.key))
             raise
         self._gate.release()
         return rendered

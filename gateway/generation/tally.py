@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from tenure.engine.audit.log.running_usage import UsedSoFar, usage_note
-from tenure.engine.audit.records.facts import Journal
+from tenure.engine.audit.records.facts import Journal, note
+from tenure.engine.audit.records.notes import RunningUsage, UsedSoFar
 
 _INTERVAL_SECONDS = 0.4
 
@@ -23,7 +23,7 @@ class Tally:
 
     def begin(self, request: int, used: UsedSoFar) -> None:
         """Shares the commit that a stream's first output waits for, so that its prompt is always charged exactly."""
-        self._journal.append(usage_note({request: used}))
+        self._journal.append(note(RunningUsage({request: used})))
 
     def advance(self, request: int, used: Callable[[], UsedSoFar]) -> None:
         self._advanced[request] = used
@@ -37,7 +37,7 @@ class Tally:
         advanced, self._advanced = self._advanced, {}
         self._timer = None
         if advanced:
-            self._journal.append(usage_note({request: used() for request, used in advanced.items()}))
+            self._journal.append(note(RunningUsage({request: used() for request, used in advanced.items()})))
         # This also covers the outcomes of the requests that have left.
         asyncio.get_running_loop().call_later(_INTERVAL_SECONDS, self._fall_due, self._journal.last_seq)
 

@@ -4,13 +4,13 @@ import asyncio
 import dataclasses
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from pydantic import Field
 
-from tenure.engine.audit.receipts.issuing import RECEIPT, receipt, receipts_of, responses_in_order
-from tenure.engine.audit.receipts.statement import STATEMENT, statement
-from tenure.engine.audit.records.signing import Statement, public_pem, sign
+from tenure.engine.audit.receipts.issuing import receipt, receipts_of, responses_in_order, statement
+from tenure.engine.audit.records.signing import public_pem, sign
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.errors import ApiError, log_unavailable, too_many
@@ -60,13 +60,13 @@ async def get_receipt(request: web.Request) -> web.Response:
     """The signed verdict on one of the caller's own responses, with digests of what was asked and answered."""
     audit, tenant = request.app[AUDIT], request[CALLER].tenant
 
-    def signed_receipt(*, even_if_pending: bool) -> Statement | None:
+    def signed_receipt(*, even_if_pending: bool) -> dict[str, Any] | None:
         with audit.inquiry.database.read() as connection:
             found = receipt(connection, audit.digests, tenant, request.match_info["id"])
         if not found:
             raise ApiError(404, "receipt_not_found", "None of your responses has that id.")
-        is_pending = found["verdict"] == "pending" or not found["outcome"]
-        return audit.signer.sign(RECEIPT, found) if even_if_pending or not is_pending else None
+        is_pending = found.verdict == "pending" or not found.outcome
+        return audit.signer.sign(found) if even_if_pending or not is_pending else None
 
     deadline = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
     await audit.log.settled()  # a response that has only just ended may not be in the database yet
@@ -86,7 +86,7 @@ async def list_receipts(request: web.Request) -> web.Response:
     def listed() -> bytes:
         with audit.inquiry.database.read() as connection, as_bad_request():
             rows, key = responses_in_order(connection, tenant, period, page.after, page.limit + 1), audit.signer.key()
-            data = [sign(key, RECEIPT, found) for found in receipts_of(connection, audit.digests, rows[: page.limit])]
+            data = [sign(key, found) for found in receipts_of(connection, audit.digests, rows[: page.limit])]
         first, last = (data[0]["request_id"], data[-1]["request_id"]) if data else (None, None)
         ends = {"first_id": first, "last_id": last, "has_more": len(rows) > page.limit}
         return large_json({"object": "list", **period.shown(), "data": data, **ends})
@@ -114,7 +114,7 @@ async def get_statement(request: web.Request) -> web.Response:
     inquiry = dataclasses.replace(audit.inquiry, actor=f"tenant key {caller.key_id}")
 
     def signed_statement() -> bytes:
-        return large_json(audit.signer.sign(STATEMENT, statement(inquiry, period, caller.tenant)))
+        return large_json(audit.signer.sign(statement(inquiry, period, caller.tenant)))
 
     in_turn = partial(turns.threads.run_task, partial(request[BUDGET].run, signed_statement))
     return web.Response(body=await turns.of_tenant[caller.tenant].run_task(in_turn), content_type="application/json")

@@ -7,12 +7,18 @@ from typing import Any, Final, Literal
 
 from sqlalchemy import Connection, func, insert, select, update
 
-from tenure.engine.audit.archive.catalog import ERASED
 from tenure.engine.audit.evidence.holders import is_logged_by_name
-from tenure.engine.audit.log import control
 from tenure.engine.audit.log.control import Change, entries
 from tenure.engine.audit.log.pseudonyms import Identity
 from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit.records.actions import (
+    DefaultsUpdated,
+    TenantCreated,
+    TenantErased,
+    TenantResumed,
+    TenantSuspended,
+    TenantUpdated,
+)
 from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.gateway.tenancy import keys
@@ -27,7 +33,6 @@ DEFAULT_ACCESS: dict[str, Any] = dict.fromkeys(SWITCHES, True) | {
     "user_caches": UserCaches.DIVIDED,
     "models": ALL_MODELS,
 }
-TENANT_UPDATED, DEFAULTS_UPDATED = "tenant_updated", "defaults_updated"
 _NAME_LENGTH = 100
 
 Models = list[str] | Literal["all"]  # those that a tenant may use, by name or alias
@@ -61,14 +66,14 @@ def add_tenant(
         raise AccountError(f"The tenant {name!r} already exists. `tenure keys create` gives it another key.", "name")
     if taken := lookalike(name, change.connection.scalars(select(tenants.c.name)).all()):
         raise same_name(name, taken)
-    if next(entries(change.connection, ERASED), None) and is_logged_by_name(change.connection, name):
+    if entries(change.connection, TenantErased) and is_logged_by_name(change.connection, name):
         problem = f"The log has records of an erased tenant named {name!r}, so the name cannot be used again."
         raise AccountError(problem, "name")
     states = DEFAULT_ACCESS | _given(models, switches)
     row = {"name": name, "created": now_ms(), **Identity.new(name)._asdict(), **_as_columns(states)}
     change.connection.execute(insert(tenants).values(row))
     store_limits(change.connection, name, limits or {})
-    change.record(control.TENANT_CREATED, tenant=name, **states, **limits or {})
+    change.record(TenantCreated(name, {**states, **(limits or {})}))
 
 
 def update_tenant(
@@ -83,7 +88,7 @@ def update_tenant(
     if states := _given(models, switches):
         change.connection.execute(update(tenants).where(tenants.c.name == name).values(_as_columns(states)))
     if limits or states:
-        change.record(TENANT_UPDATED, tenant=name, **limits or {}, **states)
+        change.record(TenantUpdated(name, {**states, **(limits or {})}))
 
 
 def parse_models(given: object) -> Models:
@@ -125,7 +130,7 @@ def _as_columns(states: Mapping[str, Any]) -> dict[str, int | str | None]:
 def set_defaults(change: Change, limits: Mapping[str, Setting]) -> None:
     if limits:
         store_limits(change.connection, DEFAULTS, limits)
-        change.record(DEFAULTS_UPDATED, **limits)
+        change.record(DefaultsUpdated(dict(limits)))
 
 
 def set_suspended(change: Change, name: str, suspended: bool) -> None:
@@ -134,7 +139,7 @@ def set_suspended(change: Change, name: str, suspended: bool) -> None:
     differs = tenants.c.suspended.is_(None) if suspended else tenants.c.suspended.is_not(None)
     move = update(tenants).where(tenants.c.name == name, differs).values(suspended=now_ms() if suspended else None)
     if change.connection.execute(move).rowcount:
-        change.record(control.TENANT_SUSPENDED if suspended else control.TENANT_RESUMED, tenant=name)
+        change.record(TenantSuspended(name) if suspended else TenantResumed(name))
 
 
 def create_key(change: Change, tenant: str, expires: int | None = None) -> NewKey:

@@ -14,12 +14,11 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import TenantPolicy
 from tenure.engine.audit.log import switch
-from tenure.engine.audit.log.control import FORENSIC_QUERY
 from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.models import ModelIdentity
 from tenure.engine.audit.log.pseudonyms import PREFIX, Identity
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.tables import notes, tenants
+from tenure.engine.audit.records.actions import ForensicQuery, ModelIdentity
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.times.clock import monotonic_ms, now_ms
@@ -190,7 +189,7 @@ class Controls:
             return True
         # Forensic queries are the only frequent records in the control chain, and they change nothing that is cached.
         newer = select(notes.c.seq).where(notes.c.chain == CONTROL_CHAIN, notes.c.seq > self._loaded.seq)
-        return connection.scalar(newer.where(notes.c.kind != FORENSIC_QUERY).limit(1)) is not None
+        return connection.scalar(newer.where(notes.c.kind != ForensicQuery.kind).limit(1)) is not None
 
     def _load_tenants(self, connection: Connection) -> None:
         rows, book = connection.execute(select(tenants)).all(), LimitBook(connection)

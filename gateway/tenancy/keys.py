@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, and_, column, insert, or_, select, table, update
 
 from tenure.engine.audit.errors import BadQuestion, Mistake, blaming
-from tenure.engine.audit.log.control import KEY_EXPIRED, KEY_EXPIRY_SET, KEY_REVOKED, Change, Entry, entries
+from tenure.engine.audit.log.control import Change, entries
+from tenure.engine.audit.records.actions import KeyCreated, KeyExpired, KeyExpirySet, KeyRevoked, KeyRotated
 from tenure.engine.audit.times.clock import from_iso, iso, now_ms
 from tenure.engine.audit.times.parsing import moment
 
@@ -17,7 +18,6 @@ api_keys = table(
     *map(column, ("key_id", "digest", "tenant", "admin", "role", "created", "expires", "expired", "revoked")),
 )
 NOT_ENDED = and_(api_keys.c.revoked.is_(None), api_keys.c.expired.is_(None))
-_CREATED, _ROTATED = "key_created", "key_rotated"
 
 
 class Role(StrEnum):
@@ -67,7 +67,7 @@ def mint(change: Change, expires: int | None, **owner: str) -> NewKey:
     key = NewKey(f"key_{secrets.token_hex(8)}", prefix + secrets.token_hex(32))
     row = {"key_id": key.key_id, "digest": key_digest(key.api_key), "created": now_ms(), "expires": expires}
     change.connection.execute(insert(api_keys).values(row | owner))
-    change.record(_CREATED, key_id=key.key_id, expires=expires and iso(expires), **owner)
+    change.record(KeyCreated.of({"key_id": key.key_id, "expires": expires and iso(expires), **owner}))
     return key
 
 
@@ -75,13 +75,13 @@ def revoke(change: Change, key_id: str, *, admin: bool) -> None:
     """Revoking a key twice changes nothing."""
     if _find(change.connection, key_id, admin).revoked is None:
         change.connection.execute(update(api_keys).where(api_keys.c.key_id == key_id).values(revoked=now_ms()))
-        change.record(KEY_REVOKED, key_id=key_id)
+        change.record(KeyRevoked(key_id))
 
 
 def expire(change: Change, key_id: str, expires: int | None, *, is_grace: bool = False) -> dict[str, Any]:
     _find_usable(change.connection, key_id)
     change.connection.execute(update(api_keys).where(api_keys.c.key_id == key_id).values(expires=expires))
-    change.record(KEY_EXPIRY_SET, key_id=key_id, expires=expires and iso(expires), is_grace=is_grace)
+    change.record(KeyExpirySet(key_id, iso(expires) if expires else None, is_grace))
     if expires is not None and expires <= now_ms():
         mark_expired(change, key_id)
     return described(change.connection, api_keys.c.key_id == key_id)[0]
@@ -91,7 +91,7 @@ def mark_expired(change: Change, key_id: str) -> None:
     """Stores the expiry in the database, so that the key stays refused even if the clock is set back."""
     unmarked = update(api_keys).where(api_keys.c.key_id == key_id, api_keys.c.expired.is_(None))
     if change.connection.execute(unmarked.values(expired=now_ms())).rowcount:
-        change.record(KEY_EXPIRED, key_id=key_id)
+        change.record(KeyExpired(key_id))
 
 
 def rotate(change: Change, key_id: str, old_until: int | None, expires: str | None) -> Successor:
@@ -101,7 +101,7 @@ def rotate(change: Change, key_id: str, old_until: int | None, expires: str | No
     new_until = (lifetime and now_ms() + lifetime) if expires is None else expiry(expires)
     expire(change, key_id, min(filter(None, (old_until, old.expires)), default=None), is_grace=True)
     key = mint(change, new_until, tenant=old.tenant)
-    change.record(_ROTATED, key_id=key_id, successor=key.key_id)
+    change.record(KeyRotated(key_id, successor=key.key_id))
     return Successor(old.tenant, *key, iso(new_until) if new_until else None)
 
 
@@ -110,14 +110,15 @@ def _lifetime(connection: Connection, key_id: str) -> int | None:
 
     A rotation's grace period winds down that one key, and is no lifetime.
     """
-    given: list[Entry] = []
-    for entry in entries(connection, _CREATED, KEY_EXPIRY_SET, _ROTATED, mentioning=key_id):
-        if entry.kind != _ROTATED:
-            given.append(entry)
-        elif entry.detail["key_id"] == key_id and given[-1].kind == KEY_EXPIRY_SET:
-            given.pop()  # earlier formats did not mark a grace period, but it is always the last before its rotation
-    ending = [entry for entry in given if entry.detail["expires"] and not entry.detail.get("is_grace")]
-    return max((max(1, from_iso(entry.detail["expires"]) - entry.time) for entry in ending), default=None)
+    lifetimes: list[int | None] = []
+    for _, time, _, action, _ in entries(connection, KeyCreated, KeyExpirySet, KeyRotated, mentioning=key_id):
+        if isinstance(action, KeyExpirySet) and action.is_grace:
+            lifetimes.append(None)
+        elif isinstance(action, KeyCreated | KeyExpirySet):
+            lifetimes.append(max(1, from_iso(action.expires) - time) if action.expires else None)
+        elif isinstance(action, KeyRotated) and action.key_id == key_id:
+            del lifetimes[max(1, len(lifetimes) - 1) :]  # earlier formats did not mark a grace period
+    return max(filter(None, lifetimes), default=None)
 
 
 def usable(now: int) -> ColumnElement[bool]:
@@ -130,7 +131,7 @@ def is_admin(admin: bool) -> ColumnElement[bool]:
 
 def described(connection: Connection, which: ColumnElement[bool]) -> list[dict[str, Any]]:
     query = select(api_keys, usable(now_ms()).label("usable")).where(which)
-    successors = {entry.detail["key_id"]: entry.detail["successor"] for entry in entries(connection, _ROTATED)}
+    successors = {entry.detail.key_id: entry.detail.successor for entry in entries(connection, KeyRotated)}
     return [
         {
             "key_id": key.key_id,

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, func, select, update
 
-from tenure.engine.audit.archive.catalog import ERASED
 from tenure.engine.audit.evidence.holders import is_logged_by_name, remember_name
-from tenure.engine.audit.evidence.restrictions import Restriction
-from tenure.engine.audit.log.control import TENANT_CLOSED, Change
+from tenure.engine.audit.log.control import Change
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit.records.actions import TenantClosed, TenantErased
 from tenure.engine.audit.retention.holds import active_holds
 from tenure.engine.audit.retention.keeper import Keeper
 from tenure.engine.audit.retention.renaming import use_pseudonym
@@ -40,13 +39,13 @@ def close_tenant(change: Change, name: str) -> None:
     for entry in roster.read_roster(connection).values():
         if entry.tenant == name:
             roster.drain(change, entry.name)
-    change.record(TENANT_CLOSED, tenant=name)
+    change.record(TenantClosed(name))
 
 
-def erase_tenant(keeper: Keeper, name: str, carried: Restriction | None = None) -> Erased:
+def erase_tenant(keeper: Keeper, name: str, carried: str | None = None) -> Erased:
     """The name is destroyed last, so a run that is killed can be repeated with the same name.
 
-    `carried` is an erasure from before a restore. No hold stood when it was made, so a later one does not stop it.
+    `carried` is the id of an erasure from before a restore. No hold stood then, so a later one does not stop it.
     """
     keeper.require("DELETE", tenants)
     with keeper.change() as change:
@@ -64,7 +63,7 @@ def erase_tenant(keeper: Keeper, name: str, carried: Restriction | None = None) 
         change.connection.execute(delete(tenants).where(tenants.c.name == name))
         if keeper.digests:
             remember_name(change.connection, keeper.digests, name)
-        keeper.sign(change, ERASED, tenant=pseudonym, **carried.link if carried else {})
+        keeper.sign(change, TenantErased(pseudonym, restriction=carried))
     left = []
     if why := give_back(keeper.database, [table.name for table in (api_keys, limits, tenants)], erasing=True):
         left.append(f"The database's files may still hold the deleted rows. {why}")

@@ -47,5 +47,5 @@ FREE = Prices()
 def price_list(boots: Iterable[Registration]) -> dict[tuple[int, str], Prices]:
     """By chain and model. It leaves out the models that were free."""
     logged = ((boot.chain, *model) for boot in boots if boot.serves for model in boot.models.items())
-    listed = {(chain, name): Prices.of(detail["settings"]) for chain, name, detail in logged}
+    listed = {(chain, name): Prices.of(detail.settings) for chain, name, detail in logged}
     return {key: prices for key, prices in listed.items() if prices != FREE}

@@ -5,6 +5,7 @@ from collections import Counter
 
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import note
+from tenure.engine.audit.records.notes import RefusalCount
 from tenure.engine.audit.times.clock import now_ms
 
 _INTERVAL_SECONDS = 5
@@ -21,7 +22,7 @@ class Refusals:
 
     def flush(self) -> None:
         for (tenant, code), count in self._counts.items():
-            self._log.append(note("refusals", tenant=tenant, code=code, count=count, since=self._since))
+            self._log.append(note(RefusalCount(tenant=tenant, code=code, count=count, since=self._since)))
         self._counts.clear()
         self._since = now_ms()
 

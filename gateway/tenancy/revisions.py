@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
-from tenure.engine.audit.log.control import entries
+from tenure.engine.audit.log.control import Entry, entries
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit.records.actions import Action, DefaultsUpdated, TenantUpdated
 from tenure.engine.audit.times.clock import iso
-from tenure.gateway.tenancy.accounts import DEFAULT_ACCESS, DEFAULTS_UPDATED, TENANT_UPDATED, require_tenant
+from tenure.gateway.tenancy.accounts import DEFAULT_ACCESS, require_tenant
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook
 
 
@@ -26,7 +28,7 @@ def revision_of(connection: Connection, tenant: str) -> str:
 def last_edit(connection: Connection, tenant: str) -> str | None:
     """Says who last changed the settings and when, or returns None if nobody has."""
     if tenant == DEFAULTS:
-        edits = list(entries(connection, DEFAULTS_UPDATED))
+        edits: Sequence[Entry[Action]] = entries(connection, DefaultsUpdated)
     else:
-        edits = list(entries(connection, TENANT_UPDATED, mentioning=logged_name(connection, tenant)))
+        edits = entries(connection, TenantUpdated, mentioning=logged_name(connection, tenant))
     return f"The last change was by {edits[-1].actor}, at {iso(edits[-1].time)}." if edits else None

@@ -8,14 +8,14 @@ import asyncio
 import json
 import logging
 import time
-from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import Sampling
 from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.log.faults import CANARY_MISMATCHED
+from tenure.engine.audit.records.actions import CanaryBaseline
 from tenure.engine.audit.records.facts import note
+from tenure.engine.audit.records.notes import CanaryMismatched, CanaryUnanswered
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.outlet import unrendered
@@ -68,7 +68,7 @@ class Canaries:
                 # No answer means a busy or broken server, not a leak, so the kill switch is left alone.
                 reason = error.code if isinstance(error, ApiError) else type(error).__name__
                 log.error("The canary %s got no answer (%s), so it proved nothing.", tenant, reason)
-                self._service.audit.log.append(note("canary_unanswered", tenant=tenant, reason=reason))
+                self._service.audit.log.append(note(CanaryUnanswered(tenant, reason)))
                 self._service.metrics.canary_results["unanswered"] += 1
                 return
         self._quickest = min(self._quickest or self._timeout, time.monotonic() - started)
@@ -87,8 +87,8 @@ class Canaries:
         matched = await on_own_thread(lambda: self._first_answer(question, answer)) == answer
         service.metrics.canary_results["matched" if matched else "mismatched"] += 1
         if not matched:
-            where: dict[str, Any] = {"chain": service.audit.log.head.chain, "fingerprint": model.fingerprint}
-            service.audit.log.append(note(CANARY_MISMATCHED, request=exchange.key, request_id=exchange.id, **where))
+            mismatch = CanaryMismatched(exchange.id, service.audit.log.head.chain, model.fingerprint)
+            service.audit.log.append(note(mismatch, exchange.key))
             await on_own_thread(lambda: self._trip(f"the canary's answer in {exchange.id} differs from its first"))
             await service.controls.reloaded()
 
@@ -96,7 +96,7 @@ class Canaries:
         with control.change(self._service.audit.inquiry.database, "watchdog") as change:
             known = switch.canary_baselines(change.connection)
             if question not in known:
-                change.record(switch.BASELINE, fingerprint=self._model.fingerprint, question=question, answer=answer)
+                change.record(CanaryBaseline(self._model.fingerprint, question=question, answer=answer))
         return known.get(question, answer)
 
     def _trip(self, reason: str) -> None:

@@ -8,6 +8,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.records.actions import ClockStepped
 from tenure.engine.audit.times.clock import monotonic_ms, now_ms
 from tenure.gateway.tenancy import keys
 from tenure.gateway.tenancy.controls import Controls
@@ -41,7 +42,7 @@ class ClockWatch:
     def _record(self, step_ms: int, expired: list[str]) -> None:
         with control.change(self._database, "server") as change:
             if step_ms:
-                change.record(control.CLOCK_STEPPED, chain=self._chain, milliseconds=step_ms)
+                change.record(ClockStepped(self._chain, milliseconds=step_ms))
             for key_id in expired:
                 keys.mark_expired(change, key_id)
         if step_ms:

@@ -8,16 +8,15 @@ import logging
 import random
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import Rechecked
 from tenure.engine.audit.log import control, switch
 from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.faults import RECHECK_DIFFERED, RECHECK_MATCHED
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import note
+from tenure.engine.audit.records.notes import GuardTripped, RecheckDiffered, RecheckMatched
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls
@@ -53,9 +52,9 @@ class Rechecks:
             elif outcome.result == "matched":
                 unmatched.discard(outcome.sequence)
                 if not unmatched:
-                    self._log.append(note(RECHECK_MATCHED, request=request, worker=outcome.worker))
+                    self._log.append(note(RecheckMatched(outcome.worker), request))
             elif (failure := outcome.failure) and failure.guard:
-                self._log.append(note("guard_tripped", request=request, guard=failure.guard, detail=failure.detail))
+                self._log.append(note(GuardTripped(failure.guard, failure.detail), request))
                 self._metrics.guard_trips[failure.guard] += 1
 
         return record
@@ -74,9 +73,9 @@ class Rechecks:
                 await self._controls.reloaded()
 
     def _record_difference(self, request: int, request_id: str, fingerprint: str, outcome: Rechecked) -> None:
-        where: dict[str, Any] = {"sequence": outcome.sequence, "token_index": outcome.token, "worker": outcome.worker}
-        where |= {"chain": self._log.head.chain, "fingerprint": fingerprint}
-        self._log.append(note(RECHECK_DIFFERED, request=request, request_id=request_id, **where))
+        chain = self._log.head.chain
+        differed = RecheckDiffered(request_id, chain, outcome.sequence, outcome.token, outcome.worker, fingerprint)
+        self._log.append(note(differed, request))
         log.error("%s differed at token %s when it was rechecked on %s.", request_id, outcome.token, outcome.worker)
 
     def _disable(self, model: str | None, request_id: str) -> None:

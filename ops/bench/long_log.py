@@ -27,6 +27,7 @@ from tenure.engine.audit.records.facts import (
     WorkerFact,
     note,
 )
+from tenure.engine.audit.records.notes import Alive, WorkerStopped
 from tenure.engine.audit.times.clock import now_ms
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.outlet import unrendered
@@ -109,7 +110,7 @@ def repeat(sample: Settings, target: Settings, times: int) -> None:
     with data_dir.database(create=True) as database:
         data_dir.create_first_keys(database)
         with control.change(database, "bench") as change:
-            head = control.open_chain(change, **boot.detail)
+            head = change.open_chain(boot.detail)
         for number in range(times):
             print(f"\rRepeating the sample: {number + 1} of {times}", end="", file=sys.stderr)
             before = head.seq
@@ -120,7 +121,7 @@ def repeat(sample: Settings, target: Settings, times: int) -> None:
                     head = write_link(connection, head, records)
         print(file=sys.stderr)
         with control.change(database, "bench") as change:
-            control.close_chain(change, head, fenced=False)
+            change.close_chain(head)
             log, heads = log_id(change.connection), [read_head(change.connection, CONTROL_CHAIN), head]
     spare = data_dir.home(database).spare_checkpoint
     checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log, head.chain, spare)
@@ -151,6 +152,6 @@ def _again(fact: Fact, number: int, records_before: int, now: int) -> Fact:
             return fact._replace(request=fact.request + shift, producer=fact.producer + shift)
         case OutcomeFact():
             return fact._replace(request=fact.request + shift)
-        case WorkerFact() | Note(kind="worker_stopped"):  # the same pools serve every repeat
-            return fact if isinstance(fact, WorkerFact) and not number else note("repeated")
+        case WorkerFact() | Note(kind=WorkerStopped.kind):  # the same pools serve every repeat
+            return fact if isinstance(fact, WorkerFact) and not number else note(Alive())
     return fact

@@ -19,7 +19,9 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.store import append_facts, read_records
 from tenure.engine.audit.log.tables import TABLES
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.actions import ChainOpened
 from tenure.engine.audit.records.facts import Fact, Kind, OutcomeFact, PageFact, RequestFact, WorkerFact, note
+from tenure.engine.audit.records.notes import Alive
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.chain_group import group_of
@@ -129,8 +131,8 @@ def _seconds_a_page(database: Database) -> float:
             facts.append(PageFact(kind.value, 0, key + page, 0, 0, page, page, 32, 1, 0, 1024, 0))
         facts.append(OutcomeFact(key + page, "completed", None, 0, 0))
     with control.change(database, "bench") as change:
-        chain = control.open_chain(change).chain
-    for new in (facts, [note("bench")]):  # only the second round is timed
+        chain = change.open_chain(ChainOpened.of({"instance": "bench"})).chain
+    for new in (facts, [note(Alive())]):  # only the second round is timed
         with database.write() as connection:
             append_facts(connection, chain, new)
         start = time.perf_counter()
@@ -148,7 +150,7 @@ def _lone_pages() -> Iterator[Fact]:
 async def _write(database: Database, facts: Iterable[Fact], *, each_alone: bool = False) -> float:
     """Seconds to make them durable, hashed into one chain."""
     with control.change(database, "bench") as change:
-        writer = LogWriter(database, control.open_chain(change))
+        writer = LogWriter(database, change.open_chain(ChainOpened.of({"instance": "bench"})))
     async with asyncio.TaskGroup() as tasks:
         writing, start = tasks.create_task(writer.run()), time.perf_counter()
         for fact in facts:

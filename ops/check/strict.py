@@ -10,7 +10,7 @@ from functools import partial
 from random import Random
 
 from tenure.engine.audit.errors import BadKey, BadSignature
-from tenure.engine.audit.receipts.issuing import RECEIPT
+from tenure.engine.audit.receipts.documents import Receipt
 from tenure.engine.audit.records.signing import PublicKeys, check_signature, parse_public_keys
 from tenure.ops.check.client import Client, HttpError, Json, together
 from tenure.ops.check.completions import COMPLETIONS, OUTPUT_TOKENS, Prompt
@@ -109,14 +109,14 @@ class StrictTest:
         subject = f"the receipt of {request_id}"
         try:
             signed = (await client.call(f"/v1/receipts/{request_id}")).json()
-            receipt = check_signature(RECEIPT, json.dumps(signed).encode(), self._keys)
+            receipt = check_signature(json.dumps(signed), self._keys, Receipt)
         except (BadSignature, HttpError) as error:
             raise CheckFailed(f"{subject} cannot be trusted: {error}", ResultKind.BAD_RECEIPT) from error
-        if receipt["request_id"] != request_id:
+        if receipt.request_id != request_id:
             raise CheckFailed(f"{subject} is about another request", ResultKind.BAD_RECEIPT)
-        if (verdict := receipt["verdict"]) != "clean":
+        if (verdict := receipt.verdict) != "clean":
             raise CheckFailed(f"{subject} says {verdict}", _VERDICTS.get(verdict, ResultKind.BAD_RECEIPT))
-        return str(receipt["tenant"])
+        return receipt.tenant
 
     async def _complete(self, prompt: Prompt, client: Client, salt: str | None = None) -> Json:
         """Uses a fresh cache salt unless one is given, so that the whole prompt is computed and not read from cache."""

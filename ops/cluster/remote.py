@@ -10,10 +10,10 @@ from tenure.engine.assembly import Guards
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.actions import Member
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.gateway_side import NetworkTransport
 from tenure.engine.cluster.membership import Membership, Requirements
-from tenure.engine.cluster.roster import Member
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.ops.loading.build import build_id
@@ -45,19 +45,18 @@ class Remote:
         members = [m for m in members if (m.model, m.traits["model"], m.traits["build"]) == wanted]
         if not members:
             raise LaunchRefused("No worker has this gateway's model and build. Install the same version on every host.")
-        peers = [b.detail for b in boots if b.serves and not b.end and b.detail.get("cluster") == trust.cluster]
-        gateways = [own for peer in peers if (own := peer.get("models", {None: peer}).get(model))]
+        peers = [b.detail for b in boots if b.serves and not b.end and b.detail.cluster == trust.cluster]
+        setups = (peer.models.get(model or "") if model or peer.models else peer for peer in peers)
+        gateways = [setup for setup in setups if setup]
         votes = Counter(member.traits["fingerprint"] for member in members)
-        traits = (
-            gateways[-1]["traits"] if gateways else max(members, key=lambda m: votes[m.traits["fingerprint"]]).traits
-        )
-        if any(peer["digests"] != digests for peer in peers):
+        traits = (gateways and gateways[-1].traits) or max(members, key=lambda m: votes[m.traits["fingerprint"]]).traits
+        if any(peer.digests != digests for peer in peers):
             log.warning("Another gateway has other secrets, so `audit find --user` will miss its requests. Share them.")
         members = [member for member in members if member.traits == traits]
         sound = {member.pool for member in members if member.name not in refused}
         # A worker that was refused before must not shrink the window now, so leave it out if its kind has another.
         members = [m for m in members if m.name not in refused or m.pool not in sound]
-        window = gateways[-1]["window"] if gateways else None
+        window = gateways[-1].window if gateways else None
         return cls(database, trust, traits, members, window, settings.ray == "local", model)
 
     @property

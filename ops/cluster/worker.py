@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+from msgspec.structs import asdict, replace
 from opentelemetry.metrics import Meter
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -16,17 +17,18 @@ from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database, cause_of
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.actions import ChainOpened, Member
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.replay.recovery import fence, left_by
 from tenure.engine.cluster.grammars import RequestGrammars
-from tenure.engine.cluster.roster import Member, RosterEntry, read_roster
+from tenure.engine.cluster.roster import RosterEntry, read_roster
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.cluster.worker_side import WorkerServer
 from tenure.engine.scheduling.worker import Worker
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.telemetry.metrics import observed, watch_pools
-from tenure.ops.loading.boot import Loaded, boot_detail, engine_limits
+from tenure.ops.loading.boot import Loaded, engine_limits, model_setup
 from tenure.ops.loading.build import build_id
 from tenure.ops.settings import Settings
 
@@ -82,15 +84,15 @@ async def work(
         database.watch()
         with database.read() as connection:
             dead = left_by(connection, instance := f"{spec.owner}/{entry.name}")
-        detail = boot_detail(settings, loaded) | {"cluster": trust.cluster, "worker": member._asdict()}
+        setup = replace(model_setup(settings, loaded), cluster=trust.cluster)
         with control.change(database, entry.name) as change:
             for dead_chain in dead:
                 fence(change, dead_chain)
-            return control.open_chain(change, instance=instance, **detail)
+            return change.open_chain(ChainOpened(**asdict(setup), instance=instance, worker=member))
 
     def close() -> None:
         with control.change(database, entry.name) as change:
-            control.close_chain(change, writer.head, fenced=False)
+            change.close_chain(writer.head)
 
     try:
         writer = LogWriter(database, await _in_the_end(database, register))

@@ -1,5 +1,6 @@
 """The commands of `tenure audit` that check and look after the evidence."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,11 +10,11 @@ import typer
 from tenure.engine.audit.errors import BadSignature, NotTheOriginal
 from tenure.engine.audit.evidence.signer import load_public_keys
 from tenure.engine.audit.evidence.survey import survey
-from tenure.engine.audit.log import control
 from tenure.engine.audit.receipts import bodies
-from tenure.engine.audit.receipts.issuing import RECEIPT
-from tenure.engine.audit.receipts.statement import STATEMENT
+from tenure.engine.audit.receipts.documents import Receipt, Statement
 from tenure.engine.audit.records import signing
+from tenure.engine.audit.records.actions import LossAccepted
+from tenure.engine.audit.records.stored import Signed
 from tenure.engine.audit.retention.snapshot import take_snapshot
 from tenure.ops.commands import answers
 from tenure.ops.commands.access import copying, inquiring
@@ -59,7 +60,7 @@ def rotate_key(settings: Settings, as_json: AsJson = False) -> None:
         was_lost = any(loss.part is Part.SIGNING_KEY for loss in find_losses(data_dir.settings, database))
         with data_dir.home(database).change(actor()) as change:
             if was_lost:
-                change.record(control.EVIDENCE_LOST, what=Part.SIGNING_KEY.value, reason="rotate-key")
+                change.record(LossAccepted(Part.SIGNING_KEY.value, reason="rotate-key"))
             key_id = rotate_signing_key(change, data_dir)
     print_result({"key_id": key_id}, as_json, f"The signing key is now {key_id}.")
 
@@ -102,8 +103,9 @@ def verify_receipt(
         raise BadSettings("There is no key to check it with. Give --public-key.")
     try:
         text = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
-        signed = signing.check_signature(RECEIPT, text, keys, STATEMENT)
-        answer = {"ok": True, signed["object"].removeprefix("tenure."): signed}
+        signed = signing.check_signature(text, keys, Receipt, Statement)
+        as_signed = {name: value for name, value in json.loads(text).items() if name != "signature"}
+        answer = {"ok": True, signed.kind: as_signed}
         answer |= _checked_bodies(signed, request, response)
     except BadSignature as error:
         answer = {"ok": False, "problem": f"This receipt cannot be trusted: {error}."}
@@ -113,13 +115,17 @@ def verify_receipt(
     raise typer.Exit(not answer["ok"])
 
 
-def _checked_bodies(receipt: signing.Statement, request: Path | None, response: Path | None) -> dict[str, list[str]]:
+def _checked_bodies(receipt: Signed, request: Path | None, response: Path | None) -> dict[str, list[str]]:
     """Returns sentences that say what was found to be as signed."""
+    if not isinstance(receipt, Receipt):
+        if request or response:
+            raise bodies.OtherBody(bodies.UNBOUND)
+        return {"checked": []}
     body = bodies.checked_request(receipt, request.read_bytes()) if request else None
     found = ["The request is the one that was answered."] if request else []
     if response:
         saved = bodies.checked_response(receipt, response.read_bytes(), body)
-        if receipt["prefix_digests"]:
+        if receipt.prefix_digests:
             found.append(f"The stream was cut, and these are the first {len(saved.events)} events that were sent.")
         else:
             found.append("The response is the one that was sent.")

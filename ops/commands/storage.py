@@ -10,6 +10,7 @@ import typer
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.place import NOWHERE, is_in_its_place, place_of, record_place
 from tenure.engine.audit.log.tables import former_names
+from tenure.engine.audit.records.actions import BackupTaken, RolesGranted
 from tenure.engine.audit.retention.snapshot import copy_evidence, copy_tables
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.tenancy.keys import api_keys
@@ -43,7 +44,7 @@ def backup(settings: Settings, folder: Path, partial: Partial = False, as_json: 
         shutil.copytree(secrets, draft / "secrets")
     if not inquiry.original:
         with changing(settings, create=False) as change:
-            change.record("backup_taken", folder=str(folder.absolute()))
+            change.record(BackupTaken(str(folder.absolute())))
     said = f"Backed up to {folder}. It holds the secrets, so keep it as private as the data directory."
     print_result({"backup": str(folder.absolute()), "missing": missing}, as_json, said, *missing)
 
@@ -97,6 +98,6 @@ def grant(
         raise BadSettings("Roles are PostgreSQL's. Give its --database-url.")
     with changing(settings, create=True) as change:
         roles.grant(change.connection, serving, forensic, may_archive=may_archive)
-        change.record("roles_granted", serving=serving, forensic=forensic, may_archive=may_archive)
+        change.record(RolesGranted(serving=serving, forensic=forensic, may_archive=may_archive))
     result = {"serving": serving, "forensic": forensic}
     print_result(result, as_json, f"Serve as {serving}, and investigate as {forensic}.")

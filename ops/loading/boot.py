@@ -7,6 +7,7 @@ from tenure.engine.api import Engine
 from tenure.engine.assembly import Guards, Limits, ModelRuntime
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
+from tenure.engine.audit.records.actions import ModelSetup
 from tenure.engine.audit.records.facts import Head
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
@@ -75,8 +76,17 @@ def engine_limits(settings: Settings, runtime: ModelRuntime, **more: int) -> Lim
     return Limits(*sizes, settings.prefix_cache_seconds, settings.min_batch or runtime.free_rows, **more)
 
 
-def boot_detail(settings: Settings, loaded: Loaded[ModelRuntime | Workers]) -> dict[str, Any]:
+def model_setup(settings: Settings, loaded: Loaded[ModelRuntime | Workers]) -> ModelSetup:
     shown = settings.model_dump(mode="json", exclude={"database_url", "models"})  # the URL may hold a password
-    served = {"revision": loaded.commit, "dtype": loaded.dtype, "quantization": loaded.quantization}
-    served["weights"] = loaded.runtime.weights
-    return {"build": build_id(), "kernels": loaded.kernel_build, **served, **host.identity(), "settings": shown}
+    place = host.identity()
+    return ModelSetup(
+        build=build_id(),
+        kernels=loaded.kernel_build,
+        dtype=loaded.dtype,
+        revision=loaded.commit,
+        quantization=loaded.quantization,
+        weights=loaded.runtime.weights,
+        machine=place["machine"],
+        kernel=place["kernel"],
+        settings=shown,
+    )

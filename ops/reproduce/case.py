@@ -2,26 +2,25 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
 from tenure.engine.audit.errors import BadQuestion, NotFound
-from tenure.engine.audit.log.faults import REPRODUCTION_DIFFERED
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Evidence, Inquiry
 from tenure.engine.audit.queries.requests import not_found
 from tenure.engine.audit.receipts.bindings import Binding
+from tenure.engine.audit.receipts.documents import Receipt
 from tenure.engine.audit.receipts.issuing import read_binding, receipts_of
-from tenure.engine.audit.records.signing import Statement
+from tenure.engine.audit.records.actions import ModelSetup, ReproductionDiffered
 from tenure.engine.audit.times.period import Period
 
 
 @dataclass(frozen=True)
 class Case:
-    receipt: Statement
+    receipt: Receipt
     binding: Binding
     chain: int
     started: int
-    boot: dict[str, Any]  # what the server that answered had logged of itself and that model
+    boot: ModelSetup  # what the server that answered had logged of itself and that model
     longest_prompt: int
 
     @property
@@ -48,9 +47,8 @@ def find_cases(inquiry: Inquiry, request_ids: list[str]) -> list[Case]:
 
 def record_difference(inquiry: Inquiry, case: Case) -> None:
     """From then on, nobody is cleared for the boots that had this response's fingerprint on its host."""
-    where = {"chain": case.chain, "fingerprint": case.binding.fingerprint}
     with inquiry.change() as change:
-        change.record(REPRODUCTION_DIFFERED, request_id=case.receipt["request_id"], **where)
+        change.record(ReproductionDiffered(case.receipt.request_id, case.chain, case.binding.fingerprint))
 
 
 def _case(inquiry: Inquiry, evidence: Evidence, request_id: str) -> Case:

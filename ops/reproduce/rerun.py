@@ -47,7 +47,7 @@ class Bodies:
 
 
 def result_of(case: Case, result: str, explanation: str, **more: object) -> Json:
-    known = {name: case.receipt[name] for name in ("request_id", "verdict")}
+    known = {"request_id": case.receipt.request_id, "verdict": case.receipt.verdict}
     return {"result": result, "explanation": explanation, "first_difference": None, **known, **more}
 
 
@@ -65,7 +65,7 @@ def check_bodies(case: Case, request: bytes, response: bytes) -> Bodies | Json:
 
 def settings_for(case: Case, given: Settings) -> Settings:
     """The settings of the server that answered, where they can change a bit, unless others were given."""
-    logged = case.boot["settings"] | {name: case.boot[name] for name in ("revision", "dtype")}
+    logged: Json = case.boot.settings | {"revision": case.boot.revision, "dtype": case.boot.dtype}
     same = {name: logged[name] for name in ("model", "revision", "dtype", "quantize", "device", "kernels", "page_size")}
     if "model" in given.model_fields_set and given.model != same["model"]:
         del same["revision"]
@@ -102,7 +102,7 @@ async def rerun(service: Service, case: Case, bodies: Bodies) -> Json:
 
     route, recording = _ROUTES[binding.route], Recording()
     answer = Answer(route, bodies.request, binding.salt)
-    first_run = FirstRun(case.started, case.boot["window"], binding.seed, case.max_tokens, binding.sampling_defaults)
+    first_run = FirstRun(case.started, case.boot.window or 0, binding.seed, case.max_tokens, binding.sampling_defaults)
     try:
         with Exchange(service, Caller("reproduce", "_reproduce"), route.operation, {}, first_run) as exchange:
             await answer.send(exchange, recording)
@@ -138,10 +138,8 @@ def _compare_text(case: Case, served: list[Json], again: list[Json]) -> Json:
     expected = _by_choice(again)
     if all(events == expected[choice][: len(events)] for choice, events in _by_choice(served).items()):
         return result_of(case, "identical", "Alone, the request gives the same response, so no neighbour touched it.")
-    if case.boot["build"] != build_id():
-        explanation = (
-            f"The tokens are the same, but the body is not. Use the build that answered, {case.boot['build']}."
-        )
+    if case.boot.build != build_id():
+        explanation = f"The tokens are the same, but the body is not. Use the build that answered, {case.boot.build}."
         return result_of(case, "other_fingerprint", explanation)
     return result_of(
         case, "differs", "The tokens are the same, but the text that was sent for them is not.", expected=again

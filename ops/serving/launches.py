@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit.log.models import identities
 from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.records.actions import ChainOpened, ModelSetup
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.execution.turns import Turns
 from tenure.engine.guards.launch import LaunchRefused
@@ -16,7 +18,7 @@ from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.tenancy.controls import KillSwitch
 from tenure.gateway.tenancy.prices import Prices
-from tenure.ops.loading.boot import Loaded, Transport, Workers, boot_detail, engine_limits
+from tenure.ops.loading.boot import Loaded, Transport, Workers, engine_limits, model_setup
 from tenure.ops.settings import Settings
 
 
@@ -30,10 +32,10 @@ class Launch:
     window: int
 
     @property
-    def detail(self) -> dict[str, Any]:
+    def setup(self) -> ModelSetup:
         runtime = self.loaded.runtime
         of_cluster = {} if isinstance(runtime, ModelRuntime) else runtime.detail
-        return {"window": self.window} | boot_detail(self.settings, self.loaded) | of_cluster
+        return replace(model_setup(self.settings, self.loaded), window=self.window, **of_cluster)
 
     def transport(self, guards: Guards, writer: LogWriter, turns: Turns) -> Transport:
         if isinstance(runtime := self.loaded.runtime, ModelRuntime):
@@ -43,7 +45,7 @@ class Launch:
 
     def served(self, transport: Transport, launches: Sequence["Launch"]) -> ServedModel:
         settings, loaded, runtime = self.settings, self.loaded, self.loaded.runtime
-        every_model = identities({launch.settings.names[0]: launch.detail for launch in launches})
+        every_model = identities({launch.settings.names[0]: launch.setup for launch in launches})
         [identity] = [model for model in every_model if model.name == settings.names[0]]
         return ServedModel(
             name=settings.names[0],
@@ -75,7 +77,6 @@ def pass_launch_gate(
     return launches
 
 
-def registration_detail(launches: Sequence[Launch]) -> dict[str, Any]:
-    """What `Registration.models` reads."""
-    several = {"models": {launch.label: launch.detail for launch in launches}} if len(launches) > 1 else {}
-    return launches[0].detail | several
+def opening(launches: Sequence[Launch], *, instance: str, digests: str) -> ChainOpened:
+    several = {str(launch.label): launch.setup for launch in launches} if len(launches) > 1 else {}
+    return ChainOpened(**asdict(launches[0].setup), instance=instance, digests=digests, models=several)

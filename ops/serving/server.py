@@ -7,7 +7,6 @@ import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
@@ -39,7 +38,7 @@ from tenure.gateway.watchdog.clock import ClockWatch
 from tenure.gateway.watchdog.rechecks import Rechecks
 from tenure.ops.file_limit import requests_of_one_caller
 from tenure.ops.loading.boot import Loaded, Transport, Workers
-from tenure.ops.serving.launches import pass_launch_gate, registration_detail
+from tenure.ops.serving.launches import Launch, opening, pass_launch_gate
 from tenure.ops.serving.replayer import Replayer
 from tenure.ops.settings import Settings
 from tenure.ops.storage.instance import gateway_instance
@@ -70,7 +69,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     data_dir = prepare_to_serve(settings, parts.database)
     launches = pass_launch_gate(data_dir.settings, parts.loaded, parts.guards)
     digests, loop = data_dir.digests(), asyncio.get_running_loop()
-    writer, log_name = _open_log(parts, digests, registration_detail(launches))
+    writer, log_name = _open_log(parts, digests, launches)
     turns = Turns()
     transports = [launch.transport(parts.guards, writer, turns) for launch in launches]
 
@@ -130,18 +129,18 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     if flushed:
         auditor.judge()
         with control.change(parts.database, "server") as change:
-            control.close_chain(change, writer.head, fenced=False)
+            change.close_chain(writer.head)
         auditor.sign()
         auditor.keep_restrictions()
     replayer.close()
 
 
-def _open_log(parts: Parts, digests: Digests, detail: dict[str, Any]) -> tuple[LogWriter, str]:
+def _open_log(parts: Parts, digests: Digests, launches: Sequence[Launch]) -> tuple[LogWriter, str]:
     instance = gateway_instance(parts.settings, digests)
     with control.change(parts.database, "server") as change:
         for chain in fence_dead_chains(change, instance, and_workers=not parts.settings.ray):
             log.warning("Boot %d did not shut down. Its pages and unfinished requests are logged as lost.", chain)
-        head = control.open_chain(change, instance=instance, digests=digests.instance(), **detail)
+        head = change.open_chain(opening(launches, instance=instance, digests=digests.instance()))
         name = log_id(change.connection)
     parts.database.fold()  # so that even a careless copy of the file alone shows that a chain is open
     return LogWriter(parts.database, head), name

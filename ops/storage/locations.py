@@ -10,6 +10,8 @@ from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.store import log_id
+from tenure.engine.audit.records.actions import BackupRestored, ChainOpened
+from tenure.engine.audit.records.stored import Stored
 
 
 def logged_checkpoints(database: Database, data_dir: Path) -> Path | None:
@@ -22,7 +24,7 @@ def logged_checkpoints(database: Database, data_dir: Path) -> Path | None:
     entry, settings = named[-1]
     if not isinstance(logged := settings.get("checkpoint_dir"), str):
         return None
-    if entry.kind == control.CHAIN_OPENED and own.files(log, entry.seq):  # they were gathered here
+    if isinstance(entry.detail, ChainOpened) and own.files(log, entry.seq):  # they were gathered here
         return None
     folder, old_data_dir = Path(logged), str(settings.get("data_dir"))
     if folder.is_relative_to(old_data_dir) and (moved := data_dir / folder.relative_to(old_data_dir)).is_dir():
@@ -35,13 +37,15 @@ def every_checkpoint_folder(database: Database) -> set[Path]:
     named: list[dict[str, Any]] = []
     with database.read() as connection:
         for entry, settings in _storage_settings(connection):
-            named = [*named, settings] if entry.kind == control.CHAIN_OPENED else [settings]
+            named = [*named, settings] if isinstance(entry.detail, ChainOpened) else [settings]
     folders = {Path(str(each.get("checkpoint_dir") or f"{each.get('data_dir')}/checkpoints")) for each in named}
     return {folder for folder in folders if folder.is_absolute() and folder.is_dir()}
 
 
-def _storage_settings(connection: Connection) -> Iterator[tuple[control.Entry, dict[str, Any]]]:
-    for entry in control.entries(connection, control.CHAIN_OPENED, control.BACKUP_RESTORED):
-        settings = entry.detail.get("settings") if entry.kind == control.CHAIN_OPENED else entry.detail
-        if isinstance(settings, dict) and "data_dir" in settings and "worker" not in entry.detail:
-            yield entry, settings
+def _storage_settings(connection: Connection) -> Iterator[tuple[control.Entry[Stored], dict[str, Any]]]:
+    for entry in control.entries(connection, ChainOpened, BackupRestored):
+        match entry.detail:
+            case ChainOpened(worker=None, settings=settings) if "data_dir" in settings:
+                yield entry, settings
+            case BackupRestored(data_dir=str(data_dir), checkpoint_dir=checkpoint_dir):
+                yield entry, {"data_dir": data_dir, "checkpoint_dir": checkpoint_dir}

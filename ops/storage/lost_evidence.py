@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence.caveats import COSTS
 from tenure.engine.audit.evidence.survey import Survey, survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.records.actions import LossAccepted, SigningKeyRotated
 from tenure.engine.audit.records.signing import key_id_of
 from tenure.engine.audit.replay.recovery import fence_dead_chains
 from tenure.ops.settings import BadSettings, Settings
@@ -28,7 +29,7 @@ class Part(StrEnum):
 class Loss(NamedTuple):
     part: Part
     problem: str  # what is wrong, and how to restore it
-    detail: dict[str, object]  # fields for the log record that is written if the operator accepts the loss
+    detail: dict[str, Any]  # fields for the log record that is written if the operator accepts the loss
 
 
 def prepare_to_serve(settings: Settings, database: Database) -> DataDir:
@@ -80,11 +81,11 @@ def accept_losses(settings: Settings, database: Database, parts: list[Part], act
         with home.change(actor) as change:
             if part is Part.DIGEST_KEY:
                 # Instance names derive from the lost key, so no later server would close these chains as its own.
-                for instance in {str(boot.detail.get("digests")) for boot in control.registrations(change.connection)}:
+                for instance in {str(boot.detail.digests) for boot in control.registrations(change.connection)}:
                     fence_dead_chains(change, instance, and_workers=True)
                 data_dir.create_digest_key(unless_usable=True)
                 detail = {"digests": data_dir.digests().instance()}
-            change.record(control.EVIDENCE_LOST, what=part.value, reason=reason, **detail)
+            change.record(LossAccepted(part.value, reason, **detail))
             if part is Part.SIGNING_KEY:
                 rotate_signing_key(change, data_dir)
     if Part.DATABASE in parts and orphans:
@@ -98,23 +99,23 @@ def rotate_signing_key(change: control.Change, data_dir: DataDir) -> str:
     with suppress(BadKey):
         retired = key_id_of(data_dir.signer.key().public_key())
     key_id = data_dir.signer.rotate()
-    change.record(control.SIGNING_KEY_ROTATED, key_id=key_id, retired=retired)
+    change.record(SigningKeyRotated(key_id=key_id, retired=retired))
     return key_id
 
 
-def _retired_keys(database: Database, found: Survey) -> set[object]:
+def _retired_keys(database: Database, found: Survey) -> set[str | None]:
     """Earlier formats did not log which key a rotation retired, but the checkpoints before it were signed with that."""
     with database.read() as connection:
-        rotations = list(control.entries(connection, control.SIGNING_KEY_ROTATED))
+        rotations = control.entries(connection, SigningKeyRotated)
     if not rotations:
         return set()
     earlier = {checkpoint.key_id for checkpoint in found.checkpoints if checkpoint.control_seq < rotations[-1].seq}
-    named = {rotation.detail.get(field) for rotation in rotations for field in ("key_id", "retired")}
-    return (named | earlier) - {rotations[-1].detail.get("key_id")}
+    named = {key for rotation in rotations for key in (rotation.detail.key_id, rotation.detail.retired)}
+    return (named | earlier) - {rotations[-1].detail.key_id}
 
 
 def _lost_digest_key(data_dir: DataDir, found: Survey) -> Loss | None:
-    known = {entry.detail.get("digests") for entry in found.losses} | {b.detail.get("digests") for b in found.boots}
+    known = {entry.detail.digests for entry in found.losses} | {b.detail.digests for b in found.boots}
     state = "is missing or damaged"
     with suppress(BadSettings):
         if data_dir.digests().instance() in known:
@@ -123,7 +124,7 @@ def _lost_digest_key(data_dir: DataDir, found: Survey) -> Loss | None:
     return Loss(Part.DIGEST_KEY, f"{data_dir.digest_key} {state}. {_RESTORE_KEY}", {})
 
 
-def _lost_signing_key(data_dir: DataDir, retired: set[object]) -> Loss | None:
+def _lost_signing_key(data_dir: DataDir, retired: set[str | None]) -> Loss | None:
     state = "is missing or damaged"
     with suppress(BadKey):
         key_id, published = key_id_of(data_dir.signer.key().public_key()), data_dir.checkpoints.key_folder.glob("*.pem")
@@ -144,7 +145,7 @@ def _lost_checkpoints(settings: Settings, found: Survey) -> Loss | None:
     lost = [
         boot.chain
         for boot in found.boots_without_checkpoints
-        if boot.detail.get("instance") in (own, None if settings.shares_cluster else boot.detail.get("digests"))
+        if boot.detail.instance in (own, None if settings.shares_cluster else boot.detail.digests)
     ]
     problem = (
         f"{data_dir.checkpoints.path} lacks the signed checkpoints of boot {', '.join(map(str, lost))}, or the public "

@@ -4,19 +4,25 @@ import shutil
 from contextlib import suppress
 from typing import Any
 
-from tenure.engine.audit.archive.catalog import ERASED, REWRITTEN
 from tenure.engine.audit.archive.folder import ArchiveFolder, LogFolder
 from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence import restrictions
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.orphans import find_orphans
-from tenure.engine.audit.evidence.restores import Acceptance, record_restore
-from tenure.engine.audit.evidence.restrictions import UNREADABLE
+from tenure.engine.audit.evidence.restores import record_restore
+from tenure.engine.audit.evidence.restrictions import UnreadableRestriction
 from tenure.engine.audit.evidence.survey import survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database, cause_of
 from tenure.engine.audit.log.place import place_of, record_place
+from tenure.engine.audit.records.actions import (
+    BackupRestored,
+    LossAccepted,
+    SegmentRewritten,
+    SigningKeyRotated,
+    TenantErased,
+)
 from tenure.engine.audit.records.signing import key_id_of
 from tenure.engine.audit.retention.holds import active_holds
 from tenure.engine.audit.retention.renaming import follow_rewriting
@@ -27,7 +33,7 @@ from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.locations import every_checkpoint_folder
 from tenure.ops.storage.lost_evidence import Part, find_losses, rotate_signing_key
 
-_NOT_CARRIED = REWRITTEN, UNREADABLE
+_NOT_CARRIED = SegmentRewritten, UnreadableRestriction
 
 
 class _DryRun(Exception):
@@ -54,9 +60,9 @@ class Restoring:
         places = sorted(every_checkpoint_folder(database) | {data_dir.checkpoints.path})
         self._folders = list(map(CheckpointFolder, places))
         self.shelves = [*map(home.shelf, self._folders), *self._archives()]
-        self.later = restrictions.unknown_to(database, *self.shelves)
+        later = restrictions.unknown_to(database, *self.shelves)
         with database.read() as connection:
-            carrying.use_own_pseudonyms(connection, self.later)
+            self.later = carrying.with_own_pseudonyms(connection, later)
 
     def preview(self) -> dict[str, Any]:
         """What would be applied again, and what would be live afterwards."""
@@ -77,20 +83,20 @@ class Restoring:
         self._bring_checkpoints()
         missing_files = self._bring_archive()
         data_dir.create_first_keys(self._database)
-        accepted = Acceptance(
+        accepted = BackupRestored(
             through=self.through,
             nothing_ran=nothing_ran,
             reason=reason,
             data_dir=str(data_dir.path),
             checkpoint_dir=str(data_dir.checkpoints.path) if data_dir.settings.checkpoint_dir else None,
             missing_files=missing_files,
-            restrictions=tuple(each.id for each in self.later if each.kind in _NOT_CARRIED),
+            restrictions=tuple(each.id for each in self.later if isinstance(each.action, _NOT_CARRIED)),
         )
         key_is_lost, key_is_retired = self._key_is_lost(), self._key_is_retired()
         with control.change(self._database, actor) as change:
             self._carry(change)
             if key_is_lost:
-                change.record(control.EVIDENCE_LOST, what=Part.SIGNING_KEY.value, reason=reason)
+                change.record(LossAccepted(Part.SIGNING_KEY.value, reason))
             if key_is_lost or key_is_retired:
                 rotate_signing_key(change, data_dir)
             data_dir.signer.publish(data_dir.signer.key())
@@ -122,16 +128,16 @@ class Restoring:
     def _carry(self, change: control.Change) -> None:
         """An erased tenant was closed first, so this stops it too. Its erasure must wait for the archive."""
         for restriction in self.later:
-            if restriction.kind not in (ERASED, *_NOT_CARRIED):
+            if not isinstance(restriction.action, (TenantErased, *_NOT_CARRIED)):
                 carrying.carry(change, restriction)
 
     def _carry_erasures(self, actor: str) -> None:
-        if not any(each.kind in (ERASED, REWRITTEN) for each in self.later):
+        if not any(isinstance(each.action, TenantErased | SegmentRewritten) for each in self.later):
             return
         with self._data_dir.keeper_of(self._database, actor) as keeper:
-            for each in (each for each in self.later if each.kind == REWRITTEN):
-                follow_rewriting(keeper, each, self._data_dir.checkpoints.public_keys())
-            for each in (each for each in self.later if each.kind == ERASED):
+            for rewriting in (each.action for each in self.later if isinstance(each.action, SegmentRewritten)):
+                follow_rewriting(keeper, rewriting, self._data_dir.checkpoints.public_keys())
+            for each in (each for each in self.later if isinstance(each.action, TenantErased)):
                 self.warnings += carrying.carry_erasure(keeper, each)
 
     def _key_id(self) -> str | None:
@@ -140,8 +146,8 @@ class Restoring:
         return None
 
     def _key_is_retired(self) -> bool:
-        rotations = [each for each in self.later if each.kind == control.SIGNING_KEY_ROTATED]
-        return bool(rotations and rotations[-1].detail.get("key_id") != self._key_id())
+        rotations = [each.action for each in self.later if isinstance(each.action, SigningKeyRotated)]
+        return bool(rotations and rotations[-1].key_id != self._key_id())
 
     def _key_is_lost(self) -> bool:
         own = self._data_dir.settings.model_copy(update={"checkpoint_dir": self._own.path})
@@ -160,12 +166,11 @@ class Restoring:
 
     def _require_no_later_hold(self) -> None:
         """Whoever placed a hold on this copy may have restored it to keep the very name that was erased."""
-        if not (erasures := [each.time for each in self.later if each.kind == ERASED]):
+        if not (erasures := [each.time for each in self.later if isinstance(each.action, TenantErased)]):
             return
         with self._database.read() as connection:
-            placed = {e.detail["name"]: e for e in control.entries(connection, control.HOLD_PLACED)}
-            own = [placed[name] for name in active_holds(connection) if not restrictions.is_carried(placed[name])]
-        if late := [entry.detail["name"] for entry in own if entry.time > min(erasures)]:
+            holds = active_holds(connection).values()
+        if late := [hold.name for hold in holds if not hold.is_carried and hold.placed > min(erasures)]:
             raise BadSettings(
                 f"Nothing was changed. A tenant was erased at {iso(min(erasures))}, and accepting would erase it here "
                 f"too, although the hold {late[0]!r} has been placed on this copy since. Keep a snapshot, and release "

@@ -58,7 +58,7 @@ def test_what_expired_is_never_cleared_and_its_taint_is_remembered(tmp_path, dat
     assert (first["complete"], first["verdict"], first["pages"]) == (False, "unknown", [])
     assert ask(settings, pages.page, Period(), "decode", 0)["holders"][0]["clean_when_taken"] is None
     with DataDir(settings).database(create=False) as database, database.read() as connection:
-        assert receipt(connection, None, first["tenant"], first["request_id"])["verdict"] == "unknown"
+        assert receipt(connection, None, first["tenant"], first["request_id"]).verdict == "unknown"
 
     assert archive(settings).segments[0].number == len(gone)
     assert expire(settings).segments

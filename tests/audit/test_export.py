@@ -10,6 +10,7 @@ from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 
 from tenure.engine.audit.export import feed, following, ocsf
 from tenure.engine.audit.log import control
+from tenure.engine.audit.records.actions import ClockStepped, ModelDisabled
 from tenure.gateway.tenancy import accounts, keys
 from tenure.ops.storage.data_dir import DataDir
 from tests.support.archives import archive, ask, expire
@@ -70,7 +71,7 @@ async def test_a_follower_that_is_killed_goes_on_from_its_last_cursor_across_a_r
 def test_every_event_is_valid_by_the_published_ocsf_schema(incident, tenure):
     with DataDir(incident.settings).database(create=False) as database, control.change(database, "test") as change:
         keys.revoke(change, accounts.create_admin(change, "ops", keys.Role.AUDITOR).key_id, admin=True)
-        change.record(control.CLOCK_STEPPED, chain=13, milliseconds=5000)
+        change.record(ClockStepped(chain=13, milliseconds=5000))
     archive(incident.settings)
     events = list(map(json.loads, tenure("audit", "export", "--format", "ocsf").stdout.splitlines()))
 
@@ -116,7 +117,7 @@ def test_admin_actions_say_who_changed_what_and_when(any_database):
     with control.change(any_database, "an operator") as change:
         key = accounts.create_tenant(change, name, {"rpm": 5})
         keys.revoke(change, key.key_id, admin=False)
-        change.record("model_disabled", model="m", reason="\0 \ud800 \\u0000")
+        change.record(ModelDisabled(model="m", reason="\0 \ud800 \\u0000"))
     rows = query(any_database, "SELECT actor, action, subject, detail, time FROM admin_actions ORDER BY seq")
     assert [row[:3] for row in rows] == [
         ("an operator", "tenant_created", name),

@@ -6,6 +6,7 @@ import pytest
 
 from tenure.engine.audit.log.store import append_facts
 from tenure.engine.audit.records.facts import DeliveryFact, Kind, OutcomeFact, PageFact, RequestFact, WorkerFact, note
+from tenure.engine.audit.records.notes import ChainFenced
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source
@@ -146,7 +147,7 @@ def test_steps_that_read_all_their_positions_are_clean(judge):
 
 
 def test_a_step_whose_records_a_crash_cut_short_is_not_blank(judge):
-    facts = [*computed(A1, 2)[:-1], on(Kind.LOST, A1), OutcomeFact(A1, "lost", None, None, 0), note("fenced")]
+    facts = [*computed(A1, 2)[:-1], on(Kind.LOST, A1), OutcomeFact(A1, "lost", None, None, 0), note(ChainFenced())]
     assert judge(*facts, subject=A1, ended=False)[0] == "clean"
 
 
@@ -248,5 +249,6 @@ def test_a_read_after_the_end_reopens_a_clean_verdict(judge):
 
 def test_a_fence_ends_what_a_crash_left_running(judge):
     assert (
-        judge(share(A1), OutcomeFact(A1, "lost", None, None, 0), note("fenced"), subject=A1, ended=False)[0] == "clean"
+        judge(share(A1), OutcomeFact(A1, "lost", None, None, 0), note(ChainFenced()), subject=A1, ended=False)[0]
+        == "clean"
     )

@@ -11,12 +11,11 @@ from sqlalchemy.exc import OperationalError
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.writer import LogWriter
-from tenure.engine.audit.records.facts import note
 from tenure.engine.cluster import roster
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
-from tests.support.databases import running_postgres
+from tests.support.databases import made_up_note, open_chain, running_postgres
 from tests.support.system import eventually, wait_for
 
 WAITING = "SELECT pid, query_start FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
@@ -71,7 +70,7 @@ def log(tmp_path, url):
 @pytest.fixture
 async def writer(log):
     with control.change(log, "test") as change:
-        writer = LogWriter(log, control.open_chain(change, instance="here"))
+        writer = LogWriter(log, open_chain(change, instance="here"))
     task = asyncio.create_task(writer.run())
     yield writer
     task.cancel()
@@ -94,7 +93,7 @@ async def assert_held_until_the_standby_is_back(pair, waiting):
 @pytest.mark.parametrize("function", ["pg_terminate_backend", "pg_cancel_backend"])
 async def test_a_record_is_not_durable_because_its_wait_was_ended(pair, url, writer, function):
     pair.standby.crash()
-    durable = asyncio.create_task(writer.durable(writer.append(note("once"))))
+    durable = asyncio.create_task(writer.durable(writer.append(made_up_note("once"))))
     for _ in range(3):
         await pair.interrupt(function, unless=durable.done)
         assert writer.head.seq == 0
@@ -104,7 +103,7 @@ async def test_a_record_is_not_durable_because_its_wait_was_ended(pair, url, wri
 
 async def test_nor_because_the_primary_restarted(pair, writer):
     pair.standby.crash()
-    durable = asyncio.create_task(writer.durable(writer.append(note("once"))))
+    durable = asyncio.create_task(writer.durable(writer.append(made_up_note("once"))))
     await eventually(pair.waits)
     pair.primary.crash()
     pair.primary.start()
@@ -116,7 +115,7 @@ async def test_nor_because_its_connection_was_cut(pair, url, log, writer):
     sockets = []
     event.listen(log._engine, "checkout", lambda connection, *_: sockets.append(connection.fileno()))
     pair.standby.crash()
-    durable = asyncio.create_task(writer.durable(writer.append(note("once"))))
+    durable = asyncio.create_task(writer.durable(writer.append(made_up_note("once"))))
     await eventually(pair.waits)
     with socket.socket(fileno=os.dup(sockets[-1])) as connection:
         connection.shutdown(socket.SHUT_RDWR)

@@ -22,7 +22,6 @@ from tenure.engine.audit.records.facts import (
     Record,
     RequestFact,
     WorkerFact,
-    note,
 )
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
@@ -30,7 +29,7 @@ from tenure.engine.audit.replay.parallel import Source
 from tenure.engine.audit.replay.recovery import fence_dead_chains
 from tenure.engine.audit.times.clock import iso
 from tenure.gateway.tenancy import accounts
-from tests.support.databases import query, store_chain
+from tests.support.databases import made_up_note, query, store_chain
 
 KEY = 1 << 40
 
@@ -51,7 +50,7 @@ ONE_OF_EACH = [
     DeliveryFact(KEY, KEY, 0, 0),
     OutcomeFact(KEY, "completed", None, 2, 2),
     AfterFact(1, 0),
-    note("anything", said="\0é"),
+    made_up_note("anything", said="\0é"),
 ]
 
 
@@ -137,7 +136,7 @@ def test_the_next_start_closes_a_dead_chain_and_fences_its_writer(any_database, 
     outcomes = query(any_database, "SELECT outcome, delivered_tokens FROM audit_outcomes ORDER BY request")
     assert outcomes == [("completed", 1), ("lost", None), ("lost", 0)]
     with pytest.raises(DBAPIError), any_database.write() as connection:
-        write_link(connection, dead, [Record(dead.seq + 1, 0, note("from beyond"))])
+        write_link(connection, dead, [Record(dead.seq + 1, 0, made_up_note("from beyond"))])
 
 
 def test_sqlite_commits_reach_the_drive_even_on_macos(database):
@@ -147,7 +146,7 @@ def test_sqlite_commits_reach_the_drive_even_on_macos(database):
 
 def test_the_write_ahead_file_shrinks_once_a_long_reader_has_left(database):
     def write(megabytes):
-        store_chain(database, [note("filler", text="x" * (1 << 20))] * megabytes)
+        store_chain(database, [made_up_note("filler", text="x" * (1 << 20))] * megabytes)
         return Path(f"{database.file}-wal").stat().st_size
 
     with database.read() as reader:

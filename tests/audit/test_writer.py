@@ -7,9 +7,8 @@ from sqlalchemy.exc import OperationalError
 from tenure.engine.audit.errors import Fenced, LogUnavailable
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.writer import LogWriter
-from tenure.engine.audit.records.facts import note
 from tenure.engine.audit.replay.recovery import fence_dead_chains
-from tests.support.databases import query
+from tests.support.databases import made_up_note, open_chain, query
 from tests.support.system import eventually
 
 
@@ -38,7 +37,7 @@ def flaky(any_database):
 @pytest.fixture
 async def writer(flaky):
     with control.change(flaky.database, "test") as change:
-        writer = LogWriter(flaky, control.open_chain(change, instance="here"), capacity=10)
+        writer = LogWriter(flaky, open_chain(change, instance="here"), capacity=10)
     writer.task = asyncio.create_task(writer.run())
     yield writer
     writer.task.cancel()
@@ -50,25 +49,25 @@ def stored(flaky):
 
 async def test_records_are_committed_in_groups_without_being_asked_for(writer, flaky):
     for name in "abc":
-        writer.append(note(name))
+        writer.append(made_up_note(name))
     await eventually(lambda: stored(flaky) == ["a", "b", "c"])
     assert query(flaky.database, "SELECT first_seq, last_seq FROM audit_links WHERE chain > 0") == [(1, 3)]
 
 
 async def test_a_commit_that_only_seemed_to_fail_is_not_repeated(writer, flaky):
     flaky.lies = 1
-    await writer.durable(writer.append(note("once")))
-    await writer.durable(writer.append(note("next")))
+    await writer.durable(writer.append(made_up_note("once")))
+    await writer.durable(writer.append(made_up_note("next")))
     assert (flaky.lies, stored(flaky)) == (0, ["once", "next"])
 
 
 async def test_a_failing_log_holds_everything_and_loses_nothing(writer, flaky, caplog):
-    await writer.durable(early := writer.append(note("early")))
+    await writer.durable(early := writer.append(made_up_note("early")))
     flaky.down = True
     with pytest.raises(LogUnavailable, match="disk is full"):
-        await writer.durable_or_fail(writer.append(note("held")))
+        await writer.durable_or_fail(writer.append(made_up_note("held")))
     for _ in range(9):
-        writer.append(note("held"))
+        writer.append(made_up_note("held"))
     waits = [
         asyncio.create_task(wait) for wait in (writer.durable(early), writer.durable(writer.last_seq), writer.room())
     ]
@@ -84,14 +83,14 @@ async def test_a_failing_log_holds_everything_and_loses_nothing(writer, flaky, c
 async def test_a_fenced_writer_stops(writer, flaky):
     with control.change(flaky.database, "server") as change:
         fence_dead_chains(change, "here")
-    writer.append(note("too late"))
+    writer.append(made_up_note("too late"))
     with pytest.raises(Fenced):
         await writer.task
     assert stored(flaky) == ["fenced"]
 
 
 async def test_a_database_that_has_lost_a_commit_is_not_written_on_as_if_nothing_had_happened(writer, flaky):
-    await writer.durable(writer.append(note("lost in a failover")))
+    await writer.durable(writer.append(made_up_note("lost in a failover")))
     with flaky.database.write() as connection:
         unlock = (
             "DROP TRIGGER audit_links_no_delete"
@@ -101,4 +100,4 @@ async def test_a_database_that_has_lost_a_commit_is_not_written_on_as_if_nothing
         for statement in (unlock, "DELETE FROM audit_links WHERE chain > 0"):
             connection.exec_driver_sql(statement)
     with pytest.raises(LogUnavailable, match="lost records 1 to 1"):
-        await writer.durable_or_fail(writer.append(note("held")))
+        await writer.durable_or_fail(writer.append(made_up_note("held")))

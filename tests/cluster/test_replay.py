@@ -1,6 +1,7 @@
 """Replay across chains, on logs written by hand. Pages have four slots."""
 
 import pytest
+from msgspec.structs import asdict
 
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CheckpointWriter
 from tenure.engine.audit.evidence.signer import Signer
@@ -8,6 +9,7 @@ from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import log_id, read_head, write_link
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.records.actions import Member
 from tenure.engine.audit.records.facts import (
     AfterFact,
     DeliveryFact,
@@ -22,6 +24,7 @@ from tenure.engine.audit.records.facts import (
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.period import Period
+from tests.support.databases import open_chain
 
 GATEWAY, DECODE, PREFILL = 1, 2, 3
 CLOCKS = {GATEWAY: 5000, DECODE: 10**12, PREFILL: 0}
@@ -67,8 +70,9 @@ def links(sent):
 @pytest.fixture
 def inquiry(any_database, tmp_path):
     with control.change(any_database, "test") as change:
-        for worker in ({}, {"worker": "d"}, {"worker": "p"}):
-            control.open_chain(change, cluster="one", **worker)
+        open_chain(change, cluster="one")
+        for pool in ("decode", "prefill"):
+            open_chain(change, cluster="one", worker=asdict(Member(pool, pool, None, "localhost", 0, 0, 0, 0, {})))
     return Inquiry(any_database, CheckpointFolder(tmp_path), "test", CursorSigner(None, dict))
 
 
@@ -77,7 +81,7 @@ def stop_and_sign(inquiry):
     signer = Signer(inquiry.checkpoints.path / "signing.key", inquiry.checkpoints.key_folder)
     signer.rotate()
     with control.change(inquiry.database, "test") as change:
-        control.close_chain(change, read_head(change.connection, GATEWAY), fenced=False)
+        change.close_chain(read_head(change.connection, GATEWAY))
         heads, log = [read_head(change.connection, chain) for chain in (0, *CLOCKS)], log_id(change.connection)
     CheckpointWriter(inquiry.checkpoints, signer, log, GATEWAY, inquiry.checkpoints.path / "spare").write(
         now_ms(), heads
@@ -115,7 +119,7 @@ def test_a_workers_missing_facts_make_verdicts_unknown_and_never_clean(inquiry):
     for chain in (GATEWAY, DECODE):
         commit(inquiry, chain, log[chain])
     with control.change(inquiry.database, "test") as change:
-        control.close_chain(change, Head(PREFILL), fenced=True)
+        change.close_chain(Head(PREFILL), fenced=True)
     stop_and_sign(inquiry)
     answer = affected(inquiry, Period())
     assert (answer["complete"], answer["verdicts"]["unknown"]) == (False, 2)

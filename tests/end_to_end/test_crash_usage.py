@@ -12,9 +12,9 @@ import pytest
 
 from tenure.engine.audit.errors import Fenced
 from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.log.running_usage import RUNNING_USAGE
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.records.facts import DeliveryFact, OutcomeFact, RequestFact
+from tenure.engine.audit.records.notes import RunningUsage
 from tenure.engine.audit.replay.recovery import DeadChain, fence, fence_dead_chains
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.http.response_writer import ResponseWriter
@@ -120,7 +120,7 @@ async def test_a_gateway_that_is_fenced_from_outside_leaves_its_exact_usage_to_t
     stream = Listener(one.open("POST", "/v1/completions", json=ENDLESS))
     await eventually(lambda: len(stream.times) == 21)
     noted = "SELECT detail FROM audit_notes WHERE kind = :kind"
-    await eventually(lambda: any("[40,0,21]" in detail for (detail,) in cluster.sql(noted, kind=RUNNING_USAGE)))
+    await eventually(lambda: any("[40, 0, 21]" in detail for (detail,) in cluster.sql(noted, kind=RunningUsage.kind)))
 
     with control.change(cluster.database, "watchdog") as change:
         change.connection.exec_driver_sql("LOCK TABLE audit_links IN EXCLUSIVE MODE")  # the gateway is not really dead
@@ -169,7 +169,7 @@ async def test_the_outcome_of_a_whole_response_shares_the_commit_of_its_delivery
     shared = """SELECT count(*) FROM audit_links l, audit_deliveries d, audit_outcomes o
                 WHERE l.chain = o.chain AND l.first_seq <= d.seq AND o.seq <= l.last_seq"""
     assert server.sql(shared) == [(1,)]
-    assert server.sql("SELECT 1 FROM audit_notes WHERE kind = :kind", kind=RUNNING_USAGE) == []
+    assert server.sql("SELECT 1 FROM audit_notes WHERE kind = :kind", kind=RunningUsage.kind) == []
 
 
 async def test_a_stream_that_does_not_advance_adds_nothing_to_the_log(server):
@@ -177,7 +177,7 @@ async def test_a_stream_that_does_not_advance_adds_nothing_to_the_log(server):
     stream = Listener(server.open("POST", "/v1/completions", json=ENDLESS))
 
     def noted():
-        details = server.sql("SELECT detail FROM audit_notes WHERE kind = :kind ORDER BY seq", kind=RUNNING_USAGE)
+        details = server.sql("SELECT detail FROM audit_notes WHERE kind = :kind ORDER BY seq", kind=RunningUsage.kind)
         return [used for (detail,) in details for used in json.loads(detail)["requests"].values()]
 
     try:

@@ -12,7 +12,7 @@ import pytest
 
 from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.signer import load_public_keys
-from tenure.engine.audit.receipts.issuing import RECEIPT
+from tenure.engine.audit.receipts.documents import Receipt
 from tenure.engine.audit.records.signing import check_signature
 from tenure.gateway.admin_port import admin_app
 from tenure.ops.drill import broken
@@ -37,7 +37,7 @@ async def test_a_receipt_is_final_signed_and_shows_nothing_of_others(server, tmp
     (tmp_path / "keys.pem").write_text((await server.call("GET", "/v1/signing-keys")).text)
     keys = load_public_keys([tmp_path / "keys.pem"])
 
-    statement = check_signature(RECEIPT, json.dumps(receipt.json, indent=4).encode("utf-16"), keys)
+    statement = check_signature(json.dumps(receipt.json, indent=4).encode("utf-16"), keys, Receipt).fields()
     assert (statement["verdict"], statement["outcome"], statement["tenant"]) == ("clean", "completed", "acme")
     assert {name: n for name, n in statement.items() if type(n) is int and name != "seed"} == {
         "prompt_tokens": 3,
@@ -45,7 +45,7 @@ async def test_a_receipt_is_final_signed_and_shows_nothing_of_others(server, tmp
     }
     for forged in (receipt.text.replace("clean", "blank"), '{"verdict": "blank", ' + receipt.text[1:], "[]", "{"):
         with pytest.raises(BadSignature):
-            check_signature(RECEIPT, forged.encode(), keys)
+            check_signature(forged, keys, Receipt)
 
 
 async def test_anyone_elses_id_is_as_unknown_as_none(server):

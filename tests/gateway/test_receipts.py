@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tenure.engine.audit.log import switch
 from tenure.engine.audit.receipts.bodies import OtherRequest, OtherResponse, checked_request, checked_response
 from tenure.engine.audit.receipts.canonical import canonical_event, canonical_request, in_key_order, key_order
+from tenure.engine.audit.receipts.documents import Receipt
 from tenure.engine.audit.records.signing import check_signature, parse_public_keys
 from tenure.ops.drill import broken
 from tenure.ops.drill.traffic import SMALL, Traffic
@@ -176,7 +177,7 @@ async def test_receipts_are_listed_in_pages_to_their_own_tenant_alone(server):
     for has_more in (True, True, False):
         page = (await server.call("GET", f"/v1/receipts?limit=3&after={after}")).json
         assert page["has_more"] is has_more
-        listed += [check_signature("tenure.receipt", json.dumps(one).encode(), keys) for one in page["data"]]
+        listed += [check_signature(json.dumps(one), keys, Receipt).fields() for one in page["data"]]
         after = page["last_id"]
     assert sorted(r["request_id"] for r in listed) == sorted(r.request_id for n, r in enumerate(replies) if n % 3)
     assert [r["started_at"] for r in listed] == sorted(r["started_at"] for r in listed)

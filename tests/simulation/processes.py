@@ -21,6 +21,7 @@ from tenure.ops.drill.shadow import shadowed
 from tests.simulation import faults
 from tests.simulation.network import SECOND
 from tests.simulation.ranks import Ranks
+from tests.support.databases import open_chain
 from tests.support.rig import VOCABULARY
 
 PATIENCE_SECONDS = 6
@@ -38,7 +39,7 @@ class Process:
         self.world, self.name, self.kind = world, name, name.partition("-")[0]
         change = control.Change(world.connection, "server")
         fence_dead_chains(change, name)
-        self.head, self.buffer = control.open_chain(change, instance=name), []
+        self.head, self.buffer = open_chain(change, instance=name), []
         self.mint_id = itertools.count(self.head.chain << 36).__next__
         self.alive, self.ends, self.arrivals = True, [], deque()
         self.log_stalled_until = self.paused_until = self.next_tick = 0

@@ -11,8 +11,8 @@ from functools import partial
 
 from tenure.engine.api import ROLES, Failure, Output, Overloaded, Progress, Rejected, Sampling, Submission, TenantPolicy
 from tenure.engine.assembly import Limits
-from tenure.engine.audit.log.faults import RECHECK_DIFFERED
 from tenure.engine.audit.records.facts import Note, OutcomeFact, PageFact, RequestFact, note
+from tenure.engine.audit.records.notes import RecheckDiffered
 from tenure.engine.guards import GuardTripped
 from tenure.engine.protocol.messages import Purge
 from tenure.engine.ranks.group import Group
@@ -175,7 +175,9 @@ class World:
         client.recheck = outcome.result
         self.counts[f"recheck {outcome.result}"] += 1
         if outcome.result == "differed":
-            client.gateway.append(note(RECHECK_DIFFERED, request=client.key))
+            client.gateway.append(
+                note(RecheckDiffered("req", -1, outcome.sequence, outcome.token, outcome.worker), client.key)
+            )
 
     def note_output(self, output):
         """An earlier attempt may have read more than ever reached the gateway, so only this one's reads count."""
@@ -267,7 +269,7 @@ class World:
             if client.gateway is process and (client.outcome is None or client.key in unlogged):
                 client.outcome = "lost"
         for fact in (record.fact for record in process.buffer if type(record.fact) is Note):
-            if fact.kind == RECHECK_DIFFERED:
+            if fact.kind == RecheckDiffered.kind:
                 self.clients[fact.request].recheck = "lost"
         for fact in (record.fact for record in process.buffer if type(record.fact) is PageFact):
             self.clients[fact.request].lost_steps = True

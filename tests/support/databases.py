@@ -1,6 +1,7 @@
 """Real databases: SQLite files, and a PostgreSQL server of the tests' own."""
 
 import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -14,6 +15,8 @@ from sqlalchemy import text
 
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import append_facts
+from tenure.engine.audit.records.actions import ChainOpened
+from tenure.engine.audit.records.facts import Note
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 from tests.support.system import free_port, require
@@ -26,7 +29,7 @@ def query(database, sql, **parameters):
 
 def store_chain(database, facts, instance="here"):
     with control.change(database, "test") as change:
-        return append_facts(change.connection, control.open_chain(change, instance=instance).chain, facts)
+        return append_facts(change.connection, open_chain(change, instance=instance).chain, facts)
 
 
 class Postgres:
@@ -119,3 +122,11 @@ def any_database(tmp_path, database_url):
 def database(tmp_path):
     with DataDir(Settings(data_dir=tmp_path)).database(create=True) as database:
         yield database
+
+
+def open_chain(change, instance="here", **fields):
+    return change.open_chain(ChainOpened.of({"instance": instance, **fields}))
+
+
+def made_up_note(kind, **detail):
+    return Note(kind, None, None, json.dumps(detail))

@@ -7,23 +7,22 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from pydantic import TypeAdapter
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import log_id
+from tenure.engine.audit.records.actions import Act, SegmentExpired, SegmentRewritten, TenantErased
 from tenure.engine.audit.records.facts import Head
-from tenure.engine.audit.records.signing import PublicKeys, check_signature, sign
+from tenure.engine.audit.records.signing import PublicKeys, check_signature
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
-
-ARCHIVED, REWRITTEN, EXPIRED, ERASED = "segment_archived", "segment_rewritten", "segment_expired", "tenant_erased"
-_ACTS = ARCHIVED, REWRITTEN, EXPIRED, ERASED
 
 
 class File(NamedTuple):
@@ -38,10 +37,11 @@ class File(NamedTuple):
         return cls(f"{segment}-{digest[:8]}{suffix}", len(content), digest)
 
 
-@dataclass(frozen=True)
-class Segment:
-    """A stretch of one chain group, which begins where the group's previous segment ended."""
+class Segment(Act, frozen=True):
+    """A stretch of one chain group, which begins where the group's previous segment ended, as an act archives it."""
 
+    kind = "segment_archived"
+    name: str = msgspec.field(name="segment")  # LEAD-NUMBER
     lead: int
     number: int  # counts the group's segments from 0
     after: dict[int, int]  # for each chain with records in this segment, the last record before them
@@ -54,13 +54,9 @@ class Segment:
     kept: str  # a digest of the segment's records that stay in the database
     events: File  # its page events, for anyone to read
     records: File  # its links and records as they were hashed, and replay's state at both of its ends
-    location: str | None = None  # where the files were put, unless that was the data directory
-    remainder: str | None = None  # once it has expired: a digest of what replay must still know of it
+    location: str | None  # where the files were put, unless that was the data directory
+    remainder: str | None  # once it has expired: a digest of what replay must still know of it
     has_bindings: bool = True  # its responses' bindings are still in the database, and so in `kept`
-
-    @property
-    def name(self) -> str:
-        return f"{self.lead}-{self.number}"
 
     @property
     def ends(self) -> dict[int, int]:
@@ -79,7 +75,7 @@ class Segment:
     def holds(self, chain: int, seq: int) -> bool:
         return chain in self.after and self.after[chain] < seq <= self.ends[chain]
 
-    def shown(self) -> dict[str, object]:
+    def shown(self) -> dict[str, Any]:
         return {
             "segment": self.name,
             "from": iso(self.first_time),
@@ -116,49 +112,43 @@ class Catalog:
 
 def read_catalog(connection: Connection, keys: PublicKeys) -> Catalog:
     catalog = Catalog()
-    for kind, act in _signed_acts(connection, keys):
-        if kind == ERASED:
-            catalog.erased.add(act["tenant"])
-            continue
-        lead, number = map(int, act["segment"].split("-"))
-        group = catalog.groups.get(lead, [])
-        if kind == ARCHIVED and number == len(group):
-            catalog.groups[lead] = [*group, segment := SEGMENT.validate_python(act)]
-            catalog.location = segment.location
-        elif kind == REWRITTEN and number < len(group):
-            catalog.obsolete.append(group[number].events)
-            group[number] = replace(group[number], events=File(*act["events"]))
-        elif kind == EXPIRED and number < len(group):
-            catalog.obsolete += [group[number].events, group[number].records]
-            group[number] = replace(group[number], remainder=act["remainder"])
-            if "kept" in act:  # format 2 left the bindings
-                group[number] = replace(group[number], kept=act["kept"], has_bindings=False)
+    for act in (entry.detail for entry in _signed_acts(connection, keys)):
+        if isinstance(act, TenantErased):
+            catalog.erased.add(act.tenant)
+        elif isinstance(act, Segment) and act.number == len(group := catalog.groups.get(act.lead, [])):
+            catalog.groups[act.lead], catalog.location = [*group, act], act.location
+        elif isinstance(act, SegmentRewritten | SegmentExpired):
+            lead, number = map(int, act.segment.split("-"))
+            if number < len(group := catalog.groups.get(lead, [])):
+                before, group[number] = group[number], _changed(group[number], act)
+                catalog.obsolete += [before.events, before.records] if group[number].remainder else [before.events]
     return catalog
 
 
-def record_act(
-    change: control.Change, key: Ed25519PrivateKey, kind: str, keys: PublicKeys, /, **detail: object
-) -> None:
+def _changed(segment: Segment, act: SegmentRewritten | SegmentExpired) -> Segment:
+    if isinstance(act, SegmentRewritten):
+        return replace(segment, events=File(*act.events))
+    return replace(segment, remainder=act.remainder, kept=act.kept or segment.kept, has_bindings=not act.kept)
+
+
+def record_act(change: control.Change, key: Ed25519PrivateKey, act: Act, keys: PublicKeys) -> None:
     """Each act names the one before it, so a reader need check only the last signature."""
     acts = _signed_acts(change.connection, keys)
-    statement = {"log": log_id(change.connection), "previous": _digest(acts[-1][1]) if acts else None, **detail}
-    change.record(kind, **sign(key, f"tenure.{kind}", statement))
+    change.record_signed(key, act, previous=_digest(acts[-1].text) if acts else None)
 
 
-def _signed_acts(connection: Connection, keys: PublicKeys) -> list[tuple[str, dict[str, Any]]]:
+def _signed_acts(connection: Connection, keys: PublicKeys) -> list[control.Entry[Act]]:
     log, acts, vouched = log_id(connection), [], None
-    for _, _, kind, act, _ in reversed(list(control.entries(connection, *_ACTS))):
+    for entry in reversed(control.entries(connection, Segment, SegmentRewritten, SegmentExpired, TenantErased)):
+        act = entry.detail
         with suppress(BadSignature):
-            if _digest(act) != vouched:
-                check_signature(f"tenure.{kind}", json.dumps(act).encode(), keys)
-            if (act["object"], act["log"]) == (f"tenure.{kind}", log):
-                acts.append((kind, act))
-                vouched = act["previous"]
+            if _digest(entry.text) != vouched:
+                check_signature(entry.text, keys, type(act))
+            if (act.object, act.log) == (f"tenure.{act.kind}", log):
+                acts.append(entry)
+                vouched = act.previous
     return acts[::-1]
 
 
-def _digest(act: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(act, sort_keys=True).encode()).hexdigest()
-
-
-SEGMENT = TypeAdapter(Segment)
+def _digest(text: str) -> str:
+    return hashlib.sha256(json.dumps(json.loads(text), sort_keys=True).encode()).hexdigest()

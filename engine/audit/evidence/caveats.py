@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from sqlalchemy import Connection
 
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
-from tenure.engine.audit.evidence.coverage import faults_in, life, step_ms
+from tenure.engine.audit.evidence.coverage import faults_in, life
 from tenure.engine.audit.evidence.survey import Survey
-from tenure.engine.audit.log.faults import FAULTS
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.times.clock import iso
@@ -45,13 +44,14 @@ def caveats(found: Survey, folder: CheckpointFolder, period: Period, *, live: bo
             )
     for fault in faults_in(found, period):
         yield (
-            f"At {iso(fault.time)}, {fault.request_id} {FAULTS[fault.kind]}. That puts in doubt each boot with its "
+            f"At {iso(fault.time)}, {fault.request_id} {fault.account}. That puts in doubt each boot with its "
             f"fingerprint on its host: {', '.join(map(str, fault.boots))}."
         )
     for step in found.clock_steps:
         yield (
-            f"At {iso(step.time)}, the clock of boot {step.detail.get('chain')} had just jumped by "
-            f"{step_ms(step) / 1000:+.0f} s. Its times may be wrong by as much, so widen the period to match."
+            f"At {iso(step.time)}, the clock of boot {step.detail.chain} had just jumped by "
+            f"{step.detail.milliseconds / 1000:+.0f} s. Its times may be wrong by as much, so widen the period "
+            "to match."
         )
     for restore in found.restores:
         if restore.accepted.nothing_ran:
@@ -61,8 +61,8 @@ def caveats(found: Survey, folder: CheckpointFolder, period: Period, *, live: bo
                 f"elsewhere{why}. The time since it had last been signed is cleared on that word alone."
             )
     for loss in found.losses:
-        what = str(loss.detail.get("what"))
-        yield f"At {iso(loss.time)}, an operator accepted the loss of the {what}. {COSTS.get(what, '')}"
+        what = loss.detail.what
+        yield f"At {iso(loss.time)}, an operator accepted the loss of the {what}. {COSTS[what]}"
 
 
 def unsigned_records(connection: Connection, found: Survey) -> Iterator[str]:

@@ -8,26 +8,30 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
 
 from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.signer import Signer, load_public_keys
 from tenure.engine.audit.log.files import sync, sync_path, write_file
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.records.signing import PublicKeys, check_signature
+from tenure.engine.audit.records.stored import Signed, Stored
 from tenure.engine.audit.times.clock import from_iso, iso, now_ms
 
-_KIND = "tenure.checkpoint"
 _TAIL_BYTES = 1 << 18  # enough of a file's end for two checkpoints, each with the heads of a thousand workers
 
 
-class Checkpoint(NamedTuple):
+class Checkpoint(Signed, frozen=True):
     """A server's signed statement that everything it had delivered by `time` is in the log, up to these heads."""
 
-    time: int
-    heads: list[Head]  # the control chain's, the server's own, and then its workers'
-    key_id: str
     log: str
+    signed_at: str = msgspec.field(name="time")
+    heads: list[Head]  # the control chain's, the server's own, and then its workers'
+
+    @property
+    def time(self) -> int:
+        return from_iso(self.signed_at)
 
     @property
     def control_seq(self) -> int:
@@ -38,11 +42,15 @@ class Checkpoint(NamedTuple):
         return self.heads[1].chain
 
 
-class CopyLabel(NamedTuple):
+class CopyLabel(Stored, frozen=True):
     """The label of a snapshot or backup. It is not signed, so it clears nobody unless the log agrees with it."""
 
-    through: int | None  # the last moment that the copy's checkpoints covered when it was made
+    through: str | None  # the last moment that the copy's checkpoints covered when it was made
     whole: bool  # nothing was missing from the end of the original
+
+    @property
+    def time(self) -> int | None:
+        return from_iso(self.through) if self.through else None
 
 
 @dataclass(frozen=True)
@@ -75,15 +83,15 @@ class CheckpointFolder:
     def label(self) -> CopyLabel | None:
         """None unless this folder belongs to a snapshot, or to a backup that has not been accepted."""
         try:
-            label = json.loads(self.label_file.read_bytes())
-            return CopyLabel(label["through"] and from_iso(label["through"]), label["whole"] is True)
+            label = CopyLabel.of(json.loads(self.label_file.read_bytes()))
+            return label if label.time else CopyLabel(None, label.whole)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (LookupError, TypeError, ValueError):
+        except (TypeError, ValueError):
             return CopyLabel(None, whole=False)
 
-    def write_label(self, label: CopyLabel) -> None:
-        fields = {"through": label.through and iso(label.through), "whole": label.whole}
+    def write_label(self, through: int | None, *, whole: bool) -> None:
+        fields = CopyLabel(iso(through) if through else None, whole).fields()
         write_file(self.label_file, json.dumps(fields).encode(), mode=0o644)
 
 
@@ -103,7 +111,7 @@ class CheckpointWriter:
         self._begun = False
 
     def write(self, time: int, heads: Sequence[Head]) -> None:
-        statement = self._signer.sign(_KIND, {"log": self._log, "time": iso(time), "heads": heads})
+        statement = self._signer.sign(Checkpoint(self._log, iso(time), list(heads)))
         line = json.dumps(statement, separators=(",", ":")).encode() + b"\n"
         self.require_file()
         with self._file.open("ab", buffering=0) as file:
@@ -135,8 +143,6 @@ def read_checkpoints(file: Path, keys: PublicKeys, *, last_only: bool) -> Iterat
         for number, line in lines:
             if line.endswith(b"\n"):
                 try:
-                    statement = check_signature(_KIND, line, keys)
-                    heads = [Head(*head) for head in statement["heads"]]
-                    yield Checkpoint(from_iso(statement["time"]), heads, statement["key_id"], statement["log"])
+                    yield check_signature(line, keys, Checkpoint)
                 except BadSignature as error:
                     yield f"Checkpoint file {file.name}, line {number}: {error}."

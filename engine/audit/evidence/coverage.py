@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tenure.engine.audit.evidence.holders import NameHistory
 from tenure.engine.audit.evidence.survey import Survey
-from tenure.engine.audit.log.control import Entry, Registration
+from tenure.engine.audit.log.control import Registration
 from tenure.engine.audit.log.faults import Fault
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
@@ -82,9 +82,9 @@ class Coverage:
         for boot in unsigned if signed else ():
             successor = next((b.opened for b in servers if boot.closed_by and b.chain > boot.closed_by), None)
             gaps.append(Gap(Period(boot.opened, successor), _UNSIGNED, hides_responses=False))
-        if found.label and found.label.through and found.label.through > (through or 0):
+        if found.label and (found.label.time or 0) > (through or 0):
             gaps.append(Gap(Period(signed and signed.until), _CUT_COPY, hides_responses=bool(signed)))
-        if not (live or (found.is_whole_copy and found.label and found.label.through == through)):
+        if not (live or (found.is_whole_copy and found.label and found.label.time == through)):
             gaps += [Gap(Period(life(found, boot.chain).since), _UNCLOSED) for boot in unfinished]
         gaps += [*_restores(found), *_losses(found), *_expiries(found, servers)]
         doubted = {chain for fault in found.faults for chain in fault.boots}
@@ -172,23 +172,19 @@ def life(found: Survey, chain: int) -> Period:
     boot = found.chains[chain].registration if chain in found.chains else None
     if not boot:
         return Period()
-    cluster = boot.detail.get("cluster")
-    boots = [other for other in found.boots if other.detail.get("cluster") == cluster] if cluster else [boot]
+    cluster = boot.detail.cluster
+    boots = [other for other in found.boots if other.detail.cluster == cluster] if cluster else [boot]
     # If the clock was set back during a boot, some of its records have times before it opened or after it closed.
     times = [time for other in boots for time in (other.opened, other.closed) if time is not None]
     for step in found.clock_steps:
-        if any(other.chain == step.detail.get("chain") for other in boots):
-            times += [step.time - _STEP_NOTICED_MS, step.time + abs(step_ms(step))]
+        if any(other.chain == step.detail.chain for other in boots):
+            times += [step.time - _STEP_NOTICED_MS, step.time + abs(step.detail.milliseconds)]
     return Period(min(times), max(times) + 1 if all(other.closed is not None for other in boots) else None)
 
 
 def faults_in(found: Survey, period: Period) -> list[Fault]:
     """The faults that may have been at work in the period."""
     return [fault for fault in found.faults if any(life(found, chain).within(period) for chain in fault.boots)]
-
-
-def step_ms(step: Entry) -> int:
-    return milliseconds if isinstance(milliseconds := step.detail.get("milliseconds"), int) else 0
 
 
 def _signed_period(found: Survey, servers: list[Registration], unfinished: list[Registration]) -> Period | None:
@@ -217,8 +213,8 @@ def _restores(found: Survey) -> Iterator[Gap]:
 
 def _losses(found: Survey) -> Iterator[Gap]:
     for loss in found.losses:
-        if loss.detail.get("what") == "database":
-            since = loss.detail.get("since")
+        if loss.detail.what == "database":
+            since = loss.detail.since
             yield Gap(Period(since if isinstance(since, int) else None, loss.time), _LOST)
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, insert, select
 
-from tenure.engine.audit.archive.catalog import ERASED
-from tenure.engine.audit.log.control import TENANT_CREATED, Entry, entries
+from tenure.engine.audit.log.control import Entry, entries
 from tenure.engine.audit.log.pseudonyms import PREFIX, known_name
 from tenure.engine.audit.log.tables import former_names, tenants
+from tenure.engine.audit.records.actions import TenantCreated, TenantErased
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.lookalikes import folded
 
@@ -25,7 +25,7 @@ def history_of(connection: Connection, digests: Digests | None, name: str) -> Na
     if not (pseudonym := connection.scalar(select(tenants.c.pseudonym).where(tenants.c.name == name))):
         is_whole = _creation(connection, name) is not None if name.startswith(PREFIX) else name.startswith("_")
         return NameHistory(is_split=not is_whole)
-    erasures = list(entries(connection, ERASED))
+    erasures = entries(connection, TenantErased)
     created = _creation(connection, pseudonym) if erasures else None
     if not created or erasures[0].seq > created.seq:
         return NameHistory()
@@ -57,9 +57,9 @@ def creation_under_format_1(connection: Connection, pseudonym: str) -> int | Non
     return created.seq if created else None
 
 
-def _creation(connection: Connection, logged: str) -> Entry | None:
-    created = entries(connection, TENANT_CREATED, mentioning=logged)
-    return next((entry for entry in created if entry.detail.get("tenant") == logged), None)
+def _creation(connection: Connection, logged: str) -> Entry[TenantCreated] | None:
+    created = entries(connection, TenantCreated, mentioning=logged)
+    return next((entry for entry in created if entry.detail.tenant == logged), None)
 
 
 def _marks(digests: Digests, name: str, holder: int) -> list[str]:

@@ -26,6 +26,7 @@ from tenure.engine.audit.log.birth import Birth
 from tenure.engine.audit.log.database import Database, cause_of
 from tenure.engine.audit.log.place import is_in_its_place
 from tenure.engine.audit.log.store import log_id
+from tenure.engine.audit.records.actions import HoldPlaced
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ class Home:
         if catalog.retained and folder.location != str(self.archive.default):
             if not folder.sizes():
                 raise OSError(f"The archive is not in {folder.location}")
-            restrictions.keep(self.database, folder, only=control.HOLD_PLACED)
+            restrictions.keep(self.database, folder, only=HoldPlaced)
 
 
 def _are_admitted(found: Survey, orphans: Orphans) -> bool:

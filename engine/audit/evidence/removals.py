@@ -13,7 +13,8 @@ from tenure.engine.audit.errors import DamagedFile
 from tenure.engine.audit.log.database import cause_of
 from tenure.engine.audit.log.store import read_records, read_rows, removals
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, archived, expired, seq_of
-from tenure.engine.audit.records.facts import BINDING, Note
+from tenure.engine.audit.records.facts import Note
+from tenure.engine.audit.records.notes import SealedBinding
 
 Fault = tuple[int, str]  # a chain, and what is wrong with it
 
@@ -64,7 +65,7 @@ def kept_digest(connection: Connection, ranges: Iterable[tuple[int, int, int]], 
     digest = hashlib.sha256()
     for chain, after, through in sorted(ranges):
         for seq, time, fact in read_records(connection, chain, after, through, KEPT_FACTS):
-            if bindings or not (type(fact) is Note and fact.kind == BINDING):
+            if bindings or not (type(fact) is Note and fact.kind == SealedBinding.kind):
                 digest.update(ascii((chain, seq, time, *fact)).encode())
     return digest.hexdigest()
 

@@ -5,38 +5,40 @@ lifted its restriction. So a file that the log knows nothing of was written afte
 """
 
 import hashlib
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import msgspec
+from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
-from tenure.engine.audit.archive.catalog import ERASED, REWRITTEN
 from tenure.engine.audit.archive.folder import LogFolder
 from tenure.engine.audit.evidence.holders import creation_under_format_1
 from tenure.engine.audit.log import control, switch
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.faults import FAULT_RECALLED, read_faults, suspects
+from tenure.engine.audit.log.faults import read_faults, suspects
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import notes
+from tenure.engine.audit.records.actions import (
+    ACTIONS,
+    Action,
+    BackupRestored,
+    FaultRecalled,
+    HoldPlaced,
+    HoldReleased,
+    KeyExpirySet,
+    ModelDisabled,
+    ModelEnabled,
+)
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.stored import Stored
 
-UNREADABLE = "unreadable"
 _PREFIX, _SUFFIX = "restriction-", ".json"
-_CARRIED = "restriction"  # in the record that applies a restriction again, the id that it had before
 
-# For each kind of record that imposes a restriction, the field that names its subject. A later one replaces it.
-_SUBJECTS = {
-    control.KEY_REVOKED: "key_id",
-    control.KEY_EXPIRY_SET: "key_id",
-    control.TENANT_SUSPENDED: "tenant",
-    control.TENANT_CLOSED: "tenant",
-    ERASED: "tenant",
-    REWRITTEN: "segment",
-    control.HOLD_PLACED: "name",
-    control.SIGNING_KEY_ROTATED: "key_id",
-}
-_LIFTS = {control.TENANT_RESUMED: control.TENANT_SUSPENDED, control.HOLD_RELEASED: control.HOLD_PLACED}
+_STANDING = [each for each in ACTIONS if each.subject or each.lifts]
+RESTRICTING: list[type[Action]] = [*_STANDING, ModelDisabled, ModelEnabled]
+_KEPT = {each.kind: each for each in ACTIONS if each.subject or each.effect}
 
 
 class Revision(NamedTuple):
@@ -48,41 +50,60 @@ class Revision(NamedTuple):
 
     @classmethod
     def of(cls, connection: Connection) -> "Revision":
-        def last(*kinds: str) -> int | None:
+        def last(*types: type[Action]) -> int | None:
+            kinds = [each.kind for each in types]
             newest = select(func.max(notes.c.seq)).where(notes.c.chain == CONTROL_CHAIN, notes.c.kind.in_(kinds))
             return cast(int | None, connection.scalar(newest))
 
-        others = last(*_SUBJECTS, *_LIFTS, switch.DISABLED, switch.ENABLED)
-        return cls(last(control.HOLD_PLACED, control.HOLD_RELEASED), others, len(read_faults(connection)))
+        return cls(last(HoldPlaced, HoldReleased), last(*RESTRICTING), len(read_faults(connection)))
 
 
-class Restriction(msgspec.Struct, frozen=True):
-    """A copy of the control record that imposed it. This is a stored format."""
+class UnreadableRestriction(Action, frozen=True):
+    kind, effect = "unreadable", "A restriction in {place} cannot be read, so it cannot be applied."
+    place: str
+
+
+class _RestrictionFile(Stored, frozen=True):
+    id: str
+    action: str = msgspec.field(name="kind")
+    time: int
+    actor: str | None
+    detail: dict[str, Any]
+    tenant_created_by: int | None
+
+
+class Restriction(NamedTuple):
+    """A copy of the control record that imposed it."""
 
     id: str
-    kind: str
-    time: int = 0
-    actor: str | None = None
-    detail: dict[str, Any] = {}
+    time: int
+    actor: str | None
+    action: Action
     # Each copy of a log from format 1 gives a tenant another pseudonym. The record that created it is the same in all.
     tenant_created_by: int | None = None
-    version: int = 1
 
     @property
-    def link(self) -> dict[str, Any]:
-        """For the detail of the record that applies it again, by which the log then knows it."""
-        return {_CARRIED: self.id}
+    def tenant(self) -> str | None:
+        return getattr(self.action, "tenant", None)
+
+    @property
+    def again(self) -> Action:
+        """The record that applies it again, by which the log then knows it."""
+        return replace(self.action, restriction=self.id)
+
+    def of_tenant(self, pseudonym: str) -> "Restriction":
+        return self._replace(action=self.action.of(self.action.fields() | {"tenant": pseudonym}))
 
 
-def keep(database: Database, shelf: LogFolder, only: str | None = None) -> bool:
+def keep(database: Database, shelf: LogFolder, only: type[Action] = Action) -> bool:
     """Makes the files agree with the log, and returns whether any changed. `only` is the one kind to keep."""
     kept = _ids_on(shelf)
     with database.read() as connection:
-        standing = {each.id: each for each in _in_force(connection) if only in (None, each.kind)}
+        standing = {each.id: each for each in _in_force(connection) if isinstance(each.action, only)}
         lifted = (kept - standing.keys()) & _known(connection)
-        new = [_with_tenant(connection, standing[name]) for name in standing.keys() - kept]
-    for restriction in new:
-        shelf.put(f"{_PREFIX}{restriction.id}{_SUFFIX}", msgspec.json.encode(restriction))
+        new = [_file_of(connection, standing[name]) for name in standing.keys() - kept]
+    for file in new:
+        shelf.put(f"{_PREFIX}{file.id}{_SUFFIX}", json.dumps(file.fields()).encode())
     for name in lifted:
         shelf.remove(f"{_PREFIX}{name}{_SUFFIX}")
     return bool(new or lifted)
@@ -97,26 +118,25 @@ def unknown_to(database: Database, *shelves: LogFolder) -> list[Restriction]:
     return sorted(filter(None, found), key=lambda restriction: (restriction.time, restriction.id))
 
 
-def is_carried(entry: control.Entry) -> bool:
-    return _CARRIED in entry.detail
-
-
 def _in_force(connection: Connection) -> Iterator[Restriction]:
-    standing: dict[tuple[str, str], control.Entry] = {}
-    for entry in control.entries(connection, *_SUBJECTS, *_LIFTS):
-        kind = _LIFTS.get(entry.kind, entry.kind)
-        if "tenant" in entry.detail:  # format 1 logged the name
-            entry.detail["tenant"] = logged_name(connection, str(entry.detail["tenant"]))
-        subject = kind, str(entry.detail.get(_SUBJECTS[kind]))
-        if entry.kind in _LIFTS or (kind == control.KEY_EXPIRY_SET and not entry.detail.get("expires")):
+    standing: dict[tuple[type[Action], str], Restriction] = {}
+    for restriction in map(_restriction_of, control.entries(connection, *_STANDING)):
+        if restriction.tenant:  # format 1 logged the name
+            restriction = restriction.of_tenant(logged_name(connection, restriction.tenant))
+        action = restriction.action
+        kind = action.lifts or type(action)
+        subject = kind, getattr(action, str(kind.subject))
+        if action.lifts or (isinstance(action, KeyExpirySet) and not action.expires):
             standing.pop(subject, None)
         else:
-            standing[subject] = entry
-    yield from map(_restriction_of, standing.values())
+            standing[subject] = restriction
+    yield from standing.values()
     for thrown in switch.thrown(connection):
         # A switch on every model is over once each of them has been enabled by name.
         if not thrown.is_on_every_model or not thrown.spared or any(map(thrown.stops, switch.last_served(connection))):
-            yield _restriction_of(thrown.entry, stopped=msgspec.to_builtins(thrown.stopped))
+            yield _restriction_of(thrown.entry)._replace(
+                action=replace(thrown.entry.detail, stopped=tuple(thrown.stopped))
+            )
     yield from _faults(connection)
 
 
@@ -125,28 +145,27 @@ def _faults(connection: Connection) -> Iterator[Restriction]:
     times = {fault.request_id: fault.time for fault in read_faults(connection)}
     for row in connection.execute(select(suspects)).all() if times else ():
         name = hashlib.sha256(ascii(tuple(row)).encode()).hexdigest()[:16]
-        yield Restriction(f"fault-{name}", FAULT_RECALLED, times.get(row.request_id, 0), detail=row._asdict())
+        yield Restriction(f"fault-{name}", times.get(row.request_id, 0), None, FaultRecalled(*row))
 
 
 def _known(connection: Connection) -> set[str]:
-    imposed = control.entries(connection, *_SUBJECTS, switch.DISABLED)
-    restores = control.entries(connection, control.BACKUP_RESTORED)
+    imposed = control.entries(connection, *_KEPT.values())
+    restores = control.entries(connection, BackupRestored)
     return {
         *(_restriction_of(entry).id for entry in imposed),
-        *(name for restore in restores for name in restore.detail.get("restrictions", ())),
+        *(name for restore in restores for name in restore.detail.restrictions),
         *(fault.id for fault in _faults(connection)),
     }
 
 
-def _restriction_of(entry: control.Entry, **more: object) -> Restriction:
-    name = str(entry.detail.get(_CARRIED) or f"{entry.seq}-{entry.time}")
-    return Restriction(name, entry.kind, entry.time, entry.actor, entry.detail | more)
+def _restriction_of(entry: control.Entry[Action]) -> Restriction:
+    return Restriction(entry.detail.restriction or f"{entry.seq}-{entry.time}", entry.time, entry.actor, entry.detail)
 
 
-def _with_tenant(connection: Connection, restriction: Restriction) -> Restriction:
-    if tenant := restriction.detail.get("tenant"):
-        return msgspec.structs.replace(restriction, tenant_created_by=creation_under_format_1(connection, tenant))
-    return restriction
+def _file_of(connection: Connection, restriction: Restriction) -> _RestrictionFile:
+    name, time, actor, action, _ = restriction
+    created_by = creation_under_format_1(connection, restriction.tenant) if restriction.tenant else None
+    return _RestrictionFile(name, action.kind, time, actor, action.fields(), created_by)
 
 
 def _ids_on(shelf: LogFolder) -> set[str]:
@@ -158,6 +177,7 @@ def _read(shelf: LogFolder, name: str) -> Restriction | None:
     if (content := shelf.get(f"{_PREFIX}{name}{_SUFFIX}")) is None:  # it was lifted just now
         return None
     try:
-        return msgspec.structs.replace(msgspec.json.decode(content, type=Restriction), id=name)
-    except msgspec.MsgspecError:
-        return Restriction(name, UNREADABLE, detail={"place": shelf.location})
+        file = _RestrictionFile.of(json.loads(content))
+        return Restriction(name, file.time, file.actor, _KEPT[file.action].of(file.detail), file.tenant_created_by)
+    except (KeyError, TypeError, ValueError):
+        return Restriction(name, 0, None, UnreadableRestriction(shelf.location))

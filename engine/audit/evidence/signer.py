@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -9,7 +10,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.log.files import write_file
-from tenure.engine.audit.records.signing import PublicKeys, Statement, key_id_of, parse_public_keys, public_pem, sign
+from tenure.engine.audit.records.signing import PublicKeys, key_id_of, parse_public_keys, public_pem, sign
+from tenure.engine.audit.records.stored import Stored
 
 
 class Signer:
@@ -19,8 +21,8 @@ class Signer:
         self.private_file = private_file
         self._public_folder = public_folder
 
-    def sign(self, kind: str, statement: Statement) -> Statement:
-        return sign(self.key(), kind, statement)
+    def sign(self, document: Stored) -> dict[str, Any]:
+        return sign(self.key(), document)
 
     def rotate(self, *, replace: bool = True) -> str:
         """Makes a new private key. Public keys are kept for ever, so old signatures still verify."""

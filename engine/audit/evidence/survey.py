@@ -12,23 +12,28 @@ from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence import removals
 from tenure.engine.audit.evidence.checkpoints import Checkpoint, CheckpointFolder, CopyLabel, named_by, read_checkpoints
 from tenure.engine.audit.evidence.restores import Restore, read_restores
-from tenure.engine.audit.log.control import (
-    CLOCK_STEPPED,
-    EVIDENCE_LOST,
-    FORENSIC_QUERY,
-    Entry,
-    Registration,
-    entries,
-    registrations,
-)
+from tenure.engine.audit.evidence.restrictions import RESTRICTING
+from tenure.engine.audit.log.control import Entry, Registration, entries, registrations, unreadable
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.faults import Fault, read_faults
+from tenure.engine.audit.log.faults import FAULTS, Fault, read_faults
 from tenure.engine.audit.log.store import has_head, log_id, read_head
 from tenure.engine.audit.log.tables import TABLES, links, notes, stored_requests
+from tenure.engine.audit.records.actions import (
+    BackupRestored,
+    ChainClosed,
+    ChainOpened,
+    ClockStepped,
+    ForensicQuery,
+    LossAccepted,
+    TenantCreated,
+)
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.records.signing import PublicKeys
 from tenure.engine.audit.times.clock import iso
+
+# If a record of these kinds, a fault or a restriction cannot be read, nobody knows how far an answer may reach.
+_RELIED_ON = ChainOpened, ChainClosed, ClockStepped, LossAccepted, BackupRestored, TenantCreated
 
 
 @dataclass
@@ -64,9 +69,9 @@ class Survey:
     began: int | None = None  # the time of the log's first record
     label: CopyLabel | None = None
     is_whole_copy: bool = False  # the label says that the copy is whole, and every running server signed for it
-    losses: list[Entry] = field(default_factory=list)
+    losses: list[Entry[LossAccepted]] = field(default_factory=list)
     restores: list[Restore] = field(default_factory=list)
-    clock_steps: list[Entry] = field(default_factory=list)
+    clock_steps: list[Entry[ClockStepped]] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     catalog: Catalog = field(default_factory=Catalog)
     other_logs: set[str] = field(default_factory=set)  # logs whose checkpoints are in the folder unexplained
@@ -88,7 +93,7 @@ class Survey:
     @property
     def boots_without_checkpoints(self) -> list[Registration]:
         """Those whose checkpoints are not in the folder, unless an operator has accepted their loss."""
-        given_up = {chain for loss in self.losses for chain in loss.detail.get("boots", ())}
+        given_up = {chain for loss in self.losses for chain in loss.detail.boots}
         return [boot for boot in self.boots if self.chains[boot.chain].is_unsigned and boot.chain not in given_up]
 
     def standing(self, chain: int) -> ChainStatus:
@@ -110,13 +115,13 @@ def survey(
     with database.read() as connection:
         began = connection.scalar(select(notes.c.time).where(notes.c.chain == CONTROL_CHAIN, notes.c.seq == 1))
         found = Survey(log_id(connection), began=began if isinstance(began, int) else None, label=folder.label())
-        lists = {EVIDENCE_LOST: found.losses, CLOCK_STEPPED: found.clock_steps}
-        for entry in entries(connection, *lists):
-            lists[entry.kind].append(entry)
+        found.losses = entries(connection, LossAccepted)
+        found.clock_steps = entries(connection, ClockStepped)
+        found.problems += unreadable(connection, *_RELIED_ON, *FAULTS, *RESTRICTING)
     logs = {file: named_by(file)[0] for file in folder.files()}
     files = [file for file, log in logs.items() if log == found.log]
     if not folder.shared:
-        given_up = {str(loss.detail.get("log")) for loss in found.losses}
+        given_up = {loss.detail.log for loss in found.losses}
         found.other_logs = set(logs.values()) - {found.log} - given_up
     if found.other_logs:
         found.problems.append(
@@ -171,8 +176,8 @@ def _copying_was_signed(connection: Connection, found: Survey) -> bool:
         return True
     signed = min(server.checkpoint.control_seq if server.checkpoint else 0 for server in running)
     return any(
-        running[-1].chain < entry.seq <= signed and entry.detail.get("question") in ("snapshot", "backup")
-        for entry in entries(connection, FORENSIC_QUERY)
+        running[-1].chain < entry.seq <= signed and entry.detail.question in ("snapshot", "backup")
+        for entry in entries(connection, ForensicQuery)
     )
 
 

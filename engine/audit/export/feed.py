@@ -20,26 +20,25 @@ from sqlalchemy import Connection, Row, func, select
 
 from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.evidence.survey import Survey
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.faults import FAULTS
+from tenure.engine.audit.log.faults import FAULT_KINDS
 from tenure.engine.audit.log.place import log_home
 from tenure.engine.audit.log.pseudonyms import known_name
-from tenure.engine.audit.log.running_usage import RUNNING_USAGE
 from tenure.engine.audit.log.tables import as_integer, columns_of, notes, outcomes, requests
 from tenure.engine.audit.queries import responses as sql
+from tenure.engine.audit.records.actions import ChainOpened
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
-from tenure.engine.audit.records.facts import BINDING
+from tenure.engine.audit.records.notes import Alive, RunningUsage, SealedBinding
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.replay.stored import parse_state
-from tenure.engine.audit.replay.waypoints import REMAINDER
+from tenure.engine.audit.replay.waypoints import Remainder
 from tenure.engine.audit.times.clock import iso
 
 Event = dict[str, Any]
 
 RESPONSE = "response"
 BATCH_EVENTS = 2_000
-_HOUSEKEEPING = "alive", BINDING, REMAINDER, RUNNING_USAGE
+_HOUSEKEEPING = Alive.kind, SealedBinding.kind, Remainder.kind, RunningUsage.kind
 
 
 @dataclass
@@ -119,7 +118,7 @@ class Feed:
             event = events.popleft()
             if chain == CONTROL_CHAIN:
                 position.control, position.control_time = event["seq"], event.pop("milliseconds")
-                if event["kind"] == control.CHAIN_OPENED and "worker" not in event["detail"]:
+                if event["kind"] == ChainOpened.kind and "worker" not in event["detail"]:
                     position.chains[event["seq"]] = 0
                     line_up(event["seq"], *self._read(event["seq"], 0))
             else:
@@ -172,7 +171,7 @@ class Feed:
         if row.request is not None:
             about = select(requests.c.request_id, requests.c.tenant).where(requests.c.request == row.request)
             event |= self._connection.execute(about).mappings().first() or {}
-        if row.kind in FAULTS:  # responses of these boots that were exported as clean are now unknown
+        if row.kind in FAULT_KINDS:  # responses of these boots that were exported as clean are now unknown
             named = (fault for fault in self._found.faults if fault.request_id == detail.get("request_id"))
             event["doubted_boots"] = sorted({boot for fault in named for boot in fault.boots})
         return event | {"detail": detail}

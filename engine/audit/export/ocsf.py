@@ -5,9 +5,17 @@ from typing import Any
 
 from tenure import __version__
 from tenure.engine.audit.export.feed import RESPONSE, Event
-from tenure.engine.audit.log import control
 from tenure.engine.audit.log.faults import FAULTS
+from tenure.engine.audit.records.actions import (
+    BackupRestored,
+    ChainClosed,
+    ChainOpened,
+    ClockStepped,
+    LossAccepted,
+    VerdictSeen,
+)
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.notes import CanaryUnanswered, GuardTripped
 from tenure.engine.audit.times.clock import from_iso
 
 VERSION = "1.3.0"
@@ -33,13 +41,13 @@ _BAD_VERDICTS = {
     "blank": (_Severity.MEDIUM, "A response was computed without a part of its prompt"),
 }
 _ALARMS = {
-    "guard_tripped": (_Severity.HIGH, "An isolation guard stopped a request"),
-    **{kind: (_Severity.CRITICAL, f"A response {what}") for kind, what in FAULTS.items()},
-    "verdict_seen": (_Severity.HIGH, "A bad verdict reached the kill switch"),
-    control.EVIDENCE_LOST: (_Severity.HIGH, "The loss of evidence was accepted"),
-    control.BACKUP_RESTORED: (_Severity.MEDIUM, "The audit log was restored from a backup, or cut back"),
-    control.CLOCK_STEPPED: (_Severity.LOW, "A server's clock jumped"),
-    "canary_unanswered": (_Severity.LOW, "A canary got no answer"),
+    GuardTripped.kind: (_Severity.HIGH, "An isolation guard stopped a request"),
+    **{fault.kind: (_Severity.CRITICAL, f"A response {what}") for fault, what in FAULTS.items()},
+    VerdictSeen.kind: (_Severity.HIGH, "A bad verdict reached the kill switch"),
+    LossAccepted.kind: (_Severity.HIGH, "The loss of evidence was accepted"),
+    BackupRestored.kind: (_Severity.MEDIUM, "The audit log was restored from a backup, or cut back"),
+    ClockStepped.kind: (_Severity.LOW, "A server's clock jumped"),
+    CanaryUnanswered.kind: (_Severity.LOW, "A canary got no answer"),
 }
 _ACTIVITIES = {"created": _CREATE, "added": _CREATE, "placed": _CREATE, "query": _READ, "taken": _READ}
 _ACTIVITIES |= {"revoked": _DELETE, "erased": _DELETE, "expired": _DELETE, "released": _DELETE}
@@ -82,9 +90,9 @@ def _classified(event: Event) -> dict[str, Any]:
         }
     if kind == RESPONSE:
         return _api_call(event)
-    if event["chain"] == CONTROL_CHAIN and kind not in (control.CHAIN_OPENED, control.CHAIN_CLOSED):
+    if event["chain"] == CONTROL_CHAIN and kind not in (ChainOpened.kind, ChainClosed.kind):
         return _admin_action(event)
-    activity = {control.CHAIN_OPENED: _START, control.CHAIN_CLOSED: _STOP}.get(kind, _OTHER)
+    activity = {ChainOpened.kind: _START, ChainClosed.kind: _STOP}.get(kind, _OTHER)
     named = {"activity_name": kind} if activity == _OTHER else {}
     return {"class_uid": _APPLICATION_LIFECYCLE, "activity_id": activity, **named, "app": _PRODUCT}
 

@@ -1,35 +1,31 @@
 """The control chain: admin actions, and the register of every other chain."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from sqlalchemy import Connection, select
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from sqlalchemy import Connection, Row, literal, select
 
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.pseudonyms import logged_name
-from tenure.engine.audit.log.store import append_facts
-from tenure.engine.audit.log.tables import notes
+from tenure.engine.audit.log.store import append_facts, log_id
+from tenure.engine.audit.log.tables import as_integer, notes
+from tenure.engine.audit.records.actions import ChainClosed, ChainOpened, ModelSetup
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
-from tenure.engine.audit.records.facts import Head, note
+from tenure.engine.audit.records.facts import Head, Note
+from tenure.engine.audit.records.signing import sign
+from tenure.engine.audit.records.stored import Stored
 
-CHAIN_OPENED = "chain_opened"
-CHAIN_CLOSED = "chain_closed"
-EVIDENCE_LOST = "evidence_lost"
-BACKUP_RESTORED = "backup_restored"
-CLOCK_STEPPED = "clock_stepped"
-FORENSIC_QUERY = "forensic_query"
-TENANT_CREATED = "tenant_created"
-TENANT_SUSPENDED = "tenant_suspended"
-TENANT_RESUMED = "tenant_resumed"
-TENANT_CLOSED = "tenant_closed"
-KEY_REVOKED = "key_revoked"
-KEY_EXPIRY_SET = "key_expiry_set"
-KEY_EXPIRED = "key_expired"
-HOLD_PLACED = "hold_placed"
-HOLD_RELEASED = "hold_released"
-SIGNING_KEY_ROTATED = "signing_key_rotated"
+D = TypeVar("D", bound=Stored, covariant=True)
+
+# Naming every chain lets the database use its index of the notes.
+_EVERY_CHAIN = (
+    select(notes.c.seq)
+    .where(notes.c.chain == CONTROL_CHAIN, notes.c.kind == ChainOpened.kind)
+    .union_all(select(literal(CONTROL_CHAIN)))
+)
 
 
 class Change(NamedTuple):
@@ -38,11 +34,29 @@ class Change(NamedTuple):
     connection: Connection
     actor: str
 
-    def record(self, kind: str, request: int | None = None, /, **detail: object) -> int:
-        """A `tenant` in the detail is logged under its pseudonym."""
-        if isinstance(tenant := detail.get("tenant"), str):
-            detail["tenant"] = logged_name(self.connection, tenant)
-        fact = note(kind, actor=self.actor, request=request, **detail)
+    def record(self, action: Stored, request: int | None = None) -> int:
+        """Returns the record's seq. A `tenant` in the action is logged under its pseudonym."""
+        fields = action.fields()
+        if isinstance(tenant := fields.get("tenant"), str):
+            fields["tenant"] = logged_name(self.connection, tenant)
+        return self._append(action.kind, request, fields)
+
+    def record_signed(self, key: Ed25519PrivateKey, action: Stored, **context: object) -> None:
+        """The signature covers this log's name, so the record counts in no other log."""
+        self._append(action.kind, None, sign(key, action, log=log_id(self.connection), **context))
+
+    def open_chain(self, opened: ChainOpened) -> Head:
+        """Registers a new chain. Its number is the seq of the control record that registers it."""
+        return Head(self.record(opened))
+
+    def close_chain(self, head: Head, *, fenced: bool = False) -> None:
+        """Closing a chain again at the same head does nothing, so a commit that may have failed can be retried."""
+        closes = entries(self.connection, ChainClosed, mentioning=head.hash)
+        if not any(close.detail.chain == head.chain for close in closes):
+            self.record(ChainClosed(*head, fenced))
+
+    def _append(self, kind: str, request: int | None, fields: dict[str, Any]) -> int:
+        fact = Note(kind, self.actor, request, json.dumps(fields, sort_keys=True))
         return append_facts(self.connection, CONTROL_CHAIN, [fact]).seq
 
 
@@ -52,10 +66,50 @@ def change(database: Database, actor: str) -> Iterator[Change]:
         yield Change(connection, actor)
 
 
+class Entry(NamedTuple, Generic[D]):
+    seq: int
+    time: int
+    actor: str | None
+    detail: D
+    text: str  # the detail as it is stored, which is what a signature covers
+
+
+def entries(
+    connection: Connection, *types: type[D], mentioning: str | None = None, in_any_chain: bool = False
+) -> list[Entry[D]]:
+    """The control chain's records of those types, in order. `mentioning` is a value that their detail must have.
+
+    One that cannot be read is left out, unless its type says what is then assumed. The survey reports it as damage.
+    """
+    return [
+        Entry(row.seq, row.time, row.actor, detail, row.detail)
+        for row, kind in _rows(connection, types, mentioning, in_any_chain)
+        if (detail := kind.read(row.detail) or kind.assumed(row.seq))
+    ]
+
+
+def unreadable(connection: Connection, *types: type[Stored]) -> Iterator[str]:
+    for row, kind in _rows(connection, types, None, in_any_chain=True):
+        if not kind.read(row.detail):
+            yield f"Chain {row.chain}: record {row.seq} ({row.kind}) was altered, or needs a newer version of Tenure."
+
+
+def _rows(
+    connection: Connection, types: Sequence[type[D]], mentioning: str | None, in_any_chain: bool
+) -> list[tuple[Row[Any], type[D]]]:
+    kinds = {each.kind: each for each in types}
+    numbers = (as_integer(notes.c[name]).label(name) for name in ("seq", "time"))
+    query = select(*numbers, *notes.c["chain", "kind", "actor", "detail"]).where(notes.c.kind.in_(kinds))
+    query = query.where(notes.c.chain.in_(_EVERY_CHAIN if in_any_chain else [CONTROL_CHAIN]))
+    if mentioning is not None:
+        query = query.where(notes.c.detail.contains(json.dumps(mentioning), autoescape=True))
+    return [(row, kinds[row.kind]) for row in connection.execute(query.order_by(notes.c.seq))]
+
+
 class Registration(NamedTuple):
     chain: int
     opened: int
-    detail: dict[str, Any]
+    detail: ChainOpened
     end: Head | None = None  # None while the chain is open
     closed: int | None = None
     fenced: bool = False
@@ -64,55 +118,22 @@ class Registration(NamedTuple):
     @property
     def serves(self) -> bool:
         """Whether the chain is a server's or a gateway's. Only those deliver output and sign checkpoints."""
-        return "worker" not in self.detail
+        return not self.detail.worker
 
     @property
-    def models(self) -> dict[str, dict[str, Any]]:
-        """What the boot logged of each model, by its name. `detail` itself describes the first or only one."""
-        if "models" in self.detail or "settings" not in self.detail:
-            return dict(self.detail.get("models", {}))
-        settings = self.detail["settings"]
+    def models(self) -> dict[str, ModelSetup]:
+        """What the boot logged of each model, by its name."""
+        if self.detail.models or not (settings := self.detail.settings):
+            return self.detail.models
         return {(settings.get("served_model_name") or [settings.get("model")])[0]: self.detail}
-
-
-def open_chain(change: Change, /, **detail: object) -> Head:
-    """Registers a new chain. Its number is the seq of the control record that registers it."""
-    return Head(change.record(CHAIN_OPENED, **detail))
-
-
-def close_chain(change: Change, head: Head, *, fenced: bool) -> None:
-    change.record(CHAIN_CLOSED, chain=head.chain, seq=head.seq, hash=head.hash, fenced=fenced)
-
-
-class Entry(NamedTuple):
-    seq: int
-    time: int
-    kind: str
-    detail: dict[str, Any]
-    actor: str | None
-
-
-def entries(connection: Connection, *kinds: str, mentioning: str | None = None) -> Iterator[Entry]:
-    """The control chain's records of those kinds, in order. `mentioning` is a value that their detail must have."""
-    query = select(notes.c.seq, notes.c.time, notes.c.kind, notes.c.detail, notes.c.actor).where(
-        notes.c.chain == CONTROL_CHAIN, notes.c.kind.in_(kinds)
-    )
-    if mentioning is not None:
-        query = query.where(notes.c.detail.contains(json.dumps(mentioning), autoescape=True))
-    for seq, time, kind, text, actor in connection.execute(query.order_by(notes.c.seq)).all():
-        with suppress(TypeError, ValueError):  # skip an altered record: its link will fail verification
-            yield Entry(int(seq), int(time), kind, dict(json.loads(text)), actor)
 
 
 def registrations(connection: Connection) -> list[Registration]:
     chains: dict[int, Registration] = {}
-    for seq, time, kind, detail, _ in entries(connection, CHAIN_OPENED, CHAIN_CLOSED):
-        with suppress(LookupError, TypeError, ValueError):  # skip an altered record, as `entries` does
-            if kind == CHAIN_OPENED:
-                chains[seq] = Registration(seq, time, detail)
-            else:
-                end = Head(int(detail["chain"]), int(detail["seq"]), detail["hash"])
-                chains[end.chain] = chains[end.chain]._replace(
-                    end=end, closed=time, fenced=detail["fenced"], closed_by=seq
-                )
+    for seq, time, _, detail, _ in entries(connection, ChainOpened, ChainClosed):
+        if isinstance(detail, ChainOpened):
+            chains[seq] = Registration(seq, time, detail)
+        elif isinstance(detail, ChainClosed) and (boot := chains.get(detail.chain)):
+            end = Head(detail.chain, detail.seq, detail.hash)
+            chains[boot.chain] = boot._replace(end=end, closed=time, fenced=detail.fenced, closed_by=seq)
     return list(chains.values())

@@ -1,42 +1,22 @@
 """A model's identity is its weights (A10). A name only points to them, and may point to other weights later."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
-
-import msgspec
 
 from tenure.engine.audit.log.control import Registration
+from tenure.engine.audit.records.actions import ModelIdentity, ModelSetup
 
 
-class ModelIdentity(msgspec.Struct, frozen=True):
-    """One model, as one boot served it. This is a stored format."""
-
-    names: tuple[str, ...]  # the one that clients know, its aliases, and its source unless that is another's name
-    source: str  # a hub name or a folder
-    weights: str | None = None  # formats 1 and 2 logged no digest, so the source stands in for it
-    twins: tuple[str, ...] = ()  # the boot's other models with the same weights, which the operator told apart
-
-    @property
-    def name(self) -> str:
-        return self.names[0]
-
-    def is_served_as(self, other: "ModelIdentity") -> bool:
-        """Whether `other` is this model, under whatever name."""
-        is_same = self.weights == other.weights if self.weights and other.weights else self.source == other.source
-        return is_same and other.name not in self.twins
-
-
-def identities(models: Mapping[str, Mapping[str, Any]]) -> list[ModelIdentity]:
+def identities(models: Mapping[str, ModelSetup]) -> list[ModelIdentity]:
     """Takes what one boot logs of its models, by name."""
-    sources = {name: str(detail["settings"].get("model")) for name, detail in models.items()}
-    names = {name: tuple(detail["settings"].get("served_model_name") or [name]) for name, detail in models.items()}
-    weights = {name: detail.get("weights") or sources[name] for name, detail in models.items()}
+    sources = {name: str(detail.settings.get("model")) for name, detail in models.items()}
+    names = {name: tuple(detail.settings.get("served_model_name") or [name]) for name, detail in models.items()}
+    weights = {name: detail.weights or sources[name] for name, detail in models.items()}
     taken = {alias for aliases in names.values() for alias in aliases}
     return [
         ModelIdentity(
             names=names[name] if sources[name] in taken else (*names[name], sources[name]),
             source=sources[name],
-            weights=detail.get("weights"),
+            weights=detail.weights,
             twins=tuple(other for other in models if other != name and weights[other] == weights[name]),
         )
         for name, detail in models.items()

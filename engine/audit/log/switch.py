@@ -6,18 +6,22 @@ under the name that it was thrown by, until that name, or every model that it ha
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
 from sqlalchemy import Connection
 
 from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.log.control import Change, Entry, Registration, entries, registrations
-from tenure.engine.audit.log.models import ModelIdentity, identities, pointed_to
+from tenure.engine.audit.log.models import identities, pointed_to
+from tenure.engine.audit.records.actions import (
+    CanaryBaseline,
+    CanaryBaselinesDropped,
+    ModelDisabled,
+    ModelEnabled,
+    ModelIdentity,
+)
 from tenure.engine.audit.times.clock import iso
 
-DISABLED, ENABLED = "model_disabled", "model_enabled"
-BASELINE, BASELINES_DROPPED = "canary_baseline", "canary_baselines_dropped"
 _MOST_EARLIER = 10
 
 
@@ -31,14 +35,14 @@ class Disabling(NamedTuple):
 class Thrown:
     """A disabling that still stops something."""
 
-    entry: Entry
+    entry: Entry[ModelDisabled]
     name: str | None  # whatever is served under this is stopped too. None once it has been enabled
     stopped: list[ModelIdentity]
     spared: list[ModelIdentity] = field(default_factory=list)  # of a switch on every model, those enabled since
 
     @property
     def is_on_every_model(self) -> bool:
-        return self.entry.detail["model"] is None
+        return self.entry.detail.model is None
 
     def stops(self, model: ModelIdentity) -> bool:
         if self.is_on_every_model:  # twins have only their names to tell them apart
@@ -64,23 +68,23 @@ def shown(model: str, disablings: Sequence[Disabling]) -> dict[str, object]:
 def disablings_of(connection: Connection, model: ModelIdentity) -> list[Disabling]:
     """Each time that the model was disabled since it was last enabled, the latest first."""
     moves = [switch.entry for switch in thrown(connection) if switch.stops(model)]
-    return [Disabling(str(move.detail["reason"]), move.actor, move.time) for move in reversed(moves)]
+    return [Disabling(move.detail.reason, move.actor, move.time) for move in reversed(moves)]
 
 
 def thrown(connection: Connection) -> list[Thrown]:
-    moves: list[Entry] = []
-    for move in entries(connection, DISABLED, ENABLED):
-        moves = [] if move.kind == ENABLED and move.detail["model"] is None else [*moves, move]
+    moves: list[Entry[Any]] = []
+    for move in entries(connection, ModelDisabled, ModelEnabled):
+        moves = [] if isinstance(move.detail, ModelEnabled) and move.detail.model is None else [*moves, move]
     if not moves:
         return []
     boots, found = [boot for boot in registrations(connection) if boot.serves], list[Thrown]()
-    events: list[Entry | Registration] = [*moves, *(boot for boot in boots if boot.chain > moves[0].seq)]
+    events: list[Entry[Any] | Registration] = [*moves, *(boot for boot in boots if boot.chain > moves[0].seq)]
     for event in sorted(events, key=lambda event: event[0]):  # a boot's number is the seq that registers it
         if isinstance(event, Registration):
             for switch in found:
                 switch.stopped += [model for model in identities(event.models) if switch.name in model.names]
-        elif event.kind == DISABLED:
-            found.append(Thrown(event, event.detail["model"], _meant_by(event, boots)))
+        elif isinstance(event.detail, ModelDisabled):
+            found.append(Thrown(event, event.detail.model, list(event.detail.stopped) or _meant_by(event, boots)))
         else:
             for model in _meant_by(event, boots):
                 for switch in found:
@@ -91,7 +95,7 @@ def thrown(connection: Connection) -> list[Thrown]:
 def disable(change: Change, model: str | None, reason: str) -> None:
     """With no model named, all are disabled."""
     require_known(change.connection, model)
-    change.record(DISABLED, model=model, reason=reason.strip() or f"by {change.actor}")
+    change.record(ModelDisabled(model, reason.strip() or f"by {change.actor}"))
 
 
 def last_served(connection: Connection) -> list[ModelIdentity]:
@@ -103,17 +107,15 @@ def last_served(connection: Connection) -> list[ModelIdentity]:
 def canary_baselines(connection: Connection) -> dict[str, str]:
     """Maps the digest of each canary question to the digest of its first answer."""
     known: dict[str, str] = {}
-    for entry in entries(connection, BASELINE, BASELINES_DROPPED):
-        known = known | {entry.detail["question"]: entry.detail["answer"]} if entry.kind == BASELINE else {}
+    for detail in (entry.detail for entry in entries(connection, CanaryBaseline, CanaryBaselinesDropped)):
+        known = known | {detail.question: detail.answer} if isinstance(detail, CanaryBaseline) else {}
     return known
 
 
-def _meant_by(move: Entry, boots: Sequence[Registration]) -> list[ModelIdentity]:
-    """A disabling that was carried over a restore lists its models itself, since their boots may have been lost."""
-    if (name := move.detail["model"]) is None:
+def _meant_by(move: Entry[ModelDisabled | ModelEnabled], boots: Sequence[Registration]) -> list[ModelIdentity]:
+    if (name := move.detail.model) is None:
         return []
-    carried = msgspec.convert(move.detail.get("stopped", []), list[ModelIdentity])
-    return carried or pointed_to(name, boots, move.seq) or [ModelIdentity((name,), name)]
+    return pointed_to(name, boots, move.seq) or [ModelIdentity((name,), name)]
 
 
 def require_known(connection: Connection, name: str | None) -> None:

@@ -13,6 +13,7 @@ from tenure.engine.audit.log.control import Registration
 from tenure.engine.audit.log.tables import columns_of, requests, workers
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
+from tenure.engine.audit.records.actions import ModelSetup
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
@@ -163,7 +164,7 @@ def describe_boot(evidence: Evidence, boot: Registration, helpers: Iterable[int]
         "started_at": iso(boot.opened),
         "ended_at": boot.closed and iso(boot.closed),
         "crashed": boot.fenced,
-        "build": boot.detail.get("build"),
+        "build": boot.detail.build,
         **_model_of(boot.detail),
         "models": {name: _model_of(detail) for name, detail in boot.models.items()},
         "workers": [
@@ -172,5 +173,5 @@ def describe_boot(evidence: Evidence, boot: Registration, helpers: Iterable[int]
     }
 
 
-def _model_of(detail: Answer) -> Answer:
-    return {name: detail.get(name) for name in ("kernels", "revision", "dtype", "window", "settings")}
+def _model_of(setup: ModelSetup) -> Answer:
+    return {name: getattr(setup, name) for name in ("kernels", "revision", "dtype", "window", "settings")}

@@ -20,6 +20,7 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.faults import read_faults
 from tenure.engine.audit.queries.archived import ArchivedEvents
 from tenure.engine.audit.queries.responses import require_tenant
+from tenure.engine.audit.records.actions import ForensicQuery
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.replay import results
@@ -134,7 +135,7 @@ class Inquiry:
         if found.problems or found.standing(CONTROL_CHAIN).problems:
             return False
         with control.change(self.database, self.actor) as change:
-            seq = change.record(control.FORENSIC_QUERY, question=question, **terms)
+            seq = change.record(ForensicQuery(question, terms))
         if not (self.may_be_live and any(boot.serves and not boot.end for boot in found.boots)):
             return False
         self.wake_server()

@@ -12,7 +12,6 @@ from sqlalchemy import Row, func, select
 
 from tenure.engine.audit.errors import BadQuestion, NotFound
 from tenure.engine.audit.evidence.coverage import Gap, life
-from tenure.engine.audit.log.faults import RECHECK_DIFFERED, RECHECK_MATCHED
 from tenure.engine.audit.log.tables import columns_of, deliveries, notes, outcomes, requests, tenants
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.affected import describe_boot
@@ -20,7 +19,13 @@ from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.queries.pages import Event, events_of, pages_read
 from tenure.engine.audit.queries.responses import recheck_of
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.audit.records.facts import BINDING
+from tenure.engine.audit.records.notes import (
+    GuardTripped,
+    RecheckDiffered,
+    RecheckMatched,
+    RequestFailed,
+    SealedBinding,
+)
 from tenure.engine.audit.replay.results import exposures
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.times.clock import iso
@@ -89,7 +94,7 @@ def find(
 def _under_other_keys(evidence: Evidence, digests: Digests) -> Iterator[Gap]:
     reason = "End users were logged under another digest.key than the one at hand, so none of them can be found."
     for boot in evidence.survey.boots:
-        if boot.serves and boot.detail.get("digests", digests.instance()) != digests.instance():
+        if boot.serves and boot.detail.digests not in (None, digests.instance()):
             yield Gap(Period(boot.opened, boot.closed and boot.closed + 1), reason)
 
 
@@ -154,10 +159,12 @@ def _timeline(evidence: Evidence, response: Row[Any], events: Sequence[Event]) -
     for row in connection.execute(select(*columns_of(deliveries)).where(deliveries.c.request == key)):
         whose = "" if row.producer == key else "of another's output"
         entries.append(((row.attempt, 3), row.seq, iso(row.time), "delivery began", whose))
-    noted = select(*columns_of(notes)).where(notes.c.request == key, notes.c.chain != 0, notes.c.kind != BINDING)
+    noted = select(*columns_of(notes)).where(
+        notes.c.request == key, notes.c.chain != 0, notes.c.kind != SealedBinding.kind
+    )
     for row in connection.execute(noted):
-        place = (math.inf, math.inf) if row.kind in (RECHECK_MATCHED, RECHECK_DIFFERED) else last
-        entries.append((place, row.seq, iso(row.time), row.kind, _noted(row.kind, json.loads(row.detail))))
+        place = (math.inf, math.inf) if row.kind in (RecheckMatched.kind, RecheckDiffered.kind) else last
+        entries.append((place, row.seq, iso(row.time), row.kind, _noted(row.kind, row.detail)))
     for row in connection.execute(select(*columns_of(outcomes)).where(outcomes.c.request == key)):
         entries.append((last, row.seq, iso(row.time), row.outcome, row.code or ""))
 
@@ -166,7 +173,13 @@ def _timeline(evidence: Evidence, response: Row[Any], events: Sequence[Event]) -
     return [{"time": time, "event": event, "detail": detail} for *_, time, event, detail in entries]
 
 
-def _noted(kind: str, detail: dict[str, Any]) -> str:
-    if kind == RECHECK_DIFFERED:
-        return f"{detail['worker']}: at token {detail['token_index']} of sequence {detail['sequence']}"
-    return ": ".join(detail[name] for name in ("worker", "guard", "detail") if detail.get(name))
+def _noted(kind: str, text: str) -> str:
+    told = RecheckDiffered, RecheckMatched, GuardTripped, RequestFailed
+    match next((each.read(text) for each in told if each.kind == kind), None):
+        case RecheckDiffered() as noted:
+            return f"{noted.worker}: at token {noted.token_index} of sequence {noted.sequence}"
+        case RecheckMatched(worker=str(worker)):
+            return worker
+        case RequestFailed(guard=guard, detail=detail):
+            return ": ".join(filter(None, (guard, detail)))
+    return ""

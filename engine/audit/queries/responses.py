@@ -26,8 +26,8 @@ from sqlalchemy import (
 )
 
 from tenure.engine.audit.errors import BadQuestion
-from tenure.engine.audit.log.control import CHAIN_CLOSED, registrations
-from tenure.engine.audit.log.faults import RECHECK_MATCHED, doubted_boots
+from tenure.engine.audit.log.control import registrations
+from tenure.engine.audit.log.faults import doubted_boots
 from tenure.engine.audit.log.models import servings_of
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import (
@@ -41,7 +41,9 @@ from tenure.engine.audit.log.tables import (
     stored_requests,
     tenants,
 )
+from tenure.engine.audit.records.actions import ChainClosed
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.notes import RecheckMatched
 from tenure.engine.audit.replay.results import exposures, verdicts
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
@@ -87,7 +89,7 @@ def during(period: Period, request: FromClause = requests, outcome: FromClause =
     if period.since is not None:
         # A request whose outcome is missing from a damaged log still cannot have outlived its boot.
         its_close = notes.c.detail.startswith(literal('{"chain": ') + cast(request.c.chain, Text) + ",")
-        closes = notes.c.chain == CONTROL_CHAIN, notes.c.kind == CHAIN_CLOSED
+        closes = notes.c.chain == CONTROL_CHAIN, notes.c.kind == ChainClosed.kind
         closed = select(func.max(notes.c.time)).where(*closes, its_close).scalar_subquery()
         ended = func.coalesce(outcome.c.time, closed, period.since)
         conditions.append(or_(request.c.started >= period.since, ended >= period.since))
@@ -225,5 +227,5 @@ def recheck_of(connection: Connection, response: Row[Any], faulty: set[str]) -> 
     """What came of computing the response again, or None if that has not been done."""
     if response.request_id in faulty:
         return "differed"
-    matched = and_(notes.c.request == response.request, notes.c.kind == RECHECK_MATCHED)
+    matched = and_(notes.c.request == response.request, notes.c.kind == RecheckMatched.kind)
     return "matched" if connection.scalar(select(notes.c.seq).where(matched)) else None

@@ -6,14 +6,14 @@ the bindings themselves.
 """
 
 import base64
-import json
 
 import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.audit.records.facts import BINDING, Note, note
+from tenure.engine.audit.records.facts import Note, note
+from tenure.engine.audit.records.notes import SealedBinding
 
 _NONCE = bytes(12)  # each key seals one message
 
@@ -59,14 +59,14 @@ class Binding(msgspec.Struct, array_like=True, frozen=True):
 def sealed(binding: Binding, digests: Digests, *, tenant_salt: str, request: int, request_id: str) -> Note:
     cipher = ChaCha20Poly1305(digests.binding_key(tenant_salt, request_id))
     text = base64.b64encode(cipher.encrypt(_NONCE, msgspec.msgpack.encode(binding), None)).decode()
-    return note(BINDING, request=request, sealed=text)
+    return note(SealedBinding(text), request)
 
 
-def unsealed(text: str, digests: Digests, *, tenant_salt: str, request_id: str) -> Binding | None:
+def unsealed(noted: SealedBinding, digests: Digests, *, tenant_salt: str, request_id: str) -> Binding | None:
     """Returns None if the binding cannot be opened with this key."""
     cipher = ChaCha20Poly1305(digests.binding_key(tenant_salt, request_id))
     try:
-        packed = cipher.decrypt(_NONCE, base64.b64decode(json.loads(text)["sealed"]), None)
-    except (InvalidTag, LookupError, TypeError, ValueError):
+        packed = cipher.decrypt(_NONCE, base64.b64decode(noted.sealed), None)
+    except (InvalidTag, ValueError):
         return None
     return msgspec.msgpack.decode(packed, type=Binding)

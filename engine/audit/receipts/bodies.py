@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenure.engine.audit.receipts.canonical import PING, LinesDigest, canonical_event, canonical_request
-from tenure.engine.audit.records.signing import Statement, without_repeats
+from tenure.engine.audit.receipts.documents import Receipt
+from tenure.engine.audit.records.signing import without_repeats
 
+UNBOUND = "It binds no request and no response, so neither can be checked against it."
 _OTHER_FIELDS = b"event:", b"id:", b"retry:", b":"  # of a server-sent event
 
 
@@ -28,31 +30,31 @@ class SavedResponse:
     is_torn: bool = False  # the file ends in the middle of a further event
 
 
-def checked_request(receipt: Statement, saved: bytes) -> dict[str, Any]:
+def checked_request(receipt: Receipt, saved: bytes) -> dict[str, Any]:
     _require_binding(receipt, OtherRequest)
     try:
         body: dict[str, Any] = _parsed(saved)
         digest = _digest(receipt, [canonical_request(body)])
     except (ValueError, RecursionError) as error:
         raise OtherRequest(f"The request's file cannot be read as JSON: {error}.") from error
-    if digest != receipt["request_digest"]:
-        raise OtherRequest(f"This is not the request that {receipt['request_id']} answered.")
+    if digest != receipt.request_digest:
+        raise OtherRequest(f"This is not the request that {receipt.request_id} answered.")
     return body
 
 
-def checked_response(receipt: Statement, saved: bytes, request: dict[str, Any] | None) -> SavedResponse:
+def checked_response(receipt: Receipt, saved: bytes, request: dict[str, Any] | None) -> SavedResponse:
     """The start of a stream is accepted only if the server knows that it was cut, and only with its request."""
     _require_binding(receipt, OtherResponse)
-    name, sent, prefixes = receipt["request_id"], receipt["events"], receipt["prefix_digests"]
-    if not receipt["response_digest"]:
-        raise OtherResponse(f"No output was sent for {name}, whose outcome was `{receipt['outcome']}`.")
+    name, sent, prefixes = receipt.request_id, receipt.events, receipt.prefix_digests
+    if not receipt.response_digest:
+        raise OtherResponse(f"No output was sent for {name}, whose outcome was `{receipt.outcome}`.")
     try:
         response = parse_events(saved)
         lines = list(map(canonical_event, response.events))
     except (ValueError, RecursionError) as error:
         raise OtherResponse(f"The response's file cannot be read as JSON or as a stream: {error}.") from error
 
-    if _digest(receipt, lines) == receipt["response_digest"] and (prefixes or not response.is_torn):
+    if _digest(receipt, lines) == receipt.response_digest and (prefixes or not response.is_torn):
         return response
     if 0 < len(lines) < len(prefixes):
         if request is None:
@@ -63,13 +65,13 @@ def checked_response(receipt: Statement, saved: bytes, request: dict[str, Any] |
     raise OtherResponse(f"This is not the response that was sent for {name}.{counts}")
 
 
-def _require_binding(receipt: Statement, problem: type[OtherBody]) -> None:
-    if not receipt.get("salt"):
-        raise problem("It binds no request and no response, so neither can be checked against it.")
+def _require_binding(receipt: Receipt, problem: type[OtherBody]) -> None:
+    if not receipt.salt:
+        raise problem(UNBOUND)
 
 
-def _digest(receipt: Statement, lines: list[bytes]) -> str:
-    return LinesDigest(bytes.fromhex(receipt["salt"]), lines).value().hex()
+def _digest(receipt: Receipt, lines: list[bytes]) -> str:
+    return LinesDigest(bytes.fromhex(receipt.salt or ""), lines).value().hex()
 
 
 def _parsed(saved: bytes) -> Any:

@@ -1,4 +1,4 @@
-"""What a tenant may know of its own responses."""
+"""Makes receipts and statements from the log. This is the one module of this folder that needs the database."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -7,36 +7,24 @@ from typing import Any
 from sqlalchemy import Connection, Row, or_, select
 
 from tenure.engine.audit.errors import BadQuestion
+from tenure.engine.audit.evidence.coverage import inclusive
 from tenure.engine.audit.log.faults import read_faults
 from tenure.engine.audit.log.tables import notes, requests, stored_requests, tenants
 from tenure.engine.audit.queries import responses as sql
+from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.queries.tenant import COVERAGE, findings_for, shown_to_tenant, status_of
 from tenure.engine.audit.receipts.bindings import Binding, unsealed
+from tenure.engine.audit.receipts.documents import Receipt, Statement
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.audit.records.facts import BINDING
-from tenure.engine.audit.records.signing import Statement
+from tenure.engine.audit.records.notes import SealedBinding
 from tenure.engine.audit.replay.integrity import is_intact
 from tenure.engine.audit.replay.results import read_cursor, verdicts
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.period import Period
 
-RECEIPT = "tenure.receipt"
 
-# A receipt has no page, boot or sequence number, because each would let a tenant measure other tenants' activity.
-_FIELDS = (
-    "request_id",
-    "tenant",
-    "model",
-    "verdict",
-    "outcome",
-    "prompt_tokens",
-    "delivered_tokens",
-    "started_at",
-    "ended_at",
-)
-
-
-def receipt(connection: Connection, digests: Digests | None, tenant: str, request_id: str) -> Statement | None:
+def receipt(connection: Connection, digests: Digests | None, tenant: str, request_id: str) -> Receipt | None:
     """Another tenant's request looks exactly like one that does not exist."""
     row = sql.response_named(connection, request_id)
     return None if row is None or row.tenant != tenant else next(receipts_of(connection, digests, [row]))
@@ -55,46 +43,69 @@ def responses_in_order(connection: Connection, tenant: str, period: Period, afte
     return [rows[key] for key in keys]
 
 
-def receipts_of(connection: Connection, digests: Digests | None, rows: Iterable[Row[Any]]) -> Iterator[Statement]:
+def receipts_of(connection: Connection, digests: Digests | None, rows: Iterable[Row[Any]]) -> Iterator[Receipt]:
     faulty = {fault.request_id for fault in read_faults(connection)}
     has_intact_verdicts = functools.cache(lambda lead: is_intact(connection, read_cursor(connection, lead)))
     for row in rows:
-        response = sql.shown(row)
         lead = connection.scalar(select(verdicts.c.chain).where(verdicts.c.request == row.request))
-        if row.verdict == Verdict.CLEAN and not has_intact_verdicts(lead):
-            response["verdict"] = Verdict.UNKNOWN.value
-        yield {
-            **{name: response[name] for name in _FIELDS},
-            "dedicated": bool(row.dedicated),
-            "recheck": sql.recheck_of(connection, row, faulty),
-            **bound(read_binding(connection, digests, row)),
-            "issued_at": iso(now_ms()),
-        }
-
-
-def bound(binding: Binding | None) -> Statement:
-    """The fields of a receipt that bind it to the bodies."""
-    if binding is None:
-        names = "route", "fingerprint", "seed", "salt", "request_digest", "response_digest", "events"
-        return {**dict.fromkeys(names), "prefix_digests": []}
-    return {
-        "route": binding.route,
-        "fingerprint": binding.fingerprint,
-        "seed": binding.seed,
-        "salt": binding.salt.hex(),
-        "request_digest": binding.request_digest.hex(),
-        "response_digest": binding.response_digest.hex() if binding.response_digest else None,
-        "events": binding.events,
-        "prefix_digests": [digest.hex() for digest in binding.prefix_digests],
-    }
+        is_in_doubt = row.verdict == Verdict.CLEAN and not has_intact_verdicts(lead)
+        bound = read_binding(connection, digests, row)
+        yield Receipt(
+            request_id=row.request_id,
+            tenant=row.tenant,
+            model=row.model,
+            verdict=Verdict.UNKNOWN.value if is_in_doubt else row.verdict,
+            outcome=row.outcome,
+            prompt_tokens=row.prompt_tokens,
+            delivered_tokens=row.delivered_tokens,
+            started_at=iso(row.started),
+            ended_at=None if row.ended is None else iso(row.ended),
+            dedicated=bool(row.dedicated),
+            recheck=sql.recheck_of(connection, row, faulty),
+            route=bound.route if bound else None,
+            fingerprint=bound.fingerprint if bound else None,
+            seed=bound.seed if bound else None,
+            salt=bound.salt.hex() if bound else None,
+            request_digest=bound.request_digest.hex() if bound else None,
+            response_digest=bound.response_digest.hex() if bound and bound.response_digest else None,
+            events=bound.events if bound else None,
+            prefix_digests=[digest.hex() for digest in bound.prefix_digests] if bound else [],
+            issued_at=iso(now_ms()),
+        )
 
 
 def read_binding(connection: Connection, digests: Digests | None, response: Row[Any]) -> Binding | None:
     """Returns None if the response has no binding, or if that cannot be opened with this key."""
     detail = connection.scalar(
-        select(notes.c.detail).where(notes.c.request == response.request, notes.c.kind == BINDING)
+        select(notes.c.detail).where(notes.c.request == response.request, notes.c.kind == SealedBinding.kind)
     )
     tenant_salt = connection.scalar(select(tenants.c.salt).where(tenants.c.name == response.tenant))
-    if not (detail and digests and tenant_salt):
+    if not ((noted := SealedBinding.read(detail or "")) and digests and tenant_salt):
         return None
-    return unsealed(detail, digests, tenant_salt=tenant_salt, request_id=response.request_id)
+    return unsealed(noted, digests, tenant_salt=tenant_salt, request_id=response.request_id)
+
+
+def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
+    """Unlike a notice, it rests on the signed verdicts. A tenant must not be able to have the whole log verified."""
+    with inquiry.about("statement", period, tenant=tenant) as evidence:
+        connection, period = evidence.connection, evidence.period
+        findings = findings_for(evidence, tenant)
+        touched = any(section["count"] for section in findings.values())
+        verdicts = sql.count_verdicts(connection, requests.c.request.in_(sql.own_requests(connection, tenant, period)))
+        answer = evidence.answer(clears=not touched)
+        disclosed = [request["request_id"] for request in findings["disclosed"]["requests"]]
+        may_clear = evidence.coverage.is_complete(period, clears=True)
+        return Statement(
+            tenant=tenant,
+            since=period.shown()["since"],
+            until=period.shown()["until"],
+            responses=sum(verdicts.values()),
+            verdicts=verdicts,
+            status=status_of(touched=touched, complete=answer["complete"]),
+            data_reached_others=True if disclosed else False if may_clear else None,
+            disclosed_request_ids=disclosed,
+            cleared=[] if touched else list(map(inclusive, evidence.coverage.covered(period))),
+            complete=answer["complete"],
+            evidence=shown_to_tenant(answer, COVERAGE),
+            issued_at=answer["evidence"]["as_of"],
+        )

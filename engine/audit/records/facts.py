@@ -8,8 +8,9 @@ import json
 from enum import IntEnum, StrEnum
 from typing import NamedTuple, Protocol
 
+from tenure.engine.audit.records.stored import Stored
+
 MAX_RUN_PAGES = 256
-BINDING = "binding"
 
 
 class Head(NamedTuple):
@@ -123,7 +124,7 @@ class Note(NamedTuple):
     kind: str
     actor: str | None
     request: int | None
-    detail: str  # a JSON object
+    detail: str  # the fields of a type from notes.py or actions.py, as JSON
 
 
 Fact = PageFact | WorkerFact | RequestFact | DeliveryFact | OutcomeFact | AfterFact | Note
@@ -156,5 +157,5 @@ class DurableJournal(Journal, Protocol):
     def full(self) -> bool: ...
 
 
-def note(kind: str, /, *, actor: str | None = None, request: int | None = None, **detail: object) -> Note:
-    return Note(kind, actor, request, json.dumps(detail, sort_keys=True))
+def note(detail: Stored, request: int | None = None) -> Note:
+    return Note(detail.kind, None, request, json.dumps(detail.fields(), sort_keys=True))

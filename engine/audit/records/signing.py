@@ -1,24 +1,26 @@
-"""Ed25519 signatures on JSON statements."""
+"""Ed25519 signatures on stored documents."""
 
 import base64
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from tenure.engine.audit.errors import BadKey, BadSignature
+from tenure.engine.audit.errors import BadKey, BadSignature, Unreadable
+from tenure.engine.audit.records.stored import Stored
 
-Statement = dict[str, Any]
 PublicKeys = Mapping[str, Ed25519PublicKey]
+D = TypeVar("D", bound=Stored)
 
 
-def sign(key: Ed25519PrivateKey, kind: str, statement: Statement) -> Statement:
-    """`kind` is signed too, so that one kind of statement cannot pass for another."""
-    body = {"object": kind, **statement, "key_id": key_id_of(key.public_key())}
+def sign(key: Ed25519PrivateKey, document: Stored, **context: object) -> dict[str, Any]:
+    """Returns the document as JSON. Its kind is signed too, so that one kind cannot pass for another."""
+    fields = {name: value for name, value in document.fields().items() if name not in ("object", "signature")}
+    body = {"object": f"tenure.{document.kind}", **fields, **context, "key_id": key_id_of(key.public_key())}
     return body | {"signature": base64.b64encode(key.sign(_canonical(body))).decode()}
 
 
@@ -39,31 +41,36 @@ def parse_public_keys(pem: bytes, source: str) -> PublicKeys:
     return keys
 
 
-def check_signature(kind: str, text: bytes, keys: PublicKeys, *other_kinds: str) -> Statement:
+def check_signature(text: str | bytes, keys: PublicKeys, *types: type[D]) -> D:
+    """Returns the document, if a trusted key signed it as one of those types."""
     try:
-        statement: Statement = json.loads(text, object_pairs_hook=without_repeats)
-        signature, key_id = base64.b64decode(statement.pop("signature")), str(statement["key_id"])
+        body = json.loads(text, object_pairs_hook=without_repeats)
+        signature, key_id = base64.b64decode(body.pop("signature")), str(body["key_id"])
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise BadSignature("it is not a signed JSON statement") from error
     if key_id not in keys:
         raise BadSignature(f"it is signed by the key {key_id[:40]!r}, which is not among the trusted ones")
     try:
-        keys[key_id].verify(signature, _canonical(statement))
+        keys[key_id].verify(signature, _canonical(body))
     except InvalidSignature as error:
         raise BadSignature("it was altered after it was signed") from error
-    if statement["object"] not in (kind, *other_kinds):
-        raise BadSignature(f"it is a {statement['object']}, and not a {kind}")
-    return statement
+    expected = {f"tenure.{each.kind}": each for each in types}
+    if body["object"] not in expected:
+        raise BadSignature(f"it is a {body['object']}, and not a tenure.{types[0].kind}")
+    try:
+        return expected[body["object"]].of(body)
+    except Unreadable as error:
+        raise BadSignature(f"it needs a newer version of Tenure, since this one cannot read it ({error})") from error
 
 
-def without_repeats(fields: list[tuple[str, Any]]) -> Statement:
+def without_repeats(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     """A repeated field would let a person read one value while the signature covers another."""
     if len(dict(fields)) < len(fields):
         raise ValueError("a field is repeated")
     return dict(fields)
 
 
-def _canonical(body: Statement) -> bytes:
+def _canonical(body: dict[str, Any]) -> bytes:
     return json.dumps(body, sort_keys=True, separators=(",", ":")).encode("ascii")
 
 

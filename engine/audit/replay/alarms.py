@@ -3,16 +3,16 @@
 from sqlalchemy import Connection, exists, literal_column, select
 
 from tenure.engine.audit.log.control import Change
-from tenure.engine.audit.log.switch import BASELINES_DROPPED, ENABLED, disable, require_known
+from tenure.engine.audit.log.switch import disable, require_known
 from tenure.engine.audit.log.tables import notes, requests
+from tenure.engine.audit.records.actions import CanaryBaselinesDropped, ModelEnabled, VerdictSeen
 from tenure.engine.audit.replay.results import FINDINGS, verdicts
 
-_SEEN = "verdict_seen"
 _NEW_ALARMS = (
     select(verdicts.c.request, requests.c.request_id, verdicts.c.verdict)
     .outerjoin(requests, requests.c.request == verdicts.c.request)
     .where(verdicts.c.verdict != literal_column("'clean'"), verdicts.c.verdict.in_(FINDINGS))
-    .where(~exists().where(notes.c.request == verdicts.c.request, notes.c.kind == _SEEN))
+    .where(~exists().where(notes.c.request == verdicts.c.request, notes.c.kind == VerdictSeen.kind))
 )
 
 
@@ -32,13 +32,13 @@ def enable(change: Change, model: str | None, reason: str = "", *, new_baseline:
     """Enables the model, and marks every verdict so far as seen, so that none of them trips the switch again."""
     require_known(change.connection, model)
     if new_baseline:
-        change.record(BASELINES_DROPPED)
+        change.record(CanaryBaselinesDropped())
     _mark_seen(change)
-    change.record(ENABLED, model=model, reason=reason.strip() or None)
+    change.record(ModelEnabled(model, reason.strip() or None))
 
 
 def _mark_seen(change: Change) -> list[tuple[int, str, str]]:
     alarms = new_alarms(change.connection)
     for request, _, verdict in alarms:
-        change.record(_SEEN, request, verdict=verdict)
+        change.record(VerdictSeen(verdict), request)
     return alarms

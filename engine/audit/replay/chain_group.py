@@ -1,14 +1,13 @@
 """The chains that must be replayed together: one server's, or all of a cluster's."""
 
-import json
-from contextlib import suppress
 from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from tenure.engine.audit.log.control import CHAIN_OPENED, registrations
+from tenure.engine.audit.log.control import registrations
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.tables import as_integer, links, notes
+from tenure.engine.audit.records.actions import ChainOpened
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 
 
@@ -23,10 +22,10 @@ class ChainGroup(NamedTuple):
 
 
 def group_of(connection: Connection, chain: int) -> ChainGroup:
-    cluster, own = None, (notes.c.chain == CONTROL_CHAIN, notes.c.seq == chain, notes.c.kind == CHAIN_OPENED)
-    with suppress(AttributeError, TypeError, ValueError):  # the survey reports an unregistered or altered chain
-        cluster = json.loads(connection.scalar(select(notes.c.detail).where(*own)) or "").get("cluster")
-    members = [r for r in registrations(connection) if r.detail.get("cluster") == cluster] if cluster else []
+    own = notes.c.chain == CONTROL_CHAIN, notes.c.seq == chain, notes.c.kind == ChainOpened.kind
+    opened = ChainOpened.read(connection.scalar(select(notes.c.detail).where(*own)) or "")
+    cluster = opened and opened.cluster  # the survey reports an unregistered or altered chain
+    members = [r for r in registrations(connection) if r.detail.cluster == cluster] if cluster else []
     chains = sorted({chain, *(member.chain for member in members)})
     growing = frozenset(member.chain for member in members if not member.end)
     return ChainGroup({number: _end_of(connection, number) for number in chains}, growing)

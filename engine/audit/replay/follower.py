@@ -4,7 +4,6 @@ A link waits until the records of other chains that it comes after (see AfterFac
 neither on clocks nor on when commits became visible.
 """
 
-import json
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from tenure.engine.audit.log.store import Link
 from tenure.engine.audit.log.tables import stored_requests as requests
 from tenure.engine.audit.records.chain import FORMAT_VERSION, leads_to
 from tenure.engine.audit.records.facts import AfterFact, Head, Note, PageFact, Record
+from tenure.engine.audit.records.notes import RankDigests
 from tenure.engine.audit.replay.chain_group import ChainGroup
 from tenure.engine.audit.replay.provenance import Findings, Provenance
 from tenure.engine.audit.replay.state import ReplayState
@@ -156,6 +156,9 @@ def _fault(head: Head, link: Link, records: Sequence[Record]) -> str | None:
 def _disagreement(records: Sequence[Record]) -> str | None:
     """A group logs its leader's steps. If another rank did something else, the log does not say what that one read."""
     for seq, _, fact in records:
-        if type(fact) is Note and fact.kind == "ranks" and len(set(json.loads(fact.detail)["digests"])) > 1:
-            return f"record {seq} shows that the ranks of a worker did not all do the same"
+        if type(fact) is Note and fact.kind == RankDigests.kind:
+            if not (ranks := RankDigests.read(fact.detail)):
+                return f"record {seq} needs a newer version of Tenure"
+            if len(set(ranks.digests)) > 1:
+                return f"record {seq} shows that the ranks of a worker did not all do the same"
     return None

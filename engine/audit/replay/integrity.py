@@ -15,19 +15,19 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, Select, and_, case, func, literal_column, or_, select, union
 
 from tenure.engine.audit.errors import BadKey, BadSignature
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.faults import FAULTS
+from tenure.engine.audit.log.faults import FAULT_KINDS
 from tenure.engine.audit.log.tables import deliveries, notes, outcomes, stored_requests
+from tenure.engine.audit.records.actions import BackupRestored, ChainClosed, ChainOpened, LossAccepted
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.signing import PublicKeys, check_signature, key_id_of, sign
+from tenure.engine.audit.records.stored import Signed
 from tenure.engine.audit.replay.results import Cursor, Tally, exposures, verdicts
 from tenure.engine.audit.replay.state import DIFFERED
 
-_KIND = "tenure.verdicts"
 _ALTERED = "Chain {}: its stored verdicts were altered. Run `verify`, then `affected --rebuild`."
 _ABOUT_A_REQUEST = stored_requests, outcomes, deliveries
 # Coverage rests on these records of the control chain, and on its first.
-_BOUNDS = control.CHAIN_OPENED, control.CHAIN_CLOSED, control.EVIDENCE_LOST, control.BACKUP_RESTORED
+_BOUNDS = ChainOpened.kind, ChainClosed.kind, LossAccepted.kind, BackupRestored.kind
 
 
 class _TallyQueries(NamedTuple):
@@ -49,7 +49,7 @@ def _tally_queries(lead: int, chains: tuple[int, ...]) -> _TallyQueries:
     reads = select(exposures).where(exposures.c.chain == lead)
     involved = union(bad.with_only_columns(verdicts.c.request), reads.with_only_columns(exposures.c.source))
     records = [select(facts).where(facts.c.request.in_(involved)) for facts in _ABOUT_A_REQUEST]
-    coverage = [select(notes).where(notes.c.chain.in_(chains), notes.c.kind.in_(FAULTS))]
+    coverage = [select(notes).where(notes.c.chain.in_(chains), notes.c.kind.in_(FAULT_KINDS))]
     if lead == CONTROL_CHAIN:
         coverage.append(select(notes).where(notes.c.chain == lead, or_(notes.c.seq == 1, notes.c.kind.in_(_BOUNDS))))
     return _TallyQueries(counts.group_by(verdicts.c.verdict), [bad, reads], records, coverage)
@@ -78,6 +78,11 @@ def is_intact(connection: Connection, cursor: Cursor | None) -> bool:
     return bool(cursor and _ALTERED.format(cursor.lead) not in cursor.problems and not alterations(connection, cursor))
 
 
+class _SignedCursor(Signed, frozen=True):
+    kind = "verdicts"
+    cursor: str  # its digest
+
+
 class CursorSigner:
     def __init__(self, key: Ed25519PrivateKey | None, public_keys: Callable[[], PublicKeys]) -> None:
         """With no signing key, a temporary one is generated, so that this process can at least trust its own replay."""
@@ -86,7 +91,7 @@ class CursorSigner:
         self._trusted = {key_id_of(self._key.public_key()): self._key.public_key()}
 
     def signed(self, cursor: Cursor, state: str) -> Cursor:
-        return cursor._replace(signature=json.dumps(sign(self._key, _KIND, {"cursor": _digest(cursor, state)})))
+        return cursor._replace(signature=json.dumps(sign(self._key, _SignedCursor(_digest(cursor, state)))))
 
     def vouches_for(self, cursor: Cursor, state: str) -> bool:
         if self._verifies(cursor, state):
@@ -97,8 +102,9 @@ class CursorSigner:
 
     def _verifies(self, cursor: Cursor, state: str) -> bool:
         with suppress(BadSignature):
-            statement = check_signature(_KIND, (cursor.signature or "").encode(), self._trusted)
-            return bool(statement["cursor"] == _digest(cursor, state))
+            return check_signature(cursor.signature or "", self._trusted, _SignedCursor).cursor == _digest(
+                cursor, state
+            )
         return False
 
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 
-from tenure.engine.audit.log.faults import CANARY_MISMATCHED, RECHECK_DIFFERED
 from tenure.engine.audit.records.facts import (
     MAX_RUN_PAGES,
     DeliveryFact,
@@ -19,6 +18,7 @@ from tenure.engine.audit.records.facts import (
     RequestFact,
     WorkerFact,
 )
+from tenure.engine.audit.records.notes import CanaryMismatched, ChainFenced, RecheckDiffered, WorkerStopped
 from tenure.engine.audit.replay import judge
 from tenure.engine.audit.replay.state import (
     NOBODY_KNOWS,
@@ -89,9 +89,9 @@ class Provenance:
         elif type(fact) is WorkerFact:
             decodes = fact.pool == "decode"
             self.state.pools[fact.worker] = Pool(chain, fact.pages, fact.page_size, fact.tenant, decodes)
-        elif type(fact) is Note and fact.kind in ("fenced", "worker_stopped"):
+        elif type(fact) is Note and fact.kind in (ChainFenced.kind, WorkerStopped.kind):
             self._close(chain)
-        elif type(fact) is Note and fact.kind in (RECHECK_DIFFERED, CANARY_MISMATCHED) and fact.request:
+        elif type(fact) is Note and fact.kind in (RecheckDiffered.kind, CanaryMismatched.kind) and fact.request:
             (response := self._response(fact.request)).differed = True
             self._finish_if_done(fact.request, response)
 

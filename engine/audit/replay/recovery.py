@@ -1,16 +1,16 @@
 """Closes the chains of servers and workers that died."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from sqlalchemy import Connection, exists, func, select
 
-from tenure.engine.audit.log.control import Change, close_chain, registrations
-from tenure.engine.audit.log.running_usage import UsedSoFar, last_noted
+from tenure.engine.audit.log.control import Change, registrations
 from tenure.engine.audit.log.store import append_facts, has_head, read_head
-from tenure.engine.audit.log.tables import deliveries, outcomes, pages, stored_requests, workers
+from tenure.engine.audit.log.tables import deliveries, notes, outcomes, pages, stored_requests, workers
 from tenure.engine.audit.records.facts import Fact, Head, Kind, Outcome, OutcomeFact, PageFact, note
+from tenure.engine.audit.records.notes import ChainFenced, RunningUsage, UsedSoFar
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import RULES_VERSION
 from tenure.engine.audit.replay.chain_group import group_of
@@ -28,12 +28,12 @@ class DeadChain(NamedTuple):
     def of(cls, connection: Connection, head: Head) -> "DeadChain":
         state, after = _replayed(connection, head.chain)
         pages, requests = (find(connection, head.chain, state, after) for find in (_lost_pages, _lost_requests))
-        return cls(head, [*pages, *requests, note("fenced")])
+        return cls(head, [*pages, *requests, note(ChainFenced())])
 
 
 def left_by(connection: Connection, instance: str, *, and_workers: bool = False) -> list[DeadChain]:
     """Returns each chain that `instance` left open. Workers that cannot outlive it are named INSTANCE/NAME."""
-    names = {boot.chain: str(boot.detail.get("instance")) for boot in registrations(connection) if not boot.end}
+    names = {boot.chain: boot.detail.instance for boot in registrations(connection) if not boot.end}
     dead = [chain for chain, name in names.items() if (name.partition("/")[0] if and_workers else name) == instance]
     return [DeadChain.of(connection, read_head(connection, chain)) for chain in dead]
 
@@ -50,7 +50,7 @@ def fence(change: Change, dead_chain: DeadChain) -> int:
     again.
     """
     head, facts = dead_chain
-    close_chain(change, append_facts(change.connection, head.chain, facts, head), fenced=True)
+    change.close_chain(append_facts(change.connection, head.chain, facts, head), fenced=True)
     return head.chain
 
 
@@ -100,7 +100,7 @@ def _lost_requests(connection: Connection, chain: int, state: ReplayState, after
     newer = connection.execute(unfinished.where(requests.chain == chain, requests.seq > after))
     lost = sorted({*map(tuple, running), *map(tuple, newer)})
     streams = {request: seq for seq, request, _, began in lost if began}
-    noted = last_noted(connection, chain, streams, after=min(streams.values())) if streams else {}
+    noted = _last_noted(connection, chain, streams, after=min(streams.values())) if streams else {}
     for _, request, prompt_tokens, began in lost:
         # A stream has no note if an older release served it. Its prompt at least was read.
         used = noted.get(request) or UsedSoFar(prompt_tokens if began else 0, 0, 0)
@@ -113,3 +113,18 @@ def _lost_requests(connection: Connection, chain: int, state: ReplayState, after
             charged_prompt_tokens=used.prompt_tokens,
             cached_tokens=used.cached_tokens,
         )
+
+
+def _last_noted(connection: Connection, chain: int, requests: Collection[int], *, after: int) -> dict[int, UsedSoFar]:
+    """The newest totals of those of `requests` that have any. It reads backwards, and not beyond record `after`."""
+    found: dict[int, UsedSoFar] = {}
+    details = select(notes.c.detail).where(
+        notes.c.chain == chain, notes.c.kind == RunningUsage.kind, notes.c.seq > after
+    )
+    with connection.execute(details.order_by(notes.c.seq.desc()), execution_options={"yield_per": 100}) as rows:
+        for (detail,) in rows:
+            if noted := RunningUsage.read(detail):
+                found = {request: used for request, used in noted.requests.items() if request in requests} | found
+            if len(found) == len(requests):
+                break
+    return found

@@ -19,11 +19,11 @@ from tenure.engine.audit.archive.formats import RecordsFile
 from tenure.engine.audit.errors import DamagedFile
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.records.actions import Action
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.replay.results import waypoints
 
 SEGMENT_RECORDS = 250_000  # about how many records lie between two waypoints, and in a full segment
-REMAINDER = "expiry_remainder"
 
 _HEADS = TypeAdapter(list[Head])
 
@@ -37,15 +37,16 @@ class Waypoint(NamedTuple):
         return records_in(self.heads)
 
 
-class Remainder(NamedTuple):
+class Remainder(Action, frozen=True):
     """What the control chain keeps of an expired segment, so that its leaks and its taint are not forgotten."""
 
+    kind = "expiry_remainder"
     findings: str  # all that were not clean, as JSON
     state: str | None  # at the segment's end. None if the next segment expired at the same time.
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self).encode()).hexdigest()
+        return hashlib.sha256(json.dumps([self.findings, self.state]).encode()).hexdigest()
 
 
 def records_in(heads: Sequence[Head]) -> int:
@@ -87,6 +88,4 @@ def archived_waypoints(segments: Sequence[Segment], folder: ArchiveFolder) -> It
 
 def read_remainders(connection: Connection) -> dict[str, Remainder]:
     """By digest, which is how a signed act names one."""
-    stored = (entry.detail for entry in control.entries(connection, REMAINDER))
-    found = (Remainder(str(detail.get("findings")), detail.get("state")) for detail in stored)
-    return {remainder.digest: remainder for remainder in found}
+    return {entry.detail.digest: entry.detail for entry in control.entries(connection, Remainder)}

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, insert, select, text
 
 from tenure.engine.audit.archive import formats
-from tenure.engine.audit.archive.catalog import ARCHIVED, SEGMENT, File, Segment
+from tenure.engine.audit.archive.catalog import File, Segment
 from tenure.engine.audit.evidence.removals import kept_digest
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.log.store import read_rows
@@ -87,7 +87,7 @@ def _archive_group(keeper: Keeper, found: Survey, lead: int, before: int) -> Ite
         keeper.folder.write_pending(previous.events, sealed.events)
         keeper.folder.write_pending(previous.records, sealed.records)
         with keeper.change() as change:
-            keeper.sign(change, ARCHIVED, segment=previous.name, **SEGMENT.dump_python(previous, mode="json"))
+            keeper.sign(change, previous)
             change.connection.execute(insert(archived).values([(c, through) for c, _, through in previous.ranges]))
         keeper.settle([previous])
         yield previous
@@ -154,6 +154,7 @@ def _seal(
     name, (first_time, last_time) = f"{limits.lead}-{number}", _times(connection, ranges)
     ended = select(func.max(outcomes.c.time)).where(outcomes.c.request.in_(list(follower.state.responses)))
     segment = Segment(
+        name=name,
         lead=limits.lead,
         number=number,
         after={chain: after for chain, after, _ in ranges},
@@ -167,6 +168,7 @@ def _seal(
         events=File.of(name, ".parquet", content),
         records=File.of(name, ".zip", records),
         location=location,
+        remainder=None,
     )
     return _Sealed(segment, content, records)
 

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 from sqlalchemy import delete, insert, select
 
-from tenure.engine.audit.archive.catalog import EXPIRED, Segment
+from tenure.engine.audit.archive.catalog import Segment
 from tenure.engine.audit.archive.formats import RecordsFile
 from tenure.engine.audit.errors import DamagedFile
 from tenure.engine.audit.evidence.removals import kept_digest
 from tenure.engine.audit.log.control import Change
 from tenure.engine.audit.log.tables import expired, notes, stored_requests
+from tenure.engine.audit.records.actions import SegmentExpired
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
-from tenure.engine.audit.records.facts import BINDING
+from tenure.engine.audit.records.notes import SealedBinding
 from tenure.engine.audit.replay.results import verdicts
-from tenure.engine.audit.replay.waypoints import REMAINDER, Remainder
+from tenure.engine.audit.replay.waypoints import Remainder
 from tenure.engine.audit.retention.holds import active_holds
 from tenure.engine.audit.retention.keeper import Keeper
 
@@ -72,18 +73,22 @@ class _Expiry(NamedTuple):
         return cls(segment, RecordsFile(keeper.folder.read(segment.records)), kept)
 
     def commit(self, keeper: Keeper, change: Change, *, is_last: bool) -> None:
-        segment, connection, digest = self.segment, change.connection, self.segment.remainder
+        segment, connection, digest = self.segment, change.connection, self.segment.remainder or ""
         if self.file:
             remainder = Remainder(self.file.document("findings"), self.file.document("end") if is_last else None)
-            change.record(REMAINDER, None, **remainder._asdict())
+            change.record(remainder)
             connection.execute(insert(expired).values([(chain, through) for chain, _, through in segment.ranges]))
             digest = remainder.digest
-        keeper.sign(change, EXPIRED, segment=segment.name, remainder=digest, kept=self.kept)
+        keeper.sign(change, SegmentExpired(segment.name, digest, self.kept))
         for chain, after, through in segment.ranges:
             began = stored_requests.c.chain == chain, stored_requests.c.seq.between(after + 1, through)
             its_own = verdicts.c.request.in_(select(stored_requests.c.request).where(*began))
             connection.execute(delete(verdicts).where(its_own, verdicts.c.verdict == "clean"))
-            bindings = notes.c.chain == chain, notes.c.kind == BINDING, notes.c.seq.between(after + 1, through)
+            bindings = (
+                notes.c.chain == chain,
+                notes.c.kind == SealedBinding.kind,
+                notes.c.seq.between(after + 1, through),
+            )
             connection.execute(delete(notes).where(*bindings))
 
 

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from tenure.engine.audit.errors import BadQuestion, NotFound
-from tenure.engine.audit.evidence.restrictions import Restriction
 from tenure.engine.audit.log import control
+from tenure.engine.audit.records.actions import HoldPlaced, HoldReleased
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.parsing import parse_period, require_one_reading
 from tenure.engine.audit.times.period import Period
@@ -19,6 +20,7 @@ class Hold(NamedTuple):
     period: Period
     reason: str
     placed: int
+    is_carried: bool  # it was first placed on another copy of the log
 
     def shown(self) -> dict[str, object]:
         return {"name": self.name, **self.period.shown(), "reason": self.reason, "placed_at": iso(self.placed)}
@@ -26,11 +28,13 @@ class Hold(NamedTuple):
 
 def active_holds(connection: Connection) -> dict[str, Hold]:
     holds = {}
-    for _, time, kind, detail, _ in control.entries(connection, control.HOLD_PLACED, control.HOLD_RELEASED):
-        if kind == control.HOLD_PLACED:
-            holds[detail["name"]] = Hold(detail["name"], Period(*detail["period"]), detail["reason"], time)
-        else:
-            holds.pop(detail["name"], None)
+    for _, time, _, action, _ in control.entries(connection, HoldPlaced, HoldReleased):
+        if isinstance(action, HoldPlaced):
+            holds[action.name] = Hold(
+                action.name, Period(*action.period), action.reason, time, bool(action.restriction)
+            )
+        elif isinstance(action, HoldReleased):
+            holds.pop(action.name, None)
     return holds
 
 
@@ -45,19 +49,18 @@ def place_hold(change: control.Change, name: str, period: Period, reason: str) -
         raise BadQuestion(f"{name!r} cannot name a hold. Use 1 to {_NAME_LENGTH} printable characters.", "name")
     if name in active_holds(change.connection):
         raise BadQuestion(f"There is already a hold named {name!r}. To widen it, place one under a new name.", "name")
-    change.record(control.HOLD_PLACED, name=name, period=period, reason=reason)
+    change.record(HoldPlaced(name, period, reason))
     return active_holds(change.connection)[name]
 
 
-def carry_hold(change: control.Change, hold: Restriction) -> None:
+def carry_hold(change: control.Change, hold: HoldPlaced) -> None:
     """Places a hold that another copy of the log had. It never takes the place of one with the same name."""
-    standing, name = active_holds(change.connection), hold.detail["name"]
-    if name in standing and standing[name].period != Period(*hold.detail["period"]):
-        name = f"{name} ({hold.id})"
-    change.record(control.HOLD_PLACED, **hold.detail | hold.link | {"name": name})
+    namesake = active_holds(change.connection).get(hold.name)
+    is_taken = namesake and namesake.period != hold.period
+    change.record(replace(hold, name=f"{hold.name} ({hold.restriction})") if is_taken else hold)
 
 
 def release_hold(change: control.Change, name: str) -> None:
     if name not in active_holds(change.connection):
         raise NotFound(f"There is no hold named {name!r}. `tenure audit holds` lists them.")
-    change.record(control.HOLD_RELEASED, name=name)
+    change.record(HoldReleased(name))

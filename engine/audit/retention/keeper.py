@@ -18,6 +18,7 @@ from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, seq_of
 from tenure.engine.audit.queries.inquiry import Inquiry, damage_of
+from tenure.engine.audit.records.actions import Act, ArchiveChosen, HoldPlaced
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import Rebuild
@@ -27,7 +28,6 @@ from tenure.engine.audit.retention.holds import carry_hold
 from tenure.engine.audit.retention.space import in_turn
 
 _RECORDS_AT_ONCE = 10_000  # a server's commits wait for each deletion, so it must be brief
-_LOCATION_CHOSEN = "archive_chosen"
 
 
 class Keeper:
@@ -71,8 +71,8 @@ class Keeper:
                     "To archive and expire as the serving role, run `tenure database grant` with --may-archive."
                 )
 
-    def sign(self, change: control.Change, kind: str, /, **detail: object) -> None:
-        record_act(change, self._signer.key(), kind, self._archive.trusted_keys(), **detail)
+    def sign(self, change: control.Change, act: Act) -> None:
+        record_act(change, self._signer.key(), act, self._archive.trusted_keys())
 
     def end_state(self, segment: Segment) -> str:
         if not segment.remainder:
@@ -88,7 +88,7 @@ class Keeper:
             with self.database.read() as connection:
                 if not has_rows_left(connection, segment):
                     continue
-            if segment not in catalog.retained:  # rows are never deleted on the word of an act that does not verify
+            if segment.records not in catalog.files:  # rows are never deleted on the word of an unverified act
                 raise OSError(f"The act that archives segment {segment.name} is not signed by a published key.")
             self.folder.read(segment.events)
             self.folder.read(segment.records)
@@ -98,7 +98,7 @@ class Keeper:
         """Logs a new place before anything is written there, so that what a killed run leaves in it can be found."""
         if self.shown_location and self.shown_location not in self._noted_locations():
             with self.change() as change:
-                change.record(_LOCATION_CHOSEN, location=self.shown_location)
+                change.record(ArchiveChosen(self.shown_location))
 
     def sweep_other_locations(self) -> None:
         """Deletes the pending files that a killed run left in another place than the present one."""
@@ -111,8 +111,8 @@ class Keeper:
         """Those from before a restore are left out, because they may belong to an original that is still in use."""
         restored = self.restores[-1].seq if self.restores else 0
         with self.database.read() as connection:
-            noted = list(control.entries(connection, _LOCATION_CHOSEN))
-        return {str(entry.detail["location"]) for entry in noted if entry.seq > restored}
+            noted = control.entries(connection, ArchiveChosen)
+        return {entry.detail.location for entry in noted if entry.seq > restored}
 
     def _delete_rows(self, segment: Segment) -> None:
         with self.database.write() as connection:
@@ -134,10 +134,10 @@ def keeping(inquiry: Inquiry, archive: Archive, signer: Signer) -> Iterator[Keep
         keeper = Keeper(inquiry, archive, signer)
         # Another copy of this log may share the archive, and may have placed a hold on it.
         for hold in restrictions.unknown_to(inquiry.database, keeper.folder):
-            if hold.kind != control.HOLD_PLACED:
+            if not isinstance(placed := hold.again, HoldPlaced):
                 raise OSError(f"The hold {hold.id} in {keeper.folder.location} cannot be read, so nothing was changed.")
             with keeper.change() as change:
-                carry_hold(change, hold)
+                carry_hold(change, placed)
         keeper.settle(keeper.catalog().retained)
         yield keeper
         if inquiry.home:  # the holds that stand now have an archive to be kept with

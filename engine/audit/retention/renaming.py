@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from sqlalchemy import false, or_, select
 
 from tenure.engine.audit.archive import formats
-from tenure.engine.audit.archive.catalog import REWRITTEN, File, Segment
+from tenure.engine.audit.archive.catalog import File, Segment
 from tenure.engine.audit.errors import BadSignature
-from tenure.engine.audit.evidence.restrictions import Restriction
 from tenure.engine.audit.log.tables import stored_requests
+from tenure.engine.audit.records.actions import SegmentRewritten
 from tenure.engine.audit.records.signing import PublicKeys, check_signature
 from tenure.engine.audit.retention.keeper import Keeper
 
@@ -46,13 +46,13 @@ def use_pseudonym(keeper: Keeper, *, name: str, pseudonym: str) -> int:
     return rewritten
 
 
-def follow_rewriting(keeper: Keeper, rewriting: Restriction, keys: PublicKeys) -> None:
+def follow_rewriting(keeper: Keeper, rewriting: SegmentRewritten, keys: PublicKeys) -> None:
     """After a restore, takes up a file that the lost history had put in the place of one of this log's."""
     with suppress(BadSignature):
-        act = check_signature(f"tenure.{REWRITTEN}", json.dumps(rewriting.detail).encode(), keys)
+        act = check_signature(json.dumps(rewriting.fields()), keys, SegmentRewritten)
         for segment in keeper.catalog().retained:
-            if segment.records.sha256 == act.get("of") and keeper.folder.read_unchecked(File(*act["events"])):
-                _sign_rewriting(keeper, segment, File(*act["events"]))
+            if segment.records.sha256 == act.of_records and keeper.folder.read_unchecked(File(*act.events)):
+                _sign_rewriting(keeper, segment, File(*act.events))
 
 
 def _renamed(events: "pyarrow.Table", is_own: "pyarrow.Array", pseudonym: str) -> bytes | None:
@@ -67,5 +67,5 @@ def _renamed(events: "pyarrow.Table", is_own: "pyarrow.Array", pseudonym: str) -
 
 def _sign_rewriting(keeper: Keeper, segment: Segment, file: File) -> None:
     with keeper.change() as change:
-        keeper.sign(change, REWRITTEN, segment=segment.name, events=file, of=segment.records.sha256)
+        keeper.sign(change, SegmentRewritten(segment.name, file, segment.records.sha256))
     keeper.settle()

@@ -10,7 +10,7 @@ from sqlalchemy import URL, Connection, TableClause, select, update
 from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.errors import OutOfReach
-from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CopyLabel, named_by
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, named_by
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.removals import unsigned_removals
 from tenure.engine.audit.evidence.survey import survey
@@ -61,7 +61,7 @@ def copy_evidence(
             copy_tables(source, out, also)
             unread = _copy_archive(source, inquiry.archive, archive) if inquiry.archive else {}
         found = survey(copy, folder)
-        folder.write_label(CopyLabel(Coverage.of(found, live=False).through, whole))
+        folder.write_label(Coverage.of(found, live=False).through, whole=whole)
         with copy.read() as connection:
             missing = [f"Chain {chain}: {fault}." for chain, fault in unsigned_removals(connection, found.catalog)]
 

@@ -1,0 +1,94 @@
+"""The kinds of note that a server or a worker writes in its own chain. actions.py has those of the control chain."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tenure.engine.audit.records.stored import Stored
+
+
+class Alive(Stored, frozen=True):
+    """A heartbeat, which keeps an idle chain of a cluster from being fenced off."""
+
+
+class WorkerStopped(Stored, frozen=True):
+    worker: str
+
+
+class ChainFenced(Stored, frozen=True):
+    kind = "fenced"
+
+
+class RankDigests(Stored, frozen=True):
+    """One digest for each rank of a worker, of all that it has done up to this step."""
+
+    kind = "ranks"
+    worker: int
+    step: int
+    digests: Sequence[str]
+
+
+class RanksFailed(Stored, frozen=True):
+    cause: str | None
+    digests: Sequence[str]
+
+
+class RefusalCount(Stored, frozen=True):
+    kind = "refusals"
+    tenant: str
+    code: str
+    count: int
+    since: int
+
+
+class RequestFailed(Stored, frozen=True):
+    guard: str | None
+    detail: str
+
+
+class GuardTripped(RequestFailed, frozen=True):
+    pass
+
+
+class OutputWithheld(Stored, frozen=True):
+    """A request was logged as completed, and then its last output could not be sent."""
+
+
+class SealedBinding(Stored, frozen=True):
+    kind = "binding"
+    sealed: str
+
+
+class UsedSoFar(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+
+
+class RunningUsage(Stored, frozen=True, omit_defaults=False):
+    """The totals of the streams that have advanced, by which they can still be charged if their server dies."""
+
+    requests: dict[int, UsedSoFar]
+
+
+class CanaryUnanswered(Stored, frozen=True):
+    tenant: str
+    reason: str
+
+
+class RecheckMatched(Stored, frozen=True):
+    worker: str | None
+
+
+class RecheckDiffered(Stored, frozen=True):
+    request_id: str
+    chain: int
+    sequence: int
+    token_index: int | None
+    worker: str | None
+    fingerprint: str | None = None
+
+
+class CanaryMismatched(Stored, frozen=True):
+    request_id: str
+    chain: int
+    fingerprint: str | None = None
