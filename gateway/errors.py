@@ -8,8 +8,7 @@ from typing import Any
 
 from sqlalchemy.exc import OperationalError
 
-from tenure.engine.audit.errors import BadKey
-from tenure.engine.audit.log.database import cause_of
+from tenure.engine.audit.errors import BadKey, cause_of
 
 log = logging.getLogger(__name__)
 

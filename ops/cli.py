@@ -18,8 +18,8 @@ from tenure.engine.audit.errors import (
     NotFound,
     NotTheOriginal,
     TooSlow,
+    cause_of,
 )
-from tenure.engine.audit.log.database import cause_of
 from tenure.engine.cluster.roster import RosterError
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.files import ModelError

@@ -75,3 +75,8 @@ class OutOfReach(OSError):
 
 class Unreadable(ValueError):
     """A stored document is not of the type, or not of a version, that was expected."""
+
+
+def cause_of(error: BaseException) -> str:
+    """Returns the first line of an error's message. That of a database is given without its SQL statement."""
+    return str(getattr(error, "orig", error)).strip().partition("\n")[0]

@@ -10,8 +10,8 @@ from contextlib import suppress
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.assembly import Guards, build_dispatcher
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.writing import LogWriter
 from tenure.engine.cluster.connection import Connection
 from tenure.engine.cluster.membership import Membership, View
 from tenure.engine.cluster.sender import Sender

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.pseudonyms import known_name
-from tenure.engine.audit.log.store import read_head
+from tenure.engine.audit import control
+from tenure.engine.audit.control import known_name
 from tenure.engine.audit.records.actions import Member
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
-from tenure.engine.audit.replay.recovery import DeadChain, fence
+from tenure.engine.audit.writing import Database, DeadChain, read_head
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.roster import RosterEntry
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
@@ -89,7 +87,7 @@ class Membership:
                 dead_chain = DeadChain.of(connection, head)
             with control.change(self._database, "watchdog") as change:
                 if any(boot.chain == head.chain and not boot.end for boot in control.registrations(change.connection)):
-                    fence(change, dead_chain)
+                    dead_chain.fence(change)
                     log.warning(
                         "Boot %d fell silent. Its pages and unfinished requests are logged as lost.", head.chain
                     )

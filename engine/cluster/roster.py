@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
+from tenure.engine.audit.control import Change, Registration, entries, known_name, logged_name, registrations
 from tenure.engine.audit.errors import Mistake
-from tenure.engine.audit.log.control import Change, Registration, entries, registrations
-from tenure.engine.audit.log.pseudonyms import known_name, logged_name
 from tenure.engine.audit.records.actions import Member, WorkerAdded, WorkerDrained, WorkerRefused
 
 DEFAULT_CELL = "default"

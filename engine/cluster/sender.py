@@ -2,9 +2,9 @@
 
 import asyncio
 
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import note
 from tenure.engine.audit.records.notes import Alive
+from tenure.engine.audit.writing import LogWriter
 from tenure.engine.protocol.outbox import Outbox
 
 HEARTBEAT_SECONDS = 10

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, WorkerFactory
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import note
 from tenure.engine.audit.records.notes import WorkerStopped
+from tenure.engine.audit.writing import LogWriter
 from tenure.engine.cluster.connection import Connection
 from tenure.engine.cluster.grammars import GrammarSource, RequestGrammars
 from tenure.engine.cluster.roster import RosterEntry

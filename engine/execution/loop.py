@@ -6,9 +6,9 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Protocol, TypeVar
 
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import note
 from tenure.engine.audit.records.notes import RanksFailed
+from tenure.engine.audit.writing import LogWriter
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import Step, StepResult
 from tenure.engine.execution.turns import Demand, Turns

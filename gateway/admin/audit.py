@@ -6,12 +6,12 @@ from typing import Literal
 from aiohttp import web
 from pydantic import Field
 
-from tenure.engine.audit.queries import affected, notice, pages, requests, spreadsheet, sql, tenant
-from tenure.engine.audit.queries.inquiry import Answer, Inquiry
-from tenure.engine.audit.replay.state import Verdict
+from tenure.engine.audit import questions
+from tenure.engine.audit.questions import Answer, Inquiry, Verdict
 from tenure.gateway.admin.common import AUDIT_ACCESS, from_body, in_turn, large_response, settled_inquiry
 from tenure.gateway.http.auth import open_to
 from tenure.gateway.http.query import Params, When, from_query
+from tenure.gateway.reports import notice, spreadsheet
 from tenure.gateway.tenancy.keys import Role
 from tenure.gateway.threads import ThreadLimit
 
@@ -82,7 +82,7 @@ async def get_affected(request: web.Request) -> web.Response:
     args = from_query(request, AffectedParams)
     render = _json_or_csv(args.format, spreadsheet.affected_csv)
     return await _ask(
-        request, lambda i: affected.affected(i, args.period, args.model, args.tenant, args.rebuild), render
+        request, lambda i: questions.affected(i, args.period, args.model, args.tenant, args.rebuild), render
     )
 
 
@@ -92,27 +92,27 @@ async def get_find(request: web.Request) -> web.Response:
     args = from_query(request, FindParams)
     filters = args.model_dump(exclude={"since", "until", "format"})
     render = _json_or_csv(args.format, spreadsheet.found_csv)
-    return await _ask(request, lambda i: requests.find(i, args.period, **filters), render)
+    return await _ask(request, lambda i: questions.find(i, args.period, **filters), render)
 
 
 @routes.get("/admin/audit/request/{id}")
 @open_to(Role.AUDITOR)
 async def get_request(request: web.Request) -> web.Response:
-    return await _ask(request, lambda i: requests.request(i, request.match_info["id"]))
+    return await _ask(request, lambda i: questions.request(i, request.match_info["id"]))
 
 
 @routes.get("/admin/audit/page/{worker}/{page}")
 @open_to(Role.AUDITOR)
 async def get_page(request: web.Request) -> web.Response:
     args = from_query(request, PageParams, **request.match_info)
-    return await _ask(request, lambda i: pages.page(i, args.period, args.worker, args.page))
+    return await _ask(request, lambda i: questions.page(i, args.period, args.worker, args.page))
 
 
 @routes.get("/admin/audit/reached/{tenant:.+}")
 @open_to(Role.AUDITOR)
 async def get_reached(request: web.Request) -> web.Response:
     args = from_query(request, When)
-    return await _ask(request, lambda i: tenant.reached(i, args.period, request.match_info["tenant"]))
+    return await _ask(request, lambda i: questions.reached(i, args.period, request.match_info["tenant"]))
 
 
 @routes.get("/admin/audit/report/{tenant:.+}")
@@ -120,7 +120,7 @@ async def get_reached(request: web.Request) -> web.Response:
 async def get_report(request: web.Request) -> web.Response:
     args = from_query(request, ReportParams)
     render = _as_markdown if args.format == "markdown" else large_response
-    return await _ask(request, lambda i: tenant.report(i, args.period, request.match_info["tenant"]), render)
+    return await _ask(request, lambda i: questions.report(i, args.period, request.match_info["tenant"]), render)
 
 
 @routes.get("/admin/audit/sql")
@@ -129,7 +129,7 @@ async def get_report(request: web.Request) -> web.Response:
 async def ask_sql(request: web.Request) -> web.Response:
     args = await from_body(request, SqlParams) if request.method == "POST" else from_query(request, SqlParams)
     render, threads = _json_or_csv(args.format, spreadsheet.as_csv), request.app[AUDIT_ACCESS].sql_threads
-    return await _ask(request, lambda i: sql.run_sql(i, args.query, args.timeout, args.limit), render, threads)
+    return await _ask(request, lambda i: questions.run_sql(i, args.query, args.timeout, args.limit), render, threads)
 
 
 @routes.get("/admin/audit/verify")

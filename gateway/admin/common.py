@@ -8,9 +8,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from sqlalchemy import Connection
 
+from tenure.engine.audit import control
 from tenure.engine.audit.errors import BadQuestion, NotFound, TooSlow
-from tenure.engine.audit.log import control
-from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.questions import Inquiry
 from tenure.engine.cluster.roster import NoSuchWorker, RosterError
 from tenure.gateway.errors import ApiError, unavailable
 from tenure.gateway.generation.service import CONTROLS

@@ -5,10 +5,9 @@ from typing import Any
 
 from aiohttp import web
 
-from tenure.engine.audit.log import faults, switch
-from tenure.engine.audit.log.control import Change, registrations
-from tenure.engine.audit.log.models import pointed_to
-from tenure.engine.audit.replay import alarms
+from tenure.engine.audit import switch
+from tenure.engine.audit.control import Change, registrations
+from tenure.engine.audit.switch import pointed_to
 from tenure.engine.audit.times.clock import iso
 from tenure.gateway.admin.common import AUDIT_ACCESS, change, from_body, read
 from tenure.gateway.errors import ApiError
@@ -23,7 +22,7 @@ from tenure.gateway.threads import on_own_thread
 routes = web.RouteTableDef()
 
 
-class Disabling(Body):
+class DisableBody(Body):
     model: Any = None  # by default, every model
     reason: Any = ""
 
@@ -56,9 +55,9 @@ def _shown(model: ServedModel) -> dict[str, object]:
 async def disable_model(request: web.Request) -> web.StreamResponse:
     """In an emergency, no flaw in the body may keep a model in service. Whatever can be read of it is used."""
     try:
-        args = await from_body(request, Disabling)
+        args = await from_body(request, DisableBody)
     except ApiError:
-        args = Disabling()
+        args = DisableBody()
     name = await _name_in_the_log(request, args.model) if isinstance(args.model, str) else None
     await change(request, lambda c: switch.disable(c, name, str(args.reason)))
     return await list_models(request)
@@ -74,9 +73,7 @@ async def enable_model(request: web.Request) -> web.StreamResponse:
         if args.disabled_at is not None:
             for model in named or served:
                 _require_seen(model.switch.read(transaction.connection), args.disabled_at)
-        alarms.enable(transaction, name, args.reason, new_baseline=args.new_baseline)
-        if args.repaired:
-            faults.declare_repaired(transaction)
+        switch.enable(transaction, name, args.reason, new_baseline=args.new_baseline, repaired=args.repaired)
 
     await on_own_thread(request.app[AUDIT_ACCESS].inquiry.update_verdicts)
     await change(request, enable)

@@ -3,7 +3,7 @@
 from aiohttp import web
 from sqlalchemy import Connection
 
-from tenure.engine.audit.retention import holds
+from tenure.engine.audit import control
 from tenure.gateway.admin.common import AUDIT_ACCESS, change, from_body, large_response, read
 from tenure.gateway.http.auth import open_to
 from tenure.gateway.http.query import Params, When
@@ -36,19 +36,20 @@ async def list_segments(request: web.Request) -> web.Response:
 @listings.get("/admin/audit/holds")
 @open_to(Role.AUDITOR)
 async def list_holds(request: web.Request) -> web.Response:
-    return web.json_response({"holds": [hold.shown() for hold in (await read(request, holds.active_holds)).values()]})
+    return web.json_response({"holds": [hold.shown() for hold in (await read(request, control.active_holds)).values()]})
 
 
 @changes.post("/admin/audit/holds")
 async def place_hold(request: web.Request) -> web.Response:
     args = await from_body(request, NewHold)
-    period = holds.held_period(args.since, args.until)
-    hold = await change(request, lambda c: holds.place_hold(c, args.name, period, args.reason))
+    hold = await change(
+        request, lambda c: control.place_hold(c, args.name, since=args.since, until=args.until, reason=args.reason)
+    )
     return web.json_response(hold.shown(), status=201)
 
 
 @changes.post("/admin/audit/holds/release")
 async def release_hold(request: web.Request) -> web.Response:
     args = await from_body(request, HoldName)
-    await change(request, lambda c: holds.release_hold(c, args.name))
+    await change(request, lambda c: control.release_hold(c, args.name))
     return web.json_response({"name": args.name, "released": True})

@@ -4,9 +4,8 @@ from aiohttp import web
 from sqlalchemy import Connection, select
 
 from tenure import __version__
-from tenure.engine.audit.log import switch
-from tenure.engine.audit.log.control import registrations
-from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit import switch
+from tenure.engine.audit.control import registrations, tenants
 from tenure.gateway.admin.common import AUDIT_ACCESS, large_response, read
 from tenure.gateway.generation.service import MODELS
 from tenure.gateway.http.auth import ADMIN, open_to

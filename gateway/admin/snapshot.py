@@ -8,9 +8,9 @@ from typing import IO
 
 from aiohttp import web
 
+from tenure.engine.audit.custody import take_snapshot
 from tenure.engine.audit.errors import OutOfReach
-from tenure.engine.audit.queries.inquiry import Inquiry
-from tenure.engine.audit.retention.snapshot import take_snapshot
+from tenure.engine.audit.questions import Inquiry
 from tenure.gateway.admin.common import AUDIT_ACCESS, in_turn, settled_inquiry
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.auth import open_to

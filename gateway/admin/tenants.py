@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from aiohttp import web
 from pydantic import Field, model_validator
 
-from tenure.engine.audit.log.control import Change
+from tenure.engine.audit.control import Change
 from tenure.gateway.admin.common import AUDIT_ACCESS, change, from_body, in_turn, large_response, read
 from tenure.gateway.admin.keys import created
 from tenure.gateway.errors import ApiError

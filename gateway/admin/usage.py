@@ -5,10 +5,10 @@ from typing import Literal
 from aiohttp import web
 from sqlalchemy import Connection
 
-from tenure.engine.audit.queries.spreadsheet import as_csv
 from tenure.gateway.admin.common import AUDIT_ACCESS, large_response, read
 from tenure.gateway.http.auth import open_to
 from tenure.gateway.http.query import When, from_query
+from tenure.gateway.reports.spreadsheet import as_csv
 from tenure.gateway.tenancy.keys import Role
 from tenure.gateway.tenancy.usage import usage_report
 

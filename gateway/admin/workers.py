@@ -5,8 +5,8 @@ from typing import Literal
 from aiohttp import web
 from pydantic import PositiveInt
 
+from tenure.engine.audit.control import Change
 from tenure.engine.audit.errors import blaming
-from tenure.engine.audit.log.control import Change
 from tenure.engine.cluster import roster
 from tenure.gateway.admin.common import change, from_body, read
 from tenure.gateway.http.query import Params

@@ -3,9 +3,9 @@
 import logging
 
 from tenure.engine.api import Failure
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import Outcome, note
 from tenure.engine.audit.records.notes import GuardTripped, RequestFailed
+from tenure.engine.audit.writing import LogWriter
 from tenure.gateway.errors import ApiError, model_disabled, suspended, unavailable
 from tenure.gateway.telemetry.metrics import Metrics
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from tenure.engine.audit.evidence.signer import Signer
-from tenure.engine.audit.log.writer import LogWriter
-from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.custody import Signer
+from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.writing import LogWriter
 
 
 class LiveReplay(Protocol):

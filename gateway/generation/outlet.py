@@ -5,9 +5,9 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import Outcome, note
 from tenure.engine.audit.records.notes import OutputWithheld
+from tenure.engine.audit.writing import LogWriter
 from tenure.gateway.generation.choice import Delta, joined
 from tenure.gateway.generation.choices import BURST, Choices
 from tenure.gateway.generation.delivery import DeliveryChecker, DeliveryGate

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import Submission
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.receipts.bindings import sealed
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Outcome, OutcomeFact, RequestFact
+from tenure.engine.audit.writing import LogWriter
 from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.request import Generation

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 
 from tenure.engine.api import Submission
-from tenure.engine.audit.log.pseudonyms import Identity
 from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.identity import Identity
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.tenancy.user_caches import UserCaches
 

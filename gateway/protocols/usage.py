@@ -5,7 +5,6 @@ from typing import Any, Literal
 from aiohttp import web
 from pydantic import Field
 
-from tenure.engine.audit.queries.spreadsheet import as_csv
 from tenure.engine.audit.times.clock import iso
 from tenure.gateway.generation.service import AUDIT, CONTROLS, METER
 from tenure.gateway.http.auth import CALLER
@@ -14,6 +13,7 @@ from tenure.gateway.http.query import as_bad_request, from_query
 from tenure.gateway.http.response_writer import large_json
 from tenure.gateway.protocols.openapi import asks
 from tenure.gateway.protocols.receipts import OwnPeriod
+from tenure.gateway.reports.spreadsheet import as_csv
 from tenure.gateway.tenancy.meter import Meter
 from tenure.gateway.tenancy.usage import month_of, usage_report
 

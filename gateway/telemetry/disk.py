@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.writing import Database
 from tenure.gateway.threads import on_own_thread
 
 _DAY = 86_400

@@ -7,10 +7,7 @@ from typing import Any, Final, Literal
 
 from sqlalchemy import Connection, func, insert, select, update
 
-from tenure.engine.audit.evidence.holders import is_logged_by_name
-from tenure.engine.audit.log.control import Change, entries
-from tenure.engine.audit.log.pseudonyms import Identity
-from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit.control import Change, entries, is_logged_by_name, tenants
 from tenure.engine.audit.records.actions import (
     DefaultsUpdated,
     TenantCreated,
@@ -19,6 +16,7 @@ from tenure.engine.audit.records.actions import (
     TenantSuspended,
     TenantUpdated,
 )
+from tenure.engine.audit.records.identity import Identity
 from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.gateway.tenancy import keys

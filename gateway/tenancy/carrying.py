@@ -6,10 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select, update
 
-from tenure.engine.audit.evidence.restrictions import Restriction
-from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.log.pseudonyms import known_name, logged_name
-from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit import control, switch
+from tenure.engine.audit.control import active_holds, carry_hold, known_name, logged_name, tenants
+from tenure.engine.audit.custody import Keeper, Restriction
 from tenure.engine.audit.records.actions import (
     HoldPlaced,
     KeyExpirySet,
@@ -19,8 +18,6 @@ from tenure.engine.audit.records.actions import (
     TenantErased,
     TenantSuspended,
 )
-from tenure.engine.audit.retention.holds import active_holds, carry_hold
-from tenure.engine.audit.retention.keeper import Keeper
 from tenure.engine.audit.times.clock import from_iso, iso
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.gateway.tenancy.keys import api_keys
@@ -89,11 +86,10 @@ def live(connection: Connection) -> dict[str, Any]:
         active = (key for key in accounts.list_keys(connection, admin=admin) if key["status"] == "active")
         return [{name: key[name] for name in ("key_id", *fields)} for key in active]
 
-    models = switch.last_served(connection)
     return {
         "tenants": serving,
         "keys": [key for key in keys("tenant", admin=False) if key["tenant"] in serving],
         "admins": keys("name", "role", admin=True),
-        "models": [model.name for model in models if not switch.disablings_of(connection, model)],
+        "models": switch.still_enabled(connection),
         "holds": list(active_holds(connection)),
     }

@@ -13,15 +13,15 @@ from sqlalchemy import Connection, Row, select
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import TenantPolicy
-from tenure.engine.audit.log import switch
-from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.pseudonyms import PREFIX, Identity
-from tenure.engine.audit.log.store import read_head
-from tenure.engine.audit.log.tables import notes, tenants
-from tenure.engine.audit.records.actions import ForensicQuery, ModelIdentity
+from tenure.engine.audit import switch
+from tenure.engine.audit.control import has_more_than_questions, tenants
+from tenure.engine.audit.errors import cause_of
+from tenure.engine.audit.records.actions import ModelIdentity
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.records.identity import PREFIX, Identity
 from tenure.engine.audit.times.clock import monotonic_ms, now_ms
+from tenure.engine.audit.writing import Database, read_head
 from tenure.gateway.tenancy.keys import NOT_ENDED, Role, api_keys, key_digest
 from tenure.gateway.tenancy.limits import LimitBook, TenantLimits
 from tenure.gateway.tenancy.user_caches import UserCaches
@@ -188,8 +188,7 @@ class Controls:
         if not self._loaded or head.seq <= self._loaded.seq:
             return True
         # Forensic queries are the only frequent records in the control chain, and they change nothing that is cached.
-        newer = select(notes.c.seq).where(notes.c.chain == CONTROL_CHAIN, notes.c.seq > self._loaded.seq)
-        return connection.scalar(newer.where(notes.c.kind != ForensicQuery.kind).limit(1)) is not None
+        return has_more_than_questions(connection, after=self._loaded.seq)
 
     def _load_tenants(self, connection: Connection) -> None:
         rows, book = connection.execute(select(tenants)).all(), LimitBook(connection)

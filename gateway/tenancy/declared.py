@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from tenure.engine.audit.log.control import Change
+from tenure.engine.audit.control import Change
 from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.accounts import DEFAULT_ACCESS

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, and_, column, insert, or_, select, table, update
 
+from tenure.engine.audit.control import Change, entries
 from tenure.engine.audit.errors import BadQuestion, Mistake, blaming
-from tenure.engine.audit.log.control import Change, entries
 from tenure.engine.audit.records.actions import KeyCreated, KeyExpired, KeyExpirySet, KeyRevoked, KeyRotated
 from tenure.engine.audit.times.clock import from_iso, iso, now_ms
 from tenure.engine.audit.times.parsing import moment

@@ -4,15 +4,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, func, select, update
 
-from tenure.engine.audit.evidence.holders import is_logged_by_name, remember_name
-from tenure.engine.audit.log.control import Change
-from tenure.engine.audit.log.pseudonyms import logged_name
-from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit.control import Change, active_holds, is_logged_by_name, logged_name, tenants
+from tenure.engine.audit.custody import Keeper, give_back, remember_name, use_pseudonym
 from tenure.engine.audit.records.actions import TenantClosed, TenantErased
-from tenure.engine.audit.retention.holds import active_holds
-from tenure.engine.audit.retention.keeper import Keeper
-from tenure.engine.audit.retention.renaming import use_pseudonym
-from tenure.engine.audit.retention.space import give_back
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.cluster import roster
 from tenure.gateway.tenancy import keys
@@ -65,7 +59,7 @@ def erase_tenant(keeper: Keeper, name: str, carried: str | None = None) -> Erase
             remember_name(change.connection, keeper.digests, name)
         keeper.sign(change, TenantErased(pseudonym, restriction=carried))
     left = []
-    if why := give_back(keeper.database, [table.name for table in (api_keys, limits, tenants)], erasing=True):
+    if why := give_back(keeper.database, erased_from=(api_keys, limits, tenants)):
         left.append(f"The database's files may still hold the deleted rows. {why}")
     with keeper.database.read() as connection:
         if is_logged_by_name(connection, name):

@@ -6,7 +6,7 @@ Costs are whole numbers of 10⁻¹² of the operator's currency, so that sums ar
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tenure.engine.audit.log.control import Registration
+from tenure.engine.audit.control import Registration
 
 _UNITS = 10**12
 _TOKENS = 10**6  # a price is given for this many

@@ -3,10 +3,10 @@
 import asyncio
 from collections import Counter
 
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.facts import note
 from tenure.engine.audit.records.notes import RefusalCount
 from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.writing import LogWriter
 
 _INTERVAL_SECONDS = 5
 

@@ -8,13 +8,12 @@ from typing import Any
 from sqlalchemy import Connection, exists, select
 from sqlalchemy.exc import SQLAlchemyError
 
-from tenure.engine.audit.log.control import registrations
-from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.store import read_head
-from tenure.engine.audit.log.tables import outcomes, requests
+from tenure.engine.audit.control import registrations
+from tenure.engine.audit.questions import outcomes, requests
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.times.period import Period
+from tenure.engine.audit.writing import Database, read_head
 from tenure.gateway.tenancy.meter import MINUTE, Account, Meter
 from tenure.gateway.tenancy.prices import FREE, Prices, price_list
 from tenure.gateway.tenancy.usage import CHARGES, COUNTED, ENDED, Usage, month_of, totals

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
-from tenure.engine.audit.log.control import Entry, entries
-from tenure.engine.audit.log.pseudonyms import logged_name
-from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit.control import Entry, entries, logged_name, tenants
 from tenure.engine.audit.records.actions import Action, DefaultsUpdated, TenantUpdated
 from tenure.engine.audit.times.clock import iso
 from tenure.gateway.tenancy.accounts import DEFAULT_ACCESS, require_tenant

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, and_, func, literal_column, or_, select
 
+from tenure.engine.audit.control import registrations
 from tenure.engine.audit.errors import BadQuestion
-from tenure.engine.audit.log.control import registrations
-from tenure.engine.audit.log.tables import outcomes, requests
-from tenure.engine.audit.queries.responses import own_requests, require_tenant
+from tenure.engine.audit.questions import outcomes, own_requests, requests, require_tenant
 from tenure.engine.audit.times.clock import EPOCH, iso
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.tenancy.prices import FREE, Prices, as_money, price_list

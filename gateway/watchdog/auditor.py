@@ -9,19 +9,13 @@ from dataclasses import replace
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tenure.engine.audit.errors import BadKey
-from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
-from tenure.engine.audit.evidence.restrictions import Revision
-from tenure.engine.audit.log.database import cause_of
-from tenure.engine.audit.log.faults import read_faults
-from tenure.engine.audit.log.store import read_head
-from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.custody import CheckpointWriter, Revision
+from tenure.engine.audit.errors import BadKey, cause_of
+from tenure.engine.audit.questions import Inquiry, ReplayRound
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
-from tenure.engine.audit.replay import alarms
-from tenure.engine.audit.replay.catch_up import Caught
-from tenure.engine.audit.replay.results import read_cursor
 from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.writing import read_head
 from tenure.gateway.threads import on_own_thread
 
 log = logging.getLogger(__name__)
@@ -39,7 +33,7 @@ class Auditor:
         inquiry: Inquiry,
         heads: Callable[[], list[Head]],
         checkpoints: CheckpointWriter,
-        catch_up: Callable[[int], Caught],
+        catch_up: Callable[[int], ReplayRound],
     ) -> None:
         """`heads` returns the head of the server's chain, then its workers' heads, all from their writers' memory."""
         self._inquiry = inquiry
@@ -79,24 +73,17 @@ class Auditor:
             found = self._inquiry.update_verdicts()
             for problem in found.problems + [p for standing in found.chains.values() for p in standing.problems]:
                 log.error("The audit log is damaged. %s", problem)
-        group, waits = self._catch_up(heads[0].chain)
+        counts, is_doubted, is_behind, _ = self._catch_up(heads[0].chain)
         self.sound_alarm()
-        with self._database.read() as connection:
-            counts = cursor.verdicts if (cursor := read_cursor(connection, group.lead)) else {}
-            is_doubted = any(group.lead in fault.boots for fault in read_faults(connection))
         earlier = self._earlier = counts if self._earlier is None else self._earlier
         verdicts = {name: max(0, counts.get(name, 0) - earlier.get(name, 0)) for name in self.verdicts}
         doubted = {"unknown": verdicts["unknown"] + verdicts["clean"], "clean": 0}
         self.verdicts = verdicts | doubted if is_doubted else verdicts
-        if not waits:
+        if not is_behind:
             self._judged, self._current_at = heads, began
 
     def sound_alarm(self) -> None:
-        with self._database.read() as connection:
-            alarmed = alarms.new_alarms(connection)
-        if alarmed:
-            with replace(self._inquiry, actor="watchdog").change() as change:
-                alarms.trip_on_new_verdicts(change)
+        replace(self._inquiry, actor="watchdog").sound_alarm()
 
     def sign(self) -> None:
         """Signs the heads that the writers hold in memory, so that tampering with their chains is never signed."""

@@ -12,8 +12,8 @@ import time
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import Sampling
-from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.records.actions import CanaryBaseline
+from tenure.engine.audit import control, switch
+from tenure.engine.audit.records.actions import CanaryBaseline, CanaryBaselinesDropped
 from tenure.engine.audit.records.facts import note
 from tenure.engine.audit.records.notes import CanaryMismatched, CanaryUnanswered
 from tenure.gateway.errors import ApiError
@@ -94,7 +94,9 @@ class Canaries:
 
     def _first_answer(self, question: str, answer: str) -> str:
         with control.change(self._service.audit.inquiry.database, "watchdog") as change:
-            known = switch.canary_baselines(change.connection)
+            known: dict[str, str] = {}
+            for _, _, _, action, _ in control.entries(change.connection, CanaryBaseline, CanaryBaselinesDropped):
+                known = known | {action.question: action.answer} if isinstance(action, CanaryBaseline) else {}
             if question not in known:
                 change.record(CanaryBaseline(self._model.fingerprint, question=question, answer=answer))
         return known.get(question, answer)

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
+from tenure.engine.audit import control
 from tenure.engine.audit.records.actions import ClockStepped
 from tenure.engine.audit.times.clock import monotonic_ms, now_ms
+from tenure.engine.audit.writing import Database
 from tenure.gateway.tenancy import keys
 from tenure.gateway.tenancy.controls import Controls
 from tenure.gateway.threads import on_own_thread

@@ -12,11 +12,11 @@ from functools import partial
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import Rechecked
-from tenure.engine.audit.log import control, switch
-from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit import control, switch
+from tenure.engine.audit.errors import cause_of
 from tenure.engine.audit.records.facts import note
 from tenure.engine.audit.records.notes import GuardTripped, RecheckDiffered, RecheckMatched
+from tenure.engine.audit.writing import Database, LogWriter
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls

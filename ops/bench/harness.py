@@ -15,7 +15,7 @@ import aiohttp
 import psutil
 import uvloop
 
-from tenure.engine.audit.log import control
+from tenure.engine.audit import control
 from tenure.engine.audit.records.facts import Fact, Head
 from tenure.gateway.protocols.framing import COMMENT
 from tenure.gateway.tenancy import accounts

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.log import control
+from tenure.engine.audit import control
 from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts
 from tenure.ops import host

@@ -10,10 +10,10 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from sqlalchemy import Connection
 
 from tenure.engine.api import Sampling
-from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.pseudonyms import known_name
-from tenure.engine.audit.log.store import log_id, read_head, read_links, read_records, write_link
+from tenure.engine.audit import control
+from tenure.engine.audit.control import known_name, log_id
+from tenure.engine.audit.custody import CheckpointWriter
+from tenure.engine.audit.log.store import read_links, read_records, write_link
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import (
     DeliveryFact,
@@ -29,6 +29,7 @@ from tenure.engine.audit.records.facts import (
 )
 from tenure.engine.audit.records.notes import Alive, WorkerStopped
 from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.writing import read_head
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.outlet import unrendered
 from tenure.gateway.generation.request import Generation

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import uvloop
 
-from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit.writing import LogWriter
 from tenure.engine.execution import executor, sampling
 from tenure.engine.execution.step import Step, StepResult
 from tenure.engine.guards.access import AccessChecker

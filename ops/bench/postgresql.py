@@ -14,19 +14,18 @@ from opentelemetry.metrics import NoOpMeter
 from sqlalchemy import URL, create_engine
 
 from tenure.engine.api import ROLES, Sampling
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
+from tenure.engine.audit import control
+from tenure.engine.audit.custody import CursorSigner
 from tenure.engine.audit.log.store import append_facts, read_records
 from tenure.engine.audit.log.tables import TABLES
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.actions import ChainOpened
 from tenure.engine.audit.records.facts import Fact, Kind, OutcomeFact, PageFact, RequestFact, WorkerFact, note
 from tenure.engine.audit.records.notes import Alive
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.chain_group import group_of
-from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source
+from tenure.engine.audit.writing import Database, LogWriter
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.trust import Trust
 from tenure.gateway.generation.exchange import Exchange

@@ -10,7 +10,8 @@ from contextlib import ExitStack, closing
 import ray
 import uvloop
 
-from tenure.engine.audit.log.database import Database, cause_of
+from tenure.engine.audit.errors import cause_of
+from tenure.engine.audit.writing import Database
 from tenure.gateway.chat.grammar import STACK_BYTES
 from tenure.ops import host
 from tenure.ops.cluster.quiet_ray import REAL_HOME

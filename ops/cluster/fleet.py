@@ -13,8 +13,8 @@ from ray.exceptions import GetTimeoutError, RayError
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import ROLES
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
+from tenure.engine.audit import control
+from tenure.engine.audit.writing import Database
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.roster import RosterEntry
 from tenure.ops.cluster.actor import WorkerActor

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from tenure.engine.api import ROLES
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.store import log_id
-from tenure.engine.audit.replay.recovery import fence_dead_chains
+from tenure.engine.audit import control
+from tenure.engine.audit.control import log_id
+from tenure.engine.audit.writing import Database, fence_dead_chains
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.guards.launch import LaunchRefused

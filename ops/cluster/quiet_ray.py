@@ -14,7 +14,7 @@ from pathlib import Path
 from site import getuserbase
 from unittest.mock import patch
 
-from tenure.engine.audit.log.files import write_file
+from tenure.engine.audit.files import write_file
 from tenure.ops.settings import BadSettings, Settings
 
 REAL_HOME = "RAY_TENURE_HOME"

@@ -7,10 +7,9 @@ from typing import Any
 
 from tenure.engine.api import ROLES
 from tenure.engine.assembly import Guards
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit import control
 from tenure.engine.audit.records.actions import Member
+from tenure.engine.audit.writing import Database, LogWriter
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.gateway_side import NetworkTransport
 from tenure.engine.cluster.membership import Membership, Requirements

@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Iterable
 
-from tenure.engine.audit.replay.parallel import Spread, Stretch, replay_stretch
+from tenure.engine.audit.questions import Spread, Stretch, replay_stretch
 from tenure.ops.cluster import quiet_ray
 from tenure.ops.host import usable_cores
 from tenure.ops.settings import BadSettings, Settings

@@ -13,14 +13,12 @@ from opentelemetry.metrics import Meter
 from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.assembly import Guards, ModelRuntime
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.store import read_head
-from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit import control
+from tenure.engine.audit.errors import cause_of
 from tenure.engine.audit.records.actions import ChainOpened, Member
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
-from tenure.engine.audit.replay.recovery import fence, left_by
+from tenure.engine.audit.writing import Database, DeadChain, LogWriter, read_head
 from tenure.engine.cluster.grammars import RequestGrammars
 from tenure.engine.cluster.roster import RosterEntry, read_roster
 from tenure.engine.cluster.trust import Trust
@@ -83,11 +81,11 @@ async def work(
     def register() -> Head:
         database.watch()
         with database.read() as connection:
-            dead = left_by(connection, instance := f"{spec.owner}/{entry.name}")
+            dead = DeadChain.left_by(connection, instance := f"{spec.owner}/{entry.name}")
         setup = replace(model_setup(settings, loaded), cluster=trust.cluster)
         with control.change(database, entry.name) as change:
             for dead_chain in dead:
-                fence(change, dead_chain)
+                dead_chain.fence(change)
             return change.open_chain(ChainOpened(**asdict(setup), instance=instance, worker=member))
 
     def close() -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
-from tenure.engine.audit.log import control
-from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit import control
+from tenure.engine.audit.questions import Inquiry
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Mapping
 from typing import TextIO
 
-from tenure.engine.audit.queries.inquiry import Answer
-from tenure.engine.audit.queries.notice import gap_text, token_ranges
+from tenure.engine.audit.questions import Answer
+from tenure.gateway.reports.notice import gap_text, token_ranges
 from tenure.ops.commands.printing import print_records, print_table, printable
 
 _LISTED = 20

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from sqlalchemy import Connection
 
-from tenure.engine.audit.replay.results import scratch
+from tenure.engine.audit.custody import scratch
 from tenure.gateway.tenancy import accounts, declared
 from tenure.ops.commands.access import changing, reading
 from tenure.ops.commands.flags import AsJson, with_settings

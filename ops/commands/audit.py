@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 from sqlalchemy import select
 
-from tenure.engine.audit.log.tables import tenants
-from tenure.engine.audit.queries import affected, notice, pages, requests, spreadsheet, sql, tenant
-from tenure.engine.audit.queries.inquiry import Answer, Inquiry
+from tenure.engine.audit import questions
+from tenure.engine.audit.control import tenants
+from tenure.engine.audit.questions import Answer, Inquiry, Verdict
 from tenure.engine.audit.records.lookalikes import lookalike
-from tenure.engine.audit.replay.state import Verdict
+from tenure.gateway.reports import notice, spreadsheet
 from tenure.ops.commands import answers
 from tenure.ops.commands.access import inquiring
 from tenure.ops.commands.flags import AsJson, Commands, During, PublicKeys, Ray
@@ -62,7 +62,7 @@ def ask_affected(
 ) -> None:
     """Count the responses that carried another tenant's data, and show whose data reached whom."""
     show = _csv_or(answers.show_affected, spreadsheet.affected_csv, as_csv=as_csv, as_json=as_json)
-    _ask(settings, as_json, show, lambda i: affected.affected(i, period, model, name, rebuild), public_keys, ray)
+    _ask(settings, as_json, show, lambda i: questions.affected(i, period, model, name, rebuild), public_keys, ray)
 
 
 @audit.add("find")
@@ -85,25 +85,25 @@ def ask_find(
     """List requests and their verdicts."""
     show = _csv_or(answers.show_found, spreadsheet.found_csv, as_csv=as_csv, as_json=as_json)
     filters = name, user, key_id, trace_id, verdict, limit, model, with_readers
-    _ask(settings, as_json, show, lambda i: requests.find(i, period, *filters))
+    _ask(settings, as_json, show, lambda i: questions.find(i, period, *filters))
 
 
 @audit.add("request")
 def ask_request(settings: Settings, request_id: str, as_json: AsJson = False) -> None:
     """Show one request's verdict, its timeline, the pages that it read, and who had written them."""
-    _ask(settings, as_json, answers.show_request, lambda i: requests.request(i, request_id))
+    _ask(settings, as_json, answers.show_request, lambda i: questions.request(i, request_id))
 
 
 @audit.add("page")
 def ask_page(settings: Settings, worker: str, page: int, period: During, as_json: AsJson = False) -> None:
     """Show who held a page, when, and whether it was scrubbed in between."""
-    _ask(settings, as_json, answers.show_page, lambda i: pages.page(i, period, worker, page))
+    _ask(settings, as_json, answers.show_page, lambda i: questions.page(i, period, worker, page))
 
 
 @audit.add("reached")
 def ask_reached(settings: Settings, name: Tenant, period: During, as_json: AsJson = False) -> None:
     """Show which of a tenant's requests, and which of their tokens, reached another tenant."""
-    _ask(settings, as_json, answers.show_reached, lambda i: tenant.reached(i, period, name))
+    _ask(settings, as_json, answers.show_reached, lambda i: questions.reached(i, period, name))
 
 
 @audit.add("report")
@@ -121,7 +121,7 @@ def ask_report(
         with inquiry.database.read() as connection:  # an earlier format let two such names exist
             if other := lookalike(name, set(connection.scalars(select(tenants.c.name))) - {name}):
                 print(f"Warning: there is a tenant {other!r}, of whom this notice says nothing.", file=sys.stderr)
-        return tenant.report(inquiry, period, name)
+        return questions.report(inquiry, period, name)
 
     _ask(settings, as_json, lambda answer: print(notice.markdown(answer), end=""), report, public_keys, ray)
 
@@ -137,4 +137,4 @@ def ask_sql(
 ) -> None:
     """Run read-only SQL over the views page_events, responses, exposures and admin_actions."""
     show = _csv_or(answers.show_rows, spreadsheet.as_csv, as_csv=as_csv, as_json=as_json)
-    _ask(settings, as_json, show, lambda i: sql.run_sql(i, query, timeout, limit))
+    _ask(settings, as_json, show, lambda i: questions.run_sql(i, query, timeout, limit))

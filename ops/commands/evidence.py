@@ -1,5 +1,6 @@
 """The commands of `tenure audit` that check and look after the evidence."""
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -7,15 +8,13 @@ from typing import Annotated
 
 import typer
 
+from tenure.engine.audit.custody import survey, take_snapshot
 from tenure.engine.audit.errors import BadSignature, NotTheOriginal
-from tenure.engine.audit.evidence.signer import load_public_keys
-from tenure.engine.audit.evidence.survey import survey
 from tenure.engine.audit.receipts import bodies
 from tenure.engine.audit.receipts.documents import Receipt, Statement
 from tenure.engine.audit.records import signing
 from tenure.engine.audit.records.actions import LossAccepted
 from tenure.engine.audit.records.stored import Signed
-from tenure.engine.audit.retention.snapshot import take_snapshot
 from tenure.ops.commands import answers
 from tenure.ops.commands.access import copying, inquiring
 from tenure.ops.commands.flags import AsJson, Commands, Partial, PublicKeys, Ray, Reason
@@ -98,7 +97,7 @@ def verify_receipt(
     as_json: AsJson = False,
 ) -> None:
     """Check a receipt or a statement offline. Only the public key is needed, from GET /v1/signing-keys."""
-    keys = load_public_keys(public_keys) if public_keys else DataDir(settings).checkpoints.public_keys()
+    keys = dataclasses.replace(DataDir(settings).checkpoints, pinned_keys=public_keys or ()).public_keys()
     if not keys:
         raise BadSettings("There is no key to check it with. Give --public-key.")
     try:

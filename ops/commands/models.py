@@ -3,10 +3,8 @@
 from typing import Annotated
 
 import typer
-from sqlalchemy import Connection
 
-from tenure.engine.audit.log import faults, switch
-from tenure.engine.audit.replay import alarms
+from tenure.engine.audit import switch
 from tenure.ops.commands.access import changing
 from tenure.ops.commands.flags import AsJson, Commands, Reason
 from tenure.ops.commands.printing import print_result, printable
@@ -24,7 +22,7 @@ def disable(settings: Settings, name: Name = None, reason: Reason = "", as_json:
     """Stop serving. Within a second, new requests get 503 and running ones end with an error."""
     with changing(settings, create=False) as change:
         switch.disable(change, name, reason)
-        still_enabled = _still_enabled(change.connection)
+        still_enabled = switch.still_enabled(change.connection)
     notes = [f"These have other weights or were served beside it, and stay enabled: {printable(still_enabled)}."]
     _show(name, False, notes if still_enabled else [], as_json)
 
@@ -47,19 +45,12 @@ def enable(
         inquiry = DataDir(settings).located(database).inquiry_into(database, actor())
         inquiry.update_verdicts()
         with inquiry.change() as change:
-            alarms.enable(change, name, reason, new_baseline=new_baseline)
-            if repaired:
-                faults.declare_repaired(change)
-            differed = faults.unrepaired(change.connection)
+            differed = switch.enable(change, name, reason, new_baseline=new_baseline, repaired=repaired)
     notes = [
         f"{printable(differed)} differed when computed again, so no response with that fingerprint on that host is "
         "`clean`. Once the cause is mended, run this with --repaired, and start the server again."
     ]
     _show(name, True, notes if differed else [], as_json)
-
-
-def _still_enabled(connection: Connection) -> list[str]:
-    return [model.name for model in switch.last_served(connection) if not switch.disablings_of(connection, model)]
 
 
 def _show(name: str | None, enabled: bool, notes: list[str], as_json: bool) -> None:

@@ -12,7 +12,7 @@ from tenure.ops.commands.printing import print_json, printable
 from tenure.ops.settings import Settings
 
 if TYPE_CHECKING:
-    from tenure.ops.reproduce.case import Case
+    from tenure.engine.audit.receipts.case import Case
 
 _SHOWN_BY_THE_LOG = "exposed", "crossed", "blank"
 
@@ -31,7 +31,7 @@ def reproduce(
 
     The model and its precision are those that the server logged. Give their flags only to override that.
     """
-    from tenure.ops.reproduce.case import find_cases, record_difference
+    from tenure.engine.audit.receipts.case import find_cases, record_difference
 
     with inquiring(settings, None) as inquiry:
         [case] = find_cases(inquiry, [request_id.strip()])

@@ -8,12 +8,9 @@ from typing import Annotated
 
 import typer
 
-from tenure.engine.audit.archive.catalog import Segment
-from tenure.engine.audit.export import following
-from tenure.engine.audit.export.feed import Event
-from tenure.engine.audit.export.ocsf import as_ocsf
-from tenure.engine.audit.log.tables import ARCHIVED_TABLES
-from tenure.engine.audit.retention import archiving, expiry, holds, space
+from tenure.engine.audit import control, custody, questions
+from tenure.engine.audit.custody import Segment
+from tenure.engine.audit.questions import as_ocsf
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.parsing import moment, require_one_reading
 from tenure.ops.commands.access import changing, reading
@@ -38,8 +35,8 @@ def archive(settings: Settings, before: Before, as_json: AsJson = False) -> None
     """Move the page events from before a time into Parquet files. Every answer stays the same."""
     time = moment(before, now_ms())
     with DataDir(settings).keeper(actor()) as keeper:
-        done = archiving.archive(keeper, time)
-        reason = space.give_back(keeper.database, [table.name for table in ARCHIVED_TABLES])
+        done = custody.archive(keeper, time)
+        reason = custody.give_back(keeper.database)
         location = keeper.folder.location
     _report("Archived", done.segments, done.problems, [reason] if reason else [], as_json, archive=location)
 
@@ -55,7 +52,7 @@ def expire(
     require_one_reading(before, "before")
     time = moment(before, now_ms())
     with DataDir(settings).keeper(actor()) as keeper:
-        done = expiry.expire(keeper, time, dry_run=not yes)
+        done = custody.expire(keeper, time, dry_run=not yes)
         location = keeper.folder.location
     if not yes:
         raise BadSettings(f"Nothing was deleted. With --yes, this would delete {_summary(done.segments)}, for good.")
@@ -85,9 +82,8 @@ def hold(
     as_json: AsJson = False,
 ) -> None:
     """Place a legal hold. Until it is released, no part of its period expires, and no tenant is erased."""
-    period = holds.held_period(since, until)
     with changing(settings, create=False) as change:
-        placed = holds.place_hold(change, name, period, reason)
+        placed = control.place_hold(change, name, since=since, until=until, reason=reason)
     print_fields(placed.shown(), as_json)
 
 
@@ -95,7 +91,7 @@ def hold(
 def release_hold(settings: Settings, name: str, as_json: AsJson = False) -> None:
     """Release a legal hold."""
     with changing(settings, create=False) as change:
-        holds.release_hold(change, name)
+        control.release_hold(change, name)
     print_result({"name": name, "released": True}, as_json, f"The hold {name} is released.")
 
 
@@ -103,7 +99,7 @@ def release_hold(settings: Settings, name: str, as_json: AsJson = False) -> None
 def list_holds(settings: Settings, as_json: AsJson = False) -> None:
     """List the legal holds that stand."""
     with reading(settings) as connection:
-        listed = [each.shown() for each in holds.active_holds(connection).values()]
+        listed = [each.shown() for each in control.active_holds(connection).values()]
     print_list("holds", listed, as_json, "There are no holds. `tenure audit hold` places one.")
 
 
@@ -116,7 +112,7 @@ def export(
 ) -> None:
     """Print responses, findings and admin actions for a SIEM, one JSON event a line."""
 
-    def send(events: list[Event]) -> None:
+    def send(events: list[questions.Answer]) -> None:
         for event in events:  # one write for each line, so a kill leaves no part of a line in a pipe
             print(json.dumps(as_ocsf(event) if form is Format.OCSF else event) + "\n", end="", flush=True)
 
@@ -126,7 +122,7 @@ def export(
     with DataDir(settings).inquiry(actor()) as inquiry:
         if follow and inquiry.original:
             raise BadSettings(f"{inquiry.caveats[0].partition(',')[0]}, so it cannot be followed.")
-        is_sound = following.export(inquiry, after or None, send, warn, follow)
+        is_sound = questions.export(inquiry, after or None, send, warn, follow)
     raise typer.Exit(not is_sound)
 
 

@@ -7,12 +7,10 @@ from typing import Annotated
 
 import typer
 
-from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.place import NOWHERE, is_in_its_place, place_of, record_place
-from tenure.engine.audit.log.tables import former_names
+from tenure.engine.audit.custody import copy_evidence, copy_tables, former_names, is_in_its_place, record_place
 from tenure.engine.audit.records.actions import BackupTaken, RolesGranted
-from tenure.engine.audit.retention.snapshot import copy_evidence, copy_tables
 from tenure.engine.audit.times.period import Period
+from tenure.engine.audit.writing import Database
 from tenure.gateway.tenancy.keys import api_keys
 from tenure.gateway.tenancy.limits import limits
 from tenure.migrations import roles, schema
@@ -72,8 +70,8 @@ def move(
             raise OSError(f"The copy does not verify, so keep using {source}. {result['problems'][0]}")
         if is_original:  # a backup that is moved stays a copy, until it is accepted
             with source.write() as old, target.write() as new:
-                record_place(old, NOWHERE)
-                record_place(new, place_of(target, new))
+                record_place(old, None)
+                record_place(new, target)
         source.fold()
     kept = file.rename(file.with_name(f"{file.name}.moved"))  # so that the log cannot continue in both databases
     said = (

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tenure.engine.audit.queries.spreadsheet import as_csv
+from tenure.gateway.reports.spreadsheet import as_csv
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, TenantLimits, parse_setting
 from tenure.gateway.tenancy.usage import usage_report

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from tenure.engine.assembly import Guards, ModelRuntime
-from tenure.engine.audit.queries.affected import affected
+from tenure.engine.audit.questions import affected
+from tenure.engine.audit.receipts.case import find_cases
 from tenure.engine.audit.times.period import Period
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.text.template import ChatTemplate
@@ -24,7 +25,6 @@ from tenure.ops.drill.stage import Ask, Stage, staged
 from tenure.ops.drill.traffic import FULL, SMALL, TENANTS, Sizes, Traffic
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
-from tenure.ops.reproduce.case import find_cases
 from tenure.ops.reproduce.rerun import Bodies, check_bodies, fresh_server, rerun
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir

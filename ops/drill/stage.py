@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tenure.engine.assembly import Guards, ModelRuntime
-from tenure.engine.audit.log import control
+from tenure.engine.audit import control
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.service import Service

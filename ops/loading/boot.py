@@ -5,10 +5,10 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from tenure.engine.api import Engine
 from tenure.engine.assembly import Guards, Limits, ModelRuntime
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.engine.audit.records.actions import ModelSetup
 from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.writing import LogWriter
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import host

@@ -8,7 +8,7 @@ import sys
 from msgspec.structs import asdict
 
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.log import control
+from tenure.engine.audit import control
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import Service

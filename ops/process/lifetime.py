@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, ExitStack
 import uvloop
 
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.writing import Database
 from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops import host
 from tenure.ops.file_limit import raise_file_limit

@@ -17,6 +17,7 @@ from tenure.engine.audit.receipts.bodies import (
     parse_events,
 )
 from tenure.engine.audit.receipts.canonical import canonical_event, in_key_order
+from tenure.engine.audit.receipts.case import Case
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import FirstRun
@@ -27,7 +28,6 @@ from tenure.gateway.protocols.openai.routes import CHAT, COMPLETIONS, RESPONSES
 from tenure.gateway.tenancy.controls import Caller
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.build import build_id
-from tenure.ops.reproduce.case import Case
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from msgspec.structs import asdict, replace
 
 from tenure.engine.assembly import Guards, ModelRuntime
-from tenure.engine.audit.log.models import identities
-from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.records.actions import ChainOpened, ModelSetup
+from tenure.engine.audit.switch import identities
 from tenure.engine.audit.times.clock import now_ms
+from tenure.engine.audit.writing import LogWriter
 from tenure.engine.execution.turns import Turns
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.in_process import InProcessTransport

@@ -9,11 +9,7 @@ import signal
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from sqlalchemy import func, select
-
-from tenure.engine.audit.queries.inquiry import Inquiry
-from tenure.engine.audit.replay.catch_up import Caught, catch_up
-from tenure.engine.audit.replay.results import cursors
+from tenure.engine.audit.questions import Inquiry, ReplayRound
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.spread import prepare_process, process_pool
@@ -29,19 +25,16 @@ class Replayer:
         self._inquiry = inquiry
         self._process: ProcessPoolExecutor | None = None
 
-    def catch_up(self, chain: int) -> Caught:
+    def catch_up(self, chain: int) -> ReplayRound:
         if self._process:
             try:
                 return self._process.submit(_catch_up_apart, self._settings, chain).result()
             except BrokenProcessPool:
                 log.warning("The process that replays the log has died. The server does this round itself.")
                 self.close()
-        caught = catch_up(self._inquiry.source, chain, None, self._inquiry.signer)
-        size = select(func.length(cursors.c.state)).where(cursors.c.chain == caught.group.lead)
-        with self._inquiry.database.read() as connection:
-            if (connection.scalar(size) or 0) > _LARGE_STATE_BYTES:
-                self._process = process_pool(1, _prepare)
-        return caught
+        if (done := self._inquiry.replay_round(chain)).state_bytes > _LARGE_STATE_BYTES:
+            self._process = process_pool(1, _prepare)
+        return done
 
     def close(self) -> None:
         if self._process:
@@ -54,8 +47,7 @@ def _prepare() -> None:
     prepare_process(niceness=0)
 
 
-def _catch_up_apart(settings: Settings, chain: int) -> Caught:
+def _catch_up_apart(settings: Settings, chain: int) -> ReplayRound:
     data_dir = DataDir(settings)
     with data_dir.database(create=False) as database:
-        inquiry = data_dir.inquiry_into(database, "server")
-        return catch_up(inquiry.source, chain, None, inquiry.signer)
+        return data_dir.inquiry_into(database, "server").replay_round(chain)

@@ -9,14 +9,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from tenure.engine.assembly import Guards, ModelRuntime
-from tenure.engine.audit.evidence.checkpoints import CheckpointWriter
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.store import log_id
-from tenure.engine.audit.log.writer import LogWriter
+from tenure.engine.audit import control
+from tenure.engine.audit.control import log_id
+from tenure.engine.audit.custody import CheckpointWriter
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Head
-from tenure.engine.audit.replay.recovery import fence_dead_chains
+from tenure.engine.audit.writing import Database, LogWriter, fence_dead_chains
 from tenure.engine.execution.turns import Turns
 from tenure.gateway.chat.grammar import STACK_BYTES
 from tenure.gateway.generation.delivery import DeliveryChecker

@@ -9,21 +9,24 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
-from tenure.engine.audit.archive.reader import Archive
+from tenure.engine.audit import control
+from tenure.engine.audit.custody import (
+    MARKER,
+    Archive,
+    CheckpointFolder,
+    CursorSigner,
+    Home,
+    Keeper,
+    Signer,
+    keeping,
+    record_place,
+)
 from tenure.engine.audit.errors import UNTIL_ACCEPTED, BadKey
-from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
-from tenure.engine.audit.evidence.home import Home
-from tenure.engine.audit.evidence.signer import Signer
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.files import take_lock, write_file
-from tenure.engine.audit.log.place import NOWHERE, has_place, place_of, record_place
-from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.files import take_lock, write_file
+from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.signing import key_id_of
-from tenure.engine.audit.replay.integrity import CursorSigner
-from tenure.engine.audit.retention.keeper import Keeper, keeping
-from tenure.engine.audit.retention.snapshot import MARKER
+from tenure.engine.audit.writing import Database
 from tenure.migrations import schema
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.filling import require_finished
@@ -202,8 +205,7 @@ class DataDir:
             # Format 1 did not label a backup. But it has served without leaving a lock, which no original has.
             is_inside = database.file is not None and database.file.parent == self.path
             is_backup = is_inside and not self._lock.exists() and bool(control.registrations(connection))
-            if not has_place(connection):
-                record_place(connection, NOWHERE if is_backup else place_of(database, connection))
+            record_place(connection, None if is_backup else database, if_unknown=True)
 
     def has_database(self) -> bool:
         try:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from sqlalchemy.exc import DBAPIError
 
-from tenure.engine.audit.errors import OutOfReach
-from tenure.engine.audit.log.database import cause_of
-from tenure.engine.audit.log.files import sync_path
+from tenure.engine.audit.errors import OutOfReach, cause_of
+from tenure.engine.audit.files import sync_path
 from tenure.ops.settings import BadSettings
 
 _UNFINISHED = ".tenure-unfinished"

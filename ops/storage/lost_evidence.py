@@ -4,14 +4,14 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from tenure.engine.audit import control
+from tenure.engine.audit.custody import survey
 from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence.caveats import COSTS
-from tenure.engine.audit.evidence.survey import Survey, survey
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.records.actions import LossAccepted, SigningKeyRotated
 from tenure.engine.audit.records.signing import key_id_of
-from tenure.engine.audit.replay.recovery import fence_dead_chains
+from tenure.engine.audit.writing import Database, fence_dead_chains
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import DataDir, EvidenceLost
 from tenure.ops.storage.instance import gateway_instance

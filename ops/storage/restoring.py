@@ -4,18 +4,16 @@ import shutil
 from contextlib import suppress
 from typing import Any
 
+from tenure.engine.audit import control
 from tenure.engine.audit.archive.folder import ArchiveFolder, LogFolder
-from tenure.engine.audit.errors import BadKey
+from tenure.engine.audit.control import active_holds
+from tenure.engine.audit.custody import CheckpointFolder, record_place, survey
+from tenure.engine.audit.errors import BadKey, cause_of
 from tenure.engine.audit.evidence import restrictions
-from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.orphans import find_orphans
 from tenure.engine.audit.evidence.restores import record_restore
 from tenure.engine.audit.evidence.restrictions import UnreadableRestriction
-from tenure.engine.audit.evidence.survey import survey
-from tenure.engine.audit.log import control
-from tenure.engine.audit.log.database import Database, cause_of
-from tenure.engine.audit.log.place import place_of, record_place
 from tenure.engine.audit.records.actions import (
     BackupRestored,
     LossAccepted,
@@ -24,9 +22,9 @@ from tenure.engine.audit.records.actions import (
     TenantErased,
 )
 from tenure.engine.audit.records.signing import key_id_of
-from tenure.engine.audit.retention.holds import active_holds
 from tenure.engine.audit.retention.renaming import follow_rewriting
 from tenure.engine.audit.times.clock import iso
+from tenure.engine.audit.writing import Database
 from tenure.gateway.tenancy import carrying
 from tenure.ops.settings import BadSettings
 from tenure.ops.storage.data_dir import DataDir
@@ -106,7 +104,7 @@ class Restoring:
         if orphans := home.orphans(survey(self._database, home.checkpoints)):
             orphans.set_aside()
         with self._database.write() as connection:
-            record_place(connection, place_of(self._database, connection))
+            record_place(connection, self._database)
         for folder in (home.own_checkpoints, home.checkpoints):
             folder.label_file.unlink(missing_ok=True)
         home.renew_mark()

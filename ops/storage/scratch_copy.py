@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from tenure.engine.audit.log.sqlite_file import disk_is_full
-from tenure.engine.audit.retention.snapshot import MARKER
+from tenure.engine.audit.custody import MARKER
+from tenure.engine.audit.files import disk_is_full
 
 _LOCKED, _FULL = "locked", "on a full disk"
 _INDEX_BYTES = 32 << 10  # the minimum size of SQLite's -shm file while a connection is open

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 
-from tenure.engine.audit.replay.parallel import Replayed, Stretch, replay_stretch
+from tenure.engine.audit.questions import Replayed, Stretch, replay_stretch
 from tenure.ops.host import usable_cores
 
 Results = Iterator[tuple[Stretch, Replayed | None]]

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from tenure.engine.audit.receipts.case import find_cases, record_difference
 from tenure.ops import host
-from tenure.ops.reproduce.case import find_cases, record_difference
 from tenure.ops.storage.data_dir import DataDir
 from tests.support.incidents import small_pools, tamper
 

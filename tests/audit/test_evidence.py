@@ -9,7 +9,6 @@ import pytest
 from tenure.engine.audit.log import control, switch
 from tenure.engine.audit.log.store import read_links, read_records
 from tenure.engine.audit.log.tables import TABLES
-from tenure.engine.audit.queries import notice
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.queries.pages import page
 from tenure.engine.audit.queries.requests import request
@@ -20,6 +19,7 @@ from tenure.engine.audit.replay import follower
 from tenure.engine.audit.replay.follower import Follower
 from tenure.engine.audit.replay.provenance import Provenance
 from tenure.engine.audit.times.period import Period
+from tenure.gateway.reports import notice
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir
 from tests.support.damage import retally

@@ -6,12 +6,13 @@ from collections import Counter
 
 import pytest
 
-from tenure.engine.audit.queries import notice, pages, requests
+from tenure.engine.audit.queries import pages, requests
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.queries.tenant import reached, report
 from tenure.engine.audit.retention.snapshot import take_snapshot
 from tenure.engine.audit.times.clock import from_iso
 from tenure.engine.audit.times.period import Period
+from tenure.gateway.reports import notice
 from tenure.ops.drill.traffic import TENANTS
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir

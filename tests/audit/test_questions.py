@@ -9,11 +9,12 @@ from datetime import datetime
 import pytest
 
 from tenure.engine.audit.errors import BadQuestion, NotFound, TooSlow
-from tenure.engine.audit.queries import notice, pages, requests, spreadsheet, sql, tenant
+from tenure.engine.audit.queries import pages, requests, sql, tenant
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.queries.responses import count_verdicts
 from tenure.engine.audit.retention.snapshot import take_snapshot
 from tenure.engine.audit.times.period import Period
+from tenure.gateway.reports import notice, spreadsheet
 from tenure.ops.drill.traffic import TENANTS
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import DataDir

@@ -15,7 +15,7 @@ from tenure.engine.audit.log import control, switch
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.records.facts import DeliveryFact, OutcomeFact, RequestFact
 from tenure.engine.audit.records.notes import RunningUsage
-from tenure.engine.audit.replay.recovery import DeadChain, fence, fence_dead_chains
+from tenure.engine.audit.replay.recovery import DeadChain, fence_dead_chains
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.http.response_writer import ResponseWriter
 from tenure.gateway.tenancy.usage import usage_report
@@ -124,7 +124,7 @@ async def test_a_gateway_that_is_fenced_from_outside_leaves_its_exact_usage_to_t
 
     with control.change(cluster.database, "watchdog") as change:
         change.connection.exec_driver_sql("LOCK TABLE audit_links IN EXCLUSIVE MODE")  # the gateway is not really dead
-        fence(change, DeadChain.of(change.connection, read_head(change.connection, chain)))
+        DeadChain.of(change.connection, read_head(change.connection, chain)).fence(change)
     await eventually(lambda: two.service.meter.this_month("acme")[:4] == (1, 40, 0, 21))
     assert two.outcome(stream.id) == ("lost", None, 21, None)
     stream.task.cancel()

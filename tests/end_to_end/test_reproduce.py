@@ -6,10 +6,10 @@ import json
 
 import pytest
 
+from tenure.engine.audit.receipts.case import find_cases
 from tenure.gateway.protocols.openai.chat import ChatReply
 from tenure.ops.drill.unseen import NeighbourReader
 from tenure.ops.loading.models import load
-from tenure.ops.reproduce.case import find_cases
 from tenure.ops.reproduce.rerun import Bodies, check_bodies, fresh_server, rerun, settings_for
 from tenure.ops.settings import Settings
 from tests.support.bodies import ROUTES, WEATHER, Served, cut_stream, receipt_of, served

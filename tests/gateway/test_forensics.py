@@ -196,7 +196,9 @@ async def test_live_replay_moves_to_a_process_once_it_is_costly_and_survives_its
     await server.service.audit.auditor.next_round()
     await server.service.audit.auditor.next_round()
     with monkeypatch.context() as here:
-        here.setattr("tenure.ops.serving.replayer.catch_up", None)  # so only another process can judge
+        here.setattr(
+            "tenure.engine.audit.queries.inquiry.Inquiry.replay_round", None
+        )  # so only another process can judge
         assert await verdict() == "clean"
 
     [process] = set(multiprocessing.active_children()) - others

@@ -9,11 +9,11 @@ import msgspec
 import pytest
 
 from tenure.engine.audit.receipts.bindings import Binding, SamplingDefaults
+from tenure.engine.audit.receipts.case import find_cases
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops.loading.models import load
 from tenure.ops.loading.sampling_defaults import read_sampling_defaults
-from tenure.ops.reproduce.case import find_cases
 from tenure.ops.reproduce.rerun import check_bodies, fresh_server, rerun, settings_for
 from tenure.ops.settings import Settings
 from tests.support.bodies import served

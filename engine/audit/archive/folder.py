@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from tenure.engine.audit.archive.catalog import File
 from tenure.engine.audit.errors import DamagedFile
-from tenure.engine.audit.log.files import sync_path, write_file
+from tenure.engine.audit.files import sync_path, write_file
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem

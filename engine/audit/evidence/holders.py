@@ -6,10 +6,11 @@ from typing import NamedTuple
 from sqlalchemy import Connection, insert, select
 
 from tenure.engine.audit.log.control import Entry, entries
-from tenure.engine.audit.log.pseudonyms import PREFIX, known_name
+from tenure.engine.audit.log.pseudonyms import known_name
 from tenure.engine.audit.log.tables import former_names, tenants
 from tenure.engine.audit.records.actions import TenantCreated, TenantErased
 from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.identity import PREFIX
 from tenure.engine.audit.records.lookalikes import folded
 
 _WAYS = 2  # in which a name is folded, and so how many digests each erasure leaves

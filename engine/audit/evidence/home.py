@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tenure.engine.audit.archive.folder import LogFolder
 from tenure.engine.audit.archive.reader import Archive
-from tenure.engine.audit.errors import NotTheOriginal
+from tenure.engine.audit.errors import NotTheOriginal, cause_of
 from tenure.engine.audit.evidence import restrictions
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import Coverage
@@ -23,7 +23,7 @@ from tenure.engine.audit.evidence.restrictions import Revision
 from tenure.engine.audit.evidence.survey import Survey, survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.birth import Birth
-from tenure.engine.audit.log.database import Database, cause_of
+from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.place import is_in_its_place
 from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.records.actions import HoldPlaced

@@ -10,8 +10,8 @@ from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence.checkpoints import Checkpoint, CheckpointFolder, named_by, read_checkpoints
 from tenure.engine.audit.evidence.coverage import life
 from tenure.engine.audit.evidence.survey import Survey
+from tenure.engine.audit.files import write_file
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.files import write_file
 from tenure.engine.audit.log.store import has_head
 from tenure.engine.audit.records.signing import PublicKeys
 from tenure.engine.audit.times.clock import now_ms

@@ -9,8 +9,7 @@ from tenure.engine.audit.archive.catalog import Catalog, Segment
 from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.formats import RecordsFile, rows_of
 from tenure.engine.audit.archive.reader import KEPT_FACTS
-from tenure.engine.audit.errors import DamagedFile
-from tenure.engine.audit.log.database import cause_of
+from tenure.engine.audit.errors import DamagedFile, cause_of
 from tenure.engine.audit.log.store import read_records, read_rows, removals
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, archived, expired, seq_of
 from tenure.engine.audit.records.facts import Note

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from tenure.engine.audit.errors import BadKey
-from tenure.engine.audit.log.files import write_file
+from tenure.engine.audit.files import write_file
 from tenure.engine.audit.records.signing import PublicKeys, key_id_of, parse_public_keys, public_pem, sign
 from tenure.engine.audit.records.stored import Stored
 

@@ -12,7 +12,7 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.store import append_facts, log_id
 from tenure.engine.audit.log.tables import as_integer, notes
-from tenure.engine.audit.records.actions import ChainClosed, ChainOpened, ModelSetup
+from tenure.engine.audit.records.actions import ChainClosed, ChainOpened, ForensicQuery, ModelSetup
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head, Note
 from tenure.engine.audit.records.signing import sign
@@ -86,6 +86,11 @@ def entries(
         for row, kind in _rows(connection, types, mentioning, in_any_chain)
         if (detail := kind.read(row.detail) or kind.assumed(row.seq))
     ]
+
+
+def has_more_than_questions(connection: Connection, *, after: int) -> bool:
+    newer = select(notes.c.seq).where(notes.c.chain == CONTROL_CHAIN, notes.c.seq > after)
+    return connection.scalar(newer.where(notes.c.kind != ForensicQuery.kind).limit(1)) is not None
 
 
 def unreadable(connection: Connection, *types: type[Stored]) -> Iterator[str]:

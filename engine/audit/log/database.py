@@ -7,9 +7,10 @@ from pathlib import Path
 
 from sqlalchemy import URL, Connection, create_engine, event, make_url
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
+from sqlalchemy.exc import ArgumentError, OperationalError
 
 from tenure.engine.audit.errors import BadDatabaseUrl
+from tenure.engine.audit.files import disk_is_full
 from tenure.engine.audit.log import sqlite_file
 from tenure.engine.audit.log.postgresql_commit import durable_transaction
 from tenure.engine.audit.log.sqlite_file import LOCK_WAIT_SECONDS, FileWatch, WriteLock
@@ -142,7 +143,7 @@ class Database:
     def _name_full_disk(self, context: ExceptionContext) -> None:
         """SQLite often reports a full disk as an I/O error, or as a file that cannot be opened."""
         is_operational = isinstance(context.sqlalchemy_exception, OperationalError)
-        if self.file and is_operational and sqlite_file.disk_is_full(self.file):
+        if self.file and is_operational and disk_is_full(self.file):
             raise sqlite_file.failure(
                 f"the disk is full under {self.file} ({context.original_exception}), so nothing was changed. Free some "
                 f"space there, but keep {self.file.name}-wal, which holds the newest records"
@@ -153,11 +154,6 @@ class Database:
         with self._engine.begin() as connection:
             connection.exec_driver_sql(statement)
             yield connection
-
-
-def cause_of(error: BaseException) -> str:
-    """Returns the first line of the database's error message, without the SQL statement."""
-    return str(error.orig if isinstance(error, DBAPIError) else error).strip().partition("\n")[0]
 
 
 def _parse(url: str | URL) -> URL:

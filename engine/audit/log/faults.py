@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, column, select, table
 
-from tenure.engine.audit.log.control import Change, entries
-from tenure.engine.audit.records.actions import FaultRecalled, FaultRepaired, ReproductionDiffered
+from tenure.engine.audit.log.control import entries
+from tenure.engine.audit.records.actions import FaultRecalled, ReproductionDiffered
 from tenure.engine.audit.records.notes import CanaryMismatched, RecheckDiffered
 
 Difference = RecheckDiffered | CanaryMismatched | ReproductionDiffered | FaultRecalled
@@ -42,15 +42,3 @@ def read_faults(connection: Connection) -> list[Fault]:
         Fault(time, account, request_id, tuple(row.boot for row in doubted if row.request_id == request_id))
         for time, account, request_id in noted
     ]
-
-
-def unrepaired(connection: Connection) -> list[str]:
-    """The responses whose faults would put a new boot in doubt too, if it had the same fingerprint and host."""
-    repaired = {entry.detail.request_id for entry in entries(connection, FaultRepaired)}
-    return sorted({fault.request_id for fault in read_faults(connection)} - repaired)
-
-
-def declare_repaired(change: Change) -> None:
-    """Records the operator's word that the cause of every fault so far is gone. Only later boots gain by it."""
-    for request_id in unrepaired(change.connection):
-        change.record(FaultRepaired(request_id))

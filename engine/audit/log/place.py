@@ -17,16 +17,14 @@ _ON_POSTGRESQL = """
 """
 
 
-def place_of(database: Database, connection: Connection) -> str:
+def _place_of(database: Database, connection: Connection) -> str:
     return str(Birth.of(database.file) if database.file else connection.exec_driver_sql(_ON_POSTGRESQL).scalar_one())
 
 
-def has_place(connection: Connection) -> bool:
-    return connection.scalar(select(log_home.c.place)) is not None
-
-
-def record_place(connection: Connection, place: str) -> None:
-    connection.execute(update(log_home).values(place=place))
+def record_place(connection: Connection, database: Database | None, *, if_unknown: bool = False) -> None:
+    """Records that the connection's database is the original at `database`, or with None that it is a copy."""
+    recorded = update(log_home).values(place=_place_of(database, connection) if database else NOWHERE)
+    connection.execute(recorded.where(log_home.c.place.is_(None)) if if_unknown else recorded)
 
 
 def is_in_its_place(database: Database) -> bool:
@@ -34,4 +32,4 @@ def is_in_its_place(database: Database) -> bool:
         recorded = str(connection.scalar(select(log_home.c.place)))
         if database.file:
             return Birth.of(database.file).is_written_as(recorded)
-        return recorded == place_of(database, connection)
+        return recorded == _place_of(database, connection)

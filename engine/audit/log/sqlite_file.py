@@ -3,7 +3,6 @@
 import fcntl
 import os
 import secrets
-import shutil
 import sqlite3
 import struct
 import threading
@@ -15,11 +14,10 @@ from pathlib import Path
 from sqlalchemy import Connection
 from sqlalchemy.exc import OperationalError
 
-from tenure.engine.audit.log.files import take_lock
+from tenure.engine.audit.files import take_lock
 
 LOCK_WAIT_SECONDS = 5.0
 WAL_BYTES = 16 << 20  # the size that the write-ahead file is cut back to. SQLite empties it at about 4 MB.
-_NEARLY_FULL_BYTES = 256 << 10
 # From the file's first page: the page size, the change counter, the page count, the user version and application id.
 _HEADER = struct.Struct(">16xH6xII28xI4xI")
 
@@ -33,10 +31,6 @@ def configure(connection: sqlite3.Connection, _: object) -> None:
     connection.execute(f"PRAGMA journal_size_limit = {WAL_BYTES}")
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("PRAGMA secure_delete = ON")  # so that an erased tenant's name is overwritten
-
-
-def disk_is_full(file: Path) -> bool:
-    return file.parent.is_dir() and shutil.disk_usage(file.parent).free < _NEARLY_FULL_BYTES
 
 
 def failure(cause: str) -> OperationalError:

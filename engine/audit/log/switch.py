@@ -13,13 +13,7 @@ from sqlalchemy import Connection
 from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.log.control import Change, Entry, Registration, entries, registrations
 from tenure.engine.audit.log.models import identities, pointed_to
-from tenure.engine.audit.records.actions import (
-    CanaryBaseline,
-    CanaryBaselinesDropped,
-    ModelDisabled,
-    ModelEnabled,
-    ModelIdentity,
-)
+from tenure.engine.audit.records.actions import ModelDisabled, ModelEnabled, ModelIdentity
 from tenure.engine.audit.times.clock import iso
 
 _MOST_EARLIER = 10
@@ -104,12 +98,8 @@ def last_served(connection: Connection) -> list[ModelIdentity]:
     return identities(servers[-1].models) if servers else []
 
 
-def canary_baselines(connection: Connection) -> dict[str, str]:
-    """Maps the digest of each canary question to the digest of its first answer."""
-    known: dict[str, str] = {}
-    for detail in (entry.detail for entry in entries(connection, CanaryBaseline, CanaryBaselinesDropped)):
-        known = known | {detail.question: detail.answer} if isinstance(detail, CanaryBaseline) else {}
-    return known
+def still_enabled(connection: Connection) -> list[str]:
+    return [model.name for model in last_served(connection) if not disablings_of(connection, model)]
 
 
 def _meant_by(move: Entry[ModelDisabled | ModelEnabled], boots: Sequence[Registration]) -> list[ModelIdentity]:

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tenure.engine.audit.errors import Fenced, LogUnavailable
-from tenure.engine.audit.log.database import Database, cause_of
+from tenure.engine.audit.errors import Fenced, LogUnavailable, cause_of
+from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.store import read_head, write_link
 from tenure.engine.audit.records.chain import extend
 from tenure.engine.audit.records.facts import Fact, Head, PageFact, Record

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, func, select
 
 from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.evidence.caveats import caveats, unsigned_records
@@ -24,6 +24,7 @@ from tenure.engine.audit.records.actions import ForensicQuery
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.replay import results
+from tenure.engine.audit.replay.alarms import new_alarms, trip_on_new_verdicts
 from tenure.engine.audit.replay.catch_up import Rebuild, catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner, alterations
 from tenure.engine.audit.replay.names import misnamed
@@ -50,6 +51,15 @@ class Evidence(NamedTuple):
         problems = list(dict.fromkeys([*known, *(p for listed in self.archived.problems.values() for p in listed)]))
         description = self.description | {"problems": problems} | coverage.shown(self.period)
         return {"complete": coverage.is_complete(self.period, clears=clears), **findings, "evidence": description}
+
+
+class ReplayRound(NamedTuple):
+    """How a chain's group stands after a round of a server's own replay."""
+
+    verdicts: dict[str, int]
+    is_doubted: bool  # a known fault may have been at work in it
+    is_behind: bool  # some of its records wait for another chain
+    state_bytes: int
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,23 @@ class Inquiry:
                 for member in map(found.standing, group.ends):
                     member.lead, member.waits = group.lead, waits
         return found
+
+    def replay_round(self, chain: int) -> ReplayRound:
+        """Brings the verdicts of one chain's group up to date, without a survey."""
+        group, waits = catch_up(self.source, chain, None, self.signer)
+        size = select(func.length(results.cursors.c.state)).where(results.cursors.c.chain == group.lead)
+        with self.database.read() as connection:
+            verdicts = cursor.verdicts if (cursor := results.read_cursor(connection, group.lead)) else {}
+            is_doubted = any(group.lead in fault.boots for fault in read_faults(connection))
+            return ReplayRound(verdicts, is_doubted, bool(waits), connection.scalar(size) or 0)
+
+    def sound_alarm(self) -> None:
+        """Trips the kill switch if there is a bad verdict that has not done so yet."""
+        with self.database.read() as connection:
+            alarmed = new_alarms(connection)
+        if alarmed:
+            with self.change() as change:
+                trip_on_new_verdicts(change)
 
     def confirmed(self, evidence: Evidence) -> Evidence:
         """Verifies the whole log and every checkpoint again, and removes whatever fails from the coverage."""

@@ -2,10 +2,11 @@
 
 from sqlalchemy import Connection, exists, literal_column, select
 
-from tenure.engine.audit.log.control import Change
+from tenure.engine.audit.log.control import Change, entries
+from tenure.engine.audit.log.faults import read_faults
 from tenure.engine.audit.log.switch import disable, require_known
 from tenure.engine.audit.log.tables import notes, requests
-from tenure.engine.audit.records.actions import CanaryBaselinesDropped, ModelEnabled, VerdictSeen
+from tenure.engine.audit.records.actions import CanaryBaselinesDropped, FaultRepaired, ModelEnabled, VerdictSeen
 from tenure.engine.audit.replay.results import FINDINGS, verdicts
 
 _NEW_ALARMS = (
@@ -28,13 +29,24 @@ def trip_on_new_verdicts(change: Change) -> None:
         disable(change, None, f"{request_id} was judged {verdict}{more}")
 
 
-def enable(change: Change, model: str | None, reason: str = "", *, new_baseline: bool = False) -> None:
-    """Enables the model, and marks every verdict so far as seen, so that none of them trips the switch again."""
+def enable(
+    change: Change, model: str | None, reason: str = "", *, new_baseline: bool = False, repaired: bool = False
+) -> list[str]:
+    """Enables the model, and marks every verdict so far as seen, so that none of them trips the switch again.
+
+    `repaired` is the operator's word that the cause of every fault so far is gone. Only later boots gain by it.
+    Returns the responses whose faults would still put a new boot in doubt, if it had the same fingerprint and host.
+    """
     require_known(change.connection, model)
     if new_baseline:
         change.record(CanaryBaselinesDropped())
     _mark_seen(change)
     change.record(ModelEnabled(model, reason.strip() or None))
+    mended = {entry.detail.request_id for entry in entries(change.connection, FaultRepaired)}
+    differed = sorted({fault.request_id for fault in read_faults(change.connection)} - mended)
+    for request_id in differed if repaired else ():
+        change.record(FaultRepaired(request_id))
+    return [] if repaired else differed
 
 
 def _mark_seen(change: Change) -> list[tuple[int, str, str]]:

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 from sqlalchemy import Connection, literal_column, select, union
 
-from tenure.engine.audit.log.pseudonyms import PREFIX, pseudonym_of
 from tenure.engine.audit.log.tables import stored_requests, tenants
+from tenure.engine.audit.records.identity import PREFIX, pseudonym_of
 from tenure.engine.audit.replay.results import exposures, verdicts
 
 

@@ -30,28 +30,26 @@ class DeadChain(NamedTuple):
         pages, requests = (find(connection, head.chain, state, after) for find in (_lost_pages, _lost_requests))
         return cls(head, [*pages, *requests, note(ChainFenced())])
 
+    @classmethod
+    def left_by(cls, connection: Connection, instance: str, *, and_workers: bool = False) -> list["DeadChain"]:
+        """Returns each chain that `instance` left open. Workers that cannot outlive it are named INSTANCE/NAME."""
+        names = {boot.chain: boot.detail.instance for boot in registrations(connection) if not boot.end}
+        dead = [chain for chain, name in names.items() if instance in (name, and_workers and name.partition("/")[0])]
+        return [cls.of(connection, read_head(connection, chain)) for chain in dead]
 
-def left_by(connection: Connection, instance: str, *, and_workers: bool = False) -> list[DeadChain]:
-    """Returns each chain that `instance` left open. Workers that cannot outlive it are named INSTANCE/NAME."""
-    names = {boot.chain: boot.detail.instance for boot in registrations(connection) if not boot.end}
-    dead = [chain for chain, name in names.items() if (name.partition("/")[0] if and_workers else name) == instance]
-    return [DeadChain.of(connection, read_head(connection, chain)) for chain in dead]
+    def fence(self, change: Change) -> int:
+        """Closes the chain and returns its number. Fails if the chain has grown since it was read.
+
+        The closing link takes the chain's next seq, so a writer that is still alive can never commit, or deliver (A3),
+        again.
+        """
+        change.close_chain(append_facts(change.connection, self.head.chain, self.facts, self.head), fenced=True)
+        return self.head.chain
 
 
 def fence_dead_chains(change: Change, instance: str, *, and_workers: bool = False) -> list[int]:
     """Closes the chains that `instance` left open, and returns their numbers. Only its successor may call this."""
-    return [fence(change, dead_chain) for dead_chain in left_by(change.connection, instance, and_workers=and_workers)]
-
-
-def fence(change: Change, dead_chain: DeadChain) -> int:
-    """Closes a chain and returns its number. Fails if the chain has grown since `dead_chain` was read.
-
-    The closing link takes the chain's next seq, so a writer that is still alive can never commit, or deliver (A3),
-    again.
-    """
-    head, facts = dead_chain
-    change.close_chain(append_facts(change.connection, head.chain, facts, head), fenced=True)
-    return head.chain
+    return [dead.fence(change) for dead in DeadChain.left_by(change.connection, instance, and_workers=and_workers)]
 
 
 def _replayed(connection: Connection, chain: int) -> tuple[ReplayState, int]:

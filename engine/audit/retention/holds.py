@@ -38,13 +38,10 @@ def active_holds(connection: Connection) -> dict[str, Hold]:
     return holds
 
 
-def held_period(since: str | None, until: str | None) -> Period:
+def place_hold(change: control.Change, name: str, *, since: str | None, until: str | None, reason: str) -> Hold:
     require_one_reading(since, "since")
     require_one_reading(until, "until")
-    return parse_period(since, until, now_ms())
-
-
-def place_hold(change: control.Change, name: str, period: Period, reason: str) -> Hold:
+    period = parse_period(since, until, now_ms())
     if not (name.strip() and name.isprintable() and len(name) <= _NAME_LENGTH):
         raise BadQuestion(f"{name!r} cannot name a hold. Use 1 to {_NAME_LENGTH} printable characters.", "name")
     if name in active_holds(change.connection):

@@ -9,12 +9,12 @@ from sqlalchemy import URL, Connection, TableClause, select, update
 
 from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.reader import Archive
-from tenure.engine.audit.errors import OutOfReach
+from tenure.engine.audit.errors import OutOfReach, cause_of
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, named_by
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.removals import unsigned_removals
 from tenure.engine.audit.evidence.survey import survey
-from tenure.engine.audit.log.database import Database, cause_of
+from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.place import NOWHERE, log_home
 from tenure.engine.audit.log.store import insert_rows, log_id
 from tenure.engine.audit.log.tables import TABLES, archived, expired, links, tenants

@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, TableClause
 from sqlalchemy.exc import OperationalError
 
+from tenure.engine.audit.errors import cause_of
 from tenure.engine.audit.log.control import registrations
-from tenure.engine.audit.log.database import Database, cause_of
+from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.sqlite_file import FileWatch
+from tenure.engine.audit.log.tables import ARCHIVED_TABLES
 from tenure.engine.audit.replay.catch_up import restamp, schema_stamp
 
 _BRIEF_REWRITE_BYTES = 64 << 20  # this much is rewritten in about a second, which a running server can wait for
@@ -28,11 +30,12 @@ def in_turn() -> Iterator[None]:
     time.sleep(0.005)
 
 
-def give_back(database: Database, tables: Sequence[str], *, erasing: bool = False) -> str | None:
-    """Returns None, or why the space of the rows that were deleted from `tables` could not be given back.
+def give_back(database: Database, erased_from: Sequence[TableClause] = ()) -> str | None:
+    """Returns None, or why the space of the rows that were archived could not be given back.
 
-    With `erasing`, no copy of those rows may stay in the database's files, however little space they took.
+    With `erased_from`, it is about the rows deleted from those tables, of which no copy may stay in the files.
     """
+    tables, erasing = [table.name for table in erased_from or ARCHIVED_TABLES], bool(erased_from)
     with database.read() as connection:
         is_serving = any(not boot.end for boot in registrations(connection))
     try:

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 
-from tenure.engine.audit.queries.inquiry import Answer
+from tenure.engine.audit.questions import Answer
 
 _RESPONSE = "request_id", "tenant", "verdict", "model", "started_at", "ended_at", "outcome", "prompt_tokens"
 _DETAILS = "delivered_tokens", "key_id", "user_digest", "trace_id"

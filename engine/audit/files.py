@@ -2,10 +2,13 @@
 
 import fcntl
 import os
+import shutil
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+
+_NEARLY_FULL_BYTES = 256 << 10
 
 
 def write_file(path: Path, content: bytes, *, replace: bool = False, mode: int = 0o600) -> None:
@@ -52,3 +55,7 @@ def take_lock(descriptor: int, mode: int, seconds: float) -> bool:
         if time.monotonic() >= deadline:
             return False
         time.sleep(0.001)
+
+
+def disk_is_full(file: Path) -> bool:
+    return file.parent.is_dir() and shutil.disk_usage(file.parent).free < _NEARLY_FULL_BYTES

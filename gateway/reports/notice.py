@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from tenure.engine.audit.queries.inquiry import Answer
+from tenure.engine.audit.questions import Answer
 
 _NO_EXCHANGE = (
     "no response to another customer was computed from your data, and no response to you was computed from another "

@@ -7,10 +7,10 @@ from collections import Counter
 
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.queries.requests import find
-from tenure.engine.audit.queries.spreadsheet import affected_csv
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.parsing import moment
 from tenure.engine.audit.times.period import Period
+from tenure.gateway.reports.spreadsheet import affected_csv
 from tests.support.archives import ask
 
 

@@ -1,0 +1,48 @@
+"""Keeping the evidence. A `Home` is where a log's evidence lives, and a `Keeper` removes from it by signed acts."""
+
+from tenure.engine.audit.archive.catalog import Segment
+from tenure.engine.audit.archive.reader import Archive
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CheckpointWriter
+from tenure.engine.audit.evidence.holders import remember_name
+from tenure.engine.audit.evidence.home import Home
+from tenure.engine.audit.evidence.restrictions import Restriction, Revision
+from tenure.engine.audit.evidence.signer import Signer
+from tenure.engine.audit.evidence.survey import survey
+from tenure.engine.audit.log.place import is_in_its_place, record_place
+from tenure.engine.audit.log.tables import former_names
+from tenure.engine.audit.replay.integrity import CursorSigner
+from tenure.engine.audit.replay.results import scratch
+from tenure.engine.audit.retention.archiving import archive
+from tenure.engine.audit.retention.expiry import expire
+from tenure.engine.audit.retention.keeper import Keeper, keeping
+from tenure.engine.audit.retention.renaming import use_pseudonym
+from tenure.engine.audit.retention.snapshot import MARKER, copy_evidence, copy_tables, take_snapshot
+from tenure.engine.audit.retention.space import give_back
+
+__all__ = [
+    "MARKER",
+    "Archive",
+    "CheckpointFolder",
+    "CheckpointWriter",
+    "CursorSigner",
+    "Home",
+    "Keeper",
+    "Restriction",
+    "Revision",
+    "Segment",
+    "Signer",
+    "archive",
+    "copy_evidence",
+    "copy_tables",
+    "expire",
+    "former_names",
+    "give_back",
+    "is_in_its_place",
+    "keeping",
+    "record_place",
+    "remember_name",
+    "scratch",
+    "survey",
+    "take_snapshot",
+    "use_pseudonym",
+]

@@ -1,0 +1,1 @@
+"""Answers from the audit log, laid out for people: as a notice, or as a spreadsheet."""
