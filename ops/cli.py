@@ -13,6 +13,7 @@ from tenure.engine.audit.errors import (
     BadDatabaseUrl,
     BadKey,
     BadQuestion,
+    BadStorage,
     DamagedFile,
     Fenced,
     NotFound,
@@ -48,7 +49,6 @@ from tenure.ops.commands import (
     tenants,
 )
 from tenure.ops.settings import BadSettings
-from tenure.ops.storage.data_dir import DataDirBusy
 
 E = TypeVar("E", bound=Exception)
 
@@ -104,22 +104,13 @@ def main() -> None:
         BadName,
         BadQuestion,
         BadRole,
+        BadStorage,
         LaunchRefused,
         ModelError,
         NewerSchema,
     ) as errors:
         _exit(2, _first(errors))
-    except* (
-        AccountError,
-        DamagedFile,
-        DataDirBusy,
-        Fenced,
-        NotFound,
-        NotTheOriginal,
-        OSError,
-        RosterError,
-        TooSlow,
-    ) as errors:
+    except* (AccountError, DamagedFile, Fenced, NotFound, NotTheOriginal, OSError, RosterError, TooSlow) as errors:
         _exit(1, _first(errors))
     except* GroupFailed as errors:
         print(f"Error: The server has stopped, because {_first(errors)}. Start it again.", file=sys.stderr)

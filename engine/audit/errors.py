@@ -1,6 +1,6 @@
 """The ways in which the log, its evidence, a question or an admin's change can fail."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -47,6 +47,20 @@ UNTIL_ACCEPTED = (
 class NotTheOriginal(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(f"{reason} {UNTIL_ACCEPTED}")
+
+
+class BadStorage(Exception):
+    """The data directory or the checkpoints are not in a state that allows what was asked."""
+
+
+class EvidenceLost(BadStorage):
+    def __init__(self, problems: Sequence[str], parts: Sequence[str]) -> None:
+        command = f"tenure audit accept-loss {' '.join(dict.fromkeys(parts))}"
+        last_resort = (
+            f"If that cannot be done, run `{command}` with the same storage flags. "
+            "It records the loss in the log, and later answers say what it cost."
+        )
+        super().__init__("\n".join(["Evidence is missing.", *dict.fromkeys(problems), last_resort]))
 
 
 class BadKey(Exception):

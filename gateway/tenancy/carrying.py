@@ -1,47 +1,24 @@
 """Applies again the restrictions that were imposed after a copy was taken (A11), and lists what stays live."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select, update
 
 from tenure.engine.audit import control, switch
-from tenure.engine.audit.control import active_holds, carry_hold, known_name, logged_name, tenants
+from tenure.engine.audit.control import active_holds, carry_hold, known_name, tenants
 from tenure.engine.audit.custody import Keeper, Restriction
 from tenure.engine.audit.records.actions import (
     HoldPlaced,
     KeyExpirySet,
     KeyRevoked,
     TenantClosed,
-    TenantCreated,
     TenantErased,
     TenantSuspended,
 )
 from tenure.engine.audit.times.clock import from_iso, iso
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.gateway.tenancy.keys import api_keys
-
-
-def with_own_pseudonyms(connection: Connection, later: Sequence[Restriction]) -> list[Restriction]:
-    """Gives each tenant from format 1 the pseudonym that it has in this copy of the log."""
-    created = {entry.seq: entry.detail.tenant for entry in control.entries(connection, TenantCreated)}
-    own = {
-        each.tenant: logged_name(connection, created[each.tenant_created_by])
-        for each in later
-        if each.tenant_created_by in created
-    }
-    return [each.of_tenant(own[each.tenant]) if each.tenant in own else each for each in later]
-
-
-def described(connection: Connection, later: Sequence[Restriction]) -> list[dict[str, Any]]:
-    listed = []
-    for each in later:
-        if effect := each.action.effect:
-            words = each.action.fields() | {"tenant": known_name(connection, each.tenant or "")}
-            words["model"] = f"The model {words['model']!r}" if words.get("model") else "Every model"
-            listed.append({"action": each.action.kind, "time": iso(each.time), "effect": effect.format_map(words)})
-    return listed
 
 
 def carry(change: control.Change, restriction: Restriction) -> None:

@@ -73,7 +73,7 @@ class Auditor:
             found = self._inquiry.update_verdicts()
             for problem in found.problems + [p for standing in found.chains.values() for p in standing.problems]:
                 log.error("The audit log is damaged. %s", problem)
-        counts, is_doubted, is_behind, _ = self._catch_up(heads[0].chain)
+        counts, is_doubted, is_behind = self._catch_up(heads[0].chain)
         self.sound_alarm()
         earlier = self._earlier = counts if self._earlier is None else self._earlier
         verdicts = {name: max(0, counts.get(name, 0) - earlier.get(name, 0)) for name in self.verdicts}

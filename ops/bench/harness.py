@@ -23,7 +23,7 @@ from tenure.gateway.tenancy.keys import Role
 from tenure.ops.bench import SERVER_SETTINGS
 from tenure.ops.bench.workloads import TOKEN_IDS
 from tenure.ops.settings import Settings, flag
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class BenchServer(NamedTuple):
 
 @contextmanager
 def server(settings: Settings, *flags: str, command: Sequence[str] = (*COMMAND, "serve")) -> Iterator[BenchServer]:
-    with DataDir(settings).database(create=True) as database, control.change(database, "bench") as change:
+    with open_database(settings, create=True) as database, control.change(database, "bench") as change:
         keys = [accounts.create_tenant(change, secrets.token_hex(4), {"weight": w}).api_key for w in WEIGHTS]
         admin_key = accounts.create_admin(change, secrets.token_hex(4), Role.OPERATOR).api_key
     shared = settings.model_dump(mode="json", include={*SERVER_SETTINGS, "generation_config"}, exclude_none=True)

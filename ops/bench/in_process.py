@@ -14,12 +14,12 @@ from tenure.ops.loading.boot import Loaded
 from tenure.ops.process.listening import listening
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 
 
 @asynccontextmanager
 async def serving(settings: Settings, loaded: Loaded[ModelRuntime]) -> AsyncIterator[tuple[Service, LoadClient]]:
-    with DataDir(settings).database(create=True) as database:
+    with open_database(settings, create=True) as database:
         with control.change(database, "bench") as change:
             key = accounts.create_tenant(change, "bench").api_key
         tenants, admins = (socket.create_server(("127.0.0.1", 0)) for _ in range(2))

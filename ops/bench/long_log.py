@@ -39,7 +39,9 @@ from tenure.gateway.tenancy.controls import Caller
 from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.data_dir import home_of
+from tenure.ops.storage.lock import server_lock
+from tenure.ops.storage.opening import open_database
 
 _CLIENTS = 48
 _WINDOW = 4096
@@ -50,7 +52,7 @@ _ID_STEP = 1 << 24  # more than the ids that one sample uses
 @asynccontextmanager
 async def weightless_service(settings: Settings) -> AsyncIterator[Service]:
     settings = settings.model_copy(update=_POOLS)
-    with DataDir(settings).serving(), DataDir(settings).database(create=True) as database:
+    with server_lock(settings), open_database(settings, create=True) as database:
         async with running(Parts(settings, [load_weightless(settings, _WINDOW)], database)) as service:
             yield service
 
@@ -103,13 +105,12 @@ async def _client(service: Service, callers: list[Caller], seed: int) -> None:
 
 def repeat(sample: Settings, target: Settings, times: int) -> None:
     """Makes the target a log of one signed boot, in which the sample's traffic recurs under new ids."""
-    with DataDir(sample).database(create=False) as database, database.read() as connection:
+    with open_database(sample, create=False) as database, database.read() as connection:
         [boot] = control.registrations(connection)
         links = list(_links_of(connection, boot.chain))
-    data_dir = DataDir(target)
     gc.freeze()  # or every collection would walk the sample's records
-    with data_dir.database(create=True) as database:
-        data_dir.create_first_keys(database)
+    with open_database(target, create=True) as database:
+        (home := home_of(target, database)).create_first_keys()
         with control.change(database, "bench") as change:
             head = change.open_chain(boot.detail)
         for number in range(times):
@@ -124,8 +125,7 @@ def repeat(sample: Settings, target: Settings, times: int) -> None:
         with control.change(database, "bench") as change:
             change.close_chain(head)
             log, heads = log_id(change.connection), [read_head(change.connection, CONTROL_CHAIN), head]
-    spare = data_dir.home(database).spare_checkpoint
-    checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log, head.chain, spare)
+    checkpoints = CheckpointWriter(home.checkpoints, home.keys.signer, log, head.chain, home.spare_checkpoint)
     checkpoints.write(now_ms(), heads)
 
 

@@ -42,7 +42,7 @@ from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 from tenure.ops.storage.spread import process_pool
 
 _RECORDS, _COMMITS = 500_000, 2000
@@ -96,7 +96,7 @@ def _scratch(settings: Settings) -> Iterator[tuple[Settings, Database]]:
     with closing(create_engine(server, isolation_level="AUTOCOMMIT").connect()) as admin:
         admin.exec_driver_sql(f"CREATE DATABASE {name}")
         try:
-            with DataDir(own).database(create=True) as database:
+            with open_database(own, create=True) as database:
                 yield own, database
         finally:
             admin.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")

@@ -22,13 +22,12 @@ from tenure.ops.loading.boot import Loaded, Workers
 from tenure.ops.loading.build import build_id
 from tenure.ops.loading.sampling_defaults import read_sampling_defaults
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir
-from tenure.ops.storage.instance import gateway_instance
+from tenure.ops.storage.data_dir import home_of
 
 
 @contextmanager
 def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Workers]]]:
-    local, digests, models = settings.ray == "local", DataDir(settings).digests(), settings.each_model()
+    local, home, models = settings.ray == "local", home_of(settings, database), settings.each_model()
     if not importlib.util.find_spec("ray"):
         raise BadSettings("--ray needs Ray: install Tenure with the `cluster` extra.")
     if database.file and not local:
@@ -39,7 +38,7 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Worke
     vocabularies = {label: Vocabulary(files[label]) for label in models}
     templates = {label: ChatTemplate(files[label], vocabularies[label]) for label in models}
 
-    instance = gateway_instance(settings, digests)
+    instance = home.instance()
     with control.change(database, "server") as change:
         fence_dead_chains(change, instance, and_workers=True)  # a local Ray dies with its gateway
         if local:
@@ -71,7 +70,7 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Worke
             pinned = own.model_copy(update={"revision": commit} | ({"threads": threads[label]} if local else {}))
             fleet = Fleet(pinned, database, secret, trust.cluster, instance if local else trust.cluster, label)
             fleet.start()
-            remote = Remote.found(own, database, trust, digests.instance(), label)
+            remote = Remote.found(own, database, trust, home.keys.digests().instance(), label)
             tending.enter_context(fleet.tended())
             dtype, kernels, quantization = (remote.traits[name] for name in ("dtype", "kernels", "quantization"))
             defaults = read_sampling_defaults(own, files[label])

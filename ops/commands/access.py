@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from sqlalchemy import Connection
@@ -11,12 +11,15 @@ from tenure.engine.audit import control
 from tenure.engine.audit.questions import Inquiry
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.filling import filling
+from tenure.ops.storage.inquiries import open_inquiry
+from tenure.ops.storage.opening import open_home, readable
 
 
-def changing(settings: Settings, *, create: bool) -> AbstractContextManager[control.Change]:
-    return DataDir(settings).changing(actor(), create=create)
+@contextmanager
+def changing(settings: Settings, *, create: bool) -> Iterator[control.Change]:
+    with open_home(settings, create=create) as home, home.change(actor()) as change:
+        yield change
 
 
 @contextmanager
@@ -26,13 +29,13 @@ def copying(settings: Settings, folder: Path) -> Iterator[tuple[Inquiry, Path]]:
         raise OSError(
             f"Nothing was copied, because --checkpoint-dir is {settings.checkpoint_dir}, which is not a folder."
         )
-    with DataDir(settings).inquiry(actor()) as inquiry, filling(folder) as draft:
+    with open_inquiry(settings, actor()) as inquiry, filling(folder) as draft:
         yield inquiry, draft
 
 
 @contextmanager
 def inquiring(settings: Settings, public_keys: Sequence[Path] | None, ray: str | None = None) -> Iterator[Inquiry]:
-    with DataDir(settings).inquiry(actor(), public_keys or ()) as inquiry:
+    with open_inquiry(settings, actor(), public_keys or ()) as inquiry:
         if ray:
             from tenure.ops.cluster.spread import over_ray  # slow to import
 
@@ -43,5 +46,5 @@ def inquiring(settings: Settings, public_keys: Sequence[Path] | None, ray: str |
 
 @contextmanager
 def reading(settings: Settings) -> Iterator[Connection]:
-    with DataDir(settings).readable() as (database, _), database.read() as connection:
+    with readable(settings) as (database, _), database.read() as connection:
         yield connection

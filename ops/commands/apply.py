@@ -13,7 +13,7 @@ from tenure.ops.commands.flags import AsJson, with_settings
 from tenure.ops.commands.printing import print_json, printable
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.settings.sources import read_toml
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import has_database
 
 
 @with_settings()
@@ -30,7 +30,7 @@ def apply(
     try:
         wanted = declared.parse_declared(read_toml(file))
         if dry_run:
-            with reading(settings) if DataDir(settings).has_database() else scratch() as connection:
+            with reading(settings) if has_database(settings) else scratch() as connection:
                 result = _planned(connection, wanted)
         else:
             result = _applied(settings, wanted, create_keys)

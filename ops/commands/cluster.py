@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from tenure.engine.audit.custody import create_data_dir
 from tenure.engine.cluster import roster
 from tenure.gateway.tenancy.accounts import require_open
 from tenure.ops.cluster import quiet_ray
@@ -16,7 +17,6 @@ from tenure.ops.commands.access import changing, reading
 from tenure.ops.commands.flags import AsJson, Commands, with_settings
 from tenure.ops.commands.printing import print_list, print_result
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir
 
 workers = Commands("Manage a cluster's workers. Gateways apply changes at once.")
 
@@ -85,7 +85,7 @@ def node(
         raise BadSettings("Give --head on the first host, and --join HOST:PORT on the others.")
     if not importlib.util.find_spec("ray"):
         raise BadSettings("A node needs Ray: install Tenure with the `cluster` extra.")
-    DataDir(settings).create()
+    create_data_dir(settings.data_dir)
     variables = quiet_ray.environment(settings, new_token=head) | quiet_ray.node_environment(settings)
     role = ["--head", f"--port={port}", "--include-dashboard=false"] if head else [f"--address={join}"]
     resources = json.dumps({f"tenure-{kind}": 1 for kind in pool or ()})

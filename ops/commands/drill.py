@@ -11,8 +11,8 @@ import typer
 from tenure.ops.commands.flags import AsJson, one_model, with_settings
 from tenure.ops.commands.printing import print_json, print_table
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir
 from tenure.ops.storage.filling import make_empty
+from tenure.ops.storage.opening import has_database
 
 _GUARDS = {
     "G1": "launch gate",
@@ -77,7 +77,7 @@ def _scratch(settings: Settings) -> Settings:
     """Made-up leaks must never get into a real log, or its checkpoints."""
     if "data_dir" not in settings.model_fields_set:
         settings = settings.model_copy(update={"data_dir": Path(tempfile.mkdtemp(prefix="tenure-drill-"))})
-    if settings.database_url and DataDir(settings).has_database():
+    if settings.database_url and has_database(settings):
         raise BadSettings("The drill needs a database of its own, and --database-url names one that is in use.")
     for folder in filter(None, (settings.data_dir, settings.checkpoint_dir)):
         make_empty(folder)

@@ -8,12 +8,11 @@ from typing import Annotated
 
 import typer
 
-from tenure.engine.audit.custody import survey, take_snapshot
-from tenure.engine.audit.errors import BadSignature, NotTheOriginal
+from tenure.engine.audit.custody import LostPart, accept_losses, rotate_key, take_snapshot
+from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.receipts import bodies
 from tenure.engine.audit.receipts.documents import Receipt, Statement
 from tenure.engine.audit.records import signing
-from tenure.engine.audit.records.actions import LossAccepted
 from tenure.engine.audit.records.stored import Signed
 from tenure.ops.commands import answers
 from tenure.ops.commands.access import copying, inquiring
@@ -21,8 +20,9 @@ from tenure.ops.commands.flags import AsJson, Commands, Partial, PublicKeys, Ray
 from tenure.ops.commands.printing import print_json, print_result
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir
-from tenure.ops.storage.lost_evidence import Part, accept_losses, find_losses, require_nothing_lost, rotate_signing_key
+from tenure.ops.storage.data_dir import checkpoints_of, home_of, require_no_snapshot
+from tenure.ops.storage.lock import server_lock
+from tenure.ops.storage.opening import open_database, open_home
 
 evidence = Commands()
 
@@ -45,39 +45,28 @@ def snapshot(settings: Settings, folder: Path, partial: Partial = False, as_json
     print_result(result, as_json, f"The evidence is in {folder.absolute()}.", *missing)
 
 
-@evidence.add()
-def rotate_key(settings: Settings, as_json: AsJson = False) -> None:
+@evidence.add("rotate-key")
+def rotate(settings: Settings, as_json: AsJson = False) -> None:
     """Sign checkpoints and receipts with a new key from now on. Earlier signatures still verify."""
-    DataDir(settings).require_no_snapshot()
-    with DataDir(settings).database(create=False) as database:
-        data_dir = DataDir(settings).located(database)
-        data_dir.home(database).require_original()
-        found = survey(database, data_dir.checkpoints)
-        if found.boots_without_checkpoints and not found.checkpoints:  # no server would find the new public key
-            raise BadSettings(f"This log's checkpoints are not in {data_dir.checkpoints.path}. Give --checkpoint-dir.")
-        require_nothing_lost(data_dir.settings, database, Part.CHECKPOINTS)
-        was_lost = any(loss.part is Part.SIGNING_KEY for loss in find_losses(data_dir.settings, database))
-        with data_dir.home(database).change(actor()) as change:
-            if was_lost:
-                change.record(LossAccepted(Part.SIGNING_KEY.value, reason="rotate-key"))
-            key_id = rotate_signing_key(change, data_dir)
+    require_no_snapshot(settings)
+    with open_home(settings) as home:
+        key_id = rotate_key(home, actor())
     print_result({"key_id": key_id}, as_json, f"The signing key is now {key_id}.")
 
 
 @evidence.add(settings=("ray", "host", "port"))
 def accept_loss(
     settings: Settings,
-    parts: Annotated[list[Part], typer.Argument(help="The lost parts, as named in the error from `tenure serve`.")],
+    parts: Annotated[list[LostPart], typer.Argument(help="The lost parts, as named in the error from `tenure serve`.")],
     reason: Reason = "",
     as_json: AsJson = False,
 ) -> None:
     """Continue without evidence that cannot be restored. The loss is logged, and later answers state its effect."""
-    data_dir, create = DataDir(settings), Part.DATABASE in parts
-    with data_dir.database(create=create, even_if_lost=True) as database, data_dir.serving():
-        data_dir = data_dir.located(database)
-        if copied := data_dir.home(database).why_a_copy():
-            raise NotTheOriginal(copied)
-        costs = accept_losses(data_dir.settings, database, parts, actor(), reason)
+    with (
+        open_database(settings, create=LostPart.DATABASE in parts, even_if_lost=True) as database,
+        server_lock(settings),
+    ):
+        costs = accept_losses(home_of(settings, database), parts, actor(), reason)
     result = {"lost": list(dict.fromkeys(parts)), "costs": costs}
     print_result(result, as_json, "The loss is recorded in the log.", *costs)
 
@@ -97,7 +86,7 @@ def verify_receipt(
     as_json: AsJson = False,
 ) -> None:
     """Check a receipt or a statement offline. Only the public key is needed, from GET /v1/signing-keys."""
-    keys = dataclasses.replace(DataDir(settings).checkpoints, pinned_keys=public_keys or ()).public_keys()
+    keys = dataclasses.replace(checkpoints_of(settings), pinned_keys=public_keys or ()).public_keys()
     if not keys:
         raise BadSettings("There is no key to check it with. Give --public-key.")
     try:

@@ -10,7 +10,8 @@ from tenure.ops.commands.flags import AsJson, Commands, Reason
 from tenure.ops.commands.printing import print_result, printable
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import inquiry_into
+from tenure.ops.storage.opening import open_home
 
 models = Commands("The kill switch: stop or resume serving a model.")
 
@@ -41,8 +42,8 @@ def enable(
     as_json: AsJson = False,
 ) -> None:
     """Resume serving. This acknowledges every verdict so far, so none of them trips the kill switch again."""
-    with DataDir(settings).database(create=False) as database:
-        inquiry = DataDir(settings).located(database).inquiry_into(database, actor())
+    with open_home(settings) as home:
+        inquiry = inquiry_into(home, actor())
         inquiry.update_verdicts()
         with inquiry.change() as change:
             differed = switch.enable(change, name, reason, new_baseline=new_baseline, repaired=repaired)

@@ -4,13 +4,17 @@ from typing import Annotated, Any
 
 import typer
 
+from tenure.engine.audit.custody import Restoring
 from tenure.engine.audit.times.clock import iso
+from tenure.gateway.tenancy import carrying
 from tenure.ops.commands.flags import AsJson, Commands, Reason
 from tenure.ops.commands.printing import print_json, print_table, printable
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
-from tenure.ops.storage.restoring import Restoring
+from tenure.ops.storage.data_dir import require_no_snapshot
+from tenure.ops.storage.inquiries import keeper_of
+from tenure.ops.storage.lock import server_lock
+from tenure.ops.storage.opening import open_home
 
 restore = Commands()
 
@@ -26,18 +30,17 @@ def accept_restore(
     as_json: AsJson = False,
 ) -> None:
     """Let a restored or copied data directory serve. Without --yes, only list what would be live."""
-    data_dir = DataDir(settings)
-    data_dir.require_no_snapshot()
-    with data_dir.database(create=False) as database:
-        restoring = Restoring(data_dir.located(database), database)
+    require_no_snapshot(settings)
+    with open_home(settings) as home:
+        restoring = Restoring(home, carrying)
         result: dict[str, Any] = {"accepted": bool(yes and restoring.why), "is_copy": bool(restoring.why)}
         if restoring.why:
             result |= {"why": restoring.why, "copy_ends_at": restoring.through and iso(restoring.through)}
             result |= {"nothing_ran": nothing_ran, **restoring.preview()}
             result |= {"looked_in": [shelf.location for shelf in restoring.shelves], "warnings": restoring.warnings}
         if result["accepted"]:
-            with data_dir.serving():
-                restoring.accept(actor(), reason, nothing_ran=nothing_ran)
+            with server_lock(settings):
+                restoring.accept(actor(), reason, keeper_of, nothing_ran=nothing_ran)
     (print_json if as_json else _show)(result)
 
 

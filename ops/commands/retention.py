@@ -18,7 +18,9 @@ from tenure.ops.commands.flags import AsJson, Commands, Since, Until
 from tenure.ops.commands.printing import print_fields, print_json, print_list, print_result, printable
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.data_dir import home_of
+from tenure.ops.storage.inquiries import open_inquiry, open_keeper
+from tenure.ops.storage.opening import readable
 
 retention = Commands()
 
@@ -34,7 +36,7 @@ class Format(StrEnum):
 def archive(settings: Settings, before: Before, as_json: AsJson = False) -> None:
     """Move the page events from before a time into Parquet files. Every answer stays the same."""
     time = moment(before, now_ms())
-    with DataDir(settings).keeper(actor()) as keeper:
+    with open_keeper(settings, actor()) as keeper:
         done = custody.archive(keeper, time)
         reason = custody.give_back(keeper.database)
         location = keeper.folder.location
@@ -51,7 +53,7 @@ def expire(
     """Delete the archived segments from before a time, for good. Nobody can be cleared for their time afterwards."""
     require_one_reading(before, "before")
     time = moment(before, now_ms())
-    with DataDir(settings).keeper(actor()) as keeper:
+    with open_keeper(settings, actor()) as keeper:
         done = custody.expire(keeper, time, dry_run=not yes)
         location = keeper.folder.location
     if not yes:
@@ -65,8 +67,8 @@ def expire(
 @retention.add()
 def segments(settings: Settings, as_json: AsJson = False) -> None:
     """List the segments that have been archived, and those that have expired since."""
-    with DataDir(settings).readable() as (database, _), database.read() as connection:
-        catalog, folder = DataDir(settings).located(database).archive().open(connection)
+    with readable(settings) as (database, _), database.read() as connection:
+        catalog, folder = home_of(settings, database).archive.open(connection)
     listed = [segment.shown() for segment in catalog.segments]
     hint = "There are no segments. `tenure audit archive` makes them."
     print_list("segments", listed, as_json, hint, archive=folder.location)
@@ -119,7 +121,7 @@ def export(
     def warn(problem: str) -> None:
         print(f"The audit log is damaged. {printable(problem)}", file=sys.stderr)
 
-    with DataDir(settings).inquiry(actor()) as inquiry:
+    with open_inquiry(settings, actor()) as inquiry:
         if follow and inquiry.original:
             raise BadSettings(f"{inquiry.caveats[0].partition(',')[0]}, so it cannot be followed.")
         is_sound = questions.export(inquiry, after or None, send, warn, follow)

@@ -7,7 +7,15 @@ from typing import Annotated
 
 import typer
 
-from tenure.engine.audit.custody import copy_evidence, copy_tables, former_names, is_in_its_place, record_place
+from tenure.engine.audit.custody import (
+    LostPart,
+    copy_evidence,
+    copy_tables,
+    former_names,
+    is_in_its_place,
+    record_place,
+    require_nothing_lost,
+)
 from tenure.engine.audit.records.actions import BackupTaken, RolesGranted
 from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.writing import Database
@@ -19,8 +27,10 @@ from tenure.ops.commands.flags import AsJson, Commands, Partial, with_settings
 from tenure.ops.commands.printing import print_result
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir
-from tenure.ops.storage.lost_evidence import Part, require_nothing_lost
+from tenure.ops.storage.data_dir import home_of, located
+from tenure.ops.storage.inquiries import inquiry_into
+from tenure.ops.storage.lock import server_lock
+from tenure.ops.storage.opening import open_database
 
 database = Commands("Move to PostgreSQL, and set up its roles.")
 
@@ -34,8 +44,7 @@ def backup(settings: Settings, folder: Path, partial: Partial = False, as_json: 
     with copying(settings, folder) as (inquiry, draft):
         if not secrets.is_dir():
             raise BadSettings(f"There is no {secrets}, and a backup needs it. Give the server's --data-dir.")
-        located = DataDir(settings).located(inquiry.database).settings
-        require_nothing_lost(located, inquiry.database, Part.DIGEST_KEY, Part.SIGNING_KEY)
+        require_nothing_lost(home_of(settings, inquiry.database), LostPart.DIGEST_KEY, LostPart.SIGNING_KEY)
         with inquiry.about("backup", Period()) as evidence:
             whole = evidence.coverage.has_whole_end
         missing = copy_evidence(inquiry, draft, also=_ACCOUNTS, whole=whole, partial=partial)
@@ -54,18 +63,17 @@ def move(
     as_json: AsJson = False,
 ) -> None:
     """Move a stopped SQLite deployment into PostgreSQL, and verify the log there."""
-    data_dir = DataDir(settings)
-    with closing(Database(url)) as target, data_dir.database(create=False) as source, data_dir.serving():
+    with closing(Database(url)) as target, open_database(settings, create=False) as source, server_lock(settings):
         if target.file or not (file := source.file):
             raise BadSettings(f"A move is from SQLite to PostgreSQL, and this is from {source} to {target}.")
-        data_dir, is_original = data_dir.located(source), is_in_its_place(source)
-        if problems := data_dir.inquiry_into(source, actor()).verify()["problems"]:
+        settings, is_original = located(settings, source), is_in_its_place(source)
+        if problems := inquiry_into(home_of(settings, source), actor()).verify()["problems"]:
             raise OSError(f"The log does not verify where it is, so nothing was moved. {problems[0]}")
         with source.exclusive() as reading, target.exclusive() as writing:  # nothing may change during the copy
             if schema.stored_version(writing):
                 raise BadSettings(f"{target} already has Tenure's tables. Name an empty database.")
             copy_tables(reading, writing, _ACCOUNTS)
-        result = data_dir.inquiry_into(target, actor()).verify()
+        result = inquiry_into(home_of(settings, target), actor()).verify()
         if not result["ok"]:
             raise OSError(f"The copy does not verify, so keep using {source}. {result['problems'][0]}")
         if is_original:  # a backup that is moved stays a copy, until it is accepted

@@ -17,7 +17,7 @@ from tenure.ops.commands.keys import show_key
 from tenure.ops.commands.printing import print_fields, print_json, print_list, print_records, print_result
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_keeper
 
 tenants = Commands("Manage tenants: the customers whose data is kept apart.")
 
@@ -138,7 +138,7 @@ def erase(
     """Close a tenant, and destroy its name and the key of its digests. This cannot be undone."""
     if sys.stdin.isatty() and not yes:
         typer.confirm(f"Erase {name!r}? It can never be sent a notice afterwards.", abort=True, err=True)
-    with DataDir(settings).keeper(actor()) as keeper:
+    with open_keeper(settings, actor()) as keeper:
         erased = leaving.erase_tenant(keeper, name)
     said = f"The tenant is erased. The log now knows it only as {erased.pseudonym}."
     caveat = "Backups, snapshots, exports and telemetry from before now are not changed."

@@ -27,7 +27,7 @@ from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
 from tenure.ops.reproduce.rerun import Bodies, check_bodies, fresh_server, rerun
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_inquiry
 
 _ENLARGED_POOL = 2_040_000
 
@@ -84,7 +84,7 @@ class Drill:
 
     def _investigate(self, truth: object) -> dict[str, Any]:
         self._progress("Replaying the log", 0, 1)
-        with DataDir(self._settings).inquiry("drill") as inquiry:
+        with open_inquiry(self._settings, "drill") as inquiry:
             answer = affected(inquiry, Period())
         self._progress("Replaying the log", 1, 1)
         found = {response["request_id"]: response["source_tenants"] for response in answer["responses"]}
@@ -94,7 +94,7 @@ class Drill:
     async def _reproduce(self, stage: Stage, folder: Path) -> dict[str, Any]:
         """Counts the results for each true verdict. Only a clean response may be identical, and each one must be."""
         replies = [reply for reply in stage.replies if reply.body]
-        with DataDir(self._settings).inquiry("drill") as inquiry:
+        with open_inquiry(self._settings, "drill") as inquiry:
             cases = await asyncio.to_thread(find_cases, inquiry, [reply.request_id for reply in replies])
         sizes = self._sizes._replace(prefill_pool=self._sizes.window)
         settings, results = _sized(self._settings, sizes), defaultdict[str, Counter[str]](Counter)

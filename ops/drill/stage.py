@@ -24,7 +24,8 @@ from tenure.ops.drill.shadow import Truth, shadowed
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.lock import server_lock
+from tenure.ops.storage.opening import open_database
 
 
 class Secret(NamedTuple):
@@ -94,8 +95,7 @@ async def staged(
     loaded = dataclasses.replace(loaded, runtime=shadowed(loaded.runtime, truth))
 
     settings = settings.model_copy(update={"recheck_share": 0})  # a recheck would throw the kill switch
-    data_dir = DataDir(settings)
-    with data_dir.serving(), data_dir.database(create=True) as database:
+    with server_lock(settings), open_database(settings, create=True) as database:
         with control.change(database, "drill") as change:
             callers = {name: Caller(accounts.create_tenant(change, name).key_id, name) for name in tenants}
         async with running(Parts(settings, [loaded], database, guards=guards, auditor=Asleep)) as service:

@@ -7,11 +7,12 @@ import signal
 import socket
 import ssl
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 
 import uvloop
 
 from tenure.engine.assembly import ModelRuntime
+from tenure.engine.audit.custody import prepare_to_serve
 from tenure.engine.audit.writing import Database
 from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops import host
@@ -20,11 +21,13 @@ from tenure.ops.loading.boot import Loaded, Workers
 from tenure.ops.process import banner, ports
 from tenure.ops.process.listening import listening
 from tenure.ops.process.retention import keep_log_short
+from tenure.ops.serving.replayer import Replayer
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.settings.sources import stray_variables
-from tenure.ops.storage.data_dir import DataDir
-from tenure.ops.storage.lost_evidence import prepare_to_serve
+from tenure.ops.storage.data_dir import home_of, located
+from tenure.ops.storage.lock import server_lock
+from tenure.ops.storage.opening import open_database
 from tenure.ops.telemetry import export, logs
 
 log = logging.getLogger(__name__)
@@ -40,7 +43,6 @@ def serve_until_signalled(settings: Settings, load: Loader, quickstart: bool = F
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # ignored until _serve makes it reload the TLS certificate
     gc.disable()  # loading makes little garbage, yet collection would take a fifth of the loading time
     raise_file_limit()
-    data_dir = DataDir(settings)
     with ExitStack() as stack:
         stack.enter_context(logs.server_log(settings))
         for warning in stray_variables():
@@ -48,15 +50,17 @@ def serve_until_signalled(settings: Settings, load: Loader, quickstart: bool = F
         # Steps that can fail quickly come before loading the model, which may need a long download.
         tls = ports.tls_context(settings)
         observers = stack.enter_context(export.from_environment())
-        stack.enter_context(data_dir.serving(shared=settings.shares_cluster))
-        database = stack.enter_context(data_dir.database(create=True))
-        settings = prepare_to_serve(settings, database).settings
+        stack.enter_context(server_lock(settings, shared=settings.shares_cluster))
+        database = stack.enter_context(open_database(settings, create=True))
+        settings = located(settings, database)
+        prepare_to_serve(home_of(settings, database))
         with ExitStack() as trial:  # check the ports, then close them so clients do not hang during loading
             _open_ports(settings, trial)
 
+        replayer = stack.enter_context(closing(Replayer(settings)))  # its process starts while the model loads
         log.info("Loading %s", ", ".join(own.model for own in models))
         loaded = stack.enter_context(load(settings, database))
-        parts = Parts(settings, loaded, database, observers)
+        parts = Parts(settings, loaded, database, observers, catch_up=replayer.catch_up)
         host.settle()
         uvloop.run(_serve(parts, *_open_ports(settings, stack), tls, quickstart))
 

@@ -30,7 +30,7 @@ from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.build import build_id
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 
 _ROUTES = {route.path: route for route in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)}
 # These parts of a response are not computed by the model. They depend on chance, the prefix cache or timing.
@@ -85,7 +85,7 @@ async def fresh_server(settings: Settings, loaded: Loaded[ModelRuntime]) -> Asyn
         storage = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None, "archive_dir": None}
         alone = {"prefix_cache_seconds": 0, "recheck_share": 0, "ray": None, "max_requests": 1024}
         settings = settings.model_copy(update=storage | alone)
-        with DataDir(settings).database(create=True) as database:
+        with open_database(settings, create=True) as database:
             async with running(Parts(settings, [loaded], database)) as service:
                 yield service
 

@@ -4,15 +4,15 @@ import asyncio
 import dataclasses
 import logging
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit import control
 from tenure.engine.audit.control import log_id
-from tenure.engine.audit.custody import CheckpointWriter
-from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.custody import CheckpointWriter, Home, prepare_to_serve
+from tenure.engine.audit.questions import ReplayRound
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.writing import Database, LogWriter, fence_dead_chains
 from tenure.engine.execution.turns import Turns
@@ -37,10 +37,9 @@ from tenure.gateway.watchdog.rechecks import Rechecks
 from tenure.ops.file_limit import requests_of_one_caller
 from tenure.ops.loading.boot import Loaded, Transport, Workers
 from tenure.ops.serving.launches import Launch, opening, pass_launch_gate
-from tenure.ops.serving.replayer import Replayer
 from tenure.ops.settings import Settings
-from tenure.ops.storage.instance import gateway_instance
-from tenure.ops.storage.lost_evidence import prepare_to_serve
+from tenure.ops.storage.data_dir import home_of, located
+from tenure.ops.storage.inquiries import inquiry_into
 from tenure.ops.telemetry.export import Telemetry
 
 log = logging.getLogger(__name__)
@@ -57,17 +56,18 @@ class Parts:
     guards: Guards = field(default_factory=Guards)
     delivery: DeliveryChecker = field(default_factory=DeliveryChecker)
     auditor: type[Auditor] = Auditor
+    catch_up: Callable[[int], ReplayRound] | None = None  # runs a round of live replay. By default a thread does.
 
 
 @asynccontextmanager
 async def running(parts: Parts) -> AsyncIterator[Service]:
     """The engine and its log, with no port open. If a part of it dies, the block is ended with the error."""
-    settings = parts.settings
+    settings = located(parts.settings, parts.database)
     threading.stack_size(STACK_BYTES)
-    data_dir = prepare_to_serve(settings, parts.database)
-    launches = pass_launch_gate(data_dir.settings, parts.loaded, parts.guards)
-    digests, loop = data_dir.digests(), asyncio.get_running_loop()
-    writer, log_name = _open_log(parts, digests, launches)
+    prepare_to_serve(home := home_of(settings, parts.database))
+    launches = pass_launch_gate(settings, parts.loaded, parts.guards)
+    digests, loop = home.keys.digests(), asyncio.get_running_loop()
+    writer, log_name = _open_log(parts, home, launches)
     turns = Turns()
     transports = [launch.transport(parts.guards, writer, turns) for launch in launches]
 
@@ -77,13 +77,10 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     def wake_server() -> None:
         loop.call_soon_threadsafe(auditor.sign_soon)
 
-    inquiry = dataclasses.replace(
-        data_dir.inquiry_into(parts.database, "server"), may_be_live=True, wake_server=wake_server
-    )
-    spare = data_dir.home(parts.database).spare_checkpoint
-    checkpoints = CheckpointWriter(data_dir.checkpoints, data_dir.signer, log_name, writer.head.chain, spare)
-    replayer = Replayer(data_dir.settings, inquiry)
-    auditor = parts.auditor(inquiry, heads, checkpoints, replayer.catch_up)
+    inquiry = dataclasses.replace(inquiry_into(home, "server"), may_be_live=True, wake_server=wake_server)
+    signer = home.keys.signer
+    checkpoints = CheckpointWriter(home.checkpoints, signer, log_name, writer.head.chain, home.spare_checkpoint)
+    auditor = parts.auditor(inquiry, heads, checkpoints, parts.catch_up or inquiry.replay_round)
     models = [launch.served(transport, launches) for launch, transport in zip(launches, transports, strict=True)]
     controls = Controls(parts.database, [model.switch for model in models])
     meter = Meter(controls.limits)
@@ -91,7 +88,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     remote_usage.restore()
     metrics = Metrics(parts.telemetry.meter, parts.telemetry.tenants, controls.may_name)
     rechecks = Rechecks(writer, parts.database, controls, metrics)
-    served, audit = ServedModels(models, controls), LiveAudit(writer, auditor, inquiry, data_dir.signer, digests)
+    served, audit = ServedModels(models, controls), LiveAudit(writer, auditor, inquiry, signer, digests)
     service = Service(
         models=served,
         intake=Intake(served, controls, audit),
@@ -130,11 +127,10 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
             change.close_chain(writer.head)
         auditor.sign()
         auditor.keep_restrictions()
-    replayer.close()
 
 
-def _open_log(parts: Parts, digests: Digests, launches: Sequence[Launch]) -> tuple[LogWriter, str]:
-    instance = gateway_instance(parts.settings, digests)
+def _open_log(parts: Parts, home: Home, launches: Sequence[Launch]) -> tuple[LogWriter, str]:
+    instance, digests = home.instance(), home.keys.digests()
     with control.change(parts.database, "server") as change:
         for chain in fence_dead_chains(change, instance, and_workers=not parts.settings.ray):
             log.warning("Boot %d did not shut down. Its pages and unfinished requests are logged as lost.", chain)

@@ -21,7 +21,7 @@ from tenure.engine.audit.times.clock import from_iso
 from tenure.engine.audit.times.period import Period
 from tenure.ops.drill.traffic import TENANTS
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 from tests.support.archives import ALL_EVENTS, archive, ask, events, every_answer, expire, problems, use_small_segments
 from tests.support.databases import query
 from tests.support.incidents import stage_incident, tamper
@@ -45,7 +45,7 @@ def in_duckdb(folder, sql=ALL_EVENTS):
 
 
 def size_of_pages(settings):
-    with DataDir(settings).database(create=False) as database:
+    with open_database(settings, create=False) as database:
         if database.file:
             return database.file.stat().st_size
         return query(database, "SELECT pg_total_relation_size('audit_pages')")[0][0]
@@ -66,7 +66,7 @@ def test_every_answer_is_the_same_before_and_after_and_the_space_comes_back(tmp_
 
     assert in_duckdb(tmp_path / "archive") == rows
     assert size_of_pages(settings) < size - 50_000
-    with DataDir(settings).database(create=False) as database:
+    with open_database(settings, create=False) as database:
         assert query(database, "SELECT count(*) FROM audit_pages") == [(0,)]
 
 
@@ -74,7 +74,7 @@ def test_the_database_lets_only_archived_rows_go(tmp_path, database_url):
     settings = stage_incident(tmp_path, database_url, waves=10).settings
     rows = events(settings)
     assert archive(settings, from_iso(rows[len(rows) // 2]["time"])).segments
-    with DataDir(settings).database(create=False) as database:
+    with open_database(settings, create=False) as database:
         for table in ("audit_pages", "audit_links", "audit_archived", "audit_requests"):
             with pytest.raises(DBAPIError, match="append-only"), database.write() as connection:
                 connection.exec_driver_sql(f"DELETE FROM {table} WHERE chain > 0")

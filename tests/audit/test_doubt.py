@@ -7,7 +7,7 @@ import pytest
 
 from tenure.engine.audit.receipts.case import find_cases, record_difference
 from tenure.ops import host
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_inquiry
 from tests.support.incidents import small_pools, tamper
 
 VERDICTS = "SELECT verdict FROM responses ORDER BY boot"
@@ -22,7 +22,7 @@ def find_a_fault(tenure):
     """In the last response, as `tenure reproduce` records it."""
     request_id = tenure.json("audit", "find")["requests"][-1]["request_id"]
     settings = small_pools(tenure.folder, tenure.database_url)
-    with DataDir(settings).inquiry("test") as inquiry:
+    with open_inquiry(settings, "test") as inquiry:
         record_difference(inquiry, *find_cases(inquiry, [request_id]))
     return request_id
 

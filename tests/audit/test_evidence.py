@@ -21,7 +21,9 @@ from tenure.engine.audit.replay.provenance import Provenance
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.reports import notice
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.data_dir import checkpoints_of
+from tenure.ops.storage.inquiries import open_inquiry
+from tenure.ops.storage.opening import open_database
 from tests.support.damage import retally
 from tests.support.databases import query
 from tests.support.incidents import on_every_table, stage_incident, tamper
@@ -88,7 +90,7 @@ ALTERATIONS = {
 
 
 def ask(incident, question, *arguments, **options):
-    with DataDir(incident.settings).inquiry("test", options.pop("pinned", ())) as inquiry:
+    with open_inquiry(incident.settings, "test", options.pop("pinned", ())) as inquiry:
         return question(inquiry, *arguments, **options)
 
 
@@ -98,7 +100,7 @@ def problems(incident, **options):
 
 def recompute(incident):
     """What a careful attacker does next."""
-    with DataDir(incident.settings).database(create=False) as database, database.read() as connection:
+    with open_database(incident.settings, create=False) as database, database.read() as connection:
         script, head = "", Head(BOOT)
         for link in read_links(connection, BOOT, 0, 10**9, 10**9):
             head = extend(head, read_records(connection, BOOT, head.seq, link.last_seq))
@@ -110,7 +112,7 @@ def test_an_untouched_log_verifies_with_only_the_public_key(incident):
     shutil.rmtree(incident.settings.data_dir / "secrets")
     answer = ask(incident, lambda inquiry: inquiry.verify())
     assert (answer["ok"], answer["problems"]) == (True, [])
-    with DataDir(incident.settings).database(create=False) as database:
+    with open_database(incident.settings, create=False) as database:
         assert answer["records"] + 1 == sum(
             query(database, f"SELECT count(*) FROM {t.name}")[0][0] for t in TABLES.values()
         )
@@ -129,7 +131,7 @@ def test_an_alteration_is_found_and_clears_nobody(incident, alteration):
     assert verdict["status"] == "undetermined"
     assert "not affected" not in notice.markdown(verdict)
     assert expected in problems(incident), "asking changed the evidence"
-    with DataDir(incident.settings).database(create=False) as database, control.change(database, "test") as change:
+    with open_database(incident.settings, create=False) as database, control.change(database, "test") as change:
         switch.disable(change, None, "it still works")
 
 
@@ -163,7 +165,7 @@ def test_a_recomputed_chain_is_found_by_the_checkpoints_alone(incident):
 )
 def test_an_edited_verdict_is_found_and_a_rebuild_restores_it(incident, statement):
     leak = next(reply for reply in incident.replies if reply.request_id in incident.leaks)
-    with DataDir(incident.settings).database(create=False) as database, database.write() as connection:
+    with open_database(incident.settings, create=False) as database, database.write() as connection:
         connection.exec_driver_sql(statement.format(leak.key))
     assert not ask(incident, affected, Period())["complete"]
     assert ask(incident, report, Period(), "bakery")["status"] == "undetermined"
@@ -192,7 +194,7 @@ def test_signed_verdicts_spare_a_question_the_replay_even_on_a_snapshot(incident
 
 def test_a_rebuild_never_shows_a_settled_verdict_as_anything_else(incident, monkeypatch):
     seen, advance = set(), Follower.advance
-    with DataDir(incident.settings).database(create=False) as database:
+    with open_database(incident.settings, create=False) as database:
 
         def look_and_advance(*arguments):
             seen.add(tuple(map(tuple, query(database, "SELECT request_id, verdict FROM responses ORDER BY 1"))))
@@ -229,7 +231,7 @@ def test_a_view_that_hides_rows_is_found(incident):
 
 
 def test_an_edited_checkpoint_is_found_and_a_torn_last_line_is_not_one(incident):
-    [file] = DataDir(incident.settings).checkpoints.files()
+    [file] = checkpoints_of(incident.settings).files()
     file.write_bytes(file.read_bytes() + b'{"object":"tenure.check')
     assert problems(incident) == ""
     file.write_bytes(file.read_bytes().replace(b'"time":"2', b'"time":"1', 1))
@@ -237,7 +239,7 @@ def test_an_edited_checkpoint_is_found_and_a_torn_last_line_is_not_one(incident)
 
 
 def test_old_checkpoints_verify_after_a_rotation_and_only_pinned_keys_are_believed(incident, tenure):
-    keys = DataDir(incident.settings).checkpoints.key_folder
+    keys = checkpoints_of(incident.settings).key_folder
     [old] = keys.iterdir()
     new = keys / f"{tenure.json('audit', 'rotate-key')['key_id']}.pem"
     assert problems(incident) == problems(incident, pinned=[old, new]) == ""
@@ -247,7 +249,7 @@ def test_old_checkpoints_verify_after_a_rotation_and_only_pinned_keys_are_believ
 def test_postgresql_notices_a_disabled_trigger_too(postgres, tmp_path):
     incident = stage_incident(tmp_path, postgres(), waves=8)
     assert ask(incident, affected, Period())["complete"]
-    with DataDir(incident.settings).database(create=False) as database, database.write() as connection:
+    with open_database(incident.settings, create=False) as database, database.write() as connection:
         connection.exec_driver_sql("ALTER TABLE audit_pages DISABLE TRIGGER ALL")
         connection.exec_driver_sql("DELETE FROM audit_pages WHERE kind = 3")
         connection.exec_driver_sql("ALTER TABLE audit_pages ENABLE TRIGGER ALL")
@@ -283,13 +285,13 @@ def test_forensics_works_on_a_read_only_mount(incident):
 
 
 def test_an_edit_that_keeps_the_tally_still_clears_nobody(incident):
-    with DataDir(incident.settings).database(create=False) as database, database.write() as connection:
+    with open_database(incident.settings, create=False) as database, database.write() as connection:
         connection.exec_driver_sql("UPDATE replay_exposures SET source = -source")
     assert ask(incident, report, Period(), "bakery")["status"] == "undetermined"
 
 
 def test_a_locked_database_can_still_be_questioned_and_preserved(incident, tenure, tmp_path):
-    with DataDir(incident.settings).database(create=False) as database, database.write():
+    with open_database(incident.settings, create=False) as database, database.write():
         assert "The database is locked" in tenure("audit", "affected").stdout
         tenure("audit", "snapshot", tmp_path / "evidence")
     incident.settings = Settings(data_dir=tmp_path / "evidence")

@@ -9,7 +9,7 @@ from tenure.engine.audit.queries.tenant import report
 from tenure.engine.audit.receipts.issuing import receipt
 from tenure.engine.audit.times.clock import from_iso, iso
 from tenure.engine.audit.times.period import Period
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 from tests.support.archives import archive, ask, expire, problems, use_small_segments
 from tests.support.incidents import stage_incident, tamper
 
@@ -38,7 +38,7 @@ def test_what_expired_is_never_cleared_and_its_taint_is_remembered(tmp_path, dat
     assert (len(gone) > 1, list((tmp_path / "archive").iterdir())) == (True, [])
     later, early = Period(gone[-1].until), Period(gone[0].first_time, gone[0].last_time)
 
-    with DataDir(settings).database(create=False) as database, database.write() as connection:
+    with open_database(settings, create=False) as database, database.write() as connection:
         for table in ("cursors", "verdicts", "exposures", "waypoints"):  # so that all must come from what is left
             connection.exec_driver_sql(f"DELETE FROM replay_{table}")
     for rebuild in (False, True):
@@ -57,7 +57,7 @@ def test_what_expired_is_never_cleared_and_its_taint_is_remembered(tmp_path, dat
     first = ask(settings, requests.request, was_clean)
     assert (first["complete"], first["verdict"], first["pages"]) == (False, "unknown", [])
     assert ask(settings, pages.page, Period(), "decode", 0)["holders"][0]["clean_when_taken"] is None
-    with DataDir(settings).database(create=False) as database, database.read() as connection:
+    with open_database(settings, create=False) as database, database.read() as connection:
         assert receipt(connection, None, first["tenant"], first["request_id"]).verdict == "unknown"
 
     assert archive(settings).segments[0].number == len(gone)

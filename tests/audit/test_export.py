@@ -12,7 +12,7 @@ from tenure.engine.audit.export import feed, following, ocsf
 from tenure.engine.audit.log import control
 from tenure.engine.audit.records.actions import ClockStepped, ModelDisabled
 from tenure.gateway.tenancy import accounts, keys
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 from tests.support.archives import archive, ask, expire
 from tests.support.databases import query
 from tests.support.incidents import stage_incident
@@ -69,7 +69,7 @@ async def test_a_follower_that_is_killed_goes_on_from_its_last_cursor_across_a_r
 
 
 def test_every_event_is_valid_by_the_published_ocsf_schema(incident, tenure):
-    with DataDir(incident.settings).database(create=False) as database, control.change(database, "test") as change:
+    with open_database(incident.settings, create=False) as database, control.change(database, "test") as change:
         keys.revoke(change, accounts.create_admin(change, "ops", keys.Role.AUDITOR).key_id, admin=True)
         change.record(ClockStepped(chain=13, milliseconds=5000))
     archive(incident.settings)

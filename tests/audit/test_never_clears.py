@@ -15,7 +15,7 @@ from tenure.engine.audit.times.period import Period
 from tenure.gateway.reports import notice
 from tenure.ops.drill.traffic import TENANTS
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_inquiry
 from tests.support import damage
 from tests.support.archives import archive, expire, use_small_segments
 from tests.support.history import History
@@ -38,7 +38,7 @@ def history(tmp_path_factory):
 
 
 def opened(folder):
-    return DataDir(Settings(data_dir=folder)).inquiry("test")
+    return open_inquiry(Settings(data_dir=folder), "test")
 
 
 def random_period(history, chance, margin=0):

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tenure.engine.audit.errors import NotTheOriginal
+from tenure.engine.audit.errors import EvidenceLost, NotTheOriginal
 from tenure.engine.audit.times.clock import iso, now_ms
-from tenure.ops.storage.data_dir import DataDir, EvidenceLost
-from tests.support.incidents import small_pools
 
 NAMES = "clinic", "bank", "bakery"
 LAYOUTS = [(), ("checkpoints", "archive"), ("archive",), ("checkpoints",)]
@@ -75,7 +73,7 @@ class Life:
         return [name for (name, _), each in self.tenants().items() if not each["suspended_at"]]
 
     def signing_key(self):
-        file = DataDir(small_pools(self.tenure.folder)).signer.private_file
+        file = self.tenure.folder / "secrets" / "signing.key"
         return file.read_bytes() if file.exists() else None
 
     def outside_files(self):

@@ -10,7 +10,8 @@ from tenure.engine.audit.replay import parallel
 from tenure.engine.audit.replay.parallel import replay_stretch
 from tenure.engine.audit.times.period import Period
 from tenure.ops.cluster.spread import over_ray
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_inquiry
+from tenure.ops.storage.opening import open_database
 from tenure.ops.storage.spread import over_cores
 from tests.support.archives import archive, events, problems, use_small_segments
 from tests.support.incidents import tamper
@@ -25,7 +26,7 @@ def rebuild(settings, spread, monkeypatch):
             stretches.append(stretch)
             yield stretch, replayed
 
-    with DataDir(settings).inquiry("test") as inquiry, monkeypatch.context() as patch:
+    with open_inquiry(settings, "test") as inquiry, monkeypatch.context() as patch:
         patch.setattr(parallel, "_stands_at", lambda *place: matches.append(stands_at(*place)) or matches[-1])
         answer = affected(dataclasses.replace(inquiry, spread=spread and counting), Period(), rebuild=True)
     return answer | {"evidence": answer["evidence"]["problems"]}, len(stretches), len(stretches) - sum(matches)
@@ -47,7 +48,7 @@ def test_stretches_are_replayed_in_other_processes_from_the_database_and_the_arc
 
 
 def reply_times(settings):
-    with DataDir(settings).database(create=False) as database, database.read() as connection:
+    with open_database(settings, create=False) as database, database.read() as connection:
         return connection.exec_driver_sql("SELECT started FROM audit_requests ORDER BY seq").scalars().all()
 
 

@@ -17,7 +17,8 @@ from tenure.engine.audit.times.period import Period
 from tenure.gateway.reports import notice, spreadsheet
 from tenure.ops.drill.traffic import TENANTS
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_inquiry
+from tenure.ops.storage.opening import open_database
 from tests.support.databases import query
 from tests.support.incidents import stage_incident, tamper
 
@@ -32,7 +33,7 @@ def known(request, tmp_path_factory):
 
 @pytest.fixture
 def inquiry(known):
-    with DataDir(known.settings).inquiry("the responder") as inquiry:
+    with open_inquiry(known.settings, "the responder") as inquiry:
         yield inquiry
 
 
@@ -204,7 +205,7 @@ def test_a_snapshot_verifies_answers_alike_and_holds_no_secret(known, inquiry, t
     assert sorted(path.name for path in tmp_path.iterdir()) == ["SNAPSHOT.txt", "checkpoints", "tenure.db"]
     taken = (tmp_path / "tenure.db").read_bytes()
     assert not any(b"PRIVATE" in file.read_bytes() for file in tmp_path.rglob("*.*"))
-    with DataDir(Settings(data_dir=tmp_path)).inquiry("another") as copy:
+    with open_inquiry(Settings(data_dir=tmp_path), "another") as copy:
         assert copy.verify()["ok"]
         assert found(affected(copy, EVER)) == known.leaks
         assert rows(copy, "SELECT * FROM api_keys") == []
@@ -222,6 +223,6 @@ def test_a_snapshot_verifies_answers_alike_and_holds_no_secret(known, inquiry, t
 )
 def test_the_count_of_verdicts_agrees_with_the_view(incident, script):
     tamper(incident.settings.data_dir, script)
-    with DataDir(incident.settings).database(create=False) as database, database.read() as connection:
+    with open_database(incident.settings, create=False) as database, database.read() as connection:
         in_view = connection.exec_driver_sql("SELECT verdict, count(*) FROM responses GROUP BY 1").all()
         assert +Counter(count_verdicts(connection)) == dict(in_view)

@@ -7,7 +7,7 @@ import tarfile
 import duckdb
 import pytest
 
-from tenure.ops.storage.data_dir import EvidenceLost
+from tenure.engine.audit.errors import EvidenceLost
 from tests.support.deployment import Copy
 from tests.support.system import ROOT, wait_for
 

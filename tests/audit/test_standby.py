@@ -14,7 +14,7 @@ from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.cluster import roster
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 from tests.support.databases import made_up_note, open_chain, running_postgres
 from tests.support.system import eventually, wait_for
 
@@ -63,7 +63,7 @@ def url(pair):
 
 @pytest.fixture
 def log(tmp_path, url):
-    with DataDir(Settings(data_dir=tmp_path, database_url=url)).database(create=True) as database:
+    with open_database(Settings(data_dir=tmp_path, database_url=url), create=True) as database:
         yield database
 
 

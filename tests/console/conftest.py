@@ -8,7 +8,7 @@ from tenure.engine.audit.log import control
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 from tests.support.certificates import write_certificate
 
 
@@ -23,10 +23,10 @@ def deploy(launch, tiny_model, tmp_path):
     """Starts a server process, with an admin of each role. With a `database_url`, it also speaks TLS."""
 
     def start(*flags, database_url=None):
-        data_dir, trust = DataDir(Settings(data_dir=tmp_path / "data", database_url=database_url)), False
+        settings, trust = Settings(data_dir=tmp_path / "data", database_url=database_url), False
 
         def change(action, *arguments):
-            with data_dir.database(create=True) as database, control.change(database, "test") as transaction:
+            with open_database(settings, create=True) as database, control.change(database, "test") as transaction:
                 return action(transaction, *arguments)
 
         keys = {role.value: change(accounts.create_admin, f"the {role}", role).api_key for role in Role}

@@ -14,7 +14,7 @@ from tenure.ops.drill.stage import staged
 from tenure.ops.drill.traffic import RESEARCHER, SMALL, TENANTS, Traffic
 from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_inquiry
 from tests.releases.surface import key_paths
 from tests.support.families import SPARSE
 from tests.support.models import with_tokenizer, write_random_model
@@ -83,7 +83,7 @@ async def test_the_leak_replays_on_the_incidents_own_architecture(tmp_path, real
         async with staged(own, loaded, guards, TENANTS) as stage:
             await stage.send(traffic.ordinary("clinic"))
             await stage.send(traffic.over_long(RESEARCHER))
-        with DataDir(own).inquiry("test") as inquiry:
+        with open_inquiry(own, "test") as inquiry:
             return stage.replies[-1], affected(inquiry, Period())["responses"]
 
     (first, found), (second, _) = [await replay(f"broken-{seed}", seed, broken.only()) for seed in range(2)]

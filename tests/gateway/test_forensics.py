@@ -7,15 +7,19 @@ import random
 import re
 import subprocess
 import threading
+from contextlib import closing
 
 import pytest
 
 from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.signer import load_public_keys
+from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.receipts.documents import Receipt
 from tenure.engine.audit.records.signing import check_signature
 from tenure.gateway.admin_port import admin_app
 from tenure.ops.drill import broken
+from tenure.ops.serving.replayer import Replayer
+from tenure.ops.settings import Settings
 from tests.support.processes import Command
 from tests.support.system import eventually
 
@@ -186,23 +190,24 @@ async def test_the_switch_does_not_wait_for_tenants_threads_and_its_refusals_are
     assert server.outcome(refused.request_id) == ("failed", "model_disabled", 0, 0)
 
 
-async def test_live_replay_moves_to_a_process_once_it_is_costly_and_survives_its_death(server, monkeypatch, caplog):
+@pytest.fixture
+def replayer(tmp_path):
+    others = set(multiprocessing.active_children())
+    with closing(Replayer(Settings(data_dir=tmp_path / "data"))) as replayer:
+        [replayer.first_process] = set(multiprocessing.active_children()) - others
+        yield replayer
+
+
+async def test_live_replay_runs_in_a_process_and_survives_its_death(replayer, serve, monkeypatch, caplog):
     async def verdict():
         reply = await server.complete()
         return (await server.call("GET", f"/v1/receipts/{reply.request_id}")).json["verdict"]
 
-    others = set(multiprocessing.active_children())
-    monkeypatch.setattr("tenure.ops.serving.replayer._LARGE_STATE_BYTES", 0)
-    await server.service.audit.auditor.next_round()
-    await server.service.audit.auditor.next_round()
-    with monkeypatch.context() as here:
-        here.setattr(
-            "tenure.engine.audit.queries.inquiry.Inquiry.replay_round", None
-        )  # so only another process can judge
-        assert await verdict() == "clean"
+    monkeypatch.setattr(Inquiry, "replay_round", None)  # so only another process can judge
+    server = await serve({"catch_up": replayer.catch_up})
+    assert await verdict() == "clean"
 
-    [process] = set(multiprocessing.active_children()) - others
-    process.kill()
+    replayer.first_process.kill()
     await server.complete()
     for _ in range(2):
         await server.service.audit.auditor.next_round()

@@ -12,7 +12,7 @@ from tenure.engine.audit.queries.tenant import report
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.tenancy import leaving
 from tenure.ops.drill.traffic import TENANTS
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_keeper
 from tests.support.archives import archive, ask, events, problems, use_small_segments
 from tests.support.databases import query
 from tests.support.incidents import stage_incident
@@ -92,7 +92,7 @@ def test_other_tenants_notices_stay_right_when_the_source_of_a_leak_is_erased(tm
 
     archive(settings)
     before, rows = notices(), events(settings)
-    with DataDir(settings).keeper("test") as keeper:
+    with open_keeper(settings, "test") as keeper:
         pseudonym = leaving.erase_tenant(keeper, gone).pseudonym
         assert gone not in str(query(keeper.database, "SELECT * FROM admin_actions"))
 

@@ -9,9 +9,11 @@ import subprocess
 import openai
 import pytest
 
+from tenure.engine.audit.errors import EvidenceLost
+from tenure.engine.audit.evidence.losses import prepare_to_serve
 from tenure.engine.audit.evidence.signer import Signer
-from tenure.ops.storage.data_dir import DataDir, EvidenceLost
-from tenure.ops.storage.lost_evidence import prepare_to_serve
+from tenure.ops.storage.data_dir import home_of
+from tenure.ops.storage.opening import open_database
 from tests.releases.surface import run
 from tests.support.incidents import disk_image
 from tests.support.processes import TENURE
@@ -31,8 +33,8 @@ def empty(path):
 
 
 def start(incident):
-    with DataDir(incident.settings).database(create=True) as database:
-        prepare_to_serve(incident.settings, database)
+    with open_database(incident.settings, create=True) as database:
+        prepare_to_serve(home_of(incident.settings, database))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from tenure.engine.audit.replay import follower, waypoints
 from tenure.engine.audit.retention import archiving, expiry, space
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.period import Period
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_inquiry, open_keeper
 from tests.support.system import free_port, require, wait_for
 
 ALL_EVENTS = "SELECT * FROM page_events ORDER BY boot, seq, page, kind"
@@ -29,19 +29,19 @@ def use_small_segments(monkeypatch, records=400):
 
 
 def archive(settings, before=None):
-    with DataDir(settings).keeper("test") as keeper:
+    with open_keeper(settings, "test") as keeper:
         done = archiving.archive(keeper, before or now_ms() + 1)
         assert space.give_back(keeper.database, [table.name for table in ARCHIVED_TABLES]) is None
     return done
 
 
 def expire(settings, before=None):
-    with DataDir(settings).keeper("test") as keeper:
+    with open_keeper(settings, "test") as keeper:
         return expiry.expire(keeper, before or now_ms() + 1)
 
 
 def ask(settings, question, *arguments, **options):
-    with DataDir(settings).inquiry("test") as inquiry:
+    with open_inquiry(settings, "test") as inquiry:
         return question(inquiry, *arguments, **options)
 
 
@@ -55,7 +55,7 @@ def events(settings):
 
 def every_answer(settings, request_ids, tenants):
     ever = Period()
-    with DataDir(settings).inquiry("test") as inquiry:
+    with open_inquiry(settings, "test") as inquiry:
         answers = [
             affected(inquiry, ever),
             affected(inquiry, ever, rebuild=True),

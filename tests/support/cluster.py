@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 import pytest
 from opentelemetry.metrics import NoOpMeter
 
+from tenure.engine.audit.evidence.losses import prepare_to_serve
 from tenure.engine.audit.log import control
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.trust import Trust
@@ -16,8 +17,8 @@ from tenure.ops.cluster.worker import WorkerSpec, work
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
-from tenure.ops.storage.lost_evidence import prepare_to_serve
+from tenure.ops.storage.data_dir import home_of
+from tenure.ops.storage.opening import open_database
 from tests.support.databases import query
 from tests.support.rig import VOCABULARY
 from tests.support.servers import serving
@@ -64,7 +65,10 @@ class Cluster:
         await asyncio.wait([task])
 
     async def gateway(self, cell=roster.DEFAULT_CELL, **parts):
-        settings, digests = self.settings.model_copy(update={"cell": cell}), DataDir(self.settings).digests().instance()
+        settings, digests = (
+            self.settings.model_copy(update={"cell": cell}),
+            home_of(self.settings, self.database).keys.digests().instance(),
+        )
         started, stop, transports = asyncio.get_running_loop().create_future(), asyncio.Event(), []
 
         def join(label, own):
@@ -107,8 +111,8 @@ async def cluster(tmp_path, postgres, vocabulary, template):
     """With no workers and no gateway yet."""
     options = {"model": "weightless", "ray": "test:0", "port": 0, "drain_seconds": 1, "recheck_share": 0}
     settings = Settings(data_dir=tmp_path / "data", database_url=postgres(), **options)
-    with DataDir(settings).database(create=True) as database:
-        prepare_to_serve(settings, database)
+    with open_database(settings, create=True) as database:
+        prepare_to_serve(home_of(settings, database))
         cluster = Cluster(settings, database, vocabulary, template)
         yield cluster
         await cluster.close()

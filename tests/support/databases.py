@@ -18,7 +18,7 @@ from tenure.engine.audit.log.store import append_facts
 from tenure.engine.audit.records.actions import ChainOpened
 from tenure.engine.audit.records.facts import Note
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 from tests.support.system import free_port, require
 
 
@@ -114,13 +114,13 @@ def database_url(request):
 
 @pytest.fixture
 def any_database(tmp_path, database_url):
-    with DataDir(Settings(data_dir=tmp_path, database_url=database_url)).database(create=True) as database:
+    with open_database(Settings(data_dir=tmp_path, database_url=database_url), create=True) as database:
         yield database
 
 
 @pytest.fixture
 def database(tmp_path):
-    with DataDir(Settings(data_dir=tmp_path)).database(create=True) as database:
+    with open_database(Settings(data_dir=tmp_path), create=True) as database:
         yield database
 
 

@@ -27,7 +27,8 @@ from tenure.ops.drill.traffic import SMALL, Traffic
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.serving.server import Parts, running
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.lock import server_lock
+from tenure.ops.storage.opening import open_database
 from tests.support.history import Unalarmed
 from tests.support.incidents import small_pools
 
@@ -104,8 +105,7 @@ class Server:
 
     async def _start(self, settings, loaded, guards):
         async def serve():
-            data_dir = DataDir(settings)
-            with data_dir.serving(), data_dir.database(create=True) as database:
+            with server_lock(settings), open_database(settings, create=True) as database:
                 async with running(Parts(settings, [loaded], database, guards=guards, auditor=Unalarmed)) as service:
                     started.set_result(service)
                     await self._stopping.wait()

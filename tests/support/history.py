@@ -18,7 +18,7 @@ from tenure.ops.drill.stage import Stage
 from tenure.ops.drill.traffic import SMALL, TENANTS, Traffic
 from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.serving.server import Parts, running
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 from tests.support.databases import query
 from tests.support.incidents import small_pools
 
@@ -47,7 +47,7 @@ class History:
         """`folder/data` ends up as the stopped server's directory. `moments` are copies of it from along the way."""
         self.folder, self.moments, self._truth = folder, [], Truth()
         self._settings, replies = small_pools(folder / "data"), []
-        with DataDir(self._settings).database(create=True) as database:
+        with open_database(self._settings, create=True) as database:
             with control.change(database, "test") as change:
                 self._callers = {name: Caller(accounts.create_tenant(change, name).key_id, name) for name in TENANTS}
             for seed, guards in enumerate((broken.only(), Guards(), broken.only())):

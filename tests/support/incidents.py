@@ -15,7 +15,7 @@ from tenure.ops.drill.stage import staged
 from tenure.ops.drill.traffic import SMALL, TENANTS, Traffic
 from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.inquiries import open_inquiry
 
 
 def small_pools(data_dir, database_url=None):
@@ -70,7 +70,7 @@ def disk_image(source, target):
 @pytest.fixture(scope="session")
 def original_incident(tmp_path_factory):
     incident = stage_incident(tmp_path_factory.mktemp("incident"))
-    with DataDir(incident.settings).inquiry("test") as inquiry:
+    with open_inquiry(incident.settings, "test") as inquiry:
         inquiry.update_verdicts()
     return incident
 

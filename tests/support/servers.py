@@ -28,7 +28,7 @@ from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.process.listening import listening
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import DataDir
+from tenure.ops.storage.opening import open_database
 from tenure.ops.telemetry.export import Telemetry
 from tests.support.databases import query
 from tests.support.system import eventually
@@ -159,7 +159,7 @@ class Server:
 
 @asynccontextmanager
 async def serving(settings, loaded, **replacements):
-    data_dir, spans, tracing = DataDir(settings), InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    spans, tracing = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
     tracing.add_span_processor(SimpleSpanProcessor(spans))
     registry = CollectorRegistry()
     metering = MeterProvider(
@@ -168,7 +168,7 @@ async def serving(settings, loaded, **replacements):
     telemetry = Telemetry(tracing.get_tracer("tenure"), metering.get_meter("tenure"), registry)
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
     urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
-    with data_dir.database(create=True) as database:
+    with open_database(settings, create=True) as database:
         parts = Parts(settings, loaded, database, telemetry, **replacements)
         async with (
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,

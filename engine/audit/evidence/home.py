@@ -14,12 +14,14 @@ from pathlib import Path
 
 from tenure.engine.audit.archive.folder import LogFolder
 from tenure.engine.audit.archive.reader import Archive
-from tenure.engine.audit.errors import NotTheOriginal, cause_of
+from tenure.engine.audit.errors import BadKey, NotTheOriginal, cause_of
 from tenure.engine.audit.evidence import restrictions
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.orphans import Orphans, find_orphans
 from tenure.engine.audit.evidence.restrictions import Revision
+from tenure.engine.audit.evidence.secret_keys import SecretKeys
+from tenure.engine.audit.evidence.signer import Signer
 from tenure.engine.audit.evidence.survey import Survey, survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.birth import Birth
@@ -27,6 +29,7 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.place import is_in_its_place
 from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.records.actions import HoldPlaced
+from tenure.engine.audit.records.signing import key_id_of
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,28 @@ class Home:
     database: Database
     checkpoints: CheckpointFolder
     archive: Archive
+    gateway: str | None = None  # tells this server from the log's other gateways, if it is one of a cluster
+
+    @property
+    def keys(self) -> SecretKeys:
+        return SecretKeys(self.path, self.checkpoints.key_folder)
+
+    def published_signer(self) -> Signer:
+        """Raises unless what it signs could be verified."""
+        if key_id_of((signer := self.keys.signer).key().public_key()) not in self.checkpoints.public_keys():
+            raise BadKey(f"{signer.private_file} is not among the keys in {self.checkpoints.key_folder}.")
+        return signer
+
+    def instance(self) -> str:
+        """A name that lasts across restarts, by which a server knows its own dead predecessors."""
+        return self.keys.digests().instance() + (f"@{self.gateway}" if self.gateway else "")
+
+    def create_first_keys(self) -> None:
+        """Does nothing once a server has run, because a key that is missing then has been lost."""
+        with self.database.read() as connection:
+            has_served = bool(control.registrations(connection))
+        if not has_served:
+            self.keys.create_missing()
 
     @property
     def spare_checkpoint(self) -> Path:

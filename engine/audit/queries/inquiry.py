@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection
 
 from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.evidence.caveats import caveats, unsigned_records
@@ -59,7 +59,6 @@ class ReplayRound(NamedTuple):
     verdicts: dict[str, int]
     is_doubted: bool  # a known fault may have been at work in it
     is_behind: bool  # some of its records wait for another chain
-    state_bytes: int
 
 
 @dataclass(frozen=True)
@@ -122,11 +121,10 @@ class Inquiry:
     def replay_round(self, chain: int) -> ReplayRound:
         """Brings the verdicts of one chain's group up to date, without a survey."""
         group, waits = catch_up(self.source, chain, None, self.signer)
-        size = select(func.length(results.cursors.c.state)).where(results.cursors.c.chain == group.lead)
         with self.database.read() as connection:
             verdicts = cursor.verdicts if (cursor := results.read_cursor(connection, group.lead)) else {}
             is_doubted = any(group.lead in fault.boots for fault in read_faults(connection))
-            return ReplayRound(verdicts, is_doubted, bool(waits), connection.scalar(size) or 0)
+            return ReplayRound(verdicts, is_doubted, bool(waits))
 
     def sound_alarm(self) -> None:
         """Trips the kill switch if there is a bad verdict that has not done so yet."""

@@ -6,12 +6,12 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from tenure.engine.audit import control
-from tenure.engine.audit.control import log_id
-from tenure.engine.audit.custody import CheckpointFolder
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
+from tenure.engine.audit.log import control
+from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.records.actions import BackupRestored, ChainOpened
 from tenure.engine.audit.records.stored import Stored
-from tenure.engine.audit.writing import Database
 
 
 def logged_checkpoints(database: Database, data_dir: Path) -> Path | None:

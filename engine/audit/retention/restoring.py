@@ -1,37 +1,54 @@
 """Accepts a copy as the log from now on (A10), and applies again the restrictions that outlived it (A11)."""
 
+import dataclasses
 import shutil
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any, Protocol
 
-from tenure.engine.audit import control
+from sqlalchemy import Connection
+
 from tenure.engine.audit.archive.folder import ArchiveFolder, LogFolder
-from tenure.engine.audit.control import active_holds
-from tenure.engine.audit.custody import CheckpointFolder, record_place, survey
-from tenure.engine.audit.errors import BadKey, cause_of
+from tenure.engine.audit.errors import BadStorage, cause_of
 from tenure.engine.audit.evidence import restrictions
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import Coverage
+from tenure.engine.audit.evidence.home import Home
+from tenure.engine.audit.evidence.locations import every_checkpoint_folder
+from tenure.engine.audit.evidence.losses import LostPart, find_losses
 from tenure.engine.audit.evidence.orphans import find_orphans
 from tenure.engine.audit.evidence.restores import record_restore
-from tenure.engine.audit.evidence.restrictions import UnreadableRestriction
+from tenure.engine.audit.evidence.restrictions import Restriction, UnreadableRestriction
+from tenure.engine.audit.evidence.survey import survey
+from tenure.engine.audit.log import control
+from tenure.engine.audit.log.place import record_place
+from tenure.engine.audit.log.pseudonyms import known_name, logged_name
 from tenure.engine.audit.records.actions import (
     BackupRestored,
     LossAccepted,
     SegmentRewritten,
     SigningKeyRotated,
+    TenantCreated,
     TenantErased,
 )
-from tenure.engine.audit.records.signing import key_id_of
+from tenure.engine.audit.retention.holds import active_holds
+from tenure.engine.audit.retention.keeper import Keeper
 from tenure.engine.audit.retention.renaming import follow_rewriting
 from tenure.engine.audit.times.clock import iso
-from tenure.engine.audit.writing import Database
-from tenure.gateway.tenancy import carrying
-from tenure.ops.settings import BadSettings
-from tenure.ops.storage.data_dir import DataDir
-from tenure.ops.storage.locations import every_checkpoint_folder
-from tenure.ops.storage.lost_evidence import Part, find_losses, rotate_signing_key
+
+Keep = Callable[[Home, str], AbstractContextManager[Keeper]]  # takes charge of the archive in an actor's name
 
 _NOT_CARRIED = SegmentRewritten, UnreadableRestriction
+
+
+class Carrier(Protocol):
+    """Applies restrictions to the tenants and their keys, which the log does not manage."""
+
+    def carry(self, change: control.Change, restriction: Restriction) -> None: ...
+
+    def carry_erasure(self, keeper: Keeper, erasure: Restriction) -> list[str]: ...
+
+    def live(self, connection: Connection) -> dict[str, Any]: ...
 
 
 class _DryRun(Exception):
@@ -41,13 +58,13 @@ class _DryRun(Exception):
 class Restoring:
     """Looking changes nothing. It reads the places that the original used too, as far as they are in reach."""
 
-    def __init__(self, data_dir: DataDir, database: Database) -> None:
-        self._data_dir = data_dir
-        self._database = database
-        self._home = home = data_dir.home(database)
+    def __init__(self, home: Home, carrier: Carrier) -> None:
+        self._home = home
+        self._database = database = home.database
+        self._carrier = carrier
         # A backup's own checkpoints agree with it, whichever folder it is to use from now on.
-        self._own = home.own_checkpoints if home.own_checkpoints.label() else data_dir.checkpoints
-        self._found = survey(database, self._own)
+        self._own = home.own_checkpoints if home.own_checkpoints.label() else home.checkpoints
+        self._found = survey(home.database, self._own)
         self.why = home.why_not_the_original(self._found)
         coverage = Coverage.of(self._found, live=False)
         self.through = coverage.through
@@ -55,38 +72,40 @@ class Restoring:
             self.through = min(self.through or 0, (orphans.period.since or 1) - 1) or None
         self.warnings: list[str] = []
 
-        places = sorted(every_checkpoint_folder(database) | {data_dir.checkpoints.path})
+        places = sorted(every_checkpoint_folder(database) | {home.checkpoints.path})
         self._folders = list(map(CheckpointFolder, places))
         self.shelves = [*map(home.shelf, self._folders), *self._archives()]
         later = restrictions.unknown_to(database, *self.shelves)
         with database.read() as connection:
-            self.later = carrying.with_own_pseudonyms(connection, later)
+            self.later = _with_own_pseudonyms(connection, later)
 
     def preview(self) -> dict[str, Any]:
         """What would be applied again, and what would be live afterwards."""
         with suppress(_DryRun), control.change(self._database, "nobody") as change:
-            applied = carrying.described(change.connection, self.later)
+            applied = _described(change.connection, self.later)
             self._carry(change)
-            live = carrying.live(change.connection)
+            live = self._carrier.live(change.connection)
             raise _DryRun
-        live["signing_key"] = None if self._key_is_lost() or self._key_is_retired() else self._key_id()
+        live["signing_key"] = (
+            None if self._key_is_lost() or self._key_is_retired() else self._home.keys.signing_key_id()
+        )
         return {"applied_again": applied, "live": live}
 
-    def accept(self, actor: str, reason: str, *, nothing_ran: bool) -> None:
+    def accept(self, actor: str, reason: str, keep: Keep, *, nothing_ran: bool) -> None:
         """The folder stops being a copy last, so a run that is killed is finished by the next."""
-        data_dir, home = self._data_dir, self._home
+        home = self._home
         self._require_no_later_hold()
         if nothing_ran:
             self._require_no_sign_of_life()
         self._bring_checkpoints()
         missing_files = self._bring_archive()
-        data_dir.create_first_keys(self._database)
+        home.create_first_keys()
         accepted = BackupRestored(
             through=self.through,
             nothing_ran=nothing_ran,
             reason=reason,
-            data_dir=str(data_dir.path),
-            checkpoint_dir=str(data_dir.checkpoints.path) if data_dir.settings.checkpoint_dir else None,
+            data_dir=str(home.path),
+            checkpoint_dir=str(home.checkpoints.path) if home.checkpoints.path != home.own_checkpoints.path else None,
             missing_files=missing_files,
             restrictions=tuple(each.id for each in self.later if isinstance(each.action, _NOT_CARRIED)),
         )
@@ -94,12 +113,12 @@ class Restoring:
         with control.change(self._database, actor) as change:
             self._carry(change)
             if key_is_lost:
-                change.record(LossAccepted(Part.SIGNING_KEY.value, reason))
+                change.record(LossAccepted(LostPart.SIGNING_KEY.value, reason))
             if key_is_lost or key_is_retired:
-                rotate_signing_key(change, data_dir)
-            data_dir.signer.publish(data_dir.signer.key())
-            record_restore(change, data_dir.signer, accepted)
-        self._carry_erasures(actor)
+                home.keys.rotate_signing_key(change)
+            home.keys.signer.publish(home.keys.signer.key())
+            record_restore(change, home.keys.signer, accepted)
+        self._carry_erasures(actor, keep)
 
         if orphans := home.orphans(survey(self._database, home.checkpoints)):
             orphans.set_aside()
@@ -127,29 +146,24 @@ class Restoring:
         """An erased tenant was closed first, so this stops it too. Its erasure must wait for the archive."""
         for restriction in self.later:
             if not isinstance(restriction.action, (TenantErased, *_NOT_CARRIED)):
-                carrying.carry(change, restriction)
+                self._carrier.carry(change, restriction)
 
-    def _carry_erasures(self, actor: str) -> None:
+    def _carry_erasures(self, actor: str, keep: Keep) -> None:
         if not any(isinstance(each.action, TenantErased | SegmentRewritten) for each in self.later):
             return
-        with self._data_dir.keeper_of(self._database, actor) as keeper:
+        with keep(self._home, actor) as keeper:
             for rewriting in (each.action for each in self.later if isinstance(each.action, SegmentRewritten)):
-                follow_rewriting(keeper, rewriting, self._data_dir.checkpoints.public_keys())
+                follow_rewriting(keeper, rewriting, self._home.checkpoints.public_keys())
             for each in (each for each in self.later if isinstance(each.action, TenantErased)):
-                self.warnings += carrying.carry_erasure(keeper, each)
-
-    def _key_id(self) -> str | None:
-        with suppress(BadKey):
-            return key_id_of(self._data_dir.signer.key().public_key())
-        return None
+                self.warnings += self._carrier.carry_erasure(keeper, each)
 
     def _key_is_retired(self) -> bool:
         rotations = [each.action for each in self.later if isinstance(each.action, SigningKeyRotated)]
-        return bool(rotations and rotations[-1].key_id != self._key_id())
+        return bool(rotations and rotations[-1].key_id != self._home.keys.signing_key_id())
 
     def _key_is_lost(self) -> bool:
-        own = self._data_dir.settings.model_copy(update={"checkpoint_dir": self._own.path})
-        return any(loss.part is Part.SIGNING_KEY for loss in find_losses(own, self._database))
+        own = dataclasses.replace(self._home, checkpoints=CheckpointFolder(self._own.path))
+        return any(loss.part is LostPart.SIGNING_KEY for loss in find_losses(own))
 
     def _require_no_sign_of_life(self) -> None:
         spare, end = self._home.spare_checkpoint, Coverage.of(self._found, live=False).through or 0
@@ -158,7 +172,7 @@ class Restoring:
         if self._found.is_whole_copy and any(not boot.end for boot in self._found.boots):
             signs.append("a server was running when it was taken")
         if signs:
-            raise BadSettings(
+            raise BadStorage(
                 f"Nothing was changed. Something did run after this copy: {signs[0]}. Leave out --nothing-ran."
             )
 
@@ -169,7 +183,7 @@ class Restoring:
         with self._database.read() as connection:
             holds = active_holds(connection).values()
         if late := [hold.name for hold in holds if not hold.is_carried and hold.placed > min(erasures)]:
-            raise BadSettings(
+            raise BadStorage(
                 f"Nothing was changed. A tenant was erased at {iso(min(erasures))}, and accepting would erase it here "
                 f"too, although the hold {late[0]!r} has been placed on this copy since. Keep a snapshot, and release "
                 "the hold until the restore is accepted."
@@ -177,7 +191,7 @@ class Restoring:
 
     def _bring_checkpoints(self) -> None:
         """Gives a folder elsewhere those of a backup's checkpoints and public keys that it lacks."""
-        target = self._data_dir.checkpoints
+        target = self._home.checkpoints
         for file in (*self._own.files(), *self._own.key_folder.glob("*.pem")):
             if not (copy := target.path / file.relative_to(self._own.path)).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
@@ -196,3 +210,24 @@ class Restoring:
                 else:
                     missing.append(file.name)
         return tuple(missing)
+
+
+def _with_own_pseudonyms(connection: Connection, later: Sequence[Restriction]) -> list[Restriction]:
+    """Gives each tenant from format 1 the pseudonym that it has in this copy of the log."""
+    created = {entry.seq: entry.detail.tenant for entry in control.entries(connection, TenantCreated)}
+    own = {
+        each.tenant: logged_name(connection, created[each.tenant_created_by])
+        for each in later
+        if each.tenant_created_by in created
+    }
+    return [each.of_tenant(own[each.tenant]) if each.tenant in own else each for each in later]
+
+
+def _described(connection: Connection, later: Sequence[Restriction]) -> list[dict[str, Any]]:
+    listed = []
+    for each in later:
+        if effect := each.action.effect:
+            words = each.action.fields() | {"tenant": known_name(connection, each.tenant or "")}
+            words["model"] = f"The model {words['model']!r}" if words.get("model") else "Every model"
+            listed.append({"action": each.action.kind, "time": iso(each.time), "effect": effect.format_map(words)})
+    return listed

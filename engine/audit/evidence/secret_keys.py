@@ -1,0 +1,66 @@
+"""A log's two secrets: the key of its digests, and the key that signs its checkpoints and receipts."""
+
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from tenure.engine.audit.errors import BadKey, BadStorage
+from tenure.engine.audit.evidence.signer import Signer
+from tenure.engine.audit.files import write_file
+from tenure.engine.audit.log import control
+from tenure.engine.audit.records.actions import SigningKeyRotated
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.signing import key_id_of
+
+_KEY_BYTES = 32
+
+
+class SecretKeys:
+    def __init__(self, data_dir: Path, public_folder: Path) -> None:
+        self.digest_key = data_dir / "secrets" / "digest.key"
+        self.signer = Signer(data_dir / "secrets" / "signing.key", public_folder)
+        self._data_dir = data_dir
+
+    def digests(self) -> Digests:
+        try:
+            key = self.digest_key.read_bytes()
+        except OSError as error:
+            raise BadKey(f"{self.digest_key} cannot be read: {error.strerror}.") from error
+        if len(key) != _KEY_BYTES:
+            raise BadKey(f"{self.digest_key} should hold {_KEY_BYTES} bytes, and holds {len(key)}.")
+        return Digests(key)
+
+    def create_digest_key(self, *, unless_usable: bool = False) -> None:
+        """Keeps an existing key, except that with `unless_usable` a key of the wrong length is replaced."""
+        if not self.digest_key.exists() or (unless_usable and self.digest_key.stat().st_size != _KEY_BYTES):
+            write_file(self.digest_key, secrets.token_bytes(_KEY_BYTES), replace=unless_usable)
+
+    def signing_key_id(self) -> str | None:
+        """None if the key cannot be read."""
+        with suppress(BadKey):
+            return key_id_of(self.signer.key().public_key())
+        return None
+
+    def create_missing(self) -> None:
+        create_data_dir(self._data_dir)
+        self.create_digest_key()
+        if not self.signer.private_file.exists():
+            self.signer.rotate(replace=False)
+        self.signer.publish(self.signer.key())
+
+    def rotate_signing_key(self, change: control.Change) -> str:
+        create_data_dir(self._data_dir)
+        retired = self.signing_key_id()
+        change.record(SigningKeyRotated(key_id=(key_id := self.signer.rotate()), retired=retired))
+        return key_id
+
+
+def create_data_dir(path: Path) -> None:
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        if not any(path.iterdir()):  # an empty directory is made private, but one in use keeps its mode
+            with suppress(PermissionError):
+                path.chmod(0o700)
+        (path / "secrets").mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise BadStorage(f"Cannot use {path} as the data directory: {error.strerror}.") from error
