@@ -2,6 +2,7 @@
 
 from sqlalchemy import Connection, text
 
+from tenure.engine.audit.errors import Mistake
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, TABLES, archived, expired, links, notes
 
 _LOG = ", ".join(table.name for table in (links, *TABLES.values()))
@@ -18,7 +19,7 @@ _OWN_QUERIES = {
 }
 
 
-class BadRole(Exception):
+class BadRole(Mistake):
     pass
 
 

@@ -9,26 +9,13 @@ import typer
 from sqlalchemy.exc import DBAPIError
 
 from tenure import __version__
-from tenure.engine.audit.errors import (
-    BadDatabaseUrl,
-    BadKey,
-    BadQuestion,
-    BadStorage,
-    DamagedFile,
-    Fenced,
-    NotFound,
-    NotTheOriginal,
-    TooSlow,
-    cause_of,
-)
+from tenure.engine.audit.errors import DamagedFile, Fenced, Mistake, NotFound, NotTheOriginal, TooSlow, cause_of
 from tenure.engine.cluster.roster import RosterError
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.files import ModelError
 from tenure.engine.ranks.group import GroupFailed
 from tenure.gateway.tenancy.accounts import BadName
 from tenure.gateway.tenancy.keys import AccountError
-from tenure.gateway.tenancy.limits import BadLimit
-from tenure.migrations.roles import BadRole
 from tenure.migrations.schema import NewerSchema
 from tenure.ops.commands import (
     audit,
@@ -48,7 +35,6 @@ from tenure.ops.commands import (
     storage,
     tenants,
 )
-from tenure.ops.settings import BadSettings
 
 E = TypeVar("E", bound=Exception)
 
@@ -96,22 +82,12 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     try:
         app()
-    except* (
-        BadSettings,
-        BadDatabaseUrl,
-        BadKey,
-        BadLimit,
-        BadName,
-        BadQuestion,
-        BadRole,
-        BadStorage,
-        LaunchRefused,
-        ModelError,
-        NewerSchema,
-    ) as errors:
+    except* BadName as errors:
         _exit(2, _first(errors))
     except* (AccountError, DamagedFile, Fenced, NotFound, NotTheOriginal, OSError, RosterError, TooSlow) as errors:
         _exit(1, _first(errors))
+    except* (Mistake, LaunchRefused, ModelError, NewerSchema) as errors:
+        _exit(2, _first(errors))
     except* GroupFailed as errors:
         print(f"Error: The server has stopped, because {_first(errors)}. Start it again.", file=sys.stderr)
         os._exit(1)  # an orderly exit would wait for the model thread, which may be stuck in a step

@@ -49,7 +49,7 @@ class NotTheOriginal(Exception):
         super().__init__(f"{reason} {UNTIL_ACCEPTED}")
 
 
-class BadStorage(Exception):
+class BadStorage(Mistake):
     """The data directory or the checkpoints are not in a state that allows what was asked."""
 
 
@@ -63,7 +63,7 @@ class EvidenceLost(BadStorage):
         super().__init__("\n".join(["Evidence is missing.", *dict.fromkeys(problems), last_resort]))
 
 
-class BadKey(Exception):
+class BadKey(Mistake):
     pass
 
 
@@ -71,7 +71,7 @@ class BadSignature(Exception):
     pass
 
 
-class BadDatabaseUrl(Exception):
+class BadDatabaseUrl(Mistake):
     pass
 
 

@@ -14,7 +14,7 @@ class Lifetime(Params):
     expires: str = "never"
 
 
-class NewKey(Lifetime):
+class NewTenantKey(Lifetime):
     tenant: str
 
 
@@ -51,7 +51,7 @@ async def list_keys(request: web.Request) -> web.Response:
 
 @routes.post("/admin/keys")
 async def create_key(request: web.Request) -> web.Response:
-    args = await from_body(request, NewKey)
+    args = await from_body(request, NewTenantKey)
     key = await change(request, lambda c: accounts.create_key(c, args.tenant, expiry(args.expires)))
     return created(key, tenant=args.tenant)
 

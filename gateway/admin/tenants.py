@@ -50,16 +50,11 @@ class TenantChanges(LimitParams):
     models: Any = None
 
     @property
-    def allowed_models(self) -> accounts.Models | None:
-        """Null resets them to all, as it resets a limit."""
-        if "models" not in self.model_fields_set:
-            return None
-        return accounts.ALL_MODELS if self.models is None else accounts.parse_models(self.models)
-
-    @property
-    def switches(self) -> dict[str, bool | str | None]:
-        user_caches = accounts.user_caches_of(self.user_caches, self.isolate_users)
-        return self.model_dump(include=set(accounts.SWITCHES)) | {"user_caches": user_caches}
+    def access(self) -> dict[str, accounts.Access]:
+        access = self.model_dump(include=set(accounts.SWITCHES))
+        if "models" in self.model_fields_set:  # null resets them to all, as it resets a limit
+            access["models"] = accounts.ALL_MODELS if self.models is None else accounts.parse_models(self.models)
+        return access | {"user_caches": accounts.user_caches_of(self.user_caches, self.isolate_users)}
 
 
 class NewTenant(TenantChanges):
@@ -109,9 +104,7 @@ async def list_tenants(request: web.Request) -> web.Response:
 @routes.post("/admin/tenants")
 async def create_tenant(request: web.Request) -> web.Response:
     args = await from_body(request, NewTenant)
-    key = await change(
-        request, lambda c: accounts.create_tenant(c, args.name, args.limits, args.allowed_models, **args.switches)
-    )
+    key = await change(request, lambda c: accounts.create_tenant(c, args.name, args.limits, **args.access))
     return created(key, tenant=args.name)
 
 
@@ -129,7 +122,7 @@ async def update_tenant(request: web.Request) -> web.StreamResponse:
 
     def update(transaction: Change) -> None:
         _require_unchanged(request, transaction, name)
-        accounts.update_tenant(transaction, name, args.limits, args.allowed_models, **args.switches)
+        accounts.update_tenant(transaction, name, args.limits, **args.access)
 
     await change(request, update)
     return await get_tenant(request)

@@ -18,7 +18,7 @@ from tenure.gateway.tenancy.usage import Usage
 BURST = 64  # the most deltas that are sent together
 
 
-class Choices:
+class RunningChoices:
     def __init__(
         self, gate: DeliveryGate[Delta], lease: Lease, observer: Observer, report: Callable[[Failure], ApiError]
     ) -> None:

@@ -20,7 +20,7 @@ from tenure.gateway.chat.prompting import Prepared
 from tenure.gateway.errors import ApiError, log_unavailable, model_disabled, suspended, too_many
 from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.choice import Choice, Delta
-from tenure.gateway.generation.choices import Choices
+from tenure.gateway.generation.choices import RunningChoices
 from tenure.gateway.generation.delivery import DeliveryGate
 from tenure.gateway.generation.failures import outcome_of, reported
 from tenure.gateway.generation.outlet import Outlet
@@ -69,7 +69,9 @@ class Exchange:
         )
         self._record = RequestRecord(log, service.audit.digests, salt, fact)
         gate = DeliveryGate[Delta](log, service.delivery.checker, request=self.key, tenant=tenant)
-        self.choices = Choices(gate, self._lease, observer, partial(reported, log, service.metrics, self.key, self.id))
+        self.choices = RunningChoices(
+            gate, self._lease, observer, partial(reported, log, service.metrics, self.key, self.id)
+        )
         self.outlet = Outlet(service.delivery, gate, self.choices, self._record, observer, self._check_allowed)
 
     @property

@@ -9,11 +9,11 @@ from tenure.engine.audit.records.facts import Outcome, note
 from tenure.engine.audit.records.notes import OutputWithheld
 from tenure.engine.audit.writing import LogWriter
 from tenure.gateway.generation.choice import Delta, joined
-from tenure.gateway.generation.choices import BURST, Choices
+from tenure.gateway.generation.choices import BURST, RunningChoices
 from tenure.gateway.generation.delivery import DeliveryChecker, DeliveryGate
 from tenure.gateway.generation.pacing import StreamPacer
 from tenure.gateway.generation.request_record import Ending, RequestRecord
-from tenure.gateway.generation.tally import Tally
+from tenure.gateway.generation.tally import UsageTally
 from tenure.gateway.telemetry.observer import Observer
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Delivery(NamedTuple):
 
     log: LogWriter
     checker: DeliveryChecker
-    tally: Tally
+    tally: UsageTally
     pacer: StreamPacer
 
 
@@ -40,7 +40,7 @@ class Outlet:
         self,
         shared: Delivery,
         gate: DeliveryGate[Delta],
-        choices: Choices,
+        choices: RunningChoices,
         record: RequestRecord,
         observer: Observer,
         check_allowed: Callable[[], None],

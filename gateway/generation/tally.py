@@ -9,7 +9,7 @@ from tenure.engine.audit.records.notes import RunningUsage, UsedSoFar
 _INTERVAL_SECONDS = 0.4
 
 
-class Tally:
+class UsageTally:
     """Output is noted within one interval of being sent, and all output waits if the note is not durable after another.
 
     One note stands for all the requests that advanced in an interval. While none advances, nothing is logged.

@@ -12,7 +12,7 @@ from typing import Any
 from opentelemetry.metrics import CallbackOptions, Meter, NoOpMeter, Observation
 
 from tenure.engine.api import WorkerStatus
-from tenure.gateway.telemetry.tenant_series import Family, Label, TenantSeries
+from tenure.gateway.telemetry.tenant_series import Label, MetricFamily, TenantSeries
 
 # Histogram buckets from OpenTelemetry's GenAI semantic conventions.
 _DURATIONS = [0.01 * 2**n for n in range(14)]
@@ -64,7 +64,7 @@ class Metrics:
 
         def by_tenant(name: str, unit: str, text: str, *labels: str) -> Counter[Any]:
             counts = Counter[Any]()
-            self.tenants.add(Family("counter", f"tenure.{name}", unit, text, labels, values=counts))
+            self.tenants.add(MetricFamily("counter", f"tenure.{name}", unit, text, labels, values=counts))
             return counts
 
         def counter(name: str, unit: str, text: str, *labels: str, zeros: Iterable[object] = ()) -> Counter[Any]:
@@ -76,7 +76,8 @@ class Metrics:
         self.requests = by_tenant("requests", "{request}", "Requests that have ended", "outcome")
         self.refusals = by_tenant("refusals", "{request}", "Refusals for rate or overload", "code")
         self.restarts = by_tenant("restarts", "{sequence}", "Sequences restarted, as after preemption")
-        self.running = self.tenants.add(Family("gauge", "tenure.running", "{request}", "Requests running or queued"))
+        text = "Requests running or queued"
+        self.running = self.tenants.add(MetricFamily("gauge", "tenure.running", "{request}", text))
         self.cache = counter("cache.tokens", "{token}", "Prefix cache hits and misses", "result", zeros=["hit", "miss"])
         self.transfers = counter("transfers", "{transfer}", "KV transfers", "result", zeros=["verified", "failed"])
         guards = ["G2", "G3", "G4", "G7"]  # the guards that can stop a request
@@ -97,7 +98,7 @@ class Metrics:
             "gen_ai.server.time_per_output_token", "Time per output token after the first", _PER_TOKEN
         )
         text = "From admission to the start of prefill"
-        self.queue_wait = self.tenants.add(Family("histogram", "tenure.queue.wait", "s", text, bounds=_DURATIONS))
+        self.queue_wait = self.tenants.add(MetricFamily("histogram", "tenure.queue.wait", "s", text, bounds=_DURATIONS))
 
     def label(self, tenant: str) -> Label:
         if not self._may_name(tenant):

@@ -29,7 +29,7 @@ class Buckets(NamedTuple):
 
 
 @dataclass
-class Family:
+class MetricFamily:
     """One metric. A key of `values` is a tenant's label, or a tuple of that and a value for each of `labels`."""
 
     kind: Literal["counter", "gauge", "histogram"]
@@ -55,11 +55,11 @@ class Point(NamedTuple):
 
 class TenantSeries:
     def __init__(self) -> None:
-        self.families: list[Family] = []
+        self.families: list[MetricFamily] = []
         self.others = Label(OTHERS)
         self.labels: dict[str, Label] = {}
 
-    def add(self, family: Family) -> Family:
+    def add(self, family: MetricFamily) -> MetricFamily:
         self.families.append(family)
         return family
 
@@ -74,7 +74,7 @@ class TenantSeries:
             for key in [key for key in family.values if _parts(key)[0] in tenants]:
                 del family.values[key]
 
-    def points(self, family: Family) -> Iterator[Point]:
+    def points(self, family: MetricFamily) -> Iterator[Point]:
         """A label whose value is None is left out."""
         for key, value in dict(family.values).items():
             named = zip(("tenant", *family.labels), parts := _parts(key), strict=True)

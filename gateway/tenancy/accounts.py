@@ -34,30 +34,19 @@ DEFAULT_ACCESS: dict[str, Any] = dict.fromkeys(SWITCHES, True) | {
 _NAME_LENGTH = 100
 
 Models = list[str] | Literal["all"]  # those that a tenant may use, by name or alias
+Access = Models | bool | str | None  # a value for one of DEFAULT_ACCESS's settings. None leaves that as it is.
 
 
 class BadName(AccountError):
     pass
 
 
-def create_tenant(
-    change: Change,
-    name: str,
-    limits: Mapping[str, Setting] | None = None,
-    models: Models | None = None,
-    **switches: bool | str | None,
-) -> NewKey:
-    add_tenant(change, name, limits, models, **switches)
+def create_tenant(change: Change, name: str, limits: Mapping[str, Setting] | None = None, **access: Access) -> NewKey:
+    add_tenant(change, name, limits, **access)
     return create_key(change, name)
 
 
-def add_tenant(
-    change: Change,
-    name: str,
-    limits: Mapping[str, Setting] | None = None,
-    models: Models | None = None,
-    **switches: bool | str | None,
-) -> None:
+def add_tenant(change: Change, name: str, limits: Mapping[str, Setting] | None = None, **access: Access) -> None:
     """Creates a tenant that has no key."""
     check_name(name)
     if _tenant_exists(change.connection, name):
@@ -67,23 +56,17 @@ def add_tenant(
     if entries(change.connection, TenantErased) and is_logged_by_name(change.connection, name):
         problem = f"The log has records of an erased tenant named {name!r}, so the name cannot be used again."
         raise AccountError(problem, "name")
-    states = DEFAULT_ACCESS | _given(models, switches)
+    states = DEFAULT_ACCESS | _given(access)
     row = {"name": name, "created": now_ms(), **Identity.new(name)._asdict(), **_as_columns(states)}
     change.connection.execute(insert(tenants).values(row))
     store_limits(change.connection, name, limits or {})
     change.record(TenantCreated(name, {**states, **(limits or {})}))
 
 
-def update_tenant(
-    change: Change,
-    name: str,
-    limits: Mapping[str, Setting] | None = None,
-    models: Models | None = None,
-    **switches: bool | str | None,
-) -> None:
+def update_tenant(change: Change, name: str, limits: Mapping[str, Setting] | None = None, **access: Access) -> None:
     require_open(change.connection, name)
     store_limits(change.connection, name, limits or {})
-    if states := _given(models, switches):
+    if states := _given(access):
         change.connection.execute(update(tenants).where(tenants.c.name == name).values(_as_columns(states)))
     if limits or states:
         change.record(TenantUpdated(name, {**states, **(limits or {})}))
@@ -112,8 +95,8 @@ def user_caches_of(user_caches: object, isolate_users: bool | None) -> UserCache
     return UserCaches(typed)
 
 
-def _given(models: Models | None, switches: Mapping[str, bool | str | None]) -> dict[str, Any]:
-    return {name: state for name, state in {"models": models, **switches}.items() if state is not None}
+def _given(access: Mapping[str, Access]) -> dict[str, Any]:
+    return {name: state for name, state in access.items() if state is not None}
 
 
 def _as_columns(states: Mapping[str, Any]) -> dict[str, int | str | None]:

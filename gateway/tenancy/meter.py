@@ -71,7 +71,7 @@ class LastMinute:
 
 
 @dataclass
-class Account:
+class MeterAccount:
     starts: LastMinute = field(default_factory=LastMinute)
     spent: LastMinute = field(default_factory=LastMinute)
     unadmitted: LastMinute = field(default_factory=LastMinute)
@@ -105,7 +105,7 @@ class Meter:
         self.limits_of = limits_of
         self.clock = clock
         self.monotonic = monotonic
-        self.accounts = defaultdict[str, Account](Account)
+        self.accounts = defaultdict[str, MeterAccount](MeterAccount)
 
     def this_month(self, tenant: str) -> Usage:
         return self.accounts[tenant].months[month_of(self.clock())[0]]

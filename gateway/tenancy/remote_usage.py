@@ -14,7 +14,7 @@ from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.writing import Database, read_head
-from tenure.gateway.tenancy.meter import MINUTE, Account, Meter
+from tenure.gateway.tenancy.meter import MINUTE, Meter, MeterAccount
 from tenure.gateway.tenancy.prices import FREE, Prices, price_list
 from tenure.gateway.tenancy.usage import CHARGES, COUNTED, ENDED, Usage, month_of, totals
 from tenure.gateway.threads import on_own_thread
@@ -38,7 +38,7 @@ class RemoteUsage:
         self._ends: dict[int, int] = {}
         # Each request keeps the account that it began on, because its tenant's name may pass to a new tenant.
         # The number is the time at which it was added to the account's `starts`.
-        self._running: dict[int, tuple[Any, Account, int]] = {}
+        self._running: dict[int, tuple[Any, MeterAccount, int]] = {}
         self._prices: dict[tuple[int, str], Prices] = {}
 
     def restore(self) -> None:

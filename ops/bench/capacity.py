@@ -34,7 +34,7 @@ def footprint(settings: Settings) -> Iterator[Figure]:
         resident = []
         for count in (2000, 10_000):  # the first are the warm-up
             target.drive(lambda client, n=count: _short_requests(client, n, 6, 2))
-            resident.append(target.process.memory_info().rss)
+            resident.append(sum(each.memory_info().rss for each in (target.process, *target.process.children())))
         beyond = resident[1] - weights - pools
         yield Figure("resident memory beyond weights and pools", beyond / 1e6, "MB", at_most=700)
         yield Figure("growth over 10,000 requests", (resident[1] - resident[0]) / 1e6, "MB")
@@ -63,6 +63,7 @@ async def _streams(client: LoadClient) -> float:
 
 def _idle_share(target: BenchServer) -> float:
     time.sleep(3)
-    before = sum(target.process.cpu_times()[:2])
+    processes = target.process, *target.process.children()
+    before = sum(sum(each.cpu_times()[:2]) for each in processes)
     time.sleep(_IDLE_SECONDS)
-    return 100 * (sum(target.process.cpu_times()[:2]) - before) / _IDLE_SECONDS
+    return 100 * (sum(sum(each.cpu_times()[:2]) for each in processes) - before) / _IDLE_SECONDS

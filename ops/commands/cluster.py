@@ -21,7 +21,7 @@ from tenure.ops.settings import BadSettings, Settings
 workers = Commands("Manage a cluster's workers. Gateways apply changes at once.")
 
 
-class Pool(StrEnum):
+class PoolKind(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
 
@@ -37,7 +37,7 @@ def list_workers(settings: Settings, as_json: AsJson = False) -> None:
 @workers.add()
 def add(
     settings: Settings,
-    pool: Pool,
+    pool: PoolKind,
     tenant: Annotated[str | None, typer.Option(help="Dedicate the worker to this tenant, permanently.")] = None,
     pool_tokens: Annotated[int | None, typer.Option(min=1, help="KV pool size. Default: the gateway's.")] = None,
     cell: Annotated[str | None, typer.Option(help="The worker's cell. Needed if there are several.")] = None,
@@ -78,7 +78,7 @@ def node(
     cpus: Annotated[
         int | None, typer.Option(min=0, help="CPUs that workers may use. Default: all. Use 0 on a gateway's host.")
     ] = None,
-    pool: Annotated[list[Pool] | None, typer.Option(help="Run these workers only on hosts with this flag.")] = None,
+    pool: Annotated[list[PoolKind] | None, typer.Option(help="Run these workers only on hosts with this flag.")] = None,
 ) -> None:
     """Run this host's Ray node. It uses token authentication, and contacts nothing outside the cluster."""
     if head == bool(join):

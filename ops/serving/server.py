@@ -25,7 +25,7 @@ from tenure.gateway.generation.outlet import Delivery
 from tenure.gateway.generation.pacing import StreamPacer
 from tenure.gateway.generation.served_models import ServedModels
 from tenure.gateway.generation.service import Service
-from tenure.gateway.generation.tally import Tally
+from tenure.gateway.generation.tally import UsageTally
 from tenure.gateway.http.cpu_budget import CpuBudgets
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls
@@ -96,7 +96,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         meter=meter,
         budgets=CpuBudgets(requests_of_one_caller),
         audit=audit,
-        delivery=Delivery(writer, parts.delivery, Tally(writer), StreamPacer()),
+        delivery=Delivery(writer, parts.delivery, UsageTally(writer), StreamPacer()),
         rechecks=rechecks,
         tracer=parts.telemetry.tracer,
         metrics=metrics,

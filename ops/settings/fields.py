@@ -20,7 +20,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from tenure.engine.audit.errors import BadQuestion
+from tenure.engine.audit.errors import BadQuestion, Mistake
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.parsing import is_age, moment, require_one_reading
 from tenure.gateway.tenancy import readings
@@ -39,7 +39,7 @@ AutoOrOff = Annotated[
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
-class BadSettings(Exception):
+class BadSettings(Mistake):
     pass
 
 

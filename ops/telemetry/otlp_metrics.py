@@ -18,7 +18,7 @@ from opentelemetry.sdk.metrics.export import (
     Sum,
 )
 
-from tenure.gateway.telemetry.tenant_series import Buckets, Family, Point, TenantSeries
+from tenure.gateway.telemetry.tenant_series import Buckets, MetricFamily, Point, TenantSeries
 
 # The kinds of metric that each of OTLP's temporality preferences sends as the change since the last export.
 _DELTAS = {"delta": {"counter", "histogram"}, "lowmemory": {"histogram"}}
@@ -58,7 +58,7 @@ class MetricExporter(OTLPMetricExporter):
         self._exported_ns = now_ns
         return metrics
 
-    def _changes(self, family: Family, points: list[Point]) -> list[Point]:
+    def _changes(self, family: MetricFamily, points: list[Point]) -> list[Point]:
         """A series is known by its start too, so a new tenant's is not compared with an erased one's of that name."""
         before, changes = self._exported.get(family.name, {}), []
         self._exported[family.name] = latest = {}
@@ -76,7 +76,7 @@ def _minus(value: Any, before: Any) -> Any:
 
 
 def _data(
-    family: Family, points: list[Point], temporality: AggregationTemporality, now_ns: int
+    family: MetricFamily, points: list[Point], temporality: AggregationTemporality, now_ns: int
 ) -> Sum | Gauge | Histogram:
     if family.kind != "histogram":
         numbers = [NumberDataPoint(labels, since_ns, now_ns, value) for labels, since_ns, value in points]

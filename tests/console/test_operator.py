@@ -1,5 +1,6 @@
 """A day's operations in a browser, by keyboard alone."""
 
+import functools
 import json
 import re
 import signal
@@ -119,7 +120,7 @@ def test_a_stale_edit_is_refused_and_shows_what_changed(deploy, page):
     open_as(page, deployment, "operator", "#/tenant/acme")
     press(page, "Change settings")
     type_into(page, "Tokens a minute", "5k")
-    deployment.change(accounts.update_tenant, "acme", {"rpm": 77}, ["tiny"])
+    deployment.change(functools.partial(accounts.update_tenant, models=["tiny"]), "acme", {"rpm": 77})
     expect(page.get_by_text("77", exact=True)).to_be_visible()  # the page behind the dialog has refreshed
     expect(page.get_by_label("Tokens a minute")).to_be_focused()
 

@@ -92,7 +92,7 @@ class Server:
             return action(change, *arguments, **options)
 
     def tenant(self, name, models=None, **limits):
-        return self.change(accounts.create_tenant, name, limits, models).api_key
+        return self.change(accounts.create_tenant, name, limits, models=models).api_key
 
     def admin(self, role):
         return self.change(accounts.create_admin, f"the {role}", Role(role)).api_key
