@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, inspect, text
 
-VERSIONS = ("0001", "0002", "0003", "0004")
+from tenure.engine.audit.records.versions import SCHEMA_VERSION
 
 
 class NewerSchema(Exception):
@@ -16,9 +16,9 @@ def stored_version(connection: Connection) -> str | None:
     if not inspect(connection).has_table("alembic_version"):
         return None
     version: str | None = connection.scalar(text("SELECT version_num FROM alembic_version"))
-    if version is not None and version not in VERSIONS:
+    if version is not None and version > SCHEMA_VERSION:
         raise NewerSchema(
-            f"The database has format version {version}, and this Tenure knows only up to {VERSIONS[-1]}. "
+            f"The database has format version {version}, and this Tenure knows only up to {SCHEMA_VERSION}. "
             "It was written by a newer version: upgrade Tenure. Nothing was changed."
         )
     return version
@@ -26,10 +26,10 @@ def stored_version(connection: Connection) -> str | None:
 
 def upgrade(connection: Connection) -> None:
     """Runs inside the caller's exclusive transaction, so the upgrade is atomic and happens only once."""
-    if stored_version(connection) == VERSIONS[-1]:
+    if stored_version(connection) == SCHEMA_VERSION:
         return
     from alembic import command, config  # slow to import, and seldom needed
 
     settings = config.Config(attributes={"connection": connection})
     settings.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    command.upgrade(settings, VERSIONS[-1])
+    command.upgrade(settings, SCHEMA_VERSION)

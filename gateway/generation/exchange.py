@@ -13,12 +13,12 @@ from typing import Self
 
 from tenure.engine.api import Sampling, Submission, TenantPolicy
 from tenure.engine.audit.errors import LogUnavailable
+from tenure.engine.audit.receipts.binder import Binder
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.engine.audit.records.facts import Outcome, RequestFact
 from tenure.gateway.chat.conversation import Conversation
 from tenure.gateway.chat.prompting import Prepared
 from tenure.gateway.errors import ApiError, log_unavailable, model_disabled, suspended, too_many
-from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.choice import Choice, Delta
 from tenure.gateway.generation.choices import RunningChoices
 from tenure.gateway.generation.delivery import DeliveryGate
@@ -136,8 +136,7 @@ class Exchange:
         with self.budget.uninterrupted():
             self._submit(generation, seed, may_recheck=binder is not None)
             if binder:
-                binder.begin(generation, self.model, seed, self.sampling_defaults)
-                self._record.binder = binder
+                self._record.begin_binding(binder, generation, self.model, seed, self.sampling_defaults)
 
         # The engine has already started, so this wait does not delay it. If the log has just failed, the client gets a
         # 503 here instead of hanging.

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import Submission
-from tenure.engine.audit.receipts.bindings import sealed
+from tenure.engine.audit.receipts.binder import Binder
+from tenure.engine.audit.receipts.bindings import SamplingDefaults, sealed
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Outcome, OutcomeFact, RequestFact
 from tenure.engine.audit.writing import LogWriter
-from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.request import Generation
+from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.tenancy.usage import Usage
 
 
@@ -49,9 +50,21 @@ class RequestRecord:
             self.has_begun = True
             self._log.append(self._fact)
 
+    def begin_binding(
+        self, binder: Binder, generation: Generation, model: ServedModel, seed: int, defaults: SamplingDefaults
+    ) -> None:
+        grammar, tag_tokens = generation.sampling.grammar, generation.style.tag_tokens
+        given = generation.prompts, grammar and grammar.source, sorted(tag_tokens), sorted(model.end_tokens)
+        choices, logprobs = len(generation.prompts) * generation.choices, generation.sampling.logprobs is not None
+        binder.begin(given, model.fingerprint, seed, defaults, choices=choices, logprobs=logprobs)
+        self.binder = binder
+
     def bind(self, deltas: Sequence[Delta], events: Sequence[bytes]) -> None:
         if self.binder:
-            self.binder.add(deltas, events)
+            for delta in deltas:
+                samples = (sample for _, sample in delta.samples)
+                self.binder.trails[delta.choice].add(samples, delta.scores, hit_limit=delta.finish == "length")
+            self.binder.add(events)
 
     def end(self, ending: Ending, delivered_tokens: int) -> None:
         outcome, code, usage = ending

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol
 from aiohttp import web
 from pydantic_core import to_json
 
+from tenure.engine.audit.receipts.binder import Binder
 from tenure.engine.audit.receipts.canonical import canonical_event
 from tenure.gateway.errors import as_api_error
-from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
@@ -135,7 +135,7 @@ class Answer:
         except Exception as error:
             if has_begun and not isinstance(error, ConnectionError):
                 self._bound_error = self._error_event(error)
-                self.binder.add([], [canonical_event(self._bound_error)])
+                self.binder.add([canonical_event(self._bound_error)])
             raise
 
     def error_frame(self, error: Exception) -> bytes:

@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 import uvloop
 
+from tenure.engine.audit.receipts.binder import Binder
 from tenure.engine.audit.writing import LogWriter
 from tenure.engine.execution import executor, sampling
 from tenure.engine.execution.step import Step, StepResult
@@ -29,7 +30,6 @@ from tenure.engine.kv.transfer import Manifest
 from tenure.engine.scheduling.rechecks import RecheckQueue
 from tenure.engine.scheduling.recomputing import Recomputer
 from tenure.gateway.generation import request_record
-from tenure.gateway.generation.binder import Binder
 from tenure.gateway.generation.delivery import DeliveryChecker
 from tenure.gateway.protocols import answering
 from tenure.gateway.watchdog.auditor import Auditor

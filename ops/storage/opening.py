@@ -9,6 +9,7 @@ from sqlalchemy import URL
 from tenure.engine.audit import control
 from tenure.engine.audit.custody import Home, create_data_dir, database_is_lost, record_place
 from tenure.engine.audit.errors import EvidenceLost
+from tenure.engine.audit.records.versions import SCHEMA_VERSION
 from tenure.engine.audit.writing import Database
 from tenure.migrations import schema
 from tenure.ops.settings import BadSettings, Settings
@@ -72,7 +73,7 @@ def _open(path: Path, url: str | URL, create: bool) -> Iterator[Database]:
             version = schema.stored_version(connection)
         if version is None and not create:
             raise missing
-        if version != schema.VERSIONS[-1]:
+        if version != SCHEMA_VERSION:
             _upgrade(path, database)
         yield database
 

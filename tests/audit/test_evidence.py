@@ -43,6 +43,7 @@ ALTERATIONS = {
         "UPDATE audit_pages SET transfer = 9e999 WHERE kind = 1;",
         "do not match their hash",
     ),
+    "request retyped": ("UPDATE audit_requests SET tenant = x'ff', prompt_tokens = 9e999;", "do not match their hash"),
     "renamed": (f"UPDATE audit_requests SET tenant = {BANK} WHERE tenant = {SCHOOL};", "do not match their hash"),
     "names swapped": (
         "UPDATE tenants SET name = 'x' WHERE name = 'bank'; UPDATE tenants SET name = 'bank' WHERE name = 'school';",

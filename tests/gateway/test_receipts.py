@@ -44,7 +44,11 @@ def test_the_canonical_form_is_the_documented_one_and_a_bodys_key_order_can_be_r
 
 def accepts(receipt, one):
     try:
-        checked_response(receipt, one.text.encode(), checked_request(receipt, json.dumps(one.request).encode()))
+        checked_response(
+            Receipt.of(receipt),
+            one.text.encode(),
+            checked_request(Receipt.of(receipt), json.dumps(one.request).encode()),
+        )
     except (OtherRequest, OtherResponse):
         return False
     return True
@@ -93,11 +97,18 @@ async def test_bodies_verify_however_a_client_saved_them(server):
     for text in (one.text, one.text.replace("\n", "\r\n"), f": comment\n{one.text}".rstrip(), as_javascript, lines):
         for encoding in ("utf-8", "utf-8-sig", "utf-16"):
             request = json.dumps(one.request, indent=2, sort_keys=True, ensure_ascii=False).encode(encoding)
-            assert len(checked_response(receipt, text.encode(encoding), checked_request(receipt, request)).events) > 5
+            assert (
+                len(
+                    checked_response(
+                        Receipt.of(receipt), text.encode(encoding), checked_request(Receipt.of(receipt), request)
+                    ).events
+                )
+                > 5
+            )
     repeated = json.dumps(events).replace('"delta":', '"delta": "Something else", "delta":')
     for text in (repeated, one.text + 'data: {"delta": "More', "", "Hello", '"\\ud800"', "[" * 100_000):
         with pytest.raises(OtherResponse):
-            checked_response(receipt, text.encode(), one.request)
+            checked_response(Receipt.of(receipt), text.encode(), one.request)
 
 
 async def test_what_the_sdks_write_out_verifies(server):
@@ -117,18 +128,18 @@ async def test_any_start_of_a_cut_stream_verifies_but_only_with_its_request(serv
     for count in range(1, 4):
         assert accepts(receipt, Served(one.id, one.request, json.dumps(one.events[:count])))
         assert DOCUMENTED["verify"](receipt, key, one.request, one.events[:count])
-    assert checked_response(receipt, one.text.encode()[:-9], one.request).is_torn
+    assert checked_response(Receipt.of(receipt), one.text.encode()[:-9], one.request).is_torn
     for events in ([], one.events[1:], one.events[::-1]):
         assert not accepts(receipt, Served(one.id, one.request, json.dumps(events)))
     with pytest.raises(OtherResponse, match="only together with its request"):
-        checked_response(receipt, json.dumps(one.events[:2]).encode(), None)
+        checked_response(Receipt.of(receipt), json.dumps(one.events[:2]).encode(), None)
 
 
 async def test_a_stream_that_ends_in_an_error_verifies_and_a_refusal_binds_nothing(serve):
     server = await serve(prefill_pool_tokens=1 << 16, decode_pool_tokens=1 << 16)
     refused = await server.complete([])
     with pytest.raises(OtherRequest, match="binds no request"):
-        checked_request(await receipt_of(server, refused.request_id), b'{"prompt": []}')
+        checked_request(Receipt.of(await receipt_of(server, refused.request_id)), b'{"prompt": []}')
 
     body = {"messages": HELLO, "stream": True, "ignore_eos": True}
     async with server.open("POST", "/v1/messages", json=body) as response:

@@ -63,7 +63,7 @@ class UnreadableRestriction(Action, frozen=True):
     place: str
 
 
-class _RestrictionFile(Stored, frozen=True):
+class RestrictionFile(Stored, frozen=True):
     id: str
     action: str = msgspec.field(name="kind")
     time: int
@@ -162,10 +162,10 @@ def _restriction_of(entry: control.Entry[Action]) -> Restriction:
     return Restriction(entry.detail.restriction or f"{entry.seq}-{entry.time}", entry.time, entry.actor, entry.detail)
 
 
-def _file_of(connection: Connection, restriction: Restriction) -> _RestrictionFile:
+def _file_of(connection: Connection, restriction: Restriction) -> RestrictionFile:
     name, time, actor, action, _ = restriction
     created_by = creation_under_format_1(connection, restriction.tenant) if restriction.tenant else None
-    return _RestrictionFile(name, action.kind, time, actor, action.fields(), created_by)
+    return RestrictionFile(name, action.kind, time, actor, action.fields(), created_by)
 
 
 def _ids_on(shelf: LogFolder) -> set[str]:
@@ -177,7 +177,7 @@ def _read(shelf: LogFolder, name: str) -> Restriction | None:
     if (content := shelf.get(f"{_PREFIX}{name}{_SUFFIX}")) is None:  # it was lifted just now
         return None
     try:
-        file = _RestrictionFile.of(json.loads(content))
+        file = RestrictionFile.of(json.loads(content))
         return Restriction(name, file.time, file.actor, _KEPT[file.action].of(file.detail), file.tenant_created_by)
     except (KeyError, TypeError, ValueError):
         return Restriction(name, 0, None, UnreadableRestriction(shelf.location))

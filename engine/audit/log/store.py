@@ -1,32 +1,22 @@
 """Writes links and their records to the tables, and reads them back."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-import msgspec
 from sqlalchemy import Connection, TableClause, func, select
 from sqlalchemy.exc import OperationalError
 
 from tenure.engine.audit.log.tables import TABLES, archived, links, notes
-from tenure.engine.audit.records.chain import CONTROL_CHAIN, FORMAT_VERSION, extend
-from tenure.engine.audit.records.facts import Fact, Head, PageFact, Record
+from tenure.engine.audit.records.chain import CONTROL_CHAIN, extend
+from tenure.engine.audit.records.facts import Fact, Head, Record
+from tenure.engine.audit.records.versions import LINK_VERSION
 from tenure.engine.audit.times.clock import now_ms
 
 _WORTH_A_COPY = 16  # the fewest rows for which PostgreSQL's COPY is used in place of INSERT
 _ROWS_AT_ONCE = 20_000
-# This stands in for a blob or a fraction. No writer stores those, and JSON could pass one off as text or as null.
-_ALTERED = "\0altered"
-
-
-class _PageRecord(NamedTuple):
-    seq: int
-    time: int
-    fact: PageFact
-
-
-_PAGE_RECORDS = msgspec.json.Decoder(list[_PageRecord])
+_new: Callable[..., Any] = tuple.__new__
 
 
 class Link(NamedTuple):
@@ -47,7 +37,7 @@ def write_link(connection: Connection, head: Head, records: Sequence[Record]) ->
     """Adds one link after `head`. The primary key refuses the link if the chain has grown past `head`."""
     new_head = extend(head, records)
     rows = defaultdict[TableClause, list[tuple[object, ...]]](list)
-    rows[links].append((head.chain, head.seq + 1, new_head.seq, FORMAT_VERSION, new_head.hash))
+    rows[links].append((head.chain, head.seq + 1, new_head.seq, LINK_VERSION, new_head.hash))
     for seq, time, fact in records:
         rows[TABLES[type(fact)]].append((head.chain, seq, time, *fact))
 
@@ -96,37 +86,13 @@ def read_records(
     for fact in facts:
         table = TABLES[fact]
         rows = f"FROM {table.name} WHERE chain = {chain:d} AND seq > {after:d} AND seq <= {through:d}"
-        if fact is PageFact and (decoded := _page_records(connection, rows)) is not None:
-            records += decoded
-            continue
-        for row in fetch_rows(connection, f"SELECT {', '.join(table.c.keys()[1:])} {rows}"):
-            time, *fields = (_ALTERED if type(value) in (bytes, float) else value for value in row[1:])
-            records.append(Record(row[0], time, fact(*fields)))  # type: ignore[arg-type]
+        found = _fetch_rows(connection, f"SELECT {', '.join(table.c.keys()[1:])} {rows}")
+        # Replay reads millions of records, so they skip their constructors.
+        records += [_new(Record, (row[0], row[1], _new(fact, row[2:]))) for row in found]
     return sorted(records, key=itemgetter(0))
 
 
-def _page_records(connection: Connection, rows: str) -> list[Record] | None:
-    """Nearly all records are of pages, and reading them as one JSON document takes half the time of reading rows.
-
-    Returns None if one holds a value of the wrong type, which SQLite allows.
-    """
-    gather, array = ("json_group_array", "json_array")
-    if connection.dialect.name == "postgresql":
-        gather, array = "json_agg", "json_build_array"
-    document = f"CAST({gather}({array}(seq, time, {array}({', '.join(PageFact._fields)}))) AS text)"
-    try:
-        return cast(
-            list[Record], _PAGE_RECORDS.decode(fetch_rows(connection, f"SELECT {document} {rows}")[0][0] or "[]")
-        )
-    except msgspec.MsgspecError:
-        return None
-    except OperationalError as error:
-        if "BLOB" in str(error.orig):
-            return None
-        raise
-
-
-def fetch_rows(connection: Connection, query: str) -> list[tuple[Any, ...]]:
+def _fetch_rows(connection: Connection, query: str) -> list[tuple[Any, ...]]:
     """Straight from the driver, which is quicker than through SQLAlchemy's rows."""
     with connection.exec_driver_sql(query) as result:
         try:
@@ -142,7 +108,7 @@ def read_rows(
     names, seq = ", ".join(table.c.keys()), table.c.keys()[1]
     for low in range(after, through, _ROWS_AT_ONCE):
         wanted = f"chain = {chain:d} AND {seq} > {low:d} AND {seq} <= {min(through, low + _ROWS_AT_ONCE):d}"
-        yield fetch_rows(connection, f"SELECT {names} FROM {table.name} WHERE {wanted} ORDER BY {seq}")
+        yield _fetch_rows(connection, f"SELECT {names} FROM {table.name} WHERE {wanted} ORDER BY {seq}")
 
 
 def read_links(connection: Connection, chain: int, after: int, through: int, records: int) -> list[Link]:

@@ -1,4 +1,4 @@
-"""Makes receipts and statements from the log. This is the one module of this folder that needs the database."""
+"""Makes receipts and statements from the log."""
 
 import functools
 from collections.abc import Iterable, Iterator

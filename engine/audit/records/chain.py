@@ -4,8 +4,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-import msgspec
-
 from tenure.engine.audit.records.facts import (
     AfterFact,
     DeliveryFact,
@@ -17,8 +15,8 @@ from tenure.engine.audit.records.facts import (
     RequestFact,
     WorkerFact,
 )
+from tenure.engine.audit.records.versions import LINK_VERSION
 
-FORMAT_VERSION = 1
 CONTROL_CHAIN = 0
 
 TAGS = {
@@ -34,15 +32,6 @@ TAGS = {
 
 def extend(head: Head, records: Sequence[Record]) -> Head:
     """Returns the head after one more link, which holds `records`. Its hash is SHA-256 of their canonical bytes."""
-    canonical = json.dumps(_hashed(head, records), separators=(",", ":"), check_circular=False)
+    hashed = [(seq, time, TAGS[type(fact)], fact) for seq, time, fact in records]
+    canonical = json.dumps((LINK_VERSION, *head, hashed), separators=(",", ":"), check_circular=False)
     return Head(head.chain, records[-1].seq, hashlib.sha256(canonical.encode("ascii")).hexdigest())
-
-
-def leads_to(head: Head, records: Sequence[Record], end: Head) -> bool:
-    """Whether `extend` gives `end`. A quicker encoder is tried first, whose bytes differ only for text beyond ASCII."""
-    quick = hashlib.sha256(msgspec.json.encode(_hashed(head, records))).hexdigest()
-    return (head.chain, records[-1].seq, quick) == end or extend(head, records) == end
-
-
-def _hashed(head: Head, records: Sequence[Record]) -> tuple[object, ...]:
-    return FORMAT_VERSION, *head, [(seq, time, TAGS[type(fact)], fact) for seq, time, fact in records]

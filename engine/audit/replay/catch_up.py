@@ -15,6 +15,7 @@ from tenure.engine.audit.archive.catalog import Catalog
 from tenure.engine.audit.evidence.removals import damaged_files, unsigned_removals
 from tenure.engine.audit.log.store import has_head, removals
 from tenure.engine.audit.log.tables import archived, expired
+from tenure.engine.audit.records.versions import VERDICT_RULES_VERSION
 from tenure.engine.audit.replay import results, waypoints
 from tenure.engine.audit.replay.chain_group import ChainGroup, group_of
 from tenure.engine.audit.replay.follower import Follower
@@ -23,7 +24,6 @@ from tenure.engine.audit.replay.parallel import Source, replay_from_start
 from tenure.engine.audit.replay.results import Cursor
 from tenure.engine.audit.replay.stored import dump_state, parse_state
 
-RULES_VERSION = 3  # raise this when the rules or ReplayState change, so that every stored verdict is rebuilt
 _WITHOUT_ARCHIVE = "without the archive"  # in place of the rules' version, so that such verdicts are never current
 _LEFT = (
     "Chain {}: it could not be replayed from its start, so its stored verdicts are shown, and were left as they are."
@@ -43,7 +43,7 @@ class Caught(NamedTuple):
     waits: list[str]  # what could not be judged yet, and why
 
 
-def basis(connection: Connection, doubts: Mapping[int, int], rules: object = RULES_VERSION) -> str:
+def basis(connection: Connection, doubts: Mapping[int, int], rules: object = VERDICT_RULES_VERSION) -> str:
     return f"{rules}/{schema_stamp(connection)}/{json.dumps(sorted(doubts.items()))}"
 
 
@@ -71,8 +71,8 @@ def restamp(connection: Connection, earlier_stamp: str) -> None:
     """Keeps current the cursors that were so under `earlier_stamp`. Only call it if no trigger has changed since."""
     for lead, cursor in results.read_cursors(connection).items():
         doubts = doubts_of(cursor)
-        was_current = cursor.basis.split("/")[:2] == [str(RULES_VERSION), earlier_stamp]
-        new_basis = basis(connection, doubts, RULES_VERSION if was_current else "stale")
+        was_current = cursor.basis.split("/")[:2] == [str(VERDICT_RULES_VERSION), earlier_stamp]
+        new_basis = basis(connection, doubts, VERDICT_RULES_VERSION if was_current else "stale")
         connection.execute(update(results.cursors).where(results.cursors.c.chain == lead).values(basis=new_basis))
 
 

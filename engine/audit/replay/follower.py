@@ -15,9 +15,10 @@ from sqlalchemy import Connection, select
 from tenure.engine.audit.archive.reader import Archive, LogReader
 from tenure.engine.audit.log.store import Link
 from tenure.engine.audit.log.tables import stored_requests as requests
-from tenure.engine.audit.records.chain import FORMAT_VERSION, leads_to
+from tenure.engine.audit.records.chain import extend
 from tenure.engine.audit.records.facts import AfterFact, Head, Note, PageFact, Record
 from tenure.engine.audit.records.notes import RankDigests
+from tenure.engine.audit.records.versions import LINK_VERSION
 from tenure.engine.audit.replay.chain_group import ChainGroup
 from tenure.engine.audit.replay.provenance import Findings, Provenance
 from tenure.engine.audit.replay.state import ReplayState
@@ -108,7 +109,7 @@ class Follower:
         except (LookupError, TypeError, ValueError):
             fault = f"records {link.first_seq} to {link.last_seq} do not follow from those before"
         if fault:
-            provenance.skip(records)
+            provenance.skip(map(_without_blobs, records))
             self.problems = [*self.problems, f"Chain {chain}: {fault}."][:_MOST_PROBLEMS]
         self.heads[chain] = Head(chain, link.last_seq, str(link.hash))
         self._note_doubt(provenance)
@@ -117,6 +118,12 @@ class Follower:
         if not provenance.doubted and any(self._head(chain).seq >= seq for chain, seq in self.doubts.items()):
             provenance.doubted = True
             provenance.doubt_running()
+
+
+def _without_blobs(record: Record) -> Record:
+    """SQLite lets someone put a blob or a fraction in any column, and replay's state could not be stored with one."""
+    fields = ("\0altered" if type(value) in (bytes, float) else value for value in record.fact)
+    return record._replace(fact=type(record.fact)._make(fields))
 
 
 def _verified(head: Head, links: Sequence[Link], records: Sequence[Record]) -> list[_LoadedLink]:
@@ -135,10 +142,10 @@ def _fault(head: Head, link: Link, records: Sequence[Record]) -> str | None:
     """Why `records` are not what `link` added to `head`."""
     if link.first_seq != head.seq + 1:
         return f"the links of records {head.seq + 1} to {link.first_seq - 1} are missing"
-    if link.version != FORMAT_VERSION:
+    if link.version != LINK_VERSION:
         return f"records {link.first_seq} to {link.last_seq} have the unknown format {link.version!r}"
     try:
-        if records and leads_to(head, records, Head(head.chain, link.last_seq, link.hash)):
+        if records and extend(head, records) == Head(head.chain, link.last_seq, link.hash):
             return None
     except TypeError:  # a value that no writer could have stored
         pass

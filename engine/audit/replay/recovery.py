@@ -11,8 +11,8 @@ from tenure.engine.audit.log.store import append_facts, has_head, read_head
 from tenure.engine.audit.log.tables import deliveries, notes, outcomes, pages, stored_requests, workers
 from tenure.engine.audit.records.facts import Fact, Head, Kind, Outcome, OutcomeFact, PageFact, note
 from tenure.engine.audit.records.notes import ChainFenced, RunningUsage, UsedSoFar
+from tenure.engine.audit.records.versions import VERDICT_RULES_VERSION
 from tenure.engine.audit.replay import results
-from tenure.engine.audit.replay.catch_up import RULES_VERSION
 from tenure.engine.audit.replay.chain_group import group_of
 from tenure.engine.audit.replay.state import ReplayState
 from tenure.engine.audit.replay.stored import parse_state
@@ -55,7 +55,7 @@ def fence_dead_chains(change: Change, instance: str, *, and_workers: bool = Fals
 def _replayed(connection: Connection, chain: int) -> tuple[ReplayState, int]:
     """Replay's stored state, and the last record of the chain that it includes. If it is unusable, there is none."""
     cursor = results.read_cursor(connection, lead := group_of(connection, chain).lead)
-    is_sound = cursor and not cursor.problems and cursor.basis.startswith(f"{RULES_VERSION}/")
+    is_sound = cursor and not cursor.problems and cursor.basis.startswith(f"{VERDICT_RULES_VERSION}/")
     if cursor and is_sound and all(has_head(connection, head) for head in cursor.heads):
         with suppress(ValueError):
             return parse_state(results.read_state(connection, lead)), cursor.ends.get(chain, 0)

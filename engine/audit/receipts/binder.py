@@ -10,9 +10,6 @@ import msgspec
 
 from tenure.engine.audit.receipts.bindings import Binding, ChoiceTrail, SamplingDefaults
 from tenure.engine.audit.receipts.canonical import DIGEST_BYTES, LinesDigest, canonical_request, key_order
-from tenure.gateway.generation.choice import Delta
-from tenure.gateway.generation.request import Generation
-from tenure.gateway.generation.served_model import ServedModel
 
 
 class Trail:
@@ -25,14 +22,15 @@ class Trail:
         self._state = hashlib.blake2b(key=key, digest_size=DIGEST_BYTES)
         self._with_logprobs = with_logprobs
 
-    def add(self, delta: Delta) -> None:
-        self.hit_limit = delta.finish == "length"
-        if delta.scores:
-            self._state.update(msgspec.msgpack.encode(delta.scores))
-        for _, sample in delta.samples:
-            self._state.update(msgspec.msgpack.encode(sample[:3] if self._with_logprobs else sample.token))
+    def add(self, samples: Iterable[Sequence[Any]], prompt_scores: object, *, hit_limit: bool) -> None:
+        """Each sample begins with its token, that token's log-probability, and the alternatives to it."""
+        self.hit_limit = hit_limit
+        if prompt_scores:
+            self._state.update(msgspec.msgpack.encode(prompt_scores))
+        for sample in samples:
+            self._state.update(msgspec.msgpack.encode(sample[:3] if self._with_logprobs else sample[0]))
             self._digests += self._state.digest()
-            self.tokens.append(sample.token)
+            self.tokens.append(sample[0])
 
     def summary(self) -> ChoiceTrail:
         return ChoiceTrail(bytes(self._digests[::DIGEST_BYTES]), self._state.digest(), self.hit_limit)
@@ -70,19 +68,16 @@ class Binder:
         self._response = LinesDigest(self._salt)
         self._prefixes = bytearray()
 
-    def begin(self, generation: Generation, model: ServedModel, seed: int, defaults: SamplingDefaults) -> None:
-        self._fingerprint, self._seed, self._defaults = model.fingerprint, seed, defaults
-        grammar, has_logprobs = generation.sampling.grammar, generation.sampling.logprobs is not None
-        tag_tokens = generation.style.tag_tokens
-        given = generation.prompts, grammar and grammar.source, sorted(tag_tokens), sorted(model.end_tokens)
+    def begin(
+        self, given: object, fingerprint: str, seed: int, defaults: SamplingDefaults, *, choices: int, logprobs: bool
+    ) -> None:
+        """`given` is all that the model is given. `logprobs` says that the client is sent log-probabilities."""
+        self._fingerprint, self._seed, self._defaults = fingerprint, seed, defaults
         self.input_digest = LinesDigest(self._salt, [b"input", msgspec.msgpack.encode(given)]).value()
-        choices = range(len(generation.prompts) * generation.choices)
-        self.trails = [Trail(self._trail_key + number.to_bytes(4), with_logprobs=has_logprobs) for number in choices]
+        self.trails = [Trail(self._trail_key + number.to_bytes(4), with_logprobs=logprobs) for number in range(choices)]
 
-    def add(self, deltas: Sequence[Delta], events: Iterable[bytes]) -> None:
-        """Notes output that is about to be sent. `events` are the canonical forms of what it was rendered as."""
-        for delta in deltas:
-            self.trails[delta.choice].add(delta)
+    def add(self, events: Iterable[bytes]) -> None:
+        """Notes the canonical forms of events that are about to be sent. Their tokens are added to `trails`."""
         for event in events:
             self.events += 1
             self._response.add(event)
