@@ -20,8 +20,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = [
-    "tests.support.shortcuts",
     "tests.support.models",
+    "tests.support.shortcuts",
     "tests.support.families",
     "tests.support.databases",
     "tests.support.servers",

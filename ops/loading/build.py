@@ -1,11 +1,13 @@
 """Identifies the running code, for the audit log."""
 
+import functools
 import hashlib
 from pathlib import Path
 
 import tenure
 
 
+@functools.cache
 def build_id() -> str:
     """Returns the version plus a digest of the source, which tells apart two builds with the same version."""
     digest = hashlib.sha256()

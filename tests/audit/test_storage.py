@@ -139,8 +139,12 @@ def test_the_next_start_closes_a_dead_chain_and_fences_its_writer(any_database, 
         write_link(connection, dead, [Record(dead.seq + 1, 0, made_up_note("from beyond"))])
 
 
-def test_sqlite_commits_reach_the_drive_even_on_macos(database):
-    settings = {name: query(database, f"PRAGMA {name}")[0][0] for name in ("journal_mode", "synchronous", "fullfsync")}
+def test_sqlite_commits_reach_the_drive_even_on_macos(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite_file, "configure", sqlite_file.configure.__wrapped__)  # without the tests' shortcut
+    with closing(Database(f"sqlite:///{tmp_path}/tenure.db")) as database:
+        settings = {
+            name: query(database, f"PRAGMA {name}")[0][0] for name in ("journal_mode", "synchronous", "fullfsync")
+        }
     assert settings == {"journal_mode": "wal", "synchronous": 2, "fullfsync": 1}
 
 

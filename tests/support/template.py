@@ -1,12 +1,15 @@
 """What the fork server of `tests.support.forks` imports once, and what each of its children then runs."""
 
+import functools
 import gc
 import importlib
 import os
 import pkgutil
 import sys
 
-from tenure.ops import cli, serving  # noqa: F401
+import typer
+
+from tenure.ops import cli, loading, process
 from tenure.ops.__main__ import main
 
 IMPORTED_ON_DEMAND = [
@@ -17,12 +20,14 @@ IMPORTED_ON_DEMAND = [
     "pyarrow.parquet",
     "sqlalchemy.dialects.postgresql",
     "sqlalchemy.dialects.sqlite",
-    *(module.name for module in pkgutil.walk_packages(serving.__path__, f"{serving.__name__}.")),
+    *(one.name for part in (loading, process) for one in pkgutil.walk_packages(part.__path__, f"{part.__name__}.")),
 ]
 
 gc.disable()
 for name in IMPORTED_ON_DEMAND:
     importlib.import_module(name)
+typer.main.get_command = functools.cache(typer.main.get_command)
+typer.main.get_command(cli.app)
 gc.freeze()  # a collection in a child would copy every page that holds an object
 gc.enable()
 
