@@ -12,12 +12,6 @@ from tenure.ops.storage.opening import open_database
 from tests.support.certificates import write_certificate
 
 
-@pytest.fixture(params=["postgresql", pytest.param("sqlite", marks=pytest.mark.long)])
-def database_url(request):
-    """The console's other tests all run on SQLite, so `make test` takes only PostgreSQL here."""
-    return request.getfixturevalue("postgres")() if request.param == "postgresql" else None
-
-
 @pytest.fixture
 def deploy(launch, tiny_model, tmp_path):
     """Starts a server process, with an admin of each role. With a `database_url`, it also speaks TLS."""

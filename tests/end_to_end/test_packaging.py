@@ -10,24 +10,35 @@ import pytest
 from tests.support.processes import environment
 from tests.support.system import ROOT
 
-pytestmark = pytest.mark.long
 
-
-@pytest.mark.parametrize(("source", "kernels"), [("wheel", "native"), ("git", "native"), ("no compiler", "reference")])
-def test_an_installed_tenure_serves_from_another_directory(launch, tmp_path, tiny_model, source, kernels):
+@pytest.mark.parametrize(
+    ("source", "kernels"),
+    [
+        ("wheel", "native"),
+        pytest.param("git", "native", marks=pytest.mark.long),
+        pytest.param("no compiler", "reference", marks=pytest.mark.long),
+    ],
+)
+def test_an_installed_tenure_serves_from_another_directory(launch, monkeypatch, tmp_path, tiny_model, source, kernels):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # it might lead to this checkout
     target = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         subprocess.run(["git", "clone", "-q", ROOT, tmp_path / "clone"], check=True)
+        # Optimising the kernels takes a minute, and is left to the install from git.
+        (compiler := tmp_path / "cc").write_text('#!/bin/sh\nexec cc "$@" -O0 -g0\n')
+        compiler.chmod(0o755)
+        monkeypatch.setenv("CC", str(compiler))
+        # It is built by way of an sdist. Only the other two sources download the build's requirements.
         subprocess.run(
-            [sys.executable, "-m", "build", "-o", tmp_path, tmp_path / "clone"], check=True
-        )  # by way of an sdist
+            [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, tmp_path / "clone"], check=True
+        )
         [target] = tmp_path.glob("*.whl")
 
     # The new environment borrows the dependencies, but not the .pth file that leads to this checkout.
-    venv.create(tmp_path / "venv", with_pip=True)
-    compiler = {"CC": "/nonexistent/cc"} if source == "no compiler" else {}
-    install = [tmp_path / "venv/bin/pip", "install", "--no-deps", "--no-cache-dir", target]
-    subprocess.run(install, check=True, env=environment(**compiler))
+    venv.create(tmp_path / "venv", symlinks=True)
+    variables = environment(CC="/nonexistent/cc") if source == "no compiler" else environment()
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "venv"]
+    subprocess.run([*pip, "install", "--no-deps", "--no-cache-dir", target], check=True, env=variables)
     [site] = (tmp_path / "venv/lib").glob("*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
