@@ -80,7 +80,11 @@ def check_nobody_is_cleared_falsely(history, inquiry, period, tenant):
     return answer["status"]
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 1500), marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "seeds",
+    [range(20), *(pytest.param(range(n, n + 370), marks=pytest.mark.long) for n in range(20, 1500, 370))],
+    ids=str,
+)
 def test_no_damage_makes_an_answer_clear_a_tenant_who_was_affected(history, tmp_path, seeds):
     statuses = Counter()
     for seed in seeds:

@@ -76,11 +76,14 @@ def test_native_kernels_agree_with_the_reference_over_several_blocks_of_keys(mod
     ],
     ids=str,
 )
-def test_logits_are_the_same_bits_in_any_batch_chunking_page_size_and_thread_count(model, shape, kernels, dtype):
+@pytest.mark.parametrize("examples", [4, pytest.param(12, marks=pytest.mark.long)])
+def test_logits_are_the_same_bits_in_any_batch_chunking_page_size_and_thread_count(
+    model, shape, kernels, dtype, examples
+):
     tokens = random_tokens(20 if kernels == "reference" else 300)
     [alone] = logits_of(model(kernels, dtype, shape, threads=1), [tokens], chunks=(1,))
 
-    @settings(max_examples=3 if kernels == "reference" else 25 if shape == "odd" else 8)
+    @settings(max_examples=3 if kernels == "reference" else 3 * examples if shape == "odd" else examples)
     @given(
         neighbours=st.lists(st.integers(1, len(tokens)), max_size=3),
         chunks=st.lists(st.integers(1, 220), min_size=1, max_size=4),

@@ -24,10 +24,12 @@ def environment(**extra):
 
 
 def start(words, *, program, variables, cwd, stdout, stderr):
-    """Forks the template, unless there is a `program` to run, or there are variables, which an import might read."""
+    """Forks the template, unless there is a `program` to run, or a variable that an import might read."""
     words, options = list(map(str, words)), {"env": environment(**variables), "cwd": cwd}
     with stdout.open("a") as printed, stderr.open("a") as errors:
-        if (program := program or DEFAULT_PROGRAM) or variables:
+        if (program := program or DEFAULT_PROGRAM) or not all(
+            name.startswith(("TENURE_", "OTEL_")) for name in variables
+        ):
             return subprocess.Popen([*(program or [TENURE]), *words], stdout=printed, stderr=errors, **options)
         return Fork(words, stdout=stdout, stderr=stderr, **options)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
-from sqlalchemy import Connection, TableClause, func, select
+from sqlalchemy import Connection, TableClause, bindparam, func, select
 
 from tenure.engine.audit.archive.catalog import Catalog, read_catalog
 from tenure.engine.audit.archive.reader import Archive, LogReader
@@ -34,6 +34,12 @@ from tenure.engine.audit.times.clock import iso
 
 # If a record of these kinds, a fault or a restriction cannot be read, nobody knows how far an answer may reach.
 _RELIED_ON = ChainOpened, ChainClosed, ClockStepped, LossAccepted, BackupRestored, TenantCreated
+
+# Every answer looks in every chain for records that lie outside its links, so that is one query, which is built once.
+_OUTSIDE = [(t, outside) for t in TABLES.values() for outside in (t.c.seq > bindparam("last"), t.c.seq < 1)]
+_STRAYS = select(
+    *(select(t.c.seq).where(t.c.chain == bindparam("chain"), out).limit(1).scalar_subquery() for t, out in _OUTSIDE)
+)
 
 
 @dataclass
@@ -232,11 +238,8 @@ def _faults(connection: Connection, standing: ChainStatus) -> list[str]:
         faults.append("it is not registered in the control chain")
     if registration and registration.end and head.seq > registration.end.seq:
         faults.append(f"records {registration.end.seq + 1} to {head.seq} were added after it was closed")
-    for table in TABLES.values():
-        for outside in (table.c.seq > head.seq, table.c.seq < 1):
-            stray = select(table.c.seq).where(table.c.chain == standing.chain, outside).limit(1)
-            faults += [f"record {seq} of {table.name} is in no link" for seq in connection.scalars(stray)]
-    return faults
+    strays = zip(_OUTSIDE, connection.execute(_STRAYS, {"chain": standing.chain, "last": head.seq}).one(), strict=True)
+    return faults + [f"record {seq} of {table.name} is in no link" for (table, _), seq in strays if seq is not None]
 
 
 def _chains_in(connection: Connection, table: TableClause) -> list[int]:

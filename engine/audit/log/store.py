@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, TableClause, func, select
+from sqlalchemy import Connection, TableClause, bindparam, func, select
 from sqlalchemy.exc import OperationalError
 
 from tenure.engine.audit.log.tables import TABLES, archived, links, notes
@@ -24,6 +24,14 @@ class Link(NamedTuple):
     last_seq: int
     version: int
     hash: str
+
+
+_LINK_AT = (
+    select(links.c.last_seq, links.c.hash)
+    .where(links.c.chain == bindparam("chain"), links.c.first_seq <= bindparam("seq"))
+    .order_by(links.c.first_seq.desc())
+    .limit(1)
+)
 
 
 def read_head(connection: Connection, chain: int) -> Head:
@@ -126,8 +134,7 @@ def has_head(connection: Connection, head: Head) -> bool:
 
     A head inside an archived segment passes: its link has left the database, and the segment's signed act covers it.
     """
-    link = select(links.c.last_seq, links.c.hash).where(links.c.chain == head.chain, links.c.first_seq <= head.seq)
-    found = connection.execute(link.order_by(links.c.first_seq.desc()).limit(1)).first()
+    found = connection.execute(_LINK_AT, {"chain": head.chain, "seq": head.seq}).first()
     if found and found.last_seq == head.seq:
         return bool(found.hash == head.hash)
     return head == Head(head.chain) or 0 < head.seq < removed_through(connection, archived, head.chain)
