@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import pytest
 
-from tenure.engine.audit.log.tables import ARCHIVED_TABLES
 from tenure.engine.audit.queries import pages, requests
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.queries.sql import run_sql
@@ -31,7 +30,7 @@ def use_small_segments(monkeypatch, records=400):
 def archive(settings, before=None):
     with open_keeper(settings, "test") as keeper:
         done = archiving.archive(keeper, before or now_ms() + 1)
-        assert space.give_back(keeper.database, [table.name for table in ARCHIVED_TABLES]) is None
+        assert space.give_back(keeper.database) is None
     return done
 
 
