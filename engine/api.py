@@ -16,11 +16,7 @@ class Holder(NamedTuple):
     request: int
     sequence: int
     attempt: int
-
-    @property
-    def is_recheck(self) -> bool:
-        """A recheck computes a sequence again after it has ended. None of its output is delivered."""
-        return self.attempt < 0
+    is_recheck: bool = False  # it computes a sequence again after that has ended, and none of its output is delivered
 
 
 class State(StrEnum):
@@ -155,8 +151,9 @@ class WorkerStatus(NamedTuple):
     name: str
     pool: str
     page_size: int
-    pages: dict[str, int]  # the number of pages in each state
-    runs: list[tuple[str, str | None, int]]  # a map of the pool, as runs of (state, tenant, page count)
+    pages: dict[str, int]  # the number of pages in each state, in the pool of the model's first cache group
+    runs: list[tuple[str, str | None, int]]  # a map of that pool, as runs of (state, tenant, page count)
+    cache_groups: dict[str, dict[str, int]]  # like `pages`, for each cache group by its name
     log_lag: float = 0  # the age in seconds of the oldest uncommitted record, if the worker has its own chain
     drafted: int = 0  # tokens since the worker started, for all tenants together
     drafts_kept: int = 0

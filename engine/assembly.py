@@ -9,7 +9,8 @@ from functools import partial
 
 from tenure.engine.api import ROLES
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.audit.records.facts import DurableJournal, WorkerFact
+from tenure.engine.audit.records.facts import DurableJournal, PoolFact, note
+from tenure.engine.audit.records.notes import PoolDeclared
 from tenure.engine.execution.executor import Executor
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
@@ -17,9 +18,12 @@ from tenure.engine.guards.launch import LaunchGate
 from tenure.engine.guards.namespace import Namespace
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.kv.pages import PagePool
+from tenure.engine.kv.pools import Pools
 from tenure.engine.kv.prefix_cache import PrefixCache
-from tenure.engine.kv.recorder import Recorder
+from tenure.engine.kv.slot_recorder import SlotRecorder
+from tenure.engine.kv.state_recorder import StateRecorder
 from tenure.engine.protocol.channel import Channel, LocalChannel
 from tenure.engine.protocol.messages import Address
 from tenure.engine.protocol.outbox import Outbox
@@ -27,11 +31,14 @@ from tenure.engine.scheduling.chunks import ChunkBudget
 from tenure.engine.scheduling.decode import BatchLimits, DecodeScheduler
 from tenure.engine.scheduling.dispatcher import Dispatcher
 from tenure.engine.scheduling.prefill import PrefillScheduler
+from tenure.engine.scheduling.prefill_pages import PrefillPages
 from tenure.engine.scheduling.recomputing import Recomputer
 from tenure.engine.scheduling.resources import WorkerResources
 from tenure.engine.scheduling.routing import Peer, Router
 from tenure.engine.scheduling.speculation import StepCosts
 from tenure.engine.scheduling.worker import Scheduler, Worker
+
+_POOL_NUMBERS_APART = 1 << 24  # a worker's first pool has the worker's own number, and its others follow this far apart
 
 
 @dataclass(frozen=True)
@@ -65,19 +72,32 @@ class ModelRuntime:
     positions: int
     vocabulary: int
     end_tokens: frozenset[int]
-    token_bytes: int
-    executors: Mapping[str, Executor]  # by pool
+    groups: tuple[CacheGroup, ...]  # the size of the first one's pool is the one that operators set and see
+    executors: Mapping[str, Executor]  # by role
     doubling_position: float = math.inf  # see ChunkBudget
     chunk_tokens: int = 256  # the prefill chunk that suits the device, used unless a setting overrides it
     brief_chunk: int = sys.maxsize  # the tokens that one step can take without making others wait noticeably
     free_rows: int = 16  # about the batch size at which decode stops being memory-bound, so more rows cost time
     step_costs: StepCosts | None = None  # given if decode is to speculate
-    draft: str = ""  # the fingerprint of a draft model that keeps KV of its own in the pages
+    draft: str = ""  # the fingerprint of a draft model that keeps KV of its own, in cache groups after the model's
     weights: str = "none"  # a digest of the checkpoint's tensors, by which a kill switch knows the model
     plans_ahead: bool = False  # for a GPU, whose steps leave the processor free to plan the next one
 
+    @property
+    def page_size(self) -> int:
+        return self.groups[0].page_size
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(group.slot_bytes for group in self.groups if not group.is_state)
+
+    def longest_sequence(self, role: str) -> int:
+        """By the pools as they were really allocated (G1)."""
+        memories = self.executors[role].memories
+        return min(group.longest_sequence(memory.pages) for group, memory in zip(self.groups, memories, strict=True))
+
     def window(self, configured: int | None, guards: Guards) -> int:
-        pools = {pool: e.memory.pages * e.memory.page_size for pool, e in self.executors.items()}
+        pools = {role: self.longest_sequence(role) for role in self.executors}
         return guards.launch().choose_window(configured, self.positions, pools)
 
 
@@ -106,14 +126,19 @@ class WorkerFactory:
 
         A worker that is dedicated to `tenant` logs that under the tenant's `pseudonym`, if it has one.
         """
-        runtime, journal, memory = self.runtime, self.outbox.journal, self.runtime.executors[role].memory
-        size = memory.pages, memory.page_size
-        journal.append(WorkerFact(number, name, role, *size, runtime.fingerprint, pseudonym or tenant))
-        recorder = Recorder(journal, number, memory.page_size)
-        pool = PagePool(memory.pages, memory.page_size, recorder)
+        runtime, journal, pools = self.runtime, self.outbox.journal, list[PagePool]()
+        for index, (group, memory) in enumerate(zip(runtime.groups, runtime.executors[role].memories, strict=True)):
+            pool = number + index * _POOL_NUMBERS_APART
+            journal.append(
+                PoolFact(pool, name, role, memory.pages, group.slots, runtime.fingerprint, pseudonym or tenant)
+            )
+            journal.append(note(PoolDeclared(pool, group.name, group.rule, group.window)))
+            recorder = (StateRecorder if group.is_state else SlotRecorder)(journal, group, index=index, pool=pool)
+            pools.append(PagePool(group, index, memory.pages, recorder))
+        own = Pools(pools, journal, number)
         admission = self.guards.admission(runtime.positions, runtime.vocabulary, mint_seed, self.model)
-        guards = admission, self.guards.access(), self.guards.scrub(pool)
-        resources = WorkerResources(name, number, tenant, role, runtime.fingerprint, pool, recorder, *guards)
+        guards = admission, self.guards.access(), self.guards.scrub(own)
+        resources = WorkerResources(name, number, tenant, role, runtime.fingerprint, own, *guards)
         make_scheduler = partial(self._prefill, load) if role == "prefill" else self._decode
         return Worker(resources, make_scheduler, self.outbox, self.connect)
 
@@ -125,16 +150,17 @@ class WorkerFactory:
             others_wait = (load() if load else len(worker.attempts)) > 1
             return brief_tokens if others_wait else limits.chunk_tokens
 
-        parts = resources.pool, resources.recorder, resources.scrubber
-        cache = PrefixCache(*parts, self.guards.namespace(), self.digests, limits.cache_seconds)
-        sent_tokens = max(1, limits.sent_bytes // runtime.token_bytes)
+        key = self.guards.namespace().key
+        cache = PrefixCache(resources.pools, resources.scrubber.retire, key, self.digests, limits.cache_seconds)
+        pages = PrefillPages(resources, cache, limits.chunk_tokens)
+        sent_tokens = max(1, limits.sent_bytes * runtime.page_size // sum(group.page_bytes for group in runtime.groups))
         chunk = ChunkBudget(chunk_tokens, brief_tokens, runtime.doubling_position, sent_tokens)
-        recomputer = Recomputer(resources, cache, chunk, lambda: not (load and load()), worker.report)
-        return PrefillScheduler(resources, cache, chunk, recomputer, worker.report, worker.send_frame)
+        recomputer = Recomputer(pages, chunk, lambda: not (load and load()), worker.report)
+        return PrefillScheduler(resources, cache, pages, chunk, recomputer, worker.report, worker.send_frame)
 
     def _decode(self, worker: Worker) -> Scheduler:
         runtime, limits, resources = self.runtime, self.limits, worker.resources
-        verifier = self.guards.transfer(resources.pool.page_size, runtime.token_bytes)
+        verifier = self.guards.transfer(runtime.groups)
         most_rows = max(limits.min_batch, min(limits.max_batch, runtime.brief_chunk))
         batch = BatchLimits(limits.max_batch, limits.min_batch, most_rows, runtime.step_costs)
         return DecodeScheduler(resources, verifier, runtime.end_tokens, batch, limits.patience_seconds, worker.report)
@@ -170,11 +196,11 @@ def build_in_process(
 
     If the process has several models, `model` is this one's name, and `index` its place among them.
     """
-    outbox, page_size = Outbox(journal), runtime.executors["decode"].memory.page_size
+    outbox = Outbox(journal)
     dispatcher = build_dispatcher(
         window=window,
         vocabulary=runtime.vocabulary,
-        page_size=page_size,
+        page_size=runtime.page_size,
         max_requests=limits.max_requests,
         guards=guards,
         outbox=outbox,

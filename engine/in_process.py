@@ -36,7 +36,7 @@ class InProcessTransport:
             StepLoop(worker, runtime.executors[role], log.room, plans_ahead=runtime.plans_ahead)
             for role, worker in self._workers.items()
         ]
-        self._log, self._group = log, runtime.executors["decode"].group
+        self._log, self._group = log, runtime.executors["decode"].rank_group
 
     def heads(self) -> list[Head]:
         return [self._log.head]
@@ -69,10 +69,10 @@ class InProcessTransport:
     async def wind_down(self) -> None:
         """Returns when every page has been scrubbed, and the log says that the workers have stopped."""
         workers = [worker.resources for worker in self._workers.values()]
-        while any(worker.pool.free < len(worker.pool.pages) for worker in workers):
+        while not all(worker.pools.are_empty for worker in workers):
             self.dispatcher.purge()
             await asyncio.sleep(0.01)
         for worker in workers:
-            worker.recorder.note_ranks()
+            worker.pools.note_ranks()
         for worker in workers:
             self._log.append(note(WorkerStopped(worker.name)))

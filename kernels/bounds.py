@@ -1,6 +1,7 @@
 """Native code follows whatever shapes and indices it is given, so all of them are checked here first."""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -28,7 +29,8 @@ class Bounds:
         self.picks = False
         self._dtype = dtype
         self._vocabulary = sys.maxsize
-        self._layers = 0
+        self._layers = Counter[int]()  # by cache group
+        self._windows = Counter[int]()  # the most positions that any of a group's layers sees
         self._latent_width = 0  # how far into a token's vector the operations reach
         self._chosen_keys: set[Buffer] = set()
 
@@ -55,14 +57,15 @@ class Bounds:
                 self.picks = True
             case op.Gather(x, ranks, out):
                 require((x.width, x.dtype) == (len(ranks.part(out.width)), out.dtype), "a part does not fit its whole")
-            case op.StoreKv(qkv, rotations, heads, layer, norms):
-                self._use_kv(qkv, heads, layer)
+            case op.StoreKv(qkv, rotations, heads, layer, norms, _, group):
+                self._use_kv(qkv, heads, group, layer)
                 require(norms is None or norms.shape == (2, heads.size), "the heads' norms do not fit them")
                 if rotations is not None:
                     require(rotations.shape[1:] == (2, heads.size // 2), "the rotations do not fit the heads")
                     self.positions = min(self.positions, len(rotations))
-            case op.Attend(qkv, heads, layer, _, out, sliding_window):
-                self._use_kv(qkv, heads, layer)
+            case op.Attend(qkv, heads, layer, _, out, sliding_window, group):
+                self._use_kv(qkv, heads, group, layer)
+                self._windows[group] = max(self._windows[group], sliding_window or sys.maxsize)
                 require(out.width == heads.query * heads.size, "attention's output does not fit the heads")
                 require(sliding_window is None or sliding_window > 0, "a sliding window is empty")
             case op.Normalise(x, weight, _, bias):
@@ -86,25 +89,38 @@ class Bounds:
                 require(fits and rank % 2 == rest % 2 == 0, "the buffers do not fit the latent heads")
                 require(chosen is None or chosen in self._chosen_keys, "attention reads keys that nothing has chosen")
 
-    def check(self, spans: Sequence[Span], kv: Tensor) -> None:
-        pages, page_size = len(kv), kv.shape[-2]
+    @property
+    def groups(self) -> int:
+        return max(self._layers, default=0) + 1
+
+    def check(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> None:
+        require(len(pools) == self.groups, "the program needs one pool for each of its cache groups")
+        for own, start, _, outputs in spans:
+            if not 0 <= outputs <= len(own) > 0:
+                raise ValueError("a span needs tokens, and no more outputs than tokens")
+            if start < 0 or start + len(own) > self.positions:
+                raise ValueError("a span is outside its page table or the model's positions")
+        for group, kv in enumerate(pools):
+            self._check_pool(spans, group, kv, page_size=pools[0].shape[-2])
+        tokens = [token for span in spans for token in span.tokens]
+        require(0 < len(tokens) <= self.max_rows, "a step has no rows, or more than the program was compiled for")
+        require(min(tokens) >= 0 and max(tokens) < self._vocabulary, "a token is outside the vocabulary")
+
+    def _check_pool(self, spans: Sequence[Span], group: int, kv: Tensor, page_size: int) -> None:
         require(kv.dtype == self._dtype and kv.is_contiguous(), "the pool is not dense in the program's dtype")
         if self._latent_width:
             fits = kv.ndim == 3 and kv.shape[2] >= self._latent_width and not self._layers
         else:
-            fits = kv.shape[1] >= self._layers and kv.shape[2:] == (2, self.heads.kv, page_size, self.heads.size)
+            fits = kv.shape[1] >= self._layers[group] and kv.shape[2:] == (2, self.heads.kv, page_size, self.heads.size)
         require(fits, "the pool's shape is not this program's")
-        for own, start, table, outputs in spans:
-            count, listed = len(own), PageList.of(table)
-            if not 0 <= outputs <= count > 0:
-                raise ValueError("a span needs tokens, and no more outputs than tokens")
-            if start < 0 or not self.positions >= start + count <= len(listed.numbers) * page_size:
-                raise ValueError("a span is outside its page table or the model's positions")
-            if listed.lowest < 0 or listed.highest >= pages:
+        pages, window = len(kv), self._windows[group] or sys.maxsize
+        for own, start, tables, _ in spans:
+            table = PageList.of(tables[group])
+            is_late = table.first and table.first * page_size > start + 1 - window
+            if is_late or start + len(own) > (table.first + len(table.numbers)) * page_size:
+                raise ValueError("a span is outside its page table")
+            if table.lowest < 0 or table.highest >= pages:
                 raise ValueError("a page is outside the pool")
-        tokens = [token for span in spans for token in span.tokens]
-        require(0 < len(tokens) <= self.max_rows, "a step has no rows, or more than the program was compiled for")
-        require(min(tokens) >= 0 and max(tokens) < self._vocabulary, "a token is outside the vocabulary")
 
     def _check_weight(self, weight: Matrix, *shape: int) -> None:
         require(weight.shape == shape, f"a weight's shape is {tuple(weight.shape)}, where {shape} is needed")
@@ -136,12 +152,12 @@ class Bounds:
         can_choose = 0 < routing.chosen <= group * routing.chosen_groups <= routing.experts
         require(can_choose and not left_over and (group > 1 or routing.groups == 1), f"{routing} is impossible")
 
-    def _use_kv(self, qkv: Buffer, heads: Heads, layer: int) -> None:
+    def _use_kv(self, qkv: Buffer, heads: Heads, group: int, layer: int) -> None:
         require(not self.picks, "KV is stored and read for every row, so before the pick")
         require(not self._layers or heads == self.heads, "all layers must have the same heads")
         require(qkv.width == (heads.query + 2 * heads.kv) * heads.size, "the qkv buffer does not fit the heads")
         require(heads.size % 2 == heads.query % heads.kv == 0, f"{heads} cannot be rotated and grouped")
-        self.heads, self._layers = heads, max(self._layers, layer + 1)
+        self.heads, self._layers[group] = heads, max(self._layers[group], layer + 1)
 
     def _use_latent(self, offset: int, width: int) -> None:
         require(not self.picks and offset >= 0, "KV is stored and read for every row, so before the pick")

@@ -93,9 +93,10 @@ class StoreKv(NamedTuple):
     out: Buffer  # query heads, then key heads, then value heads
     rotations: Tensor | None  # [positions, 2 (cos, sin), heads.size / 2], or None in a layer without rope
     heads: Heads
-    layer: int
+    layer: int  # among those of its cache group
     norms: Tensor | None = None  # [2 (queries, keys), heads.size]: RMS norms of each head, before it is rotated
     epsilon: float = 0
+    group: int = 0
 
 
 class Attend(NamedTuple):
@@ -106,7 +107,8 @@ class Attend(NamedTuple):
     layer: int
     scale: float  # of the scores
     out: Buffer
-    sliding_window: int | None = None  # how many positions a token sees, counting its own
+    sliding_window: int | None = None  # how many positions a token sees, counting its own. No other is loaded.
+    group: int = 0
 
 
 class Normalise(NamedTuple):
@@ -187,7 +189,7 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]
     start: int  # position of the first token
-    pages: Sequence[int]  # the sequence's page table, from position 0. A PageList is the fastest kind.
+    tables: Sequence[Sequence[int]]  # its pages in each cache group. Only a PageList can begin after position 0.
     outputs: int  # how many of the last tokens need logits
 
 
@@ -202,7 +204,7 @@ class Draw(NamedTuple):
 
 
 class KvLayout(NamedTuple):
-    """What one token's KV looks like: `planes` vectors of `width` numbers. A model declares it."""
+    """What one token's KV looks like in one cache group: `planes` vectors of `width` numbers."""
 
     planes: tuple[int, ...]
     width: int
@@ -245,11 +247,12 @@ class Pages(Protocol):
 
 
 class Program(Protocol):
-    def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
         """Runs one step, and returns the last operation's buffer, which the next step overwrites.
 
-        `kv` is [pages, layers, 2 (keys, values), kv heads, slots, head size].
+        Each cache group's pool is [pages, layers, 2 (keys, values), kv heads, slots, head size].
         For latent attention it is [pages, slots, width], with all of a token's layers in one vector.
+        A span may have more tables than there are pools, for a draft model.
         """
 
     def memory_of(self, buffer: Buffer) -> Tensor:

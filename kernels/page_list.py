@@ -9,7 +9,9 @@ from typing import Any
 class PageList(Sequence[int]):
     """It can only grow. So a back end that has seen this very list before needs only what has been added since."""
 
-    def __init__(self, pages: Iterable[int] = ()) -> None:
+    def __init__(self, pages: Iterable[int] = (), first: int = 0) -> None:
+        """`first` is how many pages came before these, and have been released."""
+        self.first = first
         self.numbers, self.lowest, self.highest = array("q"), sys.maxsize, -1
         self.extend(pages)
 

@@ -31,7 +31,6 @@ class Ranks:
     backend: Any = None  # a process group of torch.distributed
     device: torch.device | None = None
     exchanges: int = 0  # so far
-    received_bytes: int = 0
 
     @classmethod
     def join(cls, number: int, count: int, meeting: Path, device: torch.device) -> "Ranks":
@@ -84,7 +83,6 @@ class Ranks:
         except RuntimeError as error:
             raise ExchangeFailed(str(error)) from error
         self.exchanges += 1
-        self.received_bytes += values.nbytes * (self.count - 1)
         return received
 
 

@@ -16,6 +16,7 @@ from tenure.kernels.bounds import Unsupported
 from tenure.kernels.integers import Integers
 from tenure.kernels.interface import Buffer, Draw, Matrix, Op, Span
 from tenure.kernels.memory import PageMemory
+from tenure.kernels.page_list import PageList
 from tenure.kernels.shapes import Routing
 from tenure.kernels.weights import Scaled, dense
 
@@ -40,7 +41,7 @@ class ReferenceKernels:
 class _Row(NamedTuple):
     token: int
     position: int
-    pages: Sequence[int]
+    tables: Sequence[PageList]
     picked: bool
     values: dict[Buffer, Tensor]
 
@@ -53,10 +54,10 @@ class ReferenceProgram:
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._shown.setdefault(buffer, torch.zeros(self._max_rows, buffer.width))
 
-    def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
         rows = [
-            _Row(token, span.start + i, span.pages, len(span.tokens) - i <= span.outputs, {})
-            for span in spans
+            _Row(token, span.start + i, tables, len(span.tokens) - i <= span.outputs, {})
+            for span, tables in ((span, list(map(PageList.of, span.tables))) for span in spans)
             for i, token in enumerate(span.tokens)
         ]
         for number, row in enumerate(rows):
@@ -66,7 +67,7 @@ class ReferenceProgram:
             if isinstance(step, op.Pick):
                 rows = [row for row in rows if row.picked]
             for number, row in enumerate(rows):
-                row.values[step.out] = _evaluate(step, row, kv).to(step.out.dtype).float()
+                row.values[step.out] = _evaluate(step, row, pools).to(step.out.dtype).float()
                 if step.out in self._shown:
                     self._shown[step.out][number] = row.values[step.out]
         return torch.stack([row.values[step.out] for row in rows]) if rows else torch.empty(0, step.out.width)
@@ -82,8 +83,8 @@ def _widened(step: Op, kind: type) -> Op:
     return step._replace(**wide)
 
 
-def _evaluate(step: Op, row: _Row, kv: Tensor) -> Tensor:
-    values = row.values
+def _evaluate(step: Op, row: _Row, pools: Sequence[Tensor]) -> Tensor:
+    values, kv = row.values, pools[0]  # latent attention has one cache group
     match step:
         case op.Embed(table, _, scale):
             return table[row.token].float() * scale
@@ -101,9 +102,9 @@ def _evaluate(step: Op, row: _Row, kv: Tensor) -> Tensor:
         case op.Pick(x):
             return values[x]
         case op.StoreKv():
-            return _store_kv(step, row, kv)
+            return _store_kv(step, row, pools[step.group])
         case op.Attend():
-            return _attend(step, row, kv)
+            return _attend(step, row, pools[step.group])
         case op.Normalise(x, weight, epsilon, bias):
             part, rest = values[x][: len(weight)], values[x][len(weight) :]
             if bias is None:
@@ -115,10 +116,10 @@ def _evaluate(step: Op, row: _Row, kv: Tensor) -> Tensor:
             return rotated.flatten()
         case op.StoreRow(x, offset):
             index, slot = divmod(row.position, kv.shape[1])
-            kv[row.pages[index], slot, offset : offset + x.width] = values[x].to(kv.dtype)
+            kv[row.tables[0][index], slot, offset : offset + x.width] = values[x].to(kv.dtype)
             return values[x]
         case op.ChooseKeys(queries, weights, indexer, offset):
-            keys = _slots(row, kv[..., offset : offset + indexer.size], torch.arange(row.position + 1))
+            keys = _slots(row.tables[0], kv[..., offset : offset + indexer.size], torch.arange(row.position + 1))
             scores = values[weights] @ (values[queries].view(indexer.heads, -1) @ keys.T).relu()
             return _best(scores, indexer.top_k).sort().values
         case op.AttendLatent():
@@ -166,10 +167,11 @@ def _experts(step: op.Experts, x: Tensor, logits: Tensor) -> Tensor:
     return total
 
 
-def _slots(row: _Row, pool: Tensor, positions: Tensor) -> Tensor:
-    """What those positions of the row's sequence hold. `pool` is [pages, ..., slots, width]."""
+def _slots(table: PageList, pool: Tensor, positions: Tensor) -> Tensor:
+    """What those positions of a sequence hold. `pool` is [pages, ..., slots, width]."""
     page_size = pool.shape[-2]
-    return pool.movedim(-2, 1)[torch.tensor(list(row.pages))[positions // page_size], positions % page_size].float()
+    pages = torch.tensor(list(table)).index_select(0, positions // page_size - table.first)
+    return pool.movedim(-2, 1)[pages, positions % page_size].float()
 
 
 def _store_kv(step: op.StoreKv, row: _Row, kv: Tensor) -> Tensor:
@@ -181,7 +183,8 @@ def _store_kv(step: op.StoreKv, row: _Row, kv: Tensor) -> Tensor:
         turning = _rotated(turning, step.rotations[row.position])
 
     index, slot = divmod(row.position, kv.shape[4])
-    kv[row.pages[index], step.layer, :, :, slot] = torch.stack([turning[heads.query :], values]).to(kv.dtype)
+    table = row.tables[step.group]
+    kv[table[index - table.first], step.layer, :, :, slot] = torch.stack([turning[heads.query :], values]).to(kv.dtype)
     return torch.cat([turning, values]).flatten()
 
 
@@ -189,7 +192,9 @@ def _attend(step: op.Attend, row: _Row, kv: Tensor) -> Tensor:
     heads, end = step.heads, row.position + 1
     queries = row.values[step.qkv][: heads.query * heads.size].view(heads.kv, -1, heads.size)
     positions = torch.arange(max(0, end - (step.sliding_window or end)), end)
-    keys, values = _slots(row, kv[:, step.layer], positions).permute(1, 2, 0, 3)  # [kv heads, positions, head size]
+    keys, values = _slots(row.tables[step.group], kv[:, step.layer], positions).permute(
+        1, 2, 0, 3
+    )  # [kv heads, positions, head size]
     return torch.flatten(torch.softmax(queries @ keys.mT * step.scale, dim=-1) @ values)
 
 
@@ -197,7 +202,7 @@ def _attend_latent(step: op.AttendLatent, row: _Row, kv: Tensor) -> Tensor:
     heads = step.heads
     queries = torch.cat([row.values[part].view(heads.query, -1) for part in (step.queries, step.rotated)], dim=1)
     positions = row.values[step.chosen].long() if step.chosen else torch.arange(row.position + 1)
-    keys = _slots(row, kv[..., step.offset : step.offset + heads.rank + heads.rotated], positions)
+    keys = _slots(row.tables[0], kv[..., step.offset : step.offset + heads.rank + heads.rotated], positions)
     return torch.flatten(torch.softmax(queries @ keys.T * step.scale, dim=-1) @ keys[:, : heads.rank])
 
 

@@ -1,6 +1,7 @@
 """The test that a back end takes before it may serve. It has the model's own features, dtype and page size."""
 
 import random
+from collections.abc import Sequence
 
 import torch
 
@@ -30,13 +31,13 @@ def try_kernels(kernels: Kernels, features: Features, dtype: torch.dtype, page_s
         memory.kv.copy_(filled)
         return memory
 
-    reference, whole = ReferenceKernels(), [Span(tokens, _PAST, table, _TOKENS)]
-    expected = reference.compile(ops, dtype, _TOKENS).run(whole, pool(reference).kv)
+    reference, whole = ReferenceKernels(), [Span(tokens, _PAST, [table], _TOKENS)]
+    expected = reference.compile(ops, dtype, _TOKENS).run(whole, [pool(reference).kv])
     program, memory = kernels.compile(ops, dtype, _TOKENS), pool(kernels)
-    together = program.run(whole, memory.kv).clone()
+    together = program.run(whole, [memory.kv]).clone()
     tolerance = _TOLERANCE[dtype] + _INTEGER_TOLERANCE * features.multiplies_integers
     _demand(kernels, torch.allclose(together.cpu(), expected, 0, tolerance), "differ from the reference")
-    last = program.run([Span(tokens[-1:], _PAST + _TOKENS - 1, table, 1)], memory.kv)
+    last = program.run([Span(tokens[-1:], _PAST + _TOKENS - 1, [table], 1)], [memory.kv])
     _demand(kernels, torch.equal(last, together[-1:]), "give a token other bits when decoding than in a prompt")
 
     draws = [Draw(n / 2, 9 * (n % 2), 1 - n / 10, n / 50, 0.4) for n in range(_TOKENS)]
@@ -53,18 +54,19 @@ def try_kernels(kernels: Kernels, features: Features, dtype: torch.dtype, page_s
         _demand(kernels, payload.crc32c() == _crc32c(bytes(payload)), "get a checksum wrong")
 
 
-def rehearse(kernels: Kernels, program: Program, layout: KvLayout, page_size: int, max_rows: int) -> None:
+def rehearse(kernels: Kernels, program: Program, layouts: Sequence[KvLayout], page_size: int, max_rows: int) -> None:
     """Runs the real model at every size of step, on a pool of its own.
 
     All is then compiled and allocated, so the memory that is left is really free. And since a GPU's
     tiles depend on a step's size, this is where they must show that its bits do not.
     """
     pages = -(-max_rows // page_size)
-    kv, probe = kernels.memory(pages + 1, page_size, layout).kv, Span([1], 0, [pages], 1)
+    kv = [kernels.memory(pages + 1, page_size, layout).kv for layout in layouts]
+    probe = Span([1], 0, [[pages]] * len(kv), 1)
     expected = program.run([probe], kv).clone()
-    _demand(kernels, bool(expected.isfinite().all()), f"give logits that are not finite in {layout.dtype}")
+    _demand(kernels, bool(expected.isfinite().all()), f"give logits that are not finite in {kv[0].dtype}")
     for rows in sorted({min(rows, max_rows) for rows in (2, *range(33, max_rows + 32, 32))} - {1}):
-        logits = program.run([probe, Span([2] * (rows - 1), 0, range(pages), rows - 1)], kv)
+        logits = program.run([probe, Span([2] * (rows - 1), 0, [range(pages)] * len(kv), rows - 1)], kv)
         _demand(kernels, torch.equal(logits[:1], expected), f"give a token other bits among {rows} rows than alone")
     kernels.sample(expected, [Draw(1, 2, 0.5, 0, 0)])
 

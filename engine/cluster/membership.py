@@ -33,7 +33,7 @@ class Requirements:
 
     def check(self, gate: LaunchGate, member: Member) -> None:
         gate.check_traits(self.traits, member.traits)
-        gate.check_worker(self.window, member.pool, member.pool_tokens)
+        gate.check_worker(self.window, member.pool, member.longest_sequence)
 
 
 class View(NamedTuple):

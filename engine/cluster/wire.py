@@ -22,7 +22,7 @@ class BadMessage(Exception):
 
 _KINDS: tuple[Any, ...] = get_args(Message)
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
-_PAGE_HEAD = tuple[int, Manifest, int, int, int]
+_PAGE_HEAD = tuple[int, Manifest, int, int, int, int]
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda grammar: grammar.source).encode
 _DECODERS = [
     msgspec.msgpack.Decoder(
@@ -34,7 +34,9 @@ _DECODERS = [
 
 def encode(number: int, message: Message) -> list[bytes]:
     if isinstance(message, PageFrame):
-        body = _encode((message.transfer, message.manifest, message.position, message.slots, message.checksum))
+        body = _encode(
+            (message.transfer, message.manifest, message.group, message.position, message.slots, message.checksum)
+        )
         return [HEADER.pack(number, _TAGS[PageFrame], len(body), len(message.payload)) + body, bytes(message.payload)]
     body = _encode(message)
     return [HEADER.pack(number, _TAGS[type(message)], len(body), 0) + body]
@@ -53,7 +55,7 @@ def decode(tag: int, body: bytes, payload: bytes) -> Message:
     except (IndexError, RecursionError, msgspec.DecodeError) as error:
         raise BadMessage(f"a message with tag {tag} is malformed") from error  # the error may quote content (A5)
     if _KINDS[tag] is PageFrame:
-        transfer, manifest, position, slots, checksum = value
-        return PageFrame(transfer, manifest, position, slots, payload, checksum)
+        transfer, manifest, group, position, slots, checksum = value
+        return PageFrame(transfer, manifest, group, position, slots, payload, checksum)
     message: Message = value
     return message

@@ -49,10 +49,10 @@ class WorkerServer:
         self.worker = factory.build(entry.pool, entry.name, writer.head.chain, entry.tenant, pseudonym=entry.pseudonym)
         self.worker.when_ready = self._compile_grammar
         own = runtime.executors[entry.pool]
-        self._group = own.group
-        executor = Executor(own.memory, own.runner, own.group, frames_leave=True)
+        self._group = own.rank_group
+        executor = Executor(own.memories, own.runner, own.rank_group, frames_leave=True)
         self._loop = StepLoop(self.worker, executor, self._room, plans_ahead=runtime.plans_ahead)
-        self._most_frames = max(2, limits.sent_bytes // (runtime.token_bytes * own.memory.page_size))
+        self._most_frames = max(2, limits.sent_bytes // max(group.page_bytes for group in runtime.groups))
 
     async def run(self, listener: socket.socket, drain_seconds: float) -> None:
         """Serves until the worker is drained. By then every page is scrubbed, and the log records that."""
@@ -141,10 +141,10 @@ class WorkerServer:
 
     async def _wind_down(self) -> None:
         resources = self.worker.resources
-        while self._accepted or resources.pool.free < len(resources.pool.pages):
+        while self._accepted or not resources.pools.are_empty:
             self.worker.post(Purge())
             await asyncio.sleep(0.01)
-        resources.recorder.note_ranks()
+        resources.pools.note_ranks()
         await self._log.durable(self._log.append(note(WorkerStopped(resources.name))))
 
 

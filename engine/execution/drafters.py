@@ -1,11 +1,10 @@
 """The models that draft tokens.
 
-A draft's KV is tenant data, so it lies in the sequence's own pages, and only in slots that the step may write.
-The guards, scrubbing, transfer and the log therefore cover it without knowing of it.
+A draft's KV is tenant data, so it lies in cache groups of its own after the model's, and only in slots that the step
+may write. The guards, scrubbing, transfer and the log therefore cover it without knowing of it.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import SupportsBytes
 
 import torch
 from torch import Tensor
@@ -13,14 +12,15 @@ from torch import Tensor
 from tenure.engine.api import Holder
 from tenure.engine.execution.sampling import draw
 from tenure.engine.execution.step import Run, RunResult
-from tenure.kernels.interface import Kernels, Pages, Program, Span
+from tenure.kernels.interface import Kernels, Program, Span
 
 
 class Drafter:
     """A low-bit copy of the model. It reads the model's own KV, and the model then writes over the draft's."""
 
-    def __init__(self, program: Program, kernels: Kernels, kv: Tensor, vocabulary: int) -> None:
-        self._program, self._kernels, self._kv, self._vocabulary = program, kernels, kv, vocabulary
+    def __init__(self, program: Program, kernels: Kernels, pools: Sequence[Tensor], vocabulary: int) -> None:
+        """`pools` are those of the last cache groups."""
+        self._program, self._kernels, self._pools, self._vocabulary = program, kernels, pools, vocabulary
 
     def extended(self, runs: Sequence[Run], spans: Sequence[Span]) -> list[Span]:
         """The spans with their drafts. A draft is sampled with the model's own random number, so they often agree."""
@@ -30,8 +30,8 @@ class Drafter:
                 (row, run, run.sample_for) for row, run in enumerate(runs) if run.by_model > depth and run.sample_for
             ]
             self._before_drafting([run for _, run, _ in rows], depth)
-            step = [Span(tokens[row][-1:], run.start + depth, spans[row].pages, 1) for row, run, _ in rows]
-            logits = self._program.run(step, self._kv)[:, : self._vocabulary]
+            step = [Span(tokens[row][-1:], run.start + depth, spans[row].tables, 1) for row, run, _ in rows]
+            logits = self._run(step)[:, : self._vocabulary]
             drafts = self._kernels.sample(logits, [draw(request, run.start + depth + 1) for _, run, request in rows])
             for (row, _, _), token in zip(rows, drafts, strict=True):
                 tokens[row].append(token or 0)  # None means that the draft's logits were not finite
@@ -43,18 +43,22 @@ class Drafter:
     def _before_drafting(self, runs: Sequence[Run], depth: int) -> None:
         pass
 
+    def _run(self, spans: Sequence[Span]) -> Tensor:
+        own = [span._replace(tables=span.tables[-len(self._pools) :]) for span in spans]
+        return self._program.run(own, self._pools)
+
 
 class DraftModel(Drafter):
     """A smaller model with the same tokenizer. It has KV of its own, so it must see every token that is kept."""
 
     def follow(self, runs: Sequence[Run], spans: Sequence[Span], results: Mapping[Holder, RunResult]) -> None:
         unseen = [
-            Span(span.tokens[run.by_model : _kept(run, results)], run.start + run.by_model, span.pages, 0)
+            Span(span.tokens[run.by_model : _kept(run, results)], run.start + run.by_model, span.tables, 0)
             for run, span in zip(runs, spans, strict=True)
             if run.by_model < _kept(run, results)
         ]
         if unseen:
-            self._program.run(unseen, self._kv)
+            self._run(unseen)
 
 
 class NextTokenLayer(Drafter):
@@ -65,10 +69,17 @@ class NextTokenLayer(Drafter):
     """
 
     def __init__(
-        self, program: Program, kernels: Kernels, kv: Tensor, vocabulary: int, *, model_hidden: Tensor, hidden: Tensor
+        self,
+        program: Program,
+        kernels: Kernels,
+        pools: Sequence[Tensor],
+        vocabulary: int,
+        *,
+        model_hidden: Tensor,
+        hidden: Tensor,
     ) -> None:
         """`hidden` is the layer's input and output, and `model_hidden` is the model's output. A row is a token."""
-        super().__init__(program, kernels, kv, vocabulary)
+        super().__init__(program, kernels, pools, vocabulary)
         self._model_hidden, self._hidden = model_hidden, hidden
         self._drafting: list[Holder] = []
 
@@ -77,12 +88,12 @@ class NextTokenLayer(Drafter):
         for run, span in zip(runs, spans, strict=True):
             kept = _kept(run, results)
             inputs += self._earlier(run), self._model_hidden[first : first + kept - 1]
-            kept_spans.append(Span(span.tokens[:kept], run.start, span.pages, 0))
+            kept_spans.append(Span(span.tokens[:kept], run.start, span.tables, 0))
             if run.memo:
                 run.memo.hidden = self._model_hidden[first + kept - 1 : first + kept].clone()
             first += len(span.tokens)
         self._put(inputs)
-        self._program.run(kept_spans, self._kv)
+        self._run(kept_spans)
 
     def _before_drafting(self, runs: Sequence[Run], depth: int) -> None:
         rows = {holder: self._hidden[row : row + 1] for row, holder in enumerate(self._drafting)}
@@ -96,30 +107,6 @@ class NextTokenLayer(Drafter):
     def _put(self, rows: Sequence[Tensor]) -> None:
         joined = torch.cat(list(rows))
         self._hidden[: len(joined)] = joined
-
-
-class PairedMemory:
-    """A pool whose every page has two parts: the model's KV, and then the draft's."""
-
-    def __init__(self, model: Pages, draft: Pages, model_token_bytes: int) -> None:
-        self.pages, self.page_size = min(model.pages, draft.pages), model.page_size
-        self.parts, self._model_token_bytes = (model, draft), model_token_bytes
-
-    def gather(self, page: int, slots: int) -> bytes:
-        return b"".join(bytes(part.gather(page, slots)) for part in self.parts)
-
-    def scatter(self, page: int, slots: int, payload: SupportsBytes) -> None:
-        (model, draft), both, edge = self.parts, bytes(payload), slots * self._model_token_bytes
-        model.scatter(page, slots, both[:edge])
-        draft.scatter(page, slots, both[edge:])
-
-    def zero(self, page: int) -> None:
-        for part in self.parts:
-            part.zero(page)
-
-    def finish(self) -> None:
-        for part in self.parts:
-            part.finish()
 
 
 def _kept(run: Run, results: Mapping[Holder, RunResult]) -> int:

@@ -18,9 +18,6 @@ class Memory(Protocol):
     @property
     def pages(self) -> int: ...
 
-    @property
-    def page_size(self) -> int: ...
-
     def gather(self, page: int, slots: int) -> Payload: ...
 
     def scatter(self, page: int, slots: int, payload: Payload) -> None: ...
@@ -38,30 +35,35 @@ class Runner(Protocol):
         """A result for each run that asks for a sample or for scores.
 
         A run with guesses gets a sample for each of their positions, up to the first that differs from its guess.
+        States change last, and take in only the tokens that stand. So a rejected draft leaves nothing in them, and a
+        step that raises can be run again.
         """
 
 
 class Executor:
     def __init__(
-        self, memory: Memory, runner: Runner, group: Group | None = None, *, frames_leave: bool = False
+        self, memories: Sequence[Memory], runner: Runner, rank_group: Group | None = None, *, frames_leave: bool = False
     ) -> None:
         """`frames_leave` says that frames go to another process, so their payloads must be copied off the device."""
         self._frames_leave = frames_leave
-        self.memory = memory
+        self.memories = list(memories)  # one for each cache group
         self.runner = runner
-        self.group = group  # given if the memory and the model are split over several ranks
+        self.rank_group = rank_group  # given if the memories and the model are split over several ranks
 
     def execute(self, step: Step, previous: StepResult | None = None) -> StepResult:
         """`previous` is the result of the step before, if this one was planned while that ran."""
         runs = _with_their_tokens(step, previous) if previous else step.runs
+        memories = self.memories
         for holding in step.scrubs:
-            for ref in holding.table:
-                self.memory.zero(ref.page)
+            for ref in holding.pages:
+                memories[holding.group].zero(ref.page)
 
         received = []
         for holder, ref, position, frame in step.arrivals:
-            self.memory.scatter(ref.page, frame.slots, frame.payload)
-            received.append(Move(holder, ref, frame.slots, position, frame.transfer, frame.position))
+            memories[frame.group].scatter(ref.page, frame.slots, frame.payload)
+            received.append(Move(holder, frame.group, ref, frame.slots, position, frame.transfer, frame.position))
+        for _, group, source, target, _ in step.copies:
+            memories[group].scatter(target.page, 1, memories[group].gather(source.page, 1))
 
         results = self._run(runs) if runs else {}
         samples = {holder: result for holder, result in results.items() if isinstance(result, list)}
@@ -73,15 +75,16 @@ class Executor:
         frames, sent = [], []
         # All are copied out before any is read, so that a GPU is waited for once and not once for each page.
         leaving = [one for one in step.departures if one.manifest.holder not in errors]
-        copies = [self.memory.gather(one.ref.page, one.slots) for one in leaving]
-        for (transfer, manifest, ref, position, slots), copy in zip(leaving, copies, strict=True):
+        copies = [memories[one.group].gather(one.ref.page, one.slots) for one in leaving]
+        for (transfer, manifest, group, ref, position, slots), copy in zip(leaving, copies, strict=True):
             payload = bytes(copy) if self._frames_leave else copy
-            frames.append(
-                PageFrame(transfer, manifest, position, slots, payload, checksum(payload, transfer, position))
-            )
-            sent.append(Move(manifest.holder, ref, slots, position, transfer))
-        self.memory.finish()
-        facts = StepFacts(step.scrubs, received, runs, sent, rejected, self.group.digests if self.group else ())
+            digest = checksum(payload, transfer, group, position)
+            frames.append(PageFrame(transfer, manifest, group, position, slots, payload, digest))
+            sent.append(Move(manifest.holder, group, ref, slots, position, transfer))
+        for memory in memories:
+            memory.finish()
+        ranks = self.rank_group.digests if self.rank_group else ()
+        facts = StepFacts(step.scrubs, received, step.copies, runs, sent, rejected, ranks)
         return StepResult(facts, samples, frames, errors)
 
     def _run(self, runs: Sequence[Run]) -> Mapping[Holder, RunResult]:

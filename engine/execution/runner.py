@@ -10,17 +10,23 @@ from tenure.engine.execution.drafters import Drafter
 from tenure.engine.execution.sampling import Wanted, not_finite, sample, with_logprobs
 from tenure.engine.execution.step import Memo, Run, RunResult
 from tenure.engine.guards.admission import Admitted
+from tenure.engine.kv.tables import PageTable
 from tenure.kernels.interface import Kernels, Program, Span
 from tenure.kernels.page_list import PageList
 
 
 class ModelRunner:
     def __init__(
-        self, program: Program, kernels: Kernels, kv: Tensor, vocabulary: int, drafter: Drafter | None = None
+        self,
+        program: Program,
+        kernels: Kernels,
+        pools: Sequence[Tensor],
+        vocabulary: int,
+        drafter: Drafter | None = None,
     ) -> None:
         self._program = program
         self._kernels = kernels
-        self._kv = kv
+        self._pools = pools  # of the model's own cache groups
         self._vocabulary = vocabulary
         self._drafter = drafter
         self.on_launch: Callable[[], None] = lambda: None
@@ -29,7 +35,7 @@ class ModelRunner:
         spans = [Span(run.tokens, run.start, _pages(run), _outputs(run)) for run in runs]
         if self._drafter and any(run.by_model for run in runs):
             spans = self._drafter.extended(runs, spans)
-        logits = self._program.run(spans, self._kv)
+        logits = self._program.run(spans, self._pools)
         self.on_launch()
         if logits.shape[1] > self._vocabulary:  # the rest of the table is padding
             logits = logits[:, : self._vocabulary]
@@ -51,16 +57,21 @@ class ModelRunner:
         return results
 
 
-def _pages(run: Run) -> PageList:
-    """Exactly the table that G4 has checked. A table is immutable, so the same object still has the same pages."""
+def _pages(run: Run) -> list[PageList]:
+    """Exactly the tables that G4 has checked. They are immutable, so the same object still has the same pages."""
     memo = run.memo or Memo()
-    if memo.table is not run.table or memo.pages is None:
-        if memo.pages is None or run.table[: len(memo.table)] != memo.table:
-            memo.table, memo.pages = (), PageList()
-        memo.pages.extend(ref.page for ref in run.table[len(memo.table) :])
-        memo.table = run.table
-    pages: PageList = memo.pages
+    if memo.tables is not run.tables:
+        known = itertools.zip_longest(run.tables, memo.tables, memo.pages)
+        memo.tables, memo.pages = run.tables, [_listed(*each) for each in known]
+    pages: list[PageList] = memo.pages
     return pages
+
+
+def _listed(table: PageTable, earlier: PageTable | None, listed: PageList | None) -> PageList:
+    if earlier is None or listed is None or table.first != earlier.first or not table.continues(earlier):
+        listed = PageList(first=table.first)
+    listed.extend(ref.page for ref in table.pages[len(listed) :])
+    return listed
 
 
 def _outputs(run: Run) -> int:

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from tenure.engine.api import Failure, Holder, Sample
 from tenure.engine.guards.admission import Admitted
-from tenure.engine.kv.tables import Access, Holding, PageRef, PageTable, StepFacts
+from tenure.engine.kv.tables import Access, Holding, PageRef, PageTables, StateCopy, StepFacts
 from tenure.engine.kv.transfer import Manifest, PageFrame
 
 
 class Memo:
     """Holds the model runner's state for one sequence from step to step. It is dropped with the sequence (G8)."""
 
-    table: PageTable = ()
-    pages: Any = None  # the same table, as the kernels take it
+    tables: PageTables = ()
+    pages: Any = ()  # the same tables, as the kernels take them
     processors: Any = None
     hidden: Any = None  # the last layer's output for the latest token, from which a next-token layer drafts
 
@@ -62,6 +62,7 @@ class Departure(NamedTuple):
 
     transfer: int
     manifest: Manifest
+    group: int
     ref: PageRef
     position: int
     slots: int
@@ -82,12 +83,13 @@ class Step:
 
     scrubs: list[Holding] = field(default_factory=list)
     arrivals: list[Arrival] = field(default_factory=list)
+    copies: list[StateCopy] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     departures: list[Departure] = field(default_factory=list)
     end_tokens: frozenset[int] = frozenset()  # a run that was planned ahead is left out if it would follow one of these
 
     def __bool__(self) -> bool:
-        return bool(self.scrubs or self.arrivals or self.runs or self.departures)
+        return bool(self.scrubs or self.arrivals or self.copies or self.runs or self.departures)
 
 
 @dataclass(slots=True)

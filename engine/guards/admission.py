@@ -3,11 +3,14 @@
 A rejection is an exception, not a mark on the request, so no queue can mistake a rejected request for a live one.
 """
 
+import hashlib
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from tenure.engine.api import Holder, Rejected, Sampling, Submission
 from tenure.engine.guards import GuardTripped
+from tenure.engine.kv.transfer import Manifest
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,15 +27,21 @@ class Admitted:
     is_watched: bool = False  # it will be rechecked
     model: str | None = None  # set if the server has several
 
+    @property
+    def ends_at_prefill(self) -> bool:
+        """It generates nothing, so it needs no decode worker and no transfer. Its one output describes the prompt."""
+        return not self.max_tokens
+
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
     """One attempt at an admitted request. It is the only thing that a queue takes."""
 
     request: Admitted
-    attempt: int  # from 0 up. A recheck's are from -1 down.
+    attempt: int
     transfer: int
     generated: tuple[int, ...] = ()  # the tokens that earlier attempts generated
+    is_recheck: bool = False
 
     def __post_init__(self) -> None:
         if type(self.request) is not Admitted:
@@ -40,7 +49,7 @@ class Assignment:
 
     @property
     def holder(self) -> Holder:
-        return Holder(self.request.request, self.request.sequence, self.attempt)
+        return Holder(self.request.request, self.request.sequence, self.attempt, self.is_recheck)
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -50,6 +59,10 @@ class Assignment:
     @property
     def tokens(self) -> int:
         return len(self.request.prompt) + len(self.generated)
+
+    def manifest(self, fingerprint: str) -> Manifest:
+        digest = hashlib.blake2b(array("i", self.context), digest_size=16).digest()
+        return Manifest(self.request.tenant, self.holder, fingerprint, self.tokens, digest)
 
 
 class Admission:

@@ -14,7 +14,7 @@ class LaunchRefused(Exception):
 
 class LaunchGate:
     def choose_window(self, configured: int | None, model_limit: int, pools: Mapping[str, int]) -> int:
-        """`pools` gives the usable tokens of each pool, as it was really allocated."""
+        """`pools` gives the longest sequence that each worker's pools hold, as they were really allocated."""
         if configured is not None and configured > model_limit:
             raise LaunchRefused(
                 f"The context window is {configured} tokens, but the model has only {model_limit} positions. "

@@ -9,33 +9,34 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tenure.engine.kv.pages import PagePool
+from tenure.engine.kv.pools import Pools
 from tenure.engine.kv.tables import Holding
 
 
 class _Postponed(NamedTuple):
     step: object  # the action waits for this step to be applied
     action: Callable[[], None]
-    pages: int  # how many it will release
+    releases: Holding | None
 
 
 class Scrubber:
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pools: Pools) -> None:
         self.unapplied: object = None  # the latest step that is on its way, while a worker plans ahead
-        self._pool = pool
+        self._pools = pools
         self._due: list[Holding] = []
-        self._awaiting: dict[int, Holding] = {}
+        self._awaiting: dict[int, list[Holding]] = {}
         self._postponed = deque[_Postponed]()
 
-    @property
-    def soon_free(self) -> int:
-        """The free pages, and those that will be free once they are released and scrubbed."""
-        return self._pool.soon_free + sum(one.pages for one in self._postponed)
+    def soon_free(self, group: int) -> int:
+        """The group's free pages, and those that will be free once they are released and scrubbed."""
+        leaving = (one.releases for one in self._postponed if one.releases and one.releases.group == group)
+        return self._pools[group].soon_free + sum(len(holding.pages) for holding in leaving)
 
-    def retire(self, holding: Holding, open_transfer: int | None = None) -> None:
+    def retire(self, *holdings: Holding, open_transfer: int | None = None) -> None:
         """Releases the pages. If a transfer into them is still open, they wait for `writer_stopped`."""
-        if holding.table:
-            self._in_turn(partial(self._release, holding, open_transfer), len(holding.table))
+        for holding in holdings:
+            if holding.pages:
+                self._in_turn(partial(self._release, holding, open_transfer), holding)
 
     def writer_silent(self, transfer: int) -> None:
         """Quarantines the transfer's pages, because a timeout does not prove that the writer has stopped."""
@@ -59,25 +60,24 @@ class Scrubber:
 
     def zeroed(self, holdings: Sequence[Holding]) -> None:
         for holding in holdings:
-            self._pool.reclaim(holding)
+            self._pools[holding.group].reclaim(holding)
 
-    def _in_turn(self, action: Callable[[], None], pages: int = 0) -> None:
+    def _in_turn(self, action: Callable[[], None], releases: Holding | None = None) -> None:
         if self.unapplied is None:
             action()
         else:
-            self._postponed.append(_Postponed(self.unapplied, action, pages))
+            self._postponed.append(_Postponed(self.unapplied, action, releases))
 
     def _release(self, holding: Holding, open_transfer: int | None) -> None:
-        self._pool.release(holding)
+        self._pools[holding.group].release(holding)
         if open_transfer is None:
             self._due.append(holding)
         else:
-            self._awaiting[open_transfer] = holding
+            self._awaiting.setdefault(open_transfer, []).append(holding)
 
     def _quarantine(self, transfer: int) -> None:
-        if transfer in self._awaiting:
-            self._pool.quarantine(self._awaiting[transfer])
+        for holding in self._awaiting.get(transfer, ()):
+            self._pools[holding.group].quarantine(holding)
 
     def _make_due(self, transfer: int) -> None:
-        if transfer in self._awaiting:
-            self._due.append(self._awaiting.pop(transfer))
+        self._due += self._awaiting.pop(transfer, ())

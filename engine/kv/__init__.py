@@ -1,1 +1,1 @@
-"""The KV cache: its pages, the prefix cache, and the transfer of pages between workers."""
+"""What sequences keep in memory: cache groups, their pools, the prefix cache, transfers, and the record of it all."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from tenure.engine.api import Holder
+from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.kv.recorder import Recorder
 from tenure.engine.kv.tables import Holding, PageRef, PageTable
 
@@ -32,7 +33,8 @@ class Page:
     owner: Holder | None = None  # who it was allocated to
     generation: int = 0
     index: int = 0  # the page's index in its owner's page table
-    written: int = 0
+    written: int = 0  # its slots that are written, or the tokens that its state sums up
+    is_zero: bool = True  # it is known to hold nothing, as a state must when its sequence starts
     sharers: frozenset[Holder] = frozenset()
 
 
@@ -51,23 +53,21 @@ class LedgerError(Exception):
 
 
 class PagePool:
-    def __init__(self, pages: int, page_size: int, recorder: Recorder) -> None:
-        self.page_size = page_size
+    def __init__(self, group: CacheGroup, index: int, pages: int, recorder: Recorder) -> None:
+        """`index` is the group's place among the model's."""
+        self.group = group
+        self.index = index
+        self.recorder = recorder
         self.pages = [Page() for _ in range(pages)]
         self.census = Counter(dict.fromkeys(PageState, 0) | {PageState.FREE: pages})
         self.checked: dict[Holder, CheckedTable] = {}
-        self._recorder = recorder
         self._free = list(range(pages))  # a min-heap: taking the lowest pages gives runs, which keep the log small
-        self._held: dict[Holder, PageTable] = {}
+        self._held: dict[Holder, tuple[PageRef, ...]] = {}  # the own pages of each holder that has not left
         self._generation = 0
 
     @property
-    def tokens(self) -> int:
-        return len(self.pages) * self.page_size
-
-    @property
-    def usable_tokens(self) -> int:
-        return self.tokens - self.census[PageState.QUARANTINED] * self.page_size
+    def usable(self) -> int:
+        return len(self.pages) - self.census[PageState.QUARANTINED]
 
     @property
     def free(self) -> int:
@@ -87,9 +87,6 @@ class PagePool:
         looks = ((p.state.value, None if p.state is PageState.FREE else p.tenant) for p in sample)
         return [(*look, len(list(run))) for look, run in itertools.groupby(looks)]
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
-
     def holds(self, holder: Holder, ref: PageRef) -> bool:
         number, generation = ref
         if not 0 <= number < len(self.pages):
@@ -98,77 +95,105 @@ class PagePool:
         holding = page.owner == holder if page.state is _HELD else holder in page.sharers
         return holding and page.generation == generation
 
-    def holding(self, holder: Holder) -> Holding:
-        """The holder's own pages by the ledger, which stays right even if a scheduler's table has gone wrong."""
-        return Holding(holder, self._held.get(holder, ()))
-
     def full_pages(self, holder: Holder) -> dict[int, PageRef]:
-        """The holder's own pages that are full, by their index in its page table."""
-        pages = ((self.pages[ref.page], ref) for ref in self.holding(holder).table)
-        return {page.index: ref for page, ref in pages if page.written == self.page_size}
+        """The holder's own pages that could be cached, by the index of the page of tokens that each ends with."""
+        size, pages = self.group.page_size, [(self.pages[ref.page], ref) for ref in self._held.get(holder, ())]
+        if self.group.is_state:
+            return {page.written // size - 1: ref for page, ref in pages if page.written and not page.written % size}
+        return {page.index: ref for page, ref in pages if page.written == size}
 
     def extend(
         self, holder: Holder, tenant: str, table: PageTable, count: int, avoid: Collection[int] = ()
     ) -> PageTable:
         """Returns the table with `count` new pages. They get one new generation, so one record can log a whole run."""
+        if not count:
+            return table
         if count > (free := self.free_outside(avoid)):
             raise LedgerError(f"{count} pages were asked for, and {free} are free")
         self._generation += 1
         added = tuple(PageRef(page, self._generation) for page in self._take_free(count, avoid))
-        for index, ref in enumerate(added, len(table)):
-            self._note_change(self.pages[ref.page])
-            self.pages[ref.page] = Page(PageState.HELD, tenant, holder, ref.generation, index)
+        for index, ref in enumerate(added, table.stop):
+            self._note_change(old := self.pages[ref.page])
+            self.pages[ref.page] = Page(PageState.HELD, tenant, holder, ref.generation, index, is_zero=old.is_zero)
         self.census[PageState.FREE] -= count
         self.census[PageState.HELD] += count
         self._held[holder] = self._held.get(holder, ()) + added
-        self._recorder.allocated(holder, added)
-        extended = table + added
+        self.recorder.allocated(holder, added)
+        extended = PageTable(table.pages + added, table.first)
         if (checked := self.checked.get(holder)) and checked.table is table:
             checked.table = extended
-            checked.changed.update(range(len(table), len(extended)))
+            checked.changed.update(range(table.stop, extended.stop))
         return extended
 
     def mark_written(self, table: PageTable, start: int, end: int) -> None:
         """Marks positions `start` to `end` as written. If tentative slots are discarded, `end` is before the step's."""
-        size = self.page_size
+        if self.group.is_state:
+            page = self.pages[table[0].page]
+            page.written, page.is_zero = end, False
+            return
+        size = self.group.page_size
         for index in range(start // size, -(-end // size)):
             page = self.pages[table[index].page]
             page.written = size if end > (index + 1) * size else end - index * size
             self._note_change(page)
 
-    def share(self, holder: Holder, table: PageTable) -> None:
-        for ref in table:
+    def mark_copied(self, source: PageRef, target: PageRef) -> None:
+        copy = self.pages[target.page]
+        copy.written, copy.is_zero = self.pages[source.page].written, False
+
+    def mark_zeroed(self, holding: Holding) -> None:
+        """This follows what a step really did, and not what the scrubber says, so G4 can refuse a stale state."""
+        for ref in holding.pages:
+            self.pages[ref.page].is_zero = True
+
+    def share(self, holder: Holder, pages: Collection[PageRef]) -> None:
+        for ref in pages:
             page = self.pages[ref.page]
             if (page.state, page.generation) != (PageState.CACHED, ref.generation):
                 raise LedgerError(f"{holder} cannot share {ref}: it is {page}")
             page.sharers |= {holder}
 
-    def unshare(self, holder: Holder, table: PageTable) -> None:
+    def unshare(self, holding: Holding) -> None:
         """The holder leaves these pages to the cache, whether it shared them or wrote them."""
-        left, own = set(table), self._held.pop(holder, ())
-        self._move(Holding(holder, tuple(ref for ref in own if ref in left)), PageState.CACHED, PageState.HELD)
-        if kept := tuple(ref for ref in own if ref not in left):
-            self._held[holder] = kept
-        for ref in table:
+        holder, left = holding.holder, set(holding.pages)
+        own = self._held.get(holder, ())
+        self._move(holding._replace(pages=tuple(ref for ref in own if ref in left)), PageState.CACHED, PageState.HELD)
+        self._held[holder] = tuple(ref for ref in own if ref not in left)
+        for ref in holding.pages:
             self.pages[ref.page].sharers -= {holder}
         self.checked.pop(holder, None)
-        self._recorder.unshared(holder, table)
+        self.recorder.unshared(holding)
+
+    def take_before(self, holder: Holder, index: int) -> Holding:
+        """Takes from a holder its own pages before that index of its table. The caller must have them released."""
+        own = self._held.get(holder, ())
+        taken = tuple(itertools.takewhile(lambda ref: self.pages[ref.page].index < index, own))
+        self._held[holder] = own[len(taken) :]
+        return Holding(holder, self.index, taken, goes_on=True)
+
+    def take_all(self, holder: Holder) -> Holding:
+        """Takes all of a holder's own pages, by the ledger, which stays right even if its table has gone wrong."""
+        return Holding(holder, self.index, self._held.pop(holder, ()))
+
+    def evicted(self, writer: Holder, pages: Collection[PageRef]) -> Holding:
+        """Cached pages that are to be released. Their writer may still be running."""
+        return Holding(writer, self.index, tuple(sorted(pages)), goes_on=writer in self._held)
 
     def release(self, holding: Holding) -> None:
-        """Releases pages for scrubbing: either all of a holder's own pages, or cached pages that nobody shares."""
+        """Releases pages for scrubbing: either a holder's own pages, or cached pages that nobody shares."""
         self._move(holding, PageState.RELEASED, PageState.HELD, PageState.CACHED)
-        if self._held.get(holding.holder) == holding.table:  # the writer of a cached page may still hold others
-            del self._held[holding.holder]
+        for ref in holding.pages:
+            self.pages[ref.page].is_zero = False
         self.checked.pop(holding.holder, None)
-        self._recorder.released(*holding)
+        self.recorder.released(holding)
 
     def quarantine(self, holding: Holding) -> None:
         self._move(holding, PageState.QUARANTINED, PageState.RELEASED)
-        self._recorder.quarantined(*holding)
+        self.recorder.quarantined(holding)
 
     def reclaim(self, holding: Holding) -> None:
         self._move(holding, PageState.FREE, PageState.RELEASED, PageState.QUARANTINED)
-        for ref in holding.table:
+        for ref in holding.pages:
             heapq.heappush(self._free, ref.page)
 
     def _take_free(self, count: int, avoid: Collection[int]) -> list[int]:
@@ -181,7 +206,7 @@ class PagePool:
         return taken
 
     def _move(self, holding: Holding, to: PageState, *allowed: PageState) -> None:
-        for ref in holding.table:
+        for ref in holding.pages:
             page = self.pages[ref.page]
             is_own = (page.owner, page.generation) == (holding.holder, ref.generation)
             if page.state not in allowed or page.sharers or not is_own:

@@ -1,25 +1,46 @@
-"""Keeps the full pages of past prompts in the prefill pool, for their own tenant to use again."""
+"""Keeps the pages of past prompts in the prefill pools, for their own tenant to use again.
+
+Prompts form a tree of prefixes, each one page of tokens longer than its parent. Any cache group may have a page for a
+prefix: the KV of those tokens, or a snapshot of the state after them. Each group's pages are evicted on their own.
+"""
 
 import itertools
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tenure.engine.api import Holder
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.guards.admission import Admitted
-from tenure.engine.guards.namespace import Namespace
-from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.kv.pages import PagePool
-from tenure.engine.kv.recorder import Recorder
-from tenure.engine.kv.tables import Holding, PageRef, PageTable
+from tenure.engine.kv.pools import Pools
+from tenure.engine.kv.tables import Holding, PageRef, PageTable, PageTables
+
+STATES_FOR_CACHING = 3  # a prompt's own, the snapshot that it started from, and the one that it leaves
+
+KeyMaker = Callable[[str, str, Hashable, tuple[int, ...]], Hashable]  # see the guard `Namespace`
+
+
+class CacheablePrompt(NamedTuple):
+    tenant: str
+    salt: str
+    tokens: tuple[int, ...]
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
-    """One cached page. Its key includes the entry before it, so it stands for a whole prefix."""
+class Prefix:
+    """Its key includes its parent, so it stands for all of its tokens."""
 
     key: Hashable
+    parent: "Prefix | None"
+    pages: dict[int, "_CachedPage"] = field(default_factory=dict)  # by cache group
+    dependants: int = 0  # longer prefixes, and running prompts that end here
+
+
+@dataclass(eq=False, slots=True)
+class _CachedPage:
+    prefix: Prefix
+    group: int
     tenant: str
     writer: Holder
     ref: PageRef
@@ -27,111 +48,174 @@ class Entry:
     used: int = 0
 
 
+@dataclass(slots=True)
+class _Visit:
+    """A running prompt's way through the tree."""
+
+    tenant: str
+    path: list[Prefix]  # one for each full page of the prompt
+    digests: list[str]
+    shared: list[dict[int, PageRef]]  # for each cache group, by index in `path`
+
+
 class PrefixCache:
     def __init__(
-        self,
-        pool: PagePool,
-        recorder: Recorder,
-        scrubber: Scrubber,
-        namespace: Namespace,
-        digests: Digests,
-        lifetime_ticks: int,
+        self, pools: Pools, retire: Callable[[Holding], None], key: KeyMaker, digests: Digests, lifetime_ticks: int
     ) -> None:
-        self._pool = pool
-        self._recorder = recorder
-        self._scrubber = scrubber
-        self._namespace = namespace
+        """`retire` releases the pages that are evicted."""
+        has_room = all(len(pool.pages) >= STATES_FOR_CACHING for pool in pools if pool.group.is_state)
+        self.is_on = has_room and lifetime_ticks > 0
+        self._pools = pools
+        self._retire = retire
+        self._key = key
         self._digests = digests
         self._lifetime = lifetime_ticks
         self._now = 0
-        self._entries: dict[Hashable, Entry] = {}
-        self._pages = Counter[str]()  # by tenant
+        self._prefixes: dict[Hashable, Prefix] = {}
+        self._visits: dict[Holder, _Visit] = {}
+        self._counts = Counter[tuple[int, str]]()  # of pages, by cache group and tenant
         self._quotas: Mapping[str, int] = {}
-        # The entries that no sequence holds, in LRU order. An entry always precedes its parent, so it is evicted first.
-        self._idle = OrderedDict[Entry, None]()
-        self._idle_of = defaultdict[str, OrderedDict[Entry, None]](OrderedDict)  # the same, by tenant
+        # Each group's pages that no sequence holds, in LRU order. Of one prompt's pages, the last is evicted first.
+        self._idle = [OrderedDict[_CachedPage, None]() for _ in pools]
+        self._idle_of = defaultdict[tuple[int, str], OrderedDict[_CachedPage, None]](OrderedDict)
 
-    def find(self, request: Admitted, limit: int) -> list[Entry]:
-        """The longest cached prefix of the prompt, in whole pages, of at most `limit` tokens."""
-        found: list[Entry] = []
-        for tokens in self._pages_of(request, limit):
-            if not (entry := self._entries.get(self._key(request, found, tokens))):
+    def find(self, prompt: CacheablePrompt, limit: int) -> list[Prefix]:
+        """The path to the longest prefix of at most `limit` tokens from which every cache group can go on."""
+        path: list[Prefix] = []
+        hit, last_missing = 0, [-1 for _ in self._pools]
+        for index, tokens in enumerate(self._pages_of(prompt.tokens[:limit])):
+            key = self._key(prompt.tenant, prompt.salt, path[-1] if path else None, tokens)
+            if not (prefix := self._prefixes.get(key)):
                 break
-            found.append(entry)
-        return found
+            path.append(prefix)
+            last_missing = [last if group in prefix.pages else index for group, last in enumerate(last_missing)]
+            if all(last_missing[pool.index] < _needed(pool, len(path)).start for pool in self._pools):
+                hit = len(path)
+        return path[:hit]
 
-    def make_room(self, pages: int, keep: Sequence[Entry]) -> None:
-        """Evicts up to `pages` pages. They are free once they have been scrubbed."""
-        kept = set(keep)
-        self._evict(list(itertools.islice((entry for entry in self._idle if entry not in kept), pages)))
+    def make_room(self, group: int, pages: int, keep: Sequence[Prefix] = ()) -> None:
+        """Evicts up to `pages` pages, but none that a hit on `keep` needs. They are free once they are scrubbed."""
+        kept = {keep[index].pages[group] for index in _needed(self._pools[group], len(keep))}
+        self._evict(list(itertools.islice((page for page in self._idle[group] if page not in kept), max(0, pages))))
 
-    def share(self, holder: Holder, request: Admitted, found: Sequence[Entry]) -> PageTable:
-        table = tuple(entry.ref for entry in found)
-        for entry in found:
-            self._idle.pop(entry, None)
-            self._idle_of[entry.tenant].pop(entry, None)
-        self._pool.share(holder, table)
-        pages = self._pages_of(request, len(table) * self._pool.page_size)
-        own_digests = self._digests.prefixes(request.tenant, request.cache_salt, pages)
-        self._recorder.shared(holder, table, own_digests, [entry.digest for entry in found])
-        return table
+    def share(self, holder: Holder, prompt: CacheablePrompt, found: Sequence[Prefix]) -> PageTables:
+        """Starts a prompt from what `find` gave. For a state, the table has the snapshot, which must be copied."""
+        pages, path = self._pages_of(prompt.tokens), list[Prefix]()
+        for tokens in pages:
+            parent = path[-1] if path else None
+            if (key := self._key(prompt.tenant, prompt.salt, parent, tokens)) not in self._prefixes:
+                self._prefixes[key] = Prefix(key, parent)
+                if parent:
+                    parent.dependants += 1
+            path.append(self._prefixes[key])
+        if path:
+            path[-1].dependants += 1
+        digests = self._digests.prefixes(prompt.tenant, prompt.salt, pages)
+        visit = self._visits[holder] = _Visit(prompt.tenant, path, digests, [])
+        return tuple(self._share(pool, holder, visit, len(found)) for pool in self._pools)
 
-    def leave(self, holder: Holder, request: Admitted, found: Sequence[Entry], *, donate: bool) -> None:
-        """Drops the holder's shares. With `donate`, the prompt's other full pages are added to the cache."""
-        path, left = list(found), [entry.ref for entry in found]
-        full = self._pool.full_pages(holder) if donate else {}
-        pages = list(self._pages_of(request, len(request.prompt))) if full else []
-        digests = self._digests.prefixes(request.tenant, request.cache_salt, pages)
-        for index, digest in enumerate(digests[len(found) :], len(found)):
-            key = self._key(request, path, pages[index])
-            if key not in self._entries:  # otherwise an equal prompt has cached this page already, with the same bits
-                if index not in full:
-                    break
-                self._entries[key] = Entry(key, request.tenant, holder, full[index], digest)
-                self._pages[request.tenant] += 1
-                left.append(full[index])
-            path.append(self._entries[key])
+    def slide(self, holder: Holder, position: int) -> None:
+        """Takes over the pages that are behind the holder's windows, once its next step starts at `position`."""
+        if visit := self._visits.get(holder):
+            for pool in self._pools:
+                if first := pool.group.first_page(position):
+                    self._hand_over(pool, holder, visit, range(min(first, len(visit.path))), donate=True, goes_on=True)
 
-        if left:
-            self._pool.unshare(holder, tuple(left))
-        for entry in reversed(path):
-            entry.used = self._now
-            if not self._pool.pages[entry.ref.page].sharers:
-                for idle in (self._idle, self._idle_of[entry.tenant]):
-                    idle[entry] = None
-                    idle.move_to_end(entry)
-        self._trim(request.tenant)
+    def leave(self, holder: Holder, *, donate: bool) -> None:
+        """Drops the holder's shares. With `donate`, its other full pages of the prompt are added to the cache."""
+        if not (visit := self._visits.pop(holder, None)):
+            return
+        for pool in self._pools:
+            self._hand_over(pool, holder, visit, range(len(visit.path)), donate=donate, goes_on=False)
+        if visit.path:
+            visit.path[-1].dependants -= 1
+            self._prune(visit.path[-1])
 
     def tick(self) -> None:
         self._now += 1
-        self._evict(list(itertools.takewhile(lambda entry: self._now - entry.used > self._lifetime, self._idle)))
+        for idle in self._idle:
+            self._evict(list(itertools.takewhile(lambda page: self._now - page.used > self._lifetime, idle)))
 
     def purge(self) -> None:
-        self._evict(list(self._idle))
+        self._evict([page for idle in self._idle for page in idle])
 
     def set_quotas(self, tokens: Mapping[str, int]) -> None:
         self._quotas = tokens
-        for tenant in tokens:
-            self._trim(tenant)
+        for pool, tenant in itertools.product(self._pools, tokens):
+            self._trim(pool.index, tenant)
 
-    def _trim(self, tenant: str) -> None:
-        if tenant in self._quotas and (over := self._pages[tenant] - self._quotas[tenant] // self._pool.page_size) > 0:
-            self._evict(list(itertools.islice(self._idle_of[tenant], over)))
+    def _pages_of(self, tokens: tuple[int, ...]) -> list[tuple[int, ...]]:
+        size = self._pools.page_size
+        return [tokens[end - size : end] for end in range(size, len(tokens) + 1, size)]
 
-    def _pages_of(self, request: Admitted, limit: int) -> Iterator[tuple[int, ...]]:
-        size = self._pool.page_size
-        if request.cache_salt is not None and self._lifetime:
-            for end in range(size, min(limit, len(request.prompt)) + 1, size):
-                yield request.prompt[end - size : end]
+    def _share(self, pool: PagePool, holder: Holder, visit: _Visit, hit: int) -> PageTable:
+        indices = _needed(pool, hit)
+        cached = [visit.path[index].pages[pool.index] for index in indices]
+        for page in cached:
+            self._idle[pool.index].pop(page, None)
+            self._idle_of[pool.index, page.tenant].pop(page, None)
+        refs, tokens = tuple(page.ref for page in cached), hit * self._pools.page_size
+        visit.shared.append(dict(zip(indices, refs, strict=True)))
+        pool.share(holder, refs)
+        pool.recorder.shared(
+            Holding(holder, pool.index, refs),
+            pool.group.kept(tokens).start,
+            digests=visit.digests[indices.start : hit],
+            source_digests=[page.digest for page in cached],
+        )
+        return PageTable(refs, pool.group.first_page(tokens))
 
-    def _key(self, request: Admitted, path: Sequence[Entry], tokens: tuple[int, ...]) -> Hashable:
-        return self._namespace.key(request.tenant, request.cache_salt or "", path[-1] if path else None, tokens)
+    def _hand_over(
+        self, pool: PagePool, holder: Holder, visit: _Visit, indices: range, *, donate: bool, goes_on: bool
+    ) -> None:
+        group, shared = pool.index, visit.shared[pool.index]
+        left = {index: shared.pop(index) for index in list(shared) if index in indices}
+        for index, ref in pool.full_pages(holder).items() if donate else ():
+            # If the prefix has a page already, an equal prompt has left it there, with the same bits.
+            if index in indices and group not in (prefix := visit.path[index]).pages:
+                prefix.pages[group] = _CachedPage(prefix, group, visit.tenant, holder, ref, visit.digests[index])
+                self._counts[group, visit.tenant] += 1
+                left[index] = ref
+        if left:
+            pool.unshare(Holding(holder, group, tuple(left.values()), goes_on))
+        for index in sorted(left if goes_on else indices, reverse=True):
+            if page := visit.path[index].pages.get(group):
+                page.used = self._now
+                if not pool.pages[page.ref.page].sharers:
+                    for idle in (self._idle[group], self._idle_of[group, page.tenant]):
+                        idle[page] = None
+                        idle.move_to_end(page)
+        self._trim(group, visit.tenant)
 
-    def _evict(self, entries: Iterable[Entry]) -> None:
+    def _trim(self, group: int, tenant: str) -> None:
+        """A quota holds for each cache group alone. A snapshot counts as one page of tokens."""
+        if tenant in self._quotas:
+            over = self._counts[group, tenant] - self._quotas[tenant] // self._pools.page_size
+            self._evict(list(itertools.islice(self._idle_of[group, tenant], max(0, over))))
+
+    def _evict(self, pages: Iterable[_CachedPage]) -> None:
         by_writer = defaultdict(list)
-        for entry in entries:
-            del self._entries[entry.key], self._idle[entry], self._idle_of[entry.tenant][entry]
-            self._pages[entry.tenant] -= 1
-            by_writer[entry.writer].append(entry.ref)
-        for writer, refs in by_writer.items():
-            self._scrubber.retire(Holding(writer, tuple(sorted(refs))))
+        for page in pages:
+            del (
+                page.prefix.pages[page.group],
+                self._idle[page.group][page],
+                self._idle_of[page.group, page.tenant][page],
+            )
+            self._counts[page.group, page.tenant] -= 1
+            self._prune(page.prefix)
+            by_writer[page.group, page.writer].append(page.ref)
+        for (group, writer), refs in by_writer.items():
+            self._retire(self._pools[group].evicted(writer, refs))
+
+    def _prune(self, prefix: Prefix | None) -> None:
+        """Forgets the tokens of each prefix that leads to no page."""
+        while prefix and not prefix.pages and not prefix.dependants:
+            del self._prefixes[prefix.key]
+            if prefix := prefix.parent:
+                prefix.dependants -= 1
+
+
+def _needed(pool: PagePool, hit: int) -> range:
+    """The prefixes whose pages the pool needs, for a hit on that many pages of tokens."""
+    size = pool.group.page_size
+    return range(pool.group.kept(hit * size).start // size, hit) if hit else range(0)

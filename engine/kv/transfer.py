@@ -1,18 +1,16 @@
 """The transfer protocol's messages, from a prefill worker to a decode worker.
 
-A transfer is its pages in order and then a Seal, or it ends early with Halted. The sender sends nothing for a transfer
-after either of those. Until then it sends Waiting in each second in which it has sent nothing else, so that the
-receiver can tell a long queue from a dead sender.
+A transfer is the pages that a sequence needs to go on, in order within each cache group, and then a Seal. Or it ends
+early with Halted. The sender sends nothing for a transfer after either of those. Until then it sends Waiting in each
+second in which it has sent nothing else, so that the receiver can tell a long queue from a dead sender.
 """
 
 import hashlib
 import struct
-from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tenure.engine.api import Holder, Sample
-from tenure.engine.guards.admission import Assignment
 
 
 class OnDevice(Protocol):
@@ -37,17 +35,12 @@ class Manifest(NamedTuple):
     tokens: int
     prompt_digest: bytes
 
-    @classmethod
-    def of(cls, assignment: Assignment, fingerprint: str) -> "Manifest":
-        context = assignment.context
-        digest = hashlib.blake2b(array("i", context), digest_size=16).digest()
-        return cls(assignment.request.tenant, assignment.holder, fingerprint, len(context), digest)
-
 
 @dataclass(frozen=True, slots=True)
 class PageFrame:
     transfer: int
     manifest: Manifest = field(repr=False)
+    group: int
     position: int
     slots: int
     payload: Payload = field(repr=False)
@@ -64,7 +57,7 @@ class Seal:
 
     @classmethod
     def of(cls, transfer: int, manifest: Manifest, first: Sample, cached_tokens: int = 0) -> "Seal":
-        digest = _addressed(repr(first).encode(), transfer, manifest.tokens)
+        digest = _addressed(repr(first).encode(), transfer, 0, manifest.tokens)
         return cls(transfer, manifest, first, digest, cached_tokens)
 
 
@@ -81,14 +74,15 @@ class Waiting:
 Frame = PageFrame | Seal | Halted | Waiting
 
 
-def checksum(payload: Payload, transfer: int, position: int) -> int:
+def checksum(payload: Payload, transfer: int, group: int, position: int) -> int:
     if not isinstance(payload, bytes):
-        return _addressed(payload.crc32c().to_bytes(4), transfer, position)
+        return _addressed(payload.crc32c().to_bytes(4), transfer, group, position)
     import xxhash  # not at the top, so that the engine can be checked on a GPU machine that has little installed
 
-    return _addressed(xxhash.xxh3_64_digest(payload), transfer, position)
+    return _addressed(xxhash.xxh3_64_digest(payload), transfer, group, position)
 
 
-def _addressed(content: bytes, transfer: int, position: int) -> int:
-    """A checksum that also covers the transfer and position, so that intact content under the wrong header fails."""
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8, salt=struct.pack("<qq", transfer, position)).digest())
+def _addressed(content: bytes, transfer: int, group: int, position: int) -> int:
+    """A checksum that also covers where the content belongs, so that intact content under the wrong header fails."""
+    address = struct.pack("<qii", transfer, group, position)
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8, salt=address).digest())

@@ -1,9 +1,12 @@
 """The shape of the one decoder that every family shares. It needs no torch, so a model can be sized up unloaded."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from tenure.engine.audit.records.facts import Rule
+from tenure.engine.kv.groups import CacheGroup
 from tenure.kernels.shapes import GROUP, Features, Heads, Indexer, LatentHeads, Precision, Routing, Storage
 
 HEAD_BITS = 8  # under --quantize. With four, the head would add half as much error again as all the layers together.
@@ -97,13 +100,27 @@ class Architecture:
         return self.quantize or (self.storage.encoding.replace("e4m3", "fp8") if self.storage else None)
 
     @property
-    def kv_shape(self) -> tuple[int, ...]:
-        """All that one token leaves behind. With latent attention it is one vector, the indexers' keys included."""
+    def kv_shapes(self) -> dict[int | None, tuple[int, ...]]:
+        """What one token leaves behind in the layers of each sliding window, those without one first.
+
+        With latent attention it is one vector, the indexers' keys included.
+        """
         attention = self.attention
         if isinstance(attention, Heads):
-            return len(self.layers), 2, attention.kv, attention.size
+            layers = Counter(layer.sliding_window for layer in self.layers)
+            return {window: (layers[window], 2, attention.kv, attention.size) for window in sorted(layers, key=bool)}
         keys = sum(attention.indexer.size for layer in self.layers if attention.indexer and layer.has_indexer)
-        return (len(self.layers) * attention.kept + keys,)
+        return {None: (len(self.layers) * attention.kept + keys,)}
+
+    def cache_groups(self, number_bytes: int, page_size: int) -> tuple[CacheGroup, ...]:
+        """In the order of `kv_shapes`, under the names that config.json has for the layers."""
+        sizes = {window: math.prod(shape) * number_bytes for window, shape in self.kv_shapes.items()}
+        return tuple(
+            CacheGroup("sliding_attention", Rule.WINDOW, size, page_size, window)
+            if window
+            else CacheGroup("full_attention", Rule.ALL, size, page_size)
+            for window, size in sizes.items()
+        )
 
     def with_one_layer(self, *, has_indexer: bool) -> "Architecture":
         """The shape of a next-token layer. Without an indexer of its own, it attends to every position."""
@@ -130,7 +147,7 @@ class Architecture:
         return replace(self, attention=attention._replace(heads=heads))
 
     def token_bytes(self, number_bytes: int) -> int:
-        return math.prod(self.kv_shape) * number_bytes
+        return sum(map(math.prod, self.kv_shapes.values())) * number_bytes
 
     def rank_weight_bytes(self, number_bytes: int, ranks: int) -> int:
         """A tied table is split one way for the embeddings and another for the head, so ranks cannot share it."""

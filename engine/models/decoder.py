@@ -33,8 +33,9 @@ class Checkpoint(Protocol):
         """A norm's weight or a bias, in float32."""
 
 
-def kv_layout(model: Architecture, dtype: torch.dtype) -> KvLayout:
-    return KvLayout(model.kv_shape[:-1], model.kv_shape[-1], dtype)
+def kv_layouts(model: Architecture, dtype: torch.dtype) -> list[KvLayout]:
+    """One for each of the model's cache groups."""
+    return [KvLayout(shape[:-1], shape[-1], dtype) for shape in model.kv_shapes.values()]
 
 
 class Decoder:
@@ -123,8 +124,13 @@ class Decoder:
         qkv, attended = self._buffer("qkv", projection.shape[0]), self._buffer("attended", widths[0], self._dtype)
         scale = model.attention_scale or size**-0.5
         yield op.Product(self._normed, projection, qkv, bias=bias, repeated=2 * size * is_copy)
-        yield op.StoreKv(qkv, self._rotations if layer.rope else None, heads, number, norms, model.epsilon)
-        yield op.Attend(qkv, heads, number, scale, self._part(attended), layer.sliding_window)
+        window = layer.sliding_window
+        group, place = (
+            list(model.kv_shapes).index(window),
+            sum(one.sliding_window == window for one in model.layers[:number]),
+        )
+        yield op.StoreKv(qkv, self._rotations if layer.rope else None, heads, place, norms, model.epsilon, group)
+        yield op.Attend(qkv, heads, place, scale, self._part(attended), window, group)
         yield from self._add_to_hidden(f"{own}.o_proj", attended, biased=model.output_bias)
 
     def _latent_attention(self, own: str, latent: Latent, layer: Layer) -> Iterator[Op]:

@@ -8,11 +8,11 @@ import torch
 import xxhash
 
 from tenure.engine.models.architecture import Architecture
-from tenure.engine.models.decoder import Decoder, kv_layout
+from tenure.engine.models.decoder import Decoder, kv_layouts
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.vetting import read_config, require_splittable
 from tenure.engine.models.weights import Weights
-from tenure.kernels.interface import Buffer, Kernels, KvLayout, Op, Program
+from tenure.kernels.interface import Buffer, Kernels, KvLayout, Op, Pages, Program
 from tenure.kernels.quantising import with_integers
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import Precision
@@ -23,10 +23,18 @@ class Model:
     kernels: Kernels
     program: Program
     architecture: Architecture  # this and the rest are of the whole model, whatever part `program` computes
-    layout: KvLayout
+    dtype: torch.dtype
     fingerprint: str  # equal fingerprints give equal bits (G8)
     weights: str  # a digest of the checkpoint's tensors, which no name, precision or release changes
     hidden: Buffer  # after a step, it has each token's state from the last layer
+
+    @property
+    def layouts(self) -> list[KvLayout]:
+        return kv_layouts(self.architecture, self.dtype)
+
+    def scratch(self, tokens: int, page_size: int) -> list[Pages]:
+        """A pool of that many tokens for each cache group, for steps that belong to no request."""
+        return [self.kernels.memory(-(-tokens // page_size), page_size, layout) for layout in self.layouts]
 
 
 def load_model(
@@ -52,7 +60,7 @@ def load_model(
 
 def load_next_token_layer(files: ModelFiles, model: Model, max_rows: int, ranks: Ranks = ALONE) -> Model | None:
     """None if the checkpoint has no such layer. Those who quantise a model often leave it out."""
-    config, dtype = read_config(files), model.layout.dtype
+    config, dtype = read_config(files), model.dtype
     weights, own = Weights(files, dtype, config, ranks), f"model.layers.{config.num_hidden_layers}"
     if not config.num_nextn_predict_layers or f"{own}.enorm.weight" not in weights:
         return None
@@ -80,5 +88,4 @@ def _compiled(
     stored = weights.stored_digest()
     identity = f"{stored}{weights.rounded_digest()} {dtype} {architecture} {kernels.build} {torch_build}"
     fingerprint = xxhash.xxh3_128_hexdigest(identity.encode())
-    layout = kv_layout(architecture, dtype)
-    return Model(kernels, program, architecture, layout, fingerprint, stored, decoder.hidden)
+    return Model(kernels, program, architecture, dtype, fingerprint, stored, decoder.hidden)

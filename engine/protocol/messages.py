@@ -10,7 +10,8 @@ One attempt at a sequence goes like this:
 
 Either worker can end the attempt with Failure, decode also with Preempted, and the dispatcher with Withdraw.
 
-A recheck has no decode worker. The dispatcher sends its Assignment to a prefill worker, which answers with Recomputed.
+A request that ends at prefill has no decode worker, and nor has a recheck. The dispatcher sends their Assignment to a
+prefill worker, which answers with one Output, or with Recomputed.
 """
 
 from collections.abc import Mapping

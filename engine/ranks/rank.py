@@ -13,9 +13,11 @@ from tenure.kernels.shapes import is_first_to_hold
 
 _ZERO, _SCATTER, _GATHER, _RUN = range(4)
 
-# A span whose page table is named by its key, with the pages that are new since it was last sent. It is a plain tuple,
-# because hundreds are sent for each step: tokens, start, key, new pages, outputs.
-SentSpan = tuple[Sequence[int], int, int, Sequence[int], int]
+# These are plain tuples, because hundreds are sent for each step.
+SentTable = tuple[
+    int, int, Sequence[int]
+]  # its key, its first index, and the pages that are new since it was last sent
+SentSpan = tuple[Sequence[int], int, Sequence[SentTable], int]  # as in a Span
 
 
 class Part(NamedTuple):
@@ -58,22 +60,25 @@ class Rank:
         self._did(_GATHER, pool, page, slots)
         return Part(payload if is_first_to_hold(heads, self.number, self.count) else None, checksum(payload))
 
-    def run(self, program: int, pool: int, sent: Sequence[SentSpan]) -> Tensor:
-        spans = []
-        for tokens, start, key, new_pages, outputs in sent:
-            if key not in self.held:
-                self.held[key] = PageList()
-            self.held[key].extend(new_pages)
-            spans.append(Span(tokens, start, self.held[key], outputs))
-        logits = self._program(program).run(spans, self._pool(pool).kv)
+    def run(self, program: int, pools: Sequence[int], sent: Sequence[SentSpan]) -> Tensor:
+        spans = [Span(tokens, start, [self._table(*one) for one in tables], n) for tokens, start, tables, n in sent]
+        logits = self._program(program).run(spans, [self._pool(pool).kv for pool in pools])
         for span in spans:  # a GPU works meanwhile
-            self._did(_RUN, program, pool, span.start, len(span.tokens), len(span.pages))
-            self._digest.update(memoryview(PageList.of(span.pages).numbers))
+            for pool, table in zip(pools, map(PageList.of, span.tables), strict=True):
+                self._did(_RUN, program, pool, span.start, len(span.tokens), table.first, len(table))
+                self._digest.update(memoryview(table.numbers))
         return logits
 
     def finish(self, pool: int) -> Account:
         self._pool(pool).finish()
         return Account(self._digest.hexdigest(), [checksum(bytes(part)) for part in self._written.pop(pool, ())])
+
+    def _table(self, key: int, first: int, new_pages: Sequence[int]) -> PageList:
+        if key not in self.held:
+            self.held[key] = PageList(first=first)
+        table: PageList = self.held[key]
+        table.extend(new_pages)
+        return table
 
     def _pool(self, key: int) -> Pages:
         pool: Pages = self.held[key]

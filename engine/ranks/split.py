@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from tenure.engine.ranks.group import Group
-from tenure.engine.ranks.rank import Account, Part, SentSpan, checksum
+from tenure.engine.ranks.rank import Account, Part, SentSpan, SentTable, checksum
 from tenure.kernels.interface import Buffer, KvLayout, Program, Span
 from tenure.kernels.page_list import PageList
 from tenure.kernels.shapes import own_kv_heads
@@ -66,15 +66,20 @@ class SplitProgram:
     def __init__(self, group: Group, key: int, own: Program) -> None:
         self._group, self._key, self._own = group, group.handle(self, key).key, own
 
-    def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
         """The ranks keep each page table, so a step sends only its new entries."""
-        tables, sent = [PageList.of(span.pages) for span in spans], list[SentSpan]()
-        for span, table in zip(spans, tables, strict=True):
-            handle = self._group.handle(table)
-            sent.append((span.tokens, span.start, handle.key, table[handle.sent :].tolist(), span.outputs))
-            handle.sent = len(table)
-        logits: Tensor = self._group.tell("run", self._key, self._group.handle(kv).key, sent)
+        tables = [list(map(PageList.of, span.tables[: len(pools)])) for span in spans]  # alive until the step is sent
+        sent: list[SentSpan] = [
+            (span.tokens, span.start, list(map(self._news_of, own)), span.outputs)
+            for span, own in zip(spans, tables, strict=True)
+        ]
+        logits: Tensor = self._group.tell("run", self._key, [self._group.handle(kv).key for kv in pools], sent)
         return logits
 
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._own.memory_of(buffer)
+
+    def _news_of(self, table: PageList) -> SentTable:
+        handle = self._group.handle(table)
+        new_pages, handle.sent = table[handle.sent :].tolist(), len(table)
+        return handle.key, table.first, new_pages

@@ -1,33 +1,30 @@
 """The decode scheduler: reserves pages, receives their KV from prefill, and generates tokens.
 
-A sequence that holds pages here is a resident. The scheduler cannot deadlock: any one request fits the pool, and the
+A sequence that holds pages here is a resident. The scheduler cannot deadlock: any one request fits the pools, and the
 oldest resident is never preempted, so it always advances. Only small requests may overtake the tenant whose turn it is,
 and not for ever. The cost of planning a step grows with the residents, not with the requests or tenants that wait.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
 from tenure.engine.api import Failure, FinishReason, Holder, Output, Progress, Sample, State
-from tenure.engine.execution.step import Memo, Run, Step, StepResult
+from tenure.engine.execution.step import Run, Step, StepResult
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.guards.transfer import TransferVerifier
-from tenure.engine.kv.tables import PageTable
+from tenure.engine.kv.pools import PageCounts
+from tenure.engine.kv.tables import PageTables
 from tenure.engine.kv.transfer import Frame, Halted, PageFrame, Seal, Waiting
 from tenure.engine.protocol.messages import Order, Policies, Preempted, Report, Reserved, Tick, Withdraw
 from tenure.engine.scheduling.fairness import Fairness
 from tenure.engine.scheduling.receiver import Receiver
+from tenure.engine.scheduling.residents import Resident, Residents
 from tenure.engine.scheduling.resources import WorkerResources
 from tenure.engine.scheduling.speculation import Draft, Speculator, StepCosts
 
-# When there is no room, a waiting request can preempt another tenant, but only if that tenant would still hold this
-# many times as much, relative to their weights. Near-equals would otherwise keep preempting each other.
-_CROWDING = 2
-_PASSING_PART = 1 / 16  # the fraction of the pool that requests admitted out of turn may take
 _MOST_STUCK = 8  # a step stops admitting requests once this many tenants have been tried and did not fit
 _NO_DRAFT = Draft()
 
@@ -37,37 +34,6 @@ class BatchLimits(NamedTuple):
     least_rows: int  # a step has at least about this many rows, if that many sequences are ready
     most_rows: int
     costs: StepCosts | None = None  # None turns speculation off
-
-
-@dataclass(slots=True, eq=False)
-class _Sequence:
-    holder: Holder
-    assignment: Assignment
-    length: int  # positions whose KV is in the pages, or is due by transfer
-    generated: list[int]
-    passed: bool  # it was admitted out of turn, past a tenant whose request did not fit
-    table: PageTable = ()
-    verified: bool = False  # its transfer has passed G3, so it can generate
-    awaits_token: bool = False  # the running step samples its next token, and `length` already counts that step
-    stepped: int = 0  # the number of the last step in which it had a row
-    memo: Memo = field(default_factory=Memo)
-    speculator: Speculator | None = None  # made when a step first has room for drafts
-
-    @property
-    def tenant(self) -> str:
-        return self.assignment.request.tenant
-
-    @property
-    def wants_row(self) -> bool:
-        return self.verified and len(self.generated) + self.awaits_token < self.assignment.request.max_tokens
-
-
-@dataclass(slots=True)
-class _Load:
-    """Some residents, oldest first, and the pages that they hold."""
-
-    sequences: dict[Holder, _Sequence] = field(default_factory=dict)
-    pages: int = 0
 
 
 class DecodeScheduler:
@@ -81,7 +47,7 @@ class DecodeScheduler:
         report: Callable[[Report], None],
     ) -> None:
         self._resources = resources
-        self._pool = resources.pool
+        self._pools = resources.pools
         self._receiver = Receiver(resources, verifier, patience_ticks, self._fail)
         self._end_tokens = end_tokens
         self._batch = batch
@@ -91,16 +57,15 @@ class DecodeScheduler:
         self._is_batch_full = False  # the latest step had no row for some sequence that was ready
         self._may_draft = False  # the latest step had room for drafts
         self._waiting: dict[Holder, Assignment] = {}
-        self._resident: dict[Holder, _Sequence] = {}  # oldest first
-        self._loads: dict[str, _Load] = {}  # by tenant, for each tenant that has a resident
-        self._passers = _Load()
-        self._crowds: dict[str, _Load] = {}  # the same, for the tenants that have several residents
+        self._residents = Residents(self._pools, self._fairness, batch.places)
 
     def receive(self, message: Order | Frame) -> None:
         match message:
             case Assignment():
                 try:
-                    self._waiting[message.holder] = self._resources.admission.confirm(message, self._pool.tokens)
+                    self._waiting[message.holder] = self._resources.admission.confirm(
+                        message, self._pools.longest_sequence
+                    )
                 except GuardTripped as error:
                     self._report(error.failure(message.holder))
                 else:
@@ -124,9 +89,9 @@ class DecodeScheduler:
             return False
         self._resources.scrubber.unapplied = running
         for run in running.runs:
-            if sequence := self._resident.get(run.holder):
+            if sequence := self._residents.get(run.holder):
                 sequence.length, sequence.awaits_token = run.end, True
-                self._pool.mark_written(run.table, run.start, run.end)
+                self._pools.mark_written(run.tables, run.start, run.end)
         return True
 
     def plan(self) -> Step:
@@ -143,14 +108,14 @@ class DecodeScheduler:
         for sequence in rows:
             holder, request, output = sequence.holder, sequence.assignment.request, sequence.generated
             draft = self._draft(sequence, len(rows), costs) if self._may_draft and costs and not is_ahead else _NO_DRAFT
-            place, tokens = (holder, request.tenant, sequence.table, sequence.length), [output[-1], *draft.tokens]
+            place, tokens = (holder, request.tenant, sequence.tables, sequence.length), [output[-1], *draft.tokens]
             run = Run(
                 *place, tokens, request, output, None, sequence.memo, tentative=draft.length, by_model=draft.by_model
             )
             if sequence.awaits_token:
                 run.follows = len(output)
             try:
-                self._resources.access.check(self._pool, run)
+                self._resources.access.check(self._pools, run)
             except GuardTripped as error:
                 self._fail(error.failure(holder))
             else:
@@ -166,7 +131,7 @@ class DecodeScheduler:
         for arrival in step.arrivals:
             self._receiver.landed(arrival)
         for run in step.runs:
-            if not (sequence := self._resident.get(run.holder)):  # it ended while the step was on its way
+            if not (sequence := self._residents.get(run.holder)):  # it ended while the step was on its way
                 continue
             if not (samples := result.samples.get(run.holder)):
                 self._fail(result.errors[run.holder])
@@ -176,48 +141,47 @@ class DecodeScheduler:
             else:
                 # A rejected token's slot does not count as written, so G4 lets no step read it until it is rewritten.
                 sequence.length = run.start + len(samples)
-                self._pool.mark_written(run.table, run.start, sequence.length)
+                self._pools.mark_written(run.tables, run.start, sequence.length)
             if sequence.speculator:
                 sequence.speculator.learn(run.by_model, [sample.token for sample in samples])
                 self._resources.counts.update(drafted=run.tentative, drafts_kept=len(samples) - 1)
             for sample in samples:
-                if run.holder in self._resident:  # an end token may come before the last
-                    self._emit(run.holder, sample)
+                if self._residents.get(run.holder):  # an end token may come before the last
+                    self._emit(sequence, sample)
         self._start_verified()
 
-    def _draft(self, sequence: _Sequence, sequences: int, costs: StepCosts) -> Draft:
+    def _draft(self, sequence: Resident, sequences: int, costs: StepCosts) -> Draft:
         """Also gives the sequence the pages that its draft needs, but only if they are spare."""
-        request, pool = sequence.assignment.request, self._pool
+        request = sequence.assignment.request
         if not request.sampling.speculate or (most := request.max_tokens - len(sequence.generated) - 1) < 1:
             return _NO_DRAFT
         sequence.speculator = sequence.speculator or Speculator(costs, request.prompt)
         draft = sequence.speculator.draft(sequence.generated, sequences, most)
-        if (needed := pool.pages_for(sequence.length + 1 + draft.length) - len(sequence.table)) > 0:
-            are_spare = not self._waiting and needed + len(self._resident) <= pool.free
-            if are_spare and not self._is_over_quota(request.tenant, needed, others_than=1):
+        if (end := sequence.length + 1 + draft.length) > sequence.reach:
+            needed = self._slide(sequence, end)
+            are_spare = not self._waiting and self._residents.can_spare(needed)
+            if are_spare and not self._residents.is_over_quota(request.tenant, needed, others_than=1):
                 self._extend(sequence, needed)
             else:
-                draft = draft.cut_to(max(0, len(sequence.table) * pool.page_size - sequence.length - 1))
+                draft = draft.cut_to(sequence.reach - sequence.length - 1)
         self._fairness.charge(request.tenant, draft.length)
         return draft
 
     def _start_verified(self) -> None:
         for holder, seal in self._receiver.take_complete():
-            self._report(Progress(holder, State.DECODING, seal.cached_tokens))
-            self._emit(holder, seal.first)
+            if sequence := self._residents.get(holder):
+                self._report(Progress(holder, State.DECODING, seal.cached_tokens))
+                self._emit(sequence, seal.first)
 
-    def _needs_page(self, sequence: _Sequence) -> bool:
-        return sequence.length == len(sequence.table) * self._pool.page_size and sequence.wants_row
-
-    def _rows(self, newcomers: set[str]) -> list[_Sequence]:
+    def _rows(self, newcomers: set[str]) -> list[Resident]:
         """Chooses the step's sequences. Each tenant gets its fair number of rows, and its sequences take turns.
 
         `newcomers` are tenants with a sequence whose first token waits for this step. They count as wanting a row.
         """
         self._steps += 1
-        ready, page_size = defaultdict(list), self._pool.page_size
-        for sequence in self._resident.values():
-            if sequence.wants_row and sequence.length != len(sequence.table) * page_size:
+        ready = defaultdict(list)
+        for sequence in self._residents:
+            if sequence.wants_row and sequence.length < sequence.reach:
                 ready[sequence.tenant].append(sequence)
         wanted = dict.fromkeys(sorted(newcomers), 1) | {tenant: len(rows) for tenant, rows in ready.items()}
         counts, chosen = self._fairness.divide(wanted, self._batch.least_rows, self._batch.most_rows), []
@@ -231,109 +195,82 @@ class DecodeScheduler:
 
     def _reserve(self) -> set[str]:
         """Admits waiting requests in fair order and reserves their pages. Returns the tenants that were admitted."""
-        admitted, stuck = set[str](), 0
+        admitted, stuck, residents = set[str](), 0, self._residents
         self._fairness.begin_step()
         while stuck < _MOST_STUCK and (tenant := self._fairness.whose_turn()) is not None:
             assignment = self._waiting[next(iter(self._fairness.queued(tenant)))]
-            needed = self._pool.pages_for(assignment.tokens)
-            # A spare page for each resident keeps a newcomer from being preempted at once.
-            roomy = len(self._resident) < self._batch.places and needed + len(self._resident) <= self._pool.free
-            if self._is_over_quota(tenant, needed):  # it waits only for its own sequences, so it blocks nobody
+            tables = self._pools.empty_tables(assignment.tokens)
+            needed = self._pools.lacking(tables, assignment.tokens)
+            roomy = residents.has_place and residents.can_spare(needed)  # so a newcomer is not preempted at once
+            if residents.is_over_quota(tenant, needed):  # it waits only for its own sequences, so it blocks nobody
                 self._fairness.pass_over()
-            elif (stuck and not self._may_pass(tenant, needed)) or not (roomy or self._make_way(tenant, needed)):
+            elif (stuck and not residents.may_pass(tenant, needed)) or not (roomy or self._make_way(tenant, needed)):
                 self._fairness.pass_over()
                 stuck += 1
             else:
-                self._admit(assignment, needed, passed=bool(stuck))
+                self._admit(assignment, tables, needed, passed=bool(stuck))
                 admitted.add(tenant)
         return admitted
 
-    def _admit(self, assignment: Assignment, pages: int, *, passed: bool) -> None:
-        holder, tenant = assignment.holder, assignment.request.tenant
+    def _admit(self, assignment: Assignment, tables: PageTables, needed: PageCounts, *, passed: bool) -> None:
+        holder, tenant, generated = assignment.holder, assignment.request.tenant, list(assignment.generated)
         self._stop_waiting(holder)
-        sequence = _Sequence(holder, assignment, assignment.tokens, list(assignment.generated), passed)
-        self._resident[holder] = sequence
-        self._loads.setdefault(tenant, _Load())
-        for load in self._loads_with(sequence):
-            load.sequences[holder] = sequence
-        if len(self._loads[tenant].sequences) > 1:
-            self._crowds[tenant] = self._loads[tenant]
-        self._extend(sequence, pages)
-        self._receiver.expect(assignment, sequence.table)
+        sequence = Resident(holder, assignment, assignment.tokens, generated, passed, tables, [0] * len(tables))
+        self._residents.add(sequence)
+        self._extend(sequence, needed)
+        self._receiver.expect(assignment, sequence.tables)
         self._fairness.charge(tenant, 0 if assignment.attempt else assignment.tokens)  # a retry is not charged again
         self._report(Reserved(holder))
 
-    def _extend(self, sequence: _Sequence, pages: int) -> None:
-        sequence.table = self._pool.extend(sequence.holder, sequence.tenant, sequence.table, pages)
-        for load in self._loads_with(sequence):
-            load.pages += pages
-
-    def _loads_with(self, sequence: _Sequence) -> list[_Load]:
-        return [self._loads[sequence.tenant], *([self._passers] if sequence.passed else [])]
-
-    def _load(self, tenant: str) -> _Load:
-        return self._loads.get(tenant) or _Load()
-
-    def _is_over_quota(self, tenant: str, more_pages: int, others_than: int = 0) -> bool:
-        """The gateway counts tokens, but each sequence holds whole pages. A tenant's only sequence always runs."""
-        quota, load = self._fairness.policy(tenant).kv_tokens, self._load(tenant)
-        is_over = quota is not None and (load.pages + more_pages) * self._pool.page_size > quota
-        return is_over and len(load.sequences) > others_than
-
-    def _may_pass(self, tenant: str, needed: int) -> bool:
-        """Whether a light tenant may overtake one that does not fit. Overtaking stops once only overtakers remain."""
-        light = needed + max(self._load(tenant).pages, self._passers.pages) <= _PASSING_PART * len(self._pool.pages)
-        return light and len(self._passers.sequences) < len(self._resident)
-
-    def _make_way(self, tenant: str, needed: int) -> bool:
-        """Preempts sequences of a tenant that crowds this one out (see `_CROWDING`). Returns whether there is room."""
-        while self._crowds:
-            victim = self._youngest(max(self._crowds, key=self._part))
-            if self._part(victim.tenant, -1, -len(victim.table)) < _CROWDING * self._part(tenant, 1, needed):
-                break
-            if len(self._resident) < self._batch.places and needed <= self._resources.scrubber.soon_free:
-                return needed <= self._pool.free
+    def _make_way(self, tenant: str, needed: PageCounts) -> bool:
+        """Preempts sequences of a tenant that crowds this one out. Returns whether there is room."""
+        while victim := self._residents.crowding_out(tenant, needed):
+            if self._residents.has_place and self._are_soon_free(needed):
+                return self._pools.have_free(needed)
             self._preempt(victim.holder)
         return False
 
     def _grow(self) -> None:
-        """Gives a new page to each sequence that has filled its last page, preempting others if necessary."""
-        unserved = 0
-        for sequence in [sequence for sequence in self._resident.values() if self._needs_page(sequence)]:
+        """Gives new pages to each sequence that has filled its last ones, preempting others if necessary."""
+        residents, unserved = self._residents, [0 for _ in self._pools]
+        full = [sequence for sequence in residents if sequence.length >= sequence.reach and sequence.wants_row]
+        for sequence, needed in [(sequence, self._slide(sequence, sequence.length + 1)) for sequence in full]:
             holder, tenant = sequence.holder, sequence.tenant
-            while holder in self._resident and self._is_over_quota(tenant, 1, others_than=1):
-                self._preempt(self._youngest(tenant).holder)
+            while residents.get(holder) and residents.is_over_quota(tenant, needed, others_than=1):
+                self._preempt(residents.youngest(tenant).holder)
             # Released pages are free after this step has scrubbed them, so wait for those before preempting.
-            while holder in self._resident and self._resources.scrubber.soon_free <= unserved:
-                self._preempt((self._victim() or sequence).holder)
-            if holder in self._resident:
-                if self._pool.free:
-                    self._extend(sequence, 1)
+            awaited = [count + more for count, more in zip(unserved, needed, strict=True)]
+            while residents.get(holder) and not self._are_soon_free(awaited):
+                self._preempt((residents.victim() or sequence).holder)
+            if residents.get(holder):
+                if self._pools.have_free(needed):
+                    self._extend(sequence, needed)
                 else:
-                    unserved += 1
+                    unserved = awaited
 
-    def _victim(self) -> _Sequence | None:
-        """The sequence to preempt: the youngest of the tenant that holds most, but never the oldest resident."""
-        oldest = next(iter(self._resident))
-        tenants = [t for t, load in self._loads.items() if len(load.sequences) > 1 or oldest not in load.sequences]
-        return self._youngest(max(tenants, key=self._part)) if tenants else None
+    def _slide(self, sequence: Resident, end: int) -> PageCounts:
+        """Releases the pages behind the sequence's windows. Returns the new ones that it needs to reach `end`."""
+        sequence.tables, behind = self._pools.slide(sequence.holder, sequence.tables, sequence.length)
+        if behind:
+            self._resources.scrubber.retire(*behind)
+            released = {holding.group: len(holding.pages) for holding in behind}
+            self._residents.count_pages(sequence, [-released.get(pool.index, 0) for pool in self._pools])
+        return self._pools.lacking(sequence.tables, end)
 
-    def _youngest(self, tenant: str) -> _Sequence:
-        return next(reversed(self._loads[tenant].sequences.values()))
+    def _extend(self, sequence: Resident, pages: PageCounts) -> None:
+        sequence.tables = self._pools.extend(sequence.holder, sequence.tenant, sequence.tables, pages)
+        sequence.reach = self._pools.reach(sequence.tables)
+        self._residents.count_pages(sequence, pages)
 
-    def _part(self, tenant: str, more_places: int = 0, more_pages: int = 0) -> float:
-        """The tenant's fraction of the batch or of the pool, whichever is greater, divided by its weight."""
-        load = self._load(tenant)
-        places, pages = len(load.sequences) + more_places, load.pages + more_pages
-        return max(places / self._batch.places, pages / len(self._pool.pages)) / self._fairness.policy(tenant).weight
+    def _are_soon_free(self, pages: PageCounts) -> bool:
+        return all(count <= self._resources.scrubber.soon_free(group) for group, count in enumerate(pages))
 
     def _preempt(self, holder: Holder) -> None:
         self._drop(holder)
         self._report(Preempted(holder))
 
-    def _emit(self, holder: Holder, sample: Sample) -> None:
-        sequence = self._resident[holder]
-        request, index = sequence.assignment.request, len(sequence.generated)
+    def _emit(self, sequence: Resident, sample: Sample) -> None:
+        holder, request, index = sequence.holder, sequence.assignment.request, len(sequence.generated)
         sequence.verified = True
         sequence.generated.append(sample.token)
         finish: FinishReason | None = None
@@ -343,7 +280,7 @@ class DecodeScheduler:
             finish = "length"
         if finish:
             self._drop(holder)
-        self._report(Output(holder, request.tenant, index, sample, finish, self._resources.recorder.evidence(holder)))
+        self._report(Output(holder, request.tenant, index, sample, finish, self._pools.evidence(holder)))
 
     def _fail(self, failure: Failure) -> None:
         self._drop(failure.holder)
@@ -355,14 +292,8 @@ class DecodeScheduler:
 
     def _drop(self, holder: Holder) -> None:
         self._stop_waiting(holder)
-        if sequence := self._resident.pop(holder, None):
-            for load in self._loads_with(sequence):
-                del load.sequences[holder]
-                load.pages -= len(sequence.table)
-            if not self._loads[sequence.tenant].sequences:
-                del self._loads[sequence.tenant]
-            elif len(self._loads[sequence.tenant].sequences) == 1:
-                del self._crowds[sequence.tenant]
+        if sequence := self._residents.get(holder):
+            self._residents.remove(sequence)
             transfer = sequence.assignment.transfer
-            still_open = self._receiver.abandon(transfer)
-            self._resources.scrubber.retire(self._pool.holding(holder), transfer if still_open else None)
+            open_transfer = transfer if self._receiver.abandon(transfer) else None
+            self._resources.scrubber.retire(*self._pools.take_all(holder), open_transfer=open_transfer)

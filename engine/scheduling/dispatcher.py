@@ -56,9 +56,11 @@ class _Sequence:
     notify: Callable[[Event], None]
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
     generated: list[int] = field(default_factory=list)
-    decode: Peer | None = None
+    decode: Peer | None = None  # a request that ends at prefill has none
     prefill: Peer | None = None  # set until the attempt's first token arrives
-    heard: AfterFact | None = None  # how far the decode worker's chain was durable at its latest report
+    heard: AfterFact | None = (
+        None  # how far the chain of the worker that gives its output was durable at its latest report
+    )
     losses: int = 0
     recheck: Recheck | None = None
 
@@ -141,10 +143,10 @@ class Dispatcher:
 
     def receive(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Report):
-            request, number, attempt = message.holder
+            request, number, attempt, is_recheck = message.holder
             sequence = self._sequences.get((request, number))
             # A report about an attempt that has ended is dropped.
-            if attempt < 0:
+            if is_recheck:
                 self.rechecks.receive(peer, message)
             elif sequence and sequence.assignment.attempt == attempt and peer in (sequence.decode, sequence.prefill):
                 self._follow(sequence, peer, message)
@@ -200,7 +202,7 @@ class Dispatcher:
         return len(self._by_tenant.get(tenant, ())) + more <= even_part and total <= 2 * self._max_requests
 
     def _follow(self, sequence: _Sequence, peer: Peer, report: Report) -> None:
-        if peer is sequence.decode and peer.channel and peer.channel.head:
+        if peer is (sequence.decode or sequence.prefill) and peer.channel and peer.channel.head:
             sequence.heard = peer.channel.after
         match report:
             case Output():
@@ -222,7 +224,8 @@ class Dispatcher:
                     sequence.notify(report)
             case Reserved():
                 self._outbox.note(sequence.heard)
-                self._start_prefill(sequence, peer)
+                if not self._start_prefill(sequence, peer):
+                    self._retry(sequence)  # it must not hold decode pages while it waits for a prefill worker
             case Preempted():
                 self._retry(sequence)
             case Failure():
@@ -235,21 +238,24 @@ class Dispatcher:
             self._place(sequence)
 
     def _place(self, sequence: _Sequence) -> None:
-        if decode := self.router.choose_decode(sequence.assignment.request):
+        request = sequence.assignment.request
+        if request.ends_at_prefill:
+            if self._start_prefill(sequence, None):
+                del self._unplaced[sequence]
+        elif decode := self.router.choose_decode(request):
             del self._unplaced[sequence]
             sequence.decode = decode
             decode.tokens += sequence.assignment.tokens
             self._send(decode, sequence.assignment)
 
-    def _start_prefill(self, sequence: _Sequence, decode: Peer) -> None:
+    def _start_prefill(self, sequence: _Sequence, decode: Peer | None) -> bool:
         if prefill := self.router.choose_prefill(sequence.assignment.request, decode):
             sequence.prefill = prefill
             if sequence.recheck:
                 sequence.recheck.workers.add(prefill)
             prefill.tokens += sequence.assignment.tokens
-            self._send(prefill, Prefill(sequence.assignment, decode.address))
-        else:
-            self._retry(sequence)  # a sequence must not hold decode pages while it waits for a prefill worker
+            self._send(prefill, Prefill(sequence.assignment, decode.address) if decode else sequence.assignment)
+        return prefill is not None
 
     def _retry(self, sequence: _Sequence) -> None:
         self._withdraw(sequence)

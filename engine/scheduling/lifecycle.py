@@ -5,9 +5,10 @@ from tenure.engine.api import State
 _INTERRUPTED = {State.QUEUED, State.CANCELLED, State.FAILED}  # back to QUEUED is preemption
 
 # The two workers report separately, so decode's first token may overtake prefill's Progress messages.
+# Only a request that ends at prefill finishes there.
 TRANSITIONS: dict[State, frozenset[State]] = {
     State.QUEUED: frozenset({State.PREFILLING, State.DECODING, *_INTERRUPTED}),
-    State.PREFILLING: frozenset({State.TRANSFERRING, State.DECODING, *_INTERRUPTED}),
+    State.PREFILLING: frozenset({State.TRANSFERRING, State.DECODING, State.FINISHED, *_INTERRUPTED}),
     State.TRANSFERRING: frozenset({State.DECODING, *_INTERRUPTED}),
     State.DECODING: frozenset({State.FINISHED, *_INTERRUPTED}),
     State.FINISHED: frozenset(),

@@ -1,18 +1,19 @@
 """The prefill scheduler: computes contexts in chunks, and sends each page on as it fills."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tenure.engine.api import Failure, Holder, Progress, Sample, State
+from tenure.engine.api import Failure, Holder, Output, Progress, Sample, State
 from tenure.engine.execution.step import Departure, Run, Step, StepResult
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
-from tenure.engine.kv.prefix_cache import Entry, PrefixCache
-from tenure.engine.kv.tables import PageTable
+from tenure.engine.kv.prefix_cache import PrefixCache
+from tenure.engine.kv.tables import PageTables
 from tenure.engine.kv.transfer import Frame, Halted, Manifest, Seal, Waiting
 from tenure.engine.protocol.messages import Order, Policies, Purge, Report, Tick, Withdraw
 from tenure.engine.scheduling.chunks import LOGITS_COST, ChunkBudget
 from tenure.engine.scheduling.fairness import Fairness
+from tenure.engine.scheduling.prefill_pages import PagedContext, PrefillPages
 from tenure.engine.scheduling.recomputing import Recomputer
 from tenure.engine.scheduling.resources import WorkerResources
 
@@ -24,10 +25,8 @@ class _Sequence:
     assignment: Assignment
     context: tuple[int, ...]
     manifest: Manifest
-    cached: Sequence[Entry] = ()
-    table: PageTable = ()
-    computed: int = 0
-    sent: int = 0
+    unsent: list[range]  # for each cache group, the first position of each page that decode still needs
+    paged: PagedContext | None = None
     first: Sample | None = None  # the first output token, once the whole context is computed
     scores: list[Sample] = field(default_factory=list)
     silent: bool = True  # no frame has been sent since the last tick
@@ -42,14 +41,16 @@ class PrefillScheduler:
         self,
         resources: WorkerResources,
         cache: PrefixCache,
+        pages: PrefillPages,
         chunk: ChunkBudget,
         recomputer: Recomputer,
         report: Callable[[Report], None],
         send: Callable[[Frame], None],
     ) -> None:
         self._resources = resources
-        self._pool = resources.pool
+        self._pools = resources.pools
         self._cache = cache
+        self._pages = pages
         self._chunk = chunk
         self._recomputer = recomputer
         self._report = report
@@ -62,17 +63,7 @@ class PrefillScheduler:
     def receive(self, order: Order | Frame) -> None:
         match order:
             case Assignment():
-                try:
-                    assignment = self._resources.admission.confirm(order, self._pool.tokens)
-                except GuardTripped as error:
-                    self._report(error.failure(order.holder))
-                    return
-                if assignment.holder.is_recheck:
-                    self._recomputer.add(assignment)
-                    return
-                manifest = Manifest.of(assignment, self._resources.fingerprint)
-                self._sequences[assignment.holder] = _Sequence(assignment, assignment.context, manifest)
-                self._fairness.enqueue(manifest.tenant, assignment.holder)
+                self._enqueue(order)
             case Withdraw(holder) if holder.is_recheck:
                 self._recomputer.drop(holder)
             case Withdraw(holder, transfer):
@@ -99,72 +90,94 @@ class PrefillScheduler:
         return False
 
     def plan(self) -> Step:
-        may_recheck = not (self._short_of_pages and self._sequences)
-        recheck = self._recomputer.plan(prompts_wait=bool(self._sequences)) if may_recheck else None
-        step = Step(runs=[recheck]) if recheck else self._plan_prompts()
+        step = Step()
+        if not (self._short_of_pages and self._sequences):
+            self._recomputer.plan(step, prompts_wait=bool(self._sequences))
+        if not step.runs:
+            self._plan_prompts(step)
         step.scrubs = self._resources.scrubber.take_due()
-        return step
-
-    def _plan_prompts(self) -> Step:
-        step, budget, failures = Step(), float(self._chunk.tokens()), []
-        for holder, sequence in self._in_turn():
-            if self._would_delay_a_light_tenant(sequence.manifest.tenant, step):
-                break
-            if budget < 1 or len(step.departures) * self._pool.page_size >= self._chunk.sent_tokens:
-                break
-            if not sequence.table and (
-                self._follows_a_twin(sequence, step) or not self._provide_pages(holder, sequence)
-            ):
-                continue
-            if sequence.first:
-                step.departures += self._filled_pages(sequence, sequence.computed)
-                continue
-            request, start = sequence.assignment.request, sequence.computed
-            cost = self._chunk.cost(start, scored=sequence.scoring)
-            tokens = sequence.context[start : start + max(1, int(budget / cost))]
-            last = start + len(tokens) == len(sequence.context)
-            wants = request if last else None, sequence.assignment.generated, request if sequence.scoring else None
-            run = Run(holder, request.tenant, sequence.table, start, tokens, *wants)
-            try:
-                self._resources.access.check(self._pool, run)
-            except GuardTripped as error:
-                failures.append(error.failure(holder))
-                continue
-            step.runs.append(run)
-            step.departures += self._filled_pages(sequence, run.end)
-            spent = len(tokens) * cost + last * LOGITS_COST
-            budget -= spent
-            self._fairness.charge(request.tenant, spent)
-        for failure in failures:
-            self._fail(failure)
         return step
 
     def apply(self, step: Step, result: StepResult) -> None:
         self._resources.scrubber.zeroed(result.facts.scrubbed)
         for frame in result.frames:
             sender = self._sequences[frame.manifest.holder]
-            sender.sent, sender.silent = sender.sent + frame.slots, False
+            sender.unsent[frame.group], sender.silent = sender.unsent[frame.group][1:], False
             self._send(frame)
         for run in step.runs:
             if run.holder.is_recheck:
                 self._recomputer.apply(run, result)
-                continue
-            if run.holder in result.errors:
+            elif run.holder in result.errors:
                 self._fail(result.errors[run.holder])
-                continue
-            sequence = self._sequences[run.holder]
-            self._pool.mark_written(run.table, run.start, run.end)
-            sequence.computed = run.end
-            if run.score_for:
-                sequence.scores += result.samples[run.holder][0].prompt
-            if run.sample_for:
-                sequence.first = result.samples[run.holder][0]._replace(prompt=tuple(sequence.scores))
-                self._report(Progress(run.holder, State.TRANSFERRING))
+            else:
+                self._apply_run(run, result)
         for holder in dict.fromkeys(frame.manifest.holder for frame in result.frames):
-            if (done := self._sequences.get(holder)) and done.first and done.sent == len(done.context):
-                cached_tokens = len(done.cached) * self._pool.page_size
-                self._send(Seal.of(done.assignment.transfer, done.manifest, done.first, cached_tokens))
+            if (done := self._sequences.get(holder)) and done.paged and done.first and not any(done.unsent):
+                self._send(Seal.of(done.assignment.transfer, done.manifest, done.first, done.paged.cached))
                 self._drop(holder, donate=True)
+
+    def _enqueue(self, order: Assignment) -> None:
+        try:
+            assignment = self._resources.admission.confirm(order, self._pools.longest_sequence)
+        except GuardTripped as error:
+            self._report(error.failure(order.holder))
+            return
+        if assignment.is_recheck:
+            self._recomputer.add(assignment)
+            return
+        manifest, is_sent = assignment.manifest(self._resources.fingerprint), not assignment.request.ends_at_prefill
+        unsent = [pool.group.kept(assignment.tokens) for pool in self._pools if is_sent]
+        self._sequences[assignment.holder] = _Sequence(assignment, assignment.context, manifest, unsent)
+        self._fairness.enqueue(manifest.tenant, assignment.holder)
+
+    def _plan_prompts(self, step: Step) -> None:
+        budget, failures = float(self._chunk.tokens()), []
+        for holder, sequence in self._in_turn():
+            if self._would_delay_a_light_tenant(sequence.manifest.tenant, step):
+                break
+            if budget < 1 or len(step.departures) * self._pools.page_size >= self._chunk.sent_tokens:
+                break
+            if paged := sequence.paged or self._begin(sequence, step):
+                try:
+                    budget -= self._advance(sequence, paged, step, budget)
+                except GuardTripped as error:
+                    failures.append(error.failure(holder))
+        for failure in failures:
+            self._fail(failure)
+
+    def _advance(self, sequence: _Sequence, paged: PagedContext, step: Step, budget: float) -> float:
+        """Adds the sequence's next chunk to the step, and the pages that are then ready to send. Returns the cost."""
+        if sequence.first:
+            step.departures += self._departures(sequence, paged.tables, paged.computed)
+            return 0
+        if not (room := self._pages.prepare(paged)):
+            return 0
+        request, start = sequence.assignment.request, paged.computed
+        cost = self._chunk.cost(start, scored=sequence.scoring)
+        tokens = sequence.context[start : start + min(room, max(1, int(budget / cost)))]
+        last = start + len(tokens) == len(sequence.context)
+        wants = request if last else None, sequence.assignment.generated, request if sequence.scoring else None
+        run = Run(paged.holder, request.tenant, paged.tables, start, tokens, *wants)
+        departures = self._departures(sequence, run.tables, run.end)
+        self._pages.add_run(paged, run, step)
+        step.departures += departures
+        spent = len(tokens) * cost + last * LOGITS_COST
+        self._fairness.charge(request.tenant, spent)
+        return spent
+
+    def _apply_run(self, run: Run, result: StepResult) -> None:
+        holder, sequence = run.holder, self._sequences[run.holder]
+        self._pages.ran(run)
+        if run.score_for:
+            sequence.scores += result.samples[holder][0].prompt
+        if not run.sample_for:
+            return
+        sequence.first = result.samples[holder][0]._replace(prompt=tuple(sequence.scores))
+        if run.sample_for.ends_at_prefill:
+            self._drop(holder, donate=True)
+            self._report(Output(holder, run.tenant, 0, sequence.first, "length", self._pools.evidence(holder)))
+        else:
+            self._report(Progress(holder, State.TRANSFERRING))
 
     def _in_turn(self) -> Iterator[tuple[Holder, _Sequence]]:
         """Yields the sequences in fair order.
@@ -198,33 +211,32 @@ class PrefillScheduler:
         twins = same_request and ahead.manifest.prompt_digest == sequence.manifest.prompt_digest
         return twins and ahead.assignment.request.choice == 0
 
-    def _provide_pages(self, holder: Holder, sequence: _Sequence) -> bool:
-        """Allocates all of a context's pages or none, so that two half-served prompts cannot deadlock."""
-        request, tokens = sequence.assignment.request, len(sequence.context)
+    def _begin(self, sequence: _Sequence, step: Step) -> PagedContext | None:
+        if self._follows_a_twin(sequence, step):
+            return None
         # Cached tokens give no logits, so the last token is always computed, and so is all of a prompt that is scored.
-        found = self._cache.find(request, 0 if sequence.scoring else tokens - 1)
-        needed = self._pool.pages_for(tokens) - len(found)
-        if needed > self._pool.free:
-            self._cache.make_room(max(0, needed - self._pool.soon_free), keep=found)
-            if needed > self._pool.soon_free:
-                self._recomputer.give_way()
+        most_cached = 0 if sequence.scoring else len(sequence.context) - 1
+        paged = self._pages.begin(sequence.assignment, most_cached=most_cached, on_full=self._recomputer.give_way)
+        if not paged:
             self._short_of_pages = True
-            return False
-        self._started[holder] = sequence
-        sequence.cached, sequence.computed = found, len(found) * self._pool.page_size
-        sequence.table = self._pool.extend(holder, request.tenant, self._cache.share(holder, request, found), needed)
-        if request.is_watched:
-            self._recomputer.remember_pages(holder, sequence.table)
-        self._report(Progress(holder, State.PREFILLING, sequence.computed))
-        return True
+            return None
+        sequence.paged, self._started[paged.holder] = paged, sequence
+        if sequence.assignment.request.is_watched:
+            self._recomputer.remember_pages(paged.holder, paged.tables)
+        self._report(Progress(paged.holder, State.PREFILLING, paged.cached))
+        return paged
 
-    def _filled_pages(self, sequence: _Sequence, computed: int) -> list[Departure]:
-        size, transfer, table = self._pool.page_size, sequence.assignment.transfer, sequence.table
-        end = computed if computed == len(sequence.context) else computed - computed % size
-        return [
-            Departure(transfer, sequence.manifest, table[position // size], position, min(size, end - position))
-            for position in range(sequence.sent, min(end, sequence.sent + self._chunk.sent_tokens), size)
-        ]
+    def _departures(self, sequence: _Sequence, tables: PageTables, computed: int) -> list[Departure]:
+        transfer, manifest, departures = sequence.assignment.transfer, sequence.manifest, []
+        for index, unsent in enumerate(sequence.unsent):
+            pool = self._pools[index]
+            for position in unsent[: -(-self._chunk.sent_tokens // pool.group.page_size)]:
+                if position + (slots := min(pool.group.slots, manifest.tokens - position)) > computed:
+                    break
+                ref = tables[index][pool.group.index_of(position)]
+                self._resources.access.check_source(pool, manifest.holder, manifest.tenant, ref)
+                departures.append(Departure(transfer, manifest, index, ref, position, slots))
+        return departures
 
     def _fail(self, failure: Failure) -> None:
         self._drop(failure.holder, donate=False)
@@ -233,6 +245,5 @@ class PrefillScheduler:
     def _drop(self, holder: Holder, *, donate: bool) -> None:
         if sequence := self._sequences.pop(holder, None):
             self._fairness.dequeue(sequence.manifest.tenant, holder)
-        if sequence := self._started.pop(holder, None):
-            self._cache.leave(holder, sequence.assignment.request, sequence.cached, donate=donate)
-            self._resources.scrubber.retire(self._pool.holding(holder))
+        self._started.pop(holder, None)
+        self._pages.end(holder, donate=donate)

@@ -8,7 +8,7 @@ from tenure.engine.execution.step import Arrival
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.guards.transfer import TransferVerifier
-from tenure.engine.kv.tables import PageTable
+from tenure.engine.kv.tables import PageTables
 from tenure.engine.kv.transfer import Frame, Halted, Manifest, PageFrame, Seal, Waiting
 from tenure.engine.scheduling.resources import WorkerResources
 
@@ -16,10 +16,10 @@ from tenure.engine.scheduling.resources import WorkerResources
 @dataclass
 class _Inbound:
     expected: Manifest
-    table: PageTable
+    tables: PageTables
     heard: int  # the tick at which the sender last sent a frame for this transfer
-    accepted: int = 0
-    written: int = 0
+    accepted: list[int]  # slots, for each cache group
+    written: list[int]
     unwritten: list[Arrival] = field(default_factory=list)
     landing: int = 0  # the arrivals that are in a step that has not been applied yet
     seal: Seal | None = None
@@ -49,9 +49,9 @@ class Receiver:
         self._abandoned: dict[int, _Abandoned] = {}
         self._now = 0
 
-    def expect(self, assignment: Assignment, table: PageTable) -> None:
-        expected = Manifest.of(assignment, self._resources.fingerprint)
-        self._inbound[assignment.transfer] = _Inbound(expected, table, self._now)
+    def expect(self, assignment: Assignment, tables: PageTables) -> None:
+        expected, none = assignment.manifest(self._resources.fingerprint), [0] * len(tables)
+        self._inbound[assignment.transfer] = _Inbound(expected, tables, self._now, none, none.copy())
 
     def abandon(self, transfer: int) -> bool:
         """Writes nothing more for this transfer. Returns whether its sender may still be sending."""
@@ -82,7 +82,8 @@ class Receiver:
         for inbound in [inbound for inbound in self._inbound.values() if inbound.unwritten]:
             try:
                 for arrival in inbound.unwritten:
-                    self._verifier.check_destination(self._resources.pool, arrival.holder, arrival.ref)
+                    pool = self._resources.pools[arrival.frame.group]
+                    self._verifier.check_destination(pool, arrival.holder, arrival.ref)
             except GuardTripped as error:
                 self._fail(error.failure(inbound.expected.holder))
                 continue
@@ -96,8 +97,9 @@ class Receiver:
 
     def landed(self, arrival: Arrival) -> None:
         if inbound := self._inbound.get(arrival.frame.transfer):  # it may have been abandoned while the step ran
-            self._resources.pool.mark_written(inbound.table, arrival.position, arrival.position + arrival.frame.slots)
-            inbound.written += arrival.frame.slots
+            group, slots = arrival.frame.group, arrival.frame.slots
+            self._resources.pools[group].mark_written(inbound.tables[group], arrival.position, arrival.position + slots)
+            inbound.written[group] += slots
             inbound.landing -= 1
 
     def take_complete(self) -> Iterator[tuple[Holder, Seal]]:
@@ -124,7 +126,7 @@ class Receiver:
 
         for transfer, inbound in list(self._inbound.items()):
             if self._now - inbound.heard >= self._patience and not inbound.seal:
-                detail = f"nothing arrived for {self._patience} s, after {inbound.accepted} tokens"
+                detail = f"nothing arrived for {self._patience} s, after {sum(inbound.accepted)} slots"
                 self._fail(Failure(inbound.expected.holder, "transfer_timeout", detail, "G3"))
                 self._quarantine(transfer)
 
@@ -134,9 +136,10 @@ class Receiver:
         except GuardTripped as error:
             self._fail(error.failure(inbound.expected.holder))
             return
-        ref = inbound.table[frame.position // self._resources.pool.page_size]
-        inbound.unwritten.append(Arrival(inbound.expected.holder, ref, frame.position, frame))
-        inbound.accepted += frame.slots
+        index = self._resources.pools[frame.group].group.index_of(frame.position)
+        for ref in inbound.tables[frame.group].between(index, index + 1):
+            inbound.unwritten.append(Arrival(inbound.expected.holder, ref, frame.position, frame))
+        inbound.accepted[frame.group] += frame.slots
         inbound.heard = self._now
 
     def _quarantine(self, transfer: int) -> None:

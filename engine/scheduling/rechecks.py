@@ -1,14 +1,14 @@
 """The dispatcher's side of rechecks: it has a prefill worker compute a finished sequence again, and compares.
 
 Output is a function of the request alone (G8), so any difference is a fault, and perhaps one that the log cannot show.
-A recheck uses the ids of the sequence that it checks, with a negative attempt number. Its content is never stored.
+A recheck uses the ids of the sequence that it checks, and has attempts of its own. Its content is never stored.
 """
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from tenure.engine.api import Failure, Rechecked, Sample
+from tenure.engine.api import Failure, Holder, Rechecked, Sample
 from tenure.engine.guards.admission import Admitted, Assignment
 from tenure.engine.protocol.messages import Message, Preempted, Recomputed, Report, Score, Withdraw
 from tenure.engine.scheduling.routing import Peer, Router
@@ -27,7 +27,7 @@ class Recheck:
     served: list[Score] = field(default_factory=list)  # the prompt's scores, if they were asked for, then the output
     output_tokens: int = 0
     workers: set[Peer] = field(default_factory=set)  # the prefill workers that computed it
-    attempt: int = 0
+    attempt: int = 0  # the one that is running, or is to run next
     since: int = 0
 
     def note(self, sample: Sample) -> None:
@@ -39,8 +39,8 @@ class Recheck:
         return len(self.request.prompt) + self.output_tokens
 
     @property
-    def holder(self) -> tuple[int, int, int]:
-        return self.request.request, self.request.sequence, self.attempt
+    def holder(self) -> Holder:
+        return Holder(self.request.request, self.request.sequence, self.attempt, is_recheck=True)
 
 
 def watched(request: Admitted) -> Admitted:
@@ -103,14 +103,13 @@ class RecheckQueue:
                 _skip(self._take(tenant))
         for peer, recheck in list(self._running.items()):
             if tenants is None or recheck.request.tenant in tenants:
-                self._send(peer, Withdraw(_assignment(recheck).holder, transfer=0))
+                self._send(peer, Withdraw(recheck.holder, transfer=0))
                 _skip(self._running.pop(peer))
 
     def _start(self) -> None:
         for tenant in list(self._waiting):
             if tenant in self._waiting and (peer := self._worker_for(self._waiting[tenant][0])):
                 recheck = self._running[peer] = self._take(tenant)
-                recheck.attempt -= 1
                 self._send(peer, _assignment(recheck))
 
     def _worker_for(self, recheck: Recheck) -> Peer | None:
@@ -129,7 +128,8 @@ class RecheckQueue:
         return recheck
 
     def _retry(self, recheck: Recheck) -> None:
-        if -recheck.attempt < _MOST_ATTEMPTS:
+        recheck.attempt += 1
+        if recheck.attempt < _MOST_ATTEMPTS:
             self.add(recheck)
         else:
             _skip(recheck)
@@ -138,7 +138,7 @@ class RecheckQueue:
 def _assignment(recheck: Recheck) -> Assignment:
     """The last token is left out, since nothing was computed from it."""
     output = tuple(token for token, _ in recheck.served[-recheck.output_tokens : -1])
-    return Assignment(recheck.request, recheck.attempt, transfer=0, generated=output)
+    return Assignment(recheck.request, recheck.attempt, transfer=0, generated=output, is_recheck=True)
 
 
 def _skip(recheck: Recheck) -> None:

@@ -1,4 +1,4 @@
-"""What a scheduler works with: its pool, its guards and its recorder."""
+"""What a scheduler works with: its pools and its guards."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,8 +7,7 @@ from tenure.engine.api import WorkerStatus
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.scrub import Scrubber
-from tenure.engine.kv.pages import PagePool
-from tenure.engine.kv.recorder import Recorder
+from tenure.engine.kv.pools import Pools
 
 
 @dataclass(frozen=True)
@@ -18,15 +17,23 @@ class WorkerResources:
     tenant: str | None  # set if the worker is dedicated to one tenant
     role: str  # prefill or decode
     fingerprint: str
-    pool: PagePool
-    recorder: Recorder
+    pools: Pools
     admission: Admission
     access: AccessChecker
     scrubber: Scrubber
     counts: Counter[str] = field(default_factory=Counter)
 
     def status(self) -> WorkerStatus:
-        census = {state.value: count for state, count in self.pool.census.items()}
-        drafted, kept = self.counts["drafted"], self.counts["drafts_kept"]
-        own = self.name, self.role, self.pool.page_size, census, self.pool.runs()
-        return WorkerStatus(*own, drafted=drafted, drafts_kept=kept, model=self.admission.model)
+        census = {pool.group.name: {state.value: n for state, n in pool.census.items()} for pool in self.pools}
+        first = self.pools[0]
+        return WorkerStatus(
+            name=self.name,
+            pool=self.role,
+            page_size=self.pools.page_size,
+            pages=census[first.group.name],
+            runs=first.runs(),
+            cache_groups=census,
+            drafted=self.counts["drafted"],
+            drafts_kept=self.counts["drafts_kept"],
+            model=self.admission.model,
+        )

@@ -79,14 +79,15 @@ class Router:
         connected = [decode for decode in decodes if any(self._can_send(prefill, decode) for prefill in prefills)]
         return self._least_loaded(connected or decodes, {}) if prefills and decodes else None
 
-    def choose_prefill(self, request: Admitted, decode: Peer) -> Peer | None:
+    def choose_prefill(self, request: Admitted, decode: Peer | None) -> Peer | None:
         """A wrong guess at the cache only costs time, because the worker's own cache compares tenant and tokens."""
         prefills = self.open_to(request.tenant, "prefill")
         if len(prefills) < 2:
             return next(iter(prefills), None)
         prefixes = dict(self._prefixes(request))
         cached = {self._last_sent_to.get(key): tokens for key, tokens in prefixes.items()}
-        peer = self._least_loaded([peer for peer in prefills if self._can_send(peer, decode)] or prefills, cached)
+        connected = [peer for peer in prefills if decode and self._can_send(peer, decode)]
+        peer = self._least_loaded(connected or prefills, cached)
         for key in prefixes:
             self._last_sent_to[key] = peer.address.worker
             self._last_sent_to.move_to_end(key)

@@ -81,7 +81,7 @@ class Worker:
 
     @property
     def usable_tokens(self) -> int:
-        return self.resources.pool.usable_tokens
+        return self.resources.pools.usable_tokens
 
     def accept(self, channel: Channel) -> None:
         channel.on_message, channel.on_close = partial(self._greet, channel), partial(self._forget, channel)
@@ -100,7 +100,7 @@ class Worker:
         return self.plan() if self.scheduler.look_past(running) else Step()
 
     def apply(self, step: Step, result: StepResult) -> None:
-        self.resources.recorder.executed(result.facts)
+        self.resources.pools.executed(result.facts)
         self.scheduler.apply(step, result)
         if self.inbox:
             self._read_inbox()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from tenure.engine.api import Holder, Output, Progress
-from tenure.engine.audit.records.facts import DeliveryFact, DurableJournal
+from tenure.engine.audit.records.facts import DeliveryFact, DurableJournal, logged_attempt
 from tenure.engine.guards import GuardTripped
 
 T = TypeVar("T")
@@ -56,7 +56,9 @@ class DeliveryGate(Generic[T]):
     def begin_delivery(self) -> int:
         """Logs that the held output is about to be sent. Returns the log sequence number that must be durable first."""
         while self._unlogged:
-            self._awaited = self._journal.append(DeliveryFact(self._request, *self._unlogged.pop(0)))
+            producer, sequence, attempt, is_recheck = self._unlogged.pop(0)
+            attempt = logged_attempt(attempt, is_recheck=is_recheck)
+            self._awaited = self._journal.append(DeliveryFact(self._request, producer, sequence, attempt))
         return self._awaited
 
     def preview(self) -> list[T]:

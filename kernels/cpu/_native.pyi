@@ -40,8 +40,7 @@ def run(
     paired: bool,
     spans: bytes,
     rows: int,
-    kv: int,
-    page_bytes: int,
+    pools: bytes,
     page_size: int,
     /,
 ) -> None: ...

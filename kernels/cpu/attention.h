@@ -8,7 +8,8 @@
  * Latent attention is the same, with one vector as the key and the value of every head. Where an indexer has chosen
  * the keys, each row is alone in its group, and its blocks are of its own list.
  *
- * Slots past the last query are never loaded: they could hold anything, and 0 * NaN is NaN. */
+ * Slots past the last query, or behind the first one's window, are never loaded: they could hold anything, and
+ * 0 * NaN is NaN. */
 
 struct attention_scratch {
     floats peak[QUERY_ROWS];  /* each query's highest score so far, in every lane */
@@ -23,23 +24,25 @@ struct attention_scratch {
 
 static const float NO_KEY[MAX_HEAD_SIZE];
 
-/* The address of each key in a block. Positions from `end` on get a row of zeros instead. */
-INLINE void locate_block(const struct op *op, const struct step *step, const int64_t *pages, enum half_of_kv half,
-                         int64_t head, int64_t start, int64_t end, const char *slots[KEY_BLOCK]) {
+/* The address of each key in the block at `start`. Positions before `earliest` or from `end` on get a row of zeros. */
+INLINE void locate_block(const struct op *op, const struct step *step, int64_t row, enum half_of_kv half, int64_t head,
+                         int64_t start, int64_t earliest, int64_t end, const char *slots[KEY_BLOCK]) {
     const int64_t slot_bytes = op->head_size * number_bytes(step->paired), count = smaller(end - start, KEY_BLOCK);
     int64_t i = 0;
-    for (int64_t index = start / step->page_size, slot = start % step->page_size; i < count; index++, slot = 0) {
-        const char *plane = plane_of(op, step, pages[index], half, head);
+    while (start + i < earliest) slots[i++] = (const char *)NO_KEY;
+    const int64_t first = start + i;
+    for (int64_t index = first / step->page_size, slot = first % step->page_size; i < count; index++, slot = 0) {
+        const char *plane = plane_of(op, step, page_of(op, step, row, index), half, head);
         for (; slot < step->page_size && i < count; slot++) slots[i++] = plane + slot * slot_bytes;
     }
     while (i < KEY_BLOCK) slots[i++] = (const char *)NO_KEY;
 }
 
 /* The same for latent vectors. With `chosen`, `start` and `end` count in that list of positions. */
-INLINE void locate_latents(const struct op *op, const struct step *step, const int64_t *pages, const int32_t *chosen,
+INLINE void locate_latents(const struct op *op, const struct step *step, int64_t row, const int32_t *chosen,
                            int64_t start, int64_t end, const char *slots[KEY_BLOCK]) {
     for (int64_t i = start; i < start + KEY_BLOCK; i++)
-        slots[i - start] = i < end ? latent_of(op, step, pages, chosen ? chosen[i] : i) : (const char *)NO_KEY;
+        slots[i - start] = i < end ? latent_of(op, step, row, chosen ? chosen[i] : i) : (const char *)NO_KEY;
 }
 
 /* Fetches the values meanwhile, which come from memory as often as the keys do. The rest of the last panel keeps what
@@ -115,7 +118,7 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
     const int64_t *group = op->chosen.data ? alone : step->groups + item % group_count;
     const int32_t *chosen = op->chosen.data ? row_of(&op->chosen, group[0]) : NULL;
     const int64_t sharing = op->query_heads / op->kv_heads, queries = (group[1] - group[0]) * sharing;
-    const int64_t position = step->rows[group[0]].position, *pages = step->rows[group[0]].pages;
+    const int64_t position = step->rows[group[0]].position;
     const int64_t first = chosen ? smaller(position, op->chosen.width - 1) : position, end = first + group[1] - group[0];
     const int64_t size = op->head_size, depth = depth_in_cells(paired, size), sliding = op->sliding_window;
     const int64_t value_size = op->value_size, width = divide_up(value_size, PANEL) * PANEL, rest = size - value_size;
@@ -136,10 +139,10 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
         const char *keys[KEY_BLOCK], *own_values[KEY_BLOCK], **values = op->kind == ATTEND ? own_values : keys;
         const int64_t count = smaller(end - start, KEY_BLOCK);
         if (op->kind == ATTEND) {
-            locate_block(op, step, pages, KEYS, head, start, end, keys);
-            locate_block(op, step, pages, VALUES, head, start, end, values);
+            locate_block(op, step, group[0], KEYS, head, start, earliest, end, keys);
+            locate_block(op, step, group[0], VALUES, head, start, earliest, end, values);
         } else {
-            locate_latents(op, step, pages, chosen, start, end, keys);
+            locate_latents(op, step, group[0], chosen, start, end, keys);
         }
         stage_keys(keys, values, count, depth, s->keys);
         stage_values(paired, values, depth_in_cells(paired, count), value_size, s->values);

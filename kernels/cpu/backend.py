@@ -19,6 +19,7 @@ from tenure.kernels.memory import PageMemory
 from tenure.kernels.page_list import PageList
 
 _DRAW = struct.Struct("dqddd")  # `struct draw` in program.h
+_POOL = struct.Struct("Pq")  # and `struct pool`
 
 
 def instruction_sets() -> list[str]:
@@ -83,15 +84,19 @@ class CpuProgram:
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._translator.memory_of(buffer)[:, : buffer.width]
 
-    def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
-        self._bounds.check(spans, kv)
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
+        self._bounds.check(spans, pools)
         numbers, rows, picked = array("q"), 0, 0
-        for tokens, start, table, outputs in spans:
-            numbers.extend((len(tokens), len(table), start, outputs, *tokens))  # `struct span` in module.c
-            numbers += PageList.of(table).numbers
+        for tokens, start, own_tables, outputs in spans:
+            tables = array("q")
+            for table in map(PageList.of, own_tables[: len(pools)]):
+                tables.extend((table.first, len(table.numbers)))  # `struct table` in program.h
+                tables += table.numbers
+            numbers.extend((len(tokens), len(tables), start, outputs, *tokens))  # `struct span` in module.c
+            numbers += tables
             rows, picked = rows + len(tokens), picked + outputs
-        paired, page_bytes = self._dtype == torch.bfloat16, kv.stride(0) * kv.itemsize
-        step = paired, numbers.tobytes(), rows, kv.data_ptr(), page_bytes, kv.shape[-2]
+        places = b"".join([_POOL.pack(kv.data_ptr(), kv.stride(0) * kv.itemsize) for kv in pools])
+        step = self._dtype == torch.bfloat16, numbers.tobytes(), rows, places, pools[0].shape[-2]
         for stage in self._stages:
             native.run(self._machine, stage.ops, stage.begins_after_pick, *step)
             if stage.exchange:

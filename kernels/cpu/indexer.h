@@ -22,7 +22,7 @@ static void score_keys(const struct op *op, const struct step *step, int64_t row
     for (int64_t start = 0; start < end; start += KEY_BLOCK) {
         const char *keys[KEY_BLOCK];
         floats sums[KEY_BLOCK / LANES] = {0};
-        locate_latents(op, step, step->rows[row].pages, NULL, start, end, keys);
+        locate_latents(op, step, row, NULL, start, end, keys);
         stage_keys(keys, keys, KEY_BLOCK, depth, s->keys);
         for (int64_t head = 0; head < op->query_heads; head += TILE_ROWS) {
             const int heads = smaller(op->query_heads - head, TILE_ROWS);

@@ -82,17 +82,18 @@ static void forward_item(const void *context, int64_t stage, int64_t item, void 
     forward->isa->work(&forward->ops[stage], &forward->step, forward->rows[stage], item, scratch);
 }
 
-/* A span as backend.py lays it out: this header, then its tokens, then its pages. */
+/* A span as backend.py lays it out: this header, then its tokens, then its tables. */
 struct span {
-    int64_t token_count, page_count, start, outputs, numbers[];
+    int64_t token_count, table_numbers, start, outputs, numbers[];
 };
 
 /* Lays out the step's rows, picks and groups, and returns how many rows are picked. */
 static int64_t lay_out(const struct span *span, int64_t row_count, int64_t group_rows, struct step *step) {
     int64_t picked = 0;
-    for (int64_t row = 0; row < row_count; span = (const void *)(span->numbers + span->token_count + span->page_count))
+    for (int64_t row = 0; row < row_count; span = (const void *)(span->numbers + span->token_count + span->table_numbers))
         for (int64_t i = 0; i < span->token_count; i++, row++) {
-            step->rows[row] = (struct row){span->numbers[i], span->start + i, span->numbers + span->token_count};
+            const struct table *tables = (const void *)(span->numbers + span->token_count);
+            step->rows[row] = (struct row){span->numbers[i], span->start + i, tables};
             if (span->token_count - i <= span->outputs) step->picks[picked++] = row;
             if (i % group_rows == 0) step->groups[step->group_count++] = row;
         }
@@ -102,12 +103,12 @@ static int64_t lay_out(const struct span *span, int64_t row_count, int64_t group
 
 static PyObject *run(PyObject *module, PyObject *args) {
     PyObject *capsule;
-    const char *op_bytes, *spans;
-    Py_ssize_t op_size, span_size;
-    long long row_count, kv, page_bytes, page_size;
+    const char *op_bytes, *spans, *pools;
+    Py_ssize_t op_size, span_size, pools_size;
+    long long row_count, page_size;
     int after_pick, paired;
-    if (!PyArg_ParseTuple(args, "Oy#ppy#LLLL", &capsule, &op_bytes, &op_size, &after_pick, &paired, &spans, &span_size,
-                          &row_count, &kv, &page_bytes, &page_size))
+    if (!PyArg_ParseTuple(args, "Oy#ppy#Ly#L", &capsule, &op_bytes, &op_size, &after_pick, &paired, &spans, &span_size,
+                          &row_count, &pools, &pools_size, &page_size))
         return NULL;
     struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
     if (!machine) return NULL;
@@ -124,7 +125,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
     int64_t *picks = (int64_t *)(rows + row_count), *groups = picks + row_count;
     int64_t *op_rows = groups + row_count + 1, *items = op_rows + op_count;
 
-    struct step step = {paired, rows, picks, groups, 0, (char *)(intptr_t)kv, page_bytes, page_size};
+    struct step step = {paired, rows, picks, groups, 0, (const void *)pools, page_size};
     const int64_t picked = lay_out((const void *)spans, row_count, QUERY_ROWS / sharing, &step);
     for (int64_t i = 0, live = after_pick ? picked : row_count; i < op_count; i++) {
         if (ops[i].kind == PICK) live = picked;

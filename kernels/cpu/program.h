@@ -77,7 +77,7 @@ struct op {
     struct matrices matrices;
     struct routing routing;
     int64_t add, narrow; /* a product adds to `out`, or stores what the next product will read */
-    int64_t query_heads, kv_heads, head_size, value_size, layer, sliding_window;
+    int64_t query_heads, kv_heads, head_size, value_size, cache_group, layer, sliding_window;
     int64_t offset, width, interleaved; /* a part of a head, of a row, or of a token's latent vector */
     double epsilon, scale;
 };
@@ -88,9 +88,19 @@ struct draw {
     double top_p, min_p, uniform;
 };
 
+/* A sequence's pages in one cache group, from its page number `first` on. The next group's table follows. */
+struct table {
+    int64_t first, count, pages[];
+};
+
 struct row {
     int64_t token, position;
-    const int64_t *pages;
+    const struct table *tables;
+};
+
+struct pool {
+    char *kv; /* [page][layer][keys, values][kv head][slot][head size], or for latent attention [page][slot][width] */
+    int64_t page_bytes;
 };
 
 struct step {
@@ -99,8 +109,8 @@ struct step {
     int64_t *picks;  /* the rows that PICK keeps */
     int64_t *groups; /* attention takes rows groups[i] to groups[i + 1] together: one sequence's */
     int64_t group_count;
-    char *kv; /* [page][layer][keys, values][kv head][slot][head size], or for latent attention [page][slot][width] */
-    int64_t page_bytes, page_size;
+    const struct pool *pools; /* by cache group */
+    int64_t page_size;
 };
 
 struct instruction_set {

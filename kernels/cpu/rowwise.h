@@ -4,17 +4,24 @@ INLINE void *row_of(const struct buffer *buffer, int64_t row) { return buffer->d
 
 enum half_of_kv { KEYS, VALUES };
 
+/* The page of a row's sequence that has that index, in the operation's cache group. */
+INLINE char *page_of(const struct op *op, const struct step *step, int64_t row, int64_t index) {
+    const struct table *table = step->rows[row].tables;
+    for (int64_t group = 0; group < op->cache_group; group++) table = (const void *)(table->pages + table->count);
+    const struct pool *pool = &step->pools[op->cache_group];
+    return pool->kv + table->pages[index - table->first] * pool->page_bytes;
+}
+
 /* Where one head's key or value lies in the first slot of a page. */
-INLINE char *plane_of(const struct op *op, const struct step *step, int64_t page, enum half_of_kv half, int64_t head) {
+INLINE char *plane_of(const struct op *op, const struct step *step, char *page, enum half_of_kv half, int64_t head) {
     int64_t plane = (op->layer * 2 + half) * op->kv_heads + head;
-    return step->kv + page * step->page_bytes + plane * step->page_size * op->head_size * number_bytes(step->paired);
+    return page + plane * step->page_size * op->head_size * number_bytes(step->paired);
 }
 
 /* Where an operation's part of a token's latent vector lies. */
-INLINE char *latent_of(const struct op *op, const struct step *step, const int64_t *pages, int64_t position) {
-    const int64_t slot_offset = position % step->page_size * (step->page_bytes / step->page_size);
-    return step->kv + pages[position / step->page_size] * step->page_bytes + slot_offset +
-           op->offset * number_bytes(step->paired);
+INLINE char *latent_of(const struct op *op, const struct step *step, int64_t row, int64_t position) {
+    const int64_t slot_offset = position % step->page_size * (step->pools[op->cache_group].page_bytes / step->page_size);
+    return page_of(op, step, row, position / step->page_size) + slot_offset + op->offset * number_bytes(step->paired);
 }
 
 /* The table is packed like any matrix, so a model with tied embeddings keeps one copy. */
@@ -86,7 +93,7 @@ INLINE void rotate(const float *head, const float *rotation, int64_t size, bool 
 
 static void store_kv(const struct op *op, const struct step *step, int64_t row) {
     const int64_t size = op->head_size, position = step->rows[row].position;
-    const int64_t page = step->rows[row].pages[position / step->page_size];
+    char *page = page_of(op, step, row, position / step->page_size);
     const int64_t slot_offset = position % step->page_size * size * number_bytes(step->paired);
     const float *rotation = op->weight ? (const float *)op->weight + position * size : NULL;
     float *queries = row_of(&op->x, row);
@@ -115,7 +122,7 @@ static void rotate_parts(const struct op *op, const struct step *step, int64_t r
 }
 
 static void store_row(const struct op *op, const struct step *step, int64_t row) {
-    char *slot = latent_of(op, step, step->rows[row].pages, step->rows[row].position);
+    char *slot = latent_of(op, step, row, step->rows[row].position);
     store_numbers(step->paired, slot, row_of(&op->out, row), op->out.width);
 }
 

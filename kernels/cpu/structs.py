@@ -40,7 +40,7 @@ class NativeOp(Structure):
         + _fields(Rows, "x out second chosen")
         + _fields(c_void_p, "weight bias")
         + [("matrices", Matrices), ("routing", Choices)]
-        + _fields(c_int64, "add narrow query_heads kv_heads head_size value_size layer sliding_window")
+        + _fields(c_int64, "add narrow query_heads kv_heads head_size value_size cache_group layer sliding_window")
         + _fields(c_int64, "offset width interleaved")
         + _fields(c_double, "epsilon scale")
     )

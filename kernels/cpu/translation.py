@@ -65,14 +65,16 @@ class Translator:
                 yield NativeOp(native.PICK, wide(x), wide(out))
             case op.Gather(x, ranks, out):
                 yield self._exchange(ranks, x, out)
-            case op.StoreKv(qkv, rotations, (query, kv, size), layer, norms, epsilon):
+            case op.StoreKv(qkv, rotations, (query, kv, size), layer, norms, epsilon, group):
                 heads = {"query_heads": query, "kv_heads": kv, "head_size": size, "layer": layer}
                 if norms is not None:
                     yield NativeOp(native.HEAD_NORM, wide(qkv), weight=floats(norms), epsilon=epsilon, **heads)
-                yield NativeOp(native.STORE_KV, wide(qkv), weight=floats(rotations), **heads)
-            case op.Attend(qkv, (query, kv, size), layer, scale, out, sliding_window):
+                yield NativeOp(native.STORE_KV, wide(qkv), weight=floats(rotations), cache_group=group, **heads)
+            case op.Attend(qkv, (query, kv, size), layer, scale, out, sliding_window, group):
                 more = {"value_size": size, "layer": layer, "scale": scale, "sliding_window": sliding_window or 0}
-                yield NativeOp(native.ATTEND, wide(qkv), narrow(out), **_heads(query, kv, size), **more)
+                yield NativeOp(
+                    native.ATTEND, wide(qkv), narrow(out), cache_group=group, **_heads(query, kv, size), **more
+                )
             case op.Normalise(x, weight, epsilon, bias):
                 norm = {"weight": floats(weight), "bias": floats(bias), "width": len(weight), "epsilon": epsilon}
                 yield NativeOp(native.NORMALISE, out=wide(x), **norm)

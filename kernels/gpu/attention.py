@@ -5,7 +5,7 @@ worked out alone, and the splits are folded together in order. For a prompt, one
 that. For decoding, the splits go to different programs and a second kernel folds them. The tile and
 the order are the same, so the bits are too (G8).
 
-Pages are read in place. Slots past a tile's last query are never loaded: 0 * NaN is NaN.
+Pages are read in place. Slots past a tile's last query, or behind its first one's window, are never loaded.
 """
 
 import math
@@ -37,12 +37,13 @@ def attend(
     batch: Batch,
     out: Tensor,
     parts: Tensor | None = None,
+    group: int = 0,
 ) -> None:
     """`kv` is one layer's part of the pool. With `parts`, [splits, query heads, part width], each row is a tile."""
     size, tiles, window = padded(heads.size), batch.tile_count, sliding_window or 0
     lanes = 1 if parts is None else min(64, batch.max_splits, triton.cdiv(_DECODE_PROGRAMS, tiles * heads.kv))
     _attend[tiles, heads.kv, lanes](
-        *(qkv, kv, out, parts, batch.tiles, batch.positions, batch.tables, batch.pages, batch.first_parts),
+        *(qkv, kv, out, parts, batch.tiles, batch.positions, batch.tables[group], batch.pages, batch.first_parts),
         *(math.log2(math.e) * scale, qkv.stride(0), kv.stride(0), out.stride(0)),
         *(*heads, size, kv.shape[3], QUERY_ROWS, _KEY_BYTES // kv.itemsize, SPLIT, window),
         num_stages=3 if kv.itemsize == 2 else 1,
@@ -87,15 +88,17 @@ def _attend(
 
     all_peak, all_total = tl.full((ROWS, 1), FLOOR, tl.float32), tl.zeros((ROWS, 1), tl.float32)
     all_sums = tl.zeros((ROWS, PADDED), tl.float32)
-    first_block = _first_seen(start, WINDOW) // KEYS * KEYS
+    earliest = _first_seen(start, WINDOW)
+    first_block = earliest // KEYS * KEYS
     for split in range(first_block // SPLIT + tl.program_id(2), tl.cdiv(end, SPLIT), tl.num_programs(2)):
         peak, total = tl.full((ROWS, 1), FLOOR, tl.float32), tl.zeros((ROWS, 1), tl.float32)
         sums = tl.zeros((ROWS, PADDED), tl.float32)
         for block in range(tl.maximum(split * SPLIT, first_block), tl.minimum(split * SPLIT + SPLIT, end), KEYS):
             key = block + tl.arange(0, KEYS)
-            page = tl.load(table + key // PAGE_SIZE, key < end, other=0).to(tl.int64)
+            seen = (key >= earliest) & (key < end)
+            page = tl.load(table + key // PAGE_SIZE, seen, other=0).to(tl.int64)
             slots = (page * page_stride + key % PAGE_SIZE * SIZE)[:, None] + i
-            written = (key < end)[:, None] & (i < SIZE)
+            written = seen[:, None] & (i < SIZE)
 
             keys = tl.load(keys_plane + slots, written, other=0.0)
             scores = multiply_add(queries, tl.trans(keys), tl.zeros((ROWS, KEYS), tl.float32)) * scale

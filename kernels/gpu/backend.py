@@ -45,7 +45,6 @@ class GpuKernels:
 
 class GpuProgram:
     def __init__(self, device: torch.device, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> None:
-        self._device = device
         self._bounds = bounds = Bounds(dtype, max_rows)
         translator = Translator(device, bounds)
         self._translator = translator
@@ -57,7 +56,7 @@ class GpuProgram:
             self._launches.append((translator.translate(op), bounds.picks))
             self._result = translator.memory_of(op.out)
         heads = bounds.heads
-        self._batch = Batch(max_rows, bounds.positions, device)
+        self._batch = Batch(max_rows, bounds.positions, device, bounds.groups)
         self._tile_tokens = QUERY_ROWS * heads.kv // heads.query if heads.query else 1
         parts = min(_MOST_PARTS, max_rows * self._batch.max_splits)
         self._parts = torch.empty(parts, heads.query, attention.part_width(heads), device=device)
@@ -65,16 +64,16 @@ class GpuProgram:
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._translator.memory_of(buffer)
 
-    def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
-        scratch = len(kv) - 1
-        self._bounds.check(spans, kv[:scratch])
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
+        self._bounds.check(spans, [kv[:-1] for kv in pools])  # each pool's last page is scratch, for padding rows
         wanted = sum(span.outputs if self._bounds.picks else len(span.tokens) for span in spans)
         if decoding := all(len(span.tokens) == span.outputs <= _SHORT_SPAN for span in spans):
             # A row stores its KV before any row attends, so drafted tokens can be rows of a captured decode step.
             if wanted > len(spans):
-                spans = [Span([token], s.start + i, s.pages, 1) for s in spans for i, token in enumerate(s.tokens)]
+                spans = [Span([token], s.start + i, s.tables, 1) for s in spans for i, token in enumerate(s.tokens)]
             rows = min(_graph_rows(len(spans)), self._bounds.max_rows)
-            spans = [*spans, *[Span([0], 0, self._only(scratch), 1)] * (rows - len(spans))]
+            padding = Span([0], 0, [self._only(len(kv) - 1) for kv in pools], 1)
+            spans = [*spans, *[padding] * (rows - len(spans))]
         pages = self._batch.pages
         self._batch.load(spans, self._tile_tokens)
         if self._batch.pages is not pages:
@@ -82,30 +81,30 @@ class GpuProgram:
 
         spread = decoding and (self._batch.part_count <= len(self._parts) or not self._bounds.heads.query)
         with _collector_paused():
-            if spread and kv.is_cuda:
-                self._replay(kv)
+            if spread and pools[0].is_cuda:
+                self._replay(pools)
             else:
-                self._launch(kv, spread)
+                self._launch(pools, spread)
         return self._result[:wanted]
 
-    def _replay(self, kv: Tensor) -> None:
-        key = self._batch.rows, kv.data_ptr(), kv.shape
+    def _replay(self, pools: Sequence[Tensor]) -> None:
+        key = self._batch.rows, *((kv.data_ptr(), kv.shape) for kv in pools)
         if graph := self._graphs.get(key):
             graph.replay()
             return
-        self._launch(kv, True)  # this is the step, and it compiles whatever the capture will need
+        self._launch(pools, True)  # this is the step, and it compiles whatever the capture will need
         torch.cuda.current_stream().synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                self._launch(kv, True)
+                self._launch(pools, True)
             finally:
                 graph.capture_end()
         self._graphs[key] = graph
 
-    def _launch(self, kv: Tensor, spread: bool) -> None:
-        step = Step(kv, self._batch, self._parts if spread else None)
+    def _launch(self, pools: Sequence[Tensor], spread: bool) -> None:
+        step = Step(pools, self._batch, self._parts if spread else None)
         for launch, picked in self._launches:
             if rows := self._batch.pick_count if picked else self._batch.rows:
                 launch(rows, step)

@@ -30,7 +30,7 @@ def attend(
 ) -> None:
     """`kv` is the pool from this layer's offset on."""
     _attend_latent[len(out), triton.cdiv(heads.query, _HEADS)](
-        *(queries, rotated, chosen, kv, out, batch.positions, batch.tables, batch.pages, math.log2(math.e) * scale),
+        *(queries, rotated, chosen, kv, out, batch.positions, batch.tables[0], batch.pages, math.log2(math.e) * scale),
         *(queries.stride(0), rotated.stride(0), 0 if chosen is None else chosen.stride(0), out.stride(0), kv.stride(1)),
         *(*heads, padded(heads.rank), padded(heads.rotated), 0 if chosen is None else chosen.shape[1]),
         *(kv.shape[1], _HEADS, 64 // kv.itemsize),
@@ -47,7 +47,7 @@ def choose_keys(
     for first in range(0, len(out), len(scores)):
         rows = min(len(scores), len(out) - first)
         _score_keys[rows, lanes](
-            *(queries, weights, kv, scores, batch.positions, batch.tables, batch.pages, first),
+            *(queries, weights, kv, scores, batch.positions, batch.tables[0], batch.pages, first),
             *(queries.stride(0), weights.stride(0), scores.stride(0), kv.stride(1)),
             *(*indexer, padded(indexer.heads), padded(indexer.size), kv.shape[1], _SCORED_KEYS),
             num_stages=1,

@@ -35,18 +35,25 @@ def rotate(x: Tensor, rotations: Tensor, heads: int, first: int, interleaved: bo
 def store_row(x: Tensor, kv: Tensor, batch: Batch) -> None:
     """`kv` is the pool from the row's offset on."""
     rows, width = x.shape
-    places = x, kv, batch.positions, batch.tables, batch.pages
+    places = x, kv, batch.positions, batch.tables[0], batch.pages
     _store_row[rows,](*places, width, x.stride(0), kv.stride(1), kv.shape[1], triton.next_power_of_2(width))
 
 
 def store_kv(
-    qkv: Tensor, rotations: Tensor | None, norms: Tensor | None, epsilon: float, heads: Heads, kv: Tensor, batch: Batch
+    qkv: Tensor,
+    rotations: Tensor | None,
+    norms: Tensor | None,
+    epsilon: float,
+    heads: Heads,
+    kv: Tensor,
+    batch: Batch,
+    group: int = 0,
 ) -> None:
-    """`kv` is one layer's part of the pool."""
+    """`kv` is one layer's part of its cache group's pool."""
     padded = triton.next_power_of_2(heads.query + 2 * heads.kv), triton.next_power_of_2(heads.size // 2)
     _store_kv[len(qkv),](
-        *(qkv, rotations, norms, kv, batch.positions, batch.tables, batch.pages, epsilon, qkv.stride(0), kv.stride(0)),
-        *(*heads, kv.shape[3], *padded),
+        *(qkv, rotations, norms, kv, batch.positions, batch.tables[group], batch.pages, epsilon),
+        *(qkv.stride(0), kv.stride(0), *heads, kv.shape[3], *padded),
         **EXACT,
     )
 

@@ -1,7 +1,7 @@
 """Turns each operation of the interface into a launch of Triton kernels, and owns the memory that they use."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ _MOST_SCORES = 1 << 26  # that the indexer holds at once
 
 
 class Step(NamedTuple):
-    kv: Tensor
+    pools: Sequence[Tensor]
     batch: Batch
     parts: Tensor | None  # given if attention is to be spread over its splits
 
@@ -72,19 +72,21 @@ class Translator:
                 return lambda n, _: product.multiply(x[:n], gate, out[:n], up=up)
             case op.Experts():
                 return self._experts(step, out)
-            case op.StoreKv(_, _, heads, layer, _, epsilon):
+            case op.StoreKv(_, _, heads, layer, _, epsilon, group):
                 turns, norms = self._floats(step.rotations), self._floats(step.norms)
-                return lambda n, s: rowwise.store_kv(out[:n], turns, norms, epsilon, heads, s.kv[:, layer], s.batch)
+                return lambda n, s: rowwise.store_kv(
+                    out[:n], turns, norms, epsilon, heads, s.pools[group][:, layer], s.batch, group
+                )
             case op.Attend():
                 return self._attention(step, out)
             case op.Rotate(_, _, count, first, interleaved):
                 rotations = self._place(step.rotations)
                 return lambda n, s: rowwise.rotate(out[:n], rotations, count, first, interleaved, s.batch)
             case op.StoreRow(_, offset):
-                return lambda n, s: rowwise.store_row(out[:n], s.kv[..., offset:], s.batch)
+                return lambda n, s: rowwise.store_row(out[:n], s.pools[0][..., offset:], s.batch)
             case op.ChooseKeys(_, _, indexer, offset):
                 inputs, scores = (memory_of(step.queries), memory_of(step.weights), indexer), self._scores
-                return lambda n, s: latent.choose_keys(*inputs, s.kv[..., offset:], s.batch, scores, out[:n])
+                return lambda n, s: latent.choose_keys(*inputs, s.pools[0][..., offset:], s.batch, scores, out[:n])
             case op.AttendLatent():
                 return self._latent_attention(step, out)
 
@@ -96,20 +98,22 @@ class Translator:
         return self._buffers[buffer]
 
     def _attention(self, step: op.Attend, out: Tensor) -> Launch:
-        qkv, (_, heads, layer, scale, _, window) = self.memory_of(step.qkv), step
+        qkv, (_, heads, layer, scale, _, window, group) = self.memory_of(step.qkv), step
         if heads.size > attention.MAX_HEAD_SIZE or heads.query // heads.kv > QUERY_ROWS:
             raise Unsupported(
                 f"The Triton kernels take heads of up to {attention.MAX_HEAD_SIZE} numbers and {QUERY_ROWS} "
                 f"query heads to a KV head, and this model has {heads.size} and {heads.query // heads.kv}."
             )
-        return lambda _, s: attention.attend(qkv, heads, scale, window, s.kv[:, layer], s.batch, out, s.parts)
+        return lambda _, s: attention.attend(
+            qkv, heads, scale, window, s.pools[group][:, layer], s.batch, out, s.parts, group
+        )
 
     def _latent_attention(self, step: op.AttendLatent, out: Tensor) -> Launch:
         if (rank := step.heads.rank) > latent.MAX_RANK:
             raise Unsupported(f"The Triton kernels take a kv_lora_rank of up to {latent.MAX_RANK}, and this is {rank}.")
         chosen = self.memory_of(step.chosen) if step.chosen else None
         inputs = self.memory_of(step.queries), self.memory_of(step.rotated), step.heads, step.scale, chosen
-        return lambda n, s: latent.attend(*inputs, s.kv[..., step.offset :], s.batch, out[:n])
+        return lambda n, s: latent.attend(*inputs, s.pools[0][..., step.offset :], s.batch, out[:n])
 
     def _experts(self, step: op.Experts, out: Tensor) -> Launch:
         x, logits, bias = self.memory_of(step.x), self.memory_of(step.logits), self._floats(step.bias)

@@ -1,4 +1,4 @@
-"""Format 3: the log's home, erased tenants' names, doubt after a fault, and bindings that expire."""
+"""Format 3: the log's home, erased tenants' names, doubt after a fault, bindings that expire, and cache groups."""
 
 import time
 
@@ -10,6 +10,9 @@ from tenure.migrations.dialects import deletable_unless, iso_time, json_field, r
 revision = "0004"
 down_revision = "0003"
 
+OPEN, CUT, RELEASE_SOME, UNSHARE_SOME = 13, 14, 16, 17
+_TENANT = "COALESCE((SELECT t.name FROM tenants t WHERE t.pseudonym = r.tenant), r.tenant)"
+
 
 def upgrade() -> None:
     # A stored 0 now divides the prefix cache by end user, so those tenants get the new default. A 1 keeps its meaning.
@@ -18,6 +21,7 @@ def upgrade() -> None:
     _home()
     _doubt()
     _responses()
+    _page_events()
     expired = "EXISTS (SELECT 1 FROM audit_expired x WHERE x.chain = {0}.chain AND x.through >= {0}.seq)"
     deletable_unless("audit_notes", f"NOT ({{0}}.kind = 'binding' AND {expired})")
 
@@ -70,12 +74,11 @@ def _doubt() -> None:
 
 
 def _responses() -> None:
-    name = "COALESCE((SELECT t.name FROM tenants t WHERE t.pseudonym = r.tenant), r.tenant)"
     expired = "EXISTS (SELECT 1 FROM audit_expired x WHERE x.chain = r.chain AND x.through >= r.seq)"
     replace_view(
         "responses",
         f"""
-        SELECT r.request_id, {name} AS tenant, r.key_id, r.user_digest, r.trace_id, r.model,
+        SELECT r.request_id, {_TENANT} AS tenant, r.key_id, r.user_digest, r.trace_id, r.model,
                r.chain AS boot, {iso_time("r.started")} AS started_at, {iso_time("o.time")} AS ended_at,
                o.outcome, o.code, r.prompt_tokens, o.generated_tokens, o.delivered_tokens, o.charged_prompt_tokens,
                o.cached_tokens,
@@ -85,5 +88,36 @@ def _responses() -> None:
         FROM audit_requests r
         LEFT JOIN audit_outcomes o ON o.request = r.request
         LEFT JOIN replay_verdicts v ON v.request = r.request
+        """,
+    )
+
+
+def _page_events() -> None:
+    """A row of audit_workers is a pool. Its cache group is in the next record, unless an earlier format logged it."""
+    op.execute(f"INSERT INTO page_kinds (code, name) VALUES ({RELEASE_SOME}, 'release'), ({UNSHARE_SOME}, 'unshare')")
+    declared = "FROM audit_notes g WHERE g.chain = w.chain AND g.seq = w.seq + 1 AND g.kind = 'cache_group'"
+    group = f"COALESCE((SELECT {json_field('g.detail', 'name')} {declared}), 'full_attention')"
+    op.execute(f"CREATE VIEW audit_pools AS SELECT w.*, {group} AS cache_group FROM audit_workers w")
+    first = "CASE WHEN o.n = 0 THEN e.first_slot ELSE 0 END"
+    rest = "e.first_slot + COALESCE(cut.slot_count, e.slot_count) - o.n * w.page_size"
+    archived = "COALESCE((SELECT max(a.through) FROM audit_archived a WHERE a.chain = e.chain), 0)"
+    replace_view(
+        "page_events",
+        f"""
+        SELECT w.name AS worker, w.chain AS boot, e.seq, {iso_time("e.time")} AS time, k.name AS kind, w.pool,
+               e.page + o.n AS page, e.generation, {_TENANT} AS tenant, r.request_id,
+               e.sequence, e.attempt, e.step, {first} AS first_slot,
+               CASE WHEN {rest} < w.page_size THEN {rest} ELSE w.page_size END - {first} AS slot_count,
+               e.position - e.first_slot + o.n * w.page_size + {first} AS position,
+               e.transfer AS transfer_id, w.cache_group
+        FROM audit_pages e
+        LEFT JOIN audit_requests r ON r.request = e.request
+        LEFT JOIN audit_pages cut
+               ON e.kind = {OPEN} AND cut.kind = {CUT} AND cut.chain = e.chain AND cut.source = e.seq
+        CROSS JOIN audit_pools w
+        CROSS JOIN page_kinds k
+        CROSS JOIN run_offsets o
+        WHERE w.chain = e.chain AND w.worker = e.worker AND k.code = e.kind AND o.n < e.page_count
+          AND e.seq > {archived}
         """,
     )

@@ -39,7 +39,7 @@ def detection(settings: Settings) -> Iterator[Figure]:
 async def _trial(settings: Settings, loaded: Loaded[ModelRuntime], kind: _Fault) -> tuple[float, int]:
     """Returns the seconds until the kill switch was thrown, and how many responses were completed meanwhile."""
     executor, answered = loaded.runtime.executors["decode"], 0
-    sound = executor.runner, executor.memory
+    sound = executor.runner, executor.memories[0]
     async with serving(settings, loaded) as (service, client):
 
         async def keep_asking() -> None:
@@ -49,12 +49,12 @@ async def _trial(settings: Settings, loaded: Loaded[ModelRuntime], kind: _Fault)
                     await client.complete(fresh_prompt(CROWD.prompt), CROWD.output)
                     answered += 1
 
-        kind(executor)
+        kind(loaded.runtime)
         start = time.perf_counter()
         async with asyncio.timeout(_LONGEST_SECONDS):
             await asyncio.gather(*(keep_asking() for _ in range(CROWD.streams)))
         seconds = time.perf_counter() - start
         if "rechecked" not in (service.models.find().switch.reason or ""):
             raise OSError("Requests failed, but not because of a recheck.")
-    executor.runner, executor.memory = sound
+    executor.runner, executor.memories[0] = sound
     return seconds, answered

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tenure.engine.models.architecture import Architecture
-from tenure.engine.models.decoder import kv_layout
+from tenure.engine.models.decoder import kv_layouts
 from tenure.engine.models.rope import rotations
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
@@ -123,7 +123,7 @@ class Bench:
         )
         yield from self._race(f"RMS norm, {rows} rows", *norms, x.nbytes + out.nbytes)
 
-        memory, [span] = self._decoding(kv_layout(shape, _DTYPE), 1)
+        memory, [span] = self._decoding(kv_layouts(shape, _DTYPE)[0], 1)
         batch = self._batch([span._replace(tokens=[0] * rows, start=0)], 1)
         qkv = self.random(rows, (heads.query + 2 * heads.kv) * heads.size, dtype=wide)
         turns = rotations(shape.rope, rows, heads.size).to(qkv.device)
@@ -146,7 +146,7 @@ class Bench:
     def _steps(self, shape: Architecture) -> Iterator[Figure]:
         program, layout = (
             random_program(shape, self.kernels, _DTYPE, max(self.prompt, self.batch)),
-            kv_layout(shape, _DTYPE),
+            kv_layouts(shape, _DTYPE)[0],
         )
         read = shape.active_weights + shape.vocabulary * shape.width
         least_bytes = shape.step_bytes(_DTYPE.itemsize)
@@ -154,11 +154,11 @@ class Bench:
         for rows in (1, self.batch):
 
             def step(rows: int = rows) -> None:
-                self.kernels.sample(program.run(spans[:rows], memory.kv), [Draw(0, 0, 1, 0, 0)] * rows)
+                self.kernels.sample(program.run(spans[:rows], [memory.kv]), [Draw(0, 0, 1, 0, 0)] * rows)
 
             moved = least_bytes + rows * self.prompt * layout.token_bytes
             yield from self._race(f"decode step, {rows} rows", step, None, moved, 2 * rows * read, of_limit=70)
-        prefill = functools.partial(program.run, [spans[0]._replace(tokens=[0] * self.prompt, start=0)], memory.kv)
+        prefill = functools.partial(program.run, [spans[0]._replace(tokens=[0] * self.prompt, start=0)], [memory.kv])
         flops = 2 * self.prompt * shape.active_weights
         yield from self._race(f"prefill step, {self.prompt} tokens", prefill, None, 0, flops)
 
@@ -168,7 +168,7 @@ class Bench:
         memory = self.kernels.memory(rows * pages, _PAGE_SIZE, layout)
         memory.kv.normal_()
         return memory, [
-            Span([0], self.prompt - 1, PageList(table), 1)
+            Span([0], self.prompt - 1, [PageList(table)], 1)
             for table in torch.randperm(rows * pages).view(rows, -1).tolist()
         ]
 

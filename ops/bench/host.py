@@ -17,6 +17,7 @@ from torch import Tensor
 from tenure.engine.api import ROLES, Sampling, Submission
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, build_in_process
 from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import Rule
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.loop import ModelThread, StepLoop
 from tenure.engine.execution.runner import ModelRunner
@@ -27,7 +28,7 @@ from tenure.kernels.interface import Draw, Kernels, Program, Span
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.harness import NoJournal
 from tenure.ops.host import settle
-from tenure.ops.loading.weightless import TokenMemory
+from tenure.ops.loading.weightless import TokenMemory, weightless_group
 from tenure.ops.settings import Settings
 
 _SEQUENCES, _LENGTHS = 256, (512, 16_384)
@@ -45,8 +46,8 @@ class _Device:
         self._bounds, self._batch = Bounds(torch.float32, most_rows), Batch(most_rows, 1 << 20, torch.device("cpu"))
         self._logits = torch.zeros(most_rows, 1)
 
-    def run(self, spans: Sequence[Span], kv: Tensor) -> Tensor:
-        self._bounds.check(spans, kv)
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
+        self._bounds.check(spans, pools)
         self._batch.load(spans, 1)
         now = time.perf_counter()
         self.waits.append(now - self._busy_until)
@@ -76,10 +77,12 @@ def _decoding(device: _Device, length: int, page_size: int) -> tuple[Worker, Exe
     """A decode worker whose sequences have all come through prefill."""
     pages, executors, ids = _SEQUENCES * -(-(length + _OUTPUT_TOKENS) // page_size), {}, count(1)
     for role in ROLES:
-        runner = ModelRunner(cast(Program, device), cast(Kernels, device), torch.zeros(pages, 0, 2, 0, page_size, 0), 1)
-        executors[role] = Executor(TokenMemory(pages, page_size), runner)
+        runner = ModelRunner(
+            cast(Program, device), cast(Kernels, device), [torch.zeros(pages, 0, 2, 0, page_size, 0)], 1
+        )
+        executors[role] = Executor([TokenMemory(pages, page_size)], runner)
     window, limits = length + _OUTPUT_TOKENS, Limits(max_batch=_SEQUENCES, chunk_tokens=length)
-    runtime = ModelRuntime("weightless", window, 1, frozenset(), 4, executors)
+    runtime = ModelRuntime("weightless", window, 1, frozenset(), (weightless_group(Rule.ALL, page_size),), executors)
     dispatcher, workers = build_in_process(runtime, window, limits, Guards(), NoJournal(), Digests(b""), ids.__next__)
     for _ in range(_SEQUENCES):
         submission = Submission(next(ids), "tenant", (0,) * length, _OUTPUT_TOKENS, Sampling(), None)

@@ -22,9 +22,9 @@ from tenure.engine.audit.records.facts import (
     Note,
     OutcomeFact,
     PageFact,
+    PoolFact,
     Record,
     RequestFact,
-    WorkerFact,
     note,
 )
 from tenure.engine.audit.records.notes import Alive, WorkerStopped
@@ -153,6 +153,6 @@ def _again(fact: Fact, number: int, records_before: int, now: int) -> Fact:
             return fact._replace(request=fact.request + shift, producer=fact.producer + shift)
         case OutcomeFact():
             return fact._replace(request=fact.request + shift)
-        case WorkerFact() | Note(kind=WorkerStopped.kind):  # the same pools serve every repeat
-            return fact if isinstance(fact, WorkerFact) and not number else note(Alive())
+        case PoolFact() | Note(kind=WorkerStopped.kind):  # the same pools serve every repeat
+            return fact if isinstance(fact, PoolFact) and not number else note(Alive())
     return fact

@@ -13,10 +13,11 @@ from itertools import count
 from tenure.engine.api import Sampling, Submission
 from tenure.engine.assembly import Guards, Limits, build_in_process
 from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import Rule
 from tenure.ops.bench import noise
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.harness import BenchServer, LoadClient, NoJournal, connected, fresh_prompt, server
-from tenure.ops.loading.weightless import weightless_runtime
+from tenure.ops.loading.weightless import weightless_group, weightless_runtime
 from tenure.ops.settings import Settings
 
 _SAMPLES = 100
@@ -78,7 +79,8 @@ async def _measure(target: BenchServer, quiet: LoadClient) -> tuple[float, float
 
 def _planning_seconds(tenants: int, requests: int) -> Iterator[float]:
     """For each step of both workers, on the weightless model. New requests take the places of those that end."""
-    runtime, ids = weightless_runtime(1024, 8 * _BATCH, 32, 8192, 49_152), count(1)
+    pages = {"prefill": [1024], "decode": [8 * _BATCH]}
+    runtime, ids = weightless_runtime([weightless_group(Rule.ALL, 32)], pages, 8192, 49_152), count(1)
     limits, journal = Limits(max_requests=requests, max_batch=_BATCH), NoJournal()
     dispatcher, workers = build_in_process(runtime, 8192, limits, Guards(), journal, Digests(b""), ids.__next__)
     for _ in range(600):

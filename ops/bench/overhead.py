@@ -22,11 +22,11 @@ from tenure.engine.audit.writing import LogWriter
 from tenure.engine.execution import executor, sampling
 from tenure.engine.execution.step import Step, StepResult
 from tenure.engine.guards.access import AccessChecker
-from tenure.engine.guards.admission import Admission
+from tenure.engine.guards.admission import Admission, Assignment
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.kv.pools import Pools
 from tenure.engine.kv.recorder import Recorder
-from tenure.engine.kv.transfer import Manifest
 from tenure.engine.scheduling.rechecks import RecheckQueue
 from tenure.engine.scheduling.recomputing import Recomputer
 from tenure.gateway.generation import request_record
@@ -47,12 +47,16 @@ _PARTS: dict[str, list[tuple[object, str]]] = {
         (Admission, "admit confirm"),
         (TransferVerifier, "check_frame check_destination check_complete"),
         (executor, "checksum"),
-        (Manifest, "of"),
-        (AccessChecker, "check"),
+        (Assignment, "manifest"),
+        (AccessChecker, "check check_copy check_source"),
         (DeliveryChecker, "check"),
     ],
     "scrubbing": [(Scrubber, "retire take_due zeroed"), (PageMemory, "zero")],
-    "the log": [(Recorder, "allocated shared unshared executed evidence"), (LogWriter, "append _commit")],
+    "the log": [
+        (Recorder, "allocated shared unshared released"),
+        (Pools, "executed evidence"),
+        (LogWriter, "append _commit"),
+    ],
     "bindings": [(Binder, "__init__ begin add binding"), (answering, "canonical_event"), (request_record, "sealed")],
     "replay and checkpoints": [(Auditor, "judge sign")],
     "rechecks": [(RecheckQueue, "add receive"), (Recomputer, "plan apply"), (sampling, "with_logprobs")],

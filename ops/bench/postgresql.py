@@ -19,7 +19,7 @@ from tenure.engine.audit.custody import CursorSigner
 from tenure.engine.audit.log.store import append_facts, read_records
 from tenure.engine.audit.log.tables import TABLES
 from tenure.engine.audit.records.actions import ChainOpened
-from tenure.engine.audit.records.facts import Fact, Kind, OutcomeFact, PageFact, RequestFact, WorkerFact, note
+from tenure.engine.audit.records.facts import Fact, Kind, OutcomeFact, PageFact, PoolFact, RequestFact, note
 from tenure.engine.audit.records.notes import Alive
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import catch_up
@@ -123,7 +123,7 @@ def _judge(url: URL, chain: int) -> tuple[float, float]:
 def _seconds_a_page(database: Database) -> float:
     """Each round of replay loads and stores what it knows of every page that is held, however few records are new."""
     signer, key = CursorSigner(None, dict), 1 << 50
-    facts: list[Fact] = [WorkerFact(0, "full", "prefill", _HELD_PAGES, 32, "")]
+    facts: list[Fact] = [PoolFact(0, "full", "prefill", _HELD_PAGES, 32, "")]
     for page in range(0, _HELD_PAGES, 32):  # cached prompts of 1,024 tokens
         facts.append(RequestFact(key + page, "", 0, "bench", "", None, None, "", 1024))
         for kind in (Kind.ALLOCATE, Kind.WRITE, Kind.READ, Kind.RELEASE):

@@ -37,8 +37,8 @@ class Judge:
 
     def tenure(self, dtype: torch.dtype, quantize: Precision | None) -> Logits:
         model = load_model(self._files, self._kernels, dtype, _TOKENS, quantize)
-        kv = self._kernels.memory(1, _TOKENS, model.layout).kv
-        return lambda tokens: model.program.run([Span(tokens, 0, [0], len(tokens))], kv).cpu()
+        pools = [memory.kv for memory in model.scratch(_TOKENS, _TOKENS)]
+        return lambda tokens: model.program.run([Span(tokens, 0, [[0]] * len(pools), len(tokens))], pools).cpu()
 
     @functools.cached_property
     def _exact(self) -> list[Tensor]:

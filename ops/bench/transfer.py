@@ -12,9 +12,11 @@ import torch
 import uvloop
 
 from tenure.engine.api import Holder
+from tenure.engine.audit.records.facts import Rule
 from tenure.engine.cluster.connection import Connection
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.guards.transfer import TransferVerifier
+from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.kv.transfer import Manifest, PageFrame, checksum
 from tenure.engine.protocol.messages import Address, Drain, Message
 from tenure.kernels.interface import KvLayout
@@ -25,7 +27,7 @@ from tenure.ops.settings import Settings
 
 _LAYOUT = KvLayout((30, 2, 3), 64, torch.bfloat16)  # the default model's
 _SLOTS, _POOL_PAGES, _PAGES = 32, 256, 2000
-_PAGE_BYTES = _SLOTS * _LAYOUT.token_bytes
+_GROUP = CacheGroup("full_attention", Rule.ALL, _LAYOUT.token_bytes, _SLOTS)
 _MANIFEST = Manifest("bench", Holder(1, 0, 0), "model", _PAGES * _SLOTS, bytes(16))
 
 End = Callable[[socket.socket, bytes], float]
@@ -49,11 +51,11 @@ def _rate(send: End, receive: End) -> float:
         receiver.join()
     if receiver.exitcode:
         raise OSError("The receiver failed.")
-    return _PAGES * _PAGE_BYTES / seconds / 1e6
+    return _PAGES * _GROUP.page_bytes / seconds / 1e6
 
 
 def _send_plain(listener: socket.socket, secret: bytes) -> float:
-    payload = bytes(_PAGE_BYTES)
+    payload = bytes(_GROUP.page_bytes)
     with Trust.of(secret).client.wrap_socket(socket.create_connection(listener.getsockname())) as tls:
         start = time.perf_counter()
         for _ in range(_PAGES):
@@ -63,7 +65,7 @@ def _send_plain(listener: socket.socket, secret: bytes) -> float:
 
 
 def _receive_plain(listener: socket.socket, secret: bytes) -> float:
-    buffer, left = bytearray(_PAGE_BYTES), _PAGES * _PAGE_BYTES
+    buffer, left = bytearray(_GROUP.page_bytes), _PAGES * _GROUP.page_bytes
     with Trust.of(secret).server.wrap_socket(listener.accept()[0], server_side=True) as tls:
         while left > 0:
             left -= tls.recv_into(buffer) or left
@@ -80,7 +82,7 @@ def _send_pages(listener: socket.socket, secret: bytes) -> float:
         for page in range(_PAGES):
             payload, position = memory.gather(page % _POOL_PAGES, _SLOTS), page * _SLOTS
             connection.channel.send(
-                [PageFrame(1, _MANIFEST, position, _SLOTS, payload, checksum(payload, 1, position))]
+                [PageFrame(1, _MANIFEST, 0, position, _SLOTS, payload, checksum(payload, 1, 0, position))]
             )
             await connection.drained()
         connection.channel.on_message = lambda _: connection.channel.close()
@@ -92,7 +94,7 @@ def _send_pages(listener: socket.socket, secret: bytes) -> float:
 
 def _receive_pages(listener: socket.socket, secret: bytes) -> float:
     host.keep_freed_memory()
-    memory, verifier = PageMemory(_POOL_PAGES, _SLOTS, _LAYOUT), TransferVerifier(_SLOTS, _LAYOUT.token_bytes)
+    memory, verifier = PageMemory(_POOL_PAGES, _SLOTS, _LAYOUT), TransferVerifier([_GROUP])
 
     async def receive() -> float:
         accepted = asyncio.Queue[Connection]()
@@ -101,7 +103,7 @@ def _receive_pages(listener: socket.socket, secret: bytes) -> float:
 
         def take(frame: Message) -> None:
             if isinstance(frame, PageFrame):
-                verifier.check_frame(_MANIFEST, frame.position, frame)
+                verifier.check_frame(_MANIFEST, [frame.position], frame)
                 memory.scatter(frame.position // _SLOTS % _POOL_PAGES, _SLOTS, frame.payload)
                 if frame.position == (_PAGES - 1) * _SLOTS:
                     connection.channel.send([Drain()])

@@ -86,7 +86,7 @@ class Remote:
         """
         pools = {}
         for pool in ROLES:
-            sizes = [member.pool_tokens for member in self.members if member.pool == pool]
+            sizes = [member.longest_sequence for member in self.members if member.pool == pool]
             if not sizes:
                 raise LaunchRefused(
                     f"No {pool} worker has the same fingerprint as the others. See `tenure workers list`."

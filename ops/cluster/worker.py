@@ -61,20 +61,31 @@ async def work(
     guards: Guards | None = None,
 ) -> None:
     settings, entry, runtime, guards = spec.settings, spec.entry, loaded.runtime, guards or Guards()
-    trust, database, memory = (Trust.of(spec.secret), Database(spec.database_url), runtime.executors[entry.pool].memory)
+    trust, database = Trust.of(spec.secret), Database(spec.database_url)
     traits = {"model": settings.model, "build": build_id(), "dtype": loaded.dtype, "kernels": loaded.kernel_build}
     identity = {"revision": loaded.commit, "fingerprint": runtime.fingerprint, "draft": runtime.draft}
     identity |= {"quantization": loaded.quantization, "weights": runtime.weights}
     numbers = {
-        "page_size": memory.page_size,
+        "page_size": runtime.page_size,
         "vocabulary": runtime.vocabulary,
         "end_tokens": sorted(runtime.end_tokens),
     }
-    sizes = memory.pages * memory.page_size, runtime.positions, runtime.token_bytes
+    sizes = runtime.executors[entry.pool].memories[0].pages * runtime.page_size, runtime.positions, runtime.token_bytes
     host, port = listener.getsockname()[:2]
     all_traits, ranks = {**traits, **identity, **numbers}, settings.ranks_of(entry.pool)
     owner = entry.pseudonym or entry.tenant
-    member = Member(entry.name, entry.pool, owner, host, port, *sizes, all_traits, ranks, entry.model)
+    member = Member(
+        entry.name,
+        entry.pool,
+        owner,
+        host,
+        port,
+        *sizes,
+        all_traits,
+        ranks,
+        entry.model,
+        runtime.longest_sequence(entry.pool),
+    )
     grammars = Grammars(loaded.vocabulary, runtime.end_tokens)
     grammars.warm_up()
 

@@ -86,6 +86,10 @@ def _show(result: dict[str, Any]) -> None:
         "possible ranks": ", ".join(map(str, result["possible_ranks"])),
         "weights": f"{whole} in {precision}, {part} a device",
         "KV of a token": f"{result['kv_bytes_per_token']:,} bytes, {own['kv_bytes_per_token']:,} a device",
+        "cache groups": ", ".join(
+            group["name"] + (f" ({group['window']:,} tokens)" if group["window"] else "")
+            for group in result["cache_groups"]
+        ),
         "model's window": f"{window:,} tokens",
     }
     print_fields(fields, as_json=False)

@@ -1,7 +1,7 @@
 """A broken version of each guard, which behaves as the engine that leaked did."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tenure.engine.api import Holder
 from tenure.engine.assembly import Guards
@@ -11,6 +11,7 @@ from tenure.engine.guards.launch import LaunchGate
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
 from tenure.engine.kv.pages import PagePool
+from tenure.engine.kv.pools import Pools
 from tenure.engine.kv.tables import Access, Holding, PageRef
 from tenure.engine.kv.transfer import Manifest, PageFrame, Seal
 from tenure.gateway.watchdog.auditor import Auditor
@@ -39,30 +40,30 @@ class SoftRejection(Admission):
 class Credulous(TransferVerifier):
     """Accepts whatever the prefill worker sends, without checking it."""
 
-    def check_frame(self, expected: Manifest, accepted: int, frame: PageFrame) -> None:
+    def check_frame(self, expected: Manifest, accepted: Sequence[int], frame: PageFrame) -> None:
         pass
 
     def check_destination(self, pool: PagePool, holder: Holder, ref: PageRef) -> None:
         pass
 
-    def check_complete(self, expected: Manifest, written: int, seal: Seal) -> None:
+    def check_complete(self, expected: Manifest, written: Sequence[int], seal: Seal) -> None:
         pass
 
 
 class OwnershipOnly(AccessChecker):
     """Checks that the sequence owns its pages, but not that it wrote the slots that it reads."""
 
-    def check(self, pool: PagePool, access: Access) -> None:
-        if not all(pool.holds(access.holder, ref) for ref in access.table):
-            super().check(pool, access)
+    def check(self, pools: Pools, access: Access) -> None:
+        if not all(pool.holds(access.holder, ref) for pool in pools for ref in access.tables[pool.index].pages):
+            super().check(pools, access)
 
 
 class NoScrub(Scrubber):
     """Frees a page at once, without zeroing it."""
 
     def _release(self, holding: Holding, open_transfer: int | None) -> None:
-        self._pool.release(holding)
-        self._pool.reclaim(holding)
+        self._pools[holding.group].release(holding)
+        self._pools[holding.group].reclaim(holding)
 
 
 class Asleep(Auditor):

@@ -12,8 +12,10 @@ import xxhash
 
 from tenure.engine.api import Holder, Sample
 from tenure.engine.assembly import ModelRuntime
+from tenure.engine.audit.records.facts import Rule
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import Run
+from tenure.engine.kv.groups import CacheGroup
 from tenure.kernels.interface import KvLayout
 from tenure.kernels.memory import PageMemory
 from tenure.ops.drill.traffic import Sizes
@@ -32,12 +34,14 @@ class _Runner:
     def run(self, runs: Sequence[Run]) -> dict[Holder, list[Sample]]:
         for run in runs:
             index, slot = np.divmod(np.arange(run.start, run.end), self._kv.shape[1])
-            self._kv[np.array([ref.page for ref in run.table])[index], slot] = self._vectors[np.array(run.tokens)]
+            self._kv[np.array([ref.page for ref in run.tables[0].pages])[index], slot] = self._vectors[
+                np.array(run.tokens)
+            ]
         return {run.holder: [Sample(self._next_token(run), 0.0)] for run in runs if run.sample_for}
 
     def _next_token(self, run: Run) -> int:
         digest, page_size = xxhash.xxh3_64(), self._kv.shape[1]
-        for start, (page, _) in zip(range(0, run.end, page_size), run.table, strict=False):
+        for start, (page, _) in zip(range(0, run.end, page_size), run.tables[0].pages, strict=False):
             digest.update(self._kv[page, : run.end - start].data)
         return digest.intdigest() % len(self._vectors)
 
@@ -45,5 +49,6 @@ class _Runner:
 def scaled_glm(sizes: Sizes, vocabulary: int) -> ModelRuntime:
     tokens = {"prefill": sizes.prefill_pool, "decode": sizes.decode_pool}
     memories = {pool: PageMemory(count // sizes.page, sizes.page, LAYOUT) for pool, count in tokens.items()}
-    executors = {pool: Executor(memory, _Runner(memory, vocabulary)) for pool, memory in memories.items()}
-    return ModelRuntime("scaled GLM-5.3", sizes.window, vocabulary, frozenset(), LAYOUT.token_bytes, executors)
+    executors = {pool: Executor([memory], _Runner(memory, vocabulary)) for pool, memory in memories.items()}
+    group = CacheGroup("full_attention", Rule.ALL, LAYOUT.token_bytes, sizes.page)
+    return ModelRuntime("scaled GLM-5.3", sizes.window, vocabulary, frozenset(), (group,), executors)

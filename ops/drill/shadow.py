@@ -17,21 +17,26 @@ from tenure.engine.api import Holder
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.execution.executor import Executor, Memory, Runner
 from tenure.engine.execution.step import Run, RunResult
+from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.kv.transfer import Payload
 
 _TAG = np.dtype([("author", "<i4"), ("position", "<i4")])  # all zero in a slot that nobody wrote
+_REJECTED = -2  # the position of a rejected draft, which is in place nowhere
 
 
 class Author(NamedTuple):
     """The attempt that wrote a slot, and what it had read at that time."""
 
-    request: int
-    attempt: int
+    holder: Holder
     sources: frozenset[int]  # the other requests whose data it had read by then
     blank: bool  # it had read a slot that nobody wrote, or one out of place
     # The sources whose data surely reached it. The others were read only by an earlier attempt, and not for any token
     # that was carried over to this one.
     certain: frozenset[int] = frozenset()
+
+    @property
+    def request(self) -> int:
+        return self.holder.request
 
 
 class Truth:
@@ -44,7 +49,7 @@ class Truth:
         self._reach: dict[tuple[int, int], int] = {}  # for each (request, attempt), how many positions it last read
         self._attempts: dict[Holder, Author] = {}
         self._hits: dict[Holder, tuple[int, dict[int, int]]] = {}
-        self._authors = [Author(0, 0, frozenset(), True)]
+        self._authors = [Author(Holder(0, 0, 0), frozenset(), True)]
         self._numbers: dict[Author, int] = {}
         self._inherited: dict[Holder, int] = {}  # how many tokens of output each attempt began with
         self._carried = defaultdict[int, list[frozenset[int]]](
@@ -77,7 +82,7 @@ class Truth:
     def tags_for(self, run: Run) -> NDArray[np.void]:
         """Returns the tags for the slots that the run writes. They reflect all that its attempt has read so far."""
         request = run.holder.request
-        author = self._attempts.setdefault(run.holder, Author(request, run.holder.attempt, frozenset(), False))
+        author = self._attempts.setdefault(run.holder, Author(run.holder, frozenset(), False))
         # Output tokens may come from earlier attempts, so their slots also depend on whatever those attempts read.
         tags, prompt = np.empty(run.end - run.start, _TAG), len(self._prompts[request])
         inherited, sources = len(run.generated), frozenset(self._sources[request])
@@ -92,35 +97,38 @@ class Truth:
             tags["author"][position - run.start] = self._number(in_output)
         return tags
 
-    def read(self, run: Run, tags: NDArray[np.void], *, decoding: bool) -> bool:
-        """Records that the run attended over slots with these tags. Returns whether its attempt's `Author` changed."""
+    def read(self, run: Run, tags: NDArray[np.void], positions: range, *, decoding: bool) -> bool:
+        """The run read slots with these tags, as those positions. Returns whether its attempt's `Author` changed."""
         request, before = run.holder.request, self._attempts[run.holder]
         self._hits.setdefault(run.holder, (run.start, {}))
         output_in_prompt = decoding and run.start < len(self._prompts[request])
         sources, certain, blank = set(before.sources), set(before.certain), before.blank or output_in_prompt
 
-        numbers, misplaced = tags["author"], tags["position"] != np.arange(run.end)
-        edges = [0, *((numbers[1:] != numbers[:-1]).nonzero()[0] + 1).tolist(), run.end]
-        for start, end in itertools.pairwise(edges):
+        numbers, misplaced = tags["author"], tags["position"] != np.array(positions)
+        edges = [0, *((numbers[1:] != numbers[:-1]).nonzero()[0] + 1).tolist(), len(tags)]
+        for start, end in itertools.pairwise(edges if len(tags) else ()):
             author, in_place = self._authors[numbers[start]], not misplaced[start:end].any()
-            if author[:2] != before[:2]:
+            if author.holder != before.holder:
                 sources |= author.sources
                 certain |= author.certain
             blank |= author.blank or (author.request == request and not in_place)
-            shared = in_place and self._came_from_cache(run, author.request, end)
+            shared = in_place and self._came_from_cache(run, author.request, positions.start + end)
             if author.request and not shared:
                 sources.add(author.request)
                 certain.add(author.request)
         sources.discard(request)
 
-        self._attempts[run.holder] = Author(
-            request, run.holder.attempt, frozenset(sources), blank, frozenset(certain - {request})
-        )
+        self._attempts[run.holder] = Author(run.holder, frozenset(sources), blank, frozenset(certain - {request}))
         if not run.holder.is_recheck:  # nothing that a recheck reads reaches the response
             self._sources[request] |= sources
             self._blank |= {request} if blank else set()
-        self._reach[request, run.holder.attempt] = run.end
+            self._reach[request, run.holder.attempt] = run.end
         return self._attempts[run.holder] != before
+
+    def left_out(self, run: Run) -> None:
+        """The run did not read all that a rule demands."""
+        self._attempts[run.holder] = self._attempts[run.holder]._replace(blank=True)
+        self._blank |= set() if run.holder.is_recheck else {run.holder.request}
 
     def as_if_rewritten(self, run: Run, number: int) -> int:
         """The author of a slot that holds a rejected draft, once the run has read something new.
@@ -129,7 +137,7 @@ class Truth:
         has read since, and that counts here as possible, but not as certain.
         """
         author, holder = self._authors[number], run.holder
-        if author[:2] != (holder.request, holder.attempt):
+        if author.holder != holder:
             return number
         return self._number(author._replace(sources=author.sources | self._attempts[holder].sources))
 
@@ -156,10 +164,11 @@ class Truth:
 class _ShadowMemory:
     """Wraps a pool's memory. A transfer's payload includes the tags, so they go wherever the KV goes."""
 
-    def __init__(self, real: Memory) -> None:
+    def __init__(self, real: Memory, group: CacheGroup) -> None:
         self._real = real
-        self.pages, self.page_size = real.pages, real.page_size
-        self.tags = np.zeros((real.pages, real.page_size), _TAG)
+        self.group = group
+        self.pages = real.pages
+        self.tags = np.zeros((real.pages, group.slots), _TAG)
 
     def gather(self, page: int, slots: int) -> bytes:
         return self.tags[page, :slots].tobytes() + bytes(self._real.gather(page, slots))
@@ -177,44 +186,78 @@ class _ShadowMemory:
         self._real.finish()
 
 
+class _Written(NamedTuple):
+    """Tags that a run has put into one pool."""
+
+    tags: NDArray[np.void]  # of the whole pool
+    slots: NDArray[np.int64]
+    own: NDArray[np.void]
+
+
 class _ShadowRunner:
-    def __init__(self, real: Runner, memory: _ShadowMemory, truth: Truth, *, decoding: bool) -> None:
+    def __init__(self, real: Runner, memories: Sequence[_ShadowMemory], truth: Truth, *, decoding: bool) -> None:
         self._real = real
         self.on_launch: Callable[[], None] = lambda: None
         self._decoding = decoding
-        self._memory = memory
+        self._memories = memories
         self._truth = truth
 
     def run(self, runs: Sequence[Run]) -> Mapping[Holder, RunResult]:
-        """Writes the tags of all the runs before it reads any, which is the order that the kernels use for KV."""
-        tags, size, written = self._memory.tags.reshape(-1), self._memory.page_size, []
-        for run in runs:
-            slots = (np.array([ref.page * size for ref in run.table])[:, None] + np.arange(size)).reshape(-1)[: run.end]
-            tags[slots[run.start :]] = own = self._truth.tags_for(run)
-            written.append((slots, own))
-        for run, (slots, own) in zip(runs, written, strict=True):
-            if self._truth.read(run, tags[slots], decoding=self._decoding):
-                new = slots[run.start :]
-                intact = tags[new] == own
-                tags[new[intact]] = self._truth.tags_for(run)[intact]
-                for slot in (tags["position"] == -1).nonzero()[0]:
-                    tags["author"][slot] = self._truth.as_if_rewritten(run, tags["author"][slot])
+        """In each cache group, all the runs write their KV before any reads, as in the kernels. States change last."""
+        written = defaultdict[Holder, list[_Written]](list)
+        for index, memory in enumerate(self._memories):
+            tags, places = memory.tags.reshape(-1), [_places(run, index, memory.group) for run in runs]
+            for run, (slots, _) in zip(runs, places, strict=True):
+                own = self._truth.tags_for(run)
+                if not memory.group.is_state:
+                    tags[slots[-len(own) :]] = own
+                    written[run.holder].append(_Written(tags, slots[-len(own) :], own))
+            for run, (slots, positions) in zip(runs, places, strict=True):
+                if is_short := positions.start > memory.group.first_read(run.start):
+                    self._truth.left_out(run)
+                if positions.start < 0 and not tags[slots]["author"].any():  # a sequence starts from a state of zeros
+                    slots, positions = slots[:0], range(0)
+                if self._truth.read(run, tags[slots], positions, decoding=self._decoding) or is_short:
+                    written[run.holder] = [self._tagged_again(run, one) for one in written[run.holder]]
         results = self._real.run(runs)
-        for run, (slots, _) in zip(runs, written, strict=True):
-            if run.tentative and isinstance(samples := results[run.holder], list):
-                rejected = slots[run.start + len(samples) :]
-                own = tags["author"][rejected] == self._truth.tags_for(run)["author"][len(samples) :]
-                tags["position"][rejected[own]] = -1  # a rejected draft is in place nowhere
+        for run in runs:
+            own, samples = self._truth.tags_for(run), results.get(run.holder)
+            kept = len(samples) if run.tentative and isinstance(samples, list) else len(own)
+            for tags, slots, _ in written[run.holder]:
+                is_own = tags["author"][slots[kept:]] == own["author"][kept:]
+                tags["position"][slots[kept:][is_own]] = _REJECTED
+            for memory, table in zip(self._memories, run.tables, strict=True):
+                if memory.group.is_state:
+                    memory.tags[table[0].page] = own[kept - 1]
         return results
+
+    def _tagged_again(self, run: Run, written: _Written) -> _Written:
+        """What the run has just read is in all that it writes in this step."""
+        tags, slots, own = written
+        intact, now = tags[slots] == own, self._truth.tags_for(run)
+        tags[slots[intact]] = now[intact]
+        for slot in (tags["position"] == _REJECTED).nonzero()[0]:
+            tags["author"][slot] = self._truth.as_if_rewritten(run, tags["author"][slot])
+        return _Written(tags, slots, now)
+
+
+def _places(run: Run, index: int, group: CacheGroup) -> tuple[NDArray[np.int64], range]:
+    """The slots of the group's pool that the run reads, and the positions that it takes them for."""
+    table, size = run.tables[index], group.slots
+    slots = (np.array([ref.page * size for ref in table.pages])[:, None] + np.arange(size)).reshape(-1)
+    if group.is_state:
+        return slots, range(run.start - 1, run.start)
+    base = table.first * size
+    first = max(base, run.start + 1 - group.window if group.window else 0)
+    return slots[first - base : run.end - base], range(first, run.end)
 
 
 def shadowed(runtime: ModelRuntime, truth: Truth) -> ModelRuntime:
-    def wrap(pool: str, executor: Executor) -> Executor:
-        memory = _ShadowMemory(executor.memory)
-        return Executor(
-            memory, _ShadowRunner(executor.runner, memory, truth, decoding=pool == "decode"), executor.group
-        )
+    def wrap(role: str, executor: Executor) -> Executor:
+        memories = list(map(_ShadowMemory, executor.memories, runtime.groups))
+        runner = _ShadowRunner(executor.runner, memories, truth, decoding=role == "decode")
+        return Executor(memories, runner, executor.rank_group)
 
-    token_bytes = runtime.token_bytes + _TAG.itemsize
-    executors = {pool: wrap(pool, executor) for pool, executor in runtime.executors.items()}
-    return dataclasses.replace(runtime, token_bytes=token_bytes, executors=executors)
+    groups = tuple(dataclasses.replace(group, slot_bytes=group.slot_bytes + _TAG.itemsize) for group in runtime.groups)
+    executors = {role: wrap(role, executor) for role, executor in runtime.executors.items()}
+    return dataclasses.replace(runtime, groups=groups, executors=executors)

@@ -89,8 +89,9 @@ async def staged(
     settings: Settings, loaded: Loaded[ModelRuntime], guards: Guards, tenants: Sequence[str]
 ) -> AsyncIterator[Stage]:
     for executor in loaded.runtime.executors.values():  # an earlier run may have left them unscrubbed
-        for page in range(executor.memory.pages):
-            executor.memory.zero(page)
+        for memory in executor.memories:
+            for page in range(memory.pages):
+                memory.zero(page)
     truth = Truth()
     loaded = dataclasses.replace(loaded, runtime=shadowed(loaded.runtime, truth))
 

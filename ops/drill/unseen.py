@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from tenure.engine.api import Holder
-from tenure.engine.execution.executor import Executor, Memory, Runner
+from tenure.engine.assembly import ModelRuntime
+from tenure.engine.execution.executor import Memory, Runner
 from tenure.engine.execution.step import Run, RunResult
+from tenure.engine.kv.tables import PageTable
 from tenure.engine.kv.transfer import Payload
 
 
@@ -14,10 +16,11 @@ class NeighbourReader:
 
     _INDEX = 2
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, runtime: ModelRuntime) -> None:
+        executor = runtime.executors["decode"]
         self.on_launch: Callable[[], None] = lambda: None
         self._real: Runner = executor.runner
-        self._pages, self._page_size = executor.memory.pages, executor.memory.page_size
+        self._pages, self._page_size = executor.memories[0].pages, runtime.page_size
         executor.runner = self
 
     def run(self, runs: Sequence[Run]) -> Mapping[Holder, RunResult]:
@@ -26,19 +29,20 @@ class NeighbourReader:
     def _misread(self, run: Run) -> Run:
         if run.start < (self._INDEX + 1) * self._page_size:  # it still writes where it is told to
             return run
-        table = list(run.table)
-        table[self._INDEX] = table[self._INDEX]._replace(page=(table[self._INDEX].page + 1) % self._pages)
-        return dataclasses.replace(run, table=tuple(table))
+        pages = list(run.tables[0].pages)
+        pages[self._INDEX] = pages[self._INDEX]._replace(page=(pages[self._INDEX].page + 1) % self._pages)
+        return dataclasses.replace(run, tables=(PageTable(tuple(pages)), *run.tables[1:]))
 
 
 class BadCell:
     """A pool in which the lowest bit of one value flips, each time that one page has been received and verified."""
 
-    def __init__(self, executor: Executor, page: int = 0) -> None:
-        self._real: Memory = executor.memory
+    def __init__(self, runtime: ModelRuntime, page: int = 0) -> None:
+        executor = runtime.executors["decode"]
+        self._real: Memory = executor.memories[0]
         self._page = page
-        self.pages, self.page_size = self._real.pages, self._real.page_size
-        executor.memory = self
+        self.pages = self._real.pages
+        executor.memories[0] = self
 
     def gather(self, page: int, slots: int) -> Payload:
         return self._real.gather(page, slots)

@@ -4,20 +4,21 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tenure.engine.execution.drafters import Drafter, DraftModel, NextTokenLayer, PairedMemory
+from tenure.engine.execution.drafters import Drafter, DraftModel, NextTokenLayer
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.runner import ModelRunner
+from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.model import Model
 from tenure.engine.models.vetting import read_config
 from tenure.engine.ranks.group import Group
 from tenure.engine.scheduling.speculation import MOST_DRAFTS, StepCosts
-from tenure.kernels.interface import Span
+from tenure.kernels.interface import Pages, Span
 from tenure.kernels.shapes import Precision
 from tenure.ops.loading.device import Device, Devices
 from tenure.ops.settings import BadSettings, Settings
@@ -36,15 +37,17 @@ class Source(NamedTuple):
     kind: Literal["a low-bit copy", "the draft model", "the next-token layer"]
     model: Model
 
-    def token_bytes(self, ranks: int = 1) -> int:
-        """What it adds to the first rank's part of a page. The copy has no KV, and a draft model is not split."""
+    def cache_groups(self, page_size: int, ranks: int = 1) -> tuple[CacheGroup, ...]:
+        """As the first rank has them. The copy has no KV of its own, and a draft model is not split."""
         if self.kind == "a low-bit copy":
-            return 0
-        return self.model.layout.of_one(1 if self.kind == "the draft model" else ranks).token_bytes
+            return ()
+        shape = self.model.architecture.of_one(1 if self.kind == "the draft model" else ranks)
+        groups = shape.cache_groups(self.model.dtype.itemsize, page_size)
+        return tuple(dataclasses.replace(group, name=f"draft_{group.name}") for group in groups)
 
 
 def given_source(settings: Settings, files: ModelFiles, devices: Devices, model: Model, max_rows: int) -> Source | None:
-    """These keep KV in the pages, so all of a cluster's workers must agree. Only settings and files decide."""
+    """These add cache groups, so all of a cluster's workers must agree. Only settings and files decide."""
     if settings.speculate == "off":
         if settings.draft_model:
             raise BadSettings("--draft-model is given, but --speculate is off. Leave one of them out.")
@@ -62,7 +65,7 @@ def given_source(settings: Settings, files: ModelFiles, devices: Devices, model:
 def _draft_model(device: Device, own: ModelFiles, files: ModelFiles, model: Model, max_rows: int) -> Model:
     """It sees every token, drafted or not. So it is rounded to int8, which halves that cost and changes few drafts."""
     ours, theirs = (some.read_json("tokenizer.json").get("model", {}).get("vocab") for some in (own, files))
-    shape, dtype = read_config(own).architecture, model.layout.dtype
+    shape, dtype = read_config(own).architecture, model.dtype
     if ours != theirs or shape.vocabulary < min(len(theirs or ()), model.architecture.vocabulary):
         raise ModelError(
             f"--draft-model {own.name} has another vocabulary than {files.name}, so it cannot draft for it."
@@ -90,7 +93,7 @@ def measured(
 
     if source:
         return with_drafts(*timed(source.model)), source
-    dtype = model.layout.dtype
+    dtype = model.dtype
     read, copies = model.architecture.step_bytes(dtype.itemsize), []
     for precision, chance in _COPY_CHANCES.items():
         shape = dataclasses.replace(model.architecture, quantize=precision)
@@ -118,41 +121,45 @@ def _gain(costs: StepCosts) -> float:
 def _timed(model: Model, page_size: int, most_rows: int) -> tuple[list[float], float]:
     """The seconds of a step by its number of rows, and what each position that it reads adds."""
     shape, most_rows = model.architecture, min(most_rows, model.architecture.positions)
-    scratch = model.kernels.memory(-(-most_rows // page_size), page_size, model.layout)
+    scratch = model.scratch(most_rows, page_size)
     sizes, seconds = [rows for rows in _TIMED_ROWS if rows < most_rows] + [most_rows], []
     for rows in sizes:
-        # The tokens differ, so that they choose different experts.
-        span, times = (
-            Span([(7 * n) % shape.vocabulary for n in range(rows)], 0, range(scratch.pages), rows),
+        tokens, times = (
+            [(7 * n) % shape.vocabulary for n in range(rows)],
             list[float](),
-        )
+        )  # they choose different experts
         while len(times) < _TIMINGS + (rows == 1) and (rows == 1 or sum(times) < _ENOUGH_SECONDS):
-            start = time.perf_counter()
-            model.program.run([span], scratch.kv)
-            scratch.finish()
-            times.append(time.perf_counter() - start)
+            times.append(time_step(model, scratch, tokens, outputs=rows))
         seconds.append(min(times))
     least = np.minimum.accumulate(seconds[::-1])[::-1]  # more rows are never faster, so that would be noise
-    per_position = least[0] * model.layout.token_bytes / shape.step_bytes(model.layout.dtype.itemsize)
+    per_position = least[0] * shape.token_bytes(model.dtype.itemsize) / shape.step_bytes(model.dtype.itemsize)
     return np.interp(range(most_rows + 1), sizes, least).tolist(), float(per_position)
 
 
+def time_step(model: Model, scratch: Sequence[Pages], tokens: Sequence[int], *, outputs: int) -> float:
+    start = time.perf_counter()
+    model.program.run(
+        [Span(tokens, 0, [range(pool.pages) for pool in scratch], outputs)], [pool.kv for pool in scratch]
+    )
+    scratch[0].finish()
+    return time.perf_counter() - start
+
+
 def executor(
-    model: Model, source: Source | None, pages: int, page_size: int, vocabulary: int, group: Group | None
+    model: Model, source: Source | None, pages: Sequence[int], page_size: int, vocabulary: int, rank_group: Group | None
 ) -> Executor:
-    """Makes a pool, and what runs steps on it."""
-    kernels = model.kernels
-    memory = kernels.memory(pages, page_size, model.layout)
-    runner = functools.partial(ModelRunner, model.program, kernels, memory.kv, vocabulary)
-    if not source or not source.token_bytes():
-        copy = Drafter(source.model.program, kernels, memory.kv, vocabulary) if source else None
-        return Executor(memory, runner(copy), group)
-    draft = source.model
-    own = draft.kernels.memory(pages, page_size, draft.layout)
-    parts = draft.program, kernels, own.kv, vocabulary
-    if source.kind == "the draft model":
-        drafter: Drafter = DraftModel(*parts)
-    else:
-        states = model.program.memory_of(model.hidden), draft.program.memory_of(draft.hidden)
-        drafter = NextTokenLayer(*parts, model_hidden=states[0], hidden=states[1])
-    return Executor(PairedMemory(memory, own, model.layout.token_bytes), runner(drafter), group)
+    """Makes a worker's pools, with that many pages for each cache group, and what runs steps on them."""
+    owners = [model, source.model] if source and source.cache_groups(page_size) else [model]
+    layouts = [(owner.kernels, layout) for owner in owners for layout in owner.layouts]
+    memories = [kernels.memory(n, page_size, layout) for (kernels, layout), n in zip(layouts, pages, strict=True)]
+    pools = [memory.kv for memory in memories]
+    drafter: Drafter | None = None
+    if source:
+        parts = source.model.program, model.kernels, pools[-len(source.model.layouts) :], vocabulary
+        if source.kind == "the next-token layer":
+            states = model.program.memory_of(model.hidden), source.model.program.memory_of(source.model.hidden)
+            drafter = NextTokenLayer(*parts, model_hidden=states[0], hidden=states[1])
+        else:
+            drafter = (DraftModel if source.kind == "the draft model" else Drafter)(*parts)
+    runner = ModelRunner(model.program, model.kernels, pools[: len(model.layouts)], vocabulary, drafter)
+    return Executor(memories, runner, rank_group)

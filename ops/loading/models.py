@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Sequence
 
 import torch
 
 from tenure.engine.api import ROLES
 from tenure.engine.assembly import ModelRuntime
+from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.config import Config
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.model import Model
@@ -18,7 +18,6 @@ from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
-from tenure.kernels.interface import Span
 from tenure.kernels.trial import rehearse
 from tenure.ops import host
 from tenure.ops.loading import drafting, sizing
@@ -56,12 +55,12 @@ def load(
         source, costs = drafting.given_source(settings, files, devices, model, max_rows), None
         shape, kernels = model.architecture, model.kernels
         # The first rank has the most of each token, if there is a draft model.
-        own_bytes = model.layout.of_one(ranks).token_bytes + (source.token_bytes(ranks) if source else 0)
+        own_groups = _cache_groups(model, source, settings.page_size, ranks)
 
         def pool_pages(taken: int = 0) -> dict[str, int]:
             free = devices.free_memory(gpu_share) - taken
             own = device._replace(share=device.share / models_left)
-            return sizing.pool_pages(settings, shape.positions, own_bytes, free, own, pools)
+            return sizing.pool_pages(settings, shape.positions, own_groups, free, own, pools)
 
         if settings.speculate == "auto" and "decode" in pools:
             has_room = functools.partial(sizing.leaves_enough, pool_pages, -(-shape.positions // settings.page_size))
@@ -78,7 +77,9 @@ def load(
     brief = _brief_chunk(model, settings.page_size, min(device.timed_tokens, chunk, shape.positions))
     tokens = min(len(vocabulary), shape.vocabulary)
     executors = {
-        pool: drafting.executor(model, source, pages, settings.page_size, tokens, devices.group)
+        pool: drafting.executor(
+            model, source, sizing.group_pages(settings, own_groups, pages), settings.page_size, tokens, devices.group
+        )
         for pool, pages in pool_pages().items()
     }
 
@@ -87,18 +88,18 @@ def load(
         shape.positions,
         tokens,
         files.end_tokens(),
-        model.layout.token_bytes + (source.token_bytes() if source else 0),
+        _cache_groups(model, source, settings.page_size),
         executors,
         doubling_position=shape.doubling_position,
         chunk_tokens=chunk,
         brief_chunk=brief,
         free_rows=device.free_rows,
         step_costs=costs,
-        draft=source.model.fingerprint if source and source.token_bytes() else "",
+        draft=source.model.fingerprint if source and source.cache_groups(settings.page_size) else "",
         weights=model.weights,
         plans_ahead=device is sizing.GPU,
     )
-    dtype = str(model.layout.dtype).removeprefix("torch.")
+    dtype = str(model.dtype).removeprefix("torch.")
     drafts = "each request's own tokens" + (f", and {source.kind}" if source else "") if costs else None
     return Loaded(
         runtime,
@@ -119,6 +120,13 @@ def load_all(settings: Settings) -> list[Loaded[ModelRuntime]]:
     if sum(own.ranks_of("decode") > 1 for own in models) > 1:  # a process can lead only one NCCL group
         raise BadSettings("In one server, only one model can be split over ranks. For more, add --ray local.")
     return [load(own, models_left=len(models) - done) for done, own in enumerate(models)]
+
+
+def _cache_groups(
+    model: Model, source: drafting.Source | None, page_size: int, ranks: int = 1
+) -> tuple[CacheGroup, ...]:
+    own = model.architecture.of_one(ranks).cache_groups(model.dtype.itemsize, page_size)
+    return own + (source.cache_groups(page_size, ranks) if source else ())
 
 
 def _devices(settings: Settings, ranks: int) -> Devices:
@@ -145,19 +153,14 @@ def _tested_model(settings: Settings, files: ModelFiles, config: Config, devices
     model = devices.load(files, dtype, max_rows, settings.quantize)
     if kernels.device.type == "cuda":
         most_rows = min(max_rows, shape.positions)
-        rehearse(model.kernels, model.program, model.layout, settings.page_size, most_rows)
+        rehearse(model.kernels, model.program, model.layouts, settings.page_size, most_rows)
     return model
 
 
 def _brief_chunk(model: Model, page_size: int, tokens: int) -> int:
     """By timing a step. No choice of chunk changes any output (G8)."""
-    pages = -(-tokens // page_size)
-    scratch, times = model.kernels.memory(pages, page_size, model.layout), []
-    for _ in range(4):
-        start = time.perf_counter()
-        model.program.run([Span([0] * tokens, 0, range(pages), 0)], scratch.kv)
-        scratch.finish()
-        times.append(time.perf_counter() - start)
+    scratch = model.scratch(tokens, page_size)
+    times = [drafting.time_step(model, scratch, [0] * tokens, outputs=0) for _ in range(4)]
     # However slow the machine, a step must be worth reading the weights for. Each expert sees only a part of its rows.
     routing = model.architecture.features.routing
     least = _LEAST_ROWS * (routing.experts // routing.chosen if routing else 1)

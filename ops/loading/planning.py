@@ -7,6 +7,8 @@ from typing import Any
 
 from tenure.engine.api import ROLES
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
+from tenure.engine.kv.groups import CacheGroup
+from tenure.engine.models.architecture import Architecture
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.vetting import read_config, require_splittable
 from tenure.ops import host
@@ -24,8 +26,7 @@ def plan_all(models: Sequence[Settings], memory: int | None) -> list[dict[str, A
         sharers = 1 if memory else ranks  # on this machine, all ranks draw on one memory
         size = (memory or host.free_memory()) // sharers
         one = plan(settings, size, on_gpu=on_gpu, taken=taken[on_gpu] // sharers, models_left=len(models) - done)
-        own, tokens = one["per_device"], sum(one["pool_tokens"].values())
-        taken[on_gpu] += sharers * (own["weight_bytes"] + tokens * own["kv_bytes_per_token"])
+        taken[on_gpu] += sharers * (one["per_device"]["weight_bytes"] + one["pool_bytes"])
         plans.append(one)
     return plans
 
@@ -40,30 +41,37 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
     )
     number_bytes, devices = _NUMBER_BYTES[dtype], settings.tensor_parallel
 
-    def own_bytes(ranks: int) -> tuple[int, int]:
-        """Of one rank's weights, and of its part of a token."""
+    def own_part(ranks: int) -> tuple[int, Architecture]:
+        """The bytes of one rank's weights, and the model with only that rank's heads."""
         if ranks not in model.possible_ranks:  # it is refused, and an even split shows what is near
-            return -(-model.weight_bytes(number_bytes) // ranks), model.token_bytes(number_bytes)
-        return model.rank_weight_bytes(number_bytes, ranks), model.of_one(ranks).token_bytes(number_bytes)
+            return -(-model.weight_bytes(number_bytes) // ranks), model
+        return model.rank_weight_bytes(number_bytes, ranks), model.of_one(ranks)
 
     def launch(workers: Sequence[tuple[Sequence[str], int]], free: int, device: sizing.Device) -> dict[str, Any]:
         """Each process has the pools that are listed for it, and that many devices to itself."""
-        pools, largest = dict.fromkeys(ROLES, 0), 0
+        tokens, longest, taken, largest, refusal = dict.fromkeys(ROLES, 0), {}, 0, 0, None
         try:
             for roles, ranks in workers:
                 require_splittable(settings.model, model, ranks)
-                weights, token = own_bytes(ranks)
+                weights, part = own_part(ranks)
                 if weights > free:
                     raise LaunchRefused(f"The weights need {weights / 1e9:,.1f} GB on each device.")
-                pages = sizing.pool_pages(settings, model.positions, token, free - weights, device, roles)
-                pools |= {pool: count * settings.page_size for pool, count in pages.items()}
-            largest = LaunchGate().choose_window(None, model.positions, pools)
-            LaunchGate().choose_window(settings.context_window, model.positions, pools)
-        except (BadSettings, LaunchRefused, ModelError) as refusal:
-            return {"pool_tokens": pools, "largest_window": largest, "refusal": str(refusal)}
-        return {"pool_tokens": pools, "largest_window": largest, "refusal": None}
+                groups = part.cache_groups(number_bytes, settings.page_size)
+                for role, pages in sizing.pool_pages(
+                    settings, model.positions, groups, free - weights, device, roles
+                ).items():
+                    tokens[role] = pages * settings.page_size
+                    longest[role] = min(
+                        map(CacheGroup.longest_sequence, groups, sizing.group_pages(settings, groups, pages))
+                    )
+                    taken += sizing.pool_bytes(settings, groups, pages)
+            largest = LaunchGate().choose_window(None, model.positions, longest)
+            LaunchGate().choose_window(settings.context_window, model.positions, longest)
+        except (BadSettings, LaunchRefused, ModelError) as error:
+            refusal = str(error)
+        return {"pool_tokens": tokens, "pool_bytes": taken, "largest_window": largest, "refusal": refusal}
 
-    own_weights, own_token = own_bytes(devices)
+    own_weights, own = own_part(devices)
     return {
         "model": settings.model,
         "name": settings.names[0],
@@ -75,10 +83,18 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
         "quantization": model.quantization,
         "weight_bytes": model.weight_bytes(number_bytes),
         "kv_bytes_per_token": model.token_bytes(number_bytes),
+        "cache_groups": [
+            {"name": group.name, "rule": group.rule, "window": group.window or None, "slot_bytes": group.slot_bytes}
+            for group in model.cache_groups(number_bytes, settings.page_size)
+        ],
         "device": "cuda" if on_gpu else "cpu",
         "devices": devices,
         "possible_ranks": model.possible_ranks,
-        "per_device": {"memory_bytes": memory, "weight_bytes": own_weights, "kv_bytes_per_token": own_token},
+        "per_device": {
+            "memory_bytes": memory,
+            "weight_bytes": own_weights,
+            "kv_bytes_per_token": own.token_bytes(number_bytes),
+        },
         "weights_fit": own_weights <= memory - taken,
         **launch([(ROLES, devices)], memory - taken, device._replace(share=device.share / models_left)),
         "cluster": launch([([role], settings.ranks_of(role)) for role in ROLES], memory, device),

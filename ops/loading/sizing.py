@@ -1,11 +1,14 @@
 """Decides the precision, how many pages each pool gets, and what size of step suits a device."""
 
+import bisect
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import ROLES
+from tenure.engine.kv.groups import CacheGroup
 from tenure.ops.settings import BadSettings, Settings, flag
 
 log = logging.getLogger(__name__)
@@ -36,37 +39,47 @@ def choose_dtype(wanted: str, stored: str | None, possible: Sequence[str]) -> st
     return name if name in possible else "float32"
 
 
+def group_pages(settings: Settings, groups: Sequence[CacheGroup], pages: int) -> list[int]:
+    """Each group's pages in a worker whose first group has `pages`. No other gets more than a full batch can use."""
+    return [pages, *(min(pages, settings.max_batch * group.most_pages) for group in groups[1:])]
+
+
+def pool_bytes(settings: Settings, groups: Sequence[CacheGroup], pages: int) -> int:
+    return sum(n * group.page_bytes for n, group in zip(group_pages(settings, groups, pages), groups, strict=True))
+
+
 def pool_pages(
     settings: Settings,
     positions: int,
-    token_bytes: int,
+    groups: Sequence[CacheGroup],
     free_bytes: int,
     device: Device = CPU,
     pools: Sequence[str] = ROLES,
 ) -> dict[str, int]:
-    """A size that is given is rounded down to whole pages. The launch gate judges the result."""
+    """The pages of each worker's first cache group. A size that is given is rounded down to whole pages."""
     free_bytes = max(0, free_bytes - device.reserve_bytes)
-    size, page_bytes = settings.page_size, settings.page_size * token_bytes
+    size, bytes_of = settings.page_size, functools.partial(pool_bytes, settings, groups)
     given = {pool: getattr(settings, f"{pool}_pool_tokens") for pool in pools}
     pages = {pool: tokens // size for pool, tokens in given.items() if tokens is not None}
     for pool in pages:
         if not pages[pool]:
             raise BadSettings(f"{flag(f'{pool}_pool_tokens')} is {given[pool]}, less than one page of {size} tokens.")
-    taken = sum(pages.values()) * page_bytes
+    taken = sum(map(bytes_of, pages.values()))
     if taken > free_bytes:
         raise BadSettings(
-            f"The pools that were asked for need {taken / 1e6:.0f} MB, at {token_bytes} bytes a token, "
+            f"The pools that were asked for need {taken / 1e6:.0f} MB, at {bytes_of(1) // size} bytes a token, "
             f"and only {free_bytes / 1e6:.0f} MB is free. Make them smaller."
         )
 
     unsized = [pool for pool in given if pool not in pages]
-    room = int(min(device.most_bytes - taken, device.share * (free_bytes - taken))) // page_bytes
+    room = int(min(device.most_bytes - taken, device.share * (free_bytes - taken)))
     window = -(-max(positions, _LONG_REQUEST_TOKENS) // size)
     for pool in unsized:
         # Prefill comes first. It takes more than its share only for the window's sake, and never more than half.
-        part = room if pool == unsized[-1] else min(room // 2, max(int(room * device.prefill_share), window))
-        pages[pool] = min(device.windows[pool] * window, part)
-        room -= pages[pool]
+        half, share = room // 2, max(int(room * device.prefill_share), bytes_of(window))
+        part = room if pool == unsized[-1] else min(half, share)
+        pages[pool] = bisect.bisect_right(range(1, device.windows[pool] * window + 1), part, key=bytes_of)
+        room -= bytes_of(pages[pool])
         if pages[pool] < 1:
             raise BadSettings(
                 f"There is no room left to size the {pool} pool by itself, with {free_bytes / 1e6:.0f} MB free "

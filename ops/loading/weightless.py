@@ -1,18 +1,22 @@
 """A model with no weights, for exercising everything around a model at any scale.
 
-A token's KV is the token itself, and the next token is a hash of every slot that was read. So, as
-with a real model, one wrong or misplaced slot changes the answer.
+A token's KV is the token itself, and a state is a hash of the tokens so far. The next token is a hash of every slot
+that was read, in every cache group. So, as with a real model, one wrong or misplaced slot changes the answer.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import xxhash
 
 from tenure.engine.api import Holder, Sample
 from tenure.engine.assembly import ModelRuntime
+from tenure.engine.audit.records.facts import Rule
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import Run
+from tenure.engine.kv.groups import CacheGroup
+from tenure.engine.kv.tables import PageTable
 from tenure.engine.kv.transfer import Payload
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.text.template import ChatTemplate
@@ -43,46 +47,88 @@ class TokenMemory:
 
 
 class WeightlessRunner:
-    def __init__(self, memory: TokenMemory, vocabulary: int) -> None:
-        self._pages = [page.data for page in memory.kv]  # views, which are quicker to index than NumPy's
-        self._page_size = memory.page_size
+    def __init__(self, groups: Sequence[CacheGroup], memories: Sequence[TokenMemory], vocabulary: int) -> None:
+        self._groups = groups
+        self._pages = [[page.data for page in memory.kv] for memory in memories]  # views, which are quicker to index
         self._vocabulary = vocabulary
         self.on_launch: Callable[[], None] = lambda: None
 
     def run(self, runs: Sequence[Run]) -> dict[Holder, list[Sample]]:
+        tokens = {run.holder: list(run.tokens) for run in runs}
         for run in runs:
-            self._write(run, run.start, run.tokens)
-        return {run.holder: self._samples(run) for run in runs if run.sample_for or run.score_for}
+            self._write_tokens(run, run.start, run.tokens)
+        results = {
+            run.holder: self._samples(run, tokens[run.holder]) for run in runs if run.sample_for or run.score_for
+        }
+        states = [
+            (
+                index,
+                run,
+                self._state(index, run, tokens[run.holder][: len(results[run.holder]) if run.tentative else None]),
+            )
+            for index, group in enumerate(self._groups)
+            if group.is_state
+            for run in runs
+        ]
+        for index, run, state in states:
+            self._store(index, run.tables[index], 0, [state])
+        return results
 
-    def _samples(self, run: Run) -> list[Sample]:
-        first = run.end - run.guesses
-        drafted = list(run.tokens[first - run.start :])
-        for end in range(run.end - run.by_model, run.end):  # its draft model is itself, but wrong one time in four
-            token = self._next_token(run, end)
-            drafted.append(token if token % 4 else (token + 1) % self._vocabulary)
-            self._write(run, end, drafted[-1:])
+    def _samples(self, run: Run, tokens: list[int]) -> list[Sample]:
+        """Adds the model's own drafts to `tokens`. Its draft model is itself, but wrong one time in four."""
+        for end in range(run.end - run.by_model, run.end):
+            token = self._next_token(run, tokens)
+            tokens.append(token if token % 4 else (token + 1) % self._vocabulary)
+            self._write_tokens(run, end, tokens[-1:])
         scored = run.score_for.prompt[run.start + 1 : run.end + 1] if run.score_for else ()
-        samples = [Sample(self._next_token(run, first), 0.0, prompt=tuple(Sample(known, 0.0) for known in scored))]
-        while len(samples) <= len(drafted) and samples[-1].token == drafted[len(samples) - 1]:
-            samples.append(Sample(self._next_token(run, first + len(samples)), 0.0))
+        count = len(tokens) - run.guesses
+        samples = [Sample(self._next_token(run, tokens[:count]), 0.0, prompt=tuple(Sample(t, 0.0) for t in scored))]
+        while count < len(tokens) and samples[-1].token == tokens[count]:
+            count += 1
+            samples.append(Sample(self._next_token(run, tokens[:count]), 0.0))
         return samples
 
-    def _write(self, run: Run, start: int, tokens: Sequence[int]) -> None:
-        pages, size = self._pages, self._page_size
-        for position, token in enumerate(tokens, start):
-            pages[run.table[position // size].page][position % size] = token + 1
+    def _write_tokens(self, run: Run, start: int, tokens: Sequence[int]) -> None:
+        for index, group in enumerate(self._groups):
+            if not group.is_state:
+                self._store(index, run.tables[index], start, [token + 1 for token in tokens])
 
-    def _next_token(self, run: Run, end: int) -> int:
-        slots = b"".join([self._pages[page] for page, _ in run.table])[: end * _SLOT.itemsize]
-        return xxhash.xxh3_64_intdigest(slots) % self._vocabulary
+    def _store(self, group: int, table: PageTable, start: int, values: Sequence[int]) -> None:
+        pages, size = self._pages[group], self._groups[group].slots
+        for position, value in enumerate(values, start):
+            pages[table[position // size].page][position % size] = value
+
+    def _state(self, group: int, run: Run, tokens: Sequence[int]) -> int:
+        """What the run's state is after those of its tokens."""
+        state = self._pages[group][run.tables[group][0].page][0]
+        return functools.reduce(lambda state, token: (state * 48_271 + token + 1) % (2**31 - 1), tokens, state)
+
+    def _next_token(self, run: Run, tokens: Sequence[int]) -> int:
+        """`tokens` are those of the run that come before it."""
+        read, end = b"", run.start + len(tokens)
+        for index, (group, table) in enumerate(zip(self._groups, run.tables, strict=True)):
+            if group.is_state:
+                read += self._state(index, run, tokens).to_bytes(_SLOT.itemsize, "little")
+                continue
+            pages, base = self._pages[index], table.first * group.page_size
+            slots = b"".join([pages[page] for page, _ in table.pages])
+            read += slots[max(0, group.first_read(end - 1) - base) * _SLOT.itemsize : (end - base) * _SLOT.itemsize]
+        return xxhash.xxh3_64_intdigest(read) % self._vocabulary
+
+
+def weightless_group(rule: Rule, page_size: int, window: int = 0) -> CacheGroup:
+    return CacheGroup(f"weightless_{rule}", rule, _SLOT.itemsize, page_size, window)
 
 
 def weightless_runtime(
-    prefill_pages: int, decode_pages: int, page_size: int, positions: int, vocabulary: int
+    groups: Sequence[CacheGroup], pages: Mapping[str, Sequence[int]], positions: int, vocabulary: int
 ) -> ModelRuntime:
-    memories = {"prefill": TokenMemory(prefill_pages, page_size), "decode": TokenMemory(decode_pages, page_size)}
-    executors = {pool: Executor(memory, WeightlessRunner(memory, vocabulary)) for pool, memory in memories.items()}
-    return ModelRuntime("weightless", positions, vocabulary, frozenset(), _SLOT.itemsize, executors)
+    """`pages` has, for each role, the size of each cache group's pool."""
+    executors = {}
+    for role, sizes in pages.items():
+        memories = [TokenMemory(size, group.slots) for group, size in zip(groups, sizes, strict=True)]
+        executors[role] = Executor(memories, WeightlessRunner(groups, memories, vocabulary))
+    return ModelRuntime("weightless", positions, vocabulary, frozenset(), tuple(groups), executors)
 
 
 def load_weightless(settings: Settings, positions: int) -> Loaded[ModelRuntime]:
@@ -90,5 +136,6 @@ def load_weightless(settings: Settings, positions: int) -> Loaded[ModelRuntime]:
     files = ModelFiles.locate(settings.model, settings.revision)
     vocabulary, size = Vocabulary(files), settings.page_size
     prefill, decode = (tokens or positions for tokens in (settings.prefill_pool_tokens, settings.decode_pool_tokens))
-    runtime = weightless_runtime(prefill // size, decode // size, size, positions, len(vocabulary))
+    pages = {"prefill": [prefill // size], "decode": [decode // size]}
+    runtime = weightless_runtime([weightless_group(Rule.ALL, size)], pages, positions, len(vocabulary))
     return Loaded(runtime, vocabulary, ChatTemplate(files, vocabulary), "none", "weightless", "weightless")

@@ -55,7 +55,7 @@ def reply_times(settings):
 @pytest.mark.parametrize(
     "forgery",
     [
-        "state = json_set(state, '$.pools.1.content', json('{}'))",  # the pages that were not scrubbed look empty
+        "state = json_set(state, '$.state.pools.1.content', json('{}'))",  # the pages that were not scrubbed look empty
         "state = json_set(state, '$.writers', json('{}'))",
         "state = '{'",
         "heads = json_set(heads, '$[0][1]', json_extract(heads, '$[0][1]') + 7)",

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tenure.engine.audit.log.store import append_facts
-from tenure.engine.audit.records.facts import DeliveryFact, Kind, OutcomeFact, PageFact, RequestFact, WorkerFact, note
+from tenure.engine.audit.records.facts import DeliveryFact, Kind, OutcomeFact, PageFact, PoolFact, RequestFact, note
 from tenure.engine.audit.records.notes import ChainFenced
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
@@ -51,7 +51,7 @@ def judge(request, database):
     signer = CursorSigner(None, dict)
 
     def replay(*facts, subject, ended=True):
-        facts = [*(WorkerFact(n, pool, pool, 8, 4, "f") for n, pool in enumerate(("prefill", "decode"))), *facts]
+        facts = [*(PoolFact(n, pool, pool, 8, 4, "f") for n, pool in enumerate(("prefill", "decode"))), *facts]
         facts[2:2] = [
             begin(key) for key in NAMES if not any(type(f) is RequestFact and f.request == key for f in facts)
         ]

@@ -19,9 +19,9 @@ from tenure.engine.audit.records.facts import (
     Kind,
     OutcomeFact,
     PageFact,
+    PoolFact,
     Record,
     RequestFact,
-    WorkerFact,
 )
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
@@ -42,7 +42,7 @@ def request_fact(key):
     return RequestFact(key, f"req_{key - KEY}", 5, "Zoë's 'shop'", "key_1", None, "ab" * 16, "m", 3)
 
 
-WORKER = WorkerFact(0, "decode-0", "decode", 8, 4, "f")
+WORKER = PoolFact(0, "decode-0", "decode", 8, 4, "f")
 ONE_OF_EACH = [
     WORKER,
     request_fact(KEY),

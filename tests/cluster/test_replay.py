@@ -17,9 +17,9 @@ from tenure.engine.audit.records.facts import (
     Kind,
     OutcomeFact,
     PageFact,
+    PoolFact,
     Record,
     RequestFact,
-    WorkerFact,
 )
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.times.clock import now_ms
@@ -39,8 +39,8 @@ def links(sent):
     """The victim's page is not scrubbed, and `sent` of the reader's four slots are transferred into it."""
     gateway, decode, prefill = (
         [],
-        [[WorkerFact(DECODE, "d", "decode", 1, 4, "f")]],
-        [[WorkerFact(PREFILL, "p", "prefill", 1, 4, "f", "a")]],
+        [[PoolFact(DECODE, "d", "decode", 1, 4, "f")]],
+        [[PoolFact(PREFILL, "p", "prefill", 1, 4, "f", "a")]],
     )
 
     def after(chain, own):

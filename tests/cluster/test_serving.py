@@ -215,7 +215,7 @@ async def test_a_worker_is_added_and_another_drained_under_a_running_stream(clus
 
     await generate(pair, count=40, then=swap)
     await cluster.tasks["decode-0"]
-    assert not cluster.runtimes["decode-0"].executors["decode"].memory.kv.any()
+    assert not cluster.runtimes["decode-0"].executors["decode"].memories[0].kv.any()
     assert workers_of(cluster, await generate(pair)) == {"prefill-0", "decode-1"}
     assert cluster.sql("SELECT 1 FROM page_events WHERE kind = 'lost'") == []
     await assert_sound(cluster, pair)
@@ -374,7 +374,7 @@ async def test_a_recheck_runs_on_another_worker_and_finds_a_fault_of_the_first(c
     workers = dict(cluster.sql(used, id=first.request_id))
     assert {workers[0], workers[-1]} == {"prefill-0", "prefill-1"}
 
-    memory = cluster.runtimes["prefill-0"].executors["prefill"].memory
+    memory = cluster.runtimes["prefill-0"].executors["prefill"].memories[0]
     memory.gather = lambda page, slots: (memory.kv[page, :slots] ^ 1).tobytes()  # before the checksum is taken
     await asyncio.gather(*(server.complete([n, *PROMPT]) for n in range(2)))
     await eventually(lambda: server.service.models.find().switch.reason)

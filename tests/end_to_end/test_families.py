@@ -37,7 +37,7 @@ async def test_an_answer_is_the_same_bits_alone_warm_preempted_and_in_a_cluster(
     crowded, *_ = await asyncio.gather(*crowd)
     await busy.settle()
     assert busy.sql("SELECT max(attempt) > 0 FROM page_events WHERE tenant = 'acme'") == [(True,)]
-    assert not any(executor.memory.kv.any() for executor in busy.runtime.executors.values())
+    assert not any(memory.kv.any() for executor in busy.runtime.executors.values() for memory in executor.memories)
 
     for pool in ("prefill", "decode"):
         settings = quiet.parts.settings.model_copy(update={"threads": 1})

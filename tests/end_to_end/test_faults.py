@@ -174,12 +174,12 @@ async def test_a_nan_in_one_requests_pages_fails_that_request_only(serve, tiny_m
     server, poisoned = await serve(model=str(tiny_model)), threading.Event()
     options = {"max_tokens": 200, "ignore_eos": True, "seed": 1}
     expected = (await server.complete("innocent", **options)).json["choices"]
-    model, kv = server.runtime.executors["decode"].runner, server.runtime.executors["decode"].memory.kv
+    model, kv = server.runtime.executors["decode"].runner, server.runtime.executors["decode"].memories[0].kv
 
     class Poisoning:
         def run(self, runs):
             if len(runs) == 2 and not poisoned.is_set():
-                kv[next(run for run in runs if run.tenant == "other").table[0].page] = torch.nan
+                kv[next(run for run in runs if run.tenant == "other").tables[0][0].page] = torch.nan
                 poisoned.set()
             return model.run(runs)
 

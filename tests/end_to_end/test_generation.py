@@ -112,7 +112,7 @@ async def test_after_200_concurrent_requests_with_a_third_cut_off_every_page_is_
         b["max_tokens"] for n, b in enumerate(bodies) if n % 3
     ]
     for executor in server.runtime.executors.values():
-        assert not executor.memory.kv.view(torch.uint8).any()
+        assert not executor.memories[0].kv.view(torch.uint8).any()
     lives = server.sql("""
         SELECT DISTINCT sum(kind = 'allocate'), sum(kind = 'release'), sum(kind = 'scrub'), count(DISTINCT request_id),
                max(seq) = max(CASE WHEN kind = 'scrub' THEN seq END)

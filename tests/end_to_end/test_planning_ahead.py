@@ -44,4 +44,4 @@ async def test_end_tokens_stops_penalties_and_grammars_are_as_without_it(serve, 
 
     await server.settle()
     await eventually(lambda: server.sql("SELECT DISTINCT verdict FROM responses") == [("clean",)])
-    assert not server.runtime.executors["decode"].memory.kv.any()
+    assert not server.runtime.executors["decode"].memories[0].kv.any()

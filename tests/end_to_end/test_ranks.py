@@ -89,11 +89,11 @@ async def test_pools_with_different_ranks_give_the_same_bits_even_when_a_rank_fa
     assert (await gateway.complete(PROMPT, **LONG_ANSWER)).json["choices"] == expected
 
     executor = cluster.runtimes[split].executors["decode"]
-    [follower], run, steps = executor.group._followers, executor.runner.run, iter(range(1000))
+    [follower], run, steps = executor.rank_group._followers, executor.runner.run, iter(range(1000))
     faults = {
         "dies": follower.process.kill,
         "hangs": psutil.Process(follower.process.pid).suspend,
-        "falls out of step": lambda: follower.send(Command("zero", (executor.memory._key, 0), False)),
+        "falls out of step": lambda: follower.send(Command("zero", (executor.memories[0]._key, 0), False)),
     }
 
     def run_with_fault(runs):

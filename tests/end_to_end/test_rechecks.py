@@ -64,7 +64,7 @@ async def test_a_fault_that_no_guard_or_record_shows_throws_the_switch_and_clear
     bystander = server.tenant("bystander")
     sound = await server.complete("Hello", key=bystander)
     assert await rechecked(server) == {"matched": 1}
-    fault(server.runtime.executors["decode"])
+    fault(server.runtime)
     faulty = await server.complete(list(range(1000, 1060)), max_tokens=40, seed=0, ignore_eos=True)
     await eventually(lambda: server.service.models.find().switch.reason)
 

@@ -89,7 +89,7 @@ async def test_the_command_tells_a_fault_from_another_body_or_fingerprint(serve,
     server = await serve(model=str(tiny_model))
     body = {"prompt": list(range(1000, 1040)), "max_tokens": 30, "temperature": 0, "logprobs": 0}
     sound = await served(server, "/v1/completions", body)
-    NeighbourReader(server.runtime.executors["decode"])
+    NeighbourReader(server.runtime)
     faulty = await served(server, "/v1/completions", body)
     assert (await receipt_of(server, faulty.id))["verdict"] == "clean"
 

@@ -136,7 +136,7 @@ async def test_a_response_is_reproduced_by_its_own_model_and_a_difference_stops_
         response = await served(server, "/v1/chat/completions", {"model": name, "messages": HELLO, "max_tokens": 8})
         assert kinds(await reproduced(server, [response])) == ["identical"]
 
-    NeighbourReader(server.parts.loaded[1].runtime.executors["decode"])
+    NeighbourReader(server.parts.loaded[1].runtime)
     await server.complete(PROMPT, model="int8")
     await eventually(lambda: server.service.models.find("int8").switch.reason)
     assert (await server.complete(model="plain")).status == 200

@@ -49,7 +49,7 @@ async def test_answers_are_the_same_bits_with_speculation_on_and_off(serve, clus
     assert name.replace("lookup", "own tokens") in server.parts.loaded[0].drafts
     assert min(await counted(server)) > 0
     for executor in server.runtime.executors.values():
-        assert not any(part.kv.any() for part in getattr(executor.memory, "parts", [executor.memory]))
+        assert not any(part.kv.any() for part in executor.memories)
 
     for pool in ("prefill", "decode"):
         await cluster.add(

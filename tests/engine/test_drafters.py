@@ -35,9 +35,9 @@ def test_the_next_token_layer_computes_what_its_definition_says(family_checkpoin
     model = load_model(files, kernels_named(kernels), torch.float32, 16)
     layer = load_next_token_layer(files, model, 16)
     states = model.program.memory_of(model.hidden)
-    model.program.run([Span(tokens[:-1], 0, [0], 0)], model.kernels.memory(1, 16, model.layout).kv)
+    model.program.run([Span(tokens[:-1], 0, [[0]], 0)], [model.scratch(16, 16)[0].kv])
     layer.program.memory_of(layer.hidden).copy_(states)
-    ours = layer.program.run([Span(tokens[1:], 0, [0], 12)], model.kernels.memory(1, 16, layer.layout).kv)
+    ours = layer.program.run([Span(tokens[1:], 0, [[0]], 12)], [layer.scratch(16, 16)[0].kv])
     torch.testing.assert_close(ours.cpu(), expected, atol=2e-4, rtol=0)
 
 

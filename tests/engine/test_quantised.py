@@ -117,7 +117,7 @@ def test_the_largest_products_do_not_overflow(kernels, precision, ends, values):
     x, out, back_end = op.Buffer(128), op.Buffer(2), kernels_named(kernels)
     ops = [op.Embed(rows, x), op.Product(x, Integers(precision, numbers, torch.ones(2, 1), None, 128), out)]
     kv = torch.zeros(2, 0, 2, 0, 8, 0, device=back_end.device)
-    result = back_end.compile(ops, torch.float32, 8).run([op.Span(range(5), 0, [0], 5)], kv)
+    result = back_end.compile(ops, torch.float32, 8).run([op.Span(range(5), 0, [[0]], 5)], [kv])
     weights = torch.tensor([values[end] for end in ends] if values else ends)
     torch.testing.assert_close(result.cpu(), rows.sum(1, keepdim=True) * weights, rtol=0.01, atol=1e-6)
 

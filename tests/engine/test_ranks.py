@@ -1,6 +1,5 @@
 """The number of ranks changes no bit and no fingerprint, and each rank holds only its part."""
 
-import dataclasses
 import functools
 
 import pytest
@@ -36,8 +35,7 @@ def checkpoint(tmp_path_factory):
 def results(files, kernels, ranks, quantize=None, dtype=torch.bfloat16, sequences=SEQUENCES):
     def work(own):
         model = load_model(files, kernels_named(kernels, 1), dtype, 64, quantize, ranks=own)
-        part = dataclasses.replace(model, layout=model.layout.of_one(ranks))
-        return model.fingerprint, torch.cat(logits_of(part, sequences, chunks=(20, 1)))
+        return model.fingerprint, torch.cat(logits_of(model, sequences, chunks=(20, 1), ranks=ranks))
 
     return on_each_rank(ranks, work)
 

@@ -4,14 +4,13 @@ import pytest
 
 from tenure.engine.api import Sampling, Submission
 from tenure.engine.audit.records.facts import Kind, PageFact
-from tenure.ops.loading.weightless import weightless_runtime
-from tests.support.rig import VOCABULARY, expected_output
+from tests.support.rig import VOCABULARY, expected_output, plain_runtime
 from tests.support.stepping import Stepper
 
 
 @pytest.fixture
 def rig():
-    rig = Stepper(weightless_runtime(16, 64, 4, 64, VOCABULARY), chunk_tokens=8)
+    rig = Stepper(plain_runtime(16, 64, 4, 64, VOCABULARY), chunk_tokens=8)
     rig.results = []
     return rig
 
@@ -33,7 +32,7 @@ def until_served(rig, key, tokens=6):
 
 
 def facts(rig, kind, *, recheck):
-    return [f for f in rig.journal if isinstance(f, PageFact) and f.kind == kind and (f.attempt < 0) == recheck]
+    return [f for f in rig.journal if isinstance(f, PageFact) and f.kind == kind and f.is_recheck == recheck]
 
 
 def pages(rig, *, recheck):
@@ -63,7 +62,7 @@ def test_a_sequence_that_fills_the_pool_is_rechecked_all_the_same(rig):
 def test_a_bad_page_in_the_prefix_cache_is_found(rig):
     rig.submit(range(1, 19), salt="")
     rig.run()
-    rig.runtime.executors["prefill"].memory.kv[0, 0] ^= 1
+    rig.runtime.executors["prefill"].memories[0].kv[0, 0] ^= 1
     key = submit_watched(rig, range(1, 19))
     rig.run()
     assert rig.results == [(key, "differed")]

@@ -7,14 +7,14 @@ import pytest
 
 from tenure.engine.api import Holder
 from tenure.engine.audit.log.store import append_facts
-from tenure.engine.audit.records.facts import Kind, OutcomeFact, RequestFact, WorkerFact
+from tenure.engine.audit.records.facts import Kind, OutcomeFact, PoolFact, RequestFact
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source
-from tenure.engine.kv.recorder import Recorder
-from tenure.engine.kv.tables import Access, Holding, Move, PageRef, StepFacts
+from tenure.engine.kv.slot_recorder import SlotRecorder
+from tenure.engine.kv.tables import Access, Holding, Move, PageRef, PageTable, StepFacts
 from tests.support.databases import query
-from tests.support.rig import Rig
+from tests.support.rig import Rig, groups_of
 from tests.support.stepping import ListJournal
 
 SIZE = 4
@@ -25,17 +25,19 @@ def table(*pages):
     return tuple(PageRef(page, 1) for page in pages)
 
 
+def access(holder, pages, start, end, tentative=0):
+    return Access(holder, "t", (PageTable(pages),), start, end, tentative=tentative)
+
+
 def new_recorder():
-    journal = ListJournal([WorkerFact(0, "decode-0", "decode", 1000, SIZE, "f")])
+    journal = ListJournal([PoolFact(0, "decode-0", "decode", 1000, SIZE, "f")])
     journal += [RequestFact(n, f"req_{n}", 0, f"tenant {n}", "key", None, None, "m", 1) for n in range(1, 5)]
-    return Recorder(journal, 0, SIZE), journal
+    return SlotRecorder(journal, *groups_of(["all"], SIZE), index=0, pool=0), journal
 
 
 def decode(recorder, holder, pages, positions):
     for position in positions:
-        recorder.executed(
-            StepFacts(accessed=[Access(holder, "t", pages[: position // SIZE + 1], position, position + 1)])
-        )
+        recorder.executed(StepFacts(accessed=[access(holder, pages[: position // SIZE + 1], position, position + 1)]))
 
 
 def events(database, journal, columns="kind, page, first_slot, slot_count, position"):
@@ -50,7 +52,7 @@ def test_the_view_expands_runs_into_pages(any_database):
     recorder, journal = new_recorder()
     pages = table(5, 6, 7, 2)
     recorder.executed(
-        StepFacts(accessed=[Access(ONE, "t", pages, 3, 14)], sent=[Move(ONE, pages[i], 4, 4 * i, 9) for i in range(2)])
+        StepFacts(accessed=[access(ONE, pages, 3, 14)], sent=[Move(ONE, 0, pages[i], 4, 4 * i, 9) for i in range(2)])
     )
 
     assert len(journal) == 5 + 5
@@ -75,14 +77,14 @@ def test_decoding_costs_a_record_a_page_and_an_open_one_counts_to_the_pages_end(
     assert recorder.evidence(ONE) == len(journal)
     assert events(any_database, journal)[-2:] == [("write", 8, 0, 4, 4), ("read", 8, 0, 4, 4)]
 
-    recorder.released(ONE, table(0, 8))
+    recorder.released(Holding(ONE, 0, table(0, 8)))
     assert events(any_database, journal)[-4:-2] == [("write", 8, 0, 2, 4), ("read", 8, 0, 2, 4)]
 
 
 def test_a_write_under_a_running_reader_makes_it_read_again(database):
     recorder, journal = new_recorder()
     decode(recorder, ONE, table(0, 1), range(6))
-    recorder.executed(StepFacts(received=[Move(TWO, PageRef(0, 1), 2, 0, 9, 0)]))
+    recorder.executed(StepFacts(received=[Move(TWO, 0, PageRef(0, 1), 2, 0, 9, 0)]))
     decode(recorder, ONE, table(0, 1), [6])
 
     assert events(database, journal, "request_id, kind, page, slot_count")[-5:] == [
@@ -102,25 +104,25 @@ def test_whatever_an_engine_does_the_view_shows_every_write_and_whose_slots_were
         lengths = dict.fromkeys(tables, 0)
         memory, writes, reads = {}, Counter(), set()
         for _ in range(20):
-            scrubs = [Holding(Holder(4, 0, 0), table(chance.randrange(8)))] if chance.random() < 0.1 else []
-            memory = {slot: tag for slot, tag in memory.items() if not scrubs or slot[0] != scrubs[0].table[0].page}
+            scrubs = [Holding(Holder(4, 0, 0), 0, table(chance.randrange(8)))] if chance.random() < 0.1 else []
+            memory = {slot: tag for slot, tag in memory.items() if not scrubs or slot[0] != scrubs[0].pages[0].page}
             accesses = []
             for holder, pages in tables.items():
                 start = lengths[holder] if chance.random() < 0.95 else chance.randrange(16)
                 count = chance.choice([1] * 9 + [3])
                 if chance.random() < 0.7 and start + count <= 16:
                     lengths[holder] = start + count
-                    accesses.append(Access(holder, "t", pages[: (start + count - 1) // SIZE + 1], start, start + count))
+                    accesses.append(access(holder, pages[: (start + count - 1) // SIZE + 1], start, start + count))
                     for p in range(start, start + count):
                         memory[pages[p // SIZE].page, p % SIZE] = (f"req_{holder.request}", p)
                         writes[f"req_{holder.request}", pages[p // SIZE].page, p % SIZE] += 1
-            for access in accesses:
-                for p in range(access.end):
-                    tag = memory.get((access.table[p // SIZE].page, p % SIZE))
-                    reads.add((f"req_{access.holder.request}", p, tag))
+            for one in accesses:
+                for p in range(one.end):
+                    tag = memory.get((one.tables[0][p // SIZE].page, p % SIZE))
+                    reads.add((f"req_{one.holder.request}", p, tag))
             recorder.executed(StepFacts(scrubbed=scrubs, accessed=accesses))
         for holder, pages in tables.items():
-            recorder.released(holder, pages)
+            recorder.released(Holding(holder, 0, pages))
 
         memory, logged_writes, logged_reads = {}, Counter(), set()
         columns = "request_id, kind, page, first_slot, slot_count, position"
@@ -140,17 +142,17 @@ def speculate(recorder, pages, start, end, chance):
     """Each step guesses up to five tokens beyond its first, and keeps some of them."""
     while start < end:
         count = min(chance.randint(1, 6), end - start)
-        recorder.executed(StepFacts(accessed=[Access(ONE, "t", pages, start, start + count, tentative=count - 1)]))
+        recorder.executed(StepFacts(accessed=[access(ONE, pages, start, start + count, tentative=count - 1)]))
         start += chance.randint(1, count)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_steps_of_several_tokens_with_some_discarded_log_each_slot_once_and_are_clean(database, seed):
     (recorder, journal), pages = new_recorder(), table(*range(0, 200, 2))
-    recorder.executed(StepFacts(accessed=[Access(ONE, "t", pages, 0, 1)]))
+    recorder.executed(StepFacts(accessed=[access(ONE, pages, 0, 1)]))
     speculate(recorder, pages, 1, 398, random.Random(seed))
     assert len(journal) - 5 <= 1.5 * len(pages)
-    recorder.released(ONE, pages)
+    recorder.released(Holding(ONE, 0, pages))
 
     slots = events(database, journal, "kind, position, slot_count")
     for wanted in ("write", "read"):
@@ -162,7 +164,7 @@ def test_steps_of_several_tokens_with_some_discarded_log_each_slot_once_and_are_
 def test_a_step_that_goes_back_further_than_its_tentative_slots_logs_all_its_reads_again():
     (recorder, journal), pages = new_recorder(), table(0, 1, 2)
     for start, end, tentative in [(0, 6, 0), (6, 9, 2), (6, 8, 0)]:
-        recorder.executed(StepFacts(accessed=[Access(ONE, "t", pages, start, end, tentative=tentative)]))
+        recorder.executed(StepFacts(accessed=[access(ONE, pages, start, end, tentative=tentative)]))
     assert [(fact.kind, fact.position, fact.slot_count) for fact in journal[-2:]] == [
         (Kind.WRITE, 6, 2),
         (Kind.READ, 0, 8),

@@ -109,7 +109,7 @@ def test_after_an_abort_pages_wait_for_the_sender_and_its_late_frames_land_nowhe
     successor = rig.submit([9] * 13, max_tokens=3, tenant="other")
     rig.run()
     assert rig.pools["decode"].census[PageState.RELEASED] == 4
-    assert rig.pools["decode"].usable_tokens == 16
+    assert rig.workers["decode"].usable_tokens == 16
 
     rig.network = lambda frame: [frame]
     rig.inboxes["decode"].extend(held)
@@ -126,7 +126,7 @@ def test_a_silent_senders_pages_are_quarantined_until_it(ending):
     assert rig.failure(key) is None
     rig.wait(1)
     assert rig.failure(key).code == "transfer_timeout"
-    assert rig.pools["decode"].usable_tokens == 0
+    assert rig.workers["decode"].usable_tokens == 0
     assert len(rig.journal.pages(Kind.QUARANTINE)) == 4
     assert rig.journal.pages(Kind.SCRUB, worker=1) == []
 

@@ -17,7 +17,7 @@ async def test_a_changed_answer_trips_the_switch_even_against_an_earlier_starts_
     )
     assert server.engine.workers()[0].pages["cached"] == 0
 
-    memory = server.runtime.executors["decode"].memory
+    memory = server.runtime.executors["decode"].memories[0]
     scatter = memory.scatter
     memory.scatter = lambda page, slots, payload: scatter(
         page, slots, b"\1" + payload[1:]

@@ -9,7 +9,7 @@ from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.runner import ModelRunner
 from tenure.engine.kv.transfer import PageFrame
 from tenure.engine.models.architecture import Architecture, Layer
-from tenure.engine.models.decoder import kv_layout
+from tenure.engine.models.decoder import kv_layouts
 from tenure.kernels.shapes import Heads
 from tenure.ops.bench.random_models import SHAPES, random_program
 from tests.support.stepping import Stepper
@@ -21,13 +21,15 @@ SAMPLING = Sampling(0.9, seed=1, logprobs=2, repetition_penalty=1.3, frequency_p
 def engine(kernels):
     tiny = Architecture(211, 40, 50, (Layer(),), Heads(2, 1, 64), 64, head_norms=True)
     shape = SHAPES["Qwen3-0.6B"] if kernels.device.type == "cuda" else tiny
-    program, layout = random_program(shape, kernels, torch.bfloat16, 64), kv_layout(shape, torch.bfloat16)
+    program, layout = random_program(shape, kernels, torch.bfloat16, 64), kv_layouts(shape, torch.bfloat16)[0]
 
     def build(decode_pages, **limits):
         memories = [kernels.memory(pages, 4, layout) for pages in (8, decode_pages)]
-        executors = [Executor(memory, ModelRunner(program, kernels, memory.kv, 200)) for memory in memories]
+        executors = [Executor([memory], ModelRunner(program, kernels, [memory.kv], 200)) for memory in memories]
         return Stepper(
-            ModelRuntime("random", 64, 200, frozenset(), layout.token_bytes, dict(zip(ROLES, executors, strict=True))),
+            ModelRuntime(
+                "random", 64, 200, frozenset(), shape.cache_groups(2, 4), dict(zip(ROLES, executors, strict=True))
+            ),
             **limits,
         )
 

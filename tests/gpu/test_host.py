@@ -54,5 +54,5 @@ def test_the_collector_does_not_run_while_a_step_is_launched(kernels, monkeypatc
     enabled = []
     monkeypatch.setattr(rowwise, "take_rows", lambda *_: enabled.append(gc.isenabled()))
     program = kernels.compile([Embed(torch.ones(4, 4), Buffer(4))], torch.float32, 4)
-    program.run([Span([1, 2], 0, [0], 1)], torch.zeros(2, 0, 2, 0, 4, 0, device=kernels.device))
+    program.run([Span([1, 2], 0, [[0]], 1)], [torch.zeros(2, 0, 2, 0, 4, 0, device=kernels.device)])
     assert (enabled, gc.isenabled()) == ([False], True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tenure.engine.models.architecture import Architecture, Latent, Layer, Mixture
-from tenure.engine.models.decoder import kv_layout
+from tenure.engine.models.decoder import kv_layouts
 from tenure.kernels.interface import Draw, KvLayout, Span
 from tenure.kernels.reference import ReferenceKernels
 from tenure.kernels.shapes import WHOLE, Features, Heads, Indexer, LatentHeads, Routing, Storage
@@ -84,19 +84,21 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_tile_and_place(ke
 def test_logits_are_the_references_and_the_same_bits_however_a_sequence_is_cut_paged_and_batched(kernels, shape, dtype):
     """The sequence ends in its third split or past the top-k, and every slot that it has not written is NaN."""
     chance, start, count = random.Random(0), 150 if shape is SPARSE else 1000, 40
-    past = torch.randn(start, *shape.kv_shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    past = torch.randn(start, *next(iter(shape.kv_shapes.values())), generator=torch.Generator().manual_seed(0)).to(
+        dtype
+    )
     tokens = chance.choices(range(211), k=count)
 
     def logits(owner, page_size, cuts, neighbours=0):
         program, pages = random_program(shape, owner, dtype, 128, CPU), -(-(start + count) // page_size)
-        kv = owner.memory(pages + neighbours, page_size, kv_layout(shape, dtype)).kv.fill_(torch.nan)
+        kv = owner.memory(pages + neighbours, page_size, kv_layouts(shape, dtype)[0]).kv.fill_(torch.nan)
         order = chance.sample(range(pages + neighbours), pages + neighbours)
         slots = torch.arange(start)
         kv[torch.tensor(order)[slots // page_size], ..., slots % page_size, :] = past.to(kv.device)
-        others, rows = [Span([n], 0, [page], 1) for n, page in enumerate(order[pages:])], []
+        others, rows = [Span([n], 0, [[page]], 1) for n, page in enumerate(order[pages:])], []
         for length in cuts:
-            span = Span(tokens[len(rows) :][:length], start + len(rows), order[:pages], length)
-            rows += program.run([*others, span], kv)[neighbours:].cpu().clone()
+            span = Span(tokens[len(rows) :][:length], start + len(rows), [order[:pages]], length)
+            rows += program.run([*others, span], [kv])[neighbours:].cpu().clone()
         return torch.stack(rows)
 
     whole = logits(kernels, 32, [count])
@@ -109,28 +111,35 @@ def test_logits_are_the_references_and_the_same_bits_however_a_sequence_is_cut_p
 
 def test_a_step_writes_its_own_slots_and_its_padding_only_the_scratch_page(kernels):
     shape = small(Heads(2, 1, 64))
-    program, memory = random_program(shape, kernels, DTYPES[0], 8), kernels.memory(5, 4, kv_layout(shape, DTYPES[0]))
+    program, memory = (
+        random_program(shape, kernels, DTYPES[0], 8),
+        kernels.memory(5, 4, kv_layouts(shape, DTYPES[0])[0]),
+    )
     memory.kv.fill_(torch.nan)
-    program.run([Span([1] * 6, 0, [4, 0], 0)], memory.kv)
+    program.run([Span([1] * 6, 0, [[4, 0]], 0)], [memory.kv])
     for position in range(2):  # on a GPU, the second is a graph's replay
         logits = program.run(
-            [Span([5], position, [2], 1), Span([5], position, [3], 1), Span([5], 6 + position, [4, 0], 1)], memory.kv
+            [Span([5], position, [[2]], 1), Span([5], position, [[3]], 1), Span([5], 6 + position, [[4, 0]], 1)],
+            [memory.kv],
         )
         assert torch.equal(logits[0], logits[1])
 
     assert (~memory.kv.isnan()).movedim(-2, 1).flatten(2).all(2).sum(1).tolist() == [4, 0, 2, 2, 4, 1]
     with pytest.raises(ValueError, match="outside the pool"):
-        program.run([Span([1], 0, [5], 1)], memory.kv)
+        program.run([Span([1], 0, [[5]], 1)], [memory.kv])
 
 
 def test_a_page_more_than_two_billion_numbers_in_is_addressed_correctly(kernels):
     shape = small(Heads(2, 1, 64))
-    program, near = random_program(shape, kernels, DTYPES[0], 8), kernels.memory(1, 16, kv_layout(shape, DTYPES[0])).kv
+    program, near = (
+        random_program(shape, kernels, DTYPES[0], 8),
+        kernels.memory(1, 16, kv_layouts(shape, DTYPES[0])[0]).kv,
+    )
     last = 2**31 // near[0].numel() + 1
     far = near.new_empty(last + 2, *near.shape[1:])  # the system commits only what is touched
-    for span in (Span([1, 2, 3], 0, [0], 1), Span([4], 3, [0], 1)):
-        expected = program.run([span], near).clone()
-        assert torch.equal(program.run([span._replace(pages=[last])], far), expected)
+    for span in (Span([1, 2, 3], 0, [[0]], 1), Span([4], 3, [[0]], 1)):
+        expected = program.run([span], [near]).clone()
+        assert torch.equal(program.run([span._replace(tables=[[last]])], [far]), expected)
 
 
 def test_pages_move_with_a_standard_checksum_and_are_scrubbed_alone(kernels):
@@ -176,7 +185,7 @@ def test_the_sampler_chooses_as_the_reference_does(kernels):
 def test_a_model_has_the_same_bits_at_every_size_of_step(kernels):
     shapes, rows = (SHAPES.values(), 2048) if kernels.device.type == "cuda" else ([small(Heads(1, 1, 64))], 34)
     for shape in shapes:
-        rehearse(kernels, random_program(shape, kernels, DTYPES[0], rows), kv_layout(shape, DTYPES[0]), 32, rows)
+        rehearse(kernels, random_program(shape, kernels, DTYPES[0], rows), kv_layouts(shape, DTYPES[0]), 32, rows)
 
 
 def test_the_benchmark_runs_each_kernel(kernels):

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tenure.engine.models.architecture import Layer
-from tenure.engine.models.decoder import kv_layout
+from tenure.engine.models.decoder import kv_layouts
 from tenure.kernels.gpu.backend import GpuKernels
 from tenure.kernels.interface import Draw, Span
 from tenure.kernels.shapes import WHOLE, Storage
@@ -40,9 +40,12 @@ def main(capability, dtype):
         dataclasses.replace(small, storage=Storage("int8", (1, WHOLE), integer_products=True)),
         dataclasses.replace(small, storage=Storage("int4", (1, 128))),
     ):
-        program, memory = random_program(shape, kernels, dtype, 2048), kernels.memory(64, 32, kv_layout(shape, dtype))
+        program, memory = (
+            random_program(shape, kernels, dtype, 2048),
+            kernels.memory(64, 32, kv_layouts(shape, dtype)[0]),
+        )
         for rows in (1, 2048):
-            logits = program.run([Span([0] * rows, 0, range(64), 1)], memory.kv)
+            logits = program.run([Span([0] * rows, 0, [range(64)], 1)], [memory.kv])
     kernels.sample(logits, [Draw(1, 0, 1, 0, 0)])
     payload = memory.gather(0, 32)
     payload.crc32c(), memory.scatter(1, 32, payload), memory.zero(0)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tenure.engine.models.model import load_model
 from tenure.kernels.interface import AttendLatent, Buffer, ChooseKeys, Embed, Span
 from tenure.kernels.memory import PageMemory, map_zeros
+from tenure.kernels.page_list import PageList
 from tenure.kernels.shapes import Indexer, LatentHeads
 from tests.support.families import FAMILIES, KINDS
 from tests.support.forward import logits_of, random_tokens
@@ -103,9 +104,9 @@ def test_logits_are_the_same_bits_in_any_batch_chunking_page_size_and_thread_cou
 @pytest.mark.parametrize("kernels", [*NATIVE_NAMES, "reference"])
 def test_a_step_writes_the_whole_of_its_own_slots_and_no_others(model, kernels, shape):
     loaded = model(kernels, torch.bfloat16, shape)
-    memory = PageMemory(5, 4, loaded.layout)
+    memory = PageMemory(5, 4, loaded.layouts[0])
     memory.kv.fill_(torch.nan)
-    loaded.program.run([Span(random_tokens(6), 0, [4, 0], 1), Span([5], 0, [2], 0)], memory.kv)
+    loaded.program.run([Span(random_tokens(6), 0, [[4, 0]], 1), Span([5], 0, [[2]], 0)], [memory.kv])
 
     written = ~memory.kv.isnan().movedim(-2, 1).flatten(2)
     assert torch.equal(written.all(2), written.any(2))
@@ -116,15 +117,16 @@ def test_a_step_writes_the_whole_of_its_own_slots_and_no_others(model, kernels, 
 @pytest.mark.parametrize("kernels", NATIVE_NAMES)
 def test_a_nan_in_one_sequence_stays_there(model, kernels, shape):
     loaded = model(kernels, torch.bfloat16, shape)
-    memory = PageMemory(2, 16, loaded.layout)
-    healthy = Span([1, 2, 3], 0, [0], 1)
-    expected = loaded.program.run([healthy], memory.kv).clone()
-    memory.kv[1] = torch.nan
+    pools = [memory.kv for memory in loaded.scratch(32, 16)]
+    healthy = Span([1, 2, 3], 0, [[0]] * len(pools), 1)
+    expected = loaded.program.run([healthy], pools).clone()
+    for kv in pools:
+        kv[1] = torch.nan
 
-    logits = loaded.program.run([Span([9], 12, [1], 1), healthy], memory.kv)
+    logits = loaded.program.run([Span([9], 12, [[1]] * len(pools), 1), healthy], pools)
     assert logits[0].isnan().all()
     assert torch.equal(logits[1:], expected)
-    assert torch.equal(loaded.program.run([healthy], memory.kv), expected)
+    assert torch.equal(loaded.program.run([healthy], pools), expected)
 
 
 @pytest.mark.parametrize("kernels", [*NATIVE_NAMES, "reference"])
@@ -140,45 +142,46 @@ def test_past_its_top_k_attention_reads_no_more_keys(kernels):
     ]
     kv, best = torch.full((past + 1, 1, 26), torch.nan), random.Random(0).sample(range(past), indexer.top_k)
     kv[..., 24:], kv[best] = 1, 2
-    result = kernels_named(kernels).compile(ops, torch.float32, 1).run([Span([0], past, range(past + 1), 1)], kv)
+    result = kernels_named(kernels).compile(ops, torch.float32, 1).run([Span([0], past, [range(past + 1)], 1)], [kv])
     torch.testing.assert_close(result, torch.full((1, 64), 2.0))
 
 
 @pytest.mark.parametrize("shape", ["odd", "glm_moe_dsa"])
 def test_a_page_more_than_four_gigabytes_in_is_addressed_correctly(model, shape):
     loaded = model(FASTEST, torch.bfloat16, shape)
-    small = PageMemory(1, 16, loaded.layout).kv
+    small = PageMemory(1, 16, loaded.layouts[0]).kv
     pages = 2**32 // small.nbytes + 2
     huge = map_zeros(pages * small.nbytes).view(small.dtype).view(pages, *small.shape[1:])
 
-    expected = loaded.program.run([Span([1, 2, 3], 0, [0], 1)], small).clone()
-    assert torch.equal(loaded.program.run([Span([1, 2, 3], 0, [pages - 1], 1)], huge), expected)
+    expected = loaded.program.run([Span([1, 2, 3], 0, [[0]], 1)], [small]).clone()
+    assert torch.equal(loaded.program.run([Span([1, 2, 3], 0, [[pages - 1]], 1)], [huge]), expected)
     assert torch.equal(huge[-1], small[0])
 
 
 @pytest.mark.parametrize(
     ("span", "problem"),
     [
-        (Span([211], 0, [0], 1), "vocabulary"),
-        (Span([-1], 0, [0], 1), "vocabulary"),
-        (Span([1], 0, [2], 1), "outside the pool"),
-        (Span([1], 0, [-1], 1), "outside the pool"),
-        (Span([1], 4, [0], 1), "page table"),
-        (Span([1], -1, [0], 1), "page table"),
-        (Span([1], 512, [0] * 200, 1), "positions"),
-        (Span([1], 0, [0], 2), "outputs"),
-        (Span([], 0, [0], 0), "needs tokens"),
+        (Span([211], 0, [[0]], 1), "vocabulary"),
+        (Span([-1], 0, [[0]], 1), "vocabulary"),
+        (Span([1], 0, [[2]], 1), "outside the pool"),
+        (Span([1], 0, [[-1]], 1), "outside the pool"),
+        (Span([1], 4, [[0]], 1), "page table"),
+        (Span([1], 4, [PageList([0], first=1)], 1), "page table"),
+        (Span([1], -1, [[0]], 1), "page table"),
+        (Span([1], 512, [[0] * 200], 1), "positions"),
+        (Span([1], 0, [[0]], 2), "outputs"),
+        (Span([], 0, [[0]], 0), "needs tokens"),
     ],
 )
 def test_indices_are_checked_before_c_follows_them(model, span, problem):
     loaded = model(FASTEST, torch.bfloat16)
     with pytest.raises(ValueError, match=problem):
-        loaded.program.run([span], PageMemory(2, 4, loaded.layout).kv)
+        loaded.program.run([span], [PageMemory(2, 4, loaded.layouts[0]).kv])
 
 
 @pytest.mark.parametrize("shape", ["odd", "glm_moe_dsa"])
 def test_a_page_moves_as_bytes_and_leaves_the_tail_alone(model, shape):
-    layout = model("reference", torch.bfloat16, shape).layout
+    layout = model("reference", torch.bfloat16, shape).layouts[0]
     source, target = PageMemory(2, 4, layout), PageMemory(3, 4, layout)
     source.kv.normal_()
     target.kv.fill_(7)

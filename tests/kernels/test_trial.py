@@ -120,7 +120,7 @@ class Greedy(reference.ReferenceKernels):
     ("kernels", "fault"),
     [
         (NoAttention(), "differ from the reference"),
-        (bent(lambda run, spans, kv: run(spans, kv) + 0 * kv.sum()), "differ from the reference"),
+        (bent(lambda run, spans, kv: run(spans, kv) + 0 * kv[0].sum()), "differ from the reference"),
         (bent(lambda run, spans, kv: run(spans, kv) + 1e-5 * spans[0].outputs), "other bits"),
         (Unscrubbed(), "do not scrub"),
         (Greedy(), "sample other tokens"),

@@ -60,7 +60,9 @@ def test_a_plan_is_what_a_real_start_does(family_checkpoint, real_checkpoint, tm
     free = iter([1_200_000, 1_200_000 - plan["weight_bytes"]])
     monkeypatch.setattr(host, "free_memory", lambda: next(free))
     runtime = load(settings).runtime
-    assert plan["pool_tokens"] == {pool: e.memory.pages * e.memory.page_size for pool, e in runtime.executors.items()}
+    assert plan["pool_tokens"] == {
+        pool: e.memories[0].pages * runtime.page_size for pool, e in runtime.executors.items()
+    }
     assert plan["kv_bytes_per_token"] == runtime.token_bytes
 
 

@@ -44,27 +44,32 @@ def simulate(seed, mode):
     clients = world.clients.values()
     counts = world.counts + Counter(client.outcome for client in clients)
     counts += {"preempted": sum(c.attempt > 0 for c in clients), "cache hits": sum(c.cached > 0 for c in clients)}
+    counts += {"ended at prefill": sum(c.outcome == "completed" and not c.max_tokens for c in clients)}
     return counts + Counter(requests=len(clients), seeds=1)
 
 
 def check_isolation(world):
     for client in world.clients.values():
         assert world.truth.verdict(client.key, [holder.attempt for holder in client.producers]) == "clean", client
-        wanted = min(client.max_tokens, world.window - len(client.prompt))
-        assert (client.outcome == "rejected") == (wanted < 1) or client.outcome == "lost", client
-        length = wanted if client.outcome == "completed" else len(client.tokens)
-        is_right = client.tokens == expected_output(client.prompt, length)
+        room = world.window - len(client.prompt)
+        assert (client.outcome == "rejected") == (room < min(1, client.max_tokens)) or client.outcome == "lost", client
+        # A request that ends at prefill has one output too, which carries its prompt's scores.
+        length = max(1, min(client.max_tokens, room)) if client.outcome == "completed" else len(client.tokens)
+        is_right = client.tokens == expected_output(client.prompt, length, world.groups)
         assert is_right or (client.has_flipped_bit and client.recheck != "matched"), client
         assert client.recheck != "differed" or client.has_flipped_bit, client
         assert client.outcome != "failed" or client.meddled_with, f"a bystander failed: {client}"
 
     for process in world.processes.values():
         plain = process.workers[2:] if process.ranks else process.workers  # only a server's first model has ranks
-        pools = [*(process.ranks.copies if process.ranks else ()), *(worker.memory for worker in plain)]
+        pools = [
+            *(process.ranks.copies if process.ranks else ()),
+            *(memory for worker in plain for memory in worker.memories),
+        ]
         assert not any(pool.kv.any() for pool in pools), "a free page is not zero"
     unbalanced = """
-        SELECT boot, worker, page, generation FROM page_events WHERE kind IN ('allocate', 'scrub', 'lost')
-        GROUP BY 1, 2, 3, 4 HAVING count(*) <> 2 OR sum(kind = 'allocate') <> 1"""
+        SELECT boot, worker, cache_group, page, generation FROM page_events WHERE kind IN ('allocate', 'scrub', 'lost')
+        GROUP BY 1, 2, 3, 4, 5 HAVING count(*) <> 2 OR sum(kind = 'allocate') <> 1"""
     assert world.connection.exec_driver_sql(unbalanced).all() == []
 
 
@@ -81,7 +86,7 @@ def replay(world):
                     verdicts[key] = min(response.verdict, verdicts.get(key, response.verdict), key=RANK.get)
                     sources[key] |= response.exposures.keys()
             follower.state = parse_state(dump_state(follower.state))
-        assert (follower.problems, follower.waits, follower.state.responses) == ([], [], {})
+        assert (follower.problems, follower.waits, follower.state.running) == ([], [], [])
     return verdicts, sources
 
 
@@ -104,8 +109,11 @@ def check_replay(world):
             assert found != "clean", client
             if found == "unknown":
                 # With G1 and G2 broken, it may be the recheck itself that did not fit the prefill pool.
-                was_swapped = len(client.prompt) + client.max_tokens > world.pages[0] * world.page_size
+                was_swapped = len(client.prompt) + client.max_tokens > world.new_runtime().longest_sequence("prefill")
                 has_cause = client.has_flipped_bit or client.meddled_with or was_swapped or client.lost_steps
+                # With G5 broken, it may also be the recheck that started from another request's state.
+                rechecks = (one for by, one in truth._attempts.items() if by.is_recheck and by.request == key)
+                has_cause |= any(one.blank or one.certain for one in rechecks)
                 assert has_cause or truth.sources(key) != certain[key], client
                 continue
         if client.lost_steps or truth.sources(key) != certain[key]:

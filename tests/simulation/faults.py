@@ -7,6 +7,7 @@ from tenure.engine.api import Rejected, Sample
 from tenure.engine.assembly import Guards
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.namespace import Namespace
+from tenure.engine.kv.tables import PageTable
 from tenure.engine.kv.transfer import PageFrame, Seal
 from tenure.gateway.generation.delivery import DeliveryChecker
 from tenure.ops.drill import broken
@@ -26,7 +27,13 @@ class Lenient(broken.SoftRejection):
 
 
 class Unchecked(AccessChecker):
-    def check(self, pool, run):
+    def check(self, pools, run):
+        pass
+
+    def check_copy(self, pools, tenant, copy):
+        pass
+
+    def check_source(self, pool, holder, tenant, ref):
         pass
 
 
@@ -66,13 +73,12 @@ def mangle(frame, chance, other_transfers, visible_only):
     """
     options = {"frame lost": [], "frame repeated": [frame, frame]}
     if isinstance(frame, PageFrame):
-        if frame.position + frame.slots < frame.manifest.tokens:
-            options["done said early"] = [frame, Seal.of(frame.transfer, frame.manifest, Sample(1))]
+        options["done said early"] = [Seal.of(frame.transfer, frame.manifest, Sample(1))]
         if frame.slots > 1:  # the payload is eight bytes of tag for each slot, then four of KV
             payload = frame.payload[:8] + frame.payload[8 * frame.slots :][:4]
             options["frame shortened"] = [replace(frame, slots=1, payload=payload)]
         if not visible_only:
-            options["frame corrupted"] = [replace(frame, payload=frame.payload[:-1] + b"\x01")]
+            options["frame corrupted"] = [replace(frame, payload=frame.payload[:-1] + bytes([frame.payload[-1] ^ 1]))]
             if other_transfers:
                 options["frame misdirected"] = [frame, replace(frame, transfer=chance.choice(other_transfers))]
     elif isinstance(frame, Seal) and not visible_only:
@@ -80,16 +86,20 @@ def mangle(frame, chance, other_transfers, visible_only):
     return chance.choice(list(options.items()))
 
 
-def corrupt_table(sequence, neighbour, page_size, chance):
-    """A scheduler's own bug. Returns its name, or None if the sequence is too short for the one chosen."""
-    table, fault = list(sequence.table), chance.choice(["foreign page in table", "pages swapped", "slot skipped"])
+def corrupt_table(sequence, neighbour, group, index, chance):
+    """A scheduler's own bug, in one cache group. Returns its name, or None if the one chosen does not apply."""
+    table = sequence.tables[index]
+    pages, first = list(table.pages), table.first
+    fault = chance.choice(["foreign page in table", "pages swapped", "slot skipped", "page dropped early"])
     if fault == "foreign page in table" and neighbour is not sequence:
-        table[chance.randrange(len(table))] = chance.choice(neighbour.table)
-    elif fault == "pages swapped" and len(table) > 1:
-        table[0], table[-1] = table[-1], table[0]
-    elif fault == "slot skipped" and sequence.length + 1 < len(table) * page_size:
+        pages[chance.randrange(len(pages))] = chance.choice(neighbour.tables[index].pages)
+    elif fault == "pages swapped" and len(pages) > 1:
+        pages[0], pages[-1] = pages[-1], pages[0]
+    elif fault == "slot skipped" and sequence.length + 1 < sequence.reach:
         sequence.length += 1
+    elif fault == "page dropped early" and (first + 1) * group.page_size < sequence.length and len(pages) > 1:
+        pages, first = pages[1:], first + 1
     else:
         return None
-    sequence.table = tuple(table)
+    sequence.tables = (*sequence.tables[:index], PageTable(tuple(pages), first), *sequence.tables[index + 1 :])
     return fault

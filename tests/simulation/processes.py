@@ -11,7 +11,7 @@ from tenure.engine.audit.log.store import write_link
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Record
 from tenure.engine.audit.replay.recovery import fence_dead_chains
-from tenure.engine.kv.transfer import Frame, Halted
+from tenure.engine.kv.transfer import Frame, Halted, PageFrame
 from tenure.engine.protocol.channel import LocalChannel
 from tenure.engine.protocol.messages import Address
 from tenure.engine.protocol.outbox import Outbox
@@ -88,10 +88,10 @@ class Process:
 
     @property
     def is_idle(self):
-        pools = [worker.core.resources.pool for worker in self.workers]
+        pools = [worker.core.resources.pools for worker in self.workers]
         if any(len(dispatcher.rechecks) for dispatcher in self.dispatchers.values()):
             return False
-        return not self.buffer and self.ends_at is None and all(pool.free == len(pool.pages) for pool in pools)
+        return not self.buffer and self.ends_at is None and all(own.are_empty for own in pools)
 
     def append(self, fact):
         self.buffer.append(Record(self.last_seq + 1, self.world.now, fact))
@@ -167,7 +167,7 @@ class SimulatedWorker:
 
     def __init__(self, process, core, real, runtime):
         self.process, self.world, self.core = process, process.world, core
-        self.model, self.memory = core.resources.admission.model, real.executors[core.resources.role].memory
+        self.model, self.memories = core.resources.admission.model, real.executors[core.resources.role].memories
         self.role, self.step, self.hung_until = core.resources.role, None, 0
         self._executor = runtime.executors[self.role]
         self._plans_ahead = self.world.chance.random() < 0.5
@@ -175,7 +175,7 @@ class SimulatedWorker:
         if self.role == "decode":
             self._frames, self._clear_at, self._order = [], 0, itertools.count()
             self._post, core.post = core.post, self._intercept
-            self._report, core.scheduler._report = core.report, self._note_output
+        self._report, core.scheduler._report = core.report, self._note_output
 
     def turn(self):
         """A step takes time, so aborts and frames arrive while it runs."""
@@ -225,7 +225,7 @@ class SimulatedWorker:
         world = self.world
         for holder, rejected in result.facts.rejected.items():
             world.counts.update({"drafts kept": len(result.samples[holder]) - 1, "drafts rejected": rejected})
-            sequence = self.core.scheduler._resident.get(holder)
+            sequence = self.core.scheduler._residents.get(holder)
             if sequence and rejected and world.chance.random() < 4 * world.fault_rate:
                 sequence.length += 1
                 world.counts["rejected draft kept"] += 1
@@ -238,8 +238,15 @@ class SimulatedWorker:
 
     def _check_quotas(self):
         """By the pool's ledger, and not by the scheduler's own counts."""
-        leaving = {one.action.args[0].holder for one in self.core.resources.scrubber._postponed if one.pages}
-        held = [page for page in self.core.resources.pool.pages if page.state == "held" and page.owner not in leaving]
+        resources = self.core.resources
+        for pool in resources.pools:
+            leaving = [one.releases for one in resources.scrubber._postponed if one.releases]
+            gone = {ref.page for holding in leaving if holding.group == pool.index for ref in holding.pages}
+            self._check_quotas_of(
+                [p for number, p in enumerate(pool.pages) if p.state == "held" and number not in gone]
+            )
+
+    def _check_quotas_of(self, held):
         for tenant, policy in self.core.scheduler._fairness.policies.items():
             own = [page.owner for page in held if page.tenant == tenant] if policy.kv_tokens else []
             assert len(set(own)) <= 1 or len(own) * self.world.page_size <= policy.kv_tokens, (
@@ -247,22 +254,22 @@ class SimulatedWorker:
             )
 
     def _corrupt_a_table(self):
-        world, resident = self.world, self.core.scheduler._resident
+        world, resident = self.world, self.core.scheduler._residents._all
         if running := [holder for holder, sequence in resident.items() if sequence.verified]:
             holder, neighbour = world.chance.choice(running), world.chance.choice(list(resident.values()))
-            if fault := faults.corrupt_table(resident[holder], neighbour, world.page_size, world.chance):
-                world.counts[fault] += 1
+            index, group = world.chance.choice(list(enumerate(world.groups)))
+            if fault := faults.corrupt_table(resident[holder], neighbour, group, index, world.chance):
+                world.count_fault(fault, index)
                 world.clients[holder.request].meddled_with = True
 
     def _flip_a_bit(self):
         """No guard and no record can show this, so it is done only to a sequence that will be rechecked."""
-        world, resident = self.world, self.core.scheduler._resident
+        world, resident = self.world, self.core.scheduler._residents._all
         watched = [one for holder, one in resident.items() if one.verified and world.clients[holder.request].is_watched]
         if watched and not (self.process.ranks or world.visible_only):
-            sequence = world.chance.choice(watched)
-            for ref in self.core.resources.pool.holding(sequence.holder).table[:1]:
-                self.memory.kv[ref.page, 0] ^= 1 << 20
-            world.counts["bit flipped"] += 1
+            sequence, group = world.chance.choice(watched), world.chance.randrange(len(world.groups))
+            self.memories[group].kv[self.core.resources.pools[group]._held[sequence.holder][-1].page, 0] ^= 1 << 20
+            world.count_fault("bit flipped", group)
             world.clients[sequence.holder.request].has_flipped_bit = True
 
     def _intercept(self, message):
@@ -279,7 +286,8 @@ class SimulatedWorker:
             else:
                 others = [transfer for transfer in inbound if transfer != message.transfer]
                 fault, arriving = faults.mangle(message, chance, others, world.visible_only)
-            world.counts[fault] += 1
+            if isinstance(message, PageFrame):
+                world.count_fault(fault, message.group)
             for frame in [message, *arriving]:
                 if frame.transfer in inbound and not isinstance(frame, Halted):
                     world.clients[inbound[frame.transfer].expected.holder.request].meddled_with = True

@@ -14,6 +14,7 @@ from tenure.engine.ranks.group import PATIENCE_SECONDS, Group
 from tenure.engine.ranks.rank import Rank
 from tenure.engine.ranks.split import SplitMemory, SplitProgram
 from tenure.kernels.interface import KvLayout, Span
+from tenure.kernels.page_list import PageList
 from tenure.ops.loading.weightless import TokenMemory, WeightlessRunner
 
 FAULTS = "rank died", "rank hung", "rank skipped a command", "rank took another page", "rank's part corrupted"
@@ -65,29 +66,32 @@ class SimulatedFollower:
             pool, page, *rest = arguments
             return pool, page - 1 if page else 1, *rest
         elif fault == "rank's part corrupted":
-            return *arguments[:-1], arguments[-1][:-1] + b"\x01"
+            return *arguments[:-1], arguments[-1][:-1] + bytes([arguments[-1][-1] ^ 1])
         return None
 
 
 class _TokenProgram:
-    def run(self, spans, kv):
-        size = kv.shape[1]
-        for tokens, start, pages, _ in spans:
-            for position, token in enumerate(tokens, start):
-                kv[pages[position // size], position % size] = token + 1
+    """Stores the tokens of each span as they are."""
+
+    def run(self, spans, pools):
+        [(values, start, [table], _)], [kv] = spans, pools
+        for position, value in enumerate(values, start):
+            kv[table[position // kv.shape[1] - table.first], position % kv.shape[1]] = value
 
 
 class _SplitRunner(WeightlessRunner):
-    def __init__(self, program, memory, copies, vocabulary):
-        self._program, self._kv = program, memory.kv
-        self._readers = [WeightlessRunner(copy, vocabulary) for copy in copies]
-        self._vocabulary = vocabulary
+    def __init__(self, program, memories, copies, runtime):
+        """`copies` has each rank's memories."""
+        super().__init__(runtime.groups, copies[0], runtime.vocabulary)
+        self._program, self._memories = program, memories
+        self._readers = [WeightlessRunner(runtime.groups, own, runtime.vocabulary) for own in copies]
 
-    def _write(self, run, start, tokens):
-        self._program.run([Span(tokens, start, [ref.page for ref in run.table], 0)], self._kv)
+    def _store(self, group, table, start, values):
+        pages = PageList((ref.page for ref in table.pages), table.first)
+        self._program.run([Span(values, start, [pages], 0)], [self._memories[group].kv])
 
-    def _next_token(self, run, end):
-        return self._readers[end % len(self._readers)]._next_token(run, end)
+    def _next_token(self, run, tokens):
+        return self._readers[(run.start + len(tokens)) % len(self._readers)]._next_token(run, tokens)
 
 
 class Ranks:
@@ -106,17 +110,21 @@ class Ranks:
     def split(self, runtime):
         key = self._give_each([_TokenProgram() for _ in self.ranks])
         program = SplitProgram(self.group, key, None)
-        executors = {role: self._executor(own.memory, program, runtime) for role, own in runtime.executors.items()}
+        executors = {role: self._executor(own.memories, program, runtime) for role, own in runtime.executors.items()}
         return replace(runtime, executors=executors)
 
     def _executor(self, lone, program, runtime):
         """One rank gets as many pages as a lone one has, and the others get more."""
-        sizes = [lone.pages + extra for extra in self.world.chance.sample(range(len(self.ranks)), len(self.ranks))]
-        copies = [TokenMemory(pages, lone.page_size) for pages in sizes]
-        self.copies += copies
-        layout = KvLayout((), 1, torch.int32)
-        memory = SplitMemory(self.group, self._give_each(copies), copies[0].kv, sizes, lone.page_size, layout)
-        return Executor(memory, _SplitRunner(program, memory, copies, runtime.vocabulary), self.group)
+        extras, layout = self.world.chance.sample(range(len(self.ranks)), len(self.ranks)), KvLayout((), 1, torch.int32)
+        copies = [[TokenMemory(memory.pages + extra, memory.page_size) for memory in lone] for extra in extras]
+        self.copies += [memory for own in copies for memory in own]
+        memories = [
+            SplitMemory(
+                self.group, self._give_each(all_), all_[0].kv, [m.pages for m in all_], all_[0].page_size, layout
+            )
+            for all_ in zip(*copies, strict=True)
+        ]
+        return Executor(memories, _SplitRunner(program, memories, copies, runtime), self.group)
 
     def _give_each(self, things):
         key = self.group.new_key()

@@ -19,6 +19,16 @@ def test_with_guards_on_no_fault_leaks_hangs_or_loses_a_page():
     others += ["worker killed", "gateway killed", "process paused", "drafts kept", "rejected draft kept"]
     others += ["step planned ahead", "bit flipped", "recheck matched", "recheck differed", *RANK_FAULTS]
     others += ["models confused", "stopped at another model's worker"]
+    others += ["page dropped early", "ended at prefill"]
+    in_each = (
+        "frame lost",
+        "frame repeated",
+        "frame corrupted",
+        "done said early",
+        "foreign page in table",
+        "bit flipped",
+    )
+    others += [f"{fault} in {rule}" for fault in in_each for rule in ("all", "window", "state")]
     assert [name for name in frames + others if not total[name]] == []
     assert total["completed"] > total["requests"] / 2
 

@@ -24,9 +24,11 @@ from tests.simulation import faults
 from tests.simulation.network import SECOND, Network
 from tests.simulation.processes import PATIENCE_SECONDS, Process
 from tests.simulation.ranks import Careless
-from tests.support.rig import VOCABULARY
+from tests.support.rig import VOCABULARY, groups_of
 
 TENANTS = "a", "b", "c"
+# The rules of each model's cache groups.
+MODELS = ["all", "window", "state"], ["all"], ["state", "window", "all"], ["window"], ["all", "window"], ["state"]
 
 
 @dataclass(eq=False)
@@ -61,7 +63,9 @@ class World:
         self.group_class = Careless if "ranks" in broken else Group
         self.truth, self.counts, self.clients, self.live = Truth(), Counter(), {}, []
         self.page_size = chance.choice([2, 3, 4, 8])
-        self.pages = chance.randint(2, 12), chance.randint(3, 24)
+        self.groups = groups_of(MODELS[seed // 2 % len(MODELS)], self.page_size, chance.randint(1, 3 * self.page_size))
+        self.positions = chance.randint(3, 24) * self.page_size
+        self.pages = {role: [self._pool_size(role, group) for group in self.groups] for role in ROLES}
         self.limits = Limits(
             max_requests=chance.randint(4, 30),
             max_batch=chance.randint(1, 10),
@@ -75,7 +79,7 @@ class World:
         self.window = self.new_runtime().window(None, self.guards)
         self.fault_rate, self.message_fault_rate = chance.choice([0, 0.01, 0.05]), chance.choice([0, 0.001, 0.005])
         self.prefixes = [tuple(chance.choices(range(1, 9), k=100)) for _ in range(2)]
-        quotas = [None, None, chance.randint(1, self.pages[1] * self.page_size)]
+        quotas = [None, None, chance.randint(1, self.positions)]
         self.policies = {
             t: TenantPolicy(chance.choice([0.001, 1, 1, 3]), *chance.choices(quotas, k=2)) for t in TENANTS
         }
@@ -92,8 +96,15 @@ class World:
                 for number in range(chance.randint(1, most)):
                     self.boot(f"{kind}-{number}/{model}" if model else f"{kind}-{number}")
 
+    def _pool_size(self, role, group):
+        """Decode can hold the longest sequence, and prefill often cannot."""
+        if role == "prefill":
+            return self.chance.randint(1 if group.is_state else 2, 12)
+        longest = self.positions // self.page_size
+        return self.chance.randint(min(group.most_pages, longest), longest)
+
     def new_runtime(self):
-        runtime = weightless_runtime(*self.pages, self.page_size, self.pages[1] * self.page_size, VOCABULARY)
+        runtime = weightless_runtime(self.groups, self.pages, self.positions, VOCABULARY)
         return replace(runtime, step_costs=self.step_costs)
 
     def boot(self, name):
@@ -145,13 +156,23 @@ class World:
         key, prompt = gateway.mint_id(), (*shared, *chance.choices(range(1, 9), k=length - len(shared)))
         gate = DeliveryGate(gateway, self.delivery, request=key, tenant=tenant)
         client = Client(
-            key, tenant, prompt, chance.choice([1, 2, 3, 5, 12]), gateway, gate, self.models[key % len(self.models)]
+            key,
+            tenant,
+            prompt,
+            chance.choice([0, *[1, 2, 3, 5, 12] * 2]),
+            gateway,
+            gate,
+            self.models[key % len(self.models)],
         )
         self.truth.expect(key, tenant, prompt, salt := chance.choice(["", "", "x", None]))
         try:
             client.is_watched = chance.random() < 0.2
             gateway.dispatchers[client.model].submit(
-                [Submission(key, tenant, prompt, client.max_tokens, Sampling(), salt)],
+                [
+                    Submission(
+                        key, tenant, prompt, client.max_tokens, Sampling(score_prompt=not client.max_tokens), salt
+                    )
+                ],
                 partial(self.notify, client),
                 partial(self.rechecked, client) if client.is_watched else None,
             )
@@ -178,6 +199,9 @@ class World:
             client.gateway.append(
                 note(RecheckDiffered("req", -1, outcome.sequence, outcome.token, outcome.worker), client.key)
             )
+
+    def count_fault(self, fault, group):
+        self.counts.update([fault, f"{fault} in {self.groups[group].rule}"])
 
     def note_output(self, output):
         """An earlier attempt may have read more than ever reached the gateway, so only this one's reads count."""

@@ -15,12 +15,11 @@ from tenure.engine.cluster.trust import Trust
 from tenure.ops.cluster.remote import Remote
 from tenure.ops.cluster.worker import WorkerSpec, work
 from tenure.ops.loading.boot import Loaded
-from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import home_of
 from tenure.ops.storage.opening import open_database
 from tests.support.databases import query
-from tests.support.rig import VOCABULARY
+from tests.support.rig import VOCABULARY, plain_runtime
 from tests.support.servers import serving
 from tests.support.system import eventually
 
@@ -50,7 +49,7 @@ class Cluster:
         """As Ray would, the first time or again."""
         with self.database.read() as connection:
             place = roster.read_roster(connection)[name]
-        runtime = runtime or dataclasses.replace(weightless_runtime(pages, pages, 16, 1 << 20, VOCABULARY), **changes)
+        runtime = runtime or dataclasses.replace(plain_runtime(pages, pages, 16, 1 << 20, VOCABULARY), **changes)
         own = self.settings.model_copy(update={"cell": place.cell}).each_model()[place.model]
         spec = WorkerSpec(own, self.settings.database_url, place, secret_of(place.cell), "cluster")
         self.cells[name] = place.cell

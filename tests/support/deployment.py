@@ -25,12 +25,12 @@ from tenure.ops.drill.shadow import Truth, shadowed
 from tenure.ops.drill.stage import Stage
 from tenure.ops.drill.traffic import SMALL, Traffic
 from tenure.ops.loading.boot import Loaded
-from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.storage.lock import server_lock
 from tenure.ops.storage.opening import open_database
 from tests.support.history import Unalarmed
 from tests.support.incidents import small_pools
+from tests.support.rig import plain_runtime
 
 
 class Result(NamedTuple):
@@ -176,7 +176,7 @@ class Deployment:
             update=places | {"served_model_name": (name,)}
         )
         vocabulary, template = self._text
-        runtime = weightless_runtime(8, 32, 16, SMALL.window, len(vocabulary))
+        runtime = plain_runtime(8, 32, 16, SMALL.window, len(vocabulary))
         runtime = dataclasses.replace(runtime, weights=weights, fingerprint=fingerprint)
         loaded = Loaded(runtime, vocabulary, template, "none", "none", "none")
         self.server = Server(settings, loaded, broken.only() if leaky else Guards())

@@ -1,20 +1,22 @@
-"""Runs sequences through a compiled model, over scattered pages whose unwritten slots are NaN."""
+"""Runs sequences through a compiled model, over scattered pages that hold NaN wherever a step may not read."""
 
 import random
+from functools import partial
 
 import torch
 
 from tenure.kernels.interface import Span
+from tenure.kernels.page_list import PageList
 
 
-def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0):
+def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1):
     """Every position's logits, for each sequence. They share each step, in a new order, cut by `chunks` in turn."""
     chance = random.Random(seed)
     counts = [-(-len(tokens) // page_size) for tokens in sequences]
-    memory = model.kernels.memory(sum(counts) + 3, page_size, model.layout)
-    memory.kv.fill_(torch.nan)
-    free = chance.sample(range(memory.pages), memory.pages)
-    tables = [[free.pop() for _ in range(count)] for count in counts]
+    size = sum(counts) + 3
+    pools = [model.kernels.memory(size, page_size, one.of_one(ranks)).kv.fill_(torch.nan) for one in model.layouts]
+    free = [chance.sample(range(size), size) for _ in pools]
+    tables = [[[own.pop() for _ in range(count)] for own in free] for count in counts]
 
     rows, turn = [[] for _ in sequences], 0
     while live := [i for i, tokens in enumerate(sequences) if len(rows[i]) < len(tokens)]:
@@ -23,11 +25,19 @@ def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0):
         for i in live:
             start, turn = len(rows[i]), turn + 1
             tokens = sequences[i][start : start + chunks[turn % len(chunks)]]
-            spans.append(Span(tokens, start, tables[i], len(tokens)))
-        logits = model.program.run(spans, memory.kv).cpu().clone().split([span.outputs for span in spans])
+            kept = map(partial(_from_window, start), pools, tables[i], model.architecture.kv_shapes)
+            spans.append(Span(tokens, start, list(kept), len(tokens)))
+        logits = model.program.run(spans, pools).cpu().clone().split([span.outputs for span in spans])
         for i, part in zip(live, logits, strict=True):
             rows[i] += part
     return [torch.stack(sequence) for sequence in rows]
+
+
+def _from_window(start, kv, table, window):
+    """The table without the pages behind the window. Every slot behind it becomes NaN."""
+    first, slots = divmod(max(0, start + 1 - window) if window else 0, kv.shape[-2])
+    kv[table[:first]] = kv[table[first], ..., :slots, :] = torch.nan
+    return PageList(table[first:], first)
 
 
 def oracle(name, dtype, tokens):

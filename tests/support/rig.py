@@ -4,21 +4,40 @@ import struct
 
 import xxhash
 
-from tenure.ops.loading.weightless import weightless_runtime
+from tenure.engine.audit.records.facts import Rule
+from tenure.ops.loading.weightless import weightless_group, weightless_runtime
 from tests.support.stepping import Stepper
 
 VOCABULARY = 49_152  # the default model's
 
 
-def expected_output(prompt, count):
-    """What the weightless model says after `prompt`, worked out with no pages at all."""
-    tokens = list(prompt)
+def expected_output(prompt, count, groups=None):
+    """What the weightless model with those cache groups says after `prompt`, worked out with no pages at all."""
+    values = [token + 1 for token in prompt]
     for _ in range(count):
-        slots = struct.pack(f"<{len(tokens)}i", *(token + 1 for token in tokens))
-        tokens.append(xxhash.xxh3_64_intdigest(slots) % VOCABULARY)
-    return tokens[len(prompt) :]
+        read = [value for group in groups for value in _read_in(group, values)] if groups else values
+        values.append(xxhash.xxh3_64_intdigest(struct.pack(f"<{len(read)}i", *read)) % VOCABULARY + 1)
+    return [value - 1 for value in values[len(prompt) :]]
+
+
+def _read_in(group, values):
+    if group.rule == "state":
+        prime = 2**31 - 1
+        return [sum(value * pow(48_271, age, prime) for age, value in enumerate(reversed(values))) % prime]
+    return values[-group.window :] if group.rule == "window" else values
+
+
+def groups_of(rules, page_size=4, window=6):
+    return [weightless_group(Rule(rule), page_size, window * (rule == "window")) for rule in rules]
+
+
+def plain_runtime(prefill_pages, decode_pages, page_size, positions, vocabulary, groups=None):
+    """The weightless model, with pools of one size for all of its cache groups."""
+    groups = groups or groups_of(["all"], page_size)
+    pages = {"prefill": [prefill_pages] * len(groups), "decode": [decode_pages] * len(groups)}
+    return weightless_runtime(groups, pages, positions, vocabulary)
 
 
 class Rig(Stepper):
-    def __init__(self, prefill_pages=8, decode_pages=8, page_size=4, **options):
-        super().__init__(weightless_runtime(prefill_pages, decode_pages, page_size, 10**6, VOCABULARY), **options)
+    def __init__(self, prefill_pages=8, decode_pages=8, page_size=4, groups=None, **options):
+        super().__init__(plain_runtime(prefill_pages, decode_pages, page_size, 10**6, VOCABULARY, groups), **options)

@@ -24,13 +24,13 @@ from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
-from tenure.ops.loading.weightless import weightless_runtime
 from tenure.ops.process.listening import listening
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
 from tenure.ops.storage.opening import open_database
 from tenure.ops.telemetry.export import Telemetry
 from tests.support.databases import query
+from tests.support.rig import plain_runtime
 from tests.support.system import eventually
 
 END_TOKEN = 2
@@ -205,7 +205,7 @@ async def serve(tmp_path, vocabulary, template):
             if own.model != "weightless":
                 return load(own)
             pages = [tokens // own.page_size for tokens in (own.prefill_pool_tokens, own.decode_pool_tokens)]
-            runtime = weightless_runtime(*pages, own.page_size, 1 << 20, len(vocabulary))
+            runtime = plain_runtime(*pages, own.page_size, 1 << 20, len(vocabulary))
             runtime = dataclasses.replace(runtime, end_tokens=frozenset({END_TOKEN}))
             return Loaded(runtime, vocabulary, template, "none", "none", "none")
 

@@ -40,7 +40,7 @@ class Stepper:
         )
         self.workers["decode"].post = self._to_decode
         self.inboxes = {name: worker.inbox for name, worker in self.workers.items()}
-        self.pools = {name: worker.resources.pool for name, worker in self.workers.items()}
+        self.pools = {name: worker.resources.pools[0] for name, worker in self.workers.items()}  # of the first group
 
     def submit(self, prompt, max_tokens=4, tenant="acme", salt=None, sampling=None):
         key = next(self._ids)
@@ -82,11 +82,12 @@ class Stepper:
         return next((event for event in self.events[key] if isinstance(event, Failure)), None)
 
     def assert_spotless(self):
-        for name, pool in self.pools.items():
-            assert pool.free == len(pool.pages)
-            assert not self.runtime.executors[name].memory.kv[: len(pool.pages)].any()
+        for name, worker in self.workers.items():
+            assert worker.resources.pools.are_empty
+            assert not any(memory.kv[: memory.pages].any() for memory in self.runtime.executors[name].memories)
+        released = self.journal.pages(Kind.RELEASE) + self.journal.pages(Kind.RELEASE_SOME)
         allocated = sorted(self.journal.pages(Kind.ALLOCATE))
-        assert allocated == sorted(self.journal.pages(Kind.RELEASE)) == sorted(self.journal.pages(Kind.SCRUB))
+        assert allocated == sorted(released) == sorted(self.journal.pages(Kind.SCRUB))
 
     def _to_decode(self, message):
         self.inboxes["decode"].extend(self.network(message) if isinstance(message, Frame) else [message])

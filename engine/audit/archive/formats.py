@@ -9,17 +9,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES
+from tenure.engine.audit.records.older import FIRST_CACHE_GROUP
 
 if TYPE_CHECKING:
     import pyarrow
 
 EVENT_COLUMNS = (
     *("worker", "boot", "seq", "time", "kind", "pool", "page", "generation", "tenant", "request_id"),
-    *("sequence", "attempt", "step", "first_slot", "slot_count", "position", "transfer_id"),
+    *("sequence", "attempt", "step", "first_slot", "slot_count", "position", "transfer_id", "cache_group"),
 )
-EVENT_TEXTS = {"worker", "time", "kind", "pool", "tenant", "request_id"}
+EVENT_TEXTS = {"worker", "time", "kind", "pool", "tenant", "request_id", "cache_group"}
 _RECORD_TEXTS = {"digest", "source_digest", "hash"}
-_REPEATED = {"worker", "kind", "pool", "tenant", "request_id"}  # these compress best through a dictionary
+_REPEATED = {
+    "worker",
+    "kind",
+    "pool",
+    "tenant",
+    "request_id",
+    "cache_group",
+}  # these compress best through a dictionary
 _RISING = {"seq", "time", "first_seq", "last_seq"}  # and these as differences
 _ROW_GROUP = 131_072
 
@@ -60,10 +68,10 @@ def to_parquet(table: "pyarrow.Table") -> bytes:
     return content.getvalue()
 
 
-def from_parquet(content: bytes, columns: Sequence[str] | None = None) -> "pyarrow.Table":
+def from_parquet(content: bytes) -> "pyarrow.Table":
     import pyarrow.parquet
 
-    return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).read(columns and list(columns), use_threads=False)
+    return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).read(use_threads=False)
 
 
 def events_of(content: bytes, request_id: str) -> Iterable[tuple[Any, ...]]:
@@ -75,7 +83,16 @@ def events_of(content: bytes, request_id: str) -> Iterable[tuple[Any, ...]]:
     for group in range(file.num_row_groups):
         is_wanted = pyarrow.compute.equal(file.read_row_group(group, ["request_id"])[0], request_id)
         if pyarrow.compute.any(is_wanted).as_py():
-            yield from rows_of(file.read_row_group(group).filter(is_wanted))
+            yield from rows_of(with_cache_group(file.read_row_group(group).filter(is_wanted)))
+
+
+def with_cache_group(events: "pyarrow.Table") -> "pyarrow.Table":
+    """Format 2 had only one cache group, and no column for it."""
+    import pyarrow
+
+    if "cache_group" in events.column_names:
+        return events
+    return events.append_column("cache_group", pyarrow.repeat(FIRST_CACHE_GROUP, len(events)))
 
 
 def rows_of(table: "pyarrow.Table") -> Iterable[tuple[Any, ...]]:

@@ -11,8 +11,8 @@ from tenure.engine.audit.records.facts import (
     Note,
     OutcomeFact,
     PageFact,
+    PoolFact,
     RequestFact,
-    WorkerFact,
 )
 
 TABLES = {
@@ -21,7 +21,7 @@ TABLES = {
 }
 
 pages = TABLES[PageFact]
-workers = TABLES[WorkerFact]
+pools = table("audit_pools", *map(column, (*TABLES[PoolFact].c.keys(), "cache_group")))  # a view
 afters = TABLES[AfterFact]
 stored_requests = TABLES[RequestFact]
 deliveries = TABLES[DeliveryFact]

@@ -4,13 +4,14 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import ColumnElement, func, select
 
 from tenure.engine.audit.evidence.coverage import faults_in
 from tenure.engine.audit.log.control import Registration
-from tenure.engine.audit.log.tables import columns_of, requests, workers
+from tenure.engine.audit.log.tables import columns_of, pools, requests
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.records.actions import ModelSetup
@@ -157,8 +158,9 @@ def _boots(evidence: Evidence, found: Sequence[Answer]) -> list[Answer]:
 
 def describe_boot(evidence: Evidence, boot: Registration, helpers: Iterable[int] = ()) -> dict[str, Any]:
     """`helpers` are other boots, whose workers are listed together with this boot's own."""
-    listed = select(*columns_of(workers)).where(workers.c.chain.in_([boot.chain, *helpers]))
-    pools = evidence.connection.execute(listed.order_by(workers.c.chain, workers.c.seq))
+    listed = select(*columns_of(pools)).where(pools.c.chain.in_([boot.chain, *helpers]))
+    rows = evidence.connection.execute(listed.order_by(pools.c.chain, pools.c.seq))
+    first_pools = [next(own) for _, own in itertools.groupby(rows, attrgetter("chain", "name"))]
     return {
         "boot": boot.chain,
         "started_at": iso(boot.opened),
@@ -168,7 +170,7 @@ def describe_boot(evidence: Evidence, boot: Registration, helpers: Iterable[int]
         **_model_of(boot.detail),
         "models": {name: _model_of(detail) for name, detail in boot.models.items()},
         "workers": [
-            {"worker": w.name, "pool_tokens": w.pages * w.page_size, "fingerprint": w.fingerprint} for w in pools
+            {"worker": w.name, "pool_tokens": w.pages * w.page_size, "fingerprint": w.fingerprint} for w in first_pools
         ],
     }
 

@@ -1,7 +1,7 @@
 """Page events from the archive, for the questions that would otherwise find them in the database."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tenure.engine.audit.archive import formats
@@ -22,10 +22,10 @@ class ArchivedEvents:
         self.problems = defaultdict[int, list[str]](list)
         self._folder = folder
 
-    def tables(self, columns: Sequence[str]) -> Iterator["pyarrow.Table"]:
+    def tables(self) -> Iterator["pyarrow.Table"]:
         for segment in self.segments:
             if content := self._read(segment, segment.events):
-                yield formats.from_parquet(content, columns)
+                yield formats.with_cache_group(formats.from_parquet(content))
 
     def of_request(self, key: int, request_id: str) -> Iterator[tuple[Any, ...]]:
         """Yields rows of page_events."""

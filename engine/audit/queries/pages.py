@@ -14,7 +14,7 @@ from tenure.engine.audit.archive.formats import EVENT_COLUMNS
 from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.evidence.coverage import life
 from tenure.engine.audit.log.store import removed_through
-from tenure.engine.audit.log.tables import archived, columns_of, expired, pages, requests, workers
+from tenure.engine.audit.log.tables import archived, columns_of, expired, pages, pools, requests
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.records.facts import MAX_RUN_PAGES, Kind
 from tenure.engine.audit.replay.results import verdicts
@@ -22,7 +22,9 @@ from tenure.engine.audit.replay.state import ANY_READ, Verdict, union
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
 
-_HOLDING = {Kind.ALLOCATE, Kind.SHARE, Kind.UNSHARE, Kind.RELEASE, Kind.SCRUB, Kind.QUARANTINE, Kind.LOST}
+_UNSHARING = {Kind.UNSHARE, Kind.UNSHARE_SOME}
+_HOLDING = {Kind.ALLOCATE, Kind.SHARE, Kind.RELEASE, Kind.RELEASE_SOME, Kind.SCRUB, Kind.QUARANTINE, Kind.LOST}
+_HOLDING |= _UNSHARING
 _OF_REQUEST = text(f"SELECT {', '.join(EVENT_COLUMNS)} FROM page_events WHERE request_id = :id")
 
 Event = dict[str, Any]  # a row of page_events
@@ -38,7 +40,7 @@ def events_of(evidence: Evidence, response: Row[Any]) -> list[Event]:
 def _reads(events: Iterable[Event]) -> list[tuple[Any, ...]]:
     """Each page that was read, with the first position that was read from it and the one after the last."""
     by_page = defaultdict(list)
-    place_of = itemgetter("boot", "worker", "sequence", "attempt", "page", "generation")
+    place_of = itemgetter("boot", "worker", "cache_group", "sequence", "attempt", "page", "generation")
     for event in events:
         if event["kind"] == "read" and event["position"] is not None:
             by_page[place_of(event), event["position"] - event["first_slot"]].append(event)
@@ -52,7 +54,7 @@ def _reads(events: Iterable[Event]) -> list[tuple[Any, ...]]:
 def pages_read(connection: Connection, response: Row[Any], events: Sequence[Event]) -> list[Answer]:
     stored = connection.scalar(select(verdicts.c.borrowed).where(verdicts.c.request == response.request))
     borrowed = json.loads(stored or "{}")
-    numbers = {(start.chain, start.name): start.worker for start in connection.execute(select(workers))}
+    numbers = {(pool.chain, pool.name, pool.cache_group): pool.worker for pool in connection.execute(select(pools))}
 
     @functools.cache
     def identify(who: str) -> Answer:
@@ -69,23 +71,24 @@ def pages_read(connection: Connection, response: Row[Any], events: Sequence[Even
         rest = {"writer": "pending"}  # replay lists the writers of shared pages only with the final verdict
 
     read = []
-    for boot, worker, sequence, attempt, page, generation, start, end in _reads(events):
+    for boot, worker, group, sequence, attempt, page, generation, start, end in _reads(events):
         writers, others = [], []
-        for who, ranges in borrowed.get(f"{numbers[boot, worker]} {sequence} {attempt}", {}).items():
+        for who, ranges in borrowed.get(f"{numbers[boot, worker, group]} {sequence} {attempt}", {}).items():
             if here := [(max(a, start), min(b, end)) for a, b in ranges if a < end and start < b]:
                 writers.append(identify(who) | {"slots": sum(b - a for a, b in here)})
                 others += here
         if own := end - start - sum(b - a for a, b in union([], others)):
             writers.insert(0, rest | {"slots": own})
-        place = {"worker": worker, "attempt": attempt, "page": page, "generation": generation}
+        place = {"worker": worker, "cache_group": group, "attempt": attempt, "page": page, "generation": generation}
         read.append(place | {"positions": [start, end - 1], "written_by": writers})
     return read
 
 
 def page(inquiry: Inquiry, period: Period, worker: str, number: int) -> Answer:
+    """Each cache group numbers its own pages, so this lists the holders of the page with that number in each."""
     with inquiry.about("page", period, worker=worker, page=number) as evidence:
         connection = evidence.connection
-        everyone = connection.execute(select(*columns_of(workers)).order_by(workers.c.chain)).all()
+        everyone = connection.execute(select(*columns_of(pools)).order_by(pools.c.chain, pools.c.seq)).all()
         starts = [start for start in everyone if worker in (start.name, start.pool)]
         if len({start.name for start in starts}) != 1:
             known = ", ".join(sorted({start.name for start in everyone})) or "none"
@@ -101,10 +104,10 @@ def page(inquiry: Inquiry, period: Period, worker: str, number: int) -> Answer:
         return evidence.answer(clears=not holders, worker=starts[0].name, page=number, holders=holders)
 
 
-def _changes_of_hands(evidence: Evidence, worker: Row[Any], number: int) -> Iterator[Any]:
+def _changes_of_hands(evidence: Evidence, pool: Row[Any], number: int) -> Iterator[Any]:
     """The records that change who holds a page, in order, each with its request's id and tenant."""
     connection = evidence.connection
-    for record in evidence.archived.records_on_page(worker.chain, worker.worker, number):
+    for record in evidence.archived.records_on_page(pool.chain, pool.worker, number):
         if record["kind"] in _HOLDING:
             named = select(requests.c.request_id, requests.c.tenant).where(requests.c.request == record["request"])
             request_id, tenant = connection.execute(named).first() or (None, None)
@@ -112,22 +115,27 @@ def _changes_of_hands(evidence: Evidence, worker: Row[Any], number: int) -> Iter
     yield from connection.execute(
         select(*columns_of(pages), requests.c.request_id, requests.c.tenant)
         .outerjoin(requests, requests.c.request == pages.c.request)
-        .where(pages.c.chain == worker.chain, pages.c.seq > removed_through(connection, archived, worker.chain))
-        .where(pages.c.worker == worker.worker, pages.c.kind.in_(sorted(map(int, _HOLDING))))
+        .where(pages.c.chain == pool.chain, pages.c.seq > removed_through(connection, archived, pool.chain))
+        .where(pages.c.worker == pool.worker, pages.c.kind.in_(sorted(map(int, _HOLDING))))
         .where(pages.c.page.between(number - MAX_RUN_PAGES, number), pages.c.page + pages.c.page_count > number)
         .order_by(pages.c.seq)
     )
 
 
-def _holders(evidence: Evidence, worker: Row[Any], number: int, period: Period) -> list[Answer]:
+def _holders(evidence: Evidence, pool: Row[Any], number: int, period: Period) -> list[Answer]:
     tenures: list[dict[str, Any]] = []
     unscrubbed: list[dict[str, Any]] = []
-    is_known = not removed_through(evidence.connection, expired, worker.chain)  # what the page held before
-    for event in _changes_of_hands(evidence, worker, number):
+    is_known = not removed_through(evidence.connection, expired, pool.chain)  # what the page held before
+    for event in _changes_of_hands(evidence, pool, number):
         if event.kind in (Kind.ALLOCATE, Kind.SHARE):
             shared = event.kind == Kind.SHARE
-            tenure = {"boot": worker.chain, "generation": event.generation, "tenant": event.tenant}
-            tenure |= {"request_id": event.request_id, "attempt": event.attempt, "shared": shared}
+            tenure = {"boot": pool.chain, "cache_group": pool.cache_group, "generation": event.generation}
+            tenure |= {
+                "tenant": event.tenant,
+                "request_id": event.request_id,
+                "attempt": event.attempt,
+                "shared": shared,
+            }
             tenure |= {
                 "clean_when_taken": None if shared or not (is_known or unscrubbed) else not unscrubbed,
                 "from": event.time,
@@ -136,7 +144,7 @@ def _holders(evidence: Evidence, worker: Row[Any], number: int, period: Period) 
             unscrubbed.append(tenures[-1])
             continue
         current = [tenure for tenure in unscrubbed if tenure["generation"] == event.generation]
-        if event.kind == Kind.UNSHARE:
+        if event.kind in _UNSHARING:
             current = [t for t in current if (t["request_id"], t["attempt"]) == (event.request_id, event.attempt)]
         fields = {Kind.SCRUB: "scrubbed_at", Kind.QUARANTINE: "quarantined_at", Kind.LOST: "lost_at"}
         field = fields.get(event.kind, "until")

@@ -19,6 +19,7 @@ from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.queries.pages import Event, events_of, pages_read
 from tenure.engine.audit.queries.responses import recheck_of
 from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.facts import is_recheck
 from tenure.engine.audit.records.notes import (
     GuardTripped,
     RecheckDiffered,
@@ -123,7 +124,7 @@ def request(inquiry: Inquiry, request_id: str) -> Answer:
                 for r in connection.execute(sql.with_sources(exposures.c.source == row.request))
             ],
             timeline=_timeline(evidence, row, events),
-            pages=pages_read(connection, row, [event for event in events if event["attempt"] >= 0]),
+            pages=pages_read(connection, row, [event for event in events if not is_recheck(event["attempt"])]),
             server=boot and describe_boot(evidence, boot, {event["boot"] for event in events}),
         )
 
@@ -149,13 +150,17 @@ def _timeline(evidence: Evidence, response: Row[Any], events: Sequence[Event]) -
     for event in events:
         stages[itemgetter("kind", "boot", "worker", "pool", "attempt")(event)].append(event)
     for (kind, _, worker, pool, attempt), own in stages.items():
-        seq, time, count = own[0]["seq"], min(e["time"] or "" for e in own), len({e["page"] for e in own})
+        seq, time, count = (
+            own[0]["seq"],
+            min(e["time"] or "" for e in own),
+            len({(e["cache_group"], e["page"]) for e in own}),
+        )
         reach = max((e["position"] + e["slot_count"] for e in own if e["position"] is not None), default=0)
         extent = f", to position {reach - 1}" if reach else ""
         phase = 1 if pool == "prefill" else {"allocate": 0, "receive": 2}.get(kind, 4)
-        run = f"attempt {attempt}" if attempt >= 0 else "recheck"
+        run = "recheck" if is_recheck(attempt) else f"attempt {attempt}"
         detail = f"{worker}, {run}: {count} page{'s' * (count > 1)}{extent}"
-        entries.append(((attempt, phase) if attempt >= 0 else (math.inf, -attempt), seq, time, kind, detail))
+        entries.append(((math.inf, -attempt) if is_recheck(attempt) else (attempt, phase), seq, time, kind, detail))
     for row in connection.execute(select(*columns_of(deliveries)).where(deliveries.c.request == key)):
         whose = "" if row.producer == key else "of another's output"
         entries.append(((row.attempt, 3), row.seq, iso(row.time), "delivery began", whose))

@@ -69,7 +69,7 @@ class ArchivedRows:
             if response := responses.response_named(self._evidence.connection, one[1]):
                 yield archived.of_request(response.request, response.request_id)
             return
-        for table in archived.tables(EVENT_COLUMNS):
+        for table in archived.tables():
             for start in range(0, len(table), 20_000):
                 if time.monotonic() > self._deadline:
                     raise TooSlow(

@@ -62,6 +62,7 @@ class Member(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     traits: dict[str, Any]  # all that must be equal across workers for them to give bit-identical results
     ranks: int = 1
     model: str | None = None
+    longest_sequence: int = 0  # that its pools hold. With a sliding window, that may be more than `pool_tokens`.
 
 
 class ChainOpened(ModelSetup, frozen=True, kw_only=True):

@@ -11,9 +11,9 @@ from tenure.engine.audit.records.facts import (
     Note,
     OutcomeFact,
     PageFact,
+    PoolFact,
     Record,
     RequestFact,
-    WorkerFact,
 )
 from tenure.engine.audit.records.versions import LINK_VERSION
 
@@ -21,7 +21,7 @@ CONTROL_CHAIN = 0
 
 TAGS = {
     PageFact: "pages",
-    WorkerFact: "workers",
+    PoolFact: "workers",
     RequestFact: "requests",
     DeliveryFact: "deliveries",
     OutcomeFact: "outcomes",

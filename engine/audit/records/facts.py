@@ -21,6 +21,14 @@ class Head(NamedTuple):
     hash: str = "0" * 64
 
 
+class Rule(StrEnum):
+    """What a step may read of a cache group. It must also read all of that."""
+
+    ALL = "all"  # every position up to its own
+    WINDOW = "window"  # a fixed number of positions, which end with its own
+    STATE = "state"  # one slot, which sums up all the positions before its own
+
+
 class Kind(IntEnum):
     ALLOCATE = 1
     WRITE = 2
@@ -34,16 +42,21 @@ class Kind(IntEnum):
     SCRUB = 10
     QUARANTINE = 11
     LOST = 12
-    OPEN = 13  # from now on, steps write these slots in order, and each also reads all earlier positions
+    OPEN = 13  # from now on, steps write these slots in order, and each reads what the pool's rule demands
     CUT = 14  # an OPEN stopped after `slot_count` slots, short of the page's end
     DISCARD = 15  # these slots hold drafted tokens that were rejected, and were not written again
+    RELEASE_SOME = 16  # unlike after a RELEASE, the holder goes on with other pages of the pool
+    UNSHARE_SOME = 17
 
 
 class PageFact(NamedTuple):
-    """An event on `slot_count` slots of `page_count` neighbouring pages, from `first_slot` of `page`."""
+    """An event on `slot_count` slots of `page_count` neighbouring pages, from `first_slot` of `page`.
+
+    The position of a state is the last one that it sums up. The state from which a sequence starts has none.
+    """
 
     kind: int
-    worker: int
+    worker: int  # the pool, as its PoolFact numbers it
     request: int
     sequence: int
     attempt: int
@@ -59,11 +72,26 @@ class PageFact(NamedTuple):
     digest: str | None = None  # SHARE: the keyed digest of the sharer's tokens, to the run's end
     source_digest: str | None = None  # SHARE: the same for the tokens that the pages were written from
 
+    @property
+    def is_recheck(self) -> bool:
+        return is_recheck(self.attempt)
 
-class WorkerFact(NamedTuple):
-    worker: int
-    name: str
-    pool: str
+
+def logged_attempt(attempt: int, *, is_recheck: bool) -> int:
+    """The stored format has one column for both. It numbers a recheck's attempts from -1 down."""
+    return -1 - attempt if is_recheck else attempt
+
+
+def is_recheck(logged_attempt: int) -> bool:
+    return logged_attempt < 0
+
+
+class PoolFact(NamedTuple):
+    """A worker has a new pool. The next record is a note that says which cache group the pool holds."""
+
+    worker: int  # the pool's number, which no other pool of the chain group has
+    name: str  # of the worker
+    pool: str  # what the pool is for, such as prefill or decode
     pages: int
     page_size: int
     fingerprint: str
@@ -127,7 +155,7 @@ class Note(NamedTuple):
     detail: str  # the fields of a type from notes.py or actions.py, as JSON
 
 
-Fact = PageFact | WorkerFact | RequestFact | DeliveryFact | OutcomeFact | AfterFact | Note
+Fact = PageFact | PoolFact | RequestFact | DeliveryFact | OutcomeFact | AfterFact | Note
 
 
 class Record(NamedTuple):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+FIRST_CACHE_GROUP = "full_attention"  # formats 1 and 2 had this group alone, and did not name it
+
 _SETUP = dict.fromkeys(("revision", "quantization", "weights", "machine", "kernel"))
 _BINDING = dict.fromkeys(("route", "fingerprint", "seed", "salt", "request_digest", "response_digest", "events"))
 
@@ -22,3 +24,19 @@ def brought_up_to_date(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
     if kind == "chain_opened" and isinstance(models := fields.get("models"), dict):
         fields["models"] = {name: _SETUP | setup for name, setup in models.items()}
     return fields
+
+
+def versioned_replay(stored: Any) -> dict[str, Any]:
+    """Replay's state or findings, as format 2 stored them. It kept a recheck under the negative of its request."""
+    if isinstance(stored, list):
+        return {"version": 2, "findings": stored}
+    group, running = FIRST_CACHE_GROUP, {int(request): one for request, one in stored["responses"].items()}
+    for pool in stored["pools"].values():
+        pool["group"] = group
+    for writer in stored["writers"].values():
+        reading = {name: writer.pop(name) for name in ("step", "writing_to", "read_in", "reach", "read_short")}
+        writer["readings"] = {group: reading}
+    stored["responses"] = {request: one for request, one in running.items() if request > 0}
+    stored["rechecks"] = {-request: one for request, one in running.items() if request < 0}
+    stored["in_flight"] = {transfer: {group: frames} for transfer, frames in stored["in_flight"].items()}
+    return {"version": 2, "state": stored}

@@ -14,6 +14,7 @@ from tenure.engine.audit.replay.state import (
     Content,
     Exposure,
     Ranges,
+    Reading,
     Response,
     Taint,
     Verdict,
@@ -23,19 +24,20 @@ from tenure.engine.audit.replay.state import (
 
 
 class Read(NamedTuple):
-    """Attention over some slots of one page."""
+    """Attention over some slots of one page, or the use of a state."""
 
-    worker: int
+    pool: int
     content: Content  # who wrote those slots
     slots: range
     base: int  # the position that slot 0 stood for
+    is_state: bool = False  # its slot holds something of every position up to its own
 
 
 def judge_read(response: Response, reader: Writer, writers: dict[int, Writer], read: Read) -> None:
-    worker, content, slots, base = read
+    pool, content, slots, base, is_state = read
 
     def borrow(who: object, start: int, end: int) -> None:
-        positions = response.borrowed.setdefault(f"{worker} {reader.sequence} {reader.attempt}", {})
+        positions = response.borrowed.setdefault(f"{pool} {reader.sequence} {reader.attempt}", {})
         positions[str(who)] = union(positions.get(str(who), []), [(base + start, base + end)])
 
     edges = [slots.start, *(edge for extent in content for edge in extent[:2]), slots.stop]
@@ -60,7 +62,7 @@ def judge_read(response: Response, reader: Writer, writers: dict[int, Writer], r
         else:
             borrow(writer.request, start, end)
             if not shared:
-                taint = Taint(writer.tenant, 0, [(written_base + start, written_base + end)])
+                taint = Taint(writer.tenant, 0, [(0 if is_state else written_base + start, written_base + end)])
                 _expose(response, reader, writer.request, taint, [(base + start, base + end)], direct=True)
 
         # Whatever the writer had read is in the slots that it wrote afterwards.
@@ -73,27 +75,41 @@ def judge_read(response: Response, reader: Writer, writers: dict[int, Writer], r
                     _flaw(response, reader, verdict)
 
 
-def judge_span(response: Response, reader: Writer, step: tuple[int, int], start: int, end: int) -> None:
-    """A step must read every position from 0 to the last that it wrote. Its reads are logged in that order."""
-    reach = reader.reach if reader.read_in == step else 0
-    if start > reach:
+def judge_first_state(response: Response, reader: Writer, writers: dict[int, Writer], read: Read) -> None:
+    """A sequence starts from a state of zeros. Any other is out of place, even if the sequence itself left it."""
+    if read.content:
+        judge_read(response, reader, writers, read)
         _misplace(response, reader)
-    reader.read_in, reader.reach = step, max(reach, end)
-    reader.read_short = reader.step == step and reader.reach < reader.writing_to
 
 
-def judge_step_end(response: Response, reader: Writer) -> None:
+def judge_span(
+    response: Response, reader: Writer, reading: Reading, step: tuple[int, int], span: range, *, first: int
+) -> None:
+    """A step must read every position from `first` to the last that it wrote. Its reads are logged in that order."""
+    reach = reading.reach if reading.read_in == step else first
+    if span.start > reach:
+        _misplace(response, reader)
+    reading.read_in, reading.reach = step, max(reach, span.stop)
+    reading.read_short = reading.step == step and reading.reach < reading.writing_to
+
+
+def judge_step_end(response: Response, reader: Writer, reading: Reading) -> None:
     """The holder's last step can log no more reads, so the response is blank if that step read too few positions."""
-    if reader.read_short:
-        reader.read_short = False
+    if reading.read_short:
+        reading.read_short = False
         _misplace(response, reader)
 
 
-def judge_open(response: Response, reader: Writer, worker: int, position: int) -> None:
-    """An OPEN also reads all earlier positions. Unless logged reads reach up to it, those slots are unknown."""
-    if position != (reader.reach if reader.read_in[0] == worker else 0):
-        doubt(response)
-        reader.flaws.setdefault(Verdict.UNKNOWN, position)
+def judge_open(response: Response, reader: Writer, reading: Reading, pool: int, position: int) -> None:
+    """An OPEN also reads earlier positions. Unless logged reads reach up to it, those slots are unknown."""
+    if position != (reading.reach if reading.read_in[0] == pool else 0):
+        doubt_from(response, reader, position)
+
+
+def doubt_from(response: Response, reader: Writer, position: int) -> None:
+    """The log does not say what the reader's slots were computed from, from that position on."""
+    doubt(response)
+    reader.flaws.setdefault(Verdict.UNKNOWN, position)
 
 
 def judge_decode_write(response: Response, writer: Writer, position: int) -> None:
@@ -110,10 +126,13 @@ def judge_delivery(response: Response, request: int, producer: Writer) -> None:
 
 
 def judge_end(response: Response, writers: dict[int, Writer]) -> None:
-    reach = {writers[key].holder[1:]: writers[key].reach for key in response.writers}
+    own = (writers[key] for key in response.writers)
+    reach = {one.holder[1:]: min((reading.reach for reading in one.readings.values()), default=0) for one in own}
     unread = (reach.get(holder, 0) < prompt_length(response, holder[0]) for holder in response.delivering)
     if any(unread) and not response.damaged:
-        worsen(response, Verdict.BLANK)  # output was delivered although a part of the prompt was never read
+        worsen(
+            response, Verdict.BLANK
+        )  # output was delivered although a part of the prompt was never read, in some group
     if response.verdict is Verdict.PENDING:
         response.verdict = Verdict.CLEAN
     if response.differed and RANK[response.verdict] >= RANK[Verdict.UNKNOWN]:  # it may have read anything

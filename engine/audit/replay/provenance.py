@@ -14,15 +14,25 @@ from tenure.engine.audit.records.facts import (
     Note,
     OutcomeFact,
     PageFact,
+    PoolFact,
     Record,
     RequestFact,
-    WorkerFact,
+    Rule,
+    is_recheck,
 )
-from tenure.engine.audit.records.notes import CanaryMismatched, ChainFenced, RecheckDiffered, WorkerStopped
+from tenure.engine.audit.records.notes import (
+    CanaryMismatched,
+    ChainFenced,
+    PoolDeclared,
+    RecheckDiffered,
+    WorkerStopped,
+)
+from tenure.engine.audit.records.older import FIRST_CACHE_GROUP
 from tenure.engine.audit.replay import judge
 from tenure.engine.audit.replay.state import (
     NOBODY_KNOWS,
     Pool,
+    Reading,
     ReplayState,
     Response,
     Verdict,
@@ -37,9 +47,11 @@ Findings = list[tuple[int, Response]]
 _REMEMBERED = 200  # about how many writers `ReplayState.lately_tainted` keeps
 _SEQ_BITS = 40
 _FACT = itemgetter(2)  # of a record
-_EVENT = itemgetter(slice(6))  # of a page fact: its kind, worker, holder and step
+_EVENT = itemgetter(slice(6))  # of a page fact: its kind, pool, holder and step
 # Looking up a member of an enum for each of millions of records is slow.
-_SCRUB, _LEAVING = Kind.SCRUB.value, {Kind.RELEASE.value, Kind.UNSHARE.value, Kind.LOST.value}
+_STATE, _SCRUB, _LOST = Rule.STATE, Kind.SCRUB.value, Kind.LOST.value
+_LEAVING = {Kind.RELEASE.value, Kind.UNSHARE.value, Kind.LOST.value}
+_UNSEEN = {Kind.QUARANTINE.value, Kind.RELEASE_SOME.value, Kind.UNSHARE_SOME.value}  # they change no slot and no hold
 
 
 class Provenance:
@@ -48,9 +60,7 @@ class Provenance:
         self.doubted = False  # the links verify, but a checkpoint contradicts them
         self._tenant_of = tenant_of
         self._final: Findings = []
-        self._keys = {
-            state.writers[key].holder: key for response in state.responses.values() for key in response.writers
-        }
+        self._keys = {state.writers[key].holder: key for _, response in state.running for key in response.writers}
         self._by_holder: dict[int, Callable[[PageFact, Pool, Response, int], None]] = {
             Kind.ALLOCATE: self._allocate,
             Kind.WRITE: self._write,
@@ -63,6 +73,8 @@ class Provenance:
             Kind.CUT: self._cut,
             Kind.DISCARD: self._discard,
         }
+        of_states = {Kind.READ: self._read_state, Kind.WRITE: self._write_state, Kind.OPEN: self._write_state}
+        self._by_state_holder = self._by_holder | of_states
 
     def apply(self, chain: int, records: Sequence[Record]) -> None:
         """Replays verified records. A record that makes no sense raises LookupError or ValueError."""
@@ -86,9 +98,15 @@ class Provenance:
                 self._finish_if_done(fact.request, response)
         elif type(fact) is DeliveryFact:
             self._deliver(seq, fact)
-        elif type(fact) is WorkerFact:
+        elif type(fact) is PoolFact:
             decodes = fact.pool == "decode"
-            self.state.pools[fact.worker] = Pool(chain, fact.pages, fact.page_size, fact.tenant, decodes)
+            self.state.pools[fact.worker] = Pool(
+                chain, fact.pages, fact.page_size, fact.tenant, decodes, FIRST_CACHE_GROUP
+            )
+        elif type(fact) is Note and fact.kind == PoolDeclared.kind:
+            declared = PoolDeclared.of(json.loads(fact.detail))
+            pool = self.state.pools[declared.pool]
+            pool.group, pool.rule, pool.window = declared.name, declared.rule, declared.window
         elif type(fact) is Note and fact.kind in (ChainFenced.kind, WorkerStopped.kind):
             self._close(chain)
         elif type(fact) is Note and fact.kind in (RecheckDiffered.kind, CanaryMismatched.kind) and fact.request:
@@ -111,20 +129,19 @@ class Provenance:
             pool.before_open.clear()
 
     def doubt_running(self) -> None:
-        for response in self.state.responses.values():
+        for _, response in self.state.running:
             judge.doubt(response)
 
     def take_findings(self) -> Findings:
         """The responses that have become final, and the running ones that can no longer be clean."""
         findings, self._final = self._final, []
-        findings += [item for item in self.state.responses.items() if item[1].verdict is not Verdict.PENDING]
-        return [(request, response) for request, response in findings if request > 0]
+        return findings + [item for item in self.state.responses.items() if item[1].verdict is not Verdict.PENDING]
 
     def _close(self, chain: int) -> None:
         """Drops the chain's pools and every hold on them, since its workers will take no more steps."""
-        pools = self.state.pools = {worker: pool for worker, pool in self.state.pools.items() if pool.chain != chain}
-        for request, response in list(self.state.responses.items()):
-            response.holding = {(worker, key) for worker, key in response.holding if worker in pools}
+        pools = self.state.pools = {number: pool for number, pool in self.state.pools.items() if pool.chain != chain}
+        for request, response in self.state.running:
+            response.holding = {(number, key) for number, key in response.holding if number in pools}
             self._finish_if_done(request, response)
 
     def _begin(self, fact: RequestFact) -> None:
@@ -135,14 +152,15 @@ class Provenance:
         if self.doubted:
             judge.doubt(response)
 
-    def _response(self, request: int) -> Response:
+    def _response(self, request: int, *, is_recheck: bool = False) -> Response:
         """Reopens a response that has ended. A correct engine never touches one, but replay must show if it did.
 
-        A recheck is followed like a response that has ended, so that its slots have a writer. It gets no verdict.
+        A recheck is followed like a response that has ended.
         """
-        if response := self.state.responses.get(request):
+        running = self.state.rechecks if is_recheck else self.state.responses
+        if response := running.get(request):
             return response
-        response = self.state.responses[request] = Response(self._tenant_of(abs(request)), [], ended=True)
+        response = running[request] = Response(self._tenant_of(request), [], ended=True)
         if response.tenant is None or self.doubted or self.state.damaged:
             judge.doubt(response)
         return response
@@ -172,7 +190,10 @@ class Provenance:
         judge.judge_end(response, self.state.writers)
         # A response that `_response` reopened has no prompts, so it is not counted a second time.
         self.state.clean += response.verdict is Verdict.CLEAN and bool(response.prompts)
-        self._final.append((request, self.state.responses.pop(request)))
+        if self.state.rechecks.get(request) is response:
+            del self.state.rechecks[request]
+        else:
+            self._final.append((request, self.state.responses.pop(request)))
         for key in response.writers:
             writer = self.state.writers[key]
             del self._keys[writer.holder]
@@ -183,26 +204,26 @@ class Provenance:
             self.state.in_flight.pop(transfer, None)
 
     def _event(self, seq: int, runs: list[PageFact]) -> None:
-        """The runs have the same kind, worker, holder and step."""
+        """The runs have the same kind, pool, holder and step."""
         fact = runs[0]
         kind, pool = fact.kind, self.state.pools[fact.worker]
-        owner = fact.request if fact.attempt >= 0 else -fact.request
         pool.step = fact.step
         for run in runs:
             if run.page_count > MAX_RUN_PAGES:
                 raise ValueError("a run is longer than any that is written")
-        if handle := self._by_holder.get(kind):
-            response = self.state.responses.get(owner) or self._response(owner)
+        if handle := (self._by_state_holder if pool.rule is _STATE else self._by_holder).get(kind):
+            response = self._response(fact.request, is_recheck=fact.is_recheck)
             if pool.tenant != response.tenant:
                 pool.tenant = None
             response.dedicated = pool.tenant is not None and response.dedicated is not False
             key = self._keys.get(fact[2:5]) or self._new_writer(seq, fact, response)
-            if self.state.writers[key].read_short:
-                self._end_step(fact, response, key)
+            readings = self.state.writers[key].readings
+            if (readings.get(pool.group) or readings.setdefault(pool.group, Reading())).read_short:
+                self._end_step(fact, pool, response, key)
             for run in runs:
                 handle(run, pool, response, key)
             if response.ended:
-                self._finish_if_done(owner, response)
+                self._finish_if_done(fact.request, response)
         elif kind == _SCRUB:
             for run in runs:
                 for page in range(run.page, run.page + run.page_count):
@@ -211,29 +232,30 @@ class Provenance:
                     pool.unscrubbed.pop(page, None)
         elif kind in _LEAVING:  # these events change no slot
             if key := self._keys.get(fact[2:5], 0):
-                response = self.state.responses[owner]
-                if self.state.writers[key].read_short and kind != Kind.LOST:  # a crash can cut a step's records short
-                    self._end_step(fact, response, key)
+                response = self._response(fact.request, is_recheck=fact.is_recheck)
+                if kind != _LOST:  # a crash can cut a step's records short
+                    self._end_step(fact, pool, response, key)
                 response.holding.discard((fact.worker, key))
-                if response.ended:
-                    self._finish_if_done(owner, response)
-        elif kind != Kind.QUARANTINE:
+                self._finish_if_done(fact.request, response)
+        elif kind not in _UNSEEN:
             raise ValueError(f"no page event has kind {kind}")
 
-    def _end_step(self, fact: PageFact, response: Response, key: int) -> None:
-        """Ends the writer's latest step, unless `fact` is one more read of that step or is from another worker."""
+    def _end_step(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        """Ends the writer's latest step, unless `fact` is one more read of that step or is from another pool."""
         writer = self.state.writers[key]
-        if fact.worker == writer.read_in[0] and (fact.kind, fact.step) != (Kind.READ, writer.read_in[1]):
-            judge.judge_step_end(response, writer)
+        if (reading := writer.readings.get(pool.group)) and reading.read_short:
+            number, step = reading.read_in
+            if fact.worker == number and (fact.kind, fact.step) != (Kind.READ, step):
+                judge.judge_step_end(response, writer, reading)
 
     def _new_writer(self, key: int, fact: PageFact, response: Response) -> int:
         writer = self.state.writers[key] = Writer(fact.request, fact.sequence, fact.attempt, response.tenant)
         earlier_keys = response.writers
-        if fact.attempt < 0:  # the log does not say here where the prompt ends, so all of its slots inherit
+        if fact.is_recheck:  # the log does not say here where the prompt ends, so all of its slots inherit
             checked = self.state.responses.get(fact.request)
             earlier_keys = [*self.state.lately_tainted, *(checked.writers if checked else ())]
         for earlier in map(self.state.writers.__getitem__, earlier_keys):
-            if earlier.holder[:2] == writer.holder[:2] and earlier.attempt >= 0:
+            if earlier.holder[:2] == writer.holder[:2] and not is_recheck(earlier.attempt):
                 judge.inherit(writer, earlier, judge.prompt_length(response, writer.sequence))
         response.writers.append(key)
         self._keys[fact[2:5]] = key
@@ -245,16 +267,17 @@ class Provenance:
         allocation = fact.request, fact.sequence, fact.attempt, fact.generation
         for page in range(fact.page, fact.page + fact.page_count):
             pool.unscrubbed[page] = allocation
-            if not pool.decodes:  # only a prefill pool shares pages
+            if not pool.decodes:  # a decode pool shares no page
                 pool.allocated_to[page] = key
 
     def _write(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         writer, content, size = self.state.writers[key], pool.content, pool.page_size
-        if writer.step != (fact.worker, fact.step):
-            writer.step, writer.writing_from = (fact.worker, fact.step), fact.position or 0
+        reading = writer.readings[pool.group]
+        if reading.step != (fact.worker, fact.step):
+            reading.step, writer.writing_from = (fact.worker, fact.step), fact.position or 0
             if pool.decodes:
                 judge.judge_decode_write(response, writer, writer.writing_from)
-        writer.writing_to = (fact.position or 0) + fact.slot_count
+        reading.writing_to = (fact.position or 0) + fact.slot_count
         for page, start, end, base in _pages(fact, size):
             old = content.get(page)
             if not old or end - start == size:
@@ -267,18 +290,19 @@ class Provenance:
     def _open(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         """An OPEN counts as written in full until a CUT shortens it. It reads no new slots but those it writes."""
         writer = self.state.writers[key]
+        reading = writer.readings[pool.group]
         pool.before_open[fact.page] = pool.content.get(fact.page, ())
-        judge.judge_open(response, writer, fact.worker, fact.position or 0)
+        judge.judge_open(response, writer, reading, fact.worker, fact.position or 0)
         self._write(fact, pool, response, key)
-        writer.read_in, writer.reach = writer.step, writer.writing_to
+        reading.read_in, reading.reach = reading.step, reading.writing_to
 
     def _cut(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
-        writer = self.state.writers[key]
-        writer.reach = (fact.position or 0) + fact.slot_count
+        reading = self.state.writers[key].readings[pool.group]
+        reading.reach = (fact.position or 0) + fact.slot_count
         if (before := pool.before_open.pop(fact.page, None)) is not None:
             pool.content[fact.page] = before
             self._write(fact, pool, response, key)
-            writer.step = (-1, -1)  # these slots were written by steps before the CUT's
+            reading.step = (-1, -1)  # these slots were written by steps before the CUT's
 
     def _discard(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         """The slots keep their writer, because a rejected draft is still that tenant's data."""
@@ -294,7 +318,27 @@ class Provenance:
             if not content or content[0] != (start, end, key, base) or writers[key].discarded:
                 read = judge.Read(fact.worker, clip(content, start, end), range(start, end), base)
                 judge.judge_read(response, writers[key], writers, read)
-        judge.judge_span(response, writers[key], (fact.worker, fact.step), position, position + fact.slot_count)
+        reader, span = writers[key], range(position, position + fact.slot_count)
+        step, first = (fact.worker, fact.step), pool.first_read(reader.writing_from)
+        judge.judge_span(response, reader, reader.readings[pool.group], step, span, first=first)
+
+    def _read_state(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        """A step reads its state before it writes anything there, so the read says where the step starts."""
+        writers = self.state.writers
+        writers[key].writing_from = start = 0 if fact.position is None else fact.position + 1
+        if pool.decodes:
+            judge.judge_decode_write(response, writers[key], start)
+        read = judge.Read(fact.worker, pool.content.get(fact.page, ()), range(1), fact.position or 0, is_state=True)
+        (judge.judge_read if start else judge.judge_first_state)(response, writers[key], writers, read)
+        writers[key].readings[pool.group].read_in = fact.worker, fact.step
+
+    def _write_state(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        """An OPEN follows its step's READ. A WRITE only says how far the steps under an OPEN have come."""
+        reading, position = self.state.writers[key].readings[pool.group], fact.position or 0
+        if fact.kind == Kind.OPEN and reading.read_in != (fact.worker, fact.step):
+            judge.doubt_from(response, self.state.writers[key], 0)
+        pool.content[fact.page] = ((0, 1, key, position),)
+        reading.reach = position + 1
 
     def _share(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         """Equal digests vouch only for slots written by the holder that was allocated the page, not for overwrites."""
@@ -313,14 +357,15 @@ class Provenance:
 
     def _send(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         response.transfers.add(fact.transfer or 0)
-        frames = self.state.in_flight.setdefault(fact.transfer or 0, {})
+        frames = self.state.in_flight.setdefault(fact.transfer or 0, {}).setdefault(pool.group, {})
         for page, start, end, base in _pages(fact, pool.page_size):
             content = pool.content.get(page, ())
             frames[base] = content if content and content[-1][1] <= end else clip(content, start, end)
 
     def _receive(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         """The slots keep their writer and their positions, wherever they land."""
-        frames, shift = self.state.in_flight.get(fact.transfer or 0, {}), (fact.source or 0) - (fact.position or 0)
+        frames = self.state.in_flight.get(fact.transfer or 0, {}).get(pool.group, {})
+        shift = (fact.source or 0) - (fact.position or 0)
         for page, start, end, base in _pages(fact, pool.page_size):
             sent, old = frames.get(base + shift, ((start, end, NOBODY_KNOWS, 0),)), pool.content.get(page)
             if sent and sent[-1][1] > end:

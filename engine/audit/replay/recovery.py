@@ -8,7 +8,8 @@ from sqlalchemy import Connection, exists, func, select
 
 from tenure.engine.audit.log.control import Change, registrations
 from tenure.engine.audit.log.store import append_facts, has_head, read_head
-from tenure.engine.audit.log.tables import deliveries, notes, outcomes, pages, stored_requests, workers
+from tenure.engine.audit.log.tables import deliveries, notes, outcomes, pages, stored_requests
+from tenure.engine.audit.log.tables import pools as all_pools
 from tenure.engine.audit.records.facts import Fact, Head, Kind, Outcome, OutcomeFact, PageFact, note
 from tenure.engine.audit.records.notes import ChainFenced, RunningUsage, UsedSoFar
 from tenure.engine.audit.records.versions import VERDICT_RULES_VERSION
@@ -64,7 +65,7 @@ def _replayed(connection: Connection, chain: int) -> tuple[ReplayState, int]:
 
 def _lost_pages(connection: Connection, chain: int, state: ReplayState, after: int) -> Iterator[PageFact]:
     """Yields a LOST fact for each page that was not scrubbed. The log must not claim a scrub that nobody saw."""
-    sizes = select(workers.c.worker, workers.c.page_size).where(workers.c.chain == chain)
+    sizes = select(all_pools.c.worker, all_pools.c.page_size).where(all_pools.c.chain == chain)
     page_size = {worker: size for worker, size in connection.execute(sizes)}
     pools = {worker: pool for worker, pool in state.pools.items() if pool.chain == chain}
     later = pages.c.chain == chain, pages.c.seq > after

@@ -1,8 +1,13 @@
-"""What replay knows of one chain group at one point. Its size grows with the pools, not with the log."""
+"""What replay knows of one chain group at one point. Its size grows with the pools, not with the log.
+
+These classes are stored, and signed at expiry. stored.py says what a change to any of them needs.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+
+from tenure.engine.audit.records.facts import Rule
 
 Ranges = list[tuple[int, int]]  # sorted, disjoint, and half-open
 
@@ -39,19 +44,26 @@ class Taint:
 
 
 @dataclass(slots=True)
+class Reading:
+    """How far a writer's latest step has come in one cache group."""
+
+    step: tuple[int, int] = (-1, -1)  # the pool and step of its latest write
+    writing_to: int = 0  # one past that step's last position
+    read_in: tuple[int, int] = (-1, -1)  # the pool and step of its latest read
+    reach: int = 0  # one past the last position that that step read
+    read_short: bool = False  # so far, that step's reads end before its writes do
+
+
+@dataclass(slots=True)
 class Writer:
-    """One attempt at one sequence, as the origin of slots."""
+    """One attempt at one sequence, as the origin of slots. What it has read is in all that it writes, in any pool."""
 
     request: int
     sequence: int
-    attempt: int
+    attempt: int  # as it is logged
     tenant: str | None
-    step: tuple[int, int] = (-1, -1)  # the worker and step of its latest write
-    writing_from: int = 0  # that step's first position
-    writing_to: int = 0  # one past that step's last position
-    read_in: tuple[int, int] = (-1, -1)  # the worker and step of its latest read
-    reach: int = 0  # how many positions that step read
-    read_short: bool = False  # so far, that step has read fewer positions than it wrote
+    writing_from: int = 0  # the first position of its latest step
+    readings: dict[str, Reading] = field(default_factory=dict)  # by cache group
     taints: dict[int, Taint] = field(default_factory=dict)  # by source request
     flaws: dict[Verdict, int] = field(default_factory=dict)  # the first position that is blank, or unknown
     shares: dict[int, int] = field(default_factory=dict)  # by writer: the position up to which it shares its slots
@@ -82,10 +94,10 @@ class Response:
     delivering: set[tuple[int, int]] = field(default_factory=set)  # the sequences and attempts that sent output
     writers: list[int] = field(default_factory=list)
     producers: list[int] = field(default_factory=list)  # other requests' writers whose output it was sent
-    holding: set[tuple[int, int]] = field(default_factory=set)  # each (worker, writer) that still holds pages
+    holding: set[tuple[int, int]] = field(default_factory=set)  # each (pool, writer) that still holds pages
     transfers: set[int] = field(default_factory=set)
     exposures: dict[int, Exposure] = field(default_factory=dict)  # by source request
-    # The positions that the response read but had not written: by "WORKER SEQUENCE ATTEMPT", then by who wrote them.
+    # The positions that the response read but had not written: by "POOL SEQUENCE ATTEMPT", then by who wrote them.
     borrowed: dict[str, dict[str, Ranges]] = field(default_factory=dict)
 
 
@@ -96,34 +108,46 @@ class Pool:
     page_size: int
     tenant: str | None  # the tenant that the pool is dedicated to, until any other tenant touches it
     decodes: bool  # a decode pool receives each prompt's slots by transfer, and computes none of them
+    group: str  # the name of its cache group
+    rule: Rule = Rule.ALL
+    window: int = 0
     allocated_to: dict[int, int] = field(default_factory=dict)  # the writer that last took each page
     # For each page that is not yet scrubbed, its allocation's request, sequence, attempt and generation. No verdict
     # depends on this or on `step`. They spare the recovery from a crash a reading of the whole chain.
     unscrubbed: dict[int, tuple[int, int, int, int]] = field(default_factory=dict)
-    step: int = 0  # of the worker's latest record
+    step: int = 0  # of the pool's latest record
     content: dict[int, Content] = field(default_factory=dict)
     before_open: dict[int, Content] = field(default_factory=dict)  # each page before its OPEN, for a CUT to restore
+
+    def first_read(self, position: int) -> int:
+        """The first position that a step which starts at `position` must read."""
+        return max(0, position + 1 - self.window) if self.rule is Rule.WINDOW else 0
 
 
 @dataclass(slots=True)
 class ReplayState:
     pools: dict[int, Pool] = field(default_factory=dict)
     writers: dict[int, Writer] = field(default_factory=dict)  # keyed by the chain and seq of each writer's first fact
-    # The responses whose verdict is not yet final. A running recheck is here too, under the negative of its request.
-    responses: dict[int, Response] = field(default_factory=dict)
-    in_flight: dict[int, dict[int, Content]] = field(default_factory=dict)  # by transfer and position
+    responses: dict[int, Response] = field(default_factory=dict)  # those whose verdict is not yet final
+    # The running rechecks, by request. They are followed so that their slots have a writer, and get no verdict.
+    rechecks: dict[int, Response] = field(default_factory=dict)
+    in_flight: dict[int, dict[str, dict[int, Content]]] = field(default_factory=dict)  # by transfer, group and position
     lately_tainted: list[int] = field(default_factory=list)  # finished, tainted writers, whose output may yet go astray
     clean: int = 0  # how many responses have been judged clean
     damaged: bool = False  # some records have failed verification
+
+    @property
+    def running(self) -> list[tuple[int, Response]]:
+        return [*self.responses.items(), *self.rechecks.items()]
 
     def prune(self) -> None:
         """Forgets each writer that no slot, transfer or unfinished response refers to, unless it was lately tainted."""
         contents = [
             c for pool in self.pools.values() for pages in (pool.content, pool.before_open) for c in pages.values()
         ]
-        contents += [content for frames in self.in_flight.values() for content in frames.values()]
+        contents += [c for groups in self.in_flight.values() for frames in groups.values() for c in frames.values()]
         needed = {extent[2] for content in contents for extent in content}
-        needed.update(self.lately_tainted, *(r.writers + r.producers for r in self.responses.values()))
+        needed.update(self.lately_tainted, *(r.writers + r.producers for _, r in self.running))
         self.writers = {key: writer for key, writer in self.writers.items() if key in needed}
 
 
@@ -167,32 +191,36 @@ def _keyed_by_holder(state: ReplayState) -> ReplayState:
         return {page: tuple((a, b, keys[key], base) for a, b, key, base in content) for page, content in pages.items()}
 
     pools = {
-        worker: replace(
+        number: replace(
             pool,
             allocated_to={page: keys[key] for page, key in pool.allocated_to.items()},
             content=rekeyed(pool.content),
             before_open=rekeyed(pool.before_open),
         )
-        for worker, pool in state.pools.items()
+        for number, pool in state.pools.items()
     }
     writers = {
         keys[key]: replace(writer, shares={keys[k]: end for k, end in writer.shares.items() if k in state.writers})
         for key, writer in state.writers.items()
     }
-    responses = {
-        request: replace(
-            response,
-            writers=sorted(keys[key] for key in response.writers),
-            producers=[keys[key] for key in response.producers],
-            holding={(worker, keys[key]) for worker, key in response.holding},
-        )
-        for request, response in state.responses.items()
-    }
+
+    def with_keys(responses: dict[int, Response]) -> dict[int, Response]:
+        return {
+            request: replace(
+                response,
+                writers=sorted(keys[key] for key in response.writers),
+                producers=[keys[key] for key in response.producers],
+                holding={(pool, keys[key]) for pool, key in response.holding},
+            )
+            for request, response in responses.items()
+        }
+
     return replace(
         state,
         pools=pools,
         writers=writers,
-        responses=responses,
-        in_flight={transfer: rekeyed(frames) for transfer, frames in state.in_flight.items()},
+        responses=with_keys(state.responses),
+        rechecks=with_keys(state.rechecks),
+        in_flight={t: {name: rekeyed(own) for name, own in groups.items()} for t, groups in state.in_flight.items()},
         lately_tainted=[keys[key] for key in state.lately_tainted],
     )

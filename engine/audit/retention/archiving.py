@@ -110,7 +110,7 @@ def _limits(connection: Connection, found: Survey, lead: int, done: Mapping[int,
             newer = select(table.c.seq).where(table.c.chain == chain, table.c.seq > done.get(chain, 0))
             if first := connection.scalar(newer.where(table.c.time >= before).order_by(table.c.seq).limit(1)):
                 last[chain] = min(last[chain], first - 1)
-    running = list(map(abs, parse_state(results.read_state(connection, lead)).responses))
+    running = [request for request, _ in parse_state(results.read_state(connection, lead)).running]
     for table in (stored_requests, pages):
         firsts = select(table.c.chain, func.min(table.c.seq)).where(table.c.request.in_(running))
         for chain, first in connection.execute(firsts.group_by(table.c.chain)):

@@ -26,6 +26,7 @@ export function KvPage({ segments: [worker, page], query: { for: subject } }) {
       title: "Response",
       show: (row) => html`${responseLink(row.request_id)} ${row.request_id === subject && badge("this one")}`,
     },
+    { title: "Cache group", show: (row) => row.cache_group },
     { title: "Found it", show: found },
     { title: "From (UTC)", show: (row) => exactTime(row.from) },
     { title: "Until", show: (row) => exactTime(row.until) },
