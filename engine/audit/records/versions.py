@@ -7,5 +7,5 @@ SCHEMA_VERSION = "0004"
 # The bytes that a link hashes. Raise it when a fact gains a field, and go on hashing older links as they were written.
 LINK_VERSION = 1
 
-# What replay concludes from the log. Raise it when its rules or its state change, so that stored verdicts are rebuilt.
+# What replay concludes from the log. Raise it when an old log could get other verdicts, so that they are rebuilt.
 VERDICT_RULES_VERSION = 3
