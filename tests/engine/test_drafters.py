@@ -65,7 +65,7 @@ def test_nothing_is_drafted_where_rows_cost_their_share():
 def test_a_low_bit_copy_never_costs_the_window_or_a_tenth_of_a_pool():
     def pools(taken):
         if taken > 100:
-            raise BadSettings
+            raise BadSettings("There is no room.")
         return {"decode": 100 - taken}
 
     assert [sizing.leaves_enough(pools, 50, taken) for taken in (10, 11, 101)] == [True, False, False]
