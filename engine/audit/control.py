@@ -14,22 +14,3 @@ from tenure.engine.audit.log.pseudonyms import known_name, logged_name
 from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.log.tables import tenants
 from tenure.engine.audit.retention.holds import active_holds, carry_hold, place_hold, release_hold
-
-__all__ = [
-    "Change",
-    "Entry",
-    "Registration",
-    "active_holds",
-    "carry_hold",
-    "change",
-    "entries",
-    "has_more_than_questions",
-    "is_logged_by_name",
-    "known_name",
-    "log_id",
-    "logged_name",
-    "place_hold",
-    "registrations",
-    "release_hold",
-    "tenants",
-]

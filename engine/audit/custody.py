@@ -3,7 +3,6 @@
 from tenure.engine.audit.archive.catalog import Segment
 from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CheckpointWriter
-from tenure.engine.audit.evidence.holders import remember_name
 from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.locations import logged_checkpoints
 from tenure.engine.audit.evidence.losses import LostPart, database_is_lost, prepare_to_serve, require_nothing_lost
@@ -12,7 +11,6 @@ from tenure.engine.audit.evidence.secret_keys import create_data_dir
 from tenure.engine.audit.evidence.signer import Signer
 from tenure.engine.audit.log.place import is_in_its_place, record_place
 from tenure.engine.audit.log.tables import former_names
-from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.results import scratch
 from tenure.engine.audit.retention.archiving import archive
 from tenure.engine.audit.retention.expiry import expire
@@ -22,39 +20,3 @@ from tenure.engine.audit.retention.replacing import accept_losses, rotate_key
 from tenure.engine.audit.retention.restoring import Restoring
 from tenure.engine.audit.retention.snapshot import MARKER, copy_evidence, copy_tables, take_snapshot
 from tenure.engine.audit.retention.space import give_back
-
-__all__ = [
-    "MARKER",
-    "Archive",
-    "CheckpointFolder",
-    "CheckpointWriter",
-    "CursorSigner",
-    "Home",
-    "Keeper",
-    "LostPart",
-    "Restoring",
-    "Restriction",
-    "Revision",
-    "Segment",
-    "Signer",
-    "accept_losses",
-    "archive",
-    "copy_evidence",
-    "copy_tables",
-    "create_data_dir",
-    "database_is_lost",
-    "expire",
-    "former_names",
-    "give_back",
-    "is_in_its_place",
-    "keeping",
-    "logged_checkpoints",
-    "prepare_to_serve",
-    "record_place",
-    "remember_name",
-    "require_nothing_lost",
-    "rotate_key",
-    "scratch",
-    "take_snapshot",
-    "use_pseudonym",
-]

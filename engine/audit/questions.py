@@ -15,27 +15,3 @@ from tenure.engine.audit.queries.sql import run_sql
 from tenure.engine.audit.queries.tenant import reached, report
 from tenure.engine.audit.replay.parallel import Replayed, Spread, Stretch, replay_stretch
 from tenure.engine.audit.replay.state import Verdict
-
-__all__ = [
-    "Answer",
-    "Inquiry",
-    "ReplayRound",
-    "Replayed",
-    "Spread",
-    "Stretch",
-    "Verdict",
-    "affected",
-    "as_ocsf",
-    "export",
-    "find",
-    "outcomes",
-    "own_requests",
-    "page",
-    "reached",
-    "replay_stretch",
-    "report",
-    "request",
-    "requests",
-    "require_tenant",
-    "run_sql",
-]

@@ -3,15 +3,3 @@
 from tenure.engine.audit.log.models import identities, pointed_to
 from tenure.engine.audit.log.switch import Disabling, disable, disablings_of, last_served, shown, still_enabled
 from tenure.engine.audit.replay.alarms import enable
-
-__all__ = [
-    "Disabling",
-    "disable",
-    "disablings_of",
-    "enable",
-    "identities",
-    "last_served",
-    "pointed_to",
-    "shown",
-    "still_enabled",
-]

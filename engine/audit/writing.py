@@ -4,5 +4,3 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.log.writer import LogWriter
 from tenure.engine.audit.replay.recovery import DeadChain, fence_dead_chains
-
-__all__ = ["Database", "DeadChain", "LogWriter", "fence_dead_chains", "read_head"]

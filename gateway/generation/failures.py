@@ -4,7 +4,7 @@ import logging
 
 from tenure.engine.api import Failure
 from tenure.engine.audit.records.facts import Outcome, note
-from tenure.engine.audit.records.notes import GuardTripped, RequestFailed
+from tenure.engine.audit.records.notes import GuardTrip, RequestFailed
 from tenure.engine.audit.writing import LogWriter
 from tenure.gateway.errors import ApiError, model_disabled, suspended, unavailable
 from tenure.gateway.telemetry.metrics import Metrics
@@ -22,7 +22,7 @@ def reported(writer: LogWriter, metrics: Metrics, request: int, request_id: str,
         return unavailable(failure.code, "The server shut down before this request was finished.")
     if failure.code == "unsupported_schema":
         return ApiError(400, failure.code, f"The schema cannot be enforced: {failure.detail}")
-    kind = GuardTripped if failure.guard else RequestFailed
+    kind = GuardTrip if failure.guard else RequestFailed
     writer.append(note(kind(failure.guard, failure.detail), request))
     log.error("Request %s failed (%s): %s", request_id, failure.guard or failure.code, failure.detail)
     metrics.transfers["failed"] += failure.guard == "G3" or failure.code == "transfer_halted"

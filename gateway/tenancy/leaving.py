@@ -5,7 +5,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, delete, func, select, update
 
 from tenure.engine.audit.control import Change, active_holds, is_logged_by_name, logged_name, tenants
-from tenure.engine.audit.custody import Keeper, give_back, remember_name, use_pseudonym
+from tenure.engine.audit.custody import Keeper, give_back, use_pseudonym
 from tenure.engine.audit.records.actions import TenantClosed, TenantErased
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.cluster import roster
@@ -55,8 +55,7 @@ def erase_tenant(keeper: Keeper, name: str, carried: str | None = None) -> Erase
         for table in (api_keys, limits):
             change.connection.execute(delete(table).where(table.c.tenant == name))
         change.connection.execute(delete(tenants).where(tenants.c.name == name))
-        if keeper.digests:
-            remember_name(change.connection, keeper.digests, name)
+        keeper.remember_name(change, name)
         keeper.sign(change, TenantErased(pseudonym, restriction=carried))
     left = []
     if why := give_back(keeper.database, erased_from=(api_keys, limits, tenants)):

@@ -15,7 +15,7 @@ from tenure.engine.api import Rechecked
 from tenure.engine.audit import control, switch
 from tenure.engine.audit.errors import cause_of
 from tenure.engine.audit.records.facts import note
-from tenure.engine.audit.records.notes import GuardTripped, RecheckDiffered, RecheckMatched
+from tenure.engine.audit.records.notes import GuardTrip, RecheckDiffered, RecheckMatched
 from tenure.engine.audit.writing import Database, LogWriter
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.telemetry.metrics import Metrics
@@ -54,7 +54,7 @@ class Rechecks:
                 if not unmatched:
                     self._log.append(note(RecheckMatched(outcome.worker), request))
             elif (failure := outcome.failure) and failure.guard:
-                self._log.append(note(GuardTripped(failure.guard, failure.detail), request))
+                self._log.append(note(GuardTrip(failure.guard, failure.detail), request))
                 self._metrics.guard_trips[failure.guard] += 1
 
         return record

@@ -11,8 +11,7 @@ from sqlalchemy import Connection
 
 from tenure.engine.api import Sampling
 from tenure.engine.audit import control
-from tenure.engine.audit.control import known_name, log_id
-from tenure.engine.audit.custody import CheckpointWriter
+from tenure.engine.audit.control import known_name
 from tenure.engine.audit.log.store import read_links, read_records, write_link
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import (
@@ -124,9 +123,8 @@ def repeat(sample: Settings, target: Settings, times: int) -> None:
         print(file=sys.stderr)
         with control.change(database, "bench") as change:
             change.close_chain(head)
-            log, heads = log_id(change.connection), [read_head(change.connection, CONTROL_CHAIN), head]
-    checkpoints = CheckpointWriter(home.checkpoints, home.keys.signer, log, head.chain, home.spare_checkpoint)
-    checkpoints.write(now_ms(), heads)
+            heads = [read_head(change.connection, CONTROL_CHAIN), head]
+    home.checkpoint_writer(head.chain).write(now_ms(), heads)
 
 
 def _links_of(connection: Connection, chain: int) -> Iterator[list[Record]]:

@@ -15,7 +15,6 @@ from sqlalchemy import URL, create_engine
 
 from tenure.engine.api import ROLES, Sampling
 from tenure.engine.audit import control
-from tenure.engine.audit.custody import CursorSigner
 from tenure.engine.audit.log.store import append_facts, read_records
 from tenure.engine.audit.log.tables import TABLES
 from tenure.engine.audit.records.actions import ChainOpened
@@ -24,6 +23,7 @@ from tenure.engine.audit.records.notes import Alive
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.chain_group import group_of
+from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source
 from tenure.engine.audit.writing import Database, LogWriter
 from tenure.engine.cluster import roster

@@ -12,7 +12,6 @@ from tenure.ops.commands.printing import print_json, print_table, printable
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import require_no_snapshot
-from tenure.ops.storage.inquiries import keeper_of
 from tenure.ops.storage.lock import server_lock
 from tenure.ops.storage.opening import open_home
 
@@ -40,7 +39,8 @@ def accept_restore(
             result |= {"looked_in": [shelf.location for shelf in restoring.shelves], "warnings": restoring.warnings}
         if result["accepted"]:
             with server_lock(settings):
-                restoring.accept(actor(), reason, keeper_of, nothing_ran=nothing_ran)
+                restoring.accept(actor(), reason, nothing_ran=nothing_ran)
+            result["copy_ends_at"] = restoring.through and iso(restoring.through)  # checkpoints may have come back
     (print_json if as_json else _show)(result)
 
 

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit import control
-from tenure.engine.audit.control import log_id
-from tenure.engine.audit.custody import CheckpointWriter, Home, prepare_to_serve
+from tenure.engine.audit.custody import Home, prepare_to_serve
 from tenure.engine.audit.questions import ReplayRound
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.writing import Database, LogWriter, fence_dead_chains
@@ -67,7 +66,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     prepare_to_serve(home := home_of(settings, parts.database))
     launches = pass_launch_gate(settings, parts.loaded, parts.guards)
     digests, loop = home.keys.digests(), asyncio.get_running_loop()
-    writer, log_name = _open_log(parts, home, launches)
+    writer = _open_log(parts, home, launches)
     turns = Turns()
     transports = [launch.transport(parts.guards, writer, turns) for launch in launches]
 
@@ -78,8 +77,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         loop.call_soon_threadsafe(auditor.sign_soon)
 
     inquiry = dataclasses.replace(inquiry_into(home, "server"), may_be_live=True, wake_server=wake_server)
-    signer = home.keys.signer
-    checkpoints = CheckpointWriter(home.checkpoints, signer, log_name, writer.head.chain, home.spare_checkpoint)
+    checkpoints = home.checkpoint_writer(writer.head.chain)
     auditor = parts.auditor(inquiry, heads, checkpoints, parts.catch_up or inquiry.replay_round)
     models = [launch.served(transport, launches) for launch, transport in zip(launches, transports, strict=True)]
     controls = Controls(parts.database, [model.switch for model in models])
@@ -88,7 +86,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     remote_usage.restore()
     metrics = Metrics(parts.telemetry.meter, parts.telemetry.tenants, controls.may_name)
     rechecks = Rechecks(writer, parts.database, controls, metrics)
-    served, audit = ServedModels(models, controls), LiveAudit(writer, auditor, inquiry, signer, digests)
+    served, audit = ServedModels(models, controls), LiveAudit(writer, auditor, inquiry, home.keys.signer, digests)
     service = Service(
         models=served,
         intake=Intake(served, controls, audit),
@@ -129,15 +127,14 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         auditor.keep_restrictions()
 
 
-def _open_log(parts: Parts, home: Home, launches: Sequence[Launch]) -> tuple[LogWriter, str]:
+def _open_log(parts: Parts, home: Home, launches: Sequence[Launch]) -> LogWriter:
     instance, digests = home.instance(), home.keys.digests()
     with control.change(parts.database, "server") as change:
         for chain in fence_dead_chains(change, instance, and_workers=not parts.settings.ray):
             log.warning("Boot %d did not shut down. Its pages and unfinished requests are logged as lost.", chain)
         head = change.open_chain(opening(launches, instance=instance, digests=digests.instance()))
-        name = log_id(change.connection)
     parts.database.fold()  # so that even a careless copy of the file alone shows that a chain is open
-    return LogWriter(parts.database, head), name
+    return LogWriter(parts.database, head)
 
 
 async def _flush(transports: Sequence[Transport], writer: LogWriter) -> bool:

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from tenure.engine.audit.custody import CursorSigner, Home, Keeper, keeping
-from tenure.engine.audit.errors import UNTIL_ACCEPTED, BadKey
+from tenure.engine.audit.custody import Home, Keeper, keeping
+from tenure.engine.audit.errors import UNTIL_ACCEPTED
 from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.writing import Database
 from tenure.ops.settings import BadSettings, Settings
@@ -36,23 +36,8 @@ def open_inquiry(settings: Settings, actor: str, pinned_keys: Sequence[Path] = (
 
 
 def inquiry_into(home: Home, actor: str, pinned_keys: Sequence[Path] = ()) -> Inquiry:
-    """Builds an Inquiry with whichever secret keys can be read. Most queries need none of them."""
-    checkpoints, digests, key = dataclasses.replace(home.checkpoints, pinned_keys=pinned_keys), None, None
-    with suppress(BadKey):
-        digests = home.keys.digests()
-    with suppress(BadKey):
-        key = home.keys.signer.key()
-    return Inquiry(
-        home.database,
-        checkpoints,
-        actor,
-        CursorSigner(key, checkpoints.public_keys),
-        digests,
-        may_be_live=not (checkpoints.label() or is_known_to_be_stopped(home.path, home.database)),
-        archive=dataclasses.replace(home.archive, public_keys=checkpoints.public_keys),
-        spread=over_cores,
-        home=home,
-    )
+    is_stopped = home.checkpoints.label() or is_known_to_be_stopped(home.path, home.database)
+    return dataclasses.replace(Inquiry.of(home, actor, pinned_keys, over_cores), may_be_live=not is_stopped)
 
 
 @contextmanager
@@ -61,10 +46,5 @@ def open_keeper(settings: Settings, actor: str) -> Iterator[Keeper]:
     require_no_snapshot(settings)
     with open_home(settings) as home:
         home.require_original()
-        with keeper_of(home, actor) as keeper:
+        with keeping(home, actor, over_cores) as keeper:
             yield keeper
-
-
-def keeper_of(home: Home, actor: str) -> AbstractContextManager[Keeper]:
-    home.create_first_keys()
-    return keeping(inquiry_into(home, actor), home.archive, home.published_signer())

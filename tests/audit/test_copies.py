@@ -83,6 +83,24 @@ def test_a_restore_is_recorded_wherever_the_checkpoints_are(deploy, accepted_wit
     assert len(list(tenure.checkpoint_dir.glob("orphaned/*.jsonl"))) == 1
 
 
+@pytest.mark.parametrize("kind", ["copy", "back_up"])
+def test_a_newer_copy_gets_back_the_checkpoints_that_the_restore_of_an_older_one_set_aside(deploy, kind):
+    tenure = deploy(outside=["checkpoints"])
+    tenure.serve("clinic")
+    older = tenure.copy()
+    tenure.serve("bank")
+    newer, [(_, signed_through)] = getattr(tenure, kind)(), tenure.cleared("bank")[1]
+    tenure.restore(older)
+    tenure.accept()
+    leak = tenure.leak("clinic", "bakery")
+    tenure.restore(newer)
+    assert tenure.accept()["copy_ends_at"] == signed_through
+    tenure.serve("clinic")
+    assert tenure.json("audit", "verify")["ok"]
+    assert tenure.cleared("bank")[1][0][1] == signed_through
+    assert not is_cleared(tenure, "clinic", leak)
+
+
 def test_a_backup_can_be_restored_with_new_places_for_its_checkpoints_and_archive(deploy):
     tenure = deploy()
     tenure.serve("clinic")

@@ -16,7 +16,7 @@ from tenure.engine.audit.archive.folder import LogFolder
 from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.errors import BadKey, NotTheOriginal, cause_of
 from tenure.engine.audit.evidence import restrictions
-from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
+from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CheckpointWriter
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.orphans import Orphans, find_orphans
 from tenure.engine.audit.evidence.restrictions import Revision
@@ -111,6 +111,11 @@ class Home:
 
     def orphans(self, found: Survey) -> Orphans | None:
         return find_orphans(self.database, found, self.checkpoints, self.spare_checkpoint)
+
+    def checkpoint_writer(self, chain: int) -> CheckpointWriter:
+        with self.database.read() as connection:
+            name = log_id(connection)
+        return CheckpointWriter(self.checkpoints, self.keys.signer, name, chain, self.spare_checkpoint)
 
     def renew_mark(self) -> None:
         """Replaces the file that holds its own birth, which no copy of that file can match.

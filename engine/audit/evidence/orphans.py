@@ -3,12 +3,13 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence.checkpoints import Checkpoint, CheckpointFolder, named_by, read_checkpoints
-from tenure.engine.audit.evidence.coverage import life
+from tenure.engine.audit.evidence.coverage import Coverage, life
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.files import write_file
 from tenure.engine.audit.log.database import Database
@@ -16,6 +17,8 @@ from tenure.engine.audit.log.store import has_head
 from tenure.engine.audit.records.signing import PublicKeys
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.period import Period
+
+_ASIDE = "orphaned"
 
 
 class Orphans(NamedTuple):
@@ -26,7 +29,7 @@ class Orphans(NamedTuple):
     def set_aside(self) -> None:
         """Copies each file to `orphaned/` as proof of what was lost, then cuts the original at its first orphan."""
         for file, count in self.kept_lines.items():
-            (folder := file.parent / "orphaned").mkdir(exist_ok=True)
+            (folder := file.parent / _ASIDE).mkdir(exist_ok=True)
             proof = folder / file.name
             shutil.copy(file, proof.with_stem(f"{file.stem}.{now_ms()}") if proof.exists() else proof)
             if count:
@@ -61,6 +64,22 @@ def find_orphans(database: Database, found: Survey, folder: CheckpointFolder, *s
     lives = (life(found, boot.chain) for boot in found.boots)
     since = min([through + 1, *(period.since or 0 for period in lives if period.overlaps(through + 1, None))])
     return Orphans(kept_lines, Period(since if through else None, max(times) + 1), ends_early)
+
+
+def bring_back(database: Database, found: Survey, folder: CheckpointFolder) -> None:
+    """Puts back the checkpoints that this log has the records of, but that the restore of another copy set aside.
+
+    Those of a time that this log has itself recorded as lost stay where they are.
+    """
+    coverage = Coverage.of(found, live=False)
+    for proof in sorted((folder.path / _ASIDE).glob(f"{found.log}-*.jsonl")):
+        signed = _signed_lines(proof, folder.public_keys(), found.log, last_only=False)
+        own = list(takewhile(lambda line: not _lacking(database, line[1]), signed))
+        if own and not coverage.admits_loss_of(Period(own[-1][1].time, own[-1][1].time + 1)):
+            file = folder.path / f"{proof.name.partition('.')[0]}.jsonl"
+            content = b"".join(proof.read_bytes().splitlines(True)[: own[-1][0] + 1])
+            if not file.exists() or file.stat().st_size < len(content):
+                write_file(file, content, replace=True, mode=0o644)
 
 
 def _signed_lines(file: Path, keys: PublicKeys, log: str, *, last_only: bool) -> Iterator[tuple[int, Checkpoint]]:

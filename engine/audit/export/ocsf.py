@@ -15,7 +15,7 @@ from tenure.engine.audit.records.actions import (
     VerdictSeen,
 )
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
-from tenure.engine.audit.records.notes import CanaryUnanswered, GuardTripped
+from tenure.engine.audit.records.notes import CanaryUnanswered, GuardTrip
 from tenure.engine.audit.times.clock import from_iso
 
 VERSION = "1.3.0"
@@ -41,7 +41,7 @@ _BAD_VERDICTS = {
     "blank": (_Severity.MEDIUM, "A response was computed without a part of its prompt"),
 }
 _ALARMS = {
-    GuardTripped.kind: (_Severity.HIGH, "An isolation guard stopped a request"),
+    GuardTrip.kind: (_Severity.HIGH, "An isolation guard stopped a request"),
     **{fault.kind: (_Severity.CRITICAL, f"A response {what}") for fault, what in FAULTS.items()},
     VerdictSeen.kind: (_Severity.HIGH, "A bad verdict reached the kill switch"),
     LossAccepted.kind: (_Severity.HIGH, "The loss of evidence was accepted"),

@@ -1,13 +1,15 @@
 """What every query does: it logs the question, brings the verdicts up to date, and states the evidence's limits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import Connection
 
 from tenure.engine.audit.archive.reader import Archive
+from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence.caveats import caveats, unsigned_records
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.evidence.coverage import Coverage, life
@@ -76,6 +78,18 @@ class Inquiry:
     archive: Archive | None = None
     spread: Spread | None = None
     home: Home | None = None  # None for a scratch copy
+
+    @classmethod
+    def of(cls, home: Home, actor: str, pinned_keys: Sequence[Path] = (), spread: Spread | None = None) -> Self:
+        """Takes whichever secret keys can be read. Most questions need none of them."""
+        checkpoints, digests, key = replace(home.checkpoints, pinned_keys=pinned_keys), None, None
+        with suppress(BadKey):
+            digests = home.keys.digests()
+        with suppress(BadKey):
+            key = home.keys.signer.key()
+        signer = CursorSigner(key, checkpoints.public_keys)
+        archive = replace(home.archive, public_keys=checkpoints.public_keys)
+        return cls(home.database, checkpoints, actor, signer, digests, archive=archive, spread=spread, home=home)
 
     def change(self) -> AbstractContextManager[control.Change]:
         return self.home.change(self.actor) if self.home else control.change(self.database, self.actor)

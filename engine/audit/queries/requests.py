@@ -20,13 +20,7 @@ from tenure.engine.audit.queries.pages import Event, events_of, pages_read
 from tenure.engine.audit.queries.responses import recheck_of
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import is_recheck
-from tenure.engine.audit.records.notes import (
-    GuardTripped,
-    RecheckDiffered,
-    RecheckMatched,
-    RequestFailed,
-    SealedBinding,
-)
+from tenure.engine.audit.records.notes import GuardTrip, RecheckDiffered, RecheckMatched, RequestFailed, SealedBinding
 from tenure.engine.audit.replay.results import exposures
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.times.clock import iso
@@ -179,7 +173,7 @@ def _timeline(evidence: Evidence, response: Row[Any], events: Sequence[Event]) -
 
 
 def _noted(kind: str, text: str) -> str:
-    told = RecheckDiffered, RecheckMatched, GuardTripped, RequestFailed
+    told = RecheckDiffered, RecheckMatched, GuardTrip, RequestFailed
     match next((each.read(text) for each in told if each.kind == kind), None):
         case RecheckDiffered() as noted:
             return f"{noted.worker}: at token {noted.token_index} of sequence {noted.sequence}"

@@ -56,8 +56,8 @@ class RequestFailed(Stored, frozen=True):
     detail: str
 
 
-class GuardTripped(RequestFailed, frozen=True):
-    pass
+class GuardTrip(RequestFailed, frozen=True):
+    kind = "guard_tripped"
 
 
 class OutputWithheld(Stored, frozen=True):

@@ -9,7 +9,8 @@ from tenure.engine.audit.archive.catalog import Catalog, Segment, record_act
 from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.formats import RecordsFile
 from tenure.engine.audit.archive.reader import Archive
-from tenure.engine.audit.evidence import restrictions
+from tenure.engine.audit.evidence import holders, restrictions
+from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.removals import damaged_files, has_rows_left
 from tenure.engine.audit.evidence.restores import read_restores
 from tenure.engine.audit.evidence.signer import Signer
@@ -22,6 +23,7 @@ from tenure.engine.audit.records.actions import Act, ArchiveChosen, HoldPlaced
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import Rebuild
+from tenure.engine.audit.replay.parallel import Spread
 from tenure.engine.audit.replay.verify import altered_definitions
 from tenure.engine.audit.replay.waypoints import read_remainders, records_in
 from tenure.engine.audit.retention.holds import carry_hold
@@ -33,7 +35,6 @@ _RECORDS_AT_ONCE = 10_000  # a server's commits wait for each deletion, so it mu
 class Keeper:
     def __init__(self, inquiry: Inquiry, archive: Archive, signer: Signer) -> None:
         self.database = inquiry.database
-        self.digests = inquiry.digests
         self.change = inquiry.change
         self._inquiry = inquiry
         self._archive = archive
@@ -73,6 +74,11 @@ class Keeper:
 
     def sign(self, change: control.Change, act: Act) -> None:
         record_act(change, self._signer.key(), act, self._archive.trusted_keys())
+
+    def remember_name(self, change: control.Change, name: str) -> None:
+        """Keeps what lets a later holder's notice say that this name had an earlier one, if there is a digest key."""
+        if digests := self._inquiry.digests:
+            holders.remember_name(change.connection, digests, name)
 
     def end_state(self, segment: Segment) -> str:
         if not segment.remainder:
@@ -128,17 +134,18 @@ class Keeper:
 
 
 @contextmanager
-def keeping(inquiry: Inquiry, archive: Archive, signer: Signer) -> Iterator[Keeper]:
+def keeping(home: Home, actor: str, spread: Spread | None = None) -> Iterator[Keeper]:
     """Waits for any other run, and first finishes whatever an earlier one left undone."""
-    with inquiry.database.sole_archiver():
-        keeper = Keeper(inquiry, archive, signer)
+    home.create_first_keys()
+    signer = home.published_signer()
+    with home.database.sole_archiver():
+        keeper = Keeper(Inquiry.of(home, actor, spread=spread), home.archive, signer)
         # Another copy of this log may share the archive, and may have placed a hold on it.
-        for hold in restrictions.unknown_to(inquiry.database, keeper.folder):
+        for hold in restrictions.unknown_to(home.database, keeper.folder):
             if not isinstance(placed := hold.again, HoldPlaced):
                 raise OSError(f"The hold {hold.id} in {keeper.folder.location} cannot be read, so nothing was changed.")
             with keeper.change() as change:
                 carry_hold(change, placed)
         keeper.settle(keeper.catalog().retained)
         yield keeper
-        if inquiry.home:  # the holds that stand now have an archive to be kept with
-            inquiry.home.keep_restrictions()
+        home.keep_restrictions()  # the holds that stand now have an archive to be kept with

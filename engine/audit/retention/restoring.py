@@ -2,8 +2,8 @@
 
 import dataclasses
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 from sqlalchemy import Connection
@@ -16,7 +16,7 @@ from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.locations import every_checkpoint_folder
 from tenure.engine.audit.evidence.losses import LostPart, find_losses
-from tenure.engine.audit.evidence.orphans import find_orphans
+from tenure.engine.audit.evidence.orphans import bring_back, find_orphans
 from tenure.engine.audit.evidence.restores import record_restore
 from tenure.engine.audit.evidence.restrictions import Restriction, UnreadableRestriction
 from tenure.engine.audit.evidence.survey import survey
@@ -32,11 +32,9 @@ from tenure.engine.audit.records.actions import (
     TenantErased,
 )
 from tenure.engine.audit.retention.holds import active_holds
-from tenure.engine.audit.retention.keeper import Keeper
+from tenure.engine.audit.retention.keeper import Keeper, keeping
 from tenure.engine.audit.retention.renaming import follow_rewriting
 from tenure.engine.audit.times.clock import iso
-
-Keep = Callable[[Home, str], AbstractContextManager[Keeper]]  # takes charge of the archive in an actor's name
 
 _NOT_CARRIED = SegmentRewritten, UnreadableRestriction
 
@@ -64,12 +62,8 @@ class Restoring:
         self._carrier = carrier
         # A backup's own checkpoints agree with it, whichever folder it is to use from now on.
         self._own = home.own_checkpoints if home.own_checkpoints.label() else home.checkpoints
-        self._found = survey(home.database, self._own)
+        self._look()
         self.why = home.why_not_the_original(self._found)
-        coverage = Coverage.of(self._found, live=False)
-        self.through = coverage.through
-        if (orphans := home.orphans(self._found)) and not coverage.admits_loss_of(orphans.period):
-            self.through = min(self.through or 0, (orphans.period.since or 1) - 1) or None
         self.warnings: list[str] = []
 
         places = sorted(every_checkpoint_folder(database) | {home.checkpoints.path})
@@ -91,13 +85,15 @@ class Restoring:
         )
         return {"applied_again": applied, "live": live}
 
-    def accept(self, actor: str, reason: str, keep: Keep, *, nothing_ran: bool) -> None:
+    def accept(self, actor: str, reason: str, *, nothing_ran: bool) -> None:
         """The folder stops being a copy last, so a run that is killed is finished by the next."""
         home = self._home
         self._require_no_later_hold()
         if nothing_ran:
             self._require_no_sign_of_life()
         self._bring_checkpoints()
+        bring_back(self._database, self._found, home.checkpoints)
+        self._look()
         missing_files = self._bring_archive()
         home.create_first_keys()
         accepted = BackupRestored(
@@ -118,7 +114,7 @@ class Restoring:
                 home.keys.rotate_signing_key(change)
             home.keys.signer.publish(home.keys.signer.key())
             record_restore(change, home.keys.signer, accepted)
-        self._carry_erasures(actor, keep)
+        self._carry_erasures(actor)
 
         if orphans := home.orphans(survey(self._database, home.checkpoints)):
             orphans.set_aside()
@@ -128,6 +124,14 @@ class Restoring:
             folder.label_file.unlink(missing_ok=True)
         home.renew_mark()
         home.keep_restrictions()
+
+    def _look(self) -> None:
+        """Works out how far the copy's evidence reaches."""
+        self._found = survey(self._database, self._own)
+        coverage = Coverage.of(self._found, live=False)
+        self.through = coverage.through
+        if (orphans := self._home.orphans(self._found)) and not coverage.admits_loss_of(orphans.period):
+            self.through = min(self.through or 0, (orphans.period.since or 1) - 1) or None
 
     def _archives(self) -> list[LogFolder]:
         """The archive that this copy uses, and the one that the original did, which is where its holds are."""
@@ -148,10 +152,10 @@ class Restoring:
             if not isinstance(restriction.action, (TenantErased, *_NOT_CARRIED)):
                 self._carrier.carry(change, restriction)
 
-    def _carry_erasures(self, actor: str, keep: Keep) -> None:
+    def _carry_erasures(self, actor: str) -> None:
         if not any(isinstance(each.action, TenantErased | SegmentRewritten) for each in self.later):
             return
-        with keep(self._home, actor) as keeper:
+        with keeping(self._home, actor) as keeper:
             for rewriting in (each.action for each in self.later if isinstance(each.action, SegmentRewritten)):
                 follow_rewriting(keeper, rewriting, self._home.checkpoints.public_keys())
             for each in (each for each in self.later if isinstance(each.action, TenantErased)):
