@@ -1,5 +1,5 @@
 # make run        serve the default model; ARGS are passed on, as in ARGS="--port 9000"
-# make test       lint, types, import rules and tests
+# make test       lint, types, import rules and tests; WORKERS=8 suits a larger machine
 # make test-long  the tests that are too slow for that
 # make simulate   the fault simulator, for as long as asked: ARGS="--seconds 3600"
 # make gpu-check  the Triton kernels' tests and benchmarks; needs only torch, Triton, NumPy and pytest
@@ -18,17 +18,23 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/*.[ch])
 
-.PHONY: run test test-long simulate gpu-check docs lint install
+.PHONY: run test test-long simulate gpu-check docs lint install bytecode
 
 run: .venv/runtime.stamp
 	@exec $(BIN)/tenure serve --quickstart $(ARGS)
 
-test: lint
-	@$(BIN)/python -m compileall -q $(wildcard src/tenure/*/)  # the tests start hundreds of processes
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+# Tests spend a quarter of their time waiting, so three workers keep two cores busy.
+WORKERS ?= 3
 
-test-long: install
-	$(BIN)/pytest -m long --timeout 0 $(ARGS)
+test: lint bytecode
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+test-long: bytecode
+	$(BIN)/pytest -m long -n $(WORKERS) --dist loadgroup --timeout 1800 $(ARGS)
+
+# The tests start many processes, and each would compile the source if PYTHONDONTWRITEBYTECODE is set.
+bytecode: install
+	@$(BIN)/python -m compileall -q $(wildcard src/tenure/*/)
 
 simulate: install
 	$(BIN)/python -m tests.simulation $(ARGS)

@@ -17,7 +17,7 @@ from tests.support.pages import section
 from tests.support.servers import END_TOKEN
 from tests.support.system import free_port, require
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("clients")]  # so that the clients are installed once
 
 PAGE = section("api.md", "Clients")
 EXAMPLES = {title: (kind, code) for title, kind, code in re.findall(r"## (.*)\n\n```(\w+)\n([^`]*)```", PAGE)}

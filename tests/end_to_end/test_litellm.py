@@ -19,7 +19,7 @@ from tests.support.pages import section
 from tests.support.servers import Reply
 from tests.support.system import eventually, free_port
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("litellm")]  # so that LiteLLM is installed once
 
 PAGE = section("migrating.md", "Behind LiteLLM")
 CREATE_TENANT, CONFIG, HOOK, START = re.findall(r"```\w+\n([^`]*)```", PAGE)

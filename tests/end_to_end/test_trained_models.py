@@ -10,7 +10,7 @@ from tenure.engine.models.model import load_model
 from tests.support.forward import logits_of, oracle
 from tests.support.models import FASTEST, kernels_named
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("trained")]  # so that one is in memory at a time
 
 GRANITE, SMOLLM3 = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}, "required": ["city"]}

@@ -17,7 +17,7 @@ from tests.support.databases import running_postgres
 from tests.support.processes import TENURE
 from tests.support.system import ROOT, require
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("containers")]  # so that the tools are installed once
 
 # A password with these characters would break a URL or an SQL string that it was pasted into.
 PASSWORDS = {f"{name}_PASSWORD": f"{name} @/'%" for name in ("OWNER", "SERVING", "FORENSIC", "GRAFANA")}

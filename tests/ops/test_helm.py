@@ -23,7 +23,7 @@ from tests.support.databases import running_postgres
 from tests.support.hosts import ip
 from tests.support.system import ROOT, wait_for
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("containers")]  # so that the tools are installed once
 
 CHART = ROOT / "ops/deploy/helm"
 PROMETHEUS = {"podSelector": {"matchLabels": {"app": "prometheus"}}}

@@ -1,12 +1,13 @@
 """The control chain: admin actions, and the register of every other chain."""
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from sqlalchemy import Connection, Row, literal, select
+from sqlalchemy import Connection, Row, Select, literal, select
 
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.pseudonyms import logged_name
@@ -103,12 +104,17 @@ def _rows(
     connection: Connection, types: Sequence[type[D]], mentioning: str | None, in_any_chain: bool
 ) -> list[tuple[Row[Any], type[D]]]:
     kinds = {each.kind: each for each in types}
-    numbers = (as_integer(notes.c[name]).label(name) for name in ("seq", "time"))
-    query = select(*numbers, *notes.c["chain", "kind", "actor", "detail"]).where(notes.c.kind.in_(kinds))
-    query = query.where(notes.c.chain.in_(_EVERY_CHAIN if in_any_chain else [CONTROL_CHAIN]))
+    query = _select_kinds(tuple(kinds), in_any_chain)
     if mentioning is not None:
         query = query.where(notes.c.detail.contains(json.dumps(mentioning), autoescape=True))
-    return [(row, kinds[row.kind]) for row in connection.execute(query.order_by(notes.c.seq))]
+    return [(row, kinds[row.kind]) for row in connection.execute(query)]
+
+
+@functools.cache  # building the query takes longer than running it
+def _select_kinds(kinds: tuple[str, ...], in_any_chain: bool) -> Select[Any]:
+    numbers = (as_integer(notes.c[name]).label(name) for name in ("seq", "time"))
+    query = select(*numbers, *notes.c["chain", "kind", "actor", "detail"]).where(notes.c.kind.in_(kinds))
+    return query.where(notes.c.chain.in_(_EVERY_CHAIN if in_any_chain else [CONTROL_CHAIN])).order_by(notes.c.seq)
 
 
 class Registration(NamedTuple):
