@@ -111,7 +111,7 @@ def _rows(
 
 
 @functools.cache  # building the query takes longer than running it
-def _select_kinds(kinds: tuple[str, ...], in_any_chain: bool) -> Select[Any]:
+def _select_kinds(kinds: tuple[str, ...], in_any_chain: bool) -> Select[*tuple[Any, ...]]:
     numbers = (as_integer(notes.c[name]).label(name) for name in ("seq", "time"))
     query = select(*numbers, *notes.c["chain", "kind", "actor", "detail"]).where(notes.c.kind.in_(kinds))
     return query.where(notes.c.chain.in_(_EVERY_CHAIN if in_any_chain else [CONTROL_CHAIN])).order_by(notes.c.seq)
