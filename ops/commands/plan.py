@@ -24,6 +24,7 @@ from tenure.ops.settings import BadSettings, Settings
     "prefill_tensor_parallel",
     "decode_tensor_parallel",
     "page_size",
+    "max_batch",
     "context_window",
     "prefill_pool_tokens",
     "decode_pool_tokens",

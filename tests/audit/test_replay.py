@@ -5,8 +5,17 @@ import json
 import pytest
 
 from tenure.engine.audit.log.store import append_facts
-from tenure.engine.audit.records.facts import DeliveryFact, Kind, OutcomeFact, PageFact, PoolFact, RequestFact, note
-from tenure.engine.audit.records.notes import ChainFenced
+from tenure.engine.audit.records.facts import (
+    DeliveryFact,
+    Kind,
+    OutcomeFact,
+    PageFact,
+    PoolFact,
+    RequestFact,
+    Rule,
+    note,
+)
+from tenure.engine.audit.records.notes import ChainFenced, PoolDeclared
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source
@@ -252,3 +261,41 @@ def test_a_fence_ends_what_a_crash_left_running(judge):
         judge(share(A1), OutcomeFact(A1, "lost", None, None, 0), note(ChainFenced()), subject=A1, ended=False)[0]
         == "clean"
     )
+
+
+def test_taint_follows_a_page_through_a_third_pool_and_back(judge):
+    def moved(request, source, target, transfer):
+        sent = on(Kind.SEND, request, worker=source, transfer=transfer)
+        return sent, on(Kind.RECEIVE, request, worker=target, transfer=transfer, source=0)
+
+    host = PoolFact(2, "prefill", "host", 8, 4, "f")
+    there, back = moved(B1, 0, 2, transfer=1), moved(A1, 2, 0, transfer=2)
+    facts = host, write(B1), *there, on(Kind.SCRUB, B1), *back, read(A1)
+    assert judge(*facts, subject=A1) == ("exposed", {"b1": (4, True, [[0, 3]])})
+
+
+def state_pool(number):
+    return PoolFact(number, "prefill", "prefill", 8, 1, "f"), note(PoolDeclared(number, "state", Rule.STATE))
+
+
+def on_state(kind, request, tokens, step=0):
+    return on(kind, request, slots=range(1), worker=2, step=step)._replace(position=tokens - 1 if tokens else None)
+
+
+def test_a_state_carries_all_of_its_tokens_and_its_taint_passes_to_the_kv_of_the_same_step(judge):
+    left = on_state(Kind.READ, B1, 0), on_state(Kind.OPEN, B1, 40)
+    inherited = *computed(A1, 1), on_state(Kind.READ, A1, 0), on_state(Kind.OPEN, A1, 4)
+    facts = *state_pool(2), *left, *inherited, share(A2), read(A2)
+    assert judge(*facts, subject=A2) == ("exposed", {"b1": (4, False, [[0, 39]])})
+
+
+def test_a_state_that_is_written_with_no_read_in_the_log_clears_nobody(judge):
+    assert judge(*state_pool(2), on_state(Kind.OPEN, A1, 4), subject=A1)[0] == "unknown"
+
+
+@pytest.mark.parametrize(("window", "verdict"), [(3, "clean"), (4, "blank")])
+def test_a_step_must_read_the_whole_of_its_window(judge, window, verdict):
+    pool = PoolFact(2, "prefill", "prefill", 8, 4, "f"), note(PoolDeclared(2, "sliding", Rule.WINDOW, window))
+    last_step = write(A1, slots=range(3, 4), worker=2, step=1), read(A1, slots=range(1, 4), worker=2, step=1)
+    first_step = write(A1, slots=range(3), worker=2), read(A1, slots=range(3), worker=2)
+    assert judge(*pool, *first_step, *last_step, subject=A1)[0] == verdict

@@ -72,3 +72,25 @@ async def test_the_log_is_the_same_whichever_experts_and_keys_were_chosen(
         for n in range(count)
     }
     assert read == set(range(49))
+
+
+async def test_a_sliding_window_releases_its_pages_and_serves_more_than_its_pools_hold(
+    serve, cluster, family_checkpoint, real_checkpoint, tmp_path
+):
+    model = servable(family_checkpoint("mistral"), tmp_path / "model", real_checkpoint)  # its window is 9 tokens
+    roomy = await serve(model=model, data_dir=tmp_path / "roomy", page_size=256, speculate="off")  # nothing slides
+    pools = {"prefill_pool_tokens": 16, "decode_pool_tokens": 16, "page_size": 4, "context_window": 240}
+    tight = await serve(model=model, data_dir=tmp_path / "tight", **pools)
+    drafting = await serve(model=model, data_dir=tmp_path / "drafting", draft_model=model, **pools)
+    for pool in ("prefill", "decode"):
+        await cluster.add(pool, runtime=load(tight.parts.settings, [pool]).runtime)
+    servers = roomy, tight, drafting, await cluster.gateway()
+    replies = [await probe(server) for server in servers]
+    assert [reply.json["choices"] for reply in replies] == [replies[0].json["choices"]] * 4
+
+    for server in servers:
+        await eventually(lambda server=server: server.sql("SELECT DISTINCT verdict FROM responses") == [("clean",)])
+    groups = "SELECT DISTINCT cache_group FROM page_events ORDER BY 1"
+    assert drafting.sql(groups) == [("draft_sliding_attention",), ("sliding_attention",)]
+    first_read = "SELECT min(position) FROM page_events WHERE pool = 'decode' AND kind = 'read'"
+    assert tight.sql(first_read) == [(len(PROMPT) + 1 - 9,)]

@@ -79,3 +79,16 @@ async def test_the_log_has_the_commit_that_was_served(serve, real_checkpoint):
 def test_a_folder_has_no_revisions(tiny_model):
     with pytest.raises(ModelError, match=r"--revision is v1, but .* is a folder"):
         ModelFiles.locate(str(tiny_model), "v1")
+
+
+@pytest.mark.parametrize(("full_layers", "window", "pool_bytes"), [(0, 32_768, 2 * 2048 * 4), (1, 2048, 2 * 3008)])
+def test_a_plan_knows_which_layers_keep_only_a_window(tenure, tmp_path, full_layers, window, pool_bytes):
+    """A layer keeps 512 bytes of a token. Beside a full layer, two sequences of five pages are all that can slide."""
+    shape = {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 4}
+    sliding = {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": full_layers}
+    sizes = {"model_type": "qwen2", "dtype": "bfloat16", "vocab_size": 100, "intermediate_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(shape | sliding | sizes))
+    pools = "--prefill-pool-tokens", 2048, "--decode-pool-tokens", 2048, "--max-batch", 2
+    plan = tenure.json("plan", "--model", tmp_path, *pools)
+    assert [(group["rule"], group["window"]) for group in plan["cache_groups"]][full_layers:] == [("window", 128)]
+    assert (plan["largest_window"], plan["pool_bytes"]) == (window, pool_bytes * 512)
