@@ -9,7 +9,7 @@ from tenure.engine.api import Failure, Holder
 from tenure.engine.execution.step import Run, RunResult, Step, StepResult
 from tenure.engine.kv.tables import Move, StepFacts
 from tenure.engine.kv.transfer import PageFrame, Payload, checksum
-from tenure.engine.ranks.group import Group, GroupFailed
+from tenure.engine.ranks.group import GroupFailed, RankGroup
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,12 @@ class Runner(Protocol):
 
 class Executor:
     def __init__(
-        self, memories: Sequence[Memory], runner: Runner, rank_group: Group | None = None, *, frames_leave: bool = False
+        self,
+        memories: Sequence[Memory],
+        runner: Runner,
+        rank_group: RankGroup | None = None,
+        *,
+        frames_leave: bool = False,
     ) -> None:
         """`frames_leave` says that frames go to another process, so their payloads must be copied off the device."""
         self._frames_leave = frames_leave

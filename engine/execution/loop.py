@@ -12,7 +12,7 @@ from tenure.engine.audit.writing import LogWriter
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import Step, StepResult
 from tenure.engine.execution.turns import Demand, Turns
-from tenure.engine.ranks.group import Group
+from tenure.engine.ranks.group import RankGroup
 
 T = TypeVar("T")
 
@@ -106,7 +106,7 @@ class StepLoop:
         return result
 
 
-async def record_failure(log: LogWriter, group: Group) -> None:
+async def record_failure(log: LogWriter, group: RankGroup) -> None:
     """The process then ends as if it had crashed, so the next start logs the group's pages as lost."""
     log.append(note(RanksFailed(group.failure, group.digests)))
     with suppress(TimeoutError):

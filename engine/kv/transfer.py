@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from tenure.engine.api import Holder, Sample
 
 
-class OnDevice(Protocol):
+class DevicePayload(Protocol):
     """A page's bytes that stay on the GPU, when both pools are on the same one."""
 
     def __len__(self) -> int: ...
@@ -23,7 +23,7 @@ class OnDevice(Protocol):
     def crc32c(self) -> int: ...
 
 
-Payload = bytes | OnDevice
+Payload = bytes | DevicePayload
 
 
 class Manifest(NamedTuple):

@@ -25,7 +25,7 @@ _CHOOSING_BITS = 16  # a router's matrix is small, and a choice hangs on it, so 
 _PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 
 
-class Checkpoint(Protocol):
+class WeightSource(Protocol):
     def matrix(self, module: str, *shape: int, rows: range | None = None) -> Weight:
         """The module's weight, or those rows of it, in the model's dtype or as a quantised checkpoint stores it."""
 
@@ -39,7 +39,7 @@ def kv_layouts(model: Architecture, dtype: torch.dtype) -> list[KvLayout]:
 
 
 class Decoder:
-    def __init__(self, model: Architecture, checkpoint: Checkpoint, dtype: torch.dtype, ranks: Ranks = ALONE) -> None:
+    def __init__(self, model: Architecture, checkpoint: WeightSource, dtype: torch.dtype, ranks: Ranks = ALONE) -> None:
         self._model, self._dtype, self._ranks = model, dtype, ranks
         self._matrix, self._vector = checkpoint.matrix, checkpoint.vector
         self.hidden, self._normed = Buffer(model.width), Buffer(model.width, dtype)

@@ -78,7 +78,7 @@ class ActivationSettings(_Settings):
     num_bits: Literal[8, 16] = 8
 
 
-class Group(_Settings):
+class SchemeGroup(_Settings):
     weights: WeightSettings
     input_activations: ActivationSettings | None = None
     output_activations: None = None
@@ -86,7 +86,7 @@ class Group(_Settings):
 
 class CompressedTensorsScheme(_Settings):
     quant_method: Literal["compressed-tensors"]
-    config_groups: dict[str, Group] = Field(min_length=1)
+    config_groups: dict[str, SchemeGroup] = Field(min_length=1)
     format: Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
     kv_cache_scheme: None = None
     sparsity_config: dict[str, Any] | None = None
@@ -95,7 +95,7 @@ class CompressedTensorsScheme(_Settings):
 
     @field_validator("config_groups")
     @classmethod
-    def _are_alike(cls, groups: dict[str, Group]) -> dict[str, Group]:
+    def _are_alike(cls, groups: dict[str, SchemeGroup]) -> dict[str, SchemeGroup]:
         if len(set(groups.values())) > 1:
             raise _unsupported("All groups must be quantised alike")
         return groups
@@ -108,7 +108,7 @@ class CompressedTensorsScheme(_Settings):
         return settings
 
     @property
-    def group(self) -> Group:
+    def group(self) -> SchemeGroup:
         return next(iter(self.config_groups.values()))
 
     @property

@@ -27,7 +27,7 @@ class Command(NamedTuple):
     wants_answer: bool
 
 
-class Follower(Protocol):
+class FollowingRank(Protocol):
     def send(self, command: Command) -> None: ...
 
     def receive(self) -> Any:
@@ -47,8 +47,8 @@ class Handle:
     sent: int = 0  # for a page table, how many of its pages they have
 
 
-class Group:
-    def __init__(self, leader: object, followers: Sequence[Follower], exchanges: Callable[[], int]) -> None:
+class RankGroup:
+    def __init__(self, leader: object, followers: Sequence[FollowingRank], exchanges: Callable[[], int]) -> None:
         """`exchanges` counts the leader's exchanges with the other ranks, which show that a long step is moving."""
         self.size = 1 + len(followers)
         self.digests: Sequence[str] = ()  # of all that each rank had done to its pages by the end of the latest step

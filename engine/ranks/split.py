@@ -11,7 +11,7 @@ from typing import SupportsBytes
 import numpy as np
 from torch import Tensor
 
-from tenure.engine.ranks.group import Group
+from tenure.engine.ranks.group import RankGroup
 from tenure.engine.ranks.rank import Account, Part, SentSpan, SentTable, checksum
 from tenure.kernels.interface import Buffer, KvLayout, Program, Span
 from tenure.kernels.page_list import PageList
@@ -20,7 +20,7 @@ from tenure.kernels.shapes import own_kv_heads
 
 class SplitMemory:
     def __init__(
-        self, group: Group, key: int, kv: Tensor, pages: Sequence[int], page_size: int, layout: KvLayout
+        self, group: RankGroup, key: int, kv: Tensor, pages: Sequence[int], page_size: int, layout: KvLayout
     ) -> None:
         """`kv` is the leader's part, and `pages` is the size of each rank's part as it was really allocated (G1)."""
         self.pages, self.page_size, self.kv = min(pages), page_size, kv[:]
@@ -63,7 +63,7 @@ class SplitMemory:
 
 
 class SplitProgram:
-    def __init__(self, group: Group, key: int, own: Program) -> None:
+    def __init__(self, group: RankGroup, key: int, own: Program) -> None:
         self._group, self._key, self._own = group, group.handle(self, key).key, own
 
     def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:

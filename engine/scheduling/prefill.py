@@ -21,7 +21,7 @@ _BACKLOG = 8  # a tenant with this many queued sequences has a backlog, and one 
 
 
 @dataclass
-class _Sequence:
+class _Prompt:
     assignment: Assignment
     context: tuple[int, ...]
     manifest: Manifest
@@ -56,8 +56,8 @@ class PrefillScheduler:
         self._report = report
         self._send = send
         self._fairness = Fairness()
-        self._sequences: dict[Holder, _Sequence] = {}
-        self._started: dict[Holder, _Sequence] = {}  # the sequences that have been given their pages
+        self._sequences: dict[Holder, _Prompt] = {}
+        self._started: dict[Holder, _Prompt] = {}  # the sequences that have been given their pages
         self._short_of_pages = False  # a sequence could not get its pages in the step being planned
 
     def receive(self, order: Order | Frame) -> None:
@@ -127,7 +127,7 @@ class PrefillScheduler:
             return
         manifest, is_sent = assignment.manifest(self._resources.fingerprint), not assignment.request.ends_at_prefill
         unsent = [pool.group.kept(assignment.tokens) for pool in self._pools if is_sent]
-        self._sequences[assignment.holder] = _Sequence(assignment, assignment.context, manifest, unsent)
+        self._sequences[assignment.holder] = _Prompt(assignment, assignment.context, manifest, unsent)
         self._fairness.enqueue(manifest.tenant, assignment.holder)
 
     def _plan_prompts(self, step: Step) -> None:
@@ -145,7 +145,7 @@ class PrefillScheduler:
         for failure in failures:
             self._fail(failure)
 
-    def _advance(self, sequence: _Sequence, paged: PagedContext, step: Step, budget: float) -> float:
+    def _advance(self, sequence: _Prompt, paged: PagedContext, step: Step, budget: float) -> float:
         """Adds the sequence's next chunk to the step, and the pages that are then ready to send. Returns the cost."""
         if sequence.first:
             step.departures += self._departures(sequence, paged.tables, paged.computed)
@@ -179,7 +179,7 @@ class PrefillScheduler:
         else:
             self._report(Progress(holder, State.TRANSFERRING))
 
-    def _in_turn(self) -> Iterator[tuple[Holder, _Sequence]]:
+    def _in_turn(self) -> Iterator[tuple[Holder, _Prompt]]:
         """Yields the sequences in fair order.
 
         Once a sequence cannot get its pages, only sequences that already hold pages follow, since they will free them.
@@ -202,7 +202,7 @@ class PrefillScheduler:
             return False
         return len(self._fairness.queued(step.runs[0].tenant)) < _BACKLOG <= len(self._fairness.queued(tenant))
 
-    def _follows_a_twin(self, sequence: _Sequence, step: Step) -> bool:
+    def _follows_a_twin(self, sequence: _Prompt, step: Step) -> bool:
         """A request's other choices wait for the first, and then share the pages that it leaves in the prefix cache."""
         if not step.runs:
             return False
@@ -211,7 +211,7 @@ class PrefillScheduler:
         twins = same_request and ahead.manifest.prompt_digest == sequence.manifest.prompt_digest
         return twins and ahead.assignment.request.choice == 0
 
-    def _begin(self, sequence: _Sequence, step: Step) -> PagedContext | None:
+    def _begin(self, sequence: _Prompt, step: Step) -> PagedContext | None:
         if self._follows_a_twin(sequence, step):
             return None
         # Cached tokens give no logits, so the last token is always computed, and so is all of a prompt that is scored.
@@ -226,7 +226,7 @@ class PrefillScheduler:
         self._report(Progress(paged.holder, State.PREFILLING, paged.cached))
         return paged
 
-    def _departures(self, sequence: _Sequence, tables: PageTables, computed: int) -> list[Departure]:
+    def _departures(self, sequence: _Prompt, tables: PageTables, computed: int) -> list[Departure]:
         transfer, manifest, departures = sequence.assignment.transfer, sequence.manifest, []
         for index, unsent in enumerate(sequence.unsent):
             pool = self._pools[index]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import tenure.kernels.cpu._native as native
 from tenure.kernels.bounds import Bounds, require
-from tenure.kernels.cpu.translation import Exchange, Translator
+from tenure.kernels.cpu.translation import CpuTranslator, RankExchange
 from tenure.kernels.interface import Buffer, Draw, Op, Span
 from tenure.kernels.memory import PageMemory
 from tenure.kernels.page_list import PageList
@@ -54,7 +54,7 @@ class _Stage(NamedTuple):
 
     ops: bytes
     begins_after_pick: bool
-    exchange: Exchange | None = None
+    exchange: RankExchange | None = None
     ends_after_pick: bool = False
 
 
@@ -64,13 +64,13 @@ class CpuProgram:
         self._machine = machine
         self._dtype = dtype
         self._bounds = Bounds(dtype, max_rows)
-        self._translator = Translator(dtype, max_rows, multiplies_pairs=native.multiplies_pairs(machine))
+        self._translator = CpuTranslator(dtype, max_rows, multiplies_pairs=native.multiplies_pairs(machine))
         self._stages: list[_Stage] = []
         pending, began_after_pick = list[bytes](), False
         for op in ops:
             self._bounds.admit(op)
             for translated in self._translator.translate(op):
-                if isinstance(translated, Exchange):
+                if isinstance(translated, RankExchange):
                     self._stages.append(_Stage(b"".join(pending), began_after_pick, translated, self._bounds.picks))
                     pending, began_after_pick = [], self._bounds.picks
                 else:

@@ -21,7 +21,7 @@ from tenure.kernels.shapes import GROUP, Routing
 _LATENT_SHARING = 32
 
 
-class Exchange(NamedTuple):
+class RankExchange(NamedTuple):
     """A gather among the ranks. It is made in Python, between two calls of the C kernels."""
 
     ranks: Ranks
@@ -34,7 +34,7 @@ class Exchange(NamedTuple):
             self.ranks.gather(self.part[:rows], self.whole[:rows])
 
 
-class Translator:
+class CpuTranslator:
     def __init__(self, dtype: torch.dtype, max_rows: int, *, multiplies_pairs: bool) -> None:
         self._dtype = dtype
         self._max_rows = max_rows
@@ -44,7 +44,7 @@ class Translator:
         self._for_experts = functools.cache(self._allocate_for_experts)  # all layers share these
         self._rounded = functools.cache(self._allocate_rounded)
 
-    def translate(self, step: Op) -> Iterator[NativeOp | Exchange]:
+    def translate(self, step: Op) -> Iterator[NativeOp | RankExchange]:
         wide, narrow, floats = self._wide, self._narrow, self._weights.floats
         match step:
             case op.Embed(table, out, scale):
@@ -118,11 +118,11 @@ class Translator:
         memory = self._activations.zeros(self._max_rows * rows_for_a_token, row_bytes, dtype=torch.uint8)
         return Rows(memory.data_ptr(), width, row_bytes)
 
-    def _exchange(self, ranks: Ranks, part: Buffer, whole: Buffer, rows_for_a_token: int = 1) -> Exchange:
+    def _exchange(self, ranks: Ranks, part: Buffer, whole: Buffer, rows_for_a_token: int = 1) -> RankExchange:
         own, everyones = (self.memory_of(buffer)[:, : buffer.width] for buffer in (part, whole))
-        return Exchange(ranks, own, everyones, rows_for_a_token)
+        return RankExchange(ranks, own, everyones, rows_for_a_token)
 
-    def _experts(self, step: op.Experts) -> Iterator[NativeOp | Exchange]:
+    def _experts(self, step: op.Experts) -> Iterator[NativeOp | RankExchange]:
         """Every rank routes alike, so a choice's row is the same one on all of them."""
         narrow, wide, bias = self._narrow, self._wide, self._weights.floats(step.bias)
         sizes = step.gate.shape[1], step.down.shape[2], step.out.width

@@ -15,7 +15,7 @@ from tenure.kernels.bounds import Bounds
 from tenure.kernels.gpu import attention, sampling
 from tenure.kernels.gpu.batch import QUERY_ROWS, Batch
 from tenure.kernels.gpu.memory import DeviceMemory
-from tenure.kernels.gpu.translation import Launch, Step, Translator
+from tenure.kernels.gpu.translation import GpuTranslator, Launch, LaunchInputs
 from tenure.kernels.interface import Buffer, Draw, KvLayout, Op, Span
 from tenure.kernels.page_list import PageList
 
@@ -46,7 +46,7 @@ class GpuKernels:
 class GpuProgram:
     def __init__(self, device: torch.device, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> None:
         self._bounds = bounds = Bounds(dtype, max_rows)
-        translator = Translator(device, bounds)
+        translator = GpuTranslator(device, bounds)
         self._translator = translator
         self._graphs: dict[tuple[object, ...], torch.cuda.CUDAGraph] = {}
         self._only = functools.cache(lambda page: PageList([page]))
@@ -104,7 +104,7 @@ class GpuProgram:
         self._graphs[key] = graph
 
     def _launch(self, pools: Sequence[Tensor], spread: bool) -> None:
-        step = Step(pools, self._batch, self._parts if spread else None)
+        step = LaunchInputs(pools, self._batch, self._parts if spread else None)
         for launch, picked in self._launches:
             if rows := self._batch.pick_count if picked else self._batch.rows:
                 launch(rows, step)

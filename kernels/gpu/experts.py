@@ -16,7 +16,7 @@ from tenure.kernels.shapes import Routing
 _BLOCK = 1024
 
 
-class Mixture:
+class ExpertBuffers:
     """Owns the memory between the steps, which all layers of one shape share."""
 
     def __init__(self, routing: Routing, inner: int, ranks: Ranks, x: Tensor, out: Tensor) -> None:

@@ -13,7 +13,7 @@ from tenure.kernels import interface as op
 from tenure.kernels.bounds import Bounds, Unsupported
 from tenure.kernels.gpu import attention, latent, product, rowwise
 from tenure.kernels.gpu.batch import QUERY_ROWS, Batch
-from tenure.kernels.gpu.experts import Mixture
+from tenure.kernels.gpu.experts import ExpertBuffers
 from tenure.kernels.gpu.quantised import Rounded, placed
 from tenure.kernels.integers import Integers
 from tenure.kernels.interface import Buffer, Matrix, Op
@@ -23,16 +23,16 @@ from tenure.kernels.weights import dense, in_equal_blocks
 _MOST_SCORES = 1 << 26  # that the indexer holds at once
 
 
-class Step(NamedTuple):
+class LaunchInputs(NamedTuple):
     pools: Sequence[Tensor]
     batch: Batch
     parts: Tensor | None  # given if attention is to be spread over its splits
 
 
-Launch = Callable[[int, Step], None]  # the first argument is the number of rows
+Launch = Callable[[int, LaunchInputs], None]  # the first argument is the number of rows
 
 
-class Translator:
+class GpuTranslator:
     """A launch refers only to what is on the device, so that the host's copy of each weight can go."""
 
     def __init__(self, device: torch.device, bounds: Bounds) -> None:
@@ -40,7 +40,7 @@ class Translator:
         self._bounds = bounds
         self._placed = WeakIdKeyDictionary()
         self._buffers: dict[Buffer, Tensor] = {}
-        self._mixtures: dict[tuple[Routing, int, int], Mixture] = {}
+        self._mixtures: dict[tuple[Routing, int, int], ExpertBuffers] = {}
         self._rounded = functools.cache(Rounded.allocate)  # all products of one depth share it
 
     def translate(self, step: Op) -> Launch:
@@ -119,7 +119,7 @@ class Translator:
         x, logits, bias = self.memory_of(step.x), self.memory_of(step.logits), self._floats(step.bias)
         (gate, up), [down] = self._matrices(step.gate, step.up), self._matrices(step.down, choices=step.routing.chosen)
         if (sizes := (step.routing, down.shape[2], step.out.width)) not in self._mixtures:
-            self._mixtures[sizes] = Mixture(step.routing, down.shape[2], step.ranks, x, out)
+            self._mixtures[sizes] = ExpertBuffers(step.routing, down.shape[2], step.ranks, x, out)
         mixture = self._mixtures[sizes]
         return lambda n, _: mixture.add(x[:n], logits, bias, gate, up, down, out[:n])
 

@@ -39,6 +39,7 @@ def plan(
             "Default: this machine's free memory, for the CPU.",
         ),
     ] = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="How many to split it over, as --tensor-parallel.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what would fit: the weights, the pools and the largest context window. Only config.json is read.
@@ -48,7 +49,9 @@ def plan(
     from tenure.ops.loading import planning
 
     logging.getLogger("tenure.engine.guards").setLevel(logging.ERROR)  # the plan says the same in its own words
-    models = settings.chosen_models()
+    if devices and devices != settings.tensor_parallel > 1:
+        raise BadSettings(f"--devices is {devices} and --tensor-parallel is {settings.tensor_parallel}. Give only one.")
+    models = (settings.model_copy(update={"tensor_parallel": devices}) if devices else settings).chosen_models()
     if memory is None and any(own.device == "cuda" for own in models):
         raise BadSettings("With --device cuda, give the memory of one GPU, as in --memory 80GB.")
     plans = planning.plan_all(models, _bytes(memory) if memory else None)

@@ -9,7 +9,7 @@ import torch
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.model import Model, load_model, load_next_token_layer
 from tenure.engine.models.vetting import read_config
-from tenure.engine.ranks.group import Group
+from tenure.engine.ranks.group import RankGroup
 from tenure.kernels.interface import Kernels
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import Precision
@@ -28,7 +28,7 @@ class Devices(Protocol):
     def count(self) -> int: ...
 
     @property
-    def group(self) -> Group | None: ...
+    def group(self) -> RankGroup | None: ...
 
     def free_memory(self, gpu_share: float = 1) -> int:
         """On the device that has least."""

@@ -16,7 +16,7 @@ from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.model import Model
 from tenure.engine.models.vetting import read_config
-from tenure.engine.ranks.group import Group
+from tenure.engine.ranks.group import RankGroup
 from tenure.engine.scheduling.speculation import MOST_DRAFTS, StepCosts
 from tenure.kernels.interface import Pages, Span
 from tenure.kernels.shapes import Precision
@@ -31,7 +31,7 @@ _COPY_CHANCES: dict[Precision, float] = {"int8": 0.95, "int4": 0.72}  # that its
 _TIMED_ROWS = 1, 2, 4, 6, 8, 16, 32, 64, 128, 256
 
 
-class Source(NamedTuple):
+class DraftSource(NamedTuple):
     """A model that drafts."""
 
     kind: Literal["a low-bit copy", "the draft model", "the next-token layer"]
@@ -46,7 +46,9 @@ class Source(NamedTuple):
         return tuple(dataclasses.replace(group, name=f"draft_{group.name}") for group in groups)
 
 
-def given_source(settings: Settings, files: ModelFiles, devices: Devices, model: Model, max_rows: int) -> Source | None:
+def given_source(
+    settings: Settings, files: ModelFiles, devices: Devices, model: Model, max_rows: int
+) -> DraftSource | None:
     """These add cache groups, so all of a cluster's workers must agree. Only settings and files decide."""
     if settings.speculate == "off":
         if settings.draft_model:
@@ -54,12 +56,12 @@ def given_source(settings: Settings, files: ModelFiles, devices: Devices, model:
         return None
     if settings.draft_model:
         own = ModelFiles.locate(settings.draft_model)
-        return Source("the draft model", _draft_model(devices.first, own, files, model, max_rows))
+        return DraftSource("the draft model", _draft_model(devices.first, own, files, model, max_rows))
     try:
         layer = devices.load_next_token_layer(files, model, max_rows)
     except ModelError as error:
         raise ModelError(f"{error} That is in the next-token layer, which --speculate off leaves out.") from error
-    return Source("the next-token layer", layer) if layer else None
+    return DraftSource("the next-token layer", layer) if layer else None
 
 
 def _draft_model(device: Device, own: ModelFiles, files: ModelFiles, model: Model, max_rows: int) -> Model:
@@ -78,10 +80,10 @@ def measured(
     files: ModelFiles,
     devices: Devices,
     model: Model,
-    source: Source | None,
+    source: DraftSource | None,
     most_rows: int,
     has_room_for: Callable[[int], bool],
-) -> tuple[StepCosts, Source | None]:
+) -> tuple[StepCosts, DraftSource | None]:
     """The cost of steps on this machine. With no other source, a low-bit copy is made if it fits and gains speed."""
     timed = functools.partial(_timed, page_size=settings.page_size, most_rows=most_rows)
     seconds, per_position = timed(model)
@@ -108,7 +110,7 @@ def measured(
         _, precision = max(copies)
         copy = devices.load(files, dtype, most_rows, precision)
         if _gain(drafting := with_drafts(*timed(copy), _COPY_CHANCES[precision])):
-            return drafting, Source("a low-bit copy", copy)
+            return drafting, DraftSource("a low-bit copy", copy)
     return costs, None
 
 
@@ -146,7 +148,12 @@ def time_step(model: Model, scratch: Sequence[Pages], tokens: Sequence[int], *, 
 
 
 def executor(
-    model: Model, source: Source | None, pages: Sequence[int], page_size: int, vocabulary: int, rank_group: Group | None
+    model: Model,
+    source: DraftSource | None,
+    pages: Sequence[int],
+    page_size: int,
+    vocabulary: int,
+    rank_group: RankGroup | None,
 ) -> Executor:
     """Makes a worker's pools, with that many pages for each cache group, and what runs steps on them."""
     owners = [model, source.model] if source and source.cache_groups(page_size) else [model]

@@ -123,7 +123,7 @@ def load_all(settings: Settings) -> list[Loaded[ModelRuntime]]:
 
 
 def _cache_groups(
-    model: Model, source: drafting.Source | None, page_size: int, ranks: int = 1
+    model: Model, source: drafting.DraftSource | None, page_size: int, ranks: int = 1
 ) -> tuple[CacheGroup, ...]:
     own = model.architecture.of_one(ranks).cache_groups(model.dtype.itemsize, page_size)
     return own + (source.cache_groups(page_size, ranks) if source else ())

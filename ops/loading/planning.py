@@ -47,7 +47,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
             return -(-model.weight_bytes(number_bytes) // ranks), model
         return model.rank_weight_bytes(number_bytes, ranks), model.of_one(ranks)
 
-    def launch(workers: Sequence[tuple[Sequence[str], int]], free: int, device: sizing.Device) -> dict[str, Any]:
+    def launch(workers: Sequence[tuple[Sequence[str], int]], free: int, device: sizing.DeviceProfile) -> dict[str, Any]:
         """Each process has the pools that are listed for it, and that many devices to itself."""
         tokens, longest, taken, largest, refusal = dict.fromkeys(ROLES, 0), {}, 0, 0, None
         try:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _LONG_REQUEST_TOKENS = 8192
 
 
-class Device(NamedTuple):
+class DeviceProfile(NamedTuple):
     most_bytes: float  # for the pools together
     share: float  # of free memory. The rest is for frames in flight, and everyone else.
     reserve_bytes: int  # what the pools must leave in any case
@@ -27,8 +27,10 @@ class Device(NamedTuple):
     free_rows: int
 
 
-CPU = Device(2e9, 0.6, 0, {"prefill": 2, "decode": 4}, 1 / 2, chunk_tokens=256, timed_tokens=48, free_rows=16)
-GPU = Device(math.inf, 0.95, 2 << 30, {"prefill": 64, "decode": 128}, 1 / 3, 2048, timed_tokens=1024, free_rows=128)
+CPU = DeviceProfile(2e9, 0.6, 0, {"prefill": 2, "decode": 4}, 1 / 2, chunk_tokens=256, timed_tokens=48, free_rows=16)
+GPU = DeviceProfile(
+    math.inf, 0.95, 2 << 30, {"prefill": 64, "decode": 128}, 1 / 3, 2048, timed_tokens=1024, free_rows=128
+)
 
 
 def choose_dtype(wanted: str, stored: str | None, possible: Sequence[str]) -> str:
@@ -53,7 +55,7 @@ def pool_pages(
     positions: int,
     groups: Sequence[CacheGroup],
     free_bytes: int,
-    device: Device = CPU,
+    device: DeviceProfile = CPU,
     pools: Sequence[str] = ROLES,
 ) -> dict[str, int]:
     """The pages of each worker's first cache group. A size that is given is rounded down to whole pages."""

@@ -31,7 +31,7 @@ def test_a_token_waits_for_its_own_facts_and_for_the_record_of_its_delivery(gate
     take(gate)
     journal.head = Head(1, 10)
     assert gate.release() == []
-    assert (gate.begin_delivery(), journal.facts, gate.release()) == (11, [DeliveryFact(7, *OURS)], [])
+    assert (gate.begin_delivery(), journal.facts, gate.release()) == (11, [DeliveryFact(7, *OURS[:3])], [])
     journal.head = Head(1, 11)
     assert gate.release() == [0]
 

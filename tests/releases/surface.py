@@ -25,7 +25,7 @@ VIEWS = "page_events", "responses", "exposures"
 TOOL = {"name": "greet", "description": "Greets.", "parameters": {"type": "object", "properties": {}}}
 
 # The public names that a release had and that were withdrawn on purpose. CHANGELOG.md gives the upgrade step for each.
-WITHDRAWN = {"tenure bench --release", "tenure plan --devices"}
+WITHDRAWN = {"tenure bench --release"}
 
 
 def run(*words):

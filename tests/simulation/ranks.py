@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from tenure.engine.execution.executor import Executor
-from tenure.engine.ranks.group import PATIENCE_SECONDS, Group
+from tenure.engine.ranks.group import PATIENCE_SECONDS, RankGroup
 from tenure.engine.ranks.rank import Rank
 from tenure.engine.ranks.split import SplitMemory, SplitProgram
 from tenure.kernels.interface import KvLayout, Span
@@ -133,7 +133,7 @@ class Ranks:
         return key
 
 
-class Careless(Group):
+class Careless(RankGroup):
     """Goes on although its ranks have done different things."""
 
     def require_agreement(self):

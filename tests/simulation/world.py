@@ -15,7 +15,7 @@ from tenure.engine.audit.records.facts import Note, OutcomeFact, PageFact, Reque
 from tenure.engine.audit.records.notes import RecheckDiffered
 from tenure.engine.guards import GuardTripped
 from tenure.engine.protocol.messages import Purge
-from tenure.engine.ranks.group import Group
+from tenure.engine.ranks.group import RankGroup
 from tenure.engine.scheduling.speculation import StepCosts
 from tenure.gateway.generation.delivery import DeliveryGate
 from tenure.ops.drill.shadow import Truth
@@ -60,7 +60,7 @@ class World:
         self.chance = chance = random.Random(seed)
         self.connection, self.visible_only = connection, visible_only
         self.guards, self.delivery = faults.guards_without(broken, chance)
-        self.group_class = Careless if "ranks" in broken else Group
+        self.group_class = Careless if "ranks" in broken else RankGroup
         self.truth, self.counts, self.clients, self.live = Truth(), Counter(), {}, []
         self.page_size = chance.choice([2, 3, 4, 8])
         self.groups = groups_of(MODELS[seed // 2 % len(MODELS)], self.page_size, chance.randint(1, 3 * self.page_size))

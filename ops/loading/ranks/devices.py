@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.model import Model
-from tenure.engine.ranks.group import Group
+from tenure.engine.ranks.group import RankGroup
 from tenure.engine.ranks.split import SplitMemory, SplitProgram
 from tenure.kernels.interface import Draw, KvLayout, Op, Program
 from tenure.kernels.reference import ReferenceKernels
@@ -36,7 +36,7 @@ class GroupDevices:
         self.first, self.count, seed = first, count, secrets.randbits(64)
         self._leader = leader = ModelRank(0, count, seed, first)
         places = [Place(n, count, seed, kind, settings.kernels, threads, first.page_size) for n in range(1, count)]
-        self.group = Group(leader, list(map(FollowerProcess, places)), lambda: leader.device.ranks.exchanges)
+        self.group = RankGroup(leader, list(map(FollowerProcess, places)), lambda: leader.device.ranks.exchanges)
         if len(builds := set(self.group.ask("build"))) > 1:
             self.group.close()
             raise BadSettings(
@@ -67,7 +67,7 @@ class GroupDevices:
 class _SplitKernels:
     """The leader's kernels, except that a pool is made on every rank."""
 
-    def __init__(self, group: Group, leader: ModelRank) -> None:
+    def __init__(self, group: RankGroup, leader: ModelRank) -> None:
         self._group, self._leader, self._own = group, leader, leader.device.kernels
         self.name = f"{self._own.name} on each of {group.size} ranks"
         self.build, self.device, self.dtypes = self._own.build, self._own.device, self._own.dtypes
