@@ -83,7 +83,7 @@ class PrefixCache:
         """The path to the longest prefix of at most `limit` tokens from which every cache group can go on."""
         path: list[Prefix] = []
         hit, last_missing = 0, [-1 for _ in self._pools]
-        for index, tokens in enumerate(self._pages_of(prompt.tokens[:limit])):
+        for index, tokens in enumerate(self._pages_of(prompt, limit)):
             key = self._key(prompt.tenant, prompt.salt, path[-1] if path else None, tokens)
             if not (prefix := self._prefixes.get(key)):
                 break
@@ -100,7 +100,7 @@ class PrefixCache:
 
     def share(self, holder: Holder, prompt: CacheablePrompt, found: Sequence[Prefix]) -> PageTables:
         """Starts a prompt from what `find` gave. For a state, the table has the snapshot, which must be copied."""
-        pages, path = self._pages_of(prompt.tokens), list[Prefix]()
+        pages, path = list(self._pages_of(prompt, len(prompt.tokens))), list[Prefix]()
         for tokens in pages:
             parent = path[-1] if path else None
             if (key := self._key(prompt.tenant, prompt.salt, parent, tokens)) not in self._prefixes:
@@ -144,9 +144,9 @@ class PrefixCache:
         for pool, tenant in itertools.product(self._pools, tokens):
             self._trim(pool.index, tenant)
 
-    def _pages_of(self, tokens: tuple[int, ...]) -> list[tuple[int, ...]]:
+    def _pages_of(self, prompt: CacheablePrompt, limit: int) -> Iterable[tuple[int, ...]]:
         size = self._pools.page_size
-        return [tokens[end - size : end] for end in range(size, len(tokens) + 1, size)]
+        return (prompt.tokens[end - size : end] for end in range(size, min(limit, len(prompt.tokens)) + 1, size))
 
     def _share(self, pool: PagePool, holder: Holder, visit: _Visit, hit: int) -> PageTable:
         indices = _needed(pool, hit)

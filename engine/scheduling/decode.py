@@ -48,6 +48,7 @@ class DecodeScheduler:
     ) -> None:
         self._resources = resources
         self._pools = resources.pools
+        self._scrubber = resources.scrubber
         self._receiver = Receiver(resources, verifier, patience_ticks, self._fail)
         self._end_tokens = end_tokens
         self._batch = batch
@@ -63,12 +64,11 @@ class DecodeScheduler:
         match message:
             case Assignment():
                 try:
-                    self._waiting[message.holder] = self._resources.admission.confirm(
-                        message, self._pools.longest_sequence
-                    )
+                    assignment = self._resources.admission.confirm(message, self._pools.longest_sequence)
                 except GuardTripped as error:
                     self._report(error.failure(message.holder))
                 else:
+                    self._waiting[message.holder] = assignment
                     self._fairness.enqueue(message.request.tenant, message.holder, first=bool(message.attempt))
             case Withdraw(holder):
                 self._drop(holder)
@@ -87,7 +87,7 @@ class DecodeScheduler:
         """Takes the running step as done, so that the next can be planned. With drafts, its end cannot be known."""
         if self._may_draft:
             return False
-        self._resources.scrubber.unapplied = running
+        self._scrubber.unapplied = running
         for run in running.runs:
             if sequence := self._residents.get(run.holder):
                 sequence.length, sequence.awaits_token = run.end, True
@@ -98,11 +98,8 @@ class DecodeScheduler:
         self._start_verified()
         newcomers = self._reserve() | self._receiver.sealed_tenants()
         self._grow()
-        step, scrubber = (
-            Step(arrivals=self._receiver.take_arrivals(), end_tokens=self._end_tokens),
-            self._resources.scrubber,
-        )
-        rows, costs, is_ahead = self._rows(newcomers), self._batch.costs, scrubber.unapplied is not None
+        step = Step(arrivals=self._receiver.take_arrivals(), end_tokens=self._end_tokens)
+        rows, costs, is_ahead = self._rows(newcomers), self._batch.costs, self._scrubber.unapplied is not None
         # Drafts use only rows that nobody else wants.
         self._may_draft = bool(rows and costs and costs.has_room(len(rows)) and not self._is_batch_full)
         for sequence in rows:
@@ -120,14 +117,14 @@ class DecodeScheduler:
                 self._fail(error.failure(holder))
             else:
                 step.runs.append(run)
-        step.scrubs = scrubber.take_due()
+        step.scrubs = self._scrubber.take_due()
         if is_ahead and step:
-            scrubber.unapplied = step
+            self._scrubber.unapplied = step
         return step
 
     def apply(self, step: Step, result: StepResult) -> None:
-        self._resources.scrubber.zeroed(result.facts.scrubbed)
-        self._resources.scrubber.applied(step)
+        self._scrubber.zeroed(result.facts.scrubbed)
+        self._scrubber.applied(step)
         for arrival in step.arrivals:
             self._receiver.landed(arrival)
         for run in step.runs:
@@ -252,7 +249,7 @@ class DecodeScheduler:
         """Releases the pages behind the sequence's windows. Returns the new ones that it needs to reach `end`."""
         sequence.tables, behind = self._pools.slide(sequence.holder, sequence.tables, sequence.length)
         if behind:
-            self._resources.scrubber.retire(*behind)
+            self._scrubber.retire(*behind)
             released = {holding.group: len(holding.pages) for holding in behind}
             self._residents.count_pages(sequence, [-released.get(pool.index, 0) for pool in self._pools])
         return self._pools.lacking(sequence.tables, end)
@@ -263,7 +260,7 @@ class DecodeScheduler:
         self._residents.count_pages(sequence, pages)
 
     def _are_soon_free(self, pages: PageCounts) -> bool:
-        return all(count <= self._resources.scrubber.soon_free(group) for group, count in enumerate(pages))
+        return all(count <= self._scrubber.soon_free(group) for group, count in enumerate(pages))
 
     def _preempt(self, holder: Holder) -> None:
         self._drop(holder)
@@ -296,4 +293,4 @@ class DecodeScheduler:
             self._residents.remove(sequence)
             transfer = sequence.assignment.transfer
             open_transfer = transfer if self._receiver.abandon(transfer) else None
-            self._resources.scrubber.retire(*self._pools.take_all(holder), open_transfer=open_transfer)
+            self._scrubber.retire(*self._pools.take_all(holder), open_transfer=open_transfer)
