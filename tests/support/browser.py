@@ -20,7 +20,8 @@ expect.set_options(timeout=60_000)
 @pytest.fixture
 def page():
     """Fails the test if a script does, or if any tab reaches for another origin. `page.context` opens more tabs."""
-    chromium = require(shutil.which("chromium") or shutil.which("chromium-browser"), "Chromium")
+    names = "chromium-headless-shell", "chromium", "chromium-browser"  # the first draws no window, and is much faster
+    chromium = require(next(filter(None, map(shutil.which, names)), None), "Chromium")
     errors, urls = [], []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
@@ -124,7 +125,9 @@ def inspect(page, name):
         page.emulate_media(color_scheme=scheme)
         if folder := os.environ.get("CONSOLE_SCREENSHOTS"):
             page.screenshot(path=Path(folder, f"{name}-{scheme}.png"), full_page=not page.locator("dialog").count())
-        found = Axe().run(page).response["violations"]
+        if not page.evaluate("'axe' in window"):
+            page.evaluate(Axe().axe_script)
+        found = page.evaluate("axe.run({resultTypes: ['violations']}).then(results => results.violations)")
         serious = [(rule["id"], rule["nodes"][0]) for rule in found if rule["impact"] in ("serious", "critical")]
         assert serious == [], name
         too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth).map(box => box.tagName)"
