@@ -116,7 +116,8 @@ def read_catalog(connection: Connection, keys: PublicKeys) -> Catalog:
         if isinstance(act, TenantErased):
             catalog.erased.add(act.tenant)
         elif isinstance(act, Segment) and act.number == len(group := catalog.groups.get(act.lead, [])):
-            catalog.groups[act.lead], catalog.location = [*group, act], act.location
+            as_sealed = replace(act, object="", log="", previous="", key_id="", signature="")
+            catalog.groups[act.lead], catalog.location = [*group, as_sealed], act.location
         elif isinstance(act, SegmentRewritten | SegmentExpired):
             lead, number = map(int, act.segment.split("-"))
             if number < len(group := catalog.groups.get(lead, [])):

@@ -94,7 +94,7 @@ class Keeper:
             with self.database.read() as connection:
                 if not has_rows_left(connection, segment):
                     continue
-            if segment.records not in catalog.files:  # rows are never deleted on the word of an unverified act
+            if segment not in catalog.retained:  # rows are never deleted on the word of an act that does not verify
                 raise OSError(f"The act that archives segment {segment.name} is not signed by a published key.")
             self.folder.read(segment.events)
             self.folder.read(segment.records)
