@@ -80,10 +80,8 @@ class Bench:
         for rows in (1, self.batch, self.prompt):
             x, inner = self.random(rows, shape.width), self.random(rows, shape.inner)
             out, flops = self.random(rows, shape.width, dtype=torch.float32), 2 * rows * down.numel()
-            ours, torchs = (
-                functools.partial(product.multiply, inner, down, out),
-                functools.partial(functional.linear, inner, down),
-            )
+            ours = functools.partial(product.multiply, inner, down, out)
+            torchs = functools.partial(functional.linear, inner, down)
             yield from self._race(f"product, {rows} rows", ours, torchs, down.nbytes, flops, of_torch=80)
 
             def gated(x: Tensor = x) -> object:
@@ -144,10 +142,8 @@ class Bench:
         yield from self._race(f"top-p sampling, {self.batch} rows", *samplers, logits.nbytes)
 
     def _steps(self, shape: Architecture) -> Iterator[Figure]:
-        program, layout = (
-            random_program(shape, self.kernels, _DTYPE, max(self.prompt, self.batch)),
-            kv_layouts(shape, _DTYPE)[0],
-        )
+        program = random_program(shape, self.kernels, _DTYPE, max(self.prompt, self.batch))
+        layout = kv_layouts(shape, _DTYPE)[0]
         read = shape.active_weights + shape.vocabulary * shape.width
         least_bytes = shape.step_bytes(_DTYPE.itemsize)
         memory, spans = self._decoding(layout, self.batch)
@@ -167,10 +163,8 @@ class Bench:
         pages = -(-self.prompt // _PAGE_SIZE)
         memory = self.kernels.memory(rows * pages, _PAGE_SIZE, layout)
         memory.kv.normal_()
-        return memory, [
-            Span([0], self.prompt - 1, [PageList(table)], 1)
-            for table in torch.randperm(rows * pages).view(rows, -1).tolist()
-        ]
+        tables = torch.randperm(rows * pages).view(rows, -1).tolist()
+        return memory, [Span([0], self.prompt - 1, [PageList(table)], 1) for table in tables]
 
     def _batch(self, spans: list[Span], tile_tokens: int) -> Batch:
         batch = Batch(max(self.prompt, self.batch), self.prompt, self.kernels.device)

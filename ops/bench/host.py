@@ -77,9 +77,8 @@ def _decoding(device: _Device, length: int, page_size: int) -> tuple[Worker, Exe
     """A decode worker whose sequences have all come through prefill."""
     pages, executors, ids = _SEQUENCES * -(-(length + _OUTPUT_TOKENS) // page_size), {}, count(1)
     for role in ROLES:
-        runner = ModelRunner(
-            cast(Program, device), cast(Kernels, device), [torch.zeros(pages, 0, 2, 0, page_size, 0)], 1
-        )
+        pool = torch.zeros(pages, 0, 2, 0, page_size, 0)
+        runner = ModelRunner(cast(Program, device), cast(Kernels, device), [pool], 1)
         executors[role] = Executor([TokenMemory(pages, page_size)], runner)
     window, limits = length + _OUTPUT_TOKENS, Limits(max_batch=_SEQUENCES, chunk_tokens=length)
     runtime = ModelRuntime("weightless", window, 1, frozenset(), (weightless_group(Rule.ALL, page_size),), executors)
@@ -99,9 +98,8 @@ def _decoding(device: _Device, length: int, page_size: int) -> tuple[Worker, Exe
 async def _waits(device: _Device, worker: Worker, executor: Executor, plans_ahead: bool) -> list[float]:
     device.waits.clear()
     with ModelThread() as thread:
-        stepping = asyncio.create_task(
-            StepLoop(worker, executor, lambda: asyncio.sleep(0), plans_ahead=plans_ahead).run(thread)
-        )
+        loop = StepLoop(worker, executor, lambda: asyncio.sleep(0), plans_ahead=plans_ahead)
+        stepping = asyncio.create_task(loop.run(thread))
         while len(device.waits) <= _STEPS and not stepping.done():  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         async with thread.turn():  # every step has been applied by then

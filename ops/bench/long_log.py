@@ -11,21 +11,10 @@ from sqlalchemy import Connection
 
 from tenure.engine.api import Sampling
 from tenure.engine.audit import control
-from tenure.engine.audit.control import known_name
 from tenure.engine.audit.log.store import read_links, read_records, write_link
+from tenure.engine.audit.records import facts
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
-from tenure.engine.audit.records.facts import (
-    DeliveryFact,
-    Fact,
-    Kind,
-    Note,
-    OutcomeFact,
-    PageFact,
-    PoolFact,
-    Record,
-    RequestFact,
-    note,
-)
+from tenure.engine.audit.records.facts import Fact, Record
 from tenure.engine.audit.records.notes import Alive, WorkerStopped
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.writing import read_head
@@ -39,8 +28,7 @@ from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import home_of
-from tenure.ops.storage.lock import server_lock
-from tenure.ops.storage.opening import open_database
+from tenure.ops.storage.opening import open_database, server_lock
 
 _CLIENTS = 48
 _WINDOW = 4096
@@ -132,8 +120,8 @@ def _links_of(connection: Connection, chain: int) -> Iterator[list[Record]]:
     end = read_head(connection, chain).seq
     for link in read_links(connection, chain, 0, end, end):
         yield [
-            Record(seq, time, fact._replace(tenant=known_name(connection, fact.tenant)))
-            if isinstance(fact, RequestFact)
+            Record(seq, time, fact._replace(tenant=control.known_name(connection, fact.tenant)))
+            if isinstance(fact, facts.RequestFact)
             else Record(seq, time, fact)
             for seq, time, fact in read_records(connection, chain, link.first_seq - 1, link.last_seq)
         ]
@@ -142,15 +130,15 @@ def _links_of(connection: Connection, chain: int) -> Iterator[list[Record]]:
 def _again(fact: Fact, number: int, records_before: int, now: int) -> Fact:
     shift = number * _ID_STEP
     match fact:
-        case PageFact(request=request, transfer=transfer, source=source):
-            source = records_before + (source or 0) if fact.kind == Kind.CUT else source
+        case facts.PageFact(request=request, transfer=transfer, source=source):
+            source = records_before + (source or 0) if fact.kind == facts.Kind.CUT else source
             return fact._replace(request=request + shift, transfer=transfer and transfer + shift, source=source)
-        case RequestFact():
+        case facts.RequestFact():
             return fact._replace(request=fact.request + shift, request_id=f"{fact.request_id}{number:02}", started=now)
-        case DeliveryFact():
+        case facts.DeliveryFact():
             return fact._replace(request=fact.request + shift, producer=fact.producer + shift)
-        case OutcomeFact():
+        case facts.OutcomeFact():
             return fact._replace(request=fact.request + shift)
-        case PoolFact() | Note(kind=WorkerStopped.kind):  # the same pools serve every repeat
-            return fact if isinstance(fact, PoolFact) and not number else note(Alive())
+        case facts.PoolFact() | facts.Note(kind=WorkerStopped.kind):  # the same pools serve every repeat
+            return fact if isinstance(fact, facts.PoolFact) and not number else facts.note(Alive())
     return fact

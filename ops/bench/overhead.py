@@ -101,9 +101,8 @@ def overhead(settings: Settings) -> Iterator[Figure]:
             for owner, names in places:
                 for name in names.split():
                     patches.enter_context(patch.object(owner, name, timers.around(part, getattr(owner, name))))
-        patches.enter_context(
-            patch.object(executor.Executor, "execute", timers.around_rechecks(executor.Executor.execute))
-        )
+        execute = timers.around_rechecks(executor.Executor.execute)
+        patches.enter_context(patch.object(executor.Executor, "execute", execute))
         spent, total = uvloop.run(_crowds(settings, timers))
     for part in _PARTS:
         yield Figure(part, 100 * spent[part] / total, "% of processor time")

@@ -35,10 +35,10 @@ from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy.controls import Caller
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.harness import fresh_prompt
-from tenure.ops.cluster.remote import Remote
 from tenure.ops.cluster.worker import WorkerSpec, work
 from tenure.ops.host import usable_cores
 from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.remote import Remote
 from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
@@ -79,9 +79,8 @@ def postgresql(settings: Settings) -> Iterator[Figure]:
     with _scratch(settings) as (_, database):
         rate = events * repeats / uvloop.run(_write(database, traffic * repeats))
         yield Figure("page events into PostgreSQL, of that traffic", rate, "a second", at_least=50_000)
-        yield Figure(
-            "page events, with no runs of pages", _RECORDS / uvloop.run(_write(database, _lone_pages())), "a second"
-        )
+        seconds = uvloop.run(_write(database, _lone_pages()))
+        yield Figure("page events, with no runs of pages", _RECORDS / seconds, "a second")
         seconds = uvloop.run(_write(database, traffic[:_COMMITS], each_alone=True))
         yield Figure("commits of one chain", _COMMITS / seconds, "a second")
 
@@ -90,9 +89,8 @@ def postgresql(settings: Settings) -> Iterator[Figure]:
 def _scratch(settings: Settings) -> Iterator[tuple[Settings, Database]]:
     server, name = Database(str(settings.database_url)).url, f"tenure_bench_{secrets.token_hex(4)}"
     url = server.set(database=name).render_as_string(hide_password=False)
-    own = settings.model_copy(
-        update={"database_url": url, "decode_pool_tokens": 1 << 17, "prefill_pool_tokens": 1 << 16}
-    )
+    pools = {"decode_pool_tokens": 1 << 17, "prefill_pool_tokens": 1 << 16}
+    own = settings.model_copy(update={"database_url": url, **pools})
     with closing(create_engine(server, isolation_level="AUTOCOMMIT").connect()) as admin:
         admin.exec_driver_sql(f"CREATE DATABASE {name}")
         try:
@@ -185,7 +183,6 @@ async def _serve_traffic(settings: Settings, database: Database, cell: str) -> i
 async def _client(service: Service) -> None:
     for _ in range(_REQUESTS_EACH):
         with Exchange(service, Caller("bench", "bench"), "text_completion", {}) as exchange:
-            await exchange.admit(
-                Generation([fresh_prompt(random.randint(200, 1800))], random.randint(50, 450), Sampling())
-            )
+            prompt = fresh_prompt(random.randint(200, 1800))
+            await exchange.admit(Generation([prompt], random.randint(50, 450), Sampling()))
             await exchange.outlet.whole(unrendered)

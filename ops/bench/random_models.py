@@ -44,10 +44,8 @@ class RandomCheckpoint:
         return self._random(size) + ("norm.weight" in name)
 
     def _random(self, *shape: int) -> Tensor:
-        values: Tensor = (
-            torch.randn(shape, generator=self._generator, device=self._generator.device) * shape[-1] ** -0.5
-        )
-        return values
+        scale: float = shape[-1] ** -0.5
+        return torch.randn(shape, generator=self._generator, device=self._generator.device) * scale
 
 
 def random_program(

@@ -81,9 +81,8 @@ def _send_pages(listener: socket.socket, secret: bytes) -> float:
         start = time.perf_counter()
         for page in range(_PAGES):
             payload, position = memory.gather(page % _POOL_PAGES, _SLOTS), page * _SLOTS
-            connection.channel.send(
-                [PageFrame(1, _MANIFEST, 0, position, _SLOTS, payload, checksum(payload, 1, 0, position))]
-            )
+            frame = PageFrame(1, _MANIFEST, 0, position, _SLOTS, payload, checksum(payload, 1, 0, position))
+            connection.channel.send([frame])
             await connection.drained()
         connection.channel.on_message = lambda _: connection.channel.close()
         await connection.listen()

@@ -1,14 +1,12 @@
 """Joins a gateway to a cluster, and starts the cluster's workers if they are not already running."""
 
 import hashlib
-import importlib.util
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from tenure.engine.api import ROLES
 from tenure.engine.audit import control
-from tenure.engine.audit.control import log_id
 from tenure.engine.audit.writing import Database, fence_dead_chains
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.trust import Trust
@@ -18,18 +16,18 @@ from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import host
 from tenure.ops.cluster import quiet_ray
-from tenure.ops.loading.boot import Loaded, Workers
+from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.build import build_id
+from tenure.ops.loading.remote import Remote
 from tenure.ops.loading.sampling_defaults import read_sampling_defaults
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import home_of
 
 
 @contextmanager
-def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Workers]]]:
+def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Remote]]]:
     local, home, models = settings.ray == "local", home_of(settings, database), settings.each_model()
-    if not importlib.util.find_spec("ray"):
-        raise BadSettings("--ray needs Ray: install Tenure with the `cluster` extra.")
+    quiet_ray.require_installed("--ray")
     if database.file and not local:
         raise BadSettings(
             f"--ray is {settings.ray}, and other hosts cannot reach {database}. Give a PostgreSQL --database-url."
@@ -47,7 +45,7 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Worke
     # An existing cluster's roster is changed only below, once this gateway is known to have the same model and build.
     workers = _set_counts(database, models) if local or first else 1
     with database.read() as connection:
-        log = log_id(connection)
+        log = control.log_id(connection)
 
     threads = {
         label: own.threads or max(1, host.usable_cores() // workers // _ranks(own)) for label, own in models.items()
@@ -55,15 +53,14 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Worke
     worker_cpus = max(threads[label] * _ranks(own) for label, own in models.items())
     room = (2 * workers + 2) * worker_cpus  # leaves room to add workers
     with quiet_ray.connected(settings, local_cpus=room), ExitStack() as tending:
-        # These imports need the `cluster` extra, and must come after Ray's environment variables have been set.
+        # This import needs the `cluster` extra, and must come after Ray's environment variables have been set.
         from tenure.ops.cluster.fleet import Fleet
-        from tenure.ops.cluster.remote import Remote
 
         trust = Trust.of(secret := _secret_of(settings.cell, log))
         for label in models:
             _require_same_model(files[label], label, database, trust.cluster)
         _set_counts(database, models)
-        loaded: list[Loaded[Workers]] = []
+        loaded: list[Loaded[Remote]] = []
         for label, own in models.items():
             # A worker that starts later must load the same commit, even if the branch has moved on.
             commit = files[label].commit
@@ -96,9 +93,8 @@ def _set_counts(database: Database, models: Mapping[str | None, Settings]) -> in
 
 def _require_same_model(files: ModelFiles, label: str | None, database: Database, cluster: str) -> None:
     with database.read() as connection:
-        members = [
-            m for m in roster.members_of(control.registrations(connection), cluster).values() if m.model == label
-        ]
+        running = roster.members_of(control.registrations(connection), cluster)
+    members = [member for member in running.values() if member.model == label]
     for name, own in (("model", files.name), ("build", build_id()), ("revision", files.commit)):
         if members and own not in (theirs := [member.traits.get(name) for member in members]):
             raise LaunchRefused(

@@ -3,6 +3,7 @@
 Ray reads its environment variables when it is imported, so this module imports it only after setting them.
 """
 
+import importlib.util
 import logging
 import os
 import secrets
@@ -21,6 +22,11 @@ REAL_HOME = "RAY_TENURE_HOME"
 _HEADLESS_SECONDS = 14 * 86_400  # how long processes outlive Ray's head node, which serving does not need
 _NAMESPACE = "tenure"
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. No KV, prompt or output goes through the object store.
+
+
+def require_installed(needed_by: str) -> None:
+    if not importlib.util.find_spec("ray"):
+        raise BadSettings(f"{needed_by} needs Ray: install Tenure with the `cluster` extra.")
 
 
 def environment(settings: Settings, *, new_token: bool) -> dict[str, str]:

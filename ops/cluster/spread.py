@@ -1,6 +1,5 @@
 """Shares the stretches of a replay among the nodes of a Ray cluster."""
 
-import importlib.util
 from collections.abc import Iterable
 
 from tenure.engine.audit.questions import Spread, Stretch, replay_stretch
@@ -12,8 +11,7 @@ from tenure.ops.storage.spread import Results, in_order
 
 def over_ray(settings: Settings, is_sqlite: bool) -> Spread:
     """Every node must reach the database and the archive. Ray is joined only when a log is long enough to need it."""
-    if not importlib.util.find_spec("ray"):
-        raise BadSettings("--ray needs Ray: install Tenure with the `cluster` extra.")
+    quiet_ray.require_installed("--ray")
     if is_sqlite and settings.shares_cluster:
         raise BadSettings(f"--ray is {settings.ray}, and other hosts cannot reach a SQLite file. Use `--ray local`.")
 

@@ -43,23 +43,13 @@ def show_found(answer: Answer) -> None:
 
 
 def show_request(answer: Answer) -> None:
-    names = (
-        "request_id",
-        "verdict",
-        "affected",
-        "recheck",
-        "tenant",
-        "model",
-        "outcome",
-        "code",
-        "started_at",
-        "ended_at",
-    )
     if reached := answer["reached"]:
         print(f"This request's data was read by {len(reached)} other responses. Its verdict is only of what it read.")
     if answer["verdict"] in ("unknown", "pending"):
         answer = answer | {"affected": "not known"}
-    _fields({name: answer[name] for name in (*names, "prompt_tokens", "delivered_tokens", "key_id", "trace_id")})
+    judgement = "request_id", "verdict", "affected", "recheck"
+    course = "tenant", "model", "outcome", "code", "started_at", "ended_at", "prompt_tokens", "delivered_tokens"
+    _fields({name: answer[name] for name in (*judgement, *course, "key_id", "trace_id")})
     for title, name in (("It read the data of", "sources"), ("Its data was read by", "reached")):
         _section(title, [row | {"source_tokens": token_ranges(row["source_tokens"])} for row in answer[name]])
     _section("Timeline", answer["timeline"])

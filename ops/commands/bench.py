@@ -4,36 +4,24 @@ import importlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tenure.kernels.shapes import Precision
 from tenure.ops.bench import SERVER_SETTINGS
+from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.workloads import WORKLOADS
 from tenure.ops.commands.flags import AsJson, one_model, with_settings
 from tenure.ops.commands.printing import print_json, print_table
 from tenure.ops.settings import BadSettings, Settings
 
-if TYPE_CHECKING:
-    from tenure.ops.bench.figure import Figure
-
-# Each is a function of that name, in the module named here. They are imported only when run.
-_OTHERS = {
-    "speculation": "race",
-    "overhead": "overhead",
-    "detection": "detection",
-    "latency": "latency",
-    "fairness": "fairness",
-    "neighbours": "neighbours",
-    "gateway": "capacity",
-    "footprint": "capacity",
-    "forensics": "forensics",
-    "host": "host",
-    "ranks": "ranks",
-    "transfer": "transfer",
-    "postgresql": "postgresql",
-}
+# Each names a function, and its module too unless _MODULES has another. They are imported only when run.
+_OTHERS = (
+    *("speculation", "overhead", "detection", "latency", "fairness", "neighbours", "gateway", "footprint"),
+    *("forensics", "host", "ranks", "transfer", "postgresql"),
+)
+_MODULES = {"speculation": "race", "gateway": "capacity", "footprint": "capacity"}
 _RACED = [*WORKLOADS, "quality"]
 _COLUMNS = "chat", "editing", "crowd", "prefill"  # of the table
 _NAMES = [*_RACED, *_OTHERS]
@@ -77,7 +65,7 @@ def bench(
         _print_ratios({figure.name: figure for figure in figures}, list(rows))
 
 
-def _print_ratios(figures: dict[str, "Figure"], precisions: list[Precision | None]) -> None:
+def _print_ratios(figures: dict[str, Figure], precisions: list[Precision | None]) -> None:
     def cell(name: str, first: str, second: str, unit: str) -> str:
         main, beside = figures.get(name + first, figures[name]), figures.get(name + second)
         return main.shown + (f" ({beside.shown}{unit})" if beside else "")
@@ -94,7 +82,7 @@ def _print_ratios(figures: dict[str, "Figure"], precisions: list[Precision | Non
 
 def _figures(
     settings: Settings, folder: Path, rows: dict[Precision | None, list[str]], wanted: list[str]
-) -> Iterator["Figure"]:
+) -> Iterator[Figure]:
     from tenure.ops.bench.race import Race
 
     def scratch(name: str) -> Settings:
@@ -104,5 +92,5 @@ def _figures(
     if any(rows.values()):
         yield from Race(scratch("race")).run(rows)
     for name in filter(_OTHERS.__contains__, wanted):
-        measure = getattr(importlib.import_module(f"tenure.ops.bench.{_OTHERS[name]}"), name)
+        measure = getattr(importlib.import_module(f"tenure.ops.bench.{_MODULES.get(name, name)}"), name)
         yield from measure(scratch(name))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from tenure.ops.check.findings import Finding, ResultKind
 from tenure.ops.commands.flags import AsJson, with_settings
 from tenure.ops.commands.printing import print_result, printable
 from tenure.ops.settings import Settings
@@ -30,8 +31,7 @@ def check(
 
     It sends prompts of lengths up to and over the context window, alone and beside other traffic.
     """
-    from tenure.ops.check import launch_test  # aiohttp is slow to import
-    from tenure.ops.check.findings import Finding, ResultKind
+    from tenure.ops.check.launch import launch_test  # aiohttp is slow to import
 
     def progress(finding: Finding) -> None:
         if not as_json:

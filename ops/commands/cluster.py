@@ -1,6 +1,5 @@
 """tenure workers and tenure node."""
 
-import importlib.util
 import json
 import os
 import sys
@@ -83,8 +82,7 @@ def node(
     """Run this host's Ray node. It uses token authentication, and contacts nothing outside the cluster."""
     if head == bool(join):
         raise BadSettings("Give --head on the first host, and --join HOST:PORT on the others.")
-    if not importlib.util.find_spec("ray"):
-        raise BadSettings("A node needs Ray: install Tenure with the `cluster` extra.")
+    quiet_ray.require_installed("A node")
     create_data_dir(settings.data_dir)
     variables = quiet_ray.environment(settings, new_token=head) | quiet_ray.node_environment(settings)
     role = ["--head", f"--port={port}", "--include-dashboard=false"] if head else [f"--address={join}"]

@@ -21,8 +21,7 @@ from tenure.ops.commands.printing import print_json, print_result
 from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import checkpoints_of, home_of, require_no_snapshot
-from tenure.ops.storage.lock import server_lock
-from tenure.ops.storage.opening import open_database, open_home
+from tenure.ops.storage.opening import open_database, open_home, server_lock
 
 evidence = Commands()
 

@@ -12,23 +12,12 @@ from tenure.ops.commands.flags import AsJson, with_settings
 from tenure.ops.commands.printing import print_fields, print_json, print_table
 from tenure.ops.settings import BadSettings, Settings
 
+_WEIGHTS = "model", "models", "revision", "device", "dtype", "quantize"
+_RANKS = "tensor_parallel", "prefill_tensor_parallel", "decode_tensor_parallel"
+_POOLS = "page_size", "max_batch", "context_window", "prefill_pool_tokens", "decode_pool_tokens"
 
-@with_settings(
-    "model",
-    "models",
-    "revision",
-    "device",
-    "dtype",
-    "quantize",
-    "tensor_parallel",
-    "prefill_tensor_parallel",
-    "decode_tensor_parallel",
-    "page_size",
-    "max_batch",
-    "context_window",
-    "prefill_pool_tokens",
-    "decode_pool_tokens",
-)
+
+@with_settings(*_WEIGHTS, *_RANKS, *_POOLS)
 def plan(
     settings: Settings,
     memory: Annotated[

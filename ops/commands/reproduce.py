@@ -1,8 +1,7 @@
 """tenure reproduce."""
 
-import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -10,9 +9,6 @@ from tenure.ops.commands.access import inquiring
 from tenure.ops.commands.flags import AsJson, with_settings
 from tenure.ops.commands.printing import print_json, printable
 from tenure.ops.settings import Settings
-
-if TYPE_CHECKING:
-    from tenure.engine.audit.receipts.case import Case
 
 _SHOWN_BY_THE_LOG = "exposed", "crossed", "blank"
 
@@ -32,10 +28,11 @@ def reproduce(
     The model and its precision are those that the server logged. Give their flags only to override that.
     """
     from tenure.engine.audit.receipts.case import find_cases, record_difference
+    from tenure.ops.reproduce.rerun import load_and_rerun  # slow to import
 
     with inquiring(settings, None) as inquiry:
         [case] = find_cases(inquiry, [request_id.strip()])
-    result = _result(settings, case, request.read_bytes(), response.read_bytes())
+    result = load_and_rerun(settings, case, request.read_bytes(), response.read_bytes())
     if result["result"] == "differs" and result["verdict"] not in _SHOWN_BY_THE_LOG:
         with inquiring(settings, None) as inquiry:
             record_difference(inquiry, case)
@@ -43,25 +40,6 @@ def reproduce(
         result["explanation"] += f" The log shows no cause. {kept}. Run `tenure models disable`."
     (print_json if as_json else _show)(result)
     raise typer.Exit(result["result"] != "identical")
-
-
-def _result(given: Settings, case: "Case", request: bytes, response: bytes) -> dict[str, Any]:
-    import uvloop
-
-    from tenure.ops.reproduce.rerun import Bodies, check_bodies, fresh_server, rerun, settings_for
-
-    if not isinstance(bodies := check_bodies(case, request, response), Bodies):
-        return bodies
-    from tenure.ops.loading.models import load  # imports torch
-
-    logging.getLogger("tenure").setLevel(logging.ERROR)  # the pools are meant to be small
-    loaded = load(settings := settings_for(case, given))
-
-    async def run() -> dict[str, Any]:
-        async with fresh_server(settings, loaded) as service:
-            return await rerun(service, case, bodies)
-
-    return uvloop.run(run())
 
 
 def _show(result: dict[str, Any]) -> None:

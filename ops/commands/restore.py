@@ -12,8 +12,7 @@ from tenure.ops.commands.printing import print_json, print_table, printable
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import require_no_snapshot
-from tenure.ops.storage.lock import server_lock
-from tenure.ops.storage.opening import open_home
+from tenure.ops.storage.opening import open_home, server_lock
 
 restore = Commands()
 

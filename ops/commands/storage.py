@@ -7,15 +7,8 @@ from typing import Annotated
 
 import typer
 
-from tenure.engine.audit.custody import (
-    LostPart,
-    copy_evidence,
-    copy_tables,
-    former_names,
-    is_in_its_place,
-    record_place,
-    require_nothing_lost,
-)
+from tenure.engine.audit import custody
+from tenure.engine.audit.custody import LostPart
 from tenure.engine.audit.records.actions import BackupTaken, RolesGranted
 from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.writing import Database
@@ -29,12 +22,11 @@ from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import home_of, located
 from tenure.ops.storage.inquiries import inquiry_into
-from tenure.ops.storage.lock import server_lock
-from tenure.ops.storage.opening import open_database
+from tenure.ops.storage.opening import open_database, server_lock
 
 database = Commands("Move to PostgreSQL, and set up its roles.")
 
-_ACCOUNTS = api_keys, limits, former_names
+_ACCOUNTS = api_keys, limits, custody.former_names
 
 
 @with_settings()
@@ -44,10 +36,10 @@ def backup(settings: Settings, folder: Path, partial: Partial = False, as_json: 
     with copying(settings, folder) as (inquiry, draft):
         if not secrets.is_dir():
             raise BadSettings(f"There is no {secrets}, and a backup needs it. Give the server's --data-dir.")
-        require_nothing_lost(home_of(settings, inquiry.database), LostPart.DIGEST_KEY, LostPart.SIGNING_KEY)
+        custody.require_nothing_lost(home_of(settings, inquiry.database), LostPart.DIGEST_KEY, LostPart.SIGNING_KEY)
         with inquiry.about("backup", Period()) as evidence:
             whole = evidence.coverage.has_whole_end
-        missing = copy_evidence(inquiry, draft, also=_ACCOUNTS, whole=whole, partial=partial)
+        missing = custody.copy_evidence(inquiry, draft, also=_ACCOUNTS, whole=whole, partial=partial)
         shutil.copytree(secrets, draft / "secrets")
     if not inquiry.original:
         with changing(settings, create=False) as change:
@@ -66,20 +58,20 @@ def move(
     with closing(Database(url)) as target, open_database(settings, create=False) as source, server_lock(settings):
         if target.file or not (file := source.file):
             raise BadSettings(f"A move is from SQLite to PostgreSQL, and this is from {source} to {target}.")
-        settings, is_original = located(settings, source), is_in_its_place(source)
+        settings, is_original = located(settings, source), custody.is_in_its_place(source)
         if problems := inquiry_into(home_of(settings, source), actor()).verify()["problems"]:
             raise OSError(f"The log does not verify where it is, so nothing was moved. {problems[0]}")
         with source.exclusive() as reading, target.exclusive() as writing:  # nothing may change during the copy
             if schema.stored_version(writing):
                 raise BadSettings(f"{target} already has Tenure's tables. Name an empty database.")
-            copy_tables(reading, writing, _ACCOUNTS)
+            custody.copy_tables(reading, writing, _ACCOUNTS)
         result = inquiry_into(home_of(settings, target), actor()).verify()
         if not result["ok"]:
             raise OSError(f"The copy does not verify, so keep using {source}. {result['problems'][0]}")
         if is_original:  # a backup that is moved stays a copy, until it is accepted
             with source.write() as old, target.write() as new:
-                record_place(old, None)
-                record_place(new, target)
+                custody.record_place(old, None)
+                custody.record_place(new, target)
         source.fold()
     kept = file.rename(file.with_name(f"{file.name}.moved"))  # so that the log cannot continue in both databases
     said = (

@@ -32,9 +32,8 @@ class SoftRejection(Admission):
     def confirm(self, assignment: Assignment, pool_tokens: int) -> Assignment:
         if len(assignment.context) <= pool_tokens:
             return assignment
-        return dataclasses.replace(
-            assignment, request=dataclasses.replace(assignment.request, prompt=(0,)), generated=()
-        )
+        placeholder = dataclasses.replace(assignment.request, prompt=(0,))
+        return dataclasses.replace(assignment, request=placeholder, generated=())
 
 
 class Credulous(TransferVerifier):

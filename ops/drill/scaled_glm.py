@@ -34,9 +34,8 @@ class _Runner:
     def run(self, runs: Sequence[Run]) -> dict[Holder, list[Sample]]:
         for run in runs:
             index, slot = np.divmod(np.arange(run.start, run.end), self._kv.shape[1])
-            self._kv[np.array([ref.page for ref in run.tables[0].pages])[index], slot] = self._vectors[
-                np.array(run.tokens)
-            ]
+            pages = np.array([ref.page for ref in run.tables[0].pages])
+            self._kv[pages[index], slot] = self._vectors[np.array(run.tokens)]
         return {run.holder: [Sample(self._next_token(run), 0.0)] for run in runs if run.sample_for}
 
     def _next_token(self, run: Run) -> int:

@@ -52,9 +52,7 @@ class Truth:
         self._authors = [Author(Holder(0, 0, 0), frozenset(), True)]
         self._numbers: dict[Author, int] = {}
         self._inherited: dict[Holder, int] = {}  # how many tokens of output each attempt began with
-        self._carried = defaultdict[int, list[frozenset[int]]](
-            list
-        )  # the sources behind each token of a request's output
+        self._carried = defaultdict[int, list[frozenset[int]]](list)  # the sources behind each token of an output
 
     def expect(self, request: int, tenant: str, prompt: Sequence[int], cache_salt: str | None = "") -> None:
         self.tenants[request], self._prompts[request] = tenant, prompt

@@ -24,8 +24,7 @@ from tenure.ops.drill.shadow import Truth, shadowed
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
-from tenure.ops.storage.lock import server_lock
-from tenure.ops.storage.opening import open_database
+from tenure.ops.storage.opening import open_database, server_lock
 
 
 class Secret(NamedTuple):

@@ -47,10 +47,8 @@ class Traffic:
         yield from self.opening()
         while True:
             yield [self.ordinary(self._chance.choice(ACTIVE)) for _ in range(self._chance.randint(1, 3))]
-            yield [
-                self.over_long(self._chance.choice([*ACTIVE, RESEARCHER, RESEARCHER]))
-                for _ in range(self._chance.randint(1, 3))
-            ]
+            senders = *ACTIVE, RESEARCHER, RESEARCHER
+            yield [self.over_long(self._chance.choice(senders)) for _ in range(self._chance.randint(1, 3))]
 
     def ordinary(self, tenant: str) -> Ask:
         secret = Secret(self._chance.choice(_PROJECTS), str(self._chance.randrange(10_000, 100_000)))

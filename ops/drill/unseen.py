@@ -42,18 +42,12 @@ class BadCell:
         self._real: Memory = executor.memories[0]
         self._page = page
         self.pages = self._real.pages
+        self.gather = self._real.gather
+        self.zero = self._real.zero
+        self.finish = self._real.finish
         executor.memories[0] = self
-
-    def gather(self, page: int, slots: int) -> Payload:
-        return self._real.gather(page, slots)
 
     def scatter(self, page: int, slots: int, payload: Payload) -> None:
         if page == self._page:
             payload = bytes([(data := bytes(payload))[0] ^ 1]) + data[1:]
         self._real.scatter(page, slots, payload)
-
-    def zero(self, page: int) -> None:
-        self._real.zero(page)
-
-    def finish(self) -> None:
-        self._real.finish()

@@ -1,60 +1,19 @@
 """What a server or a worker starts from, and what it says of itself in the log."""
 
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
-from tenure.engine.api import Engine
-from tenure.engine.assembly import Guards, Limits, ModelRuntime
+from tenure.engine.assembly import Limits, ModelRuntime
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.engine.audit.records.actions import ModelSetup
-from tenure.engine.audit.records.facts import Head
-from tenure.engine.audit.writing import LogWriter
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import host
 from tenure.ops.loading.build import build_id
+from tenure.ops.loading.remote import Remote
 from tenure.ops.settings import Settings
 
-
-class Transport(Protocol):
-    """Runs a dispatcher and its channels to workers, in this process or across a network."""
-
-    @property
-    def dispatcher(self) -> Engine: ...
-
-    def heads(self) -> list[Head]:
-        """This process's chain, and then its workers'."""
-
-    async def run(self) -> None: ...
-
-    async def wind_down(self) -> None: ...
-
-
-class Workers(Protocol):
-    """A cluster's, in place of a ModelRuntime."""
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    @property
-    def weights(self) -> str: ...
-
-    @property
-    def end_tokens(self) -> frozenset[int]: ...
-
-    @property
-    def token_bytes(self) -> int: ...
-
-    @property
-    def detail(self) -> dict[str, Any]:
-        """For the gateway's registration."""
-
-    def window(self, configured: int | None, guards: Guards) -> int: ...
-
-    def transport(self, window: int, guards: Guards, max_requests: int, writer: LogWriter) -> Transport: ...
-
-
-B = TypeVar("B", bound=ModelRuntime | Workers, covariant=True)
+B = TypeVar("B", bound=ModelRuntime | Remote, covariant=True)
 
 
 @dataclass(frozen=True)
@@ -76,7 +35,7 @@ def engine_limits(settings: Settings, runtime: ModelRuntime, **more: int) -> Lim
     return Limits(*sizes, settings.prefix_cache_seconds, settings.min_batch or runtime.free_rows, **more)
 
 
-def model_setup(settings: Settings, loaded: Loaded[ModelRuntime | Workers]) -> ModelSetup:
+def model_setup(settings: Settings, loaded: Loaded[ModelRuntime | Remote]) -> ModelSetup:
     shown = settings.model_dump(mode="json", exclude={"database_url", "models"})  # the URL may hold a password
     place = host.identity()
     return ModelSetup(

@@ -2,40 +2,17 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.model import Model, load_model, load_next_token_layer
 from tenure.engine.models.vetting import read_config
-from tenure.engine.ranks.group import RankGroup
 from tenure.kernels.interface import Kernels
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import Precision
 from tenure.kernels.trial import try_kernels
 from tenure.ops import host
-
-
-class Devices(Protocol):
-    """A worker's one device, or all those of its ranks."""
-
-    @property
-    def first(self) -> "Device":
-        """The first rank's device by itself, for a model that is not worth splitting."""
-
-    @property
-    def count(self) -> int: ...
-
-    @property
-    def group(self) -> RankGroup | None: ...
-
-    def free_memory(self, gpu_share: float = 1) -> int:
-        """On the device that has least."""
-
-    def load(self, files: ModelFiles, dtype: torch.dtype, max_rows: int, quantize: Precision | None) -> Model: ...
-
-    def load_next_token_layer(self, files: ModelFiles, model: Model, max_rows: int) -> Model | None: ...
 
 
 @dataclass(frozen=True)
@@ -47,6 +24,7 @@ class Device:
 
     @property
     def first(self) -> "Device":
+        """The first rank's device by itself, for a model that is not worth splitting."""
         return dataclasses.replace(self, ranks=ALONE)
 
     def free_memory(self, gpu_share: float = 1) -> int:

@@ -20,7 +20,8 @@ from tenure.engine.ranks.group import RankGroup
 from tenure.engine.scheduling.speculation import MOST_DRAFTS, StepCosts
 from tenure.kernels.interface import Pages, Span
 from tenure.kernels.shapes import Precision
-from tenure.ops.loading.device import Device, Devices
+from tenure.ops.loading.device import Device
+from tenure.ops.loading.ranks.devices import Devices
 from tenure.ops.settings import BadSettings, Settings
 
 _STEP_SECONDS = 0.0005  # of Python, for planning, guarding and recording a step
@@ -100,11 +101,8 @@ def measured(
     for precision, chance in _COPY_CHANCES.items():
         shape = dataclasses.replace(model.architecture, quantize=precision)
         gain = _gain(with_drafts([own * shape.step_bytes(dtype.itemsize) / read for own in seconds], 0, chance))
-        if (
-            gain
-            and read >= _LEAST_COPIED_BYTES
-            and has_room_for(shape.rank_weight_bytes(dtype.itemsize, devices.count))
-        ):
+        weight_bytes = shape.rank_weight_bytes(dtype.itemsize, devices.count)
+        if gain and read >= _LEAST_COPIED_BYTES and has_room_for(weight_bytes):
             copies.append((gain, precision))
     if copies:
         _, precision = max(copies)
@@ -126,10 +124,8 @@ def _timed(model: Model, page_size: int, most_rows: int) -> tuple[list[float], f
     scratch = model.scratch(most_rows, page_size)
     sizes, seconds = [rows for rows in _TIMED_ROWS if rows < most_rows] + [most_rows], []
     for rows in sizes:
-        tokens, times = (
-            [(7 * n) % shape.vocabulary for n in range(rows)],
-            list[float](),
-        )  # they choose different experts
+        tokens = [(7 * n) % shape.vocabulary for n in range(rows)]  # they choose different experts
+        times: list[float] = []
         while len(times) < _TIMINGS + (rows == 1) and (rows == 1 or sum(times) < _ENOUGH_SECONDS):
             times.append(time_step(model, scratch, tokens, outputs=rows))
         seconds.append(min(times))
@@ -140,9 +136,8 @@ def _timed(model: Model, page_size: int, most_rows: int) -> tuple[list[float], f
 
 def time_step(model: Model, scratch: Sequence[Pages], tokens: Sequence[int], *, outputs: int) -> float:
     start = time.perf_counter()
-    model.program.run(
-        [Span(tokens, 0, [range(pool.pages) for pool in scratch], outputs)], [pool.kv for pool in scratch]
-    )
+    span = Span(tokens, 0, [range(pool.pages) for pool in scratch], outputs)
+    model.program.run([span], [pool.kv for pool in scratch])
     scratch[0].finish()
     return time.perf_counter() - start
 

@@ -22,8 +22,8 @@ from tenure.kernels.trial import rehearse
 from tenure.ops import host
 from tenure.ops.loading import drafting, sizing
 from tenure.ops.loading.boot import Loaded
-from tenure.ops.loading.device import Device, Devices
-from tenure.ops.loading.ranks.devices import GroupDevices
+from tenure.ops.loading.device import Device
+from tenure.ops.loading.ranks.devices import Devices, GroupDevices
 from tenure.ops.loading.sampling_defaults import read_sampling_defaults
 from tenure.ops.settings import BadSettings, Settings
 

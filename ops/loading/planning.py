@@ -36,9 +36,8 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
     files = ModelFiles.locate(settings.model, settings.revision, only_config=True)
     config = read_config(files)
     model, device = replace(config.architecture, quantize=settings.quantize), sizing.GPU if on_gpu else sizing.CPU
-    dtype = sizing.choose_dtype(
-        settings.dtype, config.dtype, list(_NUMBER_BYTES) if on_gpu else ["bfloat16", "float32"]
-    )
+    possible = list(_NUMBER_BYTES) if on_gpu else ["bfloat16", "float32"]
+    dtype = sizing.choose_dtype(settings.dtype, config.dtype, possible)
     number_bytes, devices = _NUMBER_BYTES[dtype], settings.tensor_parallel
 
     def own_part(ranks: int) -> tuple[int, Architecture]:
@@ -57,13 +56,11 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
                 if weights > free:
                     raise LaunchRefused(f"The weights need {weights / 1e9:,.1f} GB on each device.")
                 groups = part.cache_groups(number_bytes, settings.page_size)
-                for role, pages in sizing.pool_pages(
-                    settings, model.positions, groups, free - weights, device, roles
-                ).items():
+                sized = sizing.pool_pages(settings, model.positions, groups, free - weights, device, roles)
+                for role, pages in sized.items():
                     tokens[role] = pages * settings.page_size
-                    longest[role] = min(
-                        map(CacheGroup.longest_sequence, groups, sizing.group_pages(settings, groups, pages))
-                    )
+                    group_pages = sizing.group_pages(settings, groups, pages)
+                    longest[role] = min(map(CacheGroup.longest_sequence, groups, group_pages))
                     taken += sizing.pool_bytes(settings, groups, pages)
             largest = LaunchGate().choose_window(None, model.positions, longest)
             LaunchGate().choose_window(settings.context_window, model.positions, longest)

@@ -60,18 +60,12 @@ class WeightlessRunner:
         results = {
             run.holder: self._samples(run, tokens[run.holder]) for run in runs if run.sample_for or run.score_for
         }
-        states = [
-            (
-                index,
-                run,
-                self._state(index, run, tokens[run.holder][: len(results[run.holder]) if run.tentative else None]),
-            )
-            for index, group in enumerate(self._groups)
-            if group.is_state
-            for run in runs
-        ]
-        for index, run, state in states:
-            self._store(index, run.tables[index], 0, [state])
+        for index, group in enumerate(self._groups):
+            if group.is_state:
+                kept = [tokens[run.holder][: len(results[run.holder]) if run.tentative else None] for run in runs]
+                states = [self._state(index, run, own) for run, own in zip(runs, kept, strict=True)]
+                for run, state in zip(runs, states, strict=True):
+                    self._store(index, run.tables[index], 0, [state])
         return results
 
     def _samples(self, run: Run, tokens: list[int]) -> list[Sample]:

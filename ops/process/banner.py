@@ -15,19 +15,20 @@ from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
 from tenure.ops.host import actor
-from tenure.ops.loading.boot import Loaded, Workers
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.remote import Remote
 from tenure.ops.serving.server import Parts
 
 
 def show(parts: Parts, service: Service, url: str, admin_url: str, quickstart: bool) -> None:
     blocks = [_model_rows(parts, *pair) for pair in zip(service.models, parts.loaded, strict=True)]
     blocks[-1] |= {"audit log": str(parts.database), "admin": admin_url, "console": f"{admin_url}/console"}
-    lines = [line for rows in blocks for line in ("", *(f"  {name:<14}{value}" for name, value in rows.items()))]
+    lines = [line for rows in blocks for line in ("", *_aligned(rows))]
     keys = _keys(parts, service.models.find().name, url, quickstart)
     print("\n".join([*lines, "", *keys, f"Tenure is ready at {url}"]), flush=True)
 
 
-def _model_rows(parts: Parts, model: ServedModel, loaded: Loaded[ModelRuntime | Workers]) -> dict[str, str]:
+def _model_rows(parts: Parts, model: ServedModel, loaded: Loaded[ModelRuntime | Remote]) -> dict[str, str]:
     precision = " and ".join(filter(None, [loaded.quantization, loaded.dtype]))
     rows = {"model": f"{model.name} ({precision})"} | ({"revision": loaded.commit} if loaded.commit else {})
     rows |= {"aliases": ", ".join(model.aliases)} if model.aliases else {}
@@ -51,12 +52,8 @@ def _keys(parts: Parts, model: str, url: str, quickstart: bool) -> list[str]:
             hint = ["For a new key:", "", _command(parts, "keys", "create", tenants[0]["tenant"]), ""]
             return hint if quickstart else []
         if not quickstart:
-            return [
-                "There is no tenant yet. To create one, with its key:",
-                "",
-                _command(parts, "tenants", "create", "NAME"),
-                "",
-            ]
+            command = _command(parts, "tenants", "create", "NAME")
+            return ["There is no tenant yet. To create one, with its key:", "", command, ""]
         key = accounts.create_tenant(change, "default").api_key
         admin_key = accounts.create_admin(change, "admin", Role.OPERATOR).api_key
 
@@ -64,15 +61,12 @@ def _keys(parts: Parts, model: str, url: str, quickstart: bool) -> list[str]:
     body = json.dumps({"model": model, "messages": [question], "temperature": 0, "stream": True})
     headers = ["-H", f"Authorization: Bearer {key}", "-H", "Content-Type: application/json"]
     curl = shlex.join(["curl", "-N", f"{url}/v1/chat/completions", *headers, "-d", body])
-    return [
-        f"  {'tenant key':<14}{key}",
-        f"  {'admin key':<14}{admin_key}",
-        "",
-        "These keys are shown only once. Try:",
-        "",
-        curl,
-        "",
-    ]
+    rows = _aligned({"tenant key": key, "admin key": admin_key})
+    return [*rows, "", "These keys are shown only once. Try:", "", curl, ""]
+
+
+def _aligned(rows: dict[str, str]) -> list[str]:
+    return [f"  {name:<14}{value}" for name, value in rows.items()]
 
 
 def _command(parts: Parts, *words: str) -> str:

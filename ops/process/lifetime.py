@@ -7,7 +7,7 @@ import signal
 import socket
 import ssl
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
 import uvloop
 
@@ -17,7 +17,8 @@ from tenure.engine.audit.writing import Database
 from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops import host
 from tenure.ops.file_limit import raise_file_limit
-from tenure.ops.loading.boot import Loaded, Workers
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.remote import Remote
 from tenure.ops.process import banner, ports
 from tenure.ops.process.listening import listening
 from tenure.ops.process.retention import keep_log_short
@@ -26,14 +27,19 @@ from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.settings.sources import stray_variables
 from tenure.ops.storage.data_dir import home_of, located
-from tenure.ops.storage.lock import server_lock
-from tenure.ops.storage.opening import open_database
+from tenure.ops.storage.opening import open_database, server_lock
 from tenure.ops.telemetry import export, logs
 
 log = logging.getLogger(__name__)
 
 # A context manager that loads the models, or joins a cluster that has them, and stays open while the server runs.
-Loader = Callable[[Settings, Database], AbstractContextManager[Sequence[Loaded[ModelRuntime | Workers]]]]
+Loader = Callable[[Settings, Database], AbstractContextManager[Sequence[Loaded[ModelRuntime | Remote]]]]
+
+
+def load_here(settings: Settings, database: Database) -> AbstractContextManager[list[Loaded[ModelRuntime]]]:
+    from tenure.ops.loading.models import load_all  # imports torch, which a cluster's gateway does not need
+
+    return nullcontext(load_all(settings))
 
 
 def serve_until_signalled(settings: Settings, load: Loader, quickstart: bool = False) -> None:

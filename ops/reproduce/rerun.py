@@ -1,6 +1,7 @@
 """Runs a case in a server of its own, which has every guard, no port, no prefix cache, and a temporary log."""
 
 import dataclasses
+import logging
 import tempfile
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -8,14 +9,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+import uvloop
+
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.receipts.bodies import (
-    OtherRequest,
-    OtherResponse,
-    checked_request,
-    checked_response,
-    parse_events,
-)
+from tenure.engine.audit.receipts import bodies as saved
 from tenure.engine.audit.receipts.canonical import canonical_event, in_key_order
 from tenure.engine.audit.receipts.case import Case
 from tenure.gateway.errors import ApiError
@@ -51,14 +48,29 @@ def result_of(case: Case, result: str, explanation: str, **more: object) -> Json
     return {"result": result, "explanation": explanation, "first_difference": None, **known, **more}
 
 
+def load_and_rerun(given: Settings, case: Case, request: bytes, response: bytes) -> Json:
+    if not isinstance(bodies := check_bodies(case, request, response), Bodies):
+        return bodies
+    from tenure.ops.loading.models import load  # imports torch
+
+    logging.getLogger("tenure").setLevel(logging.ERROR)  # the pools are meant to be small
+    loaded = load(settings := settings_for(case, given))
+
+    async def run() -> Json:
+        async with fresh_server(settings, loaded) as service:
+            return await rerun(service, case, bodies)
+
+    return uvloop.run(run())
+
+
 def check_bodies(case: Case, request: bytes, response: bytes) -> Bodies | Json:
     """Returns a result instead if either is not the one that was served."""
     try:
-        body = checked_request(case.receipt, request)
-        events = checked_response(case.receipt, response, body).events
-    except OtherRequest as error:
+        body = saved.checked_request(case.receipt, request)
+        events = saved.checked_response(case.receipt, response, body).events
+    except saved.OtherRequest as error:
         return result_of(case, "other_request", str(error))
-    except OtherResponse as error:
+    except saved.OtherResponse as error:
         return result_of(case, "other_response", str(error))
     return Bodies(in_key_order(body, case.binding.key_order), events)
 
@@ -116,20 +128,13 @@ async def rerun(service: Service, case: Case, bodies: Bodies) -> Json:
         )
         return result_of(case, "other_fingerprint", explanation)
 
-    events = parse_events(recording.data).events
+    events = saved.parse_events(recording.data).events
     for choice, (trail, served) in enumerate(zip(answer.binder.trails, binding.choices, strict=True)):
         if (index := trail.first_difference(served)) is not None:
             token = b"".join(map(model.vocabulary.spelling, trail.tokens[index : index + 1])).decode(errors="replace")
             explanation = f"Token {index} of choice {choice} is not what the request gives when it runs alone."
-            return result_of(
-                case,
-                "differs",
-                explanation,
-                first_difference=index,
-                choice=choice,
-                expected_token=token,
-                expected=events,
-            )
+            place = {"first_difference": index, "choice": choice}
+            return result_of(case, "differs", explanation, **place, expected_token=token, expected=events)
     return _compare_text(case, bodies.events, events)
 
 
@@ -141,9 +146,8 @@ def _compare_text(case: Case, served: list[Json], again: list[Json]) -> Json:
     if case.boot.build != build_id():
         explanation = f"The tokens are the same, but the body is not. Use the build that answered, {case.boot.build}."
         return result_of(case, "other_fingerprint", explanation)
-    return result_of(
-        case, "differs", "The tokens are the same, but the text that was sent for them is not.", expected=again
-    )
+    explanation = "The tokens are the same, but the text that was sent for them is not."
+    return result_of(case, "differs", explanation, expected=again)
 
 
 def _by_choice(events: list[Json]) -> dict[object, list[bytes]]:

@@ -10,6 +10,7 @@ from tenure.engine.audit.records.actions import ChainOpened, ModelSetup
 from tenure.engine.audit.switch import identities
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.writing import LogWriter
+from tenure.engine.cluster.gateway_side import NetworkTransport
 from tenure.engine.execution.turns import Turns
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.in_process import InProcessTransport
@@ -18,8 +19,11 @@ from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.tenancy.controls import KillSwitch
 from tenure.gateway.tenancy.prices import Prices
-from tenure.ops.loading.boot import Loaded, Transport, Workers, engine_limits, model_setup
+from tenure.ops.loading.boot import Loaded, engine_limits, model_setup
+from tenure.ops.loading.remote import Remote
 from tenure.ops.settings import Settings
+
+Transport = InProcessTransport | NetworkTransport  # runs a dispatcher and its channels to workers
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,15 @@ class Launch:
 
     label: str | None
     settings: Settings
-    loaded: Loaded[ModelRuntime | Workers]
+    loaded: Loaded[ModelRuntime | Remote]
     window: int
 
     @property
     def setup(self) -> ModelSetup:
-        runtime = self.loaded.runtime
-        of_cluster = {} if isinstance(runtime, ModelRuntime) else runtime.detail
-        return replace(model_setup(self.settings, self.loaded), window=self.window, **of_cluster)
+        setup = replace(model_setup(self.settings, self.loaded), window=self.window)
+        if isinstance(runtime := self.loaded.runtime, Remote):
+            return replace(setup, cluster=runtime.trust.cluster, traits=runtime.traits)
+        return setup
 
     def transport(self, guards: Guards, writer: LogWriter, turns: Turns) -> Transport:
         if isinstance(runtime := self.loaded.runtime, ModelRuntime):
@@ -66,7 +71,7 @@ class Launch:
 
 
 def pass_launch_gate(
-    settings: Settings, loaded: Sequence[Loaded[ModelRuntime | Workers]], guards: Guards
+    settings: Settings, loaded: Sequence[Loaded[ModelRuntime | Remote]], guards: Guards
 ) -> list[Launch]:
     launches = []
     for (label, own), model in zip(settings.each_model().items(), loaded, strict=True):

@@ -34,8 +34,9 @@ from tenure.gateway.watchdog.auditor import Auditor
 from tenure.gateway.watchdog.clock import ClockWatch
 from tenure.gateway.watchdog.rechecks import Rechecks
 from tenure.ops.file_limit import requests_of_one_caller
-from tenure.ops.loading.boot import Loaded, Transport, Workers
-from tenure.ops.serving.launches import Launch, opening, pass_launch_gate
+from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.remote import Remote
+from tenure.ops.serving.launches import Launch, Transport, opening, pass_launch_gate
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import home_of, located
 from tenure.ops.storage.inquiries import inquiry_into
@@ -49,7 +50,7 @@ _WIND_DOWN_SECONDS = 10
 @dataclass(frozen=True)
 class Parts:
     settings: Settings
-    loaded: Sequence[Loaded[ModelRuntime | Workers]]  # one for each of the settings' models
+    loaded: Sequence[Loaded[ModelRuntime | Remote]]  # one for each of the settings' models
     database: Database
     telemetry: Telemetry = field(default_factory=Telemetry)
     guards: Guards = field(default_factory=Guards)

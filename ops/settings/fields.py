@@ -6,18 +6,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from tenure.engine.audit.errors import BadQuestion, Mistake
@@ -25,14 +14,13 @@ from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.parsing import is_age, moment, require_one_reading
 from tenure.gateway.tenancy import readings
 from tenure.ops.settings import model_tables, spellings
+from tenure.ops.settings.spellings import Address, Gigabytes, Price, Tokens
 
 STORAGE = "data_dir", "database_url", "checkpoint_dir", "archive_dir"  # the settings that every command takes
 
 Port = Annotated[int, Field(ge=0, le=65535)]
+WorkerCount = Annotated[int, Field(ge=1, le=10_000)]
 RankCount = Annotated[int, Field(ge=1, le=128)]
-Address = Annotated[str, Field(min_length=1), spellings.ADDRESS]
-Tokens = Annotated[PositiveInt | None, spellings.COUNT_OR_AUTO]
-Price = Annotated[Annotated[float, Field(ge=0, le=1e9)] | None, spellings.MONEY]
 AutoOrOff = Annotated[
     Literal["auto", "off"], spellings.word(on="auto", true="auto", yes="auto", false="off", no="off", none="off")
 ]
@@ -119,18 +107,9 @@ class Settings(BaseSettings):
     device: Annotated[Literal["auto", "cpu", "cuda"], spellings.word(gpu="cuda")] = Field(
         "auto", description="auto takes a GPU if there is one."
     )
-    dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "float32"],
-        spellings.word(
-            bf16="bfloat16",
-            fp16="float16",
-            f16="float16",
-            half="float16",
-            fp32="float32",
-            f32="float32",
-            float="float32",
-        ),
-    ] = Field("auto", description="Precision of weights and KV.")
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], spellings.DTYPE] = Field(
+        "auto", description="Precision of weights and KV."
+    )
     quantize: Annotated[
         Literal["int8", "int4"] | None, spellings.word(none=None, off=None, false=None, q8="int8", q4="int4")
     ] = Field(
@@ -152,7 +131,7 @@ class Settings(BaseSettings):
         1, description="Split the model over this many GPUs, or CPU processes. It never changes an answer."
     )
 
-    max_requests: Annotated[PositiveInt, spellings.COUNT] = Field(
+    max_requests: Annotated[int, Field(gt=0), spellings.COUNT] = Field(
         1024, description="Most requests running or queued. More get 503."
     )
     max_batch: int = Field(256, ge=1, le=4096, description="Most requests in one decode step.")
@@ -163,13 +142,13 @@ class Settings(BaseSettings):
     chunk_tokens: Annotated[Annotated[int, Field(ge=1, le=8192)] | None, spellings.COUNT_OR_AUTO] = Field(
         None, description="Most prompt tokens in one prefill step. Default: 256; GPU, 2048."
     )
-    prefix_cache_seconds: Annotated[NonNegativeInt, spellings.SECONDS] = Field(
+    prefix_cache_seconds: Annotated[int, Field(ge=0), spellings.SECONDS] = Field(
         300, description="How long a cached page is kept after its last use. 0 caches nothing."
     )
-    client_timeout_seconds: Annotated[PositiveFloat, spellings.SECONDS] = Field(
+    client_timeout_seconds: Annotated[float, Field(gt=0), spellings.SECONDS] = Field(
         75, description="How long a client may take to send headers or a body, or read nothing."
     )
-    drain_seconds: Annotated[NonNegativeFloat, spellings.SECONDS] = Field(
+    drain_seconds: Annotated[float, Field(ge=0), spellings.SECONDS] = Field(
         20, description="How long running requests get to finish at shutdown."
     )
     recheck_share: Annotated[float, spellings.SHARE] = Field(
@@ -180,10 +159,8 @@ class Settings(BaseSettings):
     cell: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")] = Field(
         "default", description="With --ray, the cell that this gateway and its workers form. Each replays its own log."
     )
-    prefill_workers: Annotated[int, Field(ge=1, le=10_000)] | None = Field(
-        None, description="With --ray. Default: as many as there were, or 1."
-    )
-    decode_workers: Annotated[int, Field(ge=1, le=10_000)] | None = Field(None, description="Likewise.")
+    prefill_workers: WorkerCount | None = Field(None, description="With --ray. Default: as many as there were, or 1.")
+    decode_workers: WorkerCount | None = Field(None, description="Likewise.")
     prefill_tensor_parallel: RankCount | None = Field(
         None, description="With --ray, the ranks of each prefill worker. Default: --tensor-parallel."
     )
@@ -196,7 +173,7 @@ class Settings(BaseSettings):
         Literal["info", "warning", "error"],
         spellings.word(debug="info", trace="info", warn="warning", critical="error", fatal="error"),
     ] = Field("info", description="info has a line for each request.")
-    log_disk_gb: Annotated[PositiveFloat | None, spellings.GIGABYTES] = Field(
+    log_disk_gb: Gigabytes = Field(
         None, description="Room for the database, to forecast when it fills. Default: a SQLite file's own disk."
     )
     archive_after: Age | None = Field(

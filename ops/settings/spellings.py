@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from pydantic_settings import NoDecode
 
 from tenure.gateway.tenancy.readings import listed, ungrouped
@@ -66,12 +66,18 @@ def _origin(text: str) -> str:
     return text if text == "*" else f"{url.scheme}://{url.netloc.removesuffix(default_port)}"
 
 
+DTYPE = word(
+    bf16="bfloat16", fp16="float16", f16="float16", half="float16", fp32="float32", f32="float32", float="float32"
+)
 COUNT = _on_text(_count)
 COUNT_OR_AUTO = _on_text(lambda text: None if text.lower() in ("auto", "none", "-1") else _count(text))
 SECONDS = _on_text(_with_unit({"s": 1, "m": 60, "min": 60, "h": 3600}))
-GIGABYTES = _on_text(_with_unit({"G": 1, "GB": 1, "gb": 1, "Gi": 2**30 / 1e9, "GiB": 2**30 / 1e9, "T": 1e3, "TB": 1e3}))
 SHARE = _on_text(_with_unit({"%": 0.01}))
-MONEY = _on_text(lambda text: text.lstrip("$€£"))
-ADDRESS = _on_text(lambda text: text.removeprefix("[").removesuffix("]"))
+_GIGABYTES = {"G": 1, "GB": 1, "gb": 1, "Gi": 2**30 / 1e9, "GiB": 2**30 / 1e9, "T": 1e3, "TB": 1e3}
+
+Gigabytes = Annotated[PositiveFloat | None, _on_text(_with_unit(_GIGABYTES))]
+Tokens = Annotated[PositiveInt | None, COUNT_OR_AUTO]
+Price = Annotated[Annotated[float, Field(ge=0, le=1e9)] | None, _on_text(lambda text: text.lstrip("$€£"))]
+Address = Annotated[str, Field(min_length=1), _on_text(lambda text: text.removeprefix("[").removesuffix("]"))]
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_names)]
 Origins = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_origins)]

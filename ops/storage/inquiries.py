@@ -11,8 +11,7 @@ from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.writing import Database
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import checkpoints_of, database_url, home_of, require_no_snapshot
-from tenure.ops.storage.lock import is_known_to_be_stopped
-from tenure.ops.storage.opening import open_home, readable
+from tenure.ops.storage.opening import is_known_to_be_stopped, open_home, readable
 from tenure.ops.storage.spread import over_cores
 
 

@@ -1,7 +1,8 @@
-"""Opens a log's database, and migrates its schema."""
+"""Opens a data directory: takes its server's lock, opens its database, and migrates the schema."""
 
+import fcntl
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from sqlalchemy import URL
@@ -9,6 +10,7 @@ from sqlalchemy import URL
 from tenure.engine.audit import control
 from tenure.engine.audit.custody import Home, create_data_dir, database_is_lost, record_place
 from tenure.engine.audit.errors import EvidenceLost
+from tenure.engine.audit.files import take_lock
 from tenure.engine.audit.records.versions import SCHEMA_VERSION
 from tenure.engine.audit.writing import Database
 from tenure.migrations import schema
@@ -17,7 +19,7 @@ from tenure.ops.storage.data_dir import checkpoints_of, database_url, home_of
 from tenure.ops.storage.filling import require_finished
 from tenure.ops.storage.scratch_copy import scratch_copy, why_unwritable
 
-LOCK_FILE = "serve.lock"
+_LOCK_FILE = "serve.lock"
 
 
 @contextmanager
@@ -59,6 +61,32 @@ def has_database(settings: Settings) -> bool:
 
 
 @contextmanager
+def server_lock(settings: Settings, *, shared: bool = False) -> Iterator[None]:
+    """Holds the server's lock. The OS releases it when its holder dies, so taking it proves the last server dead.
+
+    A cluster's gateways take it with `shared`, which keeps out only a process that needs it exclusively.
+    """
+    path = settings.data_dir
+    if not (path / _LOCK_FILE).exists() and (path / "tenure.db").exists():
+        has_database(settings)  # an upgrade must see that there was no lock
+    require_finished(path)
+    create_data_dir(path)
+    with (path / _LOCK_FILE).open("a") as lock:
+        # Wait briefly, because a command that checks for a running server holds the lock for an instant.
+        if not take_lock(lock.fileno(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX, seconds=0.5):
+            raise OSError(f"Another server is using {path}. Stop it, or give this one its own --data-dir.")
+        yield
+
+
+def is_known_to_be_stopped(path: Path, database: Database) -> bool:
+    """A free lock proves this only for a database inside this directory. Any other may have a server elsewhere."""
+    with suppress(OSError), (path / _LOCK_FILE).open() as lock:
+        is_inside = database.file is not None and database.file.parent == path
+        return is_inside and take_lock(lock.fileno(), fcntl.LOCK_EX, seconds=0.02)
+    return False
+
+
+@contextmanager
 def _open(path: Path, url: str | URL, create: bool) -> Iterator[Database]:
     require_finished(path)
     with closing(Database(url)) as database:
@@ -84,5 +112,5 @@ def _upgrade(path: Path, database: Database) -> None:
         schema.upgrade(connection)
         # Format 1 did not label a backup. But it has served without leaving a lock, which no original has.
         is_inside = database.file is not None and database.file.parent == path
-        is_backup = is_inside and not (path / LOCK_FILE).exists() and bool(control.registrations(connection))
+        is_backup = is_inside and not (path / _LOCK_FILE).exists() and bool(control.registrations(connection))
         record_place(connection, None if is_backup else database, if_unknown=True)

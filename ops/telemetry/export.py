@@ -3,6 +3,7 @@
 Exporters run on their own threads with bounded queues, so a dead collector never delays a request.
 """
 
+import itertools
 import os
 import threading
 import time
@@ -18,15 +19,37 @@ from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetr
 from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
 
 from tenure import __version__
 from tenure.gateway.telemetry.tenant_series import TenantSeries
 from tenure.ops.settings import BadSettings
-from tenure.ops.telemetry.tenant_collector import TenantCollector
 
 _SHUTDOWN_SECONDS = 3  # how long shutdown waits for the last export
 _EXPORTERS = {"TRACES": {"otlp", "none"}, "METRICS": {"otlp", "prometheus", "none"}}
+
+
+class TenantCollector(Collector):
+    """Hands the metrics that are labelled by tenant to Prometheus, under the names that the SDK would give."""
+
+    def __init__(self, series: TenantSeries) -> None:
+        self._series = series
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._series.families:
+            name = family.name.replace(".", "_") + ("_seconds" if family.unit == "s" else "")
+            metric = Metric(name, family.text, family.kind)
+            for labels, _, value in self._series.points(family):
+                if family.kind != "histogram":
+                    metric.add_sample(f"{name}_total" if family.kind == "counter" else name, labels, value)
+                    continue
+                for bound, count in zip([*family.bounds, "+Inf"], itertools.accumulate(value.counts), strict=True):
+                    metric.add_sample(f"{name}_bucket", labels | {"le": str(bound)}, count)
+                metric.add_sample(f"{name}_count", labels, sum(value.counts))
+                metric.add_sample(f"{name}_sum", labels, value.total)
+            if metric.samples:
+                yield metric
 
 
 @dataclass(frozen=True)

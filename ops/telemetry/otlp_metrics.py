@@ -6,17 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
-from opentelemetry.sdk.metrics.export import (
-    AggregationTemporality,
-    Gauge,
-    Histogram,
-    HistogramDataPoint,
-    Metric,
-    MetricExportResult,
-    MetricsData,
-    NumberDataPoint,
-    Sum,
-)
+from opentelemetry.sdk.metrics import export as sdk
 
 from tenure.gateway.telemetry.tenant_series import Buckets, MetricFamily, Point, TenantSeries
 
@@ -37,24 +27,24 @@ class MetricExporter(OTLPMetricExporter):
         self._exported_ns = 0
 
     def export(
-        self, metrics_data: MetricsData, timeout_millis: float | None = 10_000, **kwargs: Any
-    ) -> MetricExportResult:
+        self, metrics_data: sdk.MetricsData, timeout_millis: float | None = 10_000, **kwargs: Any
+    ) -> sdk.MetricExportResult:
         [resource] = metrics_data.resource_metrics
         scopes = [
             replace(own, metrics=[*own.metrics, *self._by_tenant()]) if own.scope.name == "tenure" else own
             for own in resource.scope_metrics
         ]
-        return super().export(MetricsData([replace(resource, scope_metrics=scopes)]), timeout_millis, **kwargs)
+        return super().export(sdk.MetricsData([replace(resource, scope_metrics=scopes)]), timeout_millis, **kwargs)
 
-    def _by_tenant(self) -> list[Metric]:
+    def _by_tenant(self) -> list[sdk.Metric]:
         now_ns, metrics = time.time_ns(), []
         for family in self._series.families:
-            points, temporality = list(self._series.points(family)), AggregationTemporality.CUMULATIVE
+            points, temporality = list(self._series.points(family)), sdk.AggregationTemporality.CUMULATIVE
             if family.kind in self._deltas:
-                points, temporality = self._changes(family, points), AggregationTemporality.DELTA
+                points, temporality = self._changes(family, points), sdk.AggregationTemporality.DELTA
             if points:
                 data = _data(family, points, temporality, now_ns)
-                metrics.append(Metric(family.name, family.text, family.unit, data))
+                metrics.append(sdk.Metric(family.name, family.text, family.unit, data))
         self._exported_ns = now_ns
         return metrics
 
@@ -76,13 +66,13 @@ def _minus(value: Any, before: Any) -> Any:
 
 
 def _data(
-    family: MetricFamily, points: list[Point], temporality: AggregationTemporality, now_ns: int
-) -> Sum | Gauge | Histogram:
+    family: MetricFamily, points: list[Point], temporality: sdk.AggregationTemporality, now_ns: int
+) -> sdk.Sum | sdk.Gauge | sdk.Histogram:
     if family.kind != "histogram":
-        numbers = [NumberDataPoint(labels, since_ns, now_ns, value) for labels, since_ns, value in points]
-        return Gauge(numbers) if family.kind == "gauge" else Sum(numbers, temporality, is_monotonic=True)
+        numbers = [sdk.NumberDataPoint(labels, since_ns, now_ns, value) for labels, since_ns, value in points]
+        return sdk.Gauge(numbers) if family.kind == "gauge" else sdk.Sum(numbers, temporality, is_monotonic=True)
     histograms = [
-        HistogramDataPoint(
+        sdk.HistogramDataPoint(
             attributes=labels,
             start_time_unix_nano=since_ns,
             time_unix_nano=now_ns,
@@ -95,4 +85,4 @@ def _data(
         )
         for labels, since_ns, value in points
     ]
-    return Histogram(histograms, temporality)
+    return sdk.Histogram(histograms, temporality)

@@ -68,7 +68,7 @@ async def test_under_load_a_new_build_takes_over_and_no_request_fails(cluster, m
 
     clients = [asyncio.create_task(keep_asking()) for _ in range(4)]
     await more_answers()
-    for module in ("cluster.worker", "cluster.remote", "serving.boot"):
+    for module in ("cluster.worker", "loading.remote", "loading.boot"):
         monkeypatch.setattr(f"tenure.ops.{module}.build_id", lambda: "a newer build")
     await start_workers(cluster, "new", fingerprint="new")
     behind_the_balancer.append(new := await cluster.gateway("new"))

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from tenure.ops.check import launch_test
+from tenure.ops.check.launch import launch_test
 from tenure.ops.drill import broken
 from tests.support.plain_servers import listening, plain_proxy, tampering_proxy
 

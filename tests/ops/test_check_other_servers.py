@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from aiohttp import web
 
-from tenure.ops.check import launch_test
+from tenure.ops.check.launch import launch_test
 from tests.support.plain_servers import KEYS, MockServer, error, listening
 
 MARKERS = "no marker comes back to another request"

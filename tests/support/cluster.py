@@ -12,9 +12,9 @@ from tenure.engine.audit.evidence.losses import prepare_to_serve
 from tenure.engine.audit.log import control
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.trust import Trust
-from tenure.ops.cluster.remote import Remote
 from tenure.ops.cluster.worker import WorkerSpec, work
 from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.remote import Remote
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import home_of
 from tenure.ops.storage.opening import open_database

@@ -26,8 +26,7 @@ from tenure.ops.drill.stage import Stage
 from tenure.ops.drill.traffic import SMALL, Traffic
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.serving.server import Parts, running
-from tenure.ops.storage.lock import server_lock
-from tenure.ops.storage.opening import open_database
+from tenure.ops.storage.opening import open_database, server_lock
 from tests.support.history import Unalarmed
 from tests.support.incidents import small_pools
 from tests.support.rig import plain_runtime

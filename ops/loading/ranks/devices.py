@@ -46,6 +46,7 @@ class GroupDevices:
             self.group.ask("join", Path(folder) / "meeting")
 
     def free_memory(self, gpu_share: float = 1) -> int:
+        """On the device that has least."""
         return int(min(self.group.ask("free_memory")))
 
     def load(self, files: ModelFiles, dtype: torch.dtype, max_rows: int, quantize: Precision | None) -> Model:
@@ -62,6 +63,9 @@ class GroupDevices:
         own: Model = self._leader.held[key]
         program = SplitProgram(self.group, key, own.program)
         return dataclasses.replace(own, kernels=_SplitKernels(self.group, self._leader), program=program)
+
+
+Devices = Device | GroupDevices  # a worker's one device, or all those of its ranks
 
 
 class _SplitKernels:

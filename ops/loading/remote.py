@@ -74,10 +74,6 @@ class Remote:
     def token_bytes(self) -> int:
         return self.members[0].token_bytes
 
-    @property
-    def detail(self) -> dict[str, Any]:
-        return {"cluster": self.trust.cluster, "traits": self.traits}
-
     def window(self, configured: int | None, guards: Guards) -> int:
         """Chooses a context window that fits the smallest pool.
 
