@@ -16,6 +16,7 @@ from tests.support.system import wait_for
 
 TENURE = str(Path(sys.executable).with_name("tenure"))
 DEFAULT_PROGRAM = None
+READ_LATE = "TENURE_", "OTEL_", "HF_"  # variables that none of the template's imports read
 
 
 def environment(**extra):
@@ -27,9 +28,7 @@ def start(words, *, program, variables, cwd, stdout, stderr):
     """Forks the template, unless there is a `program` to run, or a variable that an import might read."""
     words, options = list(map(str, words)), {"env": environment(**variables), "cwd": cwd}
     with stdout.open("a") as printed, stderr.open("a") as errors:
-        if (program := program or DEFAULT_PROGRAM) or not all(
-            name.startswith(("TENURE_", "OTEL_")) for name in variables
-        ):
+        if (program := program or DEFAULT_PROGRAM) or not all(name.startswith(READ_LATE) for name in variables):
             return subprocess.Popen([*(program or [TENURE]), *words], stdout=printed, stderr=errors, **options)
         return Fork(words, stdout=stdout, stderr=stderr, **options)
 
