@@ -85,7 +85,7 @@ async def test_usage_counts_cached_tokens_even_if_the_first_token_overtakes_pref
     server = await cluster.gateway()
     follow, late = server.engine._follow, (State.PREFILLING, State.TRANSFERRING)
     server.engine._follow = lambda *given: getattr(given[-1], "state", None) in late or follow(*given)
-    assert [(await generate(server)).cached_tokens for _ in range(2)] == [0, 192]
+    assert [(await generate(server)).choices.cached_tokens for _ in range(2)] == [0, 192]
 
 
 async def test_load_is_spread_and_a_tenant_returns_to_its_own_cached_prefix(cluster):
