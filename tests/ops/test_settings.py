@@ -1,6 +1,8 @@
 import pytest
 
+from tenure.engine.audit.records.facts import Rule
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
+from tenure.engine.kv.groups import CacheGroup
 from tenure.ops import host
 from tenure.ops.loading.sizing import GPU, pool_pages
 from tenure.ops.settings import BadSettings, Settings
@@ -35,14 +37,18 @@ def test_a_wrong_setting_is_named_with_its_value_and_where_it_came_from(config, 
         load_settings({"page_size": None}, None)
 
 
+def one_group(token_bytes, page_size):
+    return [CacheGroup("full_attention", Rule.ALL, token_bytes, page_size)]
+
+
 def megabytes(free, **given):
     """Pages here are a megabyte each."""
-    return pool_pages(Settings(page_size=10, **given), 100_000, 100_000, free * 10**6)
+    return pool_pages(Settings(page_size=10, **given), 100_000, one_group(100_000, 10), free * 10**6)
 
 
 def test_a_gpus_pools_take_what_the_trial_step_left_and_the_gate_judges_them():
     """An 8B model, with 60 GB left and with 20."""
-    roomy, tight = (pool_pages(Settings(), 131_072, 131_072, free * 10**9, GPU) for free in (60, 20))
+    roomy, tight = (pool_pages(Settings(), 131_072, one_group(131_072, 32), free * 10**9, GPU) for free in (60, 20))
     assert 50e9 < sum(roomy.values()) * 32 * 131_072 < 57e9
     assert LaunchGate().choose_window(None, 131_072, {pool: 32 * n for pool, n in roomy.items()}) == 131_072
     with pytest.raises(LaunchRefused, match="prefill pool holds only"):
