@@ -90,7 +90,8 @@ def corrupt_table(sequence, neighbour, group, index, chance):
     """A scheduler's own bug, in one cache group. Returns its name, or None if the one chosen does not apply."""
     table = sequence.tables[index]
     pages, first = list(table.pages), table.first
-    fault = chance.choice(["foreign page in table", "pages swapped", "slot skipped", "page dropped early"])
+    of_several_pages = [] if group.is_state else ["pages swapped", "page dropped early"]
+    fault = chance.choice(["foreign page in table", "foreign page in table", "slot skipped", *of_several_pages])
     if fault == "foreign page in table" and neighbour is not sequence:
         pages[chance.randrange(len(pages))] = chance.choice(neighbour.tables[index].pages)
     elif fault == "pages swapped" and len(pages) > 1:

@@ -199,6 +199,7 @@ class SimulatedWorker:
             return
         if self.role == "decode" and world.chance.random() < world.fault_rate:
             self._corrupt_a_table()
+        if self.role == "decode" and world.chance.random() < 3 * world.fault_rate:
             self._flip_a_bit()
         self.step, self._following = self._following or core.plan(), None
         if self.role == "decode":
@@ -256,7 +257,10 @@ class SimulatedWorker:
     def _corrupt_a_table(self):
         world, resident = self.world, self.core.scheduler._residents._all
         if running := [holder for holder, sequence in resident.items() if sequence.verified]:
-            holder, neighbour = world.chance.choice(running), world.chance.choice(list(resident.values()))
+            holder = world.chance.choice(running)
+            neighbour = world.chance.choice(
+                [one for one in resident.values() if one.holder != holder] or [resident[holder]]
+            )
             index, group = world.chance.choice(list(enumerate(world.groups)))
             if fault := faults.corrupt_table(resident[holder], neighbour, group, index, world.chance):
                 world.count_fault(fault, index)
@@ -268,7 +272,9 @@ class SimulatedWorker:
         watched = [one for holder, one in resident.items() if one.verified and world.clients[holder.request].is_watched]
         if watched and not (self.process.ranks or world.visible_only):
             sequence, group = world.chance.choice(watched), world.chance.randrange(len(world.groups))
-            self.memories[group].kv[self.core.resources.pools[group]._held[sequence.holder][-1].page, 0] ^= 1 << 20
+            pool = self.core.resources.pools[group]
+            written = [ref.page for ref in pool._held[sequence.holder] if pool.pages[ref.page].written]
+            self.memories[group].kv[written[-1], 0] ^= 1 << 20
             world.count_fault("bit flipped", group)
             world.clients[sequence.holder.request].has_flipped_bit = True
 

@@ -18,6 +18,7 @@ from tenure.kernels.page_list import PageList
 from tenure.ops.loading.weightless import TokenMemory, WeightlessRunner
 
 FAULTS = "rank died", "rank hung", "rank skipped a command", "rank took another page", "rank's part corrupted"
+RARITY = {"run": 30, "zero": 20, "scatter": 8}  # of a fault in each command, against other faults
 
 
 class SimulatedFollower:
@@ -32,7 +33,7 @@ class SimulatedFollower:
             raise BrokenPipeError
         if self.hung_seconds is not None:
             return
-        if method in ("zero", "scatter", "run") and self.world.chance.random() < self.world.fault_rate / 30:
+        if method in RARITY and self.world.chance.random() < self.world.fault_rate / RARITY[method]:
             arguments = self._after_a_fault(method, arguments)
         if arguments is not None:
             answer = getattr(self.rank, method)(*arguments)

@@ -6,6 +6,7 @@ from tenure.engine.guards.admission import Admission
 from tests.simulation.checks import simulate
 from tests.simulation.faults import CHECKS
 from tests.simulation.ranks import FAULTS as RANK_FAULTS
+from tests.simulation.world import rules_of
 
 SEEDS = range(30)
 
@@ -34,9 +35,14 @@ def test_with_guards_on_no_fault_leaks_hangs_or_loses_a_page():
 
 
 def test_with_guards_broken_replay_gives_the_true_verdicts_and_sources():
-    total = sum((simulate(seed, "broken") for seed in SEEDS), Counter())
+    totals = {False: Counter(), True: Counter()}  # by whether the model has a state
+    for seed in SEEDS:
+        totals["state" in rules_of(seed)] += simulate(seed, "broken")
+    total = totals[False] + totals[True]
     assert min(total[f"judged {verdict}"] for verdict in ("exposed", "crossed", "blank", "clean")) > 100
-    assert 0 < total["judged within bounds"] < total["requests"] / 50
+    # The rest are checked exactly. Without G5 every attempt starts from a stale state, even one that is then given up.
+    for has_state, part in [(False, 1 / 50), (True, 1 / 5)]:
+        assert 0 < totals[has_state]["judged within bounds"] < part * totals[has_state]["requests"]
 
 
 @pytest.mark.parametrize("guard", CHECKS)

@@ -31,6 +31,11 @@ TENANTS = "a", "b", "c"
 MODELS = ["all", "window", "state"], ["all"], ["state", "window", "all"], ["window"], ["all", "window"], ["state"]
 
 
+def rules_of(seed):
+    """Each model gets an even seed and an odd one, so a single server and a cluster."""
+    return MODELS[seed // 2 % len(MODELS)]
+
+
 @dataclass(eq=False)
 class Client:
     key: int
@@ -63,7 +68,7 @@ class World:
         self.group_class = Careless if "ranks" in broken else RankGroup
         self.truth, self.counts, self.clients, self.live = Truth(), Counter(), {}, []
         self.page_size = chance.choice([2, 3, 4, 8])
-        self.groups = groups_of(MODELS[seed // 2 % len(MODELS)], self.page_size, chance.randint(1, 3 * self.page_size))
+        self.groups = groups_of(rules_of(seed), self.page_size, chance.randint(1, 3 * self.page_size))
         self.positions = chance.randint(3, 24) * self.page_size
         self.pages = {role: [self._pool_size(role, group) for group in self.groups] for role in ROLES}
         self.limits = Limits(
@@ -145,7 +150,7 @@ class World:
     # What the HTTP gateway does for a request
 
     def submit(self):
-        chance, tenant = self.chance, self.chance.choice(TENANTS)
+        chance, [tenant] = self.chance, self.chance.choices(TENANTS, weights=(3, 1, 1))
         gateway = chance.choice([process for process in self.processes.values() if process.dispatchers])
         if self.now < gateway.paused_until:
             return
