@@ -83,6 +83,10 @@ class ModelRuntime:
     weights: str = "none"  # a digest of the checkpoint's tensors, by which a kill switch knows the model
     plans_ahead: bool = False  # for a GPU, whose steps leave the processor free to plan the next one
 
+    def __post_init__(self) -> None:
+        if len({group.name for group in self.groups}) < len(self.groups):
+            raise ValueError("Two cache groups have one name, so the log could not tell them apart.")
+
     @property
     def page_size(self) -> int:
         return self.groups[0].page_size

@@ -110,8 +110,8 @@ class WeightlessRunner:
         return xxhash.xxh3_64_intdigest(read) % self._vocabulary
 
 
-def weightless_group(rule: Rule, page_size: int, window: int = 0) -> CacheGroup:
-    return CacheGroup(f"weightless_{rule}", rule, _SLOT.itemsize, page_size, window)
+def weightless_group(rule: Rule, page_size: int, window: int = 0, name: str = "weightless") -> CacheGroup:
+    return CacheGroup(name, rule, _SLOT.itemsize, page_size, window)
 
 
 def weightless_runtime(

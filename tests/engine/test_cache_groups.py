@@ -104,3 +104,8 @@ def test_a_request_that_generates_nothing_ends_at_prefill(rules):
     assert output.evidence >= max(seq for seq, fact in pages if fact.kind in (Kind.READ, Kind.WRITE))
     assert not len(rig.dispatcher)
     rig.assert_spotless()
+
+
+def test_two_groups_cannot_have_one_name():
+    with pytest.raises(ValueError, match="one name"):
+        Rig(groups=groups_of(["all"]) * 2)

@@ -65,7 +65,7 @@ def guards_without(names, chance):
     return guards, Trusting() if "G7" in names else DeliveryChecker()
 
 
-def mangle(frame, chance, other_transfers, visible_only):
+def mangle(frame, chance, other_transfers, truth, visible_only):
     """Returns the fault's name, and what arrives in place of the frame.
 
     The log records where bytes were said to come from, not the bytes. So it cannot see a frame whose
@@ -73,7 +73,9 @@ def mangle(frame, chance, other_transfers, visible_only):
     """
     options = {"frame lost": [], "frame repeated": [frame, frame]}
     if isinstance(frame, PageFrame):
-        options["done said early"] = [Seal.of(frame.transfer, frame.manifest, Sample(1))]
+        holder = frame.manifest.holder
+        if truth._reach.get((holder.request, holder.attempt)) == frame.manifest.tokens:  # or one attempt would run twice
+            options["done said early"] = [Seal.of(frame.transfer, frame.manifest, Sample(1))]
         if frame.slots > 1:  # the payload is eight bytes of tag for each slot, then four of KV
             payload = frame.payload[:8] + frame.payload[8 * frame.slots :][:4]
             options["frame shortened"] = [replace(frame, slots=1, payload=payload)]

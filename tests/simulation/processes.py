@@ -291,7 +291,7 @@ class SimulatedWorker:
                 fault, due = "frame delayed", due + chance.randint(1, 3 * PATIENCE_SECONDS * SECOND)
             else:
                 others = [transfer for transfer in inbound if transfer != message.transfer]
-                fault, arriving = faults.mangle(message, chance, others, world.visible_only)
+                fault, arriving = faults.mangle(message, chance, others, world.truth, world.visible_only)
             if isinstance(message, PageFrame):
                 world.count_fault(fault, message.group)
             for frame in [message, *arriving]:

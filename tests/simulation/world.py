@@ -27,8 +27,8 @@ from tests.simulation.ranks import Careless
 from tests.support.rig import VOCABULARY, groups_of
 
 TENANTS = "a", "b", "c"
-# The rules of each model's cache groups.
-MODELS = ["all", "window", "state"], ["all"], ["state", "window", "all"], ["window"], ["all", "window"], ["state"]
+# The rules of each model's cache groups, as `groups_of` takes them.
+MODELS = ["all", "window", "state"], ["all"], ["state", "window", "all"], ["window"], ["all", 2, "window"], ["state", "state"]
 
 
 def rules_of(seed):

@@ -28,7 +28,12 @@ def _read_in(group, values):
 
 
 def groups_of(rules, page_size=4, window=6):
-    return [weightless_group(Rule(rule), page_size, window * (rule == "window")) for rule in rules]
+    """Each rule is "all", "state" or "window". A number stands for a window of that many positions."""
+    windows = [rule if isinstance(rule, int) else window * (rule == "window") for rule in rules]
+    return [
+        weightless_group(Rule.WINDOW if width else Rule(rule), page_size, width, f"group_{index}")
+        for index, (rule, width) in enumerate(zip(rules, windows, strict=True))
+    ]
 
 
 def plain_runtime(prefill_pages, decode_pages, page_size, positions, vocabulary, groups=None):
