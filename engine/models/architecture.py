@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from tenure.engine.audit.records.facts import Rule
@@ -59,6 +60,11 @@ class Layer(NamedTuple):
     has_experts: bool = False
     has_indexer: bool = False  # a layer without one attends to the keys that the last indexer chose
 
+    @property
+    def cache_group(self) -> tuple[str, int]:
+        """The name of the group that holds its KV, as config.json calls such layers, and the group's window or 0."""
+        return ("sliding_attention", self.sliding_window) if self.sliding_window else ("full_attention", 0)
+
 
 class Multipliers(NamedTuple):
     embedding: float = 1
@@ -100,27 +106,27 @@ class Architecture:
         return self.quantize or (self.storage.encoding.replace("e4m3", "fp8") if self.storage else None)
 
     @property
-    def kv_shapes(self) -> dict[int | None, tuple[int, ...]]:
-        """What one token leaves behind in the layers of each sliding window, those without one first.
+    def kv_shapes(self) -> dict[tuple[str, int], tuple[int, ...]]:
+        """What one token leaves behind in each of the layers' cache groups, those without a window first.
 
         With latent attention it is one vector, the indexers' keys included.
         """
-        attention = self.attention
+        attention, layers = self.attention, Counter(layer.cache_group for layer in self.layers)
         if isinstance(attention, Heads):
-            layers = Counter(layer.sliding_window for layer in self.layers)
-            return {window: (layers[window], 2, attention.kv, attention.size) for window in sorted(layers, key=bool)}
+            return {key: (layers[key], 2, attention.kv, attention.size) for key in sorted(layers, key=itemgetter(1))}
         keys = sum(attention.indexer.size for layer in self.layers if attention.indexer and layer.has_indexer)
-        return {None: (len(self.layers) * attention.kept + keys,)}
+        return {Layer().cache_group: (len(self.layers) * attention.kept + keys,)}
 
     def cache_groups(self, number_bytes: int, page_size: int) -> tuple[CacheGroup, ...]:
-        """In the order of `kv_shapes`, under the names that config.json has for the layers."""
-        sizes = {window: math.prod(shape) * number_bytes for window, shape in self.kv_shapes.items()}
         return tuple(
-            CacheGroup("sliding_attention", Rule.WINDOW, size, page_size, window)
-            if window
-            else CacheGroup("full_attention", Rule.ALL, size, page_size)
-            for window, size in sizes.items()
+            CacheGroup(name, Rule.WINDOW if window else Rule.ALL, math.prod(shape) * number_bytes, page_size, window)
+            for (name, window), shape in self.kv_shapes.items()
         )
+
+    def place_of(self, number: int) -> tuple[int, int]:
+        """The index of that layer's cache group, and the layer's index within the group."""
+        *earlier, own = (layer.cache_group for layer in self.layers[: number + 1])
+        return list(self.kv_shapes).index(own), earlier.count(own)
 
     def with_one_layer(self, *, has_indexer: bool) -> "Architecture":
         """The shape of a next-token layer. Without an indexer of its own, it attends to every position."""

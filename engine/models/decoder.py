@@ -124,13 +124,9 @@ class Decoder:
         qkv, attended = self._buffer("qkv", projection.shape[0]), self._buffer("attended", widths[0], self._dtype)
         scale = model.attention_scale or size**-0.5
         yield op.Product(self._normed, projection, qkv, bias=bias, repeated=2 * size * is_copy)
-        window = layer.sliding_window
-        group, place = (
-            list(model.kv_shapes).index(window),
-            sum(one.sliding_window == window for one in model.layers[:number]),
-        )
+        group, place = model.place_of(number)
         yield op.StoreKv(qkv, self._rotations if layer.rope else None, heads, place, norms, model.epsilon, group)
-        yield op.Attend(qkv, heads, place, scale, self._part(attended), window, group)
+        yield op.Attend(qkv, heads, place, scale, self._part(attended), layer.sliding_window, group)
         yield from self._add_to_hidden(f"{own}.o_proj", attended, biased=model.output_bias)
 
     def _latent_attention(self, own: str, latent: Latent, layer: Layer) -> Iterator[Op]:

@@ -74,7 +74,9 @@ def mangle(frame, chance, other_transfers, truth, visible_only):
     options = {"frame lost": [], "frame repeated": [frame, frame]}
     if isinstance(frame, PageFrame):
         holder = frame.manifest.holder
-        if truth._reach.get((holder.request, holder.attempt)) == frame.manifest.tokens:  # or one attempt would run twice
+        if (
+            truth._reach.get((holder.request, holder.attempt)) == frame.manifest.tokens
+        ):  # or one attempt would run twice
             options["done said early"] = [Seal.of(frame.transfer, frame.manifest, Sample(1))]
         if frame.slots > 1:  # the payload is eight bytes of tag for each slot, then four of KV
             payload = frame.payload[:8] + frame.payload[8 * frame.slots :][:4]

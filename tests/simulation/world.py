@@ -28,7 +28,14 @@ from tests.support.rig import VOCABULARY, groups_of
 
 TENANTS = "a", "b", "c"
 # The rules of each model's cache groups, as `groups_of` takes them.
-MODELS = ["all", "window", "state"], ["all"], ["state", "window", "all"], ["window"], ["all", 2, "window"], ["state", "state"]
+MODELS = (
+    ["all", "window", "state"],
+    ["all"],
+    ["state", "window", "all"],
+    ["window"],
+    ["all", 2, "window"],
+    ["state", "state"],
+)
 
 
 def rules_of(seed):

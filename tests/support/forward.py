@@ -25,7 +25,7 @@ def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1):
         for i in live:
             start, turn = len(rows[i]), turn + 1
             tokens = sequences[i][start : start + chunks[turn % len(chunks)]]
-            kept = map(partial(_from_window, start), pools, tables[i], model.architecture.kv_shapes)
+            kept = map(partial(_from_window, start), pools, tables[i], model.architecture.cache_groups(1, page_size))
             spans.append(Span(tokens, start, list(kept), len(tokens)))
         logits = model.program.run(spans, pools).cpu().clone().split([span.outputs for span in spans])
         for i, part in zip(live, logits, strict=True):
@@ -33,9 +33,9 @@ def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1):
     return [torch.stack(sequence) for sequence in rows]
 
 
-def _from_window(start, kv, table, window):
+def _from_window(start, kv, table, group):
     """The table without the pages behind the window. Every slot behind it becomes NaN."""
-    first, slots = divmod(max(0, start + 1 - window) if window else 0, kv.shape[-2])
+    first, slots = divmod(max(0, start + 1 - group.window) if group.window else 0, kv.shape[-2])
     kv[table[:first]] = kv[table[first], ..., :slots, :] = torch.nan
     return PageList(table[first:], first)
 
