@@ -13,4 +13,4 @@ from tenure.engine.audit.log.control import (
 from tenure.engine.audit.log.pseudonyms import known_name, logged_name
 from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.log.tables import tenants
-from tenure.engine.audit.retention.holds import active_holds, carry_hold, place_hold, release_hold
+from tenure.engine.audit.retention.holds import active_holds, place_hold, release_hold

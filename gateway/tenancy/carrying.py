@@ -5,29 +5,19 @@ from typing import Any
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select, update
 
-from tenure.engine.audit import control, switch
-from tenure.engine.audit.control import active_holds, carry_hold, known_name, tenants
+from tenure.engine.audit import control
+from tenure.engine.audit.control import known_name, tenants
 from tenure.engine.audit.custody import Keeper, Restriction
-from tenure.engine.audit.records.actions import (
-    HoldPlaced,
-    KeyExpirySet,
-    KeyRevoked,
-    TenantClosed,
-    TenantErased,
-    TenantSuspended,
-)
+from tenure.engine.audit.records.actions import KeyExpirySet, KeyRevoked, TenantClosed, TenantErased, TenantSuspended
 from tenure.engine.audit.times.clock import from_iso, iso
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.gateway.tenancy.keys import api_keys
 
 
 def carry(change: control.Change, restriction: Restriction) -> None:
-    """For all kinds but an erasure. The record is made even if this copy lacks the subject, as another may have it."""
+    """Not for an erasure or a hold. The record is made even if this copy lacks the subject, as another may have it."""
     connection, action, tenant = change.connection, restriction.again, tenants.c.pseudonym == restriction.tenant
     match action:
-        case HoldPlaced():
-            carry_hold(change, action)
-            return
         case KeyRevoked(key_id):
             revoked = func.coalesce(api_keys.c.revoked, restriction.time)
             connection.execute(update(api_keys).where(api_keys.c.key_id == key_id).values(revoked=revoked))
@@ -56,7 +46,7 @@ def carry_erasure(keeper: Keeper, erasure: Restriction) -> list[str]:
 
 
 def live(connection: Connection) -> dict[str, Any]:
-    """All that a server would honour, and the holds that would protect the evidence."""
+    """The tenants and keys that a server would honour."""
     serving = [tenant["tenant"] for tenant in accounts.list_tenants(connection) if not tenant["suspended_at"]]
 
     def keys(*fields: str, admin: bool) -> list[dict[str, str]]:
@@ -67,6 +57,4 @@ def live(connection: Connection) -> dict[str, Any]:
         "tenants": serving,
         "keys": [key for key in keys("tenant", admin=False) if key["tenant"] in serving],
         "admins": keys("name", "role", admin=True),
-        "models": switch.still_enabled(connection),
-        "holds": list(active_holds(connection)),
     }

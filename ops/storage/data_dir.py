@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
-from tenure.engine.audit.custody import MARKER, Archive, CheckpointFolder, Home, logged_checkpoints
+from tenure.engine.audit.custody import MARKER, CheckpointFolder, Home, logged_checkpoints
 from tenure.engine.audit.writing import Database
 from tenure.ops.settings import BadSettings, Settings
 
@@ -33,10 +33,8 @@ def located(settings: Settings, database: Database) -> Settings:
 
 def home_of(settings: Settings, database: Database) -> Home:
     checkpoints = checkpoints_of(located(settings, database))
-    archive = Archive(settings.data_dir / "archive", checkpoints.public_keys, settings.archive_dir)
-    return Home(
-        settings.data_dir, database, checkpoints, archive, _gateway(settings) if settings.shares_cluster else None
-    )
+    gateway = _gateway(settings) if settings.shares_cluster else None
+    return Home(settings.data_dir, database, checkpoints, archive_dir=settings.archive_dir, gateway=gateway)
 
 
 def require_no_snapshot(settings: Settings) -> None:

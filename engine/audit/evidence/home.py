@@ -41,8 +41,12 @@ class Home:
     path: Path
     database: Database
     checkpoints: CheckpointFolder
-    archive: Archive
+    archive_dir: str | None = None  # as --archive-dir gives it
     gateway: str | None = None  # tells this server from the log's other gateways, if it is one of a cluster
+
+    @property
+    def archive(self) -> Archive:
+        return Archive(self.path / "archive", self.checkpoints.public_keys, self.archive_dir)
 
     @property
     def keys(self) -> SecretKeys:

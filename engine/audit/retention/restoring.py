@@ -23,20 +23,14 @@ from tenure.engine.audit.evidence.survey import survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.place import record_place
 from tenure.engine.audit.log.pseudonyms import known_name, logged_name
-from tenure.engine.audit.records.actions import (
-    BackupRestored,
-    LossAccepted,
-    SegmentRewritten,
-    SigningKeyRotated,
-    TenantCreated,
-    TenantErased,
-)
-from tenure.engine.audit.retention.holds import active_holds
+from tenure.engine.audit.log.switch import still_enabled
+from tenure.engine.audit.records import actions
+from tenure.engine.audit.retention.holds import active_holds, carry_hold
 from tenure.engine.audit.retention.keeper import Keeper, keeping
 from tenure.engine.audit.retention.renaming import follow_rewriting
 from tenure.engine.audit.times.clock import iso
 
-_NOT_CARRIED = SegmentRewritten, UnreadableRestriction
+_NOT_CARRIED = actions.SegmentRewritten, UnreadableRestriction
 
 
 class Carrier(Protocol):
@@ -79,6 +73,7 @@ class Restoring:
             applied = _described(change.connection, self.later)
             self._carry(change)
             live = self._carrier.live(change.connection)
+            live |= {"models": still_enabled(change.connection), "holds": list(active_holds(change.connection))}
             raise _DryRun
         live["signing_key"] = (
             None if self._key_is_lost() or self._key_is_retired() else self._home.keys.signing_key_id()
@@ -96,7 +91,7 @@ class Restoring:
         self._look()
         missing_files = self._bring_archive()
         home.create_first_keys()
-        accepted = BackupRestored(
+        accepted = actions.BackupRestored(
             through=self.through,
             nothing_ran=nothing_ran,
             reason=reason,
@@ -109,7 +104,7 @@ class Restoring:
         with control.change(self._database, actor) as change:
             self._carry(change)
             if key_is_lost:
-                change.record(LossAccepted(LostPart.SIGNING_KEY.value, reason))
+                change.record(actions.LossAccepted(LostPart.SIGNING_KEY.value, reason))
             if key_is_lost or key_is_retired:
                 home.keys.rotate_signing_key(change)
             home.keys.signer.publish(home.keys.signer.key())
@@ -149,20 +144,22 @@ class Restoring:
     def _carry(self, change: control.Change) -> None:
         """An erased tenant was closed first, so this stops it too. Its erasure must wait for the archive."""
         for restriction in self.later:
-            if not isinstance(restriction.action, (TenantErased, *_NOT_CARRIED)):
+            if isinstance(hold := restriction.again, actions.HoldPlaced):
+                carry_hold(change, hold)
+            elif not isinstance(restriction.action, (actions.TenantErased, *_NOT_CARRIED)):
                 self._carrier.carry(change, restriction)
 
     def _carry_erasures(self, actor: str) -> None:
-        if not any(isinstance(each.action, TenantErased | SegmentRewritten) for each in self.later):
+        if not any(isinstance(each.action, actions.TenantErased | actions.SegmentRewritten) for each in self.later):
             return
         with keeping(self._home, actor) as keeper:
-            for rewriting in (each.action for each in self.later if isinstance(each.action, SegmentRewritten)):
+            for rewriting in (each.action for each in self.later if isinstance(each.action, actions.SegmentRewritten)):
                 follow_rewriting(keeper, rewriting, self._home.checkpoints.public_keys())
-            for each in (each for each in self.later if isinstance(each.action, TenantErased)):
+            for each in (each for each in self.later if isinstance(each.action, actions.TenantErased)):
                 self.warnings += self._carrier.carry_erasure(keeper, each)
 
     def _key_is_retired(self) -> bool:
-        rotations = [each.action for each in self.later if isinstance(each.action, SigningKeyRotated)]
+        rotations = [each.action for each in self.later if isinstance(each.action, actions.SigningKeyRotated)]
         return bool(rotations and rotations[-1].key_id != self._home.keys.signing_key_id())
 
     def _key_is_lost(self) -> bool:
@@ -182,7 +179,7 @@ class Restoring:
 
     def _require_no_later_hold(self) -> None:
         """Whoever placed a hold on this copy may have restored it to keep the very name that was erased."""
-        if not (erasures := [each.time for each in self.later if isinstance(each.action, TenantErased)]):
+        if not (erasures := [each.time for each in self.later if isinstance(each.action, actions.TenantErased)]):
             return
         with self._database.read() as connection:
             holds = active_holds(connection).values()
@@ -218,7 +215,7 @@ class Restoring:
 
 def _with_own_pseudonyms(connection: Connection, later: Sequence[Restriction]) -> list[Restriction]:
     """Gives each tenant from format 1 the pseudonym that it has in this copy of the log."""
-    created = {entry.seq: entry.detail.tenant for entry in control.entries(connection, TenantCreated)}
+    created = {entry.seq: entry.detail.tenant for entry in control.entries(connection, actions.TenantCreated)}
     own = {
         each.tenant: logged_name(connection, created[each.tenant_created_by])
         for each in later
