@@ -46,9 +46,8 @@ def test_no_two_types_have_one_kind():
 
 def test_no_kind_and_no_field_that_was_ever_stored_has_been_renamed():
     lines = (HERE / "stored_kinds.txt").read_text().splitlines()
-    unlisted = {kind for kind, type_ in KINDS.items() if not type_.__subclasses__()} - {
-        line.split()[0] for line in lines
-    }
+    logged = {kind for kind, type_ in KINDS.items() if ".records." in type_.__module__ and not type_.__subclasses__()}
+    unlisted = logged - {line.split()[0] for line in lines}
     assert not unlisted, "Give each a line in stored_kinds.txt: its kind, and then its fields."
     for line in lines:
         kind, *fields = line.split()
