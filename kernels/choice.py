@@ -28,7 +28,8 @@ def choose_kernels(
             log.warning("Serving on the CPU. %s", error)
     if wanted != "reference":
         try:
-            from tenure.kernels.cpu.backend import CpuKernels, instruction_sets
+            from tenure.kernels.cpu._native import instruction_sets
+            from tenure.kernels.cpu.backend import CpuKernels
         except ImportError as error:
             problem = f"The native kernels were not built ({error})."
             if wanted == "native":

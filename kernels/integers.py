@@ -44,13 +44,8 @@ class Integers:
         """The product with one row."""
         groups = in_groups(x) if self.balance is None else in_groups(x * self.balance) @ HADAMARD
         numbers, scales = rounded(groups)
-        return (torch.einsum("cgk,gk->cg", self._values, numbers) * self.scales * scales).sum(1)
-
-    @property
-    def _values(self) -> Tensor:
-        return in_groups(
-            torch.tensor(LEVELS)[self.numbers.long()] if self.precision == "int4" else self.numbers
-        ).float()
+        values = torch.tensor(LEVELS)[self.numbers.long()] if self.precision == "int4" else self.numbers
+        return (torch.einsum("cgk,gk->cg", in_groups(values).float(), numbers) * self.scales * scales).sum(1)
 
 
 def in_groups(values: Tensor) -> Tensor:

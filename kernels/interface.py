@@ -10,12 +10,13 @@ alone, bit for bit, whatever else is in the batch and however the sequence was c
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, SupportsBytes
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tenure.kernels.integers import Integers
+from tenure.kernels.pool import Memory
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import Heads, Indexer, LatentHeads, Routing
 from tenure.kernels.weights import Weight
@@ -223,27 +224,9 @@ class KvLayout(NamedTuple):
         return self._replace(planes=(*self.planes[:-1], max(1, self.heads // ranks))) if self.planes else self
 
 
-class OnDevice(SupportsBytes, Protocol):
-    def __len__(self) -> int: ...
-
-    def crc32c(self) -> int: ...
-
-
-class Pages(Protocol):
-    """The memory behind a pool."""
-
-    pages: int
+class Pages(Memory, Protocol):
     page_size: int
     kv: Tensor
-
-    def gather(self, page: int, slots: int) -> bytes | OnDevice: ...
-
-    def scatter(self, page: int, slots: int, payload: SupportsBytes) -> None: ...
-
-    def zero(self, page: int) -> None: ...
-
-    def finish(self) -> None:
-        """Returns once all that was asked of it has really happened."""
 
 
 class Program(Protocol):
@@ -260,19 +243,13 @@ class Program(Protocol):
 
 
 class Kernels(Protocol):
-    @property
-    def name(self) -> str:
-        """For people."""
+    name: str  # for people
+    device: torch.device
+    dtypes: Sequence[torch.dtype]
 
     @property
     def build(self) -> str:
         """Differs between any two back ends whose results could differ by a bit."""
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def dtypes(self) -> Sequence[torch.dtype]: ...
 
     def memory(self, pages: int, page_size: int, layout: KvLayout) -> Pages: ...
 

@@ -23,7 +23,8 @@ from tenure.kernels.weights import Scaled, dense
 
 class ReferenceKernels:
     name = "reference (plain torch)"
-    device, dtypes = torch.device("cpu"), (torch.bfloat16, torch.float16, torch.float32)
+    device = torch.device("cpu")
+    dtypes: Sequence[torch.dtype] = torch.bfloat16, torch.float16, torch.float32
     memory = PageMemory
 
     @property
@@ -192,9 +193,8 @@ def _attend(step: op.Attend, row: _Row, kv: Tensor) -> Tensor:
     heads, end = step.heads, row.position + 1
     queries = row.values[step.qkv][: heads.query * heads.size].view(heads.kv, -1, heads.size)
     positions = torch.arange(max(0, end - (step.sliding_window or end)), end)
-    keys, values = _slots(row.tables[step.group], kv[:, step.layer], positions).permute(
-        1, 2, 0, 3
-    )  # [kv heads, positions, head size]
+    stored = _slots(row.tables[step.group], kv[:, step.layer], positions)
+    keys, values = stored.permute(1, 2, 0, 3)  # [kv heads, positions, head size]
     return torch.flatten(torch.softmax(queries @ keys.mT * step.scale, dim=-1) @ values)
 
 

@@ -90,13 +90,10 @@ class TrialModel:
         yield op.Embed(torch.randint(1, 3, (_VOCABULARY, count), generator=self._generator).to(self._dtype), logits)
         if routing.scoring == "sigmoid":
             bias = self._random(count, spread=0.1).repeat_interleave(3)[:count]  # three neighbours may tie
-            bias += (
-                torch.arange(count) % (count // routing.groups) == 0
-            )  # each group's first is wanted, if it is allowed
+            bias += torch.arange(count) % (count // routing.groups) == 0  # each group's first is wanted, if allowed
         gate, up = self._matrix(count, _INNER, _WIDTH), self._matrix(count, _INNER, _WIDTH)
-        yield op.Experts(
-            self._normed, logits, routing, bias, gate, up, self._matrix(count, _WIDTH, _INNER), self._hidden
-        )
+        down = self._matrix(count, _WIDTH, _INNER)
+        yield op.Experts(self._normed, logits, routing, bias, gate, up, down, self._hidden)
 
     def _rotations(self, size: int) -> Tensor:
         angles = self._random(self._positions, size // 2, spread=3)

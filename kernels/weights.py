@@ -70,9 +70,8 @@ def stored_as(matrices: Tensor, storage: Storage) -> Scaled:
 
 def two_to_a_byte(numbers: Tensor, run: int) -> Tensor:
     """Packs four-bit numbers. Of each `2 * run` in a row, the first half go in the bytes' low bits."""
-    low, high = (
-        pad(numbers.view(torch.uint8), (0, -numbers.shape[-1] % (2 * run))).unflatten(-1, (-1, 2, run)).unbind(-2)
-    )
+    padded = pad(numbers.view(torch.uint8), (0, -numbers.shape[-1] % (2 * run)))
+    low, high = padded.unflatten(-1, (-1, 2, run)).unbind(-2)
     return torch.flatten(low & 15 | high << 4, -2)
 
 

@@ -8,24 +8,11 @@ from typing import Protocol
 from tenure.engine.api import Failure, Holder
 from tenure.engine.execution.step import Run, RunResult, Step, StepResult
 from tenure.engine.kv.tables import Move, StepFacts
-from tenure.engine.kv.transfer import PageFrame, Payload, checksum
+from tenure.engine.kv.transfer import PageFrame, checksum
 from tenure.engine.ranks.group import GroupFailed, RankGroup
+from tenure.kernels.pool import Memory
 
 log = logging.getLogger(__name__)
-
-
-class Memory(Protocol):
-    @property
-    def pages(self) -> int: ...
-
-    def gather(self, page: int, slots: int) -> Payload: ...
-
-    def scatter(self, page: int, slots: int, payload: Payload) -> None: ...
-
-    def zero(self, page: int) -> None: ...
-
-    def finish(self) -> None:
-        """Synchronises: returns once the device has finished all the work that was queued on it."""
 
 
 class Runner(Protocol):

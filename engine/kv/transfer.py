@@ -8,22 +8,10 @@ second in which it has sent nothing else, so that the receiver can tell a long q
 import hashlib
 import struct
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tenure.engine.api import Holder, Sample
-
-
-class DevicePayload(Protocol):
-    """A page's bytes that stay on the GPU, when both pools are on the same one."""
-
-    def __len__(self) -> int: ...
-
-    def __bytes__(self) -> bytes: ...
-
-    def crc32c(self) -> int: ...
-
-
-Payload = bytes | DevicePayload
+from tenure.kernels.pool import Payload
 
 
 class Manifest(NamedTuple):

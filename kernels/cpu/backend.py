@@ -22,13 +22,9 @@ _DRAW = struct.Struct("dqddd")  # `struct draw` in program.h
 _POOL = struct.Struct("Pq")  # and `struct pool`
 
 
-def instruction_sets() -> list[str]:
-    """Those that this processor can run, fastest first."""
-    return native.instruction_sets()
-
-
 class CpuKernels:
-    device, dtypes = torch.device("cpu"), (torch.bfloat16, torch.float32)
+    device = torch.device("cpu")
+    dtypes: Sequence[torch.dtype] = torch.bfloat16, torch.float32
     memory = PageMemory
 
     def __init__(self, instruction_set: str, threads: int) -> None:

@@ -122,8 +122,7 @@ INLINE void multiply_groups(const bool small, const int rows, const struct matri
             floats scales[PANEL / LANES];
             UNROLLED for (int v = 0; v < vectors; v++)
                 scales[v] = (floats)((cells)load(scale_cells + column + v * LANES) << shift & mask);
-            multiply_group(small, rows, vectors, numbers + column, scales, x, sums + column / LANES,
-                           upcoming);
+            multiply_group(small, rows, vectors, numbers + column, scales, x, sums + column / LANES, upcoming);
         }
         UNROLLED for (int r = 0; r < rows; r++) x[r]++;
     }

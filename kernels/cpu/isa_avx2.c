@@ -1,18 +1,10 @@
 /* The portable kernels on eight lanes, with fused multiply-add. */
 #if defined(__x86_64__)
-#include <immintrin.h>
-#include <math.h>
-#include <string.h>
-
-#include "program.h"
+#include "x86.h"
 
 static bool supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma")
-#endif
+BEGIN_TARGET("avx2,fma")
 
 enum { LANES = 8, TILE_ROWS = 6, ACCUMULATORS = 8 };
 #include "types.h"
@@ -57,9 +49,7 @@ INLINE halves shorten(cells x) {
 
 #include "kernels.h"
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 
 const struct instruction_set avx2 = {"avx2", supported, MULTIPLIES_PAIRS, sizeof(union scratch), work, sample, probe};
 #endif

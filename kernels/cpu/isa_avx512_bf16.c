@@ -1,10 +1,6 @@
 /* AVX-512 with BF16, where one instruction multiplies and adds 32 numbers of bfloat16. */
 #if defined(__x86_64__)
-#include <immintrin.h>
-#include <math.h>
-#include <string.h>
-
-#include "program.h"
+#include "x86.h"
 
 static bool supported(void) {
     return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
@@ -12,11 +8,7 @@ static bool supported(void) {
            __builtin_cpu_supports("avx512vnni");
 }
 
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512bf16,avx512vnni,avx512bw,avx512dq,avx512vl"))), apply_to = function)
-#else
-#pragma GCC target("avx512bf16,avx512vnni,avx512bw,avx512dq,avx512vl")
-#endif
+BEGIN_TARGET("avx512bf16,avx512vnni,avx512bw,avx512dq,avx512vl")
 
 #include "avx512.h"
 
@@ -28,9 +20,7 @@ INLINE cells narrow_pairs(floats low, floats high) { return widen(narrow(low)) |
 
 #include "kernels.h"
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#endif
+END_TARGET
 
 const struct instruction_set avx512_bf16 = {"avx512-bf16", supported, MULTIPLIES_PAIRS,
                                             sizeof(union scratch), work, sample, probe};

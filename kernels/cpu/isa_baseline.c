@@ -1,7 +1,4 @@
 /* The portable kernels on four lanes: NEON on Arm, and whatever the compiler assumes elsewhere. */
-#include <math.h>
-#include <string.h>
-
 #include "program.h"
 
 static bool supported(void) { return true; }

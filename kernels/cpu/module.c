@@ -3,7 +3,6 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "program.h"
 #include "team.h"
@@ -145,23 +144,17 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
 /* Sampling */
 
-struct choice {
-    int64_t token;
-    bool valid;
-};
-
 struct sampling {
     const struct instruction_set *isa;
     const float *logits;
     int64_t stride, width;
     const struct draw *draws;
-    struct choice *choices;
+    int64_t *choices;
 };
 
 static void sampling_item(const void *context, int64_t stage, int64_t row, void *scratch) {
     const struct sampling *s = context;
-    struct choice *choice = &s->choices[row];
-    choice->valid = s->isa->sample(s->logits + row * s->stride, s->width, &s->draws[row], scratch, &choice->token);
+    s->choices[row] = s->isa->sample(s->logits + row * s->stride, s->width, &s->draws[row], scratch);
 }
 
 static PyObject *sample(PyObject *module, PyObject *args) {
@@ -174,7 +167,7 @@ static PyObject *sample(PyObject *module, PyObject *args) {
     if (!machine) return NULL;
 
     const int64_t rows = draw_size / sizeof(struct draw);
-    struct choice *choices = calloc(rows + 1, sizeof *choices);
+    int64_t *choices = calloc(rows + 1, sizeof *choices);
     if (!choices) return PyErr_NoMemory();
     struct sampling sampling = {machine->isa, (void *)(intptr_t)logits, stride, width, (const void *)draws, choices};
     struct job job = {1, &rows, sampling_item, &sampling, (2 * width + PANEL) * sizeof(float)};
@@ -182,7 +175,7 @@ static PyObject *sample(PyObject *module, PyObject *args) {
 
     PyObject *tokens = ran ? PyList_New(rows) : NULL;
     for (int64_t row = 0; tokens && row < rows; row++) {
-        PyObject *token = choices[row].valid ? PyLong_FromLongLong(choices[row].token) : Py_NewRef(Py_None);
+        PyObject *token = choices[row] == NO_TOKEN ? Py_NewRef(Py_None) : PyLong_FromLongLong(choices[row]);
         if (!token || PyList_SetItem(tokens, row, token)) Py_CLEAR(tokens);
     }
     Py_XDECREF(ran);

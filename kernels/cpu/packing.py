@@ -53,14 +53,11 @@ class Arena:
             described.rotated = weight.balance is not None
             return self._panels([_scales_and_numbers(part) for part in both if isinstance(part, Integers)]), described
         weights = [part for part in both if not isinstance(part, Integers)]
+        scaled = in_equal_blocks(weights)
         # The numbers of a cell must share a scale. Only the few matrices that a model transposes can break that.
-        if (scaled := in_equal_blocks(weights)) and scaled[0].block[1] % (
-            8 if scaled[0].encoding == "int4" else 4
-        ) == 0:
-            described.encoding, (described.block_columns, described.block_depth) = (
-                ENCODINGS[scaled[0].encoding],
-                scaled[0].block,
-            )
+        if scaled and scaled[0].block[1] % (8 if scaled[0].encoding == "int4" else 4) == 0:
+            described.encoding = ENCODINGS[scaled[0].encoding]
+            described.block_columns, described.block_depth = scaled[0].block
             described.scales = self._place(torch.stack([part.scales for part in scaled]))
             numbers = [two_to_a_byte(part.numbers, 4) if part.encoding == "int4" else part.numbers for part in scaled]
             return self._panels(numbers), described
@@ -74,9 +71,8 @@ class Arena:
         part, (columns, depth) = PANEL // len(weights), weights[0].shape[-2:]
         padding = 0, -depth % (4 // weights[0].itemsize), 0, -columns % part
         cells = [pad(weight, padding).contiguous().view(torch.int32) for weight in weights]
-        packed = self.zeros(
-            cells[0].numel() // cells[0].shape[-1] // part, cells[0].shape[-1], PANEL, dtype=torch.int32
-        )
+        cell_depth = cells[0].shape[-1]
+        packed = self.zeros(cells[0].numel() // cell_depth // part, cell_depth, PANEL, dtype=torch.int32)
         for target, source in zip(packed.split(part, dim=2), cells, strict=True):
             target.copy_(source.view(-1, part, source.shape[-1]).mT)
         return packed.data_ptr()

@@ -1,9 +1,11 @@
 /* What the Python side hands over, and what each instruction set implements. */
 #pragma once
 
+#include <math.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* A cell is 32 bits of a row: one float32, or a pair of bfloat16. `paired` says which. */
 typedef uint32_t __attribute__((may_alias)) cell;
@@ -18,6 +20,7 @@ enum {
     MAX_HEAD_SIZE = 640, /* of a key, which in latent attention is a token's whole vector */
     MAX_EXPERTS = 1024,
     PROBE_PRODUCTS = 1 << 26,
+    NO_TOKEN = -1,
 };
 
 enum op_kind {
@@ -120,8 +123,8 @@ struct instruction_set {
     size_t scratch_bytes; /* for each thread, not counting the indexer's scores */
     /* Does one of the `item_count` independent parts of an operation on `rows` rows. */
     void (*work)(const struct op *, const struct step *, int64_t rows, int64_t item, void *scratch);
-    /* Returns false if the logits are no distribution. `scratch` holds `2 * count + PANEL` floats. */
-    bool (*sample)(const float *logits, int64_t count, const struct draw *, float *scratch, int64_t *token);
+    /* Returns the token, or NO_TOKEN if the logits are no distribution. `scratch` has `2 * count + PANEL` floats. */
+    int64_t (*sample)(const float *logits, int64_t count, const struct draw *, float *scratch);
     /* Reads the memory, or if there is none, makes PROBE_PRODUCTS products of that kind. */
     void (*probe)(const char *memory, int64_t bytes, int encoding, bool paired);
 };

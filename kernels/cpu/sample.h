@@ -81,13 +81,13 @@ INLINE int64_t gather(const float *logits, int64_t count, const float peaks[PART
     return found;
 }
 
-static bool sample(const float *logits, int64_t count, const struct draw *draw, float *weights, int64_t *token) {
+static int64_t sample(const float *logits, int64_t count, const struct draw *draw, float *weights) {
     float peaks[PARTS];
     floats highest = splat(-INFINITY);
-    if (!find_peaks(logits, count, peaks)) return false;
+    if (!find_peaks(logits, count, peaks)) return NO_TOKEN;
     for (int i = 0; i < PARTS; i += LANES) highest = maximum(highest, load(peaks + i));
     highest = max_lanes(highest);
-    if (isinf(highest[0])) return false;
+    if (isinf(highest[0])) return NO_TOKEN;
 
     /* With a small top-k, all further work is on the few tokens that could be among them. */
     int32_t *tokens = (int32_t *)weights + count + PANEL;
@@ -95,7 +95,7 @@ static bool sample(const float *logits, int64_t count, const struct draw *draw, 
     const bool few = 0 < top_k && top_k <= PARTS / 2;
     if (few) count = gather(logits, count, peaks, floor_of_best(peaks, top_k), weights, tokens);
     else memcpy(weights, logits, count * sizeof(float));
-    if (draw->temperature == 0) return *token = tokens[0], true;
+    if (draw->temperature == 0) return tokens[0];
 
     const int64_t padded = divide_up(count, PANEL) * PANEL;
     const float sharpness = fmin(1 / draw->temperature, 1e30);
@@ -111,7 +111,6 @@ static bool sample(const float *logits, int64_t count, const struct draw *draw, 
     }
     threshold = fmax(threshold, draw->min_p);
 
-    *token = find_token(weights, padded, threshold, draw->uniform);
-    if (few) *token = tokens[*token];
-    return true;
+    const int64_t found = find_token(weights, padded, threshold, draw->uniform);
+    return few ? tokens[found] : found;
 }

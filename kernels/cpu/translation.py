@@ -72,9 +72,8 @@ class CpuTranslator:
                 yield NativeOp(native.STORE_KV, wide(qkv), weight=floats(rotations), cache_group=group, **heads)
             case op.Attend(qkv, (query, kv, size), layer, scale, out, sliding_window, group):
                 more = {"value_size": size, "layer": layer, "scale": scale, "sliding_window": sliding_window or 0}
-                yield NativeOp(
-                    native.ATTEND, wide(qkv), narrow(out), cache_group=group, **_heads(query, kv, size), **more
-                )
+                heads = _heads(query, kv, size)
+                yield NativeOp(native.ATTEND, wide(qkv), narrow(out), cache_group=group, **heads, **more)
             case op.Normalise(x, weight, epsilon, bias):
                 norm = {"weight": floats(weight), "bias": floats(bias), "width": len(weight), "epsilon": epsilon}
                 yield NativeOp(native.NORMALISE, out=wide(x), **norm)

@@ -24,7 +24,7 @@ _SHORT_SPAN = 16  # tokens
 
 
 class GpuKernels:
-    dtypes = torch.bfloat16, torch.float16, torch.float32
+    dtypes: Sequence[torch.dtype] = torch.bfloat16, torch.float16, torch.float32
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -46,15 +46,14 @@ class GpuKernels:
 class GpuProgram:
     def __init__(self, device: torch.device, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> None:
         self._bounds = bounds = Bounds(dtype, max_rows)
-        translator = GpuTranslator(device, bounds)
-        self._translator = translator
+        self._translator = GpuTranslator(device, bounds)
         self._graphs: dict[tuple[object, ...], torch.cuda.CUDAGraph] = {}
         self._only = functools.cache(lambda page: PageList([page]))
         self._launches: list[tuple[Launch, bool]] = []  # each with whether it comes after the pick
         for op in ops:
             bounds.admit(op)
-            self._launches.append((translator.translate(op), bounds.picks))
-            self._result = translator.memory_of(op.out)
+            self._launches.append((self._translator.translate(op), bounds.picks))
+            self._result = self.memory_of(op.out)
         heads = bounds.heads
         self._batch = Batch(max_rows, bounds.positions, device, bounds.groups)
         self._tile_tokens = QUERY_ROWS * heads.kv // heads.query if heads.query else 1

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tenure.kernels.gpu.tables import Tables
 from tenure.kernels.interface import Span
@@ -47,14 +46,8 @@ class Batch:
         picks, tiles = rows[in_span >= (counts - outputs)[span_of]], rows[in_span % tile_tokens == 0]
 
         splits = positions // SPLIT + 1
-        lists: tuple[list[int] | NDArray[np.integer], ...] = (
-            tokens,
-            positions,
-            splits.cumsum() - splits,
-            picks,
-            np.append(tiles, len(rows)),
-            *starts[:, span_of],
-        )
+        first_parts, tile_edges = splits.cumsum() - splits, np.append(tiles, len(rows))
+        lists = tokens, positions, first_parts, picks, tile_edges, *starts[:, span_of]
         for target, values in zip(self._host, lists, strict=True):
             target[: len(values)] = values
         self._device.copy_(torch.from_numpy(self._host))

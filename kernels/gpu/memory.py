@@ -68,9 +68,8 @@ class DeviceMemory:
     def gather(self, page: int, slots: int) -> DeviceCopy:
         count = self._count(slots)
         words = self._words.new_empty(self._planes * count)
-        _copy[self._planes, triton.cdiv(count, _BLOCK)](
-            self._words[page], words, self._plane_words, count, count, _BLOCK
-        )
+        grid = self._planes, triton.cdiv(count, _BLOCK)
+        _copy[grid](self._words[page], words, self._plane_words, count, count, _BLOCK)
         return DeviceCopy(words, self._copies)
 
     def scatter(self, page: int, slots: int, payload: SupportsBytes) -> None:
@@ -80,9 +79,8 @@ class DeviceMemory:
             words = torch.tensor(np.frombuffer(bytes(payload), np.int32), device=self.kv.device)
         if len(words) != self._planes * (count := self._count(slots)):
             raise ValueError(f"{words.nbytes} bytes are not {slots} slots")
-        _copy[self._planes, triton.cdiv(count, _BLOCK)](
-            words, self._words[page], count, self._plane_words, count, _BLOCK
-        )
+        grid = self._planes, triton.cdiv(count, _BLOCK)
+        _copy[grid](words, self._words[page], count, self._plane_words, count, _BLOCK)
 
     def zero(self, page: int) -> None:
         count = self._words.shape[1]

@@ -66,13 +66,10 @@ def multiply(
     suitable = (t for t in tiles if usual_rows > t.rows // 2 and programs(t) * count >= _ENOUGH_PROGRAMS)
     tile = tile or next(suitable, TILES[-1])
     listed = (lists.choices, lists.counts, lists.choices.stride(0)) if lists else (None, None, 0)
-    choices, tile_depth, x_scales, encoding, block = (
-        len(out) // len(x),
-        _DEPTH_BYTES // x.itemsize,
-        None,
-        "floats",
-        (1, 1),
-    )
+    choices = len(out) // len(x)
+    tile_depth = _DEPTH_BYTES // x.itemsize
+    x_scales = None
+    encoding, block = "floats", (1, 1)
     (numbers, scales), stages = _numbers_and_scales(weight), tile.stages
     if isinstance(weight, Quantised):
         encoding, block, stages = weight.encoding, weight.block, min(stages, 2)

@@ -47,9 +47,8 @@ def placed(weight: Scaled | Integers, device: torch.device, rounded: Rounded | N
         block = 1, WHOLE if balance is None else GROUP
     numbers = two_to_a_byte(weight.numbers, GROUP // 2) if encoding in ("int4", "levels") else weight.numbers
     numbers, scales = (part.to(device).contiguous() for part in (numbers.view(torch.int8), weight.scales))
-    return Quantised(
-        weight.shape, numbers, scales, encoding, block, balance if balance is None else balance.to(device), rounded
-    )
+    balance = None if balance is None else balance.to(device)
+    return Quantised(weight.shape, numbers, scales, encoding, block, balance, rounded)
 
 
 def round_rows(x: Tensor, balance: Tensor | None, out: Rounded) -> None:

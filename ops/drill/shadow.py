@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from tenure.engine.api import Holder
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.execution.executor import Executor, Memory, Runner
+from tenure.engine.execution.executor import Executor, Runner
 from tenure.engine.execution.step import Run, RunResult
 from tenure.engine.kv.groups import CacheGroup
-from tenure.engine.kv.transfer import Payload
+from tenure.kernels.pool import Memory, Payload
 
 _TAG = np.dtype([("author", "<i4"), ("position", "<i4")])  # all zero in a slot that nobody wrote
 _REJECTED = -2  # the position of a rejected draft, which is in place nowhere

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tenure.engine.api import Holder
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.execution.executor import Memory, Runner
+from tenure.engine.execution.executor import Runner
 from tenure.engine.execution.step import Run, RunResult
 from tenure.engine.kv.tables import PageTable
-from tenure.engine.kv.transfer import Payload
+from tenure.kernels.pool import Memory, Payload
 
 
 class NeighbourReader:

@@ -17,10 +17,10 @@ from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import Run
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.kv.tables import PageTable
-from tenure.engine.kv.transfer import Payload
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.kernels.pool import Payload
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.settings import Settings
 

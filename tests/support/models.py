@@ -15,7 +15,8 @@ from tests.support.system import require
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 try:
-    from tenure.kernels.cpu.backend import CpuKernels, instruction_sets
+    from tenure.kernels.cpu._native import instruction_sets
+    from tenure.kernels.cpu.backend import CpuKernels
 
     NATIVE = instruction_sets()
 except ImportError:
