@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tenure.engine.audit import control
-from tenure.engine.audit.control import known_name
-from tenure.engine.audit.records.actions import Member
+from tenure.engine.audit.records.actions import Member, WorkerRefused
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.writing import Database, DeadChain, read_head
@@ -62,15 +61,14 @@ class Membership:
             boots, model = control.registrations(connection), self.requirements.model
             entries = {name: entry for name, entry in roster.read_roster(connection).items() if entry.model == model}
             present = {
-                chain: replace(member, tenant=member.tenant and known_name(connection, member.tenant))
+                chain: replace(member, tenant=member.tenant and control.known_name(connection, member.tenant))
                 for chain, member in roster.members_of(boots, self._cluster).items()
                 if member.model == model
             }
         refused = {chain: member for chain, member in present.items() if self._refuses(chain, member)}
         self._leased = [boot.chain for boot in boots if boot.detail.cluster and not boot.end]
-        self._view = View(
-            entries, {chain: member for chain, member in present.items() if chain not in refused}, refused
-        )
+        members = {chain: member for chain, member in present.items() if chain not in refused}
+        self._view = View(entries, members, refused)
         self._control = head
         return self._view
 
@@ -100,6 +98,6 @@ class Membership:
         except LaunchRefused as error:
             log.error("The worker %s is refused, and gets no requests. %s", member.name, error)
             with control.change(self._database, "server") as change:
-                roster.refuse(change, chain, member.name, str(error))
+                change.record(WorkerRefused(chain, member.name, str(error)))
             return True
         return False

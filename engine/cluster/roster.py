@@ -125,10 +125,6 @@ def set_count(change: Change, pool: str, count: int | None, cell: str = DEFAULT_
         _add(change, pool, None, None, cell, model)
 
 
-def refuse(change: Change, chain: int, name: str, reason: str) -> None:
-    change.record(WorkerRefused(chain, name, reason))
-
-
 def ever_refused(connection: Connection) -> set[str]:
     return {entry.detail.name for entry in entries(connection, WorkerRefused)}
 
@@ -148,14 +144,10 @@ def described(connection: Connection) -> list[dict[str, Any]]:
     for entry in read_roster(connection).values():
         chain, member = started.get(entry.name, (None, None))
         present = "draining" if entry.drained else "refused" if chain in refusals else "started"
+        state = present if member else "wanted"
         if member or not entry.drained:
             rows.append(
-                {
-                    "name": entry.name,
-                    "pool": entry.pool,
-                    "tenant": entry.tenant,
-                    "state": present if member else "wanted",
-                }
+                {"name": entry.name, "pool": entry.pool, "tenant": entry.tenant, "state": state}
                 | {"boot": chain, "host": member and member.host, "pool_tokens": member and member.pool_tokens}
                 | {"ranks": member and member.ranks, "cell": entry.cell, "model": entry.model}
                 | {"build": member and member.traits["build"], "problem": refusals.get(chain or 0)}

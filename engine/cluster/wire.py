@@ -6,7 +6,8 @@ A body is decoded only into the type that the header's tag names, so nothing on 
 import struct
 from typing import Any, get_args
 
-import msgspec
+from msgspec import DecodeError
+from msgspec.msgpack import Decoder, Encoder
 
 from tenure.engine.cluster.grammars import GrammarSource
 from tenure.engine.kv.transfer import Manifest, PageFrame
@@ -23,20 +24,17 @@ class BadMessage(Exception):
 _KINDS: tuple[Any, ...] = get_args(Message)
 _TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
 _PAGE_HEAD = tuple[int, Manifest, int, int, int, int]
-_encode = msgspec.msgpack.Encoder(enc_hook=lambda grammar: grammar.source).encode
+_encode = Encoder(enc_hook=lambda grammar: grammar.source).encode
 _DECODERS = [
-    msgspec.msgpack.Decoder(
-        _PAGE_HEAD if kind is PageFrame else kind, dec_hook=lambda _, text: GrammarSource(str(text))
-    )
+    Decoder(_PAGE_HEAD if kind is PageFrame else kind, dec_hook=lambda _, text: GrammarSource(str(text)))
     for kind in _KINDS
 ]
 
 
 def encode(number: int, message: Message) -> list[bytes]:
     if isinstance(message, PageFrame):
-        body = _encode(
-            (message.transfer, message.manifest, message.group, message.position, message.slots, message.checksum)
-        )
+        head = message.transfer, message.manifest, message.group, message.position, message.slots, message.checksum
+        body = _encode(head)
         return [HEADER.pack(number, _TAGS[PageFrame], len(body), len(message.payload)) + body, bytes(message.payload)]
     body = _encode(message)
     return [HEADER.pack(number, _TAGS[type(message)], len(body), 0) + body]
@@ -52,7 +50,7 @@ def read_header(header: bytes) -> tuple[int, int, int, int]:
 def decode(tag: int, body: bytes, payload: bytes) -> Message:
     try:
         value = _DECODERS[tag].decode(body)
-    except (IndexError, RecursionError, msgspec.DecodeError) as error:
+    except (IndexError, RecursionError, DecodeError) as error:
         raise BadMessage(f"a message with tag {tag} is malformed") from error  # the error may quote content (A5)
     if _KINDS[tag] is PageFrame:
         transfer, manifest, group, position, slots, checksum = value

@@ -5,6 +5,7 @@ may write. The guards, scrubbing, transfer and the log therefore cover it withou
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -15,12 +16,14 @@ from tenure.engine.execution.step import Run, RunResult
 from tenure.kernels.interface import Kernels, Program, Span
 
 
+@dataclass(eq=False)
 class Drafter:
     """A low-bit copy of the model. It reads the model's own KV, and the model then writes over the draft's."""
 
-    def __init__(self, program: Program, kernels: Kernels, pools: Sequence[Tensor], vocabulary: int) -> None:
-        """`pools` are those of the last cache groups."""
-        self._program, self._kernels, self._pools, self._vocabulary = program, kernels, pools, vocabulary
+    program: Program
+    kernels: Kernels
+    pools: Sequence[Tensor]  # of the last cache groups
+    vocabulary: int
 
     def extended(self, runs: Sequence[Run], spans: Sequence[Span]) -> list[Span]:
         """The spans with their drafts. A draft is sampled with the model's own random number, so they often agree."""
@@ -31,8 +34,8 @@ class Drafter:
             ]
             self._before_drafting([run for _, run, _ in rows], depth)
             step = [Span(tokens[row][-1:], run.start + depth, spans[row].tables, 1) for row, run, _ in rows]
-            logits = self._run(step)[:, : self._vocabulary]
-            drafts = self._kernels.sample(logits, [draw(request, run.start + depth + 1) for _, run, request in rows])
+            logits = self._run(step)[:, : self.vocabulary]
+            drafts = self.kernels.sample(logits, [draw(request, run.start + depth + 1) for _, run, request in rows])
             for (row, _, _), token in zip(rows, drafts, strict=True):
                 tokens[row].append(token or 0)  # None means that the draft's logits were not finite
         return [span._replace(tokens=own) for span, own in zip(spans, tokens, strict=True)]
@@ -44,8 +47,8 @@ class Drafter:
         pass
 
     def _run(self, spans: Sequence[Span]) -> Tensor:
-        own = [span._replace(tables=span.tables[-len(self._pools) :]) for span in spans]
-        return self._program.run(own, self._pools)
+        own = [span._replace(tables=span.tables[-len(self.pools) :]) for span in spans]
+        return self.program.run(own, self.pools)
 
 
 class DraftModel(Drafter):
@@ -61,6 +64,7 @@ class DraftModel(Drafter):
             self._run(unseen)
 
 
+@dataclass(eq=False, kw_only=True)
 class NextTokenLayer(Drafter):
     """A checkpoint's own extra layer (MTP). It takes a token together with the model's hidden state for the one before.
 
@@ -68,45 +72,34 @@ class NextTokenLayer(Drafter):
     Where the earlier hidden state is gone, as after a cache hit, zeros stand in. That can only make a draft miss.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        kernels: Kernels,
-        pools: Sequence[Tensor],
-        vocabulary: int,
-        *,
-        model_hidden: Tensor,
-        hidden: Tensor,
-    ) -> None:
-        """`hidden` is the layer's input and output, and `model_hidden` is the model's output. A row is a token."""
-        super().__init__(program, kernels, pools, vocabulary)
-        self._model_hidden, self._hidden = model_hidden, hidden
-        self._drafting: list[Holder] = []
+    model_hidden: Tensor  # the model's output, with a row for each token
+    hidden: Tensor  # the layer's input and output, likewise
+    _drafting: Sequence[Holder] = field(default=(), init=False)
 
     def follow(self, runs: Sequence[Run], spans: Sequence[Span], results: Mapping[Holder, RunResult]) -> None:
         inputs, kept_spans, first = list[Tensor](), [], 0
         for run, span in zip(runs, spans, strict=True):
             kept = _kept(run, results)
-            inputs += self._earlier(run), self._model_hidden[first : first + kept - 1]
+            inputs += self._earlier(run), self.model_hidden[first : first + kept - 1]
             kept_spans.append(Span(span.tokens[:kept], run.start, span.tables, 0))
             if run.memo:
-                run.memo.hidden = self._model_hidden[first + kept - 1 : first + kept].clone()
+                run.memo.hidden = self.model_hidden[first + kept - 1 : first + kept].clone()
             first += len(span.tokens)
         self._put(inputs)
         self._run(kept_spans)
 
     def _before_drafting(self, runs: Sequence[Run], depth: int) -> None:
-        rows = {holder: self._hidden[row : row + 1] for row, holder in enumerate(self._drafting)}
+        rows = {holder: self.hidden[row : row + 1] for row, holder in enumerate(self._drafting)}
         self._put([rows[run.holder] if depth else self._earlier(run) for run in runs])
         self._drafting = [run.holder for run in runs]
 
     def _earlier(self, run: Run) -> Tensor:
         known: Tensor | None = run.memo.hidden if run.memo else None
-        return torch.zeros_like(self._hidden[:1]) if known is None else known
+        return torch.zeros_like(self.hidden[:1]) if known is None else known
 
     def _put(self, rows: Sequence[Tensor]) -> None:
         joined = torch.cat(list(rows))
-        self._hidden[: len(joined)] = joined
+        self.hidden[: len(joined)] = joined
 
 
 def _kept(run: Run, results: Mapping[Holder, RunResult]) -> int:

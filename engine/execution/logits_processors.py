@@ -19,24 +19,28 @@ from tenure.engine.guards.admission import Admitted
 _LARGEST = 1e30
 
 
-class Row(NamedTuple):
-    """One position to sample at."""
+class Wanted(NamedTuple):
+    """A run to sample for."""
 
     run: Run
     request: Admitted
-    kept: Sequence[int]  # the drafted tokens before it. They have been sampled too, so no state is ever taken back.
+    row: int  # of the step's logits, for the position before the drafts
+    drafted: Sequence[int]
 
 
-def process(logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, dict[Holder, str]]:
-    """Returns the processed logits, without changing `logits`, and the reason for each grammar that is stuck."""
-    active = [(index, row) for index, row in enumerate(rows) if _has_processors(row.request.sampling)]
+def process(logits: Tensor, wanted: Sequence[Wanted], kept: int) -> tuple[Tensor, dict[Holder, str]]:
+    """Returns the processed logits, without changing `logits`, and the reason for each grammar that is stuck.
+
+    Each row follows the first `kept` of its run's drafts. They have been sampled too, so no state is ever taken back.
+    """
+    active = [(index, one) for index, one in enumerate(wanted) if _has_processors(one.request.sampling)]
     processed, stuck = logits.clone() if active else logits, {}
-    for index, (run, request, kept) in active:
+    for index, (run, request, _, drafted) in active:
         memo = run.memo or Memo()
         # The state is ahead of the output only when a step is retried.
-        if not memo.processors or memo.processors.consumed > run.output_length + len(kept):
+        if not memo.processors or memo.processors.consumed > run.output_length + kept:
             memo.processors = _ProcessorState(request, logits)
-        if problem := memo.processors.apply(processed[index], run, kept):
+        if problem := memo.processors.apply(processed[index], run, drafted[:kept]):
             stuck[run.holder] = problem
     return processed, stuck
 

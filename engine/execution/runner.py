@@ -7,7 +7,8 @@ from torch import Tensor
 
 from tenure.engine.api import Holder, Sample
 from tenure.engine.execution.drafters import Drafter
-from tenure.engine.execution.sampling import Wanted, not_finite, sample, with_logprobs
+from tenure.engine.execution.logits_processors import Wanted
+from tenure.engine.execution.sampling import not_finite, sample, with_logprobs
 from tenure.engine.execution.step import Memo, Run, RunResult
 from tenure.engine.guards.admission import Admitted
 from tenure.engine.kv.tables import PageTable

@@ -6,24 +6,16 @@ that was sampled. So the output and its log-probabilities are the same bits with
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
 from tenure.engine.api import Failure, Holder, Sample
-from tenure.engine.execution.logits_processors import Row, process
+from tenure.engine.execution.logits_processors import Wanted, process
 from tenure.engine.execution.step import Run, RunResult
 from tenure.engine.guards.admission import Admitted
 from tenure.kernels.interface import Draw, Kernels
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-class Wanted(NamedTuple):
-    run: Run
-    request: Admitted
-    row: int  # of the logits, for the position before the drafts
-    drafted: Sequence[int]
 
 
 def sample(kernels: Kernels, logits: Tensor, wanted: Sequence[Wanted]) -> dict[Holder, RunResult]:
@@ -55,7 +47,7 @@ def _sample_once(kernels: Kernels, logits: Tensor, wanted: Sequence[Wanted], kep
     rows = logits  # The weights leave every cache cold, so even a needless slice costs a hundredth of a lone token.
     if len(wanted) < logits.shape[0]:
         rows = logits[first : last + 1] if last - first < len(wanted) else logits[[one.row + kept for one in wanted]]
-    processed, stuck = process(rows, [Row(run, request, drafted[:kept]) for run, request, _, drafted in wanted])
+    processed, stuck = process(rows, wanted, kept)
     draws = [draw(one.request, one.run.end - len(one.drafted) + kept) for one in wanted]
     samples: list[Sample | Failure] = []
     for (run, request, row, _), token in zip(wanted, kernels.sample(processed, draws), strict=True):

@@ -146,9 +146,8 @@ class Architecture:
         """With only the heads that one of the ranks has."""
         attention = self.attention
         if isinstance(attention, Heads):
-            return replace(
-                self, attention=Heads(attention.query // ranks, max(1, attention.kv // ranks), attention.size)
-            )
+            own = Heads(attention.query // ranks, max(1, attention.kv // ranks), attention.size)
+            return replace(self, attention=own)
         heads = attention.heads._replace(query=attention.heads.query // ranks)
         return replace(self, attention=attention._replace(heads=heads))
 
@@ -183,9 +182,8 @@ class Architecture:
     def step_bytes(self, number_bytes: int) -> float:
         """What one token's step reads of the weights."""
         each = self._quantised_bytes or number_bytes
-        return self.active_weights * each + self.vocabulary * self.width * (
-            _HEAD_BYTES if self.quantize else number_bytes
-        )
+        head = self.vocabulary * self.width * (_HEAD_BYTES if self.quantize else number_bytes)
+        return self.active_weights * each + head
 
     @property
     def _quantised_bytes(self) -> float | None:

@@ -3,16 +3,8 @@
 import math
 from typing import Annotated, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PlainValidator,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.functional_validators import PlainValidator
 
 from tenure.engine.models.architecture import Architecture, Latent, Layer, Mixture, Multipliers, Rope
 from tenure.engine.models.families import FAMILIES

@@ -40,7 +40,7 @@ def kv_layouts(model: Architecture, dtype: torch.dtype) -> list[KvLayout]:
 
 class Decoder:
     def __init__(self, model: Architecture, checkpoint: WeightSource, dtype: torch.dtype, ranks: Ranks = ALONE) -> None:
-        self._model, self._dtype, self._ranks = model, dtype, ranks
+        self.model, self.dtype, self.ranks = model, dtype, ranks
         self._matrix, self._vector = checkpoint.matrix, checkpoint.vector
         self.hidden, self._normed = Buffer(model.width), Buffer(model.width, dtype)
         self._buffer = functools.cache(lambda _name, width, dtype=torch.float32: Buffer(width, dtype))  # for all layers
@@ -53,7 +53,7 @@ class Decoder:
         self._epsilon = model.epsilon / model.multipliers.residual**2
 
     def forward(self) -> Iterator[Op]:
-        model = self._model
+        model = self.model
         embedding = dense(self._matrix("model.embed_tokens", model.vocabulary, model.width))
         yield from self._embed(embedding, self.hidden, model.multipliers.embedding / model.multipliers.residual)
         for number, layer in enumerate(model.layers):
@@ -62,7 +62,7 @@ class Decoder:
 
     def next_token_layer(self, own: str) -> Iterator[Op]:
         """The extra layer that only drafts (MTP). Before a step, `hidden` gets the state before each token."""
-        model, hidden, normed, embedded = self._model, self.hidden, self._normed, Buffer(self._model.width)
+        model, hidden, normed, embedded = self.model, self.hidden, self._normed, Buffer(self.model.width)
         embedding = dense(self._matrix("model.embed_tokens", model.vocabulary, model.width))
         both = self._own_matrix(f"{own}.eh_proj", model.width, 2 * model.width)
         of_token, of_state = dense(both).chunk(2, dim=1)
@@ -77,7 +77,7 @@ class Decoder:
         yield from self._head(f"{own}.shared_head.norm", embedding)
 
     def _layer(self, own: str, layer: Layer, number: int) -> Iterator[Op]:
-        model = self._model
+        model = self.model
         yield self._norm(f"{own}.input_layernorm", self.hidden)
         if isinstance(model.attention, Heads):
             yield from self._attention(f"{own}.self_attn", model.attention, layer, number)
@@ -97,10 +97,10 @@ class Decoder:
         yield from self._gather(out)
 
     def _head(self, norm: str, embedding: Tensor) -> Iterator[Op]:
-        model, picked, logits = self._model, Buffer(self._model.width), Buffer(self._model.vocabulary)
+        model, picked, logits = self.model, Buffer(self.model.width), Buffer(self.model.vocabulary)
         yield op.Pick(self.hidden, picked)
         yield self._norm(norm, picked, model.multipliers.logits)
-        rows = self._ranks.part(model.vocabulary)
+        rows = self.ranks.part(model.vocabulary)
         head = rows_of(embedding, rows) if model.tied else self._own_matrix("lm_head", *embedding.shape)
         yield op.Product(self._normed, head, self._part(logits), least_bits=HEAD_BITS)
         yield from self._gather(logits)
@@ -109,7 +109,7 @@ class Decoder:
         return op.RmsNorm(x, self._vector(f"{module}.weight", x.width) * multiplier, self._epsilon, self._normed)
 
     def _attention(self, own: str, all_heads: Heads, layer: Layer, number: int) -> Iterator[Op]:
-        model, ranks, size, bias, norms = self._model, self._ranks, all_heads.size, None, None
+        model, ranks, size, bias, norms = self.model, self.ranks, all_heads.size, None, None
         query, kv = ranks.part(all_heads.query), own_kv_heads(all_heads.kv, ranks.number, ranks.count)
         heads, is_copy = Heads(len(query), len(kv), size), not is_first_to_hold(all_heads.kv, ranks.number, ranks.count)
         widths = all_heads.query * size, all_heads.kv * size, all_heads.kv * size
@@ -121,7 +121,7 @@ class Decoder:
         if model.head_norms:
             norms = torch.stack([self._vector(f"{own}.{part}_norm.weight", size) for part in "qk"])
 
-        qkv, attended = self._buffer("qkv", projection.shape[0]), self._buffer("attended", widths[0], self._dtype)
+        qkv, attended = self._buffer("qkv", projection.shape[0]), self._buffer("attended", widths[0], self.dtype)
         scale = model.attention_scale or size**-0.5
         yield op.Product(self._normed, projection, qkv, bias=bias, repeated=2 * size * is_copy)
         group, place = model.place_of(number)
@@ -133,9 +133,9 @@ class Decoder:
         """No key or value is ever expanded. Each head's key matrix turns its query into the latent space instead, and
         its value matrix turns the attended latent vector back. Prefill and decode both do so, for the same bits (G8).
         """
-        model, dtype, source = self._model, self._dtype, self._normed
+        model, dtype, source = self.model, self.dtype, self._normed
         (all_heads, rank, rotated), query_rank, plain, value, interleaved, indexer = latent
-        heads = all_heads // self._ranks.count
+        heads = all_heads // self.ranks.count
         if query_rank:
             low, source = self._buffer("low queries", query_rank), self._buffer("normed queries", query_rank, dtype)
             yield self._linear(f"{own}.q_a_proj", self._normed, low, biased=model.qkv_bias)
@@ -162,10 +162,8 @@ class Decoder:
         chosen = self._buffer("chosen", indexer.top_k, torch.int32) if indexer else None
         if indexer and chosen and layer.has_indexer:
             yield from self._indexer(f"{own}.indexer", indexer, source, chosen)
-        attended, values = (
-            self._buffer("attended", heads * rank, dtype),
-            self._buffer("values", all_heads * value, dtype),
-        )
+        attended = self._buffer("attended", heads * rank, dtype)
+        values = self._buffer("values", all_heads * value, dtype)
         scale, own_heads = model.attention_scale or (plain + rotated) ** -0.5, latent.heads._replace(query=heads)
         yield op.AttendLatent(queries, rotated_queries, own_heads, offset, scale, chosen, attended)
         yield op.HeadProduct(attended, stacked(value_rows), self._part(values))
@@ -186,62 +184,60 @@ class Decoder:
         yield op.ChooseKeys(queries, weights, indexer, offset, chosen)
 
     def _feed_forward(self, own: str, inner: int) -> Iterator[Op]:
-        gated = self._buffer("gated", inner, self._dtype)
-        gate, up = (self._own_matrix(f"{own}.{part}", inner, self._model.width) for part in _PROJECTIONS[:2])
+        gated = self._buffer("gated", inner, self.dtype)
+        gate, up = (self._own_matrix(f"{own}.{part}", inner, self.model.width) for part in _PROJECTIONS[:2])
         yield op.GatedProduct(self._normed, gate, up, self._part(gated))
         yield from self._add_to_hidden(f"{own}.down_proj", gated)
 
     def _experts(self, layer: str, mixture: Mixture) -> Iterator[Op]:
-        routing, inner, width = mixture.routing, mixture.inner, self._model.width
+        routing, inner, width = mixture.routing, mixture.inner, self.model.width
         count, logits, bias = routing.experts, self._buffer("router", routing.experts), None
+        router = "block_sparse_moe.router.layer" if mixture.fused else "mlp.gate"
+        yield self._linear(f"{layer}.{router}", self._normed, logits, least_bits=_CHOOSING_BITS)
         if mixture.fused:
-            yield self._linear(
-                f"{layer}.block_sparse_moe.router.layer", self._normed, logits, least_bits=_CHOOSING_BITS
-            )
-            rows, both = self._ranks.part(inner), f"{layer}.block_sparse_moe.input_linear"
+            rows, both = self.ranks.part(inner), f"{layer}.block_sparse_moe.input_linear"
             gate, up = (
                 self._matrix(both, count, 2 * inner, width, rows=range(first + rows.start, first + rows.stop))
                 for first in (0, inner)
             )
             down = self._own_matrix(f"{layer}.block_sparse_moe.output_linear", count, width, inner)
         else:
-            yield self._linear(f"{layer}.mlp.gate", self._normed, logits, least_bits=_CHOOSING_BITS)
             gate, up, down = (
                 stacked([self._own_matrix(f"{layer}.mlp.experts.{n}.{part}", *shape) for n in range(count)])
                 for part, shape in zip(_PROJECTIONS, [(inner, width), (inner, width), (width, inner)], strict=True)
             )
         if routing.scoring == "sigmoid":
             bias = self._vector(f"{layer}.mlp.gate.e_score_correction_bias", count)
-        yield op.Experts(self._normed, logits, routing, bias, gate, up, down, self._part(self.hidden), self._ranks)
+        yield op.Experts(self._normed, logits, routing, bias, gate, up, down, self._part(self.hidden), self.ranks)
         if mixture.shared_inner:
             yield from self._feed_forward(f"{layer}.mlp.shared_experts", mixture.shared_inner)
 
     def _linear(self, module: str, x: Buffer, out: Buffer, *, biased: bool = False, least_bits: int = 4) -> op.Product:
         """A small product, which every rank makes in full."""
         bias = self._vector(f"{module}.bias", out.width) if biased else None
-        matrix, repeated = self._matrix(module, out.width, x.width), out.width if self._ranks.number else 0
+        matrix, repeated = self._matrix(module, out.width, x.width), out.width if self.ranks.number else 0
         return op.Product(x, matrix, out, bias=bias, least_bits=least_bits, repeated=repeated)
 
     def _add_to_hidden(self, module: str, x: Buffer, *, biased: bool = False) -> Iterator[Op]:
         """Each rank has computed its part of `x`. It needs all of it, to make its own columns of the product."""
-        width = self._model.width
+        width = self.model.width
         bias = self._own_columns(self._vector(f"{module}.bias", width)) if biased else None
         yield from self._gather(x)
         yield op.Product(x, self._own_matrix(module, width, x.width), self._part(self.hidden), add=True, bias=bias)
 
     def _own_matrix(self, module: str, *shape: int) -> Weight:
-        return self._matrix(module, *shape, rows=self._ranks.part(shape[-2]))
+        return self._matrix(module, *shape, rows=self.ranks.part(shape[-2]))
 
     def _own_columns(self, values: Tensor) -> Tensor:
-        columns = self._ranks.part(values.shape[-1])
-        return values if self._ranks.count == 1 else values[..., columns.start : columns.stop]
+        columns = self.ranks.part(values.shape[-1])
+        return values if self.ranks.count == 1 else values[..., columns.start : columns.stop]
 
     def _part(self, whole: Buffer) -> Buffer:
-        return whole if self._ranks.count == 1 else self._buffer(whole, len(self._ranks.part(whole.width)), whole.dtype)
+        return whole if self.ranks.count == 1 else self._buffer(whole, len(self.ranks.part(whole.width)), whole.dtype)
 
     def _gather(self, whole: Buffer) -> Iterator[Op]:
-        if self._ranks.count > 1:
-            yield op.Gather(self._part(whole), self._ranks, whole)
+        if self.ranks.count > 1:
+            yield op.Gather(self._part(whole), self.ranks, whole)
 
     def _keep(self, numbers: int) -> int:
         """Takes the next part of a token's latent vector, and returns its offset."""

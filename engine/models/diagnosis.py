@@ -49,10 +49,8 @@ def of_a_file(name: str) -> str:
 
 
 def of_an_adapter(name: str, base: object, listing: Collection[str]) -> str:
-    merged = _models_inside(listing, "model*.safetensors")
-    return f"{name} is an adapter for {base or 'another model'}, such as LoRA makes, and not a whole model. " + (
-        merged or _MERGE
-    )
+    advice = _models_inside(listing, "model*.safetensors") or _MERGE
+    return f"{name} is an adapter for {base or 'another model'}, such as LoRA makes, and not a whole model. {advice}"
 
 
 def of_missing_config(listing: Collection[str]) -> str:

@@ -1,7 +1,7 @@
 """A model's files, compiled for a back end."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -53,7 +53,8 @@ def load_model(
     tied = config.tie_word_embeddings and not weights.has_own_head()
     architecture = dataclasses.replace(config.architecture, tied=tied, quantize=quantize)
     architecture = dataclasses.replace(architecture, positions=positions or architecture.positions)
-    model = _compiled(architecture, weights, Decoder.forward, kernels, dtype, max_rows, ranks)
+    decoder = Decoder(architecture, weights, dtype, ranks)
+    model = _compiled(decoder, decoder.forward(), weights, kernels, max_rows)
     weights.require_all_taken(unused_layers=range(layers, layers + config.num_nextn_predict_layers))
     return model
 
@@ -66,22 +67,13 @@ def load_next_token_layer(files: ModelFiles, model: Model, max_rows: int, ranks:
         return None
     has_indexer = f"{own}.self_attn.indexer.k_norm.weight" in weights
     architecture = model.architecture.with_one_layer(has_indexer=has_indexer)
-    return _compiled(
-        architecture, weights, lambda decoder: decoder.next_token_layer(own), model.kernels, dtype, max_rows, ranks
-    )
-
-
-def _compiled(
-    architecture: Architecture,
-    weights: Weights,
-    describe: Callable[[Decoder], Iterator[Op]],
-    kernels: Kernels,
-    dtype: torch.dtype,
-    max_rows: int,
-    ranks: Ranks,
-) -> Model:
     decoder = Decoder(architecture, weights, dtype, ranks)
-    ops = with_integers(describe(decoder), architecture.features, ranks)
+    return _compiled(decoder, decoder.next_token_layer(own), weights, model.kernels, max_rows)
+
+
+def _compiled(decoder: Decoder, steps: Iterator[Op], weights: Weights, kernels: Kernels, max_rows: int) -> Model:
+    architecture, dtype = decoder.model, decoder.dtype
+    ops = with_integers(steps, architecture.features, decoder.ranks)
     program = kernels.compile(map(weights.witnessed, ops), dtype, max_rows)
     # Torch computes the rotations and the log-probabilities, whichever kernels run.
     torch_build = f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"

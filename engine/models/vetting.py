@@ -70,9 +70,7 @@ def _unimplemented(family: Family, fields: dict[str, Any]) -> Iterator[Problem]:
 
 
 def _is_bitsandbytes(scheme: dict[str, Any]) -> bool:
-    return bool(
-        scheme.get("quant_method") == "bitsandbytes" or scheme.get("load_in_4bit") or scheme.get("load_in_8bit")
-    )
+    return scheme.get("quant_method") == "bitsandbytes" or any(map(scheme.get, ("load_in_4bit", "load_in_8bit")))
 
 
 def _contradictions(config: Config, family: Family, settings: dict[str, Any]) -> Iterator[Problem]:

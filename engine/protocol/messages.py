@@ -18,6 +18,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from tenure.engine.api import Event, Holder, TenantPolicy, WorkerStatus
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.guards.admission import Assignment
@@ -32,62 +34,52 @@ class Address(NamedTuple):
     port: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Hello:
+class Hello(Struct, frozen=True):
     """The first message to a worker on any channel."""
 
     worker: int  # the worker that the sender means to reach
     from_dispatcher: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Ping:
+class Ping(Struct, frozen=True):
     """Shows that the sender is alive, and that no message before this one was lost."""
 
 
-@dataclass(frozen=True, slots=True)
-class Prefill:
+class Prefill(Struct, frozen=True):
     assignment: Assignment
     destination: Address
 
 
-@dataclass(frozen=True, slots=True)
-class Withdraw:
+class Withdraw(Struct, frozen=True):
     """This attempt is over, whether or not the worker had begun it."""
 
     holder: Holder
     transfer: int
 
 
-@dataclass(frozen=True, slots=True)
-class Tick:
+class Tick(Struct, frozen=True):
     """A second has passed. A worker sends this to its own scheduler, which has no other clock."""
 
 
-@dataclass(frozen=True, slots=True)
-class Purge:
+class Purge(Struct, frozen=True):
     """Empty the prefix cache."""
 
 
-@dataclass(frozen=True, slots=True)
-class Policies:
+class Policies(Struct, frozen=True):
     by_tenant: Mapping[str, TenantPolicy]
 
 
-@dataclass(frozen=True, slots=True)
-class Drain:
+class Drain(Struct, frozen=True):
     """Finish what is running, scrub every page, close the log and stop."""
 
 
-@dataclass(frozen=True, slots=True)
-class Reserved:
+class Reserved(Struct, frozen=True):
     """The decode worker has pages for the whole context, so prefill will never have to wait for it."""
 
     holder: Holder
 
 
-@dataclass(frozen=True, slots=True)
-class Preempted:
+class Preempted(Struct, frozen=True):
     holder: Holder
 
 
@@ -99,18 +91,16 @@ class Recomputed:
     """What a recheck gave, in the order in which it was first served. It may end at the first token that differs."""
 
     holder: Holder
-    scores: tuple[Score, ...] = field(repr=False)
+    scores: tuple[Score, ...] = field(repr=False)  # a Struct could not keep these out of its repr (A5)
 
 
-@dataclass(frozen=True, slots=True)
-class Disconnected:
+class Disconnected(Struct, frozen=True):
     """A prefill worker has lost its channel to this decode worker, and with it any frames that were on their way."""
 
     worker: int
 
 
-@dataclass(frozen=True, slots=True)
-class Status:
+class Status(Struct, frozen=True):
     """A worker in another process sends this every second."""
 
     summary: WorkerStatus

@@ -14,9 +14,7 @@ from tenure.kernels.shapes import is_first_to_hold
 _ZERO, _SCATTER, _GATHER, _RUN = range(4)
 
 # These are plain tuples, because hundreds are sent for each step.
-SentTable = tuple[
-    int, int, Sequence[int]
-]  # its key, its first index, and the pages that are new since it was last sent
+SentTable = tuple[int, int, Sequence[int]]  # its key, its first index, and the pages that have not been sent yet
 SentSpan = tuple[Sequence[int], int, Sequence[SentTable], int]  # as in a Span
 
 
