@@ -2,7 +2,7 @@
 # make test       lint, types, import rules and tests; WORKERS=8 suits a larger machine
 # make test-long  the tests that are too slow for that
 # make simulate   the fault simulator, for as long as asked: ARGS="--seconds 3600"
-# make gpu-check  the Triton kernels' tests and benchmarks; needs only torch, Triton, NumPy, msgspec and pytest
+# make gpu-check  the Triton kernels' tests and benchmarks; needs only torch, Triton, NumPy and pytest
 # make docs       write docs/reference.md from the code
 # make install    only create .venv, with extras and test tools
 

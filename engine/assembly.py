@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from tenure.engine.api import ROLES
+from tenure.engine.audit.records.core_notes import PoolDeclared
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import DurableJournal, PoolFact, note
-from tenure.engine.audit.records.notes import PoolDeclared
 from tenure.engine.execution.executor import Executor
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission

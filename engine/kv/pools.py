@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from tenure.engine.api import Holder
+from tenure.engine.audit.records.core_notes import RankDigests
 from tenure.engine.audit.records.facts import Journal, note
-from tenure.engine.audit.records.notes import RankDigests
 from tenure.engine.kv.groups import UNLIMITED
 from tenure.engine.kv.pages import PagePool
 from tenure.engine.kv.tables import Holding, PageTable, PageTables, StepFacts

@@ -18,8 +18,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from tenure.engine.api import Event, Holder, TenantPolicy, WorkerStatus
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.guards.admission import Assignment
@@ -34,52 +32,62 @@ class Address(NamedTuple):
     port: int = 0
 
 
-class Hello(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Hello:
     """The first message to a worker on any channel."""
 
     worker: int  # the worker that the sender means to reach
     from_dispatcher: bool
 
 
-class Ping(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Ping:
     """Shows that the sender is alive, and that no message before this one was lost."""
 
 
-class Prefill(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Prefill:
     assignment: Assignment
     destination: Address
 
 
-class Withdraw(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Withdraw:
     """This attempt is over, whether or not the worker had begun it."""
 
     holder: Holder
     transfer: int
 
 
-class Tick(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Tick:
     """A second has passed. A worker sends this to its own scheduler, which has no other clock."""
 
 
-class Purge(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Purge:
     """Empty the prefix cache."""
 
 
-class Policies(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Policies:
     by_tenant: Mapping[str, TenantPolicy]
 
 
-class Drain(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Drain:
     """Finish what is running, scrub every page, close the log and stop."""
 
 
-class Reserved(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Reserved:
     """The decode worker has pages for the whole context, so prefill will never have to wait for it."""
 
     holder: Holder
 
 
-class Preempted(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Preempted:
     holder: Holder
 
 
@@ -91,16 +99,18 @@ class Recomputed:
     """What a recheck gave, in the order in which it was first served. It may end at the first token that differs."""
 
     holder: Holder
-    scores: tuple[Score, ...] = field(repr=False)  # a Struct could not keep these out of its repr (A5)
+    scores: tuple[Score, ...] = field(repr=False)
 
 
-class Disconnected(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Disconnected:
     """A prefill worker has lost its channel to this decode worker, and with it any frames that were on their way."""
 
     worker: int
 
 
-class Status(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Status:
     """A worker in another process sends this every second."""
 
     summary: WorkerStatus

@@ -7,6 +7,7 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -17,6 +18,7 @@ from tenure.engine.audit.log.store import append_facts
 from tenure.engine.audit.receipts import documents
 from tenure.engine.audit.records.actions import ChainClosed, HoldReleased, KeyRevoked, ModelIdentity
 from tenure.engine.audit.records.chain import CONTROL_CHAIN, extend
+from tenure.engine.audit.records.core_notes import CoreNote
 from tenure.engine.audit.records.facts import Head, Note, Record, note
 from tenure.engine.audit.records.signing import check_signature, key_id_of, sign
 from tenure.engine.audit.records.stored import Stored
@@ -31,7 +33,7 @@ def types_under(base):
     return [each for child in base.__subclasses__() for each in (child, *types_under(child))]
 
 
-KINDS = {each.kind: each for each in types_under(Stored)}
+KINDS = {each.kind: each for each in [*types_under(Stored), *types_under(CoreNote)]}
 
 
 def log_from_the_future(database, kind, **detail):
@@ -41,7 +43,7 @@ def log_from_the_future(database, kind, **detail):
 
 
 def test_no_two_types_have_one_kind():
-    assert len(KINDS) == len(types_under(Stored))
+    assert len(KINDS) == len(types_under(Stored) + types_under(CoreNote))
 
 
 def test_no_kind_and_no_field_that_was_ever_stored_has_been_renamed():
@@ -51,7 +53,7 @@ def test_no_kind_and_no_field_that_was_ever_stored_has_been_renamed():
     assert not unlisted, "Give each a line in stored_kinds.txt: its kind, and then its fields."
     for line in lines:
         kind, *fields = line.split()
-        assert set(fields) <= set(KINDS[kind].__struct_encode_fields__), kind
+        assert set(fields) <= {field.encode_name for field in msgspec.inspect.type_info(KINDS[kind]).fields}, kind
 
 
 @pytest.mark.parametrize("release", ["format_1", "format_2"])
@@ -69,7 +71,8 @@ def test_every_note_of_an_earlier_format_is_read_whole(release, tmp_path):
     assert {"worker_added", "chain_opened", "tenant_created"} <= {kind for kind, _ in notes}
     for kind, text in notes:
         stored = json.loads(text)
-        written = json.loads(json.dumps(KINDS[kind].of(stored).fields()))
+        read = KINDS[kind].parse(text) if issubclass(KINDS[kind], CoreNote) else KINDS[kind].of(stored)
+        written = json.loads(json.dumps(read.fields()))
         if stored.get("worker") and kind == "chain_opened":
             written["worker"] = {name: written["worker"][name] for name in stored["worker"]}
         assert {name: written[name] for name in stored} == stored

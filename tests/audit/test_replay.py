@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tenure.engine.audit.log.store import append_facts
+from tenure.engine.audit.records.core_notes import PoolDeclared
 from tenure.engine.audit.records.facts import (
     DeliveryFact,
     Kind,
@@ -15,7 +16,7 @@ from tenure.engine.audit.records.facts import (
     Rule,
     note,
 )
-from tenure.engine.audit.records.notes import ChainFenced, PoolDeclared
+from tenure.engine.audit.records.notes import ChainFenced
 from tenure.engine.audit.replay.catch_up import catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.replay.parallel import Source

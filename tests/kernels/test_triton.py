@@ -38,6 +38,7 @@ def test_the_gpu_check_needs_only_torch_triton_numpy_and_pytest():
         "aiohttp",
         "cryptography",
         "hypothesis",
+        "msgspec",
         "opentelemetry",
         "pydantic",
         "safetensors",

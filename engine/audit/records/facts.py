@@ -6,9 +6,7 @@ how to change them. No field may hold a prompt, an output, a token id or an unke
 
 import json
 from enum import IntEnum, StrEnum
-from typing import NamedTuple, Protocol
-
-from tenure.engine.audit.records.stored import Stored
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 MAX_RUN_PAGES = 256
 
@@ -185,5 +183,11 @@ class DurableJournal(Journal, Protocol):
     def full(self) -> bool: ...
 
 
-def note(detail: Stored, request: int | None = None) -> Note:
+class NoteDetail(Protocol):
+    kind: ClassVar[str]
+
+    def fields(self) -> dict[str, Any]: ...
+
+
+def note(detail: NoteDetail, request: int | None = None) -> Note:
     return Note(detail.kind, None, request, json.dumps(detail.fields(), sort_keys=True))

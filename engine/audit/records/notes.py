@@ -3,22 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tenure.engine.audit.records.facts import Rule
 from tenure.engine.audit.records.stored import Stored
 
 
 class Alive(Stored, frozen=True):
     """A heartbeat, which keeps an idle chain of a cluster from being fenced off."""
-
-
-class PoolDeclared(Stored, frozen=True):
-    """Which cache group a pool holds. It is the record that follows the pool's PoolFact."""
-
-    kind = "cache_group"
-    pool: int
-    name: str
-    rule: Rule
-    window: int = 0
 
 
 class WorkerStopped(Stored, frozen=True):
@@ -27,15 +16,6 @@ class WorkerStopped(Stored, frozen=True):
 
 class ChainFenced(Stored, frozen=True):
     kind = "fenced"
-
-
-class RankDigests(Stored, frozen=True):
-    """One digest for each rank of a worker, of all that it has done up to this step."""
-
-    kind = "ranks"
-    worker: int
-    step: int
-    digests: Sequence[str]
 
 
 class RanksFailed(Stored, frozen=True):

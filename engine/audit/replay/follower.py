@@ -16,8 +16,8 @@ from tenure.engine.audit.archive.reader import Archive, LogReader
 from tenure.engine.audit.log.store import Link
 from tenure.engine.audit.log.tables import stored_requests as requests
 from tenure.engine.audit.records.chain import extend
+from tenure.engine.audit.records.core_notes import RankDigests
 from tenure.engine.audit.records.facts import AfterFact, Head, Note, PageFact, Record
-from tenure.engine.audit.records.notes import RankDigests
 from tenure.engine.audit.records.versions import LINK_VERSION
 from tenure.engine.audit.replay.chain_group import ChainGroup
 from tenure.engine.audit.replay.provenance import Findings, Provenance
@@ -164,7 +164,9 @@ def _disagreement(records: Sequence[Record]) -> str | None:
     """A group logs its leader's steps. If another rank did something else, the log does not say what that one read."""
     for seq, _, fact in records:
         if type(fact) is Note and fact.kind == RankDigests.kind:
-            if not (ranks := RankDigests.read(fact.detail)):
+            try:
+                ranks = RankDigests.parse(fact.detail)
+            except (TypeError, ValueError):
                 return f"record {seq} needs a newer version of Tenure"
             if len(set(ranks.digests)) > 1:
                 return f"record {seq} shows that the ranks of a worker did not all do the same"

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 
+from tenure.engine.audit.records.core_notes import PoolDeclared
 from tenure.engine.audit.records.facts import (
     MAX_RUN_PAGES,
     DeliveryFact,
@@ -20,13 +21,7 @@ from tenure.engine.audit.records.facts import (
     Rule,
     is_recheck,
 )
-from tenure.engine.audit.records.notes import (
-    CanaryMismatched,
-    ChainFenced,
-    PoolDeclared,
-    RecheckDiffered,
-    WorkerStopped,
-)
+from tenure.engine.audit.records.notes import CanaryMismatched, ChainFenced, RecheckDiffered, WorkerStopped
 from tenure.engine.audit.records.older import FIRST_CACHE_GROUP
 from tenure.engine.audit.replay import judge
 from tenure.engine.audit.replay.state import (
@@ -104,7 +99,7 @@ class Provenance:
                 chain, fact.pages, fact.page_size, fact.tenant, decodes, FIRST_CACHE_GROUP
             )
         elif type(fact) is Note and fact.kind == PoolDeclared.kind:
-            declared = PoolDeclared.of(json.loads(fact.detail))
+            declared = PoolDeclared.parse(fact.detail)
             pool = self.state.pools[declared.pool]
             pool.group, pool.rule, pool.window = declared.name, declared.rule, declared.window
         elif type(fact) is Note and fact.kind in (ChainFenced.kind, WorkerStopped.kind):
