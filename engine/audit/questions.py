@@ -3,7 +3,7 @@
 Usage is summed by the gateway's own SQL, over `requests` and `outcomes`.
 """
 
-from tenure.engine.audit.export.following import export
+from tenure.engine.audit.export.feed import export
 from tenure.engine.audit.export.ocsf import as_ocsf
 from tenure.engine.audit.log.tables import outcomes, requests
 from tenure.engine.audit.queries.affected import affected

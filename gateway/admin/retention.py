@@ -25,9 +25,7 @@ class NewHold(When, HoldName):
 @open_to(Role.AUDITOR)
 async def list_segments(request: web.Request) -> web.Response:
     def respond(connection: Connection) -> web.Response:
-        if not (archive := request.app[AUDIT_ACCESS].inquiry.archive):
-            return large_response({"archive": None, "segments": []})
-        catalog, folder = archive.open(connection)
+        catalog, folder = request.app[AUDIT_ACCESS].inquiry.archive.open(connection)
         return large_response({"archive": folder.location, "segments": [each.shown() for each in catalog.segments]})
 
     return await read(request, respond)

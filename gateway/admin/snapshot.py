@@ -56,7 +56,7 @@ def _pack(inquiry: Inquiry, partial: bool) -> IO[bytes]:
 
 def _require_room(inquiry: Inquiry) -> None:
     with inquiry.database.read() as connection:
-        archived = inquiry.archive.open(connection)[0].files if inquiry.archive else []
+        archived = inquiry.archive.open(connection)[0].files
     needed = _COPIES * (inquiry.database.size() + sum(file.size for file in archived))
     if (free := shutil.disk_usage(tempfile.gettempdir()).free) < needed:
         problem = (

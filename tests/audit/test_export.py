@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from ocsf_json_schema import OcsfJsonSchemaEmbedded, get_ocsf_schema
 
-from tenure.engine.audit.export import feed, following, ocsf
+from tenure.engine.audit.export import feed, ocsf
 from tenure.engine.audit.log import control
 from tenure.engine.audit.records.actions import ClockStepped, ModelDisabled
 from tenure.gateway.tenancy import accounts, keys
@@ -21,7 +21,7 @@ from tests.support.processes import TENURE, environment
 
 def exported(settings, after=None):
     events = []
-    ask(settings, following.export, after, events.extend, pytest.fail, False)
+    ask(settings, feed.export, after, events.extend, pytest.fail, False)
     return events
 
 
@@ -42,6 +42,12 @@ def test_from_any_cursor_the_rest_follows_with_nothing_skipped_or_repeated(tmp_p
         assert ids(exported(first.settings, events[index]["cursor"])) == ids(events[index + 1 :])
     archive(first.settings)
     assert [event["kind"] for event in exported(first.settings, events[-1]["cursor"])] == ["segment_archived"]
+
+
+@pytest.mark.timeout(120)
+def test_an_export_ends_although_its_cursor_names_a_chain_that_the_log_never_had(incident):
+    cursor = exported(incident.settings)[-1]["cursor"]
+    assert exported(incident.settings, f"{cursor}.999999-0") == []
 
 
 async def test_a_follower_that_is_killed_goes_on_from_its_last_cursor_across_a_restart(launch, tenure, tiny_model):

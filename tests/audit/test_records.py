@@ -12,6 +12,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from tenure.engine.audit import control, questions, switch
+from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.log.store import append_facts
@@ -130,7 +131,8 @@ def test_a_disabling_that_cannot_be_read_stops_every_model_until_it_is_enabled(d
 )
 def test_a_record_that_an_answer_relies_on_and_cannot_read_is_damage(database, tmp_path, kind):
     seq = log_from_the_future(database, kind)
-    inquiry = questions.Inquiry(database, CheckpointFolder(tmp_path), "test", CursorSigner(None, dict))
+    archive = Archive(tmp_path / "archive", dict)
+    inquiry = questions.Inquiry(database, CheckpointFolder(tmp_path), archive, "test", CursorSigner(None, dict))
     [problem] = inquiry.verify()["problems"]
     assert f"record {seq} ({kind}) was altered, or needs a newer version" in problem
     uncovered = questions.affected(inquiry, Period())["evidence"]["uncovered"]

@@ -3,8 +3,9 @@
 import pytest
 from msgspec.structs import asdict
 
+from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CheckpointWriter
-from tenure.engine.audit.evidence.signer import Signer
+from tenure.engine.audit.evidence.secret_keys import Signer
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import log_id, read_head, write_link
 from tenure.engine.audit.queries.affected import affected
@@ -73,7 +74,10 @@ def inquiry(any_database, tmp_path):
         open_chain(change, cluster="one")
         for pool in ("decode", "prefill"):
             open_chain(change, cluster="one", worker=asdict(Member(pool, pool, None, "localhost", 0, 0, 0, 0, {})))
-    return Inquiry(any_database, CheckpointFolder(tmp_path), "test", CursorSigner(None, dict))
+    folder = CheckpointFolder(tmp_path)
+    return Inquiry(
+        any_database, folder, Archive(tmp_path / "archive", folder.public_keys), "test", CursorSigner(None, dict)
+    )
 
 
 def stop_and_sign(inquiry):

@@ -12,7 +12,7 @@ from contextlib import closing
 import pytest
 
 from tenure.engine.audit.errors import BadSignature
-from tenure.engine.audit.evidence.signer import load_public_keys
+from tenure.engine.audit.evidence.secret_keys import load_public_keys
 from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.receipts.documents import Receipt
 from tenure.engine.audit.records.signing import check_signature

@@ -11,7 +11,7 @@ import pytest
 
 from tenure.engine.audit.errors import EvidenceLost
 from tenure.engine.audit.evidence.losses import prepare_to_serve
-from tenure.engine.audit.evidence.signer import Signer
+from tenure.engine.audit.evidence.secret_keys import Signer
 from tenure.ops.storage.data_dir import home_of
 from tenure.ops.storage.opening import open_database
 from tests.releases.surface import run

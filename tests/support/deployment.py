@@ -158,7 +158,7 @@ class Deployment:
         storage = {"--data-dir": self.folder, "--database-url": self.database_url}
         storage |= {"--checkpoint-dir": self.checkpoint_dir, "--archive-dir": self.archive_dir} if flags else {}
         # A question waits for each open boot's server to sign. If none is running, that wait only takes time.
-        with nullcontext() if self.server else patch("tenure.engine.audit.evidence.liveness._PATIENCE_SECONDS", 0):
+        with nullcontext() if self.server else patch("tenure.engine.audit.queries.inquiry._PATIENCE_SECONDS", 0):
             result = command(*words, *(word for pair in storage.items() if pair[1] for word in pair))
         assert status in (None, result.status), (words, result)
         return result

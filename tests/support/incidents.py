@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tenure.engine.audit.log.birth import Birth
+from tenure.engine.audit.log.place import Birth
 from tenure.engine.audit.log.tables import TABLES, links
 from tenure.ops.drill import broken
 from tenure.ops.drill.stage import staged

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES
-from tenure.engine.audit.records.older import FIRST_CACHE_GROUP
+from tenure.engine.audit.records.older import with_cache_group
 
 if TYPE_CHECKING:
     import pyarrow
@@ -20,14 +20,7 @@ EVENT_COLUMNS = (
 )
 EVENT_TEXTS = {"worker", "time", "kind", "pool", "tenant", "request_id", "cache_group"}
 _RECORD_TEXTS = {"digest", "source_digest", "hash"}
-_REPEATED = {
-    "worker",
-    "kind",
-    "pool",
-    "tenant",
-    "request_id",
-    "cache_group",
-}  # these compress best through a dictionary
+_REPEATED = EVENT_TEXTS - {"time"}  # these compress best through a dictionary
 _RISING = {"seq", "time", "first_seq", "last_seq"}  # and these as differences
 _ROW_GROUP = 131_072
 
@@ -84,15 +77,6 @@ def events_of(content: bytes, request_id: str) -> Iterable[tuple[Any, ...]]:
         is_wanted = pyarrow.compute.equal(file.read_row_group(group, ["request_id"])[0], request_id)
         if pyarrow.compute.any(is_wanted).as_py():
             yield from rows_of(with_cache_group(file.read_row_group(group).filter(is_wanted)))
-
-
-def with_cache_group(events: "pyarrow.Table") -> "pyarrow.Table":
-    """Format 2 had only one cache group, and no column for it."""
-    import pyarrow
-
-    if "cache_group" in events.column_names:
-        return events
-    return events.append_column("cache_group", pyarrow.repeat(FIRST_CACHE_GROUP, len(events)))
 
 
 def rows_of(table: "pyarrow.Table") -> Iterable[tuple[Any, ...]]:

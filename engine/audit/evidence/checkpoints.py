@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from tenure.engine.audit.errors import BadSignature
-from tenure.engine.audit.evidence.signer import Signer, load_public_keys
+from tenure.engine.audit.evidence.secret_keys import Signer, load_public_keys
 from tenure.engine.audit.files import sync, sync_path, write_file
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.records.signing import PublicKeys, check_signature

@@ -69,7 +69,7 @@ class Coverage:
     @classmethod
     def of(cls, found: Survey, *, live: bool) -> "Coverage":
         """`live` says that every server whose chain is open has just signed a new checkpoint."""
-        servers = [boot for boot in found.boots if boot.serves]
+        servers = found.servers
         unsigned = [boot for boot in servers if found.chains[boot.chain].is_unsigned]
         signed_control = max((checkpoint.control_seq for checkpoint in found.checkpoints), default=0)
         unfinished = [

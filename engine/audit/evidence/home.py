@@ -20,13 +20,11 @@ from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, Checkpoin
 from tenure.engine.audit.evidence.coverage import Coverage
 from tenure.engine.audit.evidence.orphans import Orphans, find_orphans
 from tenure.engine.audit.evidence.restrictions import Revision
-from tenure.engine.audit.evidence.secret_keys import SecretKeys
-from tenure.engine.audit.evidence.signer import Signer
+from tenure.engine.audit.evidence.secret_keys import SecretKeys, Signer
 from tenure.engine.audit.evidence.survey import Survey, survey
 from tenure.engine.audit.log import control
-from tenure.engine.audit.log.birth import Birth
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.place import is_in_its_place
+from tenure.engine.audit.log.place import Birth, is_in_its_place
 from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.records.actions import HoldPlaced
 from tenure.engine.audit.records.signing import key_id_of

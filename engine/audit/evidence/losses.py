@@ -11,7 +11,6 @@ from tenure.engine.audit.evidence.survey import Survey, survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.records.actions import SigningKeyRotated
-from tenure.engine.audit.records.signing import key_id_of
 
 _RESTORE_KEY = "Restore it from a backup, or copy it from another server of this log."
 
@@ -49,7 +48,7 @@ def find_losses(home: Home) -> list[Loss]:
         with suppress(BadKey):  # a lost public key can be derived again from the private key
             home.keys.signer.publish(home.keys.signer.key())
     found = survey(home.database, home.checkpoints)
-    if not any(boot.serves for boot in found.boots):  # no server has used this log, so it has no keys to lose
+    if not found.servers:  # no server has used this log, so it has no keys to lose
         problem = database_is_lost(home.checkpoints, home.database)
         return [
             Loss(LostPart.DATABASE, problem, {"log": log, "since": home.checkpoints.began(log)})
@@ -89,18 +88,16 @@ def _lost_digest_key(home: Home, found: Survey) -> Loss | None:
 
 
 def _lost_signing_key(home: Home, retired: set[str | None]) -> Loss | None:
-    state = "is missing or damaged"
-    with suppress(BadKey):
-        key_id, published = key_id_of(home.keys.signer.key().public_key()), home.checkpoints.key_folder.glob("*.pem")
-        if key_id in retired:
-            problem = f"{home.keys.signer.private_file} is the key {key_id}, which was retired."
-            return Loss(
-                LostPart.SIGNING_KEY, f"{problem} Restore the newest key, or run `tenure audit rotate-key`.", {}
-            )
-        if key_id in ({file.stem for file in published} or {key_id}):
-            return None
-        state = f"is not among the keys in {home.checkpoints.key_folder}, which this log was signed with"
-    return Loss(LostPart.SIGNING_KEY, f"{home.keys.signer.private_file} {state}. {_RESTORE_KEY}", {})
+    key_id, folder = home.keys.signing_key_id(), home.checkpoints.key_folder
+    if key_id is None:
+        problem = f"is missing or damaged. {_RESTORE_KEY}"
+    elif key_id in retired:
+        problem = f"is the key {key_id}, which was retired. Restore the newest key, or run `tenure audit rotate-key`."
+    elif (published := {file.stem for file in folder.glob("*.pem")}) and key_id not in published:
+        problem = f"is not among the keys in {folder}, which this log was signed with. {_RESTORE_KEY}"
+    else:
+        return None
+    return Loss(LostPart.SIGNING_KEY, f"{home.keys.signer.private_file} {problem}", {})
 
 
 def _lost_checkpoints(home: Home, found: Survey) -> Loss | None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from tenure.engine.audit.errors import BadSignature
-from tenure.engine.audit.evidence.signer import Signer
+from tenure.engine.audit.evidence.secret_keys import Signer
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import log_id, read_head
 from tenure.engine.audit.records.actions import BackupRestored
@@ -35,9 +35,8 @@ class Restore(msgspec.Struct, frozen=True):
 def record_restore(change: control.Change, signer: Signer, accepted: BackupRestored) -> None:
     connection = change.connection
     chains = CONTROL_CHAIN, *(boot.chain for boot in control.registrations(connection) if not boot.end)
-    change.record_signed(
-        signer.key(), replace(accepted, heads=tuple((c, read_head(connection, c).seq) for c in chains))
-    )
+    heads = tuple((chain, read_head(connection, chain).seq) for chain in chains)
+    change.record_signed(signer.key(), replace(accepted, heads=heads))
 
 
 def read_restores(connection: Connection, keys: PublicKeys) -> list[Restore]:

@@ -20,25 +20,16 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.faults import read_faults, suspects
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import notes
-from tenure.engine.audit.records.actions import (
-    ACTIONS,
-    Action,
-    BackupRestored,
-    FaultRecalled,
-    HoldPlaced,
-    HoldReleased,
-    KeyExpirySet,
-    ModelDisabled,
-    ModelEnabled,
-)
+from tenure.engine.audit.records import actions
+from tenure.engine.audit.records.actions import Action
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.stored import Stored
 
 _PREFIX, _SUFFIX = "restriction-", ".json"
 
-_STANDING = [each for each in ACTIONS if each.subject or each.lifts]
-RESTRICTING: list[type[Action]] = [*_STANDING, ModelDisabled, ModelEnabled]
-_KEPT = {each.kind: each for each in ACTIONS if each.subject or each.effect}
+_STANDING = [each for each in actions.ACTIONS if each.subject or each.lifts]
+RESTRICTING: list[type[Action]] = [*_STANDING, actions.ModelDisabled, actions.ModelEnabled]
+_KEPT = {each.kind: each for each in actions.ACTIONS if each.subject or each.effect}
 
 
 class Revision(NamedTuple):
@@ -55,7 +46,7 @@ class Revision(NamedTuple):
             newest = select(func.max(notes.c.seq)).where(notes.c.chain == CONTROL_CHAIN, notes.c.kind.in_(kinds))
             return cast(int | None, connection.scalar(newest))
 
-        return cls(last(HoldPlaced, HoldReleased), last(*RESTRICTING), len(read_faults(connection)))
+        return cls(last(actions.HoldPlaced, actions.HoldReleased), last(*RESTRICTING), len(read_faults(connection)))
 
 
 class UnreadableRestriction(Action, frozen=True):
@@ -126,7 +117,7 @@ def _in_force(connection: Connection) -> Iterator[Restriction]:
         action = restriction.action
         kind = action.lifts or type(action)
         subject = kind, getattr(action, str(kind.subject))
-        if action.lifts or (isinstance(action, KeyExpirySet) and not action.expires):
+        if action.lifts or (isinstance(action, actions.KeyExpirySet) and not action.expires):
             standing.pop(subject, None)
         else:
             standing[subject] = restriction
@@ -134,9 +125,8 @@ def _in_force(connection: Connection) -> Iterator[Restriction]:
     for thrown in switch.thrown(connection):
         # A switch on every model is over once each of them has been enabled by name.
         if not thrown.is_on_every_model or not thrown.spared or any(map(thrown.stops, switch.last_served(connection))):
-            yield _restriction_of(thrown.entry)._replace(
-                action=replace(thrown.entry.detail, stopped=tuple(thrown.stopped))
-            )
+            disabling = replace(thrown.entry.detail, stopped=tuple(thrown.stopped))
+            yield _restriction_of(thrown.entry)._replace(action=disabling)
     yield from _faults(connection)
 
 
@@ -145,12 +135,12 @@ def _faults(connection: Connection) -> Iterator[Restriction]:
     times = {fault.request_id: fault.time for fault in read_faults(connection)}
     for row in connection.execute(select(suspects)).all() if times else ():
         name = hashlib.sha256(ascii(tuple(row)).encode()).hexdigest()[:16]
-        yield Restriction(f"fault-{name}", times.get(row.request_id, 0), None, FaultRecalled(*row))
+        yield Restriction(f"fault-{name}", times.get(row.request_id, 0), None, actions.FaultRecalled(*row))
 
 
 def _known(connection: Connection) -> set[str]:
     imposed = control.entries(connection, *_KEPT.values())
-    restores = control.entries(connection, BackupRestored)
+    restores = control.entries(connection, actions.BackupRestored)
     return {
         *(_restriction_of(entry).id for entry in imposed),
         *(name for restore in restores for name in restore.detail.restrictions),

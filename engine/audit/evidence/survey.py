@@ -92,6 +92,10 @@ class Survey:
         return [standing.registration for _, standing in sorted(self.chains.items()) if standing.registration]
 
     @property
+    def servers(self) -> list[Registration]:
+        return [boot for boot in self.boots if boot.serves]
+
+    @property
     def checkpoints(self) -> list[Checkpoint]:
         """Each server's newest checkpoint that the log agrees with."""
         return [standing.checkpoint for standing in self.chains.values() if standing.checkpoint]
@@ -177,7 +181,7 @@ def survey(
 
 def _copying_was_signed(connection: Connection, found: Survey) -> bool:
     """Whether every running server signed the record that a snapshot or backup logs before it starts to copy."""
-    running = [found.chains[boot.chain] for boot in found.boots if boot.serves and not boot.end]
+    running = [found.chains[boot.chain] for boot in found.servers if not boot.end]
     if not running:
         return True
     signed = min(server.checkpoint.control_seq if server.checkpoint else 0 for server in running)

@@ -9,26 +9,31 @@ import heapq
 import itertools
 import json
 import re
+import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import itemgetter
-from typing import Any, Self
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import Connection, Row, func, select
 
 from tenure.engine.audit.errors import BadQuestion
-from tenure.engine.audit.evidence.survey import Survey
-from tenure.engine.audit.log.faults import FAULT_KINDS
+from tenure.engine.audit.evidence.survey import Survey, survey
+from tenure.engine.audit.log.control import registrations
+from tenure.engine.audit.log.faults import FAULTS, Difference, read_faults
 from tenure.engine.audit.log.place import log_home
 from tenure.engine.audit.log.pseudonyms import known_name
 from tenure.engine.audit.log.tables import as_integer, columns_of, notes, outcomes, requests
 from tenure.engine.audit.queries import responses as sql
-from tenure.engine.audit.records.actions import ChainOpened
+from tenure.engine.audit.queries.inquiry import Inquiry, damage_of
+from tenure.engine.audit.records.actions import ChainOpened, ForensicQuery
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.notes import Alive, RunningUsage, SealedBinding
+from tenure.engine.audit.records.stored import Stored
 from tenure.engine.audit.replay import results
+from tenure.engine.audit.replay.catch_up import Rebuild
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.replay.stored import parse_state
 from tenure.engine.audit.replay.waypoints import Remainder
@@ -39,6 +44,45 @@ Event = dict[str, Any]
 RESPONSE = "response"
 BATCH_EVENTS = 2_000
 _HOUSEKEEPING = Alive.kind, SealedBinding.kind, Remainder.kind, RunningUsage.kind
+_ACTED_ON: list[type[Stored]] = [ChainOpened, ForensicQuery, *FAULTS]
+_POLL_SECONDS = 1
+
+
+def export(
+    inquiry: Inquiry, after: str | None, send: Callable[[list[Event]], None], warn: Callable[[str], None], follow: bool
+) -> bool:
+    """Runs to the end of the log, or with `follow` for as long as it is read. Returns whether the log was undamaged.
+
+    Each problem is passed to `warn` once.
+    """
+    position, told = None if after is None else Position.parse(after), set[str]()
+    if not inquiry.original:  # a record in a scratch copy would be gone when its cursor came back
+        inquiry.put_on_record(survey(inquiry.database, inquiry.checkpoints), "export", resumed=after is not None)
+    while True:
+        found = survey(inquiry.database, inquiry.checkpoints, inquiry.archive)
+        inquiry.update_verdicts(found, Rebuild.IF_UNSIGNED)
+        position, before = position or Position(found.log), None
+        while str(position) != before:
+            before = str(position)
+            with inquiry.database.read() as connection:  # a short transaction for each batch, since `send` may block
+                found.catalog = inquiry.archive.open(connection)[0]
+                found.faults = read_faults(connection)
+                damage = damage_of(connection, found)
+                feed = Feed(connection, found, damage)
+                feed.check(position)
+                events = feed.batch(position)
+                unsurveyed = {chain for chain in position.chains if not found.standing(chain).lead}
+                has_new_server = unsurveyed and any(boot.chain in unsurveyed for boot in registrations(connection))
+            for problem in (problem for listed in damage.values() for problem in listed if problem not in told):
+                told.add(problem)
+                warn(problem)
+            send(events)
+            if has_new_server:
+                break
+        else:
+            if not follow:
+                return not told
+        time.sleep(_POLL_SECONDS)
 
 
 @dataclass
@@ -60,6 +104,13 @@ class Position:
     def __str__(self) -> str:
         chains = (f"{chain}-{seq}" for chain, seq in self.chains.items())
         return ".".join([self.log, str(self.control), str(self.control_time), *chains])
+
+
+class _Listed(NamedTuple):
+    seq: int
+    time: int
+    event: Event
+    record: Stored | None = None  # what a note says, if it is of a kind that the feed acts on and can be read
 
 
 class Feed:
@@ -103,11 +154,11 @@ class Feed:
 
     def _merged(self, position: Position) -> Iterator[Event | None]:
         """Takes the chains' events in order of time. Yields None for one that is passed over."""
-        waiting: list[tuple[str, int, deque[Event], bool]] = []
+        waiting: list[tuple[int, int, deque[_Listed], bool]] = []
 
-        def line_up(chain: int, events: deque[Event], is_last: bool) -> None:
+        def line_up(chain: int, events: deque[_Listed], is_last: bool) -> None:
             if events:
-                heapq.heappush(waiting, (events[0]["time"], chain, events, is_last))
+                heapq.heappush(waiting, (events[0].time, chain, events, is_last))
             elif is_last:
                 del position.chains[chain]
 
@@ -115,24 +166,24 @@ class Feed:
             line_up(chain, *self._read(chain, after))
         while waiting:
             _, chain, events, is_last = heapq.heappop(waiting)
-            event = events.popleft()
+            seq, milliseconds, event, record = events.popleft()
             if chain == CONTROL_CHAIN:
-                position.control, position.control_time = event["seq"], event.pop("milliseconds")
-                if event["kind"] == ChainOpened.kind and "worker" not in event["detail"]:
-                    position.chains[event["seq"]] = 0
-                    line_up(event["seq"], *self._read(event["seq"], 0))
+                position.control, position.control_time = seq, milliseconds
+                # A chain whose opening cannot be read may be a server's, so its responses are listed.
+                if event["kind"] == ChainOpened.kind and not (isinstance(record, ChainOpened) and record.worker):
+                    position.chains[seq] = 0
+                    line_up(seq, *self._read(seq, 0))
             else:
-                position.chains[chain] = event["seq"]
-                del event["milliseconds"]
+                position.chains[chain] = seq
             line_up(chain, events, is_last)
             # A reader that polls would otherwise find the record of its own question each time.
-            yield None if event.get("detail", {}).get("resumed") else event | {"cursor": str(position)}
+            yield None if isinstance(record, ForensicQuery) and record.resumed else event | {"cursor": str(position)}
 
     def _verified_through(self, chain: int) -> int:
         cursor = self._cursors.get(self._found.standing(chain).lead or CONTROL_CHAIN)
         return cursor.ends.get(chain, 0) if cursor else 0
 
-    def _read(self, chain: int, after: int) -> tuple[deque[Event], bool]:
+    def _read(self, chain: int, after: int) -> tuple[deque[_Listed], bool]:
         """Returns up to a batch of the chain's next events, and whether they are the last that it will ever have."""
         through, standing = self._verified_through(chain), self._found.standing(chain)
         if chain != CONTROL_CHAIN and through > after:
@@ -149,7 +200,7 @@ class Feed:
         events += (self._response(row) for row in rows)
         end = standing.registration and standing.registration.end
         is_last = bool(end and through >= end.seq and len(events) < BATCH_EVENTS)
-        return deque(sorted(events, key=itemgetter("seq"))[:BATCH_EVENTS]), is_last
+        return deque(sorted(events, key=attrgetter("seq"))[:BATCH_EVENTS]), is_last
 
     def _head(self, kind: str, chain: int, seq: int, time: int, content: object) -> Event:
         """A restored log uses a record's number again, so an id also has a digest of what the record says.
@@ -159,9 +210,11 @@ class Feed:
         name = f"{self._found.log}-{chain}-{seq}"
         if time >= self._upgraded:
             name += "-" + hashlib.sha256(ascii((time, kind, content)).encode()).hexdigest()[:12]
-        return {"time": iso(time), "kind": kind, "id": name, "chain": chain, "seq": seq, "milliseconds": time}
+        return {"time": iso(time), "kind": kind, "id": name, "chain": chain, "seq": seq}
 
-    def _note(self, row: Row[Any]) -> Event:
+    def _note(self, row: Row[Any]) -> _Listed:
+        """The detail is given as it is stored, so a record that this release cannot read is exported too."""
+        record = next((each.read(row.detail) for each in _ACTED_ON if each.kind == row.kind), None)
         detail: dict[str, Any] = {}
         with suppress(TypeError, ValueError):  # replay reports an altered record
             detail = dict(json.loads(row.detail))
@@ -171,16 +224,16 @@ class Feed:
         if row.request is not None:
             about = select(requests.c.request_id, requests.c.tenant).where(requests.c.request == row.request)
             event |= self._connection.execute(about).mappings().first() or {}
-        if row.kind in FAULT_KINDS:  # responses of these boots that were exported as clean are now unknown
-            named = (fault for fault in self._found.faults if fault.request_id == detail.get("request_id"))
+        if isinstance(record, Difference):  # responses of these boots that were exported as clean are now unknown
+            named = (fault for fault in self._found.faults if fault.request_id == record.request_id)
             event["doubted_boots"] = sorted({boot for fault in named for boot in fault.boots})
-        return event | {"detail": detail}
+        return _Listed(row.seq, row.time, event | {"detail": detail}, record)
 
-    def _response(self, row: Row[Any]) -> Event:
+    def _response(self, row: Row[Any]) -> _Listed:
         event = self._head(RESPONSE, row.chain, row.ending, row.ended, row.request_id) | sql.shown(row)
         if row.verdict == Verdict.CLEAN and self._damaged_leads & {CONTROL_CHAIN, self._found.standing(row.chain).lead}:
             event["verdict"] = Verdict.UNKNOWN.value
         reads = sql.with_sources(requests.c.request == row.request)
         sources = self._connection.execute(reads) if row.verdict in (Verdict.EXPOSED, Verdict.CROSSED) else ()
         foreign = sorted({read.source_tenant for read in sources} - {row.tenant})
-        return event | {"affected": bool(row.affected), "source_tenants": foreign}
+        return _Listed(row.ending, row.ended, event | {"affected": bool(row.affected), "source_tenants": foreign})

@@ -6,14 +6,7 @@ from typing import Any
 from tenure import __version__
 from tenure.engine.audit.export.feed import RESPONSE, Event
 from tenure.engine.audit.log.faults import FAULTS
-from tenure.engine.audit.records.actions import (
-    BackupRestored,
-    ChainClosed,
-    ChainOpened,
-    ClockStepped,
-    LossAccepted,
-    VerdictSeen,
-)
+from tenure.engine.audit.records import actions
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.notes import CanaryUnanswered, GuardTrip
 from tenure.engine.audit.times.clock import from_iso
@@ -43,10 +36,10 @@ _BAD_VERDICTS = {
 _ALARMS = {
     GuardTrip.kind: (_Severity.HIGH, "An isolation guard stopped a request"),
     **{fault.kind: (_Severity.CRITICAL, f"A response {what}") for fault, what in FAULTS.items()},
-    VerdictSeen.kind: (_Severity.HIGH, "A bad verdict reached the kill switch"),
-    LossAccepted.kind: (_Severity.HIGH, "The loss of evidence was accepted"),
-    BackupRestored.kind: (_Severity.MEDIUM, "The audit log was restored from a backup, or cut back"),
-    ClockStepped.kind: (_Severity.LOW, "A server's clock jumped"),
+    actions.VerdictSeen.kind: (_Severity.HIGH, "A bad verdict reached the kill switch"),
+    actions.LossAccepted.kind: (_Severity.HIGH, "The loss of evidence was accepted"),
+    actions.BackupRestored.kind: (_Severity.MEDIUM, "The audit log was restored from a backup, or cut back"),
+    actions.ClockStepped.kind: (_Severity.LOW, "A server's clock jumped"),
     CanaryUnanswered.kind: (_Severity.LOW, "A canary got no answer"),
 }
 _ACTIVITIES = {"created": _CREATE, "added": _CREATE, "placed": _CREATE, "query": _READ, "taken": _READ}
@@ -56,12 +49,7 @@ _SUBJECTS = "tenant", "admin", "name", "model", "segment", "request_id", "key_id
 
 def as_ocsf(event: Event) -> dict[str, Any]:
     fields = _classified(event)
-    metadata: dict[str, Any] = {
-        "version": VERSION,
-        "product": _PRODUCT,
-        "uid": event["id"],
-        "event_code": event["kind"],
-    }
+    metadata = {"version": VERSION, "product": _PRODUCT, "uid": event["id"], "event_code": event["kind"]}
     if fields["class_uid"] == _ENTITY_MANAGEMENT:
         metadata["profiles"] = ["host"]  # this class has an actor only through that profile
     if event.get("tenant"):
@@ -90,9 +78,9 @@ def _classified(event: Event) -> dict[str, Any]:
         }
     if kind == RESPONSE:
         return _api_call(event)
-    if event["chain"] == CONTROL_CHAIN and kind not in (ChainOpened.kind, ChainClosed.kind):
+    if event["chain"] == CONTROL_CHAIN and kind not in (actions.ChainOpened.kind, actions.ChainClosed.kind):
         return _admin_action(event)
-    activity = {ChainOpened.kind: _START, ChainClosed.kind: _STOP}.get(kind, _OTHER)
+    activity = {actions.ChainOpened.kind: _START, actions.ChainClosed.kind: _STOP}.get(kind, _OTHER)
     named = {"activity_name": kind} if activity == _OTHER else {}
     return {"class_uid": _APPLICATION_LIFECYCLE, "activity_id": activity, **named, "app": _PRODUCT}
 

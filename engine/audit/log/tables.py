@@ -4,29 +4,21 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, FromClause, TableClause, and_, cast, column, func, select, table
 
+from tenure.engine.audit.records import facts
 from tenure.engine.audit.records.chain import TAGS
-from tenure.engine.audit.records.facts import (
-    AfterFact,
-    DeliveryFact,
-    Note,
-    OutcomeFact,
-    PageFact,
-    PoolFact,
-    RequestFact,
-)
 
 TABLES = {
     fact: table(f"audit_{tag}", *map(column, ("chain", "seq", "time", *fact._fields)))  # type: ignore[attr-defined]
     for fact, tag in TAGS.items()
 }
 
-pages = TABLES[PageFact]
-pools = table("audit_pools", *map(column, (*TABLES[PoolFact].c.keys(), "cache_group")))  # a view
-afters = TABLES[AfterFact]
-stored_requests = TABLES[RequestFact]
-deliveries = TABLES[DeliveryFact]
-outcomes = TABLES[OutcomeFact]
-notes = TABLES[Note]
+pages = TABLES[facts.PageFact]
+pools = table("audit_pools", *map(column, (*TABLES[facts.PoolFact].c.keys(), "cache_group")))  # a view
+afters = TABLES[facts.AfterFact]
+stored_requests = TABLES[facts.RequestFact]
+deliveries = TABLES[facts.DeliveryFact]
+outcomes = TABLES[facts.OutcomeFact]
+notes = TABLES[facts.Note]
 
 links = table("audit_links", *map(column, ("chain", "first_seq", "last_seq", "version", "hash")))
 

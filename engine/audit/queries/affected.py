@@ -15,9 +15,11 @@ from tenure.engine.audit.log.tables import columns_of, pools, requests
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.records.actions import ModelSetup
-from tenure.engine.audit.replay import results
+from tenure.engine.audit.replay.results import UNCLEAN, verdicts
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
+
+_PER_TENANT = select(requests.c.tenant, func.count()).select_from(sql.JUDGED).group_by(requests.c.tenant)
 
 _PROBING_RESPONSES = 5
 _PROBING_RATIO = 2
@@ -32,12 +34,12 @@ def affected(
         connection, period = evidence.connection, evidence.period
         of_model = [] if model is None else [sql.of_model(connection, model)]
         scope = [*sql.concerning(period, tenant), *of_model]
-        verdicts, found = sql.count_verdicts(connection, *scope), _affected_responses(evidence, *scope)
+        counts, found = sql.count_verdicts(connection, *scope), _affected_responses(evidence, *scope)
         answer = evidence.answer(
             clears=not found,
-            responses_checked=sum(verdicts.values()),
+            responses_checked=sum(counts.values()),
             affected_responses=len(found),
-            verdicts=verdicts,
+            verdicts=counts,
             first_at=found[0]["started_at"] if found else None,
             last_at=max((response["ended_at"] or response["started_at"] for response in found), default=None),
             recipient_tenants=sorted({response["tenant"] for response in found}),
@@ -55,12 +57,12 @@ def affected(
 
 def _headline(answer: Answer) -> str:
     """The headline begins with the worst finding, and reads as an all-clear only if the answer is one."""
-    count, checked, verdicts = answer["affected_responses"], answer["responses_checked"], answer["verdicts"]
+    count, checked, counts = answer["affected_responses"], answer["responses_checked"], answer["verdicts"]
     incidents = {
         "were affected": count,
-        "read another tenant's data, but delivered nothing": verdicts["exposed"] - count,
-        "were crossed, so one end user's data may have reached another of the same tenant": verdicts["crossed"],
-        "were blank, which means computed without a part of their prompt": verdicts["blank"],
+        "read another tenant's data, but delivered nothing": counts["exposed"] - count,
+        "were crossed, so one end user's data may have reached another of the same tenant": counts["crossed"],
+        "were blank, which means computed without a part of their prompt": counts["blank"],
     }
     bound = "" if answer["complete"] else "At least "
     sentences = [f"{bound}{number} of {checked} responses {what}." for what, number in incidents.items() if number]
@@ -99,9 +101,7 @@ def _flows(found: Sequence[Answer]) -> list[Answer]:
 def _recipients(evidence: Evidence, found: Sequence[Answer], scope: Sequence[ColumnElement[bool]]) -> list[Answer]:
     if not found:
         return []
-    per_tenant = (
-        select(requests.c.tenant, func.count()).select_from(sql.JUDGED).where(*scope).group_by(requests.c.tenant)
-    )
+    per_tenant = _PER_TENANT.where(*scope)
     sent = Counter({name: count for name, count in evidence.connection.execute(per_tenant)})
     hit = Counter({name: count for name, count in evidence.connection.execute(per_tenant.where(sql.AFFECTED))})
     received = defaultdict(list)
@@ -123,11 +123,9 @@ def _recipients(evidence: Evidence, found: Sequence[Answer], scope: Sequence[Col
 def _faults_by_tenant(evidence: Evidence, scope: Sequence[ColumnElement[bool]]) -> list[Answer]:
     """The crossed and blank responses that were delivered. They involve no other tenant, but theirs must be told."""
     counts = defaultdict[str, dict[str, int]](lambda: {"crossed": 0, "blank": 0})
-    per_tenant = select(requests.c.tenant, func.count()).select_from(sql.JUDGED).group_by(requests.c.tenant)
-    stored = results.verdicts.c
     for verdict in ("crossed", "blank"):
-        judged = select(stored.request).where(sql.UNCLEAN, stored.verdict == verdict).correlate(None)
-        delivered = per_tenant.where(requests.c.request.in_(judged), sql.DELIVERED, *scope)
+        judged = select(verdicts.c.request).where(UNCLEAN, verdicts.c.verdict == verdict).correlate(None)
+        delivered = _PER_TENANT.where(requests.c.request.in_(judged), sql.DELIVERED, *scope)
         for name, count in evidence.connection.execute(delivered):
             counts[name][verdict] = count
     return [{"tenant": name, **own} for name, own in sorted(counts.items())]

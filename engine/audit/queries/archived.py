@@ -9,6 +9,7 @@ from tenure.engine.audit.archive.catalog import Catalog, File, Segment
 from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.errors import DamagedFile
 from tenure.engine.audit.log.tables import pages
+from tenure.engine.audit.records.older import with_cache_group
 
 if TYPE_CHECKING:
     import pyarrow
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class ArchivedEvents:
     """A file that is damaged gives no events. It is noted in `problems`, which makes the answer incomplete."""
 
-    def __init__(self, catalog: Catalog, folder: ArchiveFolder | None) -> None:
+    def __init__(self, catalog: Catalog, folder: ArchiveFolder) -> None:
         self.segments = catalog.retained
         self.problems = defaultdict[int, list[str]](list)
         self._folder = folder
@@ -25,7 +26,7 @@ class ArchivedEvents:
     def tables(self) -> Iterator["pyarrow.Table"]:
         for segment in self.segments:
             if content := self._read(segment, segment.events):
-                yield formats.with_cache_group(formats.from_parquet(content))
+                yield with_cache_group(formats.from_parquet(content))
 
     def of_request(self, key: int, request_id: str) -> Iterator[tuple[Any, ...]]:
         """Yields rows of page_events."""
@@ -47,7 +48,7 @@ class ArchivedEvents:
 
     def _read(self, segment: Segment, file: File) -> bytes | None:
         try:
-            return self._folder.read(file) if self._folder else None
+            return self._folder.read(file)
         except DamagedFile as error:
             self.problems[segment.lead].append(f"Chain {segment.lead}: {error}.")
             return None

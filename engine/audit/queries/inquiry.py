@@ -1,5 +1,6 @@
 """What every query does: it logs the question, brings the verdicts up to date, and states the evidence's limits."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,11 +12,10 @@ from sqlalchemy import Connection
 from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence.caveats import caveats, unsigned_records
-from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
+from tenure.engine.audit.evidence.checkpoints import Checkpoint, CheckpointFolder, read_checkpoints
 from tenure.engine.audit.evidence.coverage import Coverage, life
 from tenure.engine.audit.evidence.holders import NameHistory, history_of
 from tenure.engine.audit.evidence.home import Home
-from tenure.engine.audit.evidence.liveness import await_checkpoints
 from tenure.engine.audit.evidence.survey import Survey, survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
@@ -29,13 +29,13 @@ from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.alarms import new_alarms, trip_on_new_verdicts
 from tenure.engine.audit.replay.catch_up import Rebuild, catch_up
 from tenure.engine.audit.replay.integrity import CursorSigner, alterations
-from tenure.engine.audit.replay.names import misnamed
 from tenure.engine.audit.replay.parallel import Source, Spread
-from tenure.engine.audit.replay.verify import verify
+from tenure.engine.audit.replay.verify import misnamed, verify
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.period import Period
 
 Answer = dict[str, Any]
+_PATIENCE_SECONDS = 5
 
 
 class Evidence(NamedTuple):
@@ -67,6 +67,7 @@ class ReplayRound(NamedTuple):
 class Inquiry:
     database: Database
     checkpoints: CheckpointFolder
+    archive: Archive
     actor: str
     signer: CursorSigner
     digests: Digests | None = None
@@ -75,7 +76,6 @@ class Inquiry:
     # The original's name, if `database` is a scratch copy of a database that cannot or must not be written.
     original: str | None = None
     caveats: Sequence[str] = ()
-    archive: Archive | None = None
     spread: Spread | None = None
     home: Home | None = None  # None for a scratch copy
 
@@ -89,7 +89,7 @@ class Inquiry:
             key = home.keys.signer.key()
         signer = CursorSigner(key, checkpoints.public_keys)
         archive = replace(home.archive, public_keys=checkpoints.public_keys)
-        return cls(home.database, checkpoints, actor, signer, digests, archive=archive, spread=spread, home=home)
+        return cls(home.database, checkpoints, archive, actor, signer, digests, spread=spread, home=home)
 
     def change(self) -> AbstractContextManager[control.Change]:
         return self.home.change(self.actor) if self.home else control.change(self.database, self.actor)
@@ -107,7 +107,7 @@ class Inquiry:
         self.update_verdicts(found, Rebuild.ALWAYS if rebuild else Rebuild.IF_UNSIGNED)
         with self.database.read() as connection:
             # An act may have been committed since the survey, and the archive must fit this view of the database.
-            found.catalog, folder = self.archive.open(connection) if self.archive else (found.catalog, None)
+            found.catalog, folder = self.archive.open(connection)
             found.faults = read_faults(connection)  # one may have been logged since the survey
             name = NameHistory()
             if isinstance(tenant := terms.get("tenant"), str):
@@ -174,11 +174,11 @@ class Inquiry:
         if found.problems or found.standing(CONTROL_CHAIN).problems:
             return False
         with control.change(self.database, self.actor) as change:
-            seq = change.record(ForensicQuery(question, terms))
-        if not (self.may_be_live and any(boot.serves and not boot.end for boot in found.boots)):
+            seq = change.record(ForensicQuery.of({"question": question, **terms}))
+        if not (self.may_be_live and any(not boot.end for boot in found.servers)):
             return False
         self.wake_server()
-        return await_checkpoints(self.checkpoints, found, seq)
+        return _await_checkpoints(self.checkpoints, found, seq)
 
     def _describe(self, found: Survey, period: Period, live: bool) -> Answer:
         open_boots = [boot.chain for boot in found.boots if not boot.end and period.overlaps(boot.opened, None)]
@@ -193,6 +193,27 @@ class Inquiry:
             "restores": [restore.shown() for restore in found.restores],
             "caveats": [*self.caveats, *caveats(found, self.checkpoints, period, live=live)],
         }
+
+
+def _await_checkpoints(folder: CheckpointFolder, found: Survey, control_seq: int) -> bool:
+    """Returns whether every server with an open chain signed record `control_seq` of the control chain in time.
+
+    A server signs whenever the control chain grows. So a checkpoint that covers the record of a question was made after
+    the question was asked, and the evidence then reaches that moment without trusting any clock or lock.
+    """
+    silent = {boot.chain for boot in found.servers if not boot.end}
+    if not all(found.chains[chain].checkpoint for chain in silent):
+        return False  # some server's checkpoints are not in this folder, so waiting would be useless
+    deadline, keys = time.monotonic() + _PATIENCE_SECONDS, folder.public_keys
+
+    def has_signed(chain: int) -> bool:
+        files = folder.files(found.log, chain)
+        lines = (line for file in files for line in read_checkpoints(file, keys(), last_only=True))
+        return any(isinstance(line, Checkpoint) and line.control_seq >= control_seq for line in lines)
+
+    while (silent := {chain for chain in silent if not has_signed(chain)}) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return not silent
 
 
 def damage_of(connection: Connection, found: Survey) -> dict[int, list[str]]:

@@ -25,6 +25,8 @@ from tenure.engine.audit.times.period import Period
 _UNSHARING = {Kind.UNSHARE, Kind.UNSHARE_SOME}
 _HOLDING = {Kind.ALLOCATE, Kind.SHARE, Kind.RELEASE, Kind.RELEASE_SOME, Kind.SCRUB, Kind.QUARANTINE, Kind.LOST}
 _HOLDING |= _UNSHARING
+_MARKS = {Kind.QUARANTINE: "quarantined_at", Kind.SCRUB: "scrubbed_at", Kind.LOST: "lost_at"}
+_ENDS = "until", *_MARKS.values()
 _OF_REQUEST = text(f"SELECT {', '.join(EVENT_COLUMNS)} FROM page_events WHERE request_id = :id")
 
 Event = dict[str, Any]  # a row of page_events
@@ -129,35 +131,24 @@ def _holders(evidence: Evidence, pool: Row[Any], number: int, period: Period) ->
     for event in _changes_of_hands(evidence, pool, number):
         if event.kind in (Kind.ALLOCATE, Kind.SHARE):
             shared = event.kind == Kind.SHARE
-            tenure = {"boot": pool.chain, "cache_group": pool.cache_group, "generation": event.generation}
-            tenure |= {
-                "tenant": event.tenant,
-                "request_id": event.request_id,
-                "attempt": event.attempt,
-                "shared": shared,
-            }
-            tenure |= {
-                "clean_when_taken": None if shared or not (is_known or unscrubbed) else not unscrubbed,
-                "from": event.time,
-            }
-            tenures.append(tenure | dict.fromkeys(("until", "quarantined_at", "scrubbed_at", "lost_at")))
+            is_clean = None if shared or not (is_known or unscrubbed) else not unscrubbed
+            place = {"boot": pool.chain, "cache_group": pool.cache_group, "generation": event.generation}
+            holder = {"tenant": event.tenant, "request_id": event.request_id, "attempt": event.attempt}
+            taking = {"shared": shared, "clean_when_taken": is_clean, "from": event.time}
+            tenures.append(place | holder | taking | dict.fromkeys(_ENDS))
             unscrubbed.append(tenures[-1])
             continue
         current = [tenure for tenure in unscrubbed if tenure["generation"] == event.generation]
         if event.kind in _UNSHARING:
             current = [t for t in current if (t["request_id"], t["attempt"]) == (event.request_id, event.attempt)]
-        fields = {Kind.SCRUB: "scrubbed_at", Kind.QUARANTINE: "quarantined_at", Kind.LOST: "lost_at"}
-        field = fields.get(event.kind, "until")
+        field = _MARKS.get(event.kind, "until")
         for tenure in current:
             tenure[field] = tenure[field] or event.time
         if event.kind == Kind.SCRUB:
             unscrubbed, is_known = [], True
 
     return [
-        {
-            name: iso(value) if value is not None and (name in ("from", "until") or name.endswith("_at")) else value
-            for name, value in tenure.items()
-        }
+        tenure | {name: iso(tenure[name]) for name in ("from", *_ENDS) if tenure[name] is not None}
         for tenure in tenures
         if period.overlaps(tenure["from"], tenure["until"] or tenure["lost_at"])
     ]

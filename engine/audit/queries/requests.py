@@ -17,7 +17,7 @@ from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.affected import describe_boot
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.queries.pages import Event, events_of, pages_read
-from tenure.engine.audit.queries.responses import recheck_of
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import is_recheck
 from tenure.engine.audit.records.notes import GuardTrip, RecheckDiffered, RecheckMatched, RequestFailed, SealedBinding
@@ -61,7 +61,7 @@ def find(
         if model is not None:
             conditions.append(sql.of_model(connection, model))
         if verdict:
-            conditions.append(sql.has_verdict(verdict.value))
+            conditions.append(sql.VERDICT.in_([verdict.value]))
         if user is not None:
             if not inquiry.digests:
                 raise BadQuestion(
@@ -69,7 +69,9 @@ def find(
                 )
             owner = None if with_readers else tenant  # a reader's end user may be any tenant's
             salts = select(tenants.c.salt) if owner is None else select(tenants.c.salt).where(tenants.c.name == owner)
-            scopes = [*connection.scalars(salts), *([owner] if owner else sql.tenant_names(connection))]
+            # The names come from the log, since the table of tenants is not tamper-evident.
+            names = [owner] if owner else connection.scalars(select(requests.c.tenant).distinct()).all()
+            scopes = [*connection.scalars(salts), *names]
             conditions.append(requests.c.user_digest.in_([inquiry.digests.user(scope, user) for scope in scopes]))
             evidence = evidence._replace(coverage=evidence.coverage.less(_under_other_keys(evidence, inquiry.digests)))
 
@@ -110,7 +112,7 @@ def request(inquiry: Inquiry, request_id: str) -> Answer:
         return evidence._replace(period=period).answer(
             clears=row.verdict in (Verdict.CLEAN, Verdict.PENDING),
             **sql.shown(row),
-            recheck=recheck_of(connection, row, {fault.request_id for fault in evidence.survey.faults}),
+            recheck=sql.recheck_of(connection, row, {fault.request_id for fault in evidence.survey.faults}),
             affected=bool(connection.execute(affected).first()),
             sources=[sql.shown_source(r) for r in connection.execute(sources)],
             reached=[
@@ -144,11 +146,8 @@ def _timeline(evidence: Evidence, response: Row[Any], events: Sequence[Event]) -
     for event in events:
         stages[itemgetter("kind", "boot", "worker", "pool", "attempt")(event)].append(event)
     for (kind, _, worker, pool, attempt), own in stages.items():
-        seq, time, count = (
-            own[0]["seq"],
-            min(e["time"] or "" for e in own),
-            len({(e["cache_group"], e["page"]) for e in own}),
-        )
+        seq, time = own[0]["seq"], min(e["time"] or "" for e in own)
+        count = len({(e["cache_group"], e["page"]) for e in own})
         reach = max((e["position"] + e["slot_count"] for e in own if e["position"] is not None), default=0)
         extent = f", to position {reach - 1}" if reach else ""
         phase = 1 if pool == "prefill" else {"allocate": 0, "receive": 2}.get(kind, 4)
@@ -158,10 +157,8 @@ def _timeline(evidence: Evidence, response: Row[Any], events: Sequence[Event]) -
     for row in connection.execute(select(*columns_of(deliveries)).where(deliveries.c.request == key)):
         whose = "" if row.producer == key else "of another's output"
         entries.append(((row.attempt, 3), row.seq, iso(row.time), "delivery began", whose))
-    noted = select(*columns_of(notes)).where(
-        notes.c.request == key, notes.c.chain != 0, notes.c.kind != SealedBinding.kind
-    )
-    for row in connection.execute(noted):
+    noted = select(*columns_of(notes)).where(notes.c.request == key, notes.c.chain != CONTROL_CHAIN)
+    for row in connection.execute(noted.where(notes.c.kind != SealedBinding.kind)):
         place = (math.inf, math.inf) if row.kind in (RecheckMatched.kind, RecheckDiffered.kind) else last
         entries.append((place, row.seq, iso(row.time), row.kind, _noted(row.kind, row.detail)))
     for row in connection.execute(select(*columns_of(outcomes)).where(outcomes.c.request == key)):

@@ -1,29 +1,10 @@
 """The pieces of SQL that the queries have in common."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    FromClause,
-    Row,
-    Select,
-    Text,
-    and_,
-    case,
-    cast,
-    except_,
-    exists,
-    func,
-    literal,
-    literal_column,
-    or_,
-    select,
-    tuple_,
-    union_all,
-)
+import sqlalchemy as sa
+from sqlalchemy import ColumnElement, Connection, FromClause, Row, Select, select
 
 from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.log.control import registrations
@@ -44,7 +25,7 @@ from tenure.engine.audit.log.tables import (
 from tenure.engine.audit.records.actions import ChainClosed
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.notes import RecheckMatched
-from tenure.engine.audit.replay.results import exposures, verdicts
+from tenure.engine.audit.replay.results import UNCLEAN, exposures, verdicts
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
 
@@ -53,24 +34,23 @@ sources = requests.alias("sources")
 JUDGED = requests.outerjoin(outcomes, outcomes.c.request == requests.c.request).outerjoin(
     verdicts, verdicts.c.request == requests.c.request
 )
-UNCLEAN = verdicts.c.verdict != literal_column("'clean'")  # spelled like the partial index, so that it is used
-EXPIRED = exists().where(expired.c.chain == requests.c.chain, expired.c.through >= requests.c.seq)
+EXPIRED = sa.exists().where(expired.c.chain == requests.c.chain, expired.c.through >= requests.c.seq)
 # A finding outlives the records that showed it. A clean verdict does not, because expired time is never cleared, and
 # nor is time in which a known fault may have been at work (A8). The view `responses` says the same in SQL.
-VERDICT = case(
+VERDICT = sa.case(
     (UNCLEAN, verdicts.c.verdict),
-    (EXPIRED, literal_column("'unknown'")),
-    (verdicts.c.verdict.is_(None), literal_column("'pending'")),
-    (requests.c.chain.in_(select(doubted_boots.c.boot)), literal_column("'unknown'")),
+    (EXPIRED, sa.literal_column("'unknown'")),
+    (verdicts.c.verdict.is_(None), sa.literal_column("'pending'")),
+    (requests.c.chain.in_(select(doubted_boots.c.boot)), sa.literal_column("'unknown'")),
     else_=verdicts.c.verdict,
 )
 
 # A response has no token count while it runs or if its server died. It may then have had tokens if delivery began.
-DELIVERED = or_(
+DELIVERED = sa.or_(
     outcomes.c.delivered_tokens > 0,
-    and_(outcomes.c.delivered_tokens.is_(None), exists().where(deliveries.c.request == requests.c.request)),
+    sa.and_(outcomes.c.delivered_tokens.is_(None), sa.exists().where(deliveries.c.request == requests.c.request)),
 )
-AFFECTED = and_(UNCLEAN, verdicts.c.verdict == "exposed", DELIVERED)
+AFFECTED = sa.and_(UNCLEAN, verdicts.c.verdict == "exposed", DELIVERED)
 
 RESPONSES: Select[Any] = select(
     *columns_of(requests),
@@ -88,11 +68,11 @@ def during(period: Period, request: FromClause = requests, outcome: FromClause =
         conditions.append(request.c.started < period.until)
     if period.since is not None:
         # A request whose outcome is missing from a damaged log still cannot have outlived its boot.
-        its_close = notes.c.detail.startswith(literal('{"chain": ') + cast(request.c.chain, Text) + ",")
+        its_close = notes.c.detail.startswith(sa.literal('{"chain": ') + sa.cast(request.c.chain, sa.Text) + ",")
         closes = notes.c.chain == CONTROL_CHAIN, notes.c.kind == ChainClosed.kind
-        closed = select(func.max(notes.c.time)).where(*closes, its_close).scalar_subquery()
-        ended = func.coalesce(outcome.c.time, closed, period.since)
-        conditions.append(or_(request.c.started >= period.since, ended >= period.since))
+        closed = select(sa.func.max(notes.c.time)).where(*closes, its_close).scalar_subquery()
+        ended = sa.func.coalesce(outcome.c.time, closed, period.since)
+        conditions.append(sa.or_(request.c.started >= period.since, ended >= period.since))
     return conditions
 
 
@@ -114,9 +94,9 @@ def concerning(period: Period, tenant: str | None = None) -> list[ColumnElement[
     where either the reader or the source ran in the period.
     """
     if tenant is None:
-        return [or_(and_(*ran), read_during(period))] if (ran := during(period)) else []
-    involved = or_(requests.c.tenant == tenant, read_during(Period(), tenant))
-    return [or_(and_(involved, *during(period)), read_during(period, tenant))]
+        return [sa.or_(sa.and_(*ran), read_during(period))] if (ran := during(period)) else []
+    involved = sa.or_(requests.c.tenant == tenant, read_during(Period(), tenant))
+    return [sa.or_(sa.and_(involved, *during(period)), read_during(period, tenant))]
 
 
 def own_requests(connection: Connection, tenant: str, period: Period) -> Select[Any]:
@@ -132,30 +112,26 @@ def response_named(connection: Connection, request_id: str) -> Row[Any] | None:
     return connection.execute(named).first() if request_id.isprintable() else None
 
 
-def has_verdict(verdict: str) -> ColumnElement[bool]:
-    return VERDICT.in_([verdict])
-
-
 def count_verdicts(connection: Connection, *conditions: ColumnElement[bool]) -> dict[str, int]:
     """Nearly all responses are clean. So only the others are looked up, and the clean ones are what remains."""
 
     def rows_in(table: FromClause, *which: ColumnElement[bool]) -> int:
-        return connection.execute(select(func.count()).select_from(table).where(*which)).scalar_one()
+        return connection.execute(select(sa.func.count()).select_from(table).where(*which)).scalar_one()
 
     if rows_in(expired) or rows_in(doubted_boots):  # then many clean verdicts have lapsed
         return _count_each(connection, *conditions)
     doubtful = [select(verdicts.c.request).where(UNCLEAN)]
     if rows_in(stored_requests) != rows_in(verdicts):
-        unjudged = except_(select(stored_requests.c.request), select(verdicts.c.request)).order_by("request")
+        unjudged = sa.except_(select(stored_requests.c.request), select(verdicts.c.request)).order_by("request")
         doubtful.append(select(unjudged.subquery()))
-    counts = _count_each(connection, requests.c.request.in_(union_all(*doubtful)), *conditions)
+    counts = _count_each(connection, requests.c.request.in_(sa.union_all(*doubtful)), *conditions)
     total = rows_in(JUDGED, *conditions) if conditions else rows_in(stored_requests)
     return counts | {"clean": total - sum(counts.values())}
 
 
 def _count_each(connection: Connection, *conditions: ColumnElement[bool]) -> dict[str, int]:
     judged = select(VERDICT.label("verdict")).select_from(JUDGED).where(*conditions).subquery()
-    counts = select(judged.c.verdict, func.count()).group_by(judged.c.verdict)
+    counts = select(judged.c.verdict, sa.func.count()).group_by(judged.c.verdict)
     return dict.fromkeys(("exposed", "crossed", "blank", "unknown", "pending", "clean"), 0) | {
         verdict: count for verdict, count in connection.execute(counts)
     }
@@ -173,7 +149,7 @@ def with_sources(*conditions: ColumnElement[bool]) -> Select[Any]:
 
 def count_readers(connection: Connection) -> dict[int, int]:
     """For each request whose data another response read, by its key, the number of those responses."""
-    readers = select(exposures.c.source, func.count()).group_by(exposures.c.source)
+    readers = select(exposures.c.source, sa.func.count()).group_by(exposures.c.source)
     return {source: count for source, count in connection.execute(readers)}
 
 
@@ -211,12 +187,7 @@ def of_model(connection: Connection, name: str) -> ColumnElement[bool]:
         served = ", ".join(connection.scalars(select(requests.c.model).distinct())) or "none"
         raise BadQuestion(f"No request in this log was for the model {name!r}. It has: {served}.", "model")
     renamed = [(chain, other) for chain, other in servings if other != name]
-    return or_(requests.c.model == name, tuple_(requests.c.chain, requests.c.model).in_(renamed))
-
-
-def tenant_names(connection: Connection) -> Iterator[str]:
-    """Reads the names from the log, since the table of tenants is not tamper-evident."""
-    yield from connection.scalars(select(requests.c.tenant).distinct())
+    return sa.or_(requests.c.model == name, sa.tuple_(requests.c.chain, requests.c.model).in_(renamed))
 
 
 def _has(connection: Connection, column: ColumnElement[Any], value: str) -> bool:
@@ -227,5 +198,5 @@ def recheck_of(connection: Connection, response: Row[Any], faulty: set[str]) -> 
     """What came of computing the response again, or None if that has not been done."""
     if response.request_id in faulty:
         return "differed"
-    matched = and_(notes.c.request == response.request, notes.c.kind == RecheckMatched.kind)
+    matched = sa.and_(notes.c.request == response.request, notes.c.kind == RecheckMatched.kind)
     return "matched" if connection.scalar(select(notes.c.seq).where(matched)) else None

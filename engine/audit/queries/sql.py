@@ -6,7 +6,8 @@ import re
 import sqlite3
 import sys
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from decimal import Decimal
@@ -15,15 +16,21 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from tenure.engine.audit.archive.formats import EVENT_COLUMNS, EVENT_TEXTS, rows_of
 from tenure.engine.audit.errors import BadQuestion, TooSlow
-from tenure.engine.audit.queries.inquiry import Answer, Inquiry
-from tenure.engine.audit.queries.sql_archive import ArchivedRows
+from tenure.engine.audit.queries import responses
+from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.times.period import Period
 
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 _DESCRIBING = {"table_info", "table_xinfo", "table_list", "index_list", "index_info"}
 _LONGEST_VALUE = 16 << 20
 _MOST_CHARACTERS = 256 << 20  # in a whole result, counting a number as eight
+
+_COLUMNS = ", ".join(f"{name} {'TEXT' if name in EVENT_TEXTS else 'BIGINT'}" for name in EVENT_COLUMNS)
+_VIEW = "CREATE TEMP VIEW page_events AS SELECT * FROM archived_events UNION ALL SELECT * FROM {}.page_events"
+_ARCHIVED = "SELECT count(*) FROM audit_archived"
+_ONE_REQUEST = r"\bfrom\s+page_events\s+where\s+request_id\s*=\s*'(\w+)'\s*(?:(?:and|group|order|limit)\b|[);]|\Z)"
 
 Table = tuple[list[str], list[Any], bool]  # the columns, the rows, and whether there were more
 
@@ -45,6 +52,61 @@ def run_sql(inquiry: Inquiry, query: str, seconds: float = 30, limit: int = 100_
         records = [dict(zip(names, map(_plain, row), strict=True)) for row in rows]
         # Any result can read as an all-clear, such as one row with a count of 0.
         return evidence.answer(clears=True, columns=names, rows=records, truncated=truncated)
+
+
+class ArchivedRows:
+    """The archived page events that a query may need. They go in a temporary table, whose view hides the real one."""
+
+    def __init__(self, evidence: Evidence, query: str, seconds: float) -> None:
+        self._evidence = evidence
+        self._query = query
+        self._deadline = time.monotonic() + seconds
+        self._archived = evidence.connection.exec_driver_sql(_ARCHIVED).scalar()
+        self.are_needed = bool(evidence.archived.segments) and "page_events" in query.lower()
+
+    def load_into_sqlite(self, connection: sqlite3.Connection) -> None:
+        connection.execute("BEGIN")
+        self._require_same_view(connection.execute(_ARCHIVED).fetchone()[0])
+        if self.are_needed:
+            connection.execute(f"CREATE TEMP TABLE archived_events ({_COLUMNS})")
+            marks = ",".join("?" * len(EVENT_COLUMNS))
+            connection.executemany(f"INSERT INTO archived_events VALUES ({marks})", self._rows())
+            connection.execute(_VIEW.format("main"))
+
+    def load_into_postgresql(self, connection: Connection) -> None:
+        """Takes a transaction that has just begun, and leaves it read-only."""
+        connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        self._require_same_view(connection.exec_driver_sql(_ARCHIVED).scalar())
+        home = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = 'page_events'::regclass"
+        view = _VIEW.format(connection.exec_driver_sql(home).scalar())
+        connection.exec_driver_sql(f"CREATE TEMP TABLE archived_events ({_COLUMNS}) ON COMMIT DROP")
+        driver: Any = connection.connection.driver_connection
+        with driver.cursor() as cursor, cursor.copy("COPY archived_events FROM STDIN") as copy:
+            for row in self._rows():
+                copy.write_row(row)
+        connection.exec_driver_sql(view)
+        connection.exec_driver_sql("SET TRANSACTION READ ONLY")
+
+    def _require_same_view(self, archived: object) -> None:
+        if archived != self._archived and "page_events" in self._query.lower():
+            raise TooSlow("A segment was archived just as the query began. Ask again.")
+
+    def _rows(self) -> Iterator[tuple[Any, ...]]:
+        archived, query = self._evidence.archived, self._query
+        # In this shape of query, no row of another request can change the result.
+        one = re.search(_ONE_REQUEST, query, re.IGNORECASE)
+        if one and query.lower().count("page_events") == 1 and not re.search(r"\bor\b", query, re.IGNORECASE):
+            if response := responses.response_named(self._evidence.connection, one[1]):
+                yield from archived.of_request(response.request, response.request_id)
+            return
+        for table in archived.tables():
+            for start in range(0, len(table), 20_000):
+                if time.monotonic() > self._deadline:
+                    raise TooSlow(
+                        "The query reached its time limit while the archived page events were being loaded. Raise the "
+                        "limit, begin its WHERE with one request_id, or query the archive's Parquet files with DuckDB."
+                    )
+                yield from rows_of(table.slice(start, 20_000))
 
 
 def _masked(query: str) -> str:

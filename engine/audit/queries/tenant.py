@@ -12,6 +12,7 @@ from tenure.engine.audit.evidence.coverage import inclusive
 from tenure.engine.audit.log.tables import outcomes, requests
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
+from tenure.engine.audit.replay.results import UNCLEAN
 from tenure.engine.audit.replay.state import Ranges, union
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
@@ -27,7 +28,7 @@ def reached(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
         for reads in _reads_of(evidence, tenant):
             recipients = [{"request_id": r.request_id, "tenant": r.tenant, "direct": bool(r.direct)} for r in reads]
             disclosed.append(_disclosure(reads) | {"recipients": recipients})
-        own = [requests.c.tenant == tenant, *sql.concerning(evidence.period, tenant), sql.UNCLEAN]
+        own = [requests.c.tenant == tenant, *sql.concerning(evidence.period, tenant), UNCLEAN]
         crossed = sql.count_verdicts(evidence.connection, *own)["crossed"]
         return evidence.answer(clears=not disclosed, tenant=tenant, requests=disclosed, crossed_responses=crossed)
 
@@ -70,7 +71,7 @@ def findings_for(evidence: Evidence, tenant: str) -> dict[str, Answer]:
     mine = [requests.c.tenant == tenant, *sql.concerning(evidence.period, tenant)]
 
     def own(verdict: str) -> Answer:
-        query = sql.RESPONSES.where(*mine, sql.UNCLEAN, sql.has_verdict(verdict), sql.DELIVERED)
+        query = sql.RESPONSES.where(*mine, UNCLEAN, sql.VERDICT.in_([verdict]), sql.DELIVERED)
         rows = evidence.connection.execute(query.order_by(requests.c.started)).all()
         listed = [{"request_id": r.request_id, "started_at": iso(r.started)} for r in rows]
         return _section(listed, [(r.started, r.ended) for r in rows], [r.user_digest for r in rows])

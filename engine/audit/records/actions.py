@@ -247,6 +247,7 @@ class FaultRepaired(Action, frozen=True):
 class ForensicQuery(Action, frozen=True):
     question: str
     others: dict[str, Any]  # its terms
+    resumed: bool | None = None  # of an export, whether it went on from a cursor
 
 
 class HoldPlaced(Action, frozen=True):
@@ -323,7 +324,7 @@ class SegmentRewritten(Act, frozen=True):
 class SegmentExpired(Act, frozen=True):
     segment: str
     remainder: str  # the digest of what replay must still know of it
-    kept: str | None = None  # the digest of what stays in the database. None if its bindings stay too, as in format 2
+    kept: str | None  # the digest of what stays in the database. None if its bindings stay too
 
 
 ACTIONS = [each for each in list(globals().values()) if isinstance(each, type) and issubclass(each, Action)]

@@ -1,6 +1,28 @@
-"""Gives the documents that earlier formats wrote the shape that they have now. No other code knows an older shape."""
+"""Gives what earlier formats wrote the shape that it has now.
 
-from typing import Any
+Some of what they left has no newer shape, or needs the database to be understood. That is dealt with where it is met:
+
+    Format 1 logged a tenant's name, and no pseudonym     evidence/holders.py, and `name_of` in log/tables.py
+    A restriction on such a tenant, after a restore       `tenant_created_by` in evidence/restrictions.py
+    Format 1 keyed a user's digest by the tenant's name   `find` in queries/requests.py
+    Format 1's SQLite file cannot shrink in steps         retention/space.py
+    Format 1 did not label a backup                       ops/storage/opening.py
+    Format 2 kept an expired segment's bindings           `has_bindings` in archive/catalog.py
+    Format 2's bindings have no sampling defaults         receipts/bindings.py
+    Neither logged a digest of the weights                `ModelIdentity` in actions.py
+    Neither logged which signing key was retired          evidence/losses.py
+    Neither noted what a running stream had used          replay/recovery.py
+    Neither had a digest in an exported event's id        export/feed.py
+    Neither marked a key's grace period                   gateway/tenancy/keys.py
+    Older outcomes lack some `generated_tokens`           gateway/tenancy/usage.py
+
+The migrations bring the tables up to date.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pyarrow
 
 FIRST_CACHE_GROUP = "full_attention"  # formats 1 and 2 had this group alone, and did not name it
 
@@ -14,6 +36,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "model_enabled": {"reason": None},
     "receipt": {"recheck": None, **_BINDING, "prefix_digests": []},
     "roles_granted": {"may_archive": False},
+    "segment_expired": {"kept": None},
     "signing_key_rotated": {"retired": None},
     "worker_added": {"cell": "default", "model": None},
 }
@@ -40,3 +63,17 @@ def versioned_replay(stored: Any) -> dict[str, Any]:
     stored["rechecks"] = {-request: one for request, one in running.items() if request < 0}
     stored["in_flight"] = {transfer: {group: frames} for transfer, frames in stored["in_flight"].items()}
     return {"version": 2, "state": stored}
+
+
+def with_cache_group(events: "pyarrow.Table") -> "pyarrow.Table":
+    """Format 2 had only one cache group, and no column for it."""
+    import pyarrow
+
+    if "cache_group" in events.column_names:
+        return events
+    return events.append_column("cache_group", pyarrow.repeat(FIRST_CACHE_GROUP, len(events)))
+
+
+def current_tally(stored: object) -> object:
+    """A cursor's tally that was stored in an earlier form cannot be compared with a new one, so it counts as none."""
+    return stored if isinstance(stored, dict) else None

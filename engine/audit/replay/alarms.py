@@ -1,18 +1,18 @@
 """Bad verdicts trip the kill switch, each of them once."""
 
-from sqlalchemy import Connection, exists, literal_column, select
+from sqlalchemy import Connection, exists, select
 
 from tenure.engine.audit.log.control import Change, entries
 from tenure.engine.audit.log.faults import read_faults
 from tenure.engine.audit.log.switch import disable, require_known
 from tenure.engine.audit.log.tables import notes, requests
 from tenure.engine.audit.records.actions import CanaryBaselinesDropped, FaultRepaired, ModelEnabled, VerdictSeen
-from tenure.engine.audit.replay.results import FINDINGS, verdicts
+from tenure.engine.audit.replay.results import FINDINGS, UNCLEAN, verdicts
 
 _NEW_ALARMS = (
     select(verdicts.c.request, requests.c.request_id, verdicts.c.verdict)
     .outerjoin(requests, requests.c.request == verdicts.c.request)
-    .where(verdicts.c.verdict != literal_column("'clean'"), verdicts.c.verdict.in_(FINDINGS))
+    .where(UNCLEAN, verdicts.c.verdict.in_(FINDINGS))
     .where(~exists().where(notes.c.request == verdicts.c.request, notes.c.kind == VerdictSeen.kind))
 )
 

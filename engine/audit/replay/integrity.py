@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from sqlalchemy import Connection, Select, and_, case, func, literal_column, or_, select, union
+from sqlalchemy import Connection, Select, and_, case, func, or_, select, union
 
 from tenure.engine.audit.errors import BadKey, BadSignature
 from tenure.engine.audit.log.faults import FAULT_KINDS
@@ -21,7 +21,7 @@ from tenure.engine.audit.records.actions import BackupRestored, ChainClosed, Cha
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.signing import PublicKeys, check_signature, key_id_of, sign
 from tenure.engine.audit.records.stored import Signed
-from tenure.engine.audit.replay.results import Cursor, Tally, exposures, verdicts
+from tenure.engine.audit.replay.results import UNCLEAN, Cursor, Tally, exposures, verdicts
 from tenure.engine.audit.replay.state import DIFFERED
 
 _ALTERED = "Chain {}: its stored verdicts were altered. Run `verify`, then `affected --rebuild`."
@@ -39,7 +39,7 @@ class _TallyQueries(NamedTuple):
 
 @functools.lru_cache(maxsize=64)  # a server tallies twice a second, and building these takes longer than running them
 def _tally_queries(lead: int, chains: tuple[int, ...]) -> _TallyQueries:
-    unclean = verdicts.c.verdict != literal_column("'clean'"), verdicts.c.chain == lead
+    unclean = UNCLEAN, verdicts.c.chain == lead
     borrowed = func.coalesce(verdicts.c.borrowed, "")
     unjudged = or_(and_(verdicts.c.verdict == "unknown", ~borrowed.contains(DIFFERED)), borrowed.contains('"unknown"'))
     counts = select(verdicts.c.verdict, func.count(), func.sum(case((unjudged, 1), else_=0))).where(*unclean)
@@ -102,9 +102,8 @@ class CursorSigner:
 
     def _verifies(self, cursor: Cursor, state: str) -> bool:
         with suppress(BadSignature):
-            return check_signature(cursor.signature or "", self._trusted, _SignedCursor).cursor == _digest(
-                cursor, state
-            )
+            signed = check_signature(cursor.signature or "", self._trusted, _SignedCursor)
+            return signed.cursor == _digest(cursor, state)
         return False
 
 

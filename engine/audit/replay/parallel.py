@@ -174,6 +174,5 @@ def _waypoint_of(follower: Follower) -> Waypoint:
 
 
 def _stands_at(follower: Follower, waypoint: Waypoint) -> bool:
-    return sorted(follower.heads.values()) == waypoint.heads and are_equivalent(
-        follower.state, parse_state(waypoint.state)
-    )
+    is_there = sorted(follower.heads.values()) == waypoint.heads
+    return is_there and are_equivalent(follower.state, parse_state(waypoint.state))

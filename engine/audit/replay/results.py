@@ -9,47 +9,33 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+import sqlalchemy as sa
 from pydantic import TypeAdapter
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    NullPool,
-    Select,
-    TableClause,
-    bindparam,
-    column,
-    create_engine,
-    delete,
-    exists,
-    func,
-    insert,
-    literal_column,
-    select,
-    table,
-    text,
-)
+from sqlalchemy import ColumnElement, Connection, Select, TableClause, select
 
 from tenure.engine.audit.log.store import insert_rows
 from tenure.engine.audit.log.tables import stored_requests
 from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.records.older import current_tally
 from tenure.engine.audit.replay.provenance import Findings
 from tenure.engine.audit.replay.state import RANK
 from tenure.migrations import schema
 
 _CURSOR_COLUMNS = "chain", "heads", "basis", "tally", "problems", "clean", "signature", "state"
-cursors = table("replay_cursors", *map(column, _CURSOR_COLUMNS))
-verdicts = table("replay_verdicts", *map(column, ("request", "chain", "verdict", "borrowed", "dedicated")))
-exposures = table("replay_exposures", *map(column, ("request", "source", "chain", "slots", "direct", "tokens")))
-waypoints = table("replay_waypoints", *map(column, ("chain", "records", "heads", "state")))
+cursors = sa.table("replay_cursors", *map(sa.column, _CURSOR_COLUMNS))
+verdicts = sa.table("replay_verdicts", *map(sa.column, ("request", "chain", "verdict", "borrowed", "dedicated")))
+exposures = sa.table("replay_exposures", *map(sa.column, ("request", "source", "chain", "slots", "direct", "tokens")))
+waypoints = sa.table("replay_waypoints", *map(sa.column, ("chain", "records", "heads", "state")))
 DERIVED = cursors, verdicts, exposures, waypoints
 
+UNCLEAN = verdicts.c.verdict != sa.literal_column("'clean'")  # spelled like the partial index, so that it is used
 FINDINGS = "exposed", "crossed", "blank"  # the verdicts which say that something went wrong
 
 _ROWS_AT_ONCE = 500
 _RANKS = " ".join(f"WHEN '{verdict}' THEN {rank}" for verdict, rank in RANK.items())
 
 # Later facts can only make a finding worse.
-_SAVE_VERDICT = text(f"""
+_SAVE_VERDICT = sa.text(f"""
     INSERT INTO replay_verdicts (request, chain, verdict, borrowed, dedicated)
     VALUES (:request, :chain, :verdict, :borrowed, :dedicated)
     ON CONFLICT (request) DO UPDATE
@@ -59,7 +45,7 @@ _SAVE_VERDICT = text(f"""
                     ELSE COALESCE(excluded.dedicated, replay_verdicts.dedicated) END
     WHERE CASE excluded.verdict {_RANKS} END <= CASE replay_verdicts.verdict {_RANKS} END
 """)
-_SAVE_EXPOSURE = text("""
+_SAVE_EXPOSURE = sa.text("""
     INSERT INTO replay_exposures (request, source, chain, slots, direct, tokens)
     VALUES (:request, :source, :chain, :slots, :direct, :tokens)
     ON CONFLICT (request, source) DO UPDATE
@@ -96,7 +82,7 @@ class Cursor(NamedTuple):
 
 _CURSOR = TypeAdapter(Cursor)
 _EVERY_CURSOR = select(*list(cursors.c)[:-1])  # without its state, which may be large
-_ONE_CURSOR = _EVERY_CURSOR.where(cursors.c.chain == bindparam("lead"))
+_ONE_CURSOR = _EVERY_CURSOR.where(cursors.c.chain == sa.bindparam("lead"))
 
 
 def read_cursor(connection: Connection, lead: int) -> Cursor | None:
@@ -112,8 +98,7 @@ def _parsed(rows: Iterable[Sequence[Any]]) -> dict[int, Cursor]:
     found = {}
     for lead, heads, basis, tally, problems, *rest in rows:
         with suppress(TypeError, ValueError):
-            tally = json.loads(tally)
-            fields = json.loads(heads), basis, tally if isinstance(tally, dict) else None, json.loads(problems)
+            fields = json.loads(heads), basis, current_tally(json.loads(tally)), json.loads(problems)
             found[lead] = _CURSOR.validate_python((lead, *fields, *rest))
     return found
 
@@ -124,14 +109,14 @@ def read_state(connection: Connection, chain: int) -> str:
 
 def forget(connection: Connection, chain: int) -> None:
     for results in DERIVED:
-        connection.execute(delete(results).where(results.c.chain == chain))
+        connection.execute(sa.delete(results).where(results.c.chain == chain))
 
 
 def save_cursor(connection: Connection, cursor: Cursor, state: str) -> None:
     lead, heads, basis, tally, problems, *rest = cursor
     texts = json.dumps(heads), basis, json.dumps(tally and tally._asdict()), json.dumps(problems)
-    connection.execute(delete(cursors).where(cursors.c.chain == lead))
-    connection.execute(insert(cursors).values((lead, *texts, *rest, state)))
+    connection.execute(sa.delete(cursors).where(cursors.c.chain == lead))
+    connection.execute(sa.insert(cursors).values((lead, *texts, *rest, state)))
 
 
 def save_findings(connection: Connection, chain: int, findings: Findings) -> None:
@@ -157,7 +142,7 @@ def scratch() -> Iterator[Connection]:
     """Empty tables to replay into. SQLite keeps them in memory, and in a nameless temporary file if they grow."""
     driver = sqlite3.connect("")
     driver.executescript(_empty_schema())
-    with create_engine("sqlite://", creator=lambda: driver, poolclass=NullPool).connect() as connection:
+    with sa.create_engine("sqlite://", creator=lambda: driver, poolclass=sa.NullPool).connect() as connection:
         yield connection
 
 
@@ -165,7 +150,7 @@ def scratch() -> Iterator[Connection]:
 def _empty_schema() -> str:
     """Running this script is many times quicker than running the migrations again."""
     driver = sqlite3.connect(":memory:")
-    with create_engine("sqlite://", creator=lambda: driver, poolclass=NullPool).begin() as connection:
+    with sa.create_engine("sqlite://", creator=lambda: driver, poolclass=sa.NullPool).begin() as connection:
         schema.upgrade(connection)
         return "\n".join(driver.iterdump())
 
@@ -189,11 +174,11 @@ def differing(stored: Connection, fresh: Connection, results: TableClause, which
 
 def copy_waypoints(fresh: Connection, stored: Connection, lead: int, after: int) -> None:
     """Replaces the group's waypoints by those beyond its first `after` records. Only those that differ are written."""
-    places = select(waypoints.c.records, waypoints.c.heads, func.length(waypoints.c.state))
+    places = select(waypoints.c.records, waypoints.c.heads, sa.func.length(waypoints.c.state))
     old, new = (set(map(tuple, side.execute(places.where(waypoints.c.chain == lead)))) for side in (stored, fresh))
     new = {place for place in new if place[0] > after}
     for records, *_ in old ^ new:
-        stored.execute(delete(waypoints).where(waypoints.c.chain == lead, waypoints.c.records == records))
+        stored.execute(sa.delete(waypoints).where(waypoints.c.chain == lead, waypoints.c.records == records))
     for records, *_ in new - old:
         row = fresh.execute(select(waypoints).where(waypoints.c.chain == lead, waypoints.c.records == records)).one()
         insert_rows(stored, waypoints, [tuple(row)])
@@ -210,14 +195,13 @@ def carry_findings(stored: Connection, fresh: Connection, lead: int) -> None:
     """
     reads = select(exposures).where(exposures.c.chain == lead)
     for query, save in ((_findings_of(lead), _SAVE_VERDICT), (reads, _SAVE_EXPOSURE)):
-        is_logged = exists().where(stored_requests.c.request == query.selected_columns.request)
+        is_logged = sa.exists().where(stored_requests.c.request == query.selected_columns.request)
         if rows := [dict(row) for row in stored.execute(query.where(is_logged)).mappings()]:
             fresh.execute(save, rows)
 
 
 def _findings_of(lead: int) -> Select[Any]:
-    unclean = verdicts.c.verdict != literal_column("'clean'")  # spelled like the partial index, so that it is used
-    return select(verdicts).where(unclean, verdicts.c.verdict.in_(FINDINGS), verdicts.c.chain == lead)
+    return select(verdicts).where(UNCLEAN, verdicts.c.verdict.in_(FINDINGS), verdicts.c.chain == lead)
 
 
 def copy_findings(fresh: Connection, stored: Connection, requests: Collection[int]) -> None:
@@ -225,6 +209,6 @@ def copy_findings(fresh: Connection, stored: Connection, requests: Collection[in
     keys = sorted(requests)
     for start, results in itertools.product(range(0, len(keys), _ROWS_AT_ONCE), (verdicts, exposures)):
         these = results.c.request.in_(keys[start : start + _ROWS_AT_ONCE])
-        stored.execute(delete(results).where(these))
+        stored.execute(sa.delete(results).where(these))
         if rows := list(map(tuple, fresh.execute(select(results).where(these)))):
             insert_rows(stored, results, rows)

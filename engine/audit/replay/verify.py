@@ -2,19 +2,20 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from sqlalchemy import Connection, TableClause, select, text
+from sqlalchemy import Connection, TableClause, select, text, union
 
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.log.store import removals
-from tenure.engine.audit.log.tables import expired, requests
+from tenure.engine.audit.log.tables import expired, requests, stored_requests, tenants
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.identity import PREFIX, pseudonym_of
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import doubts_of
 from tenure.engine.audit.replay.chain_group import group_of
-from tenure.engine.audit.replay.names import misnamed
 from tenure.engine.audit.replay.parallel import Source, advance_to, replay_from_start
+from tenure.engine.audit.replay.results import UNCLEAN, exposures, verdicts
 
 _MOST_DIFFERENCES = 100
 
@@ -48,7 +49,7 @@ def verify(source: Source, found: Survey) -> tuple[int, dict[int, list[str]]]:
                 problems[group.lead] += faults
                 damaged.add(group.lead)  # its verdicts may differ too, which would say nothing new
 
-        for table, noun in ((results.verdicts, "verdict"), (results.exposures, "list of sources")):
+        for table, noun in ((verdicts, "verdict"), (exposures, "list of sources")):
             differing = results.differing(stored, fresh, table, table.c.chain.not_in(damaged))
             wrong = (
                 key for key in differing if key not in running and not _has_lapsed(stored, fresh, table, key, gone)
@@ -67,7 +68,7 @@ def verify(source: Source, found: Survey) -> tuple[int, dict[int, list[str]]]:
 
 def _has_lapsed(stored: Connection, fresh: Connection, table: TableClause, request: int, gone: dict[int, int]) -> bool:
     """Whether this is an expired request's clean verdict. It shows as unknown, whether or not a row is kept of it."""
-    if not gone or table is not results.verdicts:
+    if not gone or table is not verdicts:
         return False
     place = stored.execute(select(requests.c.chain, requests.c.seq).where(requests.c.request == request)).first()
     verdict = select(table.c.verdict).where(table.c.request == request)
@@ -84,3 +85,23 @@ def altered_definitions(stored: Connection, fresh: Connection) -> Iterator[str]:
     for name, query in queries.items():
         if set(map(tuple, stored.execute(text(query)))) != set(map(tuple, fresh.execute(text(query)))):
             yield f"The {name} is not as Tenure defines it, so SQL queries may be misled."
+
+
+def misnamed(connection: Connection, erased: Collection[str], *, thorough: bool) -> Iterator[str]:
+    """Checks the names that stand for the log's pseudonyms, since a wrong one would clear the wrong tenant.
+
+    Unless `thorough`, only the tenants of bad responses, and of their sources, are required to have a name.
+    """
+    named = set(erased)
+    for name, salt, pseudonym in connection.execute(select(tenants.c.name, tenants.c.salt, tenants.c.pseudonym)):
+        if pseudonym == pseudonym_of(name, salt):
+            named.add(pseudonym)
+        else:
+            yield f"The row of the tenant {name!r} was altered: its name and salt do not give its pseudonym."
+    logged = select(stored_requests.c.tenant).distinct()
+    if not thorough:
+        bad = select(verdicts.c.request).where(UNCLEAN)
+        logged = logged.where(stored_requests.c.request.in_(union(bad, select(exposures.c.source))))
+    for pseudonym in sorted(map(str, connection.scalars(logged))):
+        if pseudonym.startswith(PREFIX) and pseudonym not in named:
+            yield f"No tenant has the pseudonym {pseudonym}, and no signed act erased it."

@@ -9,7 +9,6 @@ Each segment goes through these steps, and a run that is killed between any two 
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sqlalchemy import Connection, func, insert, select, text
@@ -20,7 +19,6 @@ from tenure.engine.audit.evidence.removals import kept_digest
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.log.store import read_rows
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, TABLES, archived, links, outcomes, pages, stored_requests
-from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.replay import results, waypoints
 from tenure.engine.audit.replay.chain_group import ChainGroup, group_of
 from tenure.engine.audit.replay.follower import Follower
@@ -28,18 +26,12 @@ from tenure.engine.audit.replay.provenance import Findings
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.replay.stored import dump_findings, dump_state, parse_state
 from tenure.engine.audit.replay.waypoints import Waypoint
-from tenure.engine.audit.retention.keeper import Keeper
+from tenure.engine.audit.retention.keeper import Keeper, Removed
 
 _EVENTS = text(f"""
     SELECT {", ".join(formats.EVENT_COLUMNS)} FROM page_events WHERE boot = :chain AND seq > :after AND seq <= :through
 """)
 _REQUEST_NUMBER_BITS = 36  # the rest of a request's key is the chain of the gateway that took it
-
-
-@dataclass
-class Archived:
-    segments: list[Segment] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # a group with any is left as it is, since it is evidence
 
 
 class _Damaged(Exception):
@@ -52,15 +44,13 @@ class _Sealed(NamedTuple):
     records: bytes
 
 
-def archive(keeper: Keeper, before: int) -> Archived:
+def archive(keeper: Keeper, before: int) -> Removed:
     """Archives the records from before that time, as far as they are signed and their requests have finished."""
     keeper.require("INSERT", archived)
-    done = Archived()
+    done = Removed()
     found, damage = keeper.inspect()
     for lead in sorted({standing.lead for standing in found.chains.values() if standing.lead}):
-        members = [CONTROL_CHAIN, *(chain for chain, standing in found.chains.items() if standing.lead == lead)]
-        if problems := [problem for chain in members for problem in damage.get(chain, [])]:
-            done.problems += [problem for problem in problems if problem not in done.problems]
+        if done.note_damage(found, damage, lead):
             continue
         try:
             done.segments += _archive_group(keeper, found, lead, before)

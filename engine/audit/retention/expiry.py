@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sqlalchemy import delete, insert, select
@@ -14,36 +13,26 @@ from tenure.engine.audit.evidence.removals import kept_digest
 from tenure.engine.audit.log.control import Change
 from tenure.engine.audit.log.tables import expired, notes, stored_requests
 from tenure.engine.audit.records.actions import SegmentExpired
-from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.notes import SealedBinding
 from tenure.engine.audit.replay.results import verdicts
 from tenure.engine.audit.replay.waypoints import Remainder
 from tenure.engine.audit.retention.holds import active_holds
-from tenure.engine.audit.retention.keeper import Keeper
+from tenure.engine.audit.retention.keeper import Keeper, Removed
 
 _SEGMENTS_AT_ONCE = 10  # a server's commits wait for each transaction
 
 
-@dataclass
-class Expired:
-    segments: list[Segment] = field(default_factory=list)
-    holds: set[str] = field(default_factory=set)  # those that kept a segment which was due
-    problems: list[str] = field(default_factory=list)  # a group with any is kept, or expiry would hide its damage
-
-
-def expire(keeper: Keeper, before: int, *, dry_run: bool = False) -> Expired:
+def expire(keeper: Keeper, before: int, *, dry_run: bool = False) -> Removed:
     """Expires each group's oldest segments, as long as all of their records are from before that time."""
     keeper.require("INSERT", expired)
     keeper.require("DELETE", notes)
-    done = Expired()
+    done = Removed()
     found, damage = keeper.inspect()
     for lead, segments in found.catalog.groups.items():
         # A segment that expired under format 2 still has its bindings, and expires once more to lose them.
         retained = (segment for segment in segments if segment.has_bindings)
         due = list(itertools.takewhile(lambda segment: segment.last_time < before, retained))
-        members = [CONTROL_CHAIN, *(chain for chain, standing in found.chains.items() if standing.lead == lead)]
-        if due and (problems := [problem for chain in members for problem in damage.get(chain, [])]):
-            done.problems += [problem for problem in problems if problem not in done.problems]
+        if due and done.note_damage(found, damage, lead):  # expiry would hide the damage
             continue
         try:
             for segment in _expire_in_order(keeper, due, done.holds, dry_run):
@@ -84,12 +73,8 @@ class _Expiry(NamedTuple):
             began = stored_requests.c.chain == chain, stored_requests.c.seq.between(after + 1, through)
             its_own = verdicts.c.request.in_(select(stored_requests.c.request).where(*began))
             connection.execute(delete(verdicts).where(its_own, verdicts.c.verdict == "clean"))
-            bindings = (
-                notes.c.chain == chain,
-                notes.c.kind == SealedBinding.kind,
-                notes.c.seq.between(after + 1, through),
-            )
-            connection.execute(delete(notes).where(*bindings))
+            noted = notes.c.chain == chain, notes.c.seq.between(after + 1, through)
+            connection.execute(delete(notes).where(*noted, notes.c.kind == SealedBinding.kind))
 
 
 def _expire_in_order(keeper: Keeper, due: Sequence[Segment], stopped_by: set[str], dry_run: bool) -> Iterator[Segment]:

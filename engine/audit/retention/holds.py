@@ -30,9 +30,8 @@ def active_holds(connection: Connection) -> dict[str, Hold]:
     holds = {}
     for _, time, _, action, _ in control.entries(connection, HoldPlaced, HoldReleased):
         if isinstance(action, HoldPlaced):
-            holds[action.name] = Hold(
-                action.name, Period(*action.period), action.reason, time, bool(action.restriction)
-            )
+            period = Period(*action.period)
+            holds[action.name] = Hold(action.name, period, action.reason, time, is_carried=bool(action.restriction))
         elif isinstance(action, HoldReleased):
             holds.pop(action.name, None)
     return holds

@@ -1,19 +1,19 @@
 """What archiving, expiry and erasure share: sole charge of the archive, signed acts, and finishing what was begun."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from sqlalchemy import TableClause, delete, func, select
 
 from tenure.engine.audit.archive.catalog import Catalog, Segment, record_act
 from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.formats import RecordsFile
-from tenure.engine.audit.archive.reader import Archive
 from tenure.engine.audit.evidence import holders, restrictions
 from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.removals import damaged_files, has_rows_left
 from tenure.engine.audit.evidence.restores import read_restores
-from tenure.engine.audit.evidence.signer import Signer
+from tenure.engine.audit.evidence.secret_keys import Signer
 from tenure.engine.audit.evidence.survey import Survey, survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import log_id
@@ -32,12 +32,28 @@ from tenure.engine.audit.retention.space import in_turn
 _RECORDS_AT_ONCE = 10_000  # a server's commits wait for each deletion, so it must be brief
 
 
+@dataclass
+class Removed:
+    """What came of a run of archiving or expiry."""
+
+    segments: list[Segment] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # a group with any is left as it is, since it is evidence
+    holds: set[str] = field(default_factory=set)  # those that kept a segment which was due to expire
+
+    def note_damage(self, found: Survey, damage: Mapping[int, list[str]], lead: int) -> bool:
+        """Adds the problems of the group and of the control chain, and returns whether there are any."""
+        members = [CONTROL_CHAIN, *(chain for chain, standing in found.chains.items() if standing.lead == lead)]
+        problems = [problem for chain in members for problem in damage.get(chain, [])]
+        self.problems += [problem for problem in problems if problem not in self.problems]
+        return bool(problems)
+
+
 class Keeper:
-    def __init__(self, inquiry: Inquiry, archive: Archive, signer: Signer) -> None:
+    def __init__(self, inquiry: Inquiry, signer: Signer) -> None:
         self.database = inquiry.database
         self.change = inquiry.change
         self._inquiry = inquiry
-        self._archive = archive
+        self._archive = archive = inquiry.archive
         self._signer = signer
         with self.database.read() as connection:
             self.folder = archive.open(connection)[1]
@@ -139,7 +155,7 @@ def keeping(home: Home, actor: str, spread: Spread | None = None) -> Iterator[Ke
     home.create_first_keys()
     signer = home.published_signer()
     with home.database.sole_archiver():
-        keeper = Keeper(Inquiry.of(home, actor, spread=spread), home.archive, signer)
+        keeper = Keeper(Inquiry.of(home, actor, spread=spread), signer)
         # Another copy of this log may share the archive, and may have placed a hold on it.
         for hold in restrictions.unknown_to(home.database, keeper.folder):
             if not isinstance(placed := hold.again, HoldPlaced):

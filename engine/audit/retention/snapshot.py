@@ -99,7 +99,7 @@ def _copy_evidence(
     with closing(Database(URL.create("sqlite", database=str(file)))) as copy:
         with copy.write() as out, database.read() as source:
             _copy_tables(source, out, also)
-            unread = _copy_archive(source, inquiry.archive, archive) if inquiry.archive else {}
+            unread = _copy_archive(source, inquiry.archive, archive)
         found = survey(copy, folder)
         folder.write_label(Coverage.of(found, live=False).through, whole=whole)
         with copy.read() as connection:
