@@ -6,14 +6,13 @@ from aiohttp import web
 
 from tenure.gateway.admin import audit, keys, models, retention, session, snapshot, status, tenants, usage, workers
 from tenure.gateway.admin.common import AUDIT_ACCESS, AuditAccess, name_mistakes
-from tenure.gateway.admin.vitals import VITALS, Vitals
 from tenure.gateway.console import routes as console
 from tenure.gateway.generation.service import CONTROLS, METER, MODELS, Service
 from tenure.gateway.http.auth import admins_only
 from tenure.gateway.http.body import BODY_LIMITS, BodyLimits
 from tenure.gateway.http.cpu_budget import CpuBudgets
 from tenure.gateway.http.errors import render_errors
-from tenure.gateway.http.headers import add_headers
+from tenure.gateway.http.response_writer import add_headers
 from tenure.gateway.tenancy.controls import Controls
 
 
@@ -31,11 +30,11 @@ def forensic_app(
     return app
 
 
-def admin_app(service: Service, vitals: Vitals, scrape: Callable[[], bytes]) -> web.Application:
+def admin_app(service: Service, vitals: status.Vitals, scrape: Callable[[], bytes]) -> web.Application:
     access = AuditAccess(service.audit.inquiry, service.audit.log.settled)
     app = forensic_app(access, service.controls, service.budgets, service.client_seconds)
     app[MODELS], app[CONTROLS], app[METER] = service.models, service.controls, service.meter
-    app[VITALS], app[status.SCRAPE] = vitals, scrape
+    app[status.VITALS], app[status.SCRAPE] = vitals, scrape
     app.add_routes([*status.routes, *models.routes, *tenants.routes, *keys.routes, *workers.routes, *retention.changes])
     return app
 

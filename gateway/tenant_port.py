@@ -11,7 +11,7 @@ from tenure.gateway.http.base_urls import with_aliases
 from tenure.gateway.http.body import BODY_LIMITS, BodyLimits
 from tenure.gateway.http.cors import Cors
 from tenure.gateway.http.errors import render_errors
-from tenure.gateway.http.headers import add_headers
+from tenure.gateway.http.response_writer import add_headers
 from tenure.gateway.protocols import models, openapi, receipts, tokenizing, usage
 from tenure.gateway.protocols.anthropic import routes as anthropic
 from tenure.gateway.protocols.openai import routes as openai

@@ -15,7 +15,7 @@ from tenure.engine.cluster.roster import NoSuchWorker, RosterError
 from tenure.gateway.errors import ApiError, unavailable
 from tenure.gateway.generation.service import CONTROLS
 from tenure.gateway.http.auth import ADMIN
-from tenure.gateway.http.body import Body, read_body, validated
+from tenure.gateway.http.body import B, read_body, validated
 from tenure.gateway.http.response_writer import large_json
 from tenure.gateway.tenancy.accounts import BadName
 from tenure.gateway.tenancy.keys import AccountError, NoSuchAccount
@@ -43,11 +43,10 @@ class AuditAccess:
 AUDIT_ACCESS = web.AppKey("access", AuditAccess)
 
 
-T = TypeVar("T", bound=Body)
 R = TypeVar("R")
 
 
-async def from_body(request: web.Request, model: type[T]) -> T:
+async def from_body(request: web.Request, model: type[B]) -> B:
     """A request without a body is treated as if it had sent `{}`."""
     return await read_body(request, model) if request.body_exists else validated({}, model)
 

@@ -1,12 +1,18 @@
 """Tenants and their limits over HTTP. Each route returns the same JSON as the matching command."""
 
 import asyncio
+import hashlib
+import json
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from aiohttp import web
 from pydantic import Field, model_validator
+from sqlalchemy import Connection, select
 
-from tenure.engine.audit.control import Change
+from tenure.engine.audit.control import Change, Entry, entries, logged_name, tenants
+from tenure.engine.audit.records.actions import Action, DefaultsUpdated, TenantUpdated
+from tenure.engine.audit.times.clock import iso
 from tenure.gateway.admin.common import AUDIT_ACCESS, change, from_body, in_turn, large_response, read
 from tenure.gateway.admin.keys import created
 from tenure.gateway.errors import ApiError
@@ -16,7 +22,6 @@ from tenure.gateway.http.query import Params, from_query
 from tenure.gateway.protocols.usage import standing
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, TenantLimits, parse_setting
-from tenure.gateway.tenancy.revisions import last_edit, revision_of
 
 routes = web.RouteTableDef()
 
@@ -68,12 +73,22 @@ class Paging(Body):
     limit: int | None = Field(None, ge=1, le=1_000_000)
 
 
-async def _add_usage(request: web.Request, tenants: list[dict[str, Any]]) -> None:
+async def _add_usage(request: web.Request, listed: list[dict[str, Any]]) -> None:
     """The meter may only be read on the event loop, so this yields regularly to let other requests run."""
-    for number, tenant in enumerate(tenants, 1):
+    for number, tenant in enumerate(listed, 1):
         tenant["usage"] = standing(request.app[METER], tenant["tenant"])
         if number % 10 == 0:
             await asyncio.sleep(0)
+
+
+def _revision_of(connection: Connection, tenant: str) -> str:
+    """A digest of all that an edit can change. `tenant` may be DEFAULTS."""
+    if tenant != DEFAULTS:
+        accounts.require_tenant(connection, tenant)
+    named = select(tenants.c.name).where(tenants.c.name == tenant)
+    row = connection.execute(named.add_columns(*tenants.c[("pseudonym", *accounts.DEFAULT_ACCESS)]))
+    settings = LimitBook(connection, named).as_set(tenant), list(row.first() or ())
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _with_revision(settings: dict[str, Any], revision: str) -> web.Response:
@@ -84,10 +99,15 @@ def _with_revision(settings: dict[str, Any], revision: str) -> web.Response:
 
 def _require_unchanged(request: web.Request, change: Change, tenant: str) -> None:
     """Refuses an edit whose If-Match header shows that its sender has not seen the present settings."""
-    seen = request.if_match
-    if seen is not None and not {"*", revision_of(change.connection, tenant)} & {etag.value for etag in seen}:
-        problem = "The settings have changed since you read them, so nothing was saved."
-        raise ApiError(412, "stale_edit", " ".join(filter(None, (problem, last_edit(change.connection, tenant)))))
+    seen, connection = request.if_match, change.connection
+    if seen is None or {"*", _revision_of(connection, tenant)} & {etag.value for etag in seen}:
+        return
+    if tenant == DEFAULTS:
+        edits: Sequence[Entry[Action]] = entries(connection, DefaultsUpdated)
+    else:
+        edits = entries(connection, TenantUpdated, mentioning=logged_name(connection, tenant))
+    last = f" The last change was by {edits[-1].actor}, at {iso(edits[-1].time)}." if edits else ""
+    raise ApiError(412, "stale_edit", f"The settings have changed since you read them, so nothing was saved.{last}")
 
 
 @routes.get("/admin/tenants")
@@ -111,7 +131,7 @@ async def create_tenant(request: web.Request) -> web.Response:
 @routes.get("/admin/tenants/{name:[^/]+}")
 async def get_tenant(request: web.Request) -> web.StreamResponse:
     name = request.match_info["name"]
-    found, revision = await read(request, lambda c: (accounts.list_tenants(c, name), revision_of(c, name)), brief=True)
+    found, revision = await read(request, lambda c: (accounts.list_tenants(c, name), _revision_of(c, name)), brief=True)
     await _add_usage(request, found)
     return _with_revision(found[0], revision)
 
@@ -143,7 +163,7 @@ async def close_tenant(request: web.Request) -> web.StreamResponse:
 
 @routes.get("/admin/defaults")
 async def get_defaults(request: web.Request) -> web.StreamResponse:
-    limits, revision = await read(request, lambda c: (LimitBook(c).of(DEFAULTS), revision_of(c, DEFAULTS)), brief=True)
+    limits, revision = await read(request, lambda c: (LimitBook(c).of(DEFAULTS), _revision_of(c, DEFAULTS)), brief=True)
     return _with_revision(limits._asdict(), revision)
 
 

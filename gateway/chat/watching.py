@@ -13,9 +13,8 @@ from llguidance import LLTokenizer
 from tenure.gateway.chat.escaped_text import Twins
 from tenure.gateway.chat.matcher import Matcher
 from tenure.gateway.chat.parsing.attempt import Attempt
-from tenure.gateway.chat.parsing.splitter import Splitter
+from tenure.gateway.chat.parsing.splitter import Splitter, ThinkingSplitter
 from tenure.gateway.chat.parsing.style import Style
-from tenure.gateway.chat.parsing.thinking import ThinkingSplitter
 from tenure.gateway.text.vocabulary import Vocabulary
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import FinishReason, Output, Progress, Sample, State, Submission
-from tenure.gateway.chat.parsing.thinking import ThinkingSplitter
+from tenure.gateway.chat.parsing.splitter import ThinkingSplitter
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.text.transcript import Transcript
 from tenure.gateway.text.vocabulary import Vocabulary

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tenure.engine.api import TenantPolicy
-from tenure.gateway.generation.served_models import ServedModels
+from tenure.gateway.generation.served_model import ServedModels
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls
 from tenure.gateway.tenancy.meter import Meter

@@ -24,14 +24,13 @@ from tenure.gateway.generation.choices import RunningChoices
 from tenure.gateway.generation.delivery import DeliveryGate
 from tenure.gateway.generation.failures import outcome_of, reported
 from tenure.gateway.generation.outlet import Outlet
-from tenure.gateway.generation.request import FirstRun, Generation
+from tenure.gateway.generation.request import FirstRun, Generation, cache_salt, submissions_of
 from tenure.gateway.generation.request_record import RequestRecord
 from tenure.gateway.generation.service import Service
-from tenure.gateway.generation.submissions import cache_salt, submissions_of
 from tenure.gateway.telemetry.observer import Observer
+from tenure.gateway.tenancy.accounts import UserCaches
 from tenure.gateway.tenancy.controls import Caller
 from tenure.gateway.tenancy.meter import Lease
-from tenure.gateway.tenancy.user_caches import UserCaches
 
 _SEED_BITS = 52  # so that a minted seed is exact in a receipt that JavaScript has read
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from tenure.engine.audit.records.facts import Outcome, note
@@ -35,30 +36,22 @@ class Delivery(NamedTuple):
     pacer: StreamPacer
 
 
+@dataclass
 class Outlet:
-    def __init__(
-        self,
-        shared: Delivery,
-        gate: DeliveryGate[Delta],
-        choices: RunningChoices,
-        record: RequestRecord,
-        observer: Observer,
-        check_allowed: Callable[[], None],
-    ) -> None:
-        self._log, _, self._tally, self._pacer = shared
-        self._gate = gate
-        self._choices = choices
-        self._record = record
-        self._observer = observer
-        self._check_allowed = check_allowed
-        self._delivered_tokens = 0
+    _shared: Delivery
+    _gate: DeliveryGate[Delta]
+    _choices: RunningChoices
+    _record: RequestRecord
+    _observer: Observer
+    _check_allowed: Callable[[], None]
+    _delivered_tokens: int = 0
 
     async def stream(self, render: Render[T]) -> AsyncGenerator[T, None]:
         """Renders the choices' deltas as they arrive, several at a time if they arrive faster than they are sent."""
         async for count in self._choices.gather():
             if self._choices.unfinished:
                 yield await self._release(render)
-                if count < BURST and (seconds := self._pacer.gap(self._record.key)):
+                if count < BURST and (seconds := self._shared.pacer.gap(self._record.key)):
                     await asyncio.sleep(seconds)
         yield await self._release_last(render, list)
 
@@ -71,19 +64,19 @@ class Outlet:
     def end(self, outcome: Outcome, code: str | None) -> Ending:
         """Logs how the request ended, and what it used."""
         ending = Ending(outcome, code, self._choices.usage(outcome, self._delivered_tokens))
-        self._tally.leave(self._record.key)
+        self._shared.tally.leave(self._record.key)
         self._record.end(ending, self._delivered_tokens)
         return ending
 
     async def _release(self, render: Render[T]) -> T:
         """Returns the output that the gate holds, when more is to follow."""
         if not self._delivered_tokens:
-            self._tally.begin(self._record.key, self._choices.used_so_far())
-        await self._wait(max(self._gate.begin_delivery(), self._tally.due), first=not self._delivered_tokens)
+            self._shared.tally.begin(self._record.key, self._choices.used_so_far())
+        await self._wait(max(self._gate.begin_delivery(), self._shared.tally.due), first=not self._delivered_tokens)
         # The kill switch and suspension interrupt the engine, but it may have finished long before a slow client has.
         self._check_allowed()
         self._delivered_tokens = self._choices.output_tokens
-        self._tally.advance(self._record.key, self._choices.used_so_far)
+        self._shared.tally.advance(self._record.key, self._choices.used_so_far)
         rendered, events = await render(deltas := self._gate.release())
         self._record.bind(deltas, events)
         return rendered
@@ -93,7 +86,8 @@ class Outlet:
 
         It is rendered before the wait, so that they share one commit with the facts that the output itself waits for.
         """
-        await self._log.durable(self._tally.due)  # while the log is failing, the request may yet end in another way
+        # While the log is failing, the request may yet end in another way.
+        await self._shared.log.durable(self._shared.tally.due)
         self._check_allowed()
         rendered, events = await render(deltas := shape(self._gate.preview() or self._empty_choices()))
         self._check_allowed()
@@ -102,10 +96,10 @@ class Outlet:
         awaited = self._gate.begin_delivery()
         self.end(Outcome.COMPLETED, None)
         try:
-            if await self._wait(max(awaited, self._log.last_seq), first=is_first) > _PROMPT_COMMIT_SECONDS:
+            if await self._wait(max(awaited, self._shared.log.last_seq), first=is_first) > _PROMPT_COMMIT_SECONDS:
                 self._check_allowed()
         except BaseException:
-            self._log.append(note(OutputWithheld(), self._record.key))
+            self._shared.log.append(note(OutputWithheld(), self._record.key))
             raise
         self._gate.release()
         return rendered
@@ -123,7 +117,7 @@ class Outlet:
     async def _wait(self, seq: int, *, first: bool) -> float:
         """Returns how many seconds it took."""
         since = time.monotonic_ns()
-        await self._log.durable(seq)
+        await self._shared.log.durable(seq)
         self._observer.waited_for_log(waited := time.monotonic_ns() - since, first=first)
         return waited / 1e9
 

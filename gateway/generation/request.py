@@ -1,12 +1,17 @@
-"""The internal form of a request, to which every API is translated."""
+"""The internal form of a request, to which every API is translated, and the sequences that the engine runs for it."""
 
-from collections.abc import Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tenure.engine.api import Sampling
+from tenure.engine.api import Sampling, Submission
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
+from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.identity import Identity
 from tenure.gateway.chat.formats import BARE_JSON
 from tenure.gateway.chat.parsing.style import Style
+from tenure.gateway.tenancy.accounts import UserCaches
 
 
 class Generation(NamedTuple):
@@ -29,3 +34,27 @@ class FirstRun(NamedTuple):
     seed: int
     max_tokens: Sequence[int]  # for each choice, since the tenant's limits or its client may have cut it short
     sampling_defaults: SamplingDefaults  # the checkpoint's file or the server's setting may have changed since
+
+
+def cache_salt(generation: Generation, caches: UserCaches, identity: Identity, digests: Digests) -> str | None:
+    """Names the part of its tenant's prefix cache that the request may use. None keeps it out of the cache."""
+    if generation.cache_salt is None or (caches is UserCaches.ISOLATED and not generation.user):
+        return None
+    if caches is UserCaches.SHARED:
+        user = "everyone"
+    else:
+        user = digests.user(identity.salt, generation.user) if generation.user else "nobody"
+    # The pseudonym keeps a new tenant away from the cached pages of an erased one that had the same name.
+    return f"{identity.pseudonym} {user} {generation.cache_salt}"
+
+
+def submissions_of(
+    generation: Generation, request: int, *, tenant: str, salt: str | None, seed: int, may_speculate: bool
+) -> Iterator[Submission]:
+    """One for each choice. A minted seed grows by one from prompt to prompt, so that equal prompts can differ."""
+    asked, sequences = generation.sampling, itertools.count()
+    for number, prompt in enumerate(map(tuple, generation.prompts)):
+        own_seed = seed + number if asked.seed is None else asked.seed
+        sampling = dataclasses.replace(asked, seed=own_seed, speculate=asked.speculate and may_speculate)
+        for choice in range(generation.choices):
+            yield Submission(request, tenant, prompt, generation.max_tokens, sampling, salt, next(sequences), choice)

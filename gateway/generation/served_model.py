@@ -1,5 +1,6 @@
-"""Everything that belongs to one model that is being served."""
+"""Everything that belongs to a model that is being served, and which of those models a tenant may use."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tenure.engine.api import Engine, Sampling
@@ -8,7 +9,7 @@ from tenure.gateway.chat.conversation import Conversation
 from tenure.gateway.chat.prompting import Prepared, Prompter
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.cpu_budget import CpuBudget
-from tenure.gateway.tenancy.controls import KillSwitch
+from tenure.gateway.tenancy.controls import Controls, KillSwitch
 from tenure.gateway.tenancy.prices import Prices
 from tenure.gateway.text.vocabulary import Vocabulary
 
@@ -52,3 +53,36 @@ class ServedModel:
         if (least := characters // self.vocabulary.longest) > self.engine.window:
             problem = f"it has at least {least} tokens, and this model's maximum context length is {self.engine.window}"
             raise ApiError(400, "context_length_exceeded", f"The prompt is too long: {problem} tokens.")
+
+
+class ServedModels:
+    def __init__(self, models: Sequence[ServedModel], controls: Controls) -> None:
+        """The first of `models` is the default."""
+        self._models = models
+        self._controls = controls
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._models)
+
+    def of(self, tenant: str | None) -> Sequence[ServedModel]:
+        """Nothing that a tenant is told may depend on any other model."""
+        if (allowed := self._controls.allowed_models.get(tenant or "")) is None:
+            return self._models
+        return [model for model in self._models if allowed.intersection(model.names)]
+
+    def find(self, name: str | None = None, tenant: str | None = None) -> ServedModel:
+        models = self.of(tenant)
+        for model in models:
+            if name is None or name in model.names:
+                return model
+        served = ", ".join(repr(model.name) for model in models)
+        message = f"The model {str(name)[:200]!r} is not served here. This server has {served}."
+        message = message if models else "This server has no model for you."
+        raise ApiError(404, "model_not_found", message, param="model")
+
+    def obstacle(self) -> str | None:
+        """Returns why no enabled model could serve a full context window now, or None if one could."""
+        obstacles = [model.engine.obstacle() for model in self._models if not model.switch.reason]
+        if None in obstacles or not obstacles:
+            return None
+        return obstacles[0] if len(self._models) == 1 else "no model has its workers and their pools"

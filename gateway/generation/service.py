@@ -3,31 +3,20 @@
 An exchange draws on all of them. Each other route is given only the parts that it uses.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from aiohttp import web
 from opentelemetry.trace import Tracer
 
-from tenure.engine.api import Rechecked
 from tenure.gateway.generation.intake import Intake
 from tenure.gateway.generation.live_audit import LiveAudit
 from tenure.gateway.generation.outlet import Delivery
-from tenure.gateway.generation.served_model import ServedModel
-from tenure.gateway.generation.served_models import ServedModels
+from tenure.gateway.generation.rechecks import Rechecks
+from tenure.gateway.generation.served_model import ServedModels
 from tenure.gateway.http.cpu_budget import CpuBudgets
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls
 from tenure.gateway.tenancy.meter import Meter
-
-
-class LiveRechecks(Protocol):
-    """The part of the watchdog's Rechecks that an exchange uses."""
-
-    def watch(
-        self, model: ServedModel, request: int, request_id: str, sequences: int
-    ) -> Callable[[Rechecked], None] | None: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +28,7 @@ class Service:
     budgets: CpuBudgets
     audit: LiveAudit
     delivery: Delivery
-    rechecks: LiveRechecks
+    rechecks: Rechecks
     tracer: Tracer
     metrics: Metrics
     client_seconds: float  # how long a client may take to send a request, or leave its output unread

@@ -23,19 +23,22 @@ ADMIN = web.RequestKey("admin", Admin)
 _RANK = {role: rank for rank, role in enumerate(Role)}  # a role includes the rights of every lower role
 
 
-def open_to_all(handler: H) -> H:
-    handler.__dict__["open_to_all"] = True
-    return handler
+def marked(**marks: object) -> Callable[[H], H]:
+    """A decorator that sets attributes on a handler, for the middleware and /openapi.json to read."""
+
+    def mark(handler: H) -> H:
+        handler.__dict__.update(marks)
+        return handler
+
+    return mark
+
+
+open_to_all = marked(open_to_all=True)
 
 
 def open_to(role: Role) -> Callable[[H], H]:
     """Sets the lowest role that may call an admin route. A route without this decorator is for operators only."""
-
-    def mark(handler: H) -> H:
-        handler.__dict__["role"] = role
-        return handler
-
-    return mark
+    return marked(role=role)
 
 
 def tenants_only(controls: Controls, budgets: CpuBudgets) -> Middleware:
@@ -100,8 +103,7 @@ async def _check_key(request: web.Request, controls: Controls, kind: type[Identi
     if not controls.vouches_for(identity):
         raise unavailable("database_unavailable", "The server cannot read its database.")
     if not isinstance(identity, kind):
-        message = (
-            f"The API key is not a valid {'admin' if kind is Admin else 'tenant'} key, or has expired or been revoked."
-        )
+        wanted = "admin" if kind is Admin else "tenant"
+        message = f"The API key is not a valid {wanted} key, or has expired or been revoked."
         raise ApiError(401, "invalid_api_key", message, headers=challenge)
     return identity

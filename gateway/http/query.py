@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from aiohttp import web
 from pydantic import ConfigDict, ValidationInfo, field_validator
@@ -12,10 +11,8 @@ from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.parsing import parse_period
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.errors import ApiError
-from tenure.gateway.http.body import Body, validated
+from tenure.gateway.http.body import B, Body, validated
 from tenure.gateway.tenancy.readings import is_numeric, require_plain_number
-
-T = TypeVar("T", bound=Body)
 
 
 class Params(Body):
@@ -38,7 +35,7 @@ class When(Params):
         return parse_period(self.since, self.until, now_ms())
 
 
-def from_query(request: web.Request, model: type[T], **from_path: str) -> T:
+def from_query(request: web.Request, model: type[B], **from_path: str) -> B:
     return validated({name: value for name, value in request.query.items() if value} | from_path, model)
 
 

@@ -1,4 +1,4 @@
-"""Writes a response, keeps a silent stream alive, and drops a client that has stopped reading."""
+"""Writes a response with its headers, keeps a silent stream alive, and drops a client that has stopped reading."""
 
 import asyncio
 import json
@@ -9,6 +9,16 @@ from typing import Any
 from aiohttp import web
 
 _EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8", "x-accel-buffering": "no"}
+
+REQUEST_ID = web.RequestKey("request_id", str)
+
+
+async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    """For every response. The request id is always the one that the server minted (G7), and never a client's."""
+    response.headers["server"] = "tenure"
+    response.headers["x-content-type-options"] = "nosniff"
+    if REQUEST_ID in request:
+        response.headers["x-request-id"] = response.headers["request-id"] = request[REQUEST_ID]
 
 
 def large_json(document: dict[str, Any]) -> bytes:

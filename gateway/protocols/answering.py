@@ -1,6 +1,6 @@
 """`answer` takes every request for generation from its route to the engine, and writes the response.
 
-Each API supplies only a `Route`, whose function translates the request's body into a `Generation` and a `ApiReply`.
+Each API supplies only a `Route`, whose function translates the request's body into a `Generation` and an `ApiReply`.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,16 +20,15 @@ from tenure.gateway.generation.request import Generation
 from tenure.gateway.generation.service import SERVICE
 from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.body import read_json, validated
-from tenure.gateway.http.headers import REQUEST_ID
-from tenure.gateway.http.response_writer import ResponseWriter, large_json
+from tenure.gateway.http.response_writer import REQUEST_ID, ResponseWriter, large_json
 from tenure.gateway.protocols.fields import Generating
 from tenure.gateway.protocols.framing import Framing
 
 Json = dict[str, Any]
 _Rendered = tuple[bytes, list[bytes]]  # the bytes to send, and the canonical form of each event in them
 
-# Output with more tokens than this is rendered on a thread. Log-probability alternatives and echoed prompts count too.
 KEEP_ALIVE_SECONDS = 8  # streams promise 10 s, and the rest is a margin for a busy event loop
+# Output with more tokens than this is rendered on a thread. Log-probability alternatives and echoed prompts count too.
 _INLINE_TOKENS = 500
 
 

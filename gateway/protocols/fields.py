@@ -1,5 +1,6 @@
 """Request fields that the APIs share. The validators accept the different forms in which clients send them."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
@@ -10,10 +11,10 @@ from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, field_va
 from tenure.engine.api import Sampling
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.gateway.chat.conversation import Conversation, Language, Schema, Turn
+from tenure.gateway.chat.languages import GrammarText
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols.refused import EVERYWHERE, Refusal, refusing
-from tenure.gateway.protocols.structured_outputs import StructuredOutputs
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
@@ -21,6 +22,7 @@ MAX_STOP_CHARACTERS = 1000
 _RANDOM_SEEDS = -1, 2**32 - 1  # llama.cpp and Ollama take these to mean that there is no seed
 # Claude Code's system prompt begins with this line. It changes with each request, and would defeat the prefix cache.
 _BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.{0,500}$\n*", re.MULTILINE)
+_OUTPUT_KINDS = "json", "json_object", "regex", "choice", "grammar"
 _THINKING_SWITCHES = "enable_thinking", "thinking"
 _SWITCHES = TypeAdapter(dict[str, bool])
 
@@ -41,6 +43,42 @@ def most_tokens(*limits: int | None, default: int | None = None) -> int | None:
     return min((limit for limit in given if limit >= 0), default=None) if given else default
 
 
+def _parsed(schema: Any) -> Any:
+    return json.loads(schema) if isinstance(schema, str) else schema
+
+
+class StructuredOutputs(Body):
+    """Its options for whitespace and additional properties say nothing, since Tenure adds neither unasked."""
+
+    definition: Annotated[Schema, BeforeValidator(_parsed, json_schema_input_type=str | Schema)] | None = Field(
+        None, alias="json"
+    )
+    json_object: bool = False
+    regex: GrammarText | None = None
+    choice: Annotated[list[str], Field(min_length=1, max_length=10_000, fail_fast=True)] | None = None
+    grammar: GrammarText | None = None
+    structural_tag: str | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.structural_tag is not None:
+            raise ValueError("`structural_tag` is not supported. Mark the tools as `strict` instead")
+        given = self.definition, self.json_object or None, self.regex, self.choice, self.grammar
+        if sum(value is not None for value in given) != 1:
+            raise ValueError(f"it needs exactly one of {', '.join(f'`{kind}`' for kind in _OUTPUT_KINDS)}")
+        return self
+
+    @property
+    def enforced(self) -> Schema | Language:
+        if self.regex is not None:
+            return Language("regex", [self.regex])
+        if self.grammar is not None:
+            return Language("grammar", [self.grammar])
+        if self.choice:
+            return Language("choice", self.choice)
+        return {"type": "object"} if self.definition is None else self.definition
+
+
 class Generating(Body):
     REFUSED: ClassVar[dict[str, Refusal]] = EVERYWHERE
 
@@ -58,7 +96,7 @@ class Generating(Body):
     ignore_eos: bool = False
     speculate: bool = True
     cache_salt: str = Field("", max_length=1000)
-    structured_outputs: StructuredOutputs | None = None
+    structured_outputs: StructuredOutputs | None = None  # as in vLLM
 
     @model_validator(mode="before")
     @classmethod

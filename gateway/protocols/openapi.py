@@ -9,13 +9,18 @@ from pydantic.json_schema import models_json_schema
 
 from tenure import __version__
 from tenure.gateway.chat.conversation import Json
-from tenure.gateway.http.auth import H
+from tenure.gateway.http.auth import H, marked
 from tenure.gateway.http.base_urls import ALIAS
 from tenure.gateway.http.body import Body
 
 routes = web.RouteTableDef()
 
-
+_KEYS = {"bearer": {"type": "http", "scheme": "bearer"}, "key": {"type": "apiKey", "in": "header", "name": "x-api-key"}}
+_PREAMBLE: Json = {
+    "openapi": "3.1.0",
+    "info": {"title": "Tenure", "version": __version__},
+    "security": [{name: []} for name in _KEYS],
+}
 _DETAIL = {"type": "object", "required": ["message", "type", "code"], "properties": {"message": {"type": "string"}}}
 _ERROR = {"type": "object", "required": ["error"], "properties": {"error": _DETAIL}}
 _FAILURES = {
@@ -33,22 +38,12 @@ _FAILURES = {
 
 def takes(body: type[Body], *answer_fields: str) -> Callable[[H], H]:
     """Declares, for /openapi.json, a route's request body and the fields that its response always has."""
-
-    def mark(handler: H) -> H:
-        handler.__dict__.update(body=body, answer_fields=answer_fields)
-        return handler
-
-    return mark
+    return marked(body=body, answer_fields=answer_fields)
 
 
 def asks(query: type[Body]) -> Callable[[H], H]:
     """Declares, for /openapi.json, the parameters of a route's query string."""
-
-    def mark(handler: H) -> H:
-        handler.__dict__["query"] = query
-        return handler
-
-    return mark
+    return marked(query=query)
 
 
 @routes.get("/openapi.json")
@@ -64,25 +59,12 @@ async def describe(request: web.Request) -> web.Response:
             schema["properties"][name] = {"anyOf": [schema["properties"][name], {"type": "null"}]}
 
     paths = {
-        route.resource.canonical: {
-            route.method.lower(): _operation(route.resource.canonical, route.handler, references)
-        }
+        path: {route.method.lower(): _operation(path, route.handler, references)}
         for route in served
-        if route.resource and ALIAS not in route.resource.canonical
+        if route.resource and ALIAS not in (path := route.resource.canonical)
     }
-    keys = {
-        "bearer": {"type": "http", "scheme": "bearer"},
-        "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
-    }
-    return web.json_response(
-        {
-            "openapi": "3.1.0",
-            "info": {"title": "Tenure", "version": __version__},
-            "security": [{name: []} for name in keys],
-            "paths": paths,
-            "components": {"schemas": schemas["$defs"] | {"Error": _ERROR}, "securitySchemes": keys},
-        }
-    )
+    components = {"schemas": schemas["$defs"] | {"Error": _ERROR}, "securitySchemes": _KEYS}
+    return web.json_response(_PREAMBLE | {"paths": paths, "components": components})
 
 
 def _operation(path: str, handler: Any, references: dict[Any, Json]) -> Json:
@@ -98,19 +80,15 @@ def _operation(path: str, handler: Any, references: dict[Any, Json]) -> Json:
     query = handler.query.model_json_schema()["properties"] if hasattr(handler, "query") else {}
     statuses = sorted([*statuses, 400, 429]) if query else statuses
     error = {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    in_path = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in parameters]
     operation: Json = {
         "operationId": handler.__name__,
         "summary": handler.__doc__,
-        "parameters": [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in parameters
-        ]
-        + [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()],
+        "parameters": in_path + [{"name": name, "in": "query", "schema": schema} for name, schema in query.items()],
         "responses": {"200": {"description": "The answer.", "content": content}}
         | {str(status): {"description": _FAILURES[status], "content": error} for status in statuses},
     }
     if body:
-        operation["requestBody"] = {
-            "required": True,
-            "content": {"application/json": {"schema": references[body, "validation"]}},
-        }
+        taken = {"application/json": {"schema": references[body, "validation"]}}
+        operation["requestBody"] = {"required": True, "content": taken}
     return operation | {"security": []} if is_open else operation

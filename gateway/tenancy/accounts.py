@@ -3,19 +3,13 @@
 import json
 import re
 from collections.abc import Mapping
+from enum import StrEnum
 from typing import Any, Final, Literal
 
 from sqlalchemy import Connection, func, insert, select, update
 
 from tenure.engine.audit.control import Change, entries, is_logged_by_name, tenants
-from tenure.engine.audit.records.actions import (
-    DefaultsUpdated,
-    TenantCreated,
-    TenantErased,
-    TenantResumed,
-    TenantSuspended,
-    TenantUpdated,
-)
+from tenure.engine.audit.records import actions
 from tenure.engine.audit.records.identity import Identity
 from tenure.engine.audit.records.lookalikes import lookalike
 from tenure.engine.audit.times.clock import iso, now_ms
@@ -23,7 +17,23 @@ from tenure.gateway.tenancy import keys
 from tenure.gateway.tenancy.keys import AccountError, NewKey, NoSuchAccount, Role, api_keys
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, store_limits
 from tenure.gateway.tenancy.readings import listed
-from tenure.gateway.tenancy.user_caches import UserCaches
+
+
+class UserCaches(StrEnum):
+    """How a tenant's prefix cache is divided among its end users (G6). The table stores a member's position."""
+
+    DIVIDED = "divided"  # each end user has a cache, and the requests that name no user have one among themselves
+    ISOLATED = "isolated"  # each end user has a cache, and a request that names no user is not cached
+    SHARED = "shared"  # all of the tenant's requests have one cache
+
+    @classmethod
+    def stored_as(cls, code: int) -> "UserCaches":
+        return list(cls)[code]
+
+    @property
+    def code(self) -> int:
+        return list(UserCaches).index(self)
+
 
 SWITCHES = "prefix_cache", "speculation"
 ALL_MODELS: Final = "all"
@@ -53,14 +63,14 @@ def add_tenant(change: Change, name: str, limits: Mapping[str, Setting] | None =
         raise AccountError(f"The tenant {name!r} already exists. `tenure keys create` gives it another key.", "name")
     if taken := lookalike(name, change.connection.scalars(select(tenants.c.name)).all()):
         raise same_name(name, taken)
-    if entries(change.connection, TenantErased) and is_logged_by_name(change.connection, name):
+    if entries(change.connection, actions.TenantErased) and is_logged_by_name(change.connection, name):
         problem = f"The log has records of an erased tenant named {name!r}, so the name cannot be used again."
         raise AccountError(problem, "name")
     states = DEFAULT_ACCESS | _given(access)
     row = {"name": name, "created": now_ms(), **Identity.new(name)._asdict(), **_as_columns(states)}
     change.connection.execute(insert(tenants).values(row))
     store_limits(change.connection, name, limits or {})
-    change.record(TenantCreated(name, {**states, **(limits or {})}))
+    change.record(actions.TenantCreated(name, {**states, **(limits or {})}))
 
 
 def update_tenant(change: Change, name: str, limits: Mapping[str, Setting] | None = None, **access: Access) -> None:
@@ -69,7 +79,7 @@ def update_tenant(change: Change, name: str, limits: Mapping[str, Setting] | Non
     if states := _given(access):
         change.connection.execute(update(tenants).where(tenants.c.name == name).values(_as_columns(states)))
     if limits or states:
-        change.record(TenantUpdated(name, {**states, **(limits or {})}))
+        change.record(actions.TenantUpdated(name, {**states, **(limits or {})}))
 
 
 def parse_models(given: object) -> Models:
@@ -111,7 +121,7 @@ def _as_columns(states: Mapping[str, Any]) -> dict[str, int | str | None]:
 def set_defaults(change: Change, limits: Mapping[str, Setting]) -> None:
     if limits:
         store_limits(change.connection, DEFAULTS, limits)
-        change.record(DefaultsUpdated(dict(limits)))
+        change.record(actions.DefaultsUpdated(dict(limits)))
 
 
 def set_suspended(change: Change, name: str, suspended: bool) -> None:
@@ -120,7 +130,7 @@ def set_suspended(change: Change, name: str, suspended: bool) -> None:
     differs = tenants.c.suspended.is_(None) if suspended else tenants.c.suspended.is_not(None)
     move = update(tenants).where(tenants.c.name == name, differs).values(suspended=now_ms() if suspended else None)
     if change.connection.execute(move).rowcount:
-        change.record(TenantSuspended(name) if suspended else TenantResumed(name))
+        change.record(actions.TenantSuspended(name) if suspended else actions.TenantResumed(name))
 
 
 def create_key(change: Change, tenant: str, expires: int | None = None) -> NewKey:

@@ -22,9 +22,9 @@ from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.records.identity import PREFIX, Identity
 from tenure.engine.audit.times.clock import monotonic_ms, now_ms
 from tenure.engine.audit.writing import Database, read_head
+from tenure.gateway.tenancy.accounts import UserCaches
 from tenure.gateway.tenancy.keys import NOT_ENDED, Role, api_keys, key_digest
 from tenure.gateway.tenancy.limits import LimitBook, TenantLimits
-from tenure.gateway.tenancy.user_caches import UserCaches
 from tenure.gateway.threads import on_own_thread
 
 log = logging.getLogger(__name__)

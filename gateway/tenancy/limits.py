@@ -54,18 +54,17 @@ def parse_setting(name: str, given: object) -> Setting:
     number = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e\+?[0-9]{1,2})?) ?([kmb]?)", plain)
     value = Decimal(number[1]) * 1000 ** " kmb".index(number[2] or " ") if number else Decimal(0)
     if name == "weight":
-        if _WEIGHTS[0] <= float(value) <= _WEIGHTS[1]:
-            return int(value) if value == int(value) else float(value)
-        raise BadLimit(f"weight is {given!r}. Use a number from {_WEIGHTS[0]} to {_WEIGHTS[1]}, or `default`.", name)
-    if name == "monthly_budget":
-        if 0 < value <= _LARGEST:
-            return int(value) if value == int(value) else float(value)
+        is_valid = _WEIGHTS[0] <= float(value) <= _WEIGHTS[1]
+        advice = f"Use a number from {_WEIGHTS[0]} to {_WEIGHTS[1]}, or `default`."
+    elif name == "monthly_budget":
+        is_valid = 0 < value <= _LARGEST
         advice = "Use an amount above 0, such as 12.50 or 5k, or `unlimited` or `default`."
+    else:
+        is_valid = 1 <= value <= _LARGEST and value == int(value)
+        advice = "Use a whole number from 1, such as 600 or 50k, or `unlimited` or `default`."
+    if not is_valid:
         raise BadLimit(f"{name} is {given!r}. {advice}", name)
-    if 1 <= value <= _LARGEST and value == int(value):
-        return int(value)
-    advice = "Use a whole number from 1, such as 600 or 50k, or `unlimited` or `default`."
-    raise BadLimit(f"{name} is {given!r}. {advice}", name)
+    return int(value) if value == int(value) else float(value)
 
 
 def store_limits(connection: Connection, tenant: str, settings: Mapping[str, Setting]) -> None:

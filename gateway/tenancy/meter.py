@@ -95,17 +95,12 @@ class MeterAccount:
         self.spent.add(ended, usage.tokens)
 
 
+@dataclass
 class Meter:
-    def __init__(
-        self,
-        limits_of: Callable[[str], TenantLimits],
-        clock: Callable[[], int] = now_ms,
-        monotonic: Callable[[], int] = monotonic_ms,
-    ) -> None:
-        self.limits_of = limits_of
-        self.clock = clock
-        self.monotonic = monotonic
-        self.accounts = defaultdict[str, MeterAccount](MeterAccount)
+    limits_of: Callable[[str], TenantLimits]
+    clock: Callable[[], int] = now_ms
+    monotonic: Callable[[], int] = monotonic_ms
+    accounts: defaultdict[str, MeterAccount] = field(default_factory=lambda: defaultdict(MeterAccount))
 
     def this_month(self, tenant: str) -> Usage:
         return self.accounts[tenant].months[month_of(self.clock())[0]]

@@ -62,22 +62,18 @@ class Vocabulary:
         source, secret = json.loads(self.definition), secrets.token_hex(16)
         listed = [token for token in source["added_tokens"] if token["content"] in tags]
         aliases = {token["content"]: f"\ue000{secret}{token['id']}\ue000" for token in listed}
+        stand_ins = []
         for token in listed:
             token["special"] = True
+            alias = aliases[token["content"]]
+            stand_ins.append(AddedToken(alias, lstrip=token["lstrip"], rstrip=token["rstrip"], normalized=False))
         tokenizer = Tokenizer.from_str(json.dumps(source))
         tokenizer.encode_special_tokens = True
-        tokenizer.add_tokens(
-            [
-                AddedToken(aliases[t["content"]], lstrip=t["lstrip"], rstrip=t["rstrip"], normalized=False)
-                for t in listed
-            ]
-        )
+        tokenizer.add_tokens(stand_ins)
         swaps = {tokenizer.token_to_id(alias): [self.added_tokens[tag]] for tag, alias in aliases.items()}
         # Merges can also build a tag out of its characters. It is then given as those characters.
         for tag in aliases:
-            swaps[self.added_tokens[tag]] = [
-                part.id for character in tag for part in tokenizer.model.tokenize(character)
-            ]
+            swaps[self.added_tokens[tag]] = [part.id for each in tag for part in tokenizer.model.tokenize(each)]
 
         def encode(pieces: Sequence[str]) -> list[int]:
             text = "".join(aliases[piece] if index % 2 else piece for index, piece in enumerate(pieces))

@@ -7,9 +7,9 @@ import typer
 
 from tenure.gateway.reports.spreadsheet import as_csv
 from tenure.gateway.tenancy import accounts, leaving
+from tenure.gateway.tenancy.accounts import UserCaches
 from tenure.gateway.tenancy.limits import DEFAULTS, LimitBook, Setting, TenantLimits, parse_setting
 from tenure.gateway.tenancy.usage import usage_report
-from tenure.gateway.tenancy.user_caches import UserCaches
 from tenure.ops.commands.access import changing, reading
 from tenure.ops.commands.apply import apply
 from tenure.ops.commands.flags import AsJson, Commands, During, From, with_settings

@@ -6,7 +6,7 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
-from tenure.gateway.admin.vitals import Vitals
+from tenure.gateway.admin.status import Vitals
 from tenure.gateway.admin_port import admin_app
 from tenure.gateway.generation.service import Service
 from tenure.gateway.telemetry.disk import DiskWatch

@@ -22,7 +22,8 @@ from tenure.gateway.generation.intake import Intake
 from tenure.gateway.generation.live_audit import LiveAudit
 from tenure.gateway.generation.outlet import Delivery
 from tenure.gateway.generation.pacing import StreamPacer
-from tenure.gateway.generation.served_models import ServedModels
+from tenure.gateway.generation.rechecks import Rechecks
+from tenure.gateway.generation.served_model import ServedModels
 from tenure.gateway.generation.service import Service
 from tenure.gateway.generation.tally import UsageTally
 from tenure.gateway.http.cpu_budget import CpuBudgets
@@ -32,7 +33,6 @@ from tenure.gateway.tenancy.meter import Meter
 from tenure.gateway.tenancy.remote_usage import RemoteUsage
 from tenure.gateway.watchdog.auditor import Auditor
 from tenure.gateway.watchdog.clock import ClockWatch
-from tenure.gateway.watchdog.rechecks import Rechecks
 from tenure.ops.file_limit import requests_of_one_caller
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.remote import Remote

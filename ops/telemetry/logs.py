@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tenure.engine.audit.times.clock import iso
-from tenure.gateway.telemetry.tracing import LOG_FIELDS
+from tenure.gateway.telemetry.observer import LOG_FIELDS
 from tenure.ops.settings import Settings
 
 _BACKLOG_LINES = 10_000

@@ -9,7 +9,7 @@ from unittest.mock import MagicMock, patch
 
 import typer
 
-from tenure.gateway.admin.vitals import Vitals
+from tenure.gateway.admin.status import Vitals
 from tenure.gateway.admin_port import admin_app
 from tenure.gateway.http.base_urls import ALIAS
 from tenure.gateway.protocols.anthropic.routes import MESSAGES

@@ -4,8 +4,7 @@ import itertools
 import re
 
 from tenure.gateway.chat.parsing.cursor import End
-from tenure.gateway.chat.parsing.splitter import Splitter
-from tenure.gateway.chat.parsing.thinking import ThinkingSplitter
+from tenure.gateway.chat.parsing.splitter import Splitter, ThinkingSplitter
 
 
 def parts_as_they_come(style, pieces, end=End.TURN, streamed=()):

@@ -16,10 +16,10 @@ from tenure.gateway.http.body import read_body
 from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.protocols.answering import ApiReply, Json, Route, answer
 from tenure.gateway.protocols.anthropic.requests import MessagesRequest
-from tenure.gateway.protocols.blocks import Blocks, Change
 from tenure.gateway.protocols.fields import most_tokens
 from tenure.gateway.protocols.framing import MESSAGE_EVENTS
 from tenure.gateway.protocols.openapi import takes
+from tenure.gateway.protocols.parts import Blocks, Change
 
 routes = web.RouteTableDef()
 
@@ -92,14 +92,13 @@ class MessageReply:
 
     def _usage(self) -> Json:
         """In Anthropic's API, `input_tokens` does not include cached tokens."""
-        prompt, cached = self._exchange.choices.prompt_tokens, self._exchange.choices.cached_tokens
-        cache = {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
-        thinking = {"output_tokens_details": {"thinking_tokens": self._exchange.choices.thinking_tokens}}
+        choices = self._exchange.choices
         return {
-            "input_tokens": prompt - cached,
-            "output_tokens": self._exchange.choices.generated_tokens,
-            **cache,
-            **thinking,
+            "input_tokens": choices.prompt_tokens - choices.cached_tokens,
+            "output_tokens": choices.generated_tokens,
+            "cache_read_input_tokens": choices.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens_details": {"thinking_tokens": choices.thinking_tokens},
         }
 
 

@@ -16,11 +16,11 @@ from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols.answering import ApiReply, Json
-from tenure.gateway.protocols.blocks import Blocks, Change
 from tenure.gateway.protocols.fields import Limit, Stops, User, most_tokens
 from tenure.gateway.protocols.openai.custom_input import InputStream, custom_input
 from tenure.gateway.protocols.openai.items import Effort, Item, turns_of
 from tenure.gateway.protocols.openai.tools import AnyFormat, Offer, ResponseFormat, WithTools, offers_of
+from tenure.gateway.protocols.parts import Blocks, Change
 from tenure.gateway.protocols.refused import STATELESS, refusing
 
 # For the tools that are not functions: the field of a call's item that holds its arguments, and their defaults.
@@ -130,21 +130,18 @@ class ResponseReply:
         return [event | {"sequence_number": next(self._numbers)} for event in events]
 
     def _final(self, delta: Delta) -> Json:
-        prompt, output = self._exchange.choices.prompt_tokens, self._exchange.choices.generated_tokens
+        choices = self._exchange.choices
         is_complete = self._blocks.reader.finish(delta) == "stop"
         return self._fixed | {
             "status": "completed" if is_complete else "incomplete",
             "incomplete_details": None if is_complete else {"reason": "max_output_tokens"},
             "output": [self._item(index, part) for index, part in enumerate(self._blocks.closed)],
             "usage": {
-                "input_tokens": prompt,
-                "input_tokens_details": {
-                    "cached_tokens": self._exchange.choices.cached_tokens,
-                    "cache_write_tokens": 0,
-                },
-                "output_tokens": output,
-                "output_tokens_details": {"reasoning_tokens": self._exchange.choices.thinking_tokens},
-                "total_tokens": prompt + output,
+                "input_tokens": choices.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": choices.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": choices.generated_tokens,
+                "output_tokens_details": {"reasoning_tokens": choices.thinking_tokens},
+                "total_tokens": choices.prompt_tokens + choices.generated_tokens,
             },
         }
 
