@@ -2,7 +2,7 @@
 
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 
-import { compact, number, sum } from "../core/format.js";
+import { compact, number, sum, utc } from "../core/format.js";
 import { html } from "../core/html.js";
 import { colour, swatch } from "./values.js";
 
@@ -35,10 +35,7 @@ function Frame({ label, from, to, highest, format = compact, series, children: d
   `;
   function tick(anchor, index) {
     const time = from + ((to - from) * index) / 2;
-    const text = new Date(time)
-      .toISOString()
-      .slice(...shownPart)
-      .replace("T", " ");
+    const text = utc(new Date(time).toISOString()).slice(...shownPart);
     return html`<text x=${x(time)} y=${HEIGHT - 4} text-anchor=${anchor}>${text}</text>`;
   }
   return html`
@@ -67,21 +64,16 @@ export function Lines({ points, series, least = 10, ...frame }) {
   return html`<${Frame} from=${from} to=${to} highest=${highest} series=${series} ...${frame}>${draw}<//>`;
 }
 
-/** The names with the largest totals, largest first. */
-export function largest(items, nameOf, amountOf, count) {
+/** The names with the largest totals, largest first. `name` and `amount` say which fields of an item hold those. */
+export function largest(items, name, amount, count) {
   const totals = new Map();
-  for (const item of items) totals.set(nameOf(item), (totals.get(nameOf(item)) ?? 0) + amountOf(item));
+  for (const item of items) totals.set(item[name], (totals.get(item[name]) ?? 0) + item[amount]);
   return [...totals.keys()].sort((a, b) => totals.get(b) - totals.get(a)).slice(0, count);
 }
 
 /** Stacks events, each `{ name, time, amount }`, by name. A bar is a whole number of `unit`s wide. */
 export function Bars({ label, events, unit = 1000 }) {
-  const names = largest(
-    events,
-    (event) => event.name,
-    (event) => event.amount,
-    MOST_COLOURS + 1,
-  );
+  const names = largest(events, "name", "amount", MOST_COLOURS + 1);
   const series = names.map((name, index) =>
     index < MOST_COLOURS ? { name, colour: colour(name) } : { name: "all others", colour: "var(--muted)" },
   );
@@ -99,10 +91,8 @@ export function Bars({ label, events, unit = 1000 }) {
         const size = { width: Math.min(WIDEST_BAR, x(step) - x(0) - 2), height: y(0) - y(amount) };
         const place = { x: x(from + (bar + 0.5) * step) - size.width / 2, y: y(sum(amounts.slice(0, index + 1))) };
         const { colour, name } = series[index];
-        return (
-          amount > 0 &&
-          html`<rect ...${place} ...${size} fill=${colour}><title>${name}: ${number(amount)}</title></rect>`
-        );
+        if (!amount) return null;
+        return html`<rect ...${place} ...${size} fill=${colour}><title>${name}: ${number(amount)}</title></rect>`;
       }),
     );
   const highest = Math.max(2, ...bars.map(sum));

@@ -3,8 +3,10 @@
 import { useId, useLayoutEffect, useRef, useState } from "preact/hooks";
 
 import { refreshPolled } from "../core/answers.js";
+import { asBody, post } from "../core/api.js";
 import { html } from "../core/html.js";
 import { Form, Submit } from "./form.js";
+import { typed } from "./values.js";
 
 /** It is open for as long as it is rendered, and then gives the focus back. `box` is a ref for its element. */
 export function Dialog({ title, box, children, ...attributes }) {
@@ -72,11 +74,18 @@ export function FormDialog({ title, verb, danger, initial = {}, onSubmit, onDone
   `;
 }
 
-/** A button that asks in a dialog before it changes something. */
-export const Action = ({ text, label, kind, ...dialog }) => html`
+const postTo = (route) => (values) => post(route, asBody(values));
+
+/** A button that asks in a dialog before it changes something. Without `onSubmit`, the form is posted to `route`. */
+export const Action = ({ text, label, kind, route, ...dialog }) => html`
   <${Opens} text=${text} label=${label} kind=${kind}>
-    ${(close) => html`<${FormDialog} verb=${text} close=${close} ...${dialog} />`}
+    ${(close) => html`<${FormDialog} verb=${text} close=${close} onSubmit=${postTo(route)} ...${dialog} />`}
   <//>
+`;
+
+/** An action that cannot be undone, on the thing in a table's row that has this `name`. */
+export const Confirm = ({ text, name, ...action }) => html`
+  <${Action} text=${text} label="${text} ${name}" title=${[`${text} `, typed(name), "?"]} danger ...${action} />
 `;
 
 /** A button whose work takes a while, such as a download. A failure is shown beside it. */
@@ -85,12 +94,8 @@ export function Task({ run, label, children }) {
   async function onClick() {
     if (busy) return;
     setState({ busy: true });
-    setState(
-      await run().then(
-        () => ({}),
-        (error) => ({ error }),
-      ),
-    );
+    const error = await run().then(() => null, (error) => error);
+    setState({ error });
   }
   return html`
     <button type="button" aria-label=${label} aria-disabled=${Boolean(busy)} onClick=${onClick}>

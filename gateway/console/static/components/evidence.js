@@ -39,16 +39,12 @@ export const Evidence = ({ answer }) => html`
 `;
 
 function coverage({ complete, evidence: { covers, uncovered, as_of, log, database } }) {
-  const state = !complete
-    ? badge("Incomplete", "bad")
-    : uncovered.length
-      ? badge("Partial", "warn")
-      : badge("Complete", "good");
+  const state = !complete ? ["Incomplete", "bad"] : uncovered.length ? ["Partial", "warn"] : ["Complete", "good"];
   const reach = covers.through
     ? html`From ${exactTime(covers.from)} through ${exactTime(covers.through)}`
     : "Nothing is signed.";
   return {
-    "Evidence covers": html`${reach} ${state}`,
+    "Evidence covers": html`${reach} ${badge(...state)}`,
     ...(as_of && { Answered: exactTime(as_of) }),
     Log: database ? html`${code(log)} in ${code(database)}` : code(log),
   };
@@ -60,21 +56,17 @@ function Doubts({ evidence: { uncovered, problems = [], caveats = [] } }) {
       ${period(gap, "any earlier time", "any later time")}: ${gap.reason}
     <//>
   `;
+  const mayMiss = uncovered.some((gap) => gap.responses_may_be_missing);
+  const details = html`
+    <details>
+      <summary>${counted(problems.length, "problem")} in the log</summary>
+      <ul>${problems.map((problem) => html`<li>${problem}</li>`)}</ul>
+    </details>
+  `;
   return html`
-    ${
-      uncovered.some((gap) => gap.responses_may_be_missing) &&
-      html`<${Notice} tone="bad" lead="The evidence is not complete, so any count is a lower bound." />`
-    }
+    <${Notice} when=${mayMiss} tone="bad" lead="The evidence is not complete, so any count is a lower bound." />
     ${uncovered.map(gap)}
-    ${
-      problems.length > 0 &&
-      html`
-        <details>
-          <summary>${counted(problems.length, "problem")} in the log</summary>
-          <ul>${problems.map((problem) => html`<li>${problem}</li>`)}</ul>
-        </details>
-      `
-    }
+    ${problems.length > 0 && details}
     ${caveats.map((caveat) => html`<${Notice} tone="warn" lead="Note.">${caveat}<//>`)}
   `;
 }

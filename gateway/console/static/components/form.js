@@ -111,19 +111,11 @@ export const PLAIN_TEXT = { autocomplete: "off", autocapitalize: "off", spellche
 
 /** A text field. The browser offers `suggestions` while the user types. With `rows`, it has several lines. */
 export function Field({ name, label, hint, suggestions, ...rest }) {
+  const list = useId();
+  const option = (value) => html`<option value=${value} />`;
   const control = (attributes) => html`
-    <${rest.rows ? "textarea" : "input"}
-      ...${PLAIN_TEXT}
-      ...${attributes}
-      ...${rest}
-      list=${suggestions && `${attributes.id}-list`}
-    />
-    ${
-      suggestions &&
-      html`
-        <datalist id="${attributes.id}-list">${suggestions.map((value) => html`<option value=${value} />`)}</datalist>
-      `
-    }
+    <${rest.rows ? "textarea" : "input"} ...${PLAIN_TEXT} ...${attributes} ...${rest} list=${suggestions && list} />
+    ${suggestions && html`<datalist id=${list}>${suggestions.map(option)}</datalist>`}
   `;
   return html`<${Labelled} name=${name} label=${label} hint=${hint}>${control}<//>`;
 }

@@ -1,6 +1,5 @@
 // The kill switch: the banner that every page shows while it is thrown, and the dialogs that move it.
 
-import { asBody, post } from "../core/api.js";
 import { html } from "../core/html.js";
 import { hasRole, mayChange, useSession } from "../core/session.js";
 import { Action } from "./dialog.js";
@@ -13,8 +12,6 @@ function modelChoice(models) {
   return html`<${Choice} name="model" label="Model" options=${options} />`;
 }
 
-const move = (verb) => (values) => post(`/admin/models/${verb}`, asBody(values));
-
 export function DisableButton() {
   const session = useSession();
   if (!mayChange(session)) return null;
@@ -26,7 +23,7 @@ export function DisableButton() {
       verb="Disable"
       danger
       initial=${{ model: "", reason: "" }}
-      onSubmit=${move("disable")}
+      route="/admin/models/disable"
     >
       <p>Within a second, running requests end with an error and new ones get 503, for every tenant.</p>
       ${session.models.length > 1 && modelChoice(session.models)}
@@ -76,7 +73,7 @@ const Enable = ({ model, disabled_at, isOnlyOne }) => html`
     verb="Enable"
     title=${["Enable ", typed(model), "?"]}
     initial=${{ model, disabled_at, reason: "", new_baseline: false, repaired: false }}
-    onSubmit=${move("enable")}
+    route="/admin/models/enable"
   >
     <p>This acknowledges every verdict so far, so that none of them throws the switch again.</p>
     <${Field} name="reason" label="Reason" hint="What was fixed. It stays in the audit log for good." />

@@ -31,23 +31,19 @@ export const Tile = ({ label, value, tone = "", children }) => html`
   </div>
 `;
 
-export const Notice = ({ tone, lead, children }) => html`
-  <div class="notice ${tone}" role=${tone === "bad" ? "alert" : "status"}><strong>${lead}</strong> ${children}</div>
-`;
+/** If `when` is given, the notice is shown only while that is true. */
+export function Notice({ tone, lead, children, ...condition }) {
+  if ("when" in condition && !condition.when) return null;
+  return html`
+    <div class="notice ${tone}" role=${tone === "bad" ? "alert" : "status"}><strong>${lead}</strong> ${children}</div>
+  `;
+}
 
 /** `pairs` maps each name to its value. */
-export const Facts = ({ pairs }) => html`
-  <dl>
-    ${Object.entries(pairs).map(
-      ([name, value]) => html`
-        <div>
-          <dt>${name}</dt>
-          <dd>${value ?? "–"}</dd>
-        </div>
-      `,
-    )}
-  </dl>
-`;
+export function Facts({ pairs }) {
+  const fact = ([name, value]) => html`<div><dt>${name}</dt><dd>${value ?? "–"}</dd></div>`;
+  return html`<dl>${Object.entries(pairs).map(fact)}</dl>`;
+}
 
 export const Empty = ({ children }) => html`<p class="empty">${children}</p>`;
 
@@ -58,11 +54,10 @@ export const Empty = ({ children }) => html`<p class="empty">${children}</p>`;
  */
 export function Loaded({ answer: { data, error, at, loading, reload }, fields = [], children: show }) {
   if (data) {
-    const date = html`
-      <${Notice} tone="warn" lead="Not live.">These figures are from ${time(at)} UTC. ${error?.message}<//>
-    `;
     return html`
-      ${error && date}
+      <${Notice} when=${error} tone="warn" lead="Not live.">
+        These figures are from ${time(at)} UTC. ${error?.message}
+      <//>
       <div class="stack ${error ? "stale" : ""}" aria-busy=${loading}>${show(data)}</div>
     `;
   }

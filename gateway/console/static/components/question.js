@@ -64,18 +64,10 @@ export function TimeField({ name, label, hint, placeholder }) {
 /** The fields for a tenant and, if `withModel` is set and the log has several, for a model. */
 export function NameFields({ withModel, model, required }) {
   const { tenants, models = [] } = useAnswer("/admin/audit/names").data ?? {};
+  const placeholder = required ? null : "any";
+  const hasChoice = withModel && (models.length > 1 || model);
   return html`
-    <${Field}
-      name="tenant"
-      label="Tenant"
-      placeholder=${required ? null : "any"}
-      required=${required}
-      suggestions=${tenants}
-    />
-    ${
-      withModel &&
-      (models.length > 1 || model) &&
-      html`<${Field} name="model" label="Model" placeholder="any" suggestions=${models} />`
-    }
+    <${Field} name="tenant" label="Tenant" placeholder=${placeholder} required=${required} suggestions=${tenants} />
+    ${hasChoice && html`<${Field} name="model" label="Model" placeholder="any" suggestions=${models} />`}
   `;
 }

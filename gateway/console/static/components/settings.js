@@ -42,13 +42,11 @@ export function allowance({ monthly_budget, monthly_tokens, usage }) {
 
 export function allowanceMeter(tenant) {
   const { share, most } = allowance(tenant) ?? {};
-  return (
-    most &&
-    html`
-      ${Math.floor(100 * share)}% of ${compact(most)}
-      <meter value=${share} high="0.9" optimum="0" aria-label="Allowance used" />
-    `
-  );
+  if (!most) return null;
+  return html`
+    ${Math.floor(100 * share)}% of ${compact(most)}
+    <meter value=${share} high="0.9" optimum="0" aria-label="Allowance used" />
+  `;
 }
 
 /** The form's values for the limits in `own`. Any other limit is an empty field, which stands for its default. */
@@ -108,15 +106,12 @@ function Editor({ url, settings, valuesOf, title, close, children }) {
 
 function Changes({ before, after }) {
   const text = (value) => (typeof value === "boolean" ? (value ? "on" : "off") : typed(value || "the default"));
+  const changed = Object.keys(after).filter((name) => before[name] !== after[name]);
   const change = (name) => html`<li>${LABELS[name]}: from ${text(before[name])} to <b>${text(after[name])}</b></li>`;
   return html`
     <div class="notice warn" role="status">
       <strong>Someone else changed this while you were editing.</strong>
-      <ul>
-        ${Object.keys(after)
-          .filter((name) => before[name] !== after[name])
-          .map(change)}
-      </ul>
+      <ul>${changed.map(change)}</ul>
       The fields now show their values, except where you typed your own. Check them, and save again.
     </div>
   `;

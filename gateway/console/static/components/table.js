@@ -4,7 +4,7 @@ import { useMemo, useState } from "preact/hooks";
 
 import { number } from "../core/format.js";
 import { html } from "../core/html.js";
-import { Empty } from "./layout.js";
+import { Card, Empty } from "./layout.js";
 
 const PAGE_ROWS = 25;
 const collator = new Intl.Collator("en", { numeric: true });
@@ -81,21 +81,12 @@ export function Table({ label, rows, columns: listed, empty, search, rowKey, sor
   const line = (row) => html`<tr key=${rowKey?.(row)}>${columns.map((column) => cell(column, row))}</tr>`;
   const onInput = ({ target }) => change({ search: target.value, page: 0 });
   const searchLabel = `Search ${label.toLowerCase()}`;
+  const searchBox = html`
+    <input type="search" aria-label=${searchLabel} placeholder=${searchLabel} value=${view.search} onInput=${onInput} />
+  `;
 
   return html`
-    ${
-      search &&
-      (rows.length > 5 || view.search) &&
-      html`
-        <input
-          type="search"
-          aria-label=${searchLabel}
-          placeholder=${searchLabel}
-          value=${view.search}
-          onInput=${onInput}
-        />
-      `
-    }
+    ${search && (rows.length > 5 || view.search) && searchBox}
     <div class="scroll" tabindex="0" role="group" aria-label=${label}>
       <table class="stacking">
         <thead><tr>${columns.map(header)}</tr></thead>
@@ -108,6 +99,11 @@ export function Table({ label, rows, columns: listed, empty, search, rowKey, sor
     }
   `;
 }
+
+/** A card that holds only a table, whose label is the card's title unless it is given one. */
+export const TableCard = ({ title, actions, ...table }) => html`
+  <${Card} title=${title} actions=${actions}><${Table} label=${title} ...${table} /><//>
+`;
 
 function Pager({ page, lastPage, count, onPage }) {
   // A button with the `disabled` attribute would lose the focus when the last page is reached.

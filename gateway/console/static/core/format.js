@@ -19,4 +19,5 @@ export const delivered = (tokens) => number(tokens) ?? "perhaps some";
 /** Always UTC, like the log. */
 export const utc = (iso, exact = false) => iso.slice(0, exact ? 23 : 19).replace("T", " ");
 
+export const nonzero = (counts) => Object.entries(counts).filter(([, count]) => count);
 export const sum = (counts) => Object.values(counts).reduce((total, count) => total + count, 0);

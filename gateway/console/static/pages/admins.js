@@ -6,7 +6,6 @@ import { ExpiresField, Keys } from "../components/keys.js";
 import { Card, Loaded, Title } from "../components/layout.js";
 import { showNewKey } from "../components/new-key.js";
 import { useAnswer } from "../core/answers.js";
-import { post } from "../core/api.js";
 import { html } from "../core/html.js";
 
 const ROLES = [
@@ -25,7 +24,7 @@ export function Admins() {
         kind="primary"
         title="A new admin"
         initial=${initial}
-        onSubmit=${(values) => post("/admin/admins", values)}
+        route="/admin/admins"
         onDone=${showNewKey}
       >
         <${Field}

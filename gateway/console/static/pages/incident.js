@@ -5,11 +5,11 @@ import { Task } from "../components/dialog.js";
 import { Exports, Finding, pinned } from "../components/evidence.js";
 import { Card, Loaded, Notice, Title } from "../components/layout.js";
 import { NameFields, Question, questionFrom } from "../components/question.js";
-import { fieldColumn, numberColumn, Table } from "../components/table.js";
+import { fieldColumn, numberColumn, Table, TableCard } from "../components/table.js";
 import { badge, responseLink, tenant, time, typed, VERDICTS } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
 import { get } from "../core/api.js";
-import { delivered, number } from "../core/format.js";
+import { delivered, nonzero, number } from "../core/format.js";
 import { html } from "../core/html.js";
 import { withQuery } from "../core/router.js";
 
@@ -65,20 +65,11 @@ function Findings({ answer, question }) {
       answer=${answer}
     >
       <p>of ${number(checked)} checked${count > 0 && when}</p>
-      <p class="row">
-        ${Object.entries(verdicts)
-          .filter(([, responses]) => responses)
-          .map(listOf)}
-      </p>
+      <p class="row">${nonzero(verdicts).map(listOf)}</p>
     <//>
     ${count > 0 && html`<${Flows} answer=${answer} />`}
     <${Parties} answer=${answer} question=${question} noticeOf=${noticeOf} />
-    <${Card}
-      title="Affected responses"
-      actions=${html`<${Exports} route=${ROUTE} question=${question} name="affected" />`}
-    >
-      <${Affected} answer=${answer} />
-    <//>
+    <${Affected} answer=${answer} question=${question} />
     <p class="muted">
       Only its own notice clears a tenant. <a href=${noticeOf(question.tenant)}>Write any tenant's notice</a>.
     </p>
@@ -108,31 +99,21 @@ function Parties({ answer, question, noticeOf }) {
   answer.responses.flatMap((response) => response.source_tenants).forEach((name) => party(name).disclosed++);
   if (!parties.size) return null;
 
+  const probing = ({ signs }) => html`${badge("Looks like probing", "warn")} <span class="muted">${signs[0]}</span>`;
   const columns = [
     fieldColumn("Tenant", "name", tenant),
     numberColumn("Its data disclosed", "disclosed"),
     numberColumn("Received others' data", "affected_responses"),
     numberColumn("Crossed", "crossed"),
     numberColumn("Blank", "blank"),
-    {
-      title: "Pattern",
-      show: (party) =>
-        party.looks_like_probing
-          ? html`${badge("Looks like probing", "warn")} <span class="muted">${party.signs[0]}</span>`
-          : null,
-    },
-    {
-      title: "Notice",
-      show: ({ name }) => html`<a href=${noticeOf(name)} aria-label="Notice for ${name}">Notice</a>`,
-    },
+    { title: "Pattern", show: (party) => (party.looks_like_probing ? probing(party) : null) },
+    { title: "Notice", show: ({ name }) => html`<a href=${noticeOf(name)} aria-label="Notice for ${name}">Notice</a>` },
   ];
-  const isFiltered = question.tenant || question.model;
   return html`
     <${Card} title="Tenants to notify" actions=${html`<span class="muted">Each figure counts responses.</span>`}>
-      ${
-        isFiltered &&
-        html`<${Notice} tone="warn" lead="This list is filtered.">Tenants, and responses of these, may be missing.<//>`
-      }
+      <${Notice} when=${question.tenant || question.model} tone="warn" lead="This list is filtered.">
+        Tenants, and responses of these, may be missing.
+      <//>
       <${Table}
         label="Tenants to notify"
         rows=${[...parties.values()]}
@@ -145,13 +126,7 @@ function Parties({ answer, question, noticeOf }) {
 }
 
 function Matrix({ flows }) {
-  const side = (role) =>
-    largest(
-      flows,
-      (flow) => flow[role],
-      (flow) => flow.responses,
-      MATRIX_SIDE,
-    ).sort();
+  const side = (role) => largest(flows, role, "responses", MATRIX_SIDE).sort();
   const [sources, recipients] = [side("source"), side("recipient")];
   const shown = flows.filter((flow) => sources.includes(flow.source) && recipients.includes(flow.recipient));
   const most = Math.max(...shown.map((flow) => flow.responses));
@@ -184,7 +159,7 @@ function Matrix({ flows }) {
   `;
 }
 
-function Affected({ answer }) {
+function Affected({ answer, question }) {
   const columns = [
     { title: "Response", show: (row) => responseLink(row.request_id) },
     fieldColumn("Started (UTC)", "started_at", time),
@@ -199,8 +174,9 @@ function Affected({ answer }) {
   ];
   const search = (row) => [row.request_id, row.tenant, row.model, ...row.source_tenants].join(" ");
   return html`
-    <${Table}
-      label="Affected responses"
+    <${TableCard}
+      title="Affected responses"
+      actions=${html`<${Exports} route=${ROUTE} question=${question} name="affected" />`}
       rows=${answer.responses}
       columns=${columns}
       search=${search}

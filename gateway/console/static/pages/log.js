@@ -2,7 +2,7 @@
 
 import { useState } from "preact/hooks";
 
-import { Action, Task } from "../components/dialog.js";
+import { Action, Confirm, Task } from "../components/dialog.js";
 import { Evidence } from "../components/evidence.js";
 import { Field, Form, Submit } from "../components/form.js";
 import { Card, Loaded, Notice, Title } from "../components/layout.js";
@@ -10,7 +10,7 @@ import { TimeField } from "../components/question.js";
 import { fieldColumn, forgetViews, numberColumn, Table } from "../components/table.js";
 import { badge, code, time, typed } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
-import { asBody, download, get, post } from "../core/api.js";
+import { download, get, post } from "../core/api.js";
 import { counted, megabytes } from "../core/format.js";
 import { html } from "../core/html.js";
 import { mayChange, useSession } from "../core/session.js";
@@ -65,13 +65,11 @@ function Archive() {
     numberColumn("Size", "bytes", megabytes),
     fieldColumn("State", "expired", (expired) => (expired ? badge("expired", "warn") : badge("archived"))),
   ];
+  const place = (archive) => html`
+    <p class="muted">The files are in ${code(archive)}. Expired time can never be cleared.</p>
+  `;
   const show = ({ archive, segments }) => html`
-    ${
-      segments.length > 0 &&
-      html`
-        <p class="muted">The files are in ${code(archive)}. Expired time can never be cleared.</p>
-      `
-    }
+    ${segments.length > 0 && place(archive)}
     <${Table}
       label="Segments"
       rows=${segments.toReversed()}
@@ -91,7 +89,7 @@ function Holds() {
       text="Place a hold"
       title="A new legal hold"
       initial=${initial}
-      onSubmit=${(values) => post("/admin/audit/holds", asBody(values))}
+      route="/admin/audit/holds"
     >
       <p>Until it is released, no part of its period expires, and no tenant is erased.</p>
       <${Field} name="name" label="Name" required />
@@ -103,13 +101,7 @@ function Holds() {
     <//>
   `;
   const release = ({ name }) => html`
-    <${Action}
-      text="Release"
-      label="Release ${name}"
-      title=${["Release ", typed(name), "?"]}
-      danger
-      onSubmit=${() => post("/admin/audit/holds/release", { name })}
-    >
+    <${Confirm} text="Release" name=${name} onSubmit=${() => post("/admin/audit/holds/release", { name })}>
       <p>Segments that only this hold was keeping may then expire, for good.</p>
     <//>
   `;
@@ -144,12 +136,9 @@ function Sql() {
     setResult({ query, ...answer });
   }
   const rows = ({ columns, rows, truncated }) => html`
-    ${
-      truncated &&
-      html`
-        <${Notice} tone="warn" lead="There are more rows.">Only the first ${counted(rows.length, "row")} are shown.<//>
-      `
-    }
+    <${Notice} when=${truncated} tone="warn" lead="There are more rows.">
+      Only the first ${counted(rows.length, "row")} are shown.
+    <//>
     <${Table}
       label="Rows"
       rows=${rows}

@@ -1,12 +1,11 @@
 // The served models with their workers, and a cluster's roster.
 
-import { Action } from "../components/dialog.js";
+import { Action, Confirm } from "../components/dialog.js";
 import { Choice, Field } from "../components/form.js";
 import { Card, Facts, Loaded, Title } from "../components/layout.js";
 import { fieldColumn, numberColumn, Table } from "../components/table.js";
 import { badge, code, tenant, typed } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
-import { asBody, post } from "../core/api.js";
 import { number, percent, sum } from "../core/format.js";
 import { html } from "../core/html.js";
 import { path } from "../core/router.js";
@@ -59,13 +58,7 @@ function Model({ model, enabled, aliases, window, fingerprint, ranks, recheck_sh
 
 function Roster({ roster }) {
   const drain = ({ name }) => html`
-    <${Action}
-      text="Drain"
-      label="Drain ${name}"
-      title="Drain ${name}?"
-      danger
-      onSubmit=${() => post(path`/admin/roster/${name}/drain`)}
-    >
+    <${Confirm} text="Drain" name=${name} route=${path`/admin/roster/${name}/drain`}>
       <p>It finishes its requests, takes no more, and then stops.</p>
     <//>
   `;
@@ -91,12 +84,7 @@ function Roster({ roster }) {
     html`<${Choice} name=${name} label=${label} options=${values.map((value) => [value, value])} />`;
   const initial = { pool: "decode", cell: cells[0] ?? "", model: models[0] ?? "", tenant: "", pool_tokens: "" };
   const add = html`
-    <${Action}
-      text="Add worker"
-      title="A new worker"
-      initial=${initial}
-      onSubmit=${(values) => post("/admin/roster", asBody(values))}
-    >
+    <${Action} text="Add worker" title="A new worker" initial=${initial} route="/admin/roster">
       ${choice("pool", "Pool", ["prefill", "decode"])} ${choice("cell", "Cell", cells)}
       ${choice("model", "Model", models)}
       <${Field} name="tenant" label="Dedicated to the tenant" placeholder="shared by all" />

@@ -4,7 +4,7 @@ import { Lines } from "../components/charts.js";
 import { Card, Empty, Loaded, Notice, Tile, Title } from "../components/layout.js";
 import { badge, colour, swatch, tenant, typed } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
-import { counted, megabytes, number, seconds, sum } from "../core/format.js";
+import { counted, megabytes, nonzero, number, seconds, sum } from "../core/format.js";
 import { html } from "../core/html.js";
 import { hasRole, useSession } from "../core/session.js";
 
@@ -22,15 +22,10 @@ export function Overview() {
   const [status, history] = [useAnswer("/admin/workers", { every: 1 }), useAnswer("/admin/history", { every: 1 })];
   const points = history.data?.seconds ?? [];
   const isLive = !useSession().isSilent && !status.error;
-  const chart = (label, series, scale) => html`
-    <${Card} title=${label}>
-      ${
-        points.length
-          ? html`<${Lines} label=${label} points=${points} series=${series} ...${scale} />`
-          : html`<${Empty}>Collecting…<//>`
-      }
-    <//>
-  `;
+  function chart(label, series, scale) {
+    const lines = html`<${Lines} label=${label} points=${points} series=${series} ...${scale} />`;
+    return html`<${Card} title=${label}>${points.length ? lines : html`<${Empty}>Collecting…<//>`}<//>`;
+  }
   return html`
     <${Title} text="Overview" />
     <${Loaded} answer=${status}>
@@ -48,28 +43,23 @@ export function Overview() {
 }
 
 function ModelState({ model, window, obstacle, disabled_because, isLive }) {
-  const state = !isLive
-    ? badge("State unknown", "warn")
-    : obstacle
-      ? badge("Not serving", "bad")
-      : badge("Serving", "good");
+  const state = !isLive ? ["State unknown", "warn"] : obstacle ? ["Not serving", "bad"] : ["Serving", "good"];
   return html`
     <div class="row">
       <h2>${typed(model)}</h2>
-      ${state}
+      ${badge(...state)}
       <span class="muted">window of ${number(window)} tokens</span>
     </div>
-    ${obstacle && !disabled_because && html`<${Notice} tone="bad" lead="It cannot serve.">${obstacle}<//>`}
+    <${Notice} when=${obstacle && !disabled_because} tone="bad" lead="It cannot serve.">${obstacle}<//>
   `;
 }
 
 function Tiles({ guard_trips, canaries, rechecks, verdicts, log, latest }) {
-  const tripped = Object.entries(guard_trips).filter(([, count]) => count);
+  const tripped = nonzero(guard_trips);
   const unclean = sum(verdicts) - (verdicts.clean ?? 0);
-  const forecast =
-    log.days_until_full != null &&
-    log.days_until_full < 365 &&
-    `full in ${counted(Math.floor(log.days_until_full), "day")}`;
+  const days = log.days_until_full ?? Infinity;
+  const forecast = days < 365 && `full in ${counted(Math.floor(days), "day")}`;
+  const outlook = forecast || `replay lag ${seconds(log.replay_lag_seconds)}`;
   const size = log.bytes != null && megabytes(log.bytes);
   const mayInvestigate = hasRole(useSession(), "auditor");
 
@@ -101,11 +91,7 @@ function Tiles({ guard_trips, canaries, rechecks, verdicts, log, latest }) {
     ),
     log.problem
       ? tile("Audit log", ["Failing", "bad"], log.problem)
-      : tile(
-          "Audit log",
-          ["Durable", forecast ? "warn" : "good"],
-          [size, forecast || `replay lag ${seconds(log.replay_lag_seconds)}`].filter(Boolean).join(", "),
-        ),
+      : tile("Audit log", ["Durable", forecast ? "warn" : "good"], [size, outlook].filter(Boolean).join(", ")),
   ];
 }
 
@@ -119,10 +105,7 @@ function Pool({ name: worker, model, page_size, pages, runs }) {
     };
     return Array.from({ length: count }, () => html`<i ...${attributes} />`);
   });
-  const census = Object.entries(pages)
-    .filter(([, count]) => count)
-    .map(([state, count]) => `${number(count)} ${state}`)
-    .join(", ");
+  const census = nonzero(pages).map(([state, count]) => `${number(count)} ${state}`).join(", ");
   const owners = [...new Set(runs.map(([, owner]) => owner).filter(Boolean))].sort();
   const side = Math.max(6, Math.min(18, Math.floor(Math.sqrt(110_000 / cells.length)) - 2));
   return html`

@@ -2,7 +2,7 @@
 
 import { Evidence } from "../components/evidence.js";
 import { Card, Facts, Loaded, Notice, Title } from "../components/layout.js";
-import { fieldColumn, numberColumn, Table } from "../components/table.js";
+import { fieldColumn, numberColumn, Table, TableCard } from "../components/table.js";
 import { badge, code, exactTime, responseLink, tenant, typed, verdict, VERDICTS } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
 import { counted, delivered, number, ranges } from "../core/format.js";
@@ -37,34 +37,25 @@ function Lead({ request_id, tenant: owner, verdict: name, affected, reached, com
     reached.length > foreign.length &&
       `${counted(reached.length - foreign.length, "other response")} of its own tenant`,
   ];
+  const whom = readers.filter(Boolean).join(", and ");
   const isProven = complete && !reached.length;
+  const advice = html`
+    <p class="muted">
+      If its text still looks like someone else's, settle that with the customer's two bodies:${" "}
+      ${code(`tenure reproduce ${request_id} --request request.json --response response.json`)}
+    </p>
+  `;
   return html`
-    ${
-      reached.length > 0 &&
-      html`<${Notice} tone="bad" lead="This request's data reached ${readers.filter(Boolean).join(", and ")}." />`
-    }
-    ${
-      affected &&
-      html`
-        <${Notice} tone="bad" lead="This response was affected.">
-          It was computed from another tenant's data, and some of it was or may have been delivered.
-        <//>
-      `
-    }
+    <${Notice} when=${reached.length} tone="bad" lead="This request's data reached ${whom}." />
+    <${Notice} when=${affected} tone="bad" lead="This response was affected.">
+      It was computed from another tenant's data, and some of it was or may have been delivered.
+    <//>
     <p>
       <span class="muted">What it read:</span>${" "}
       ${verdict(name, { isProven })} ${VERDICTS[name].meaning}${" "}
       ${!complete && "The evidence for it is not complete."}
     </p>
-    ${
-      name === "clean" &&
-      html`
-        <p class="muted">
-          If its text still looks like someone else's, settle that with the customer's two bodies:${" "}
-          ${code(`tenure reproduce ${request_id} --request request.json --response response.json`)}
-        </p>
-      `
-    }
+    ${name === "clean" && advice}
   `;
 }
 
@@ -82,7 +73,7 @@ function Exchanges({ reached, sources }) {
     numberColumn("Slots", "slots"),
   ];
   const card = (title, rows, columns) =>
-    rows.length > 0 && html`<${Card} title=${title}><${Table} label=${title} rows=${rows} columns=${columns} /><//>`;
+    rows.length > 0 && html`<${TableCard} title=${title} rows=${rows} columns=${columns} />`;
   return [card("Whom its data reached", reached, readerColumns), card("Whose data it read", sources, sourceColumns)];
 }
 
@@ -119,16 +110,11 @@ function Server({ model, server }) {
 
 function History({ request_id, tenant: owner, pages, timeline }) {
   function writer({ writer, tenant: name, slots }) {
-    const who =
-      writer === request_id
-        ? html`<span>itself</span>`
-        : name
-          ? [tenant(name), responseLink(writer)]
-          : badge(writer, "warn");
+    const other = name ? [tenant(name), responseLink(writer)] : badge(writer, "warn");
     const isForeign = name && name !== owner;
     return html`
       <div class="row">
-        ${who}
+        ${writer === request_id ? html`<span>itself</span>` : other}
         <span class="muted">${counted(slots, "slot")}</span>
         ${isForeign && badge("foreign", "bad")}
       </div>
@@ -153,6 +139,6 @@ function History({ request_id, tenant: owner, pages, timeline }) {
     <${Card} title="Pages that it read">
       <${Table} label="Pages" rows=${pages} columns=${pageColumns} empty="The log shows no page that it read." />
     <//>
-    <${Card} title="Timeline"><${Table} label="Timeline" rows=${timeline} columns=${eventColumns} /><//>
+    <${TableCard} title="Timeline" rows=${timeline} columns=${eventColumns} />
   `;
 }

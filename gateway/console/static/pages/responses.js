@@ -2,12 +2,12 @@
 
 import { Exports, Finding, pinned } from "../components/evidence.js";
 import { Checkbox, Choice, Field, Form, Submit } from "../components/form.js";
-import { Card, Loaded, Notice, Title } from "../components/layout.js";
+import { Loaded, Notice, Title } from "../components/layout.js";
 import { NameFields, Question, questionFrom } from "../components/question.js";
-import { fieldColumn, numberColumn, Table } from "../components/table.js";
+import { fieldColumn, numberColumn, TableCard } from "../components/table.js";
 import { responseLink, tenant, time, typed, verdict, VERDICTS } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
-import { delivered, number } from "../core/format.js";
+import { delivered, nonzero, number } from "../core/format.js";
 import { html } from "../core/html.js";
 import { go, path, withQuery } from "../core/router.js";
 
@@ -56,26 +56,18 @@ function Matches({ answer, question }) {
       sort: (row) => Object.keys(VERDICTS).indexOf(row.verdict),
     },
   ];
-  const counts = Object.entries(verdicts)
-    .filter(([, count]) => count)
-    .map(([name, count]) => `${number(count)} ${name}`);
-  const exports = html`
-    <${Exports} route=${ROUTE} question=${{ ...question, limit: MOST_EXPORTED }} name="responses" />
-  `;
+  const counts = nonzero(verdicts).map(([name, count]) => `${number(count)} ${name}`);
   const leaked = `The data of ${number(read_by_others)} of these requests was read by other responses.`;
   return html`
-    ${read_by_others > 0 && html`<${Notice} tone="bad" lead=${leaked}>A verdict is only of what a response read.<//>`}
+    <${Notice} when=${read_by_others} tone="bad" lead=${leaked}>A verdict is only of what a response read.<//>
     <${Finding} label="Matching responses" value=${number(matches)} answer=${answer}>${counts.join(", ")}<//>
-    <${Card}
+    <${TableCard}
       title=${requests.length < matches ? `The newest ${number(requests.length)}` : "Newest first"}
-      actions=${exports}
-    >
-      <${Table}
-        label="Responses"
-        rows=${requests.toReversed()}
-        columns=${columns}
-        empty="No response in the log matches."
-      />
-    <//>
+      actions=${html`<${Exports} route=${ROUTE} question=${{ ...question, limit: MOST_EXPORTED }} name="responses" />`}
+      label="Responses"
+      rows=${requests.toReversed()}
+      columns=${columns}
+      empty="No response in the log matches."
+    />
   `;
 }

@@ -2,9 +2,9 @@
 
 import { Task } from "../components/dialog.js";
 import { Finding, pinned } from "../components/evidence.js";
-import { Card, Empty, Loaded, Title } from "../components/layout.js";
+import { Empty, Loaded, Title } from "../components/layout.js";
 import { NameFields, Question, questionFrom } from "../components/question.js";
-import { fieldColumn, numberColumn, Table } from "../components/table.js";
+import { fieldColumn, numberColumn, TableCard } from "../components/table.js";
 import { responseLink, time, typed } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
 import { download } from "../core/api.js";
@@ -47,11 +47,8 @@ export function TenantNotice({ query }) {
   return html`
     <${Title} text="A tenant's notice" />
     <${Question} page="#/notice" question=${question} answer=${answer}><${NameFields} required /><//>
-    ${
-      tenant
-        ? html`<${Loaded} answer=${answer} fields=${FIELDS}>${show}<//>`
-        : html`<${Empty}>Name a tenant to see its notice.<//>`
-    }
+    ${tenant && html`<${Loaded} answer=${answer} fields=${FIELDS}>${show}<//>`}
+    ${!tenant && html`<${Empty}>Name a tenant to see its notice.<//>`}
   `;
 }
 
@@ -66,7 +63,5 @@ function Section({ title, count, end_users, requests }) {
   const summary = html`
     <span class="muted">${counted(count, "request")}, of ${counted(end_users, "named end user")}</span>
   `;
-  return html`
-    <${Card} title=${title} actions=${summary}><${Table} label=${title} rows=${requests} columns=${columns} /><//>
-  `;
+  return html`<${TableCard} title=${title} actions=${summary} rows=${requests} columns=${columns} />`;
 }

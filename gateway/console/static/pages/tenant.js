@@ -5,17 +5,7 @@ import { Field } from "../components/form.js";
 import { ExpiresField, Keys } from "../components/keys.js";
 import { Card, Facts, Loaded, Tile, Title } from "../components/layout.js";
 import { showNewKey } from "../components/new-key.js";
-import {
-  allowanceMeter,
-  EditSettings,
-  LIMITS,
-  limitText,
-  limitValues,
-  standing,
-  SWITCHES,
-  TenantFields,
-  USER_CACHES,
-} from "../components/settings.js";
+import * as settings from "../components/settings.js";
 import { typed } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
 import { failure, post } from "../core/api.js";
@@ -28,8 +18,8 @@ const mapNames = (labels, entry) => Object.fromEntries(Object.entries(labels).ma
 const modelsText = (tenant) => [tenant.models].flat().join(", ") || "none";
 
 const tenantValues = (tenant) => ({
-  ...limitValues(tenant, tenant.own_limits),
-  ...mapNames(SWITCHES, ([name]) => [name, tenant[name]]),
+  ...settings.limitValues(tenant, tenant.own_limits),
+  ...mapNames(settings.SWITCHES, ([name]) => [name, tenant[name]]),
   models: modelsText(tenant),
   user_caches: tenant.user_caches,
 });
@@ -40,7 +30,7 @@ export function Tenant({ segments: [name] }) {
   const tenant = answer.data;
   const link = (page, text) => html`<a href=${withQuery(page, { tenant: name })}>${text}</a>`;
   return html`
-    <${Title} text=${typed(name)} beside=${tenant && standing(tenant)}>
+    <${Title} text=${typed(name)} beside=${tenant && settings.standing(tenant)}>
       ${link("#/usage", "Its usage")} ${link("#/responses", "Its responses")}
       ${tenant && !tenant.closed_at && html`<${Standing} url=${url} ...${tenant} />`}
     <//>
@@ -67,7 +57,7 @@ function Standing({ url, tenant: name, suspended_at }) {
       text=${text}
       title=${[`${text} `, typed(name), "?"]}
       danger=${!suspended_at}
-      onSubmit=${() => post(`${url}/${verb}`)}
+      route="${url}/${verb}"
     >
       <p>${effect}</p>
     <//>
@@ -94,7 +84,7 @@ function Month({ tenant }) {
       <${Tile} label="Requests this month" value=${number(requests)}>${number(running)} running<//>
       <${Tile} label="Prompt tokens" value=${number(prompt_tokens)}>${number(cached_tokens)} from its cache<//>
       <${Tile} label="Output tokens" value=${number(completion_tokens)} />
-      <${Tile} label=${label} value=${limitText(left)}>${allowanceMeter(tenant)}<//>
+      <${Tile} label=${label} value=${settings.limitText(left)}>${settings.allowanceMeter(tenant)}<//>
     </div>
   `;
 }
@@ -102,27 +92,27 @@ function Month({ tenant }) {
 function Settings({ url, tenant }) {
   const defaults = useAnswer("/admin/defaults").data ?? {};
   const inherited = (name) => !tenant.own_limits.includes(name) && html`<span class="muted">(default)</span>`;
-  const limits = mapNames(LIMITS, ([name, label]) => [label, [limitText(tenant[name]), " ", inherited(name)]]);
+  const limit = ([name, label]) => [label, [settings.limitText(tenant[name]), " ", inherited(name)]];
   const others = {
     Models: typed(modelsText(tenant)),
-    ...mapNames(SWITCHES, ([name, label]) => [label, tenant[name] ? "on" : "off"]),
-    "End users' caches": USER_CACHES[tenant.user_caches],
+    ...mapNames(settings.SWITCHES, ([name, label]) => [label, tenant[name] ? "on" : "off"]),
+    "End users' caches": settings.USER_CACHES[tenant.user_caches],
   };
   const edit = html`
-    <${EditSettings}
+    <${settings.EditSettings}
       text="Change settings"
       title=${["Settings of ", typed(tenant.tenant)]}
       url=${url}
       settings=${tenant}
       valuesOf=${tenantValues}
     >
-      <${TenantFields} defaults=${defaults} />
+      <${settings.TenantFields} defaults=${defaults} />
     <//>
   `;
   return html`
     <${Card} title="Settings" actions=${!tenant.closed_at && edit}>
       <div class="columns">
-        <${Facts} pairs=${limits} />
+        <${Facts} pairs=${mapNames(settings.LIMITS, limit)} />
         <${Facts} pairs=${others} />
       </div>
     <//>

@@ -5,7 +5,7 @@ import { Exports, period, pinned } from "../components/evidence.js";
 import { Choice } from "../components/form.js";
 import { Card, Loaded, Tile, Title } from "../components/layout.js";
 import { NameFields, Question, questionFrom } from "../components/question.js";
-import { fieldColumn, numberColumn, Table } from "../components/table.js";
+import { fieldColumn, numberColumn, TableCard } from "../components/table.js";
 import { code, tenant, typed } from "../components/values.js";
 import { useAnswer } from "../core/answers.js";
 import { money, number } from "../core/format.js";
@@ -70,17 +70,14 @@ function Report({ report, question }) {
       rows[0]?.day &&
       html`<${Card} title="Tokens over time"><${Bars} label="Tokens over time" events=${events} unit=${DAY} /><//>`
     }
-    <${Card}
+    <${TableCard}
       title="In detail"
       actions=${html`<${Exports} route=${ROUTE} question=${pinned(question, report)} name="usage" />`}
-    >
-      <${Table}
-        label="Usage"
-        rows=${rows}
-        columns=${columns.map((name) => COLUMNS[name])}
-        search=${search}
-        empty="There was no usage in this period."
-      />
-    <//>
+      label="Usage"
+      rows=${rows}
+      columns=${columns.map((name) => COLUMNS[name])}
+      search=${search}
+      empty="There was no usage in this period."
+    />
   `;
 }
