@@ -38,7 +38,10 @@ pytest_plugins = [
 
 
 def pytest_collection_finish():
-    """Tunes the collector as a server does. Otherwise each full collection would walk all of torch and transformers."""
+    """Tunes memory as a server does. Otherwise each full collection would walk all of torch and transformers."""
+    from tenure.ops import host
+
+    host.keep_freed_memory()
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()

@@ -274,7 +274,7 @@ def live(deploy, database, seed, steps):
         raise
 
 
-@pytest.mark.parametrize(("database", "seed"), [("sqlite", 0), ("postgresql", 5)])
+@pytest.mark.parametrize(("database", "seed"), [("sqlite", 0), pytest.param("postgresql", 5, marks=pytest.mark.long)])
 def test_no_life_clears_an_affected_tenant_loses_held_evidence_or_revives_what_was_revoked(deploy, database, seed):
     live(deploy, database, seed, steps=25)
 

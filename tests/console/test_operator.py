@@ -6,6 +6,7 @@ import re
 import signal
 from urllib.parse import quote
 
+import pytest
 from playwright.sync_api import expect
 
 from tenure.gateway.tenancy import accounts
@@ -39,6 +40,7 @@ def take_key(page):
     return key
 
 
+@pytest.mark.parametrize("database_url", ["sqlite", pytest.param("postgresql", marks=pytest.mark.long)], indirect=True)
 def test_an_operator_runs_a_tenant_from_a_phone(deploy, database_url, page):
     deployment = deploy(database_url=database_url)
     page.set_viewport_size(PHONE)

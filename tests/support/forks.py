@@ -6,11 +6,13 @@ import subprocess
 from contextlib import chdir
 from unittest.mock import patch
 
+from tenure.engine.models.files import ModelFiles
+from tests.support.models import REAL_MODEL
 from tests.support.system import ROOT
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.support.forks", "tests.support.template"])
-FIRST_VARIABLES = dict(os.environ)
+CONTEXT.set_forkserver_preload(["tests.support.template", "tests.support.forks"])
+FIRST_VARIABLES = {name: value for name, value in os.environ.items() if not name.startswith(("TENURE_", "OTEL_"))}
 
 
 def run_in_template(*arguments):
@@ -24,7 +26,8 @@ class Fork:
 
     def __init__(self, words, *, env, cwd, stdout, stderr):
         # The template outlives the test that starts it, so it must not take that test's folder or variables.
-        with chdir(ROOT), patch.dict(os.environ, FIRST_VARIABLES, clear=True):
+        tokenizer = ModelFiles.locate(REAL_MODEL).folder
+        with chdir(ROOT), patch.dict(os.environ, FIRST_VARIABLES, clear=True, TOKENIZER_FOLDER=str(tokenizer)):
             multiprocessing.forkserver.ensure_running()
         self._words = words
         self._process = CONTEXT.Process(target=run_in_template, args=(words, env, cwd, stdout, stderr))

@@ -1,4 +1,4 @@
-"""Work that a server does once, and that the hundreds of servers in the tests' own process would each repeat."""
+"""Work that a server does once, and that the hundreds of servers in the tests would each repeat."""
 
 import functools
 import os
@@ -21,14 +21,11 @@ from tests.support.models import REAL_MODEL
 
 @pytest.fixture(scope="session", autouse=True)
 def remembered_results():
-    """Each of these keeps a result of the real code, and hands it out again for the same input."""
+    """A command in a process of its own still asks the hub and runs the migrations."""
     with pytest.MonkeyPatch.context() as patch:
+        remember_results(patch)
         ask_the_hub_once(patch)
-        load_each_vocabulary_once(patch)
-        index_each_vocabulary_once(patch)
         migrate_an_empty_sqlite_file_once(patch)
-        compile_each_statement_once()
-        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
         yield
 
 
@@ -47,6 +44,14 @@ def no_waiting_for_the_disk():
         patch.setattr(sqlite_file, "configure", configure_without_syncing)
         patch.setattr(os, "fsync", os.fstat)
         yield
+
+
+def remember_results(patch):
+    """Each of these keeps a result of the real code, and hands it out again for the same input."""
+    load_each_vocabulary_once(patch)
+    index_each_vocabulary_once(patch)
+    compile_each_statement_once()
+    patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
 
 
 def ask_the_hub_once(patch):

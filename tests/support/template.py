@@ -1,35 +1,46 @@
-"""What the fork server of `tests.support.forks` imports once, and what each of its children then runs."""
+"""What the fork server of `tests.support.forks` prepares once, and what each of its children then runs."""
 
-import functools
 import gc
 import importlib
+import io
 import os
 import pkgutil
 import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
 
-import typer
+import pytest
 
+from tenure.engine.models.files import ModelFiles
+from tenure.gateway.chat.grammar import Grammars
+from tenure.gateway.text.template import ChatTemplate
+from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import cli, loading, process
 from tenure.ops.__main__ import main
+from tests.support import shortcuts
+from tests.support.models import with_tokenizer
 
 IMPORTED_ON_DEMAND = [
-    "alembic.command",
-    "alembic.config",
     "cryptography.x509",
     "psycopg",
     "pyarrow.parquet",
     "sqlalchemy.dialects.postgresql",
-    "sqlalchemy.dialects.sqlite",
     *(one.name for part in (loading, process) for one in pkgutil.walk_packages(part.__path__, f"{part.__name__}.")),
 ]
 
-gc.disable()
-for name in IMPORTED_ON_DEMAND:
-    importlib.import_module(name)
-typer.main.get_command = functools.cache(typer.main.get_command)
-typer.main.get_command(cli.app)
-gc.freeze()  # a collection in a child would copy every page that holds an object
-gc.enable()
+
+def warm_up(folder):
+    """Fills the shortcuts with the common queries and the tiny model's tokenizer. It leaves no file open."""
+    for words in ("tenants create acme", "audit verify", "audit affected"):
+        with redirect_stdout(io.StringIO()):
+            cli.app([*words.split(), "--data-dir", str(folder / "data")], standalone_mode=False)
+
+    with_tokenizer(folder, ModelFiles("real", Path(os.environ["TOKENIZER_FOLDER"])))
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    files = ModelFiles("tiny", folder)
+    ChatTemplate(files, vocabulary := Vocabulary(files))
+    assert Grammars(vocabulary, files.end_tokens()).tokenizer
 
 
 def run(words, variables, folder, stdout, stderr):
@@ -40,3 +51,13 @@ def run(words, variables, folder, stdout, stderr):
     os.chdir(folder)
     sys.argv = ["tenure", *words]
     main()
+
+
+gc.disable()
+for name in IMPORTED_ON_DEMAND:
+    importlib.import_module(name)
+shortcuts.remember_results(pytest.MonkeyPatch())
+with tempfile.TemporaryDirectory() as scratch:
+    warm_up(Path(scratch))
+gc.freeze()  # a collection in a child would copy every page that holds an object
+gc.enable()
