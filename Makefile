@@ -18,23 +18,21 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/cpu/*.[ch])
 
-.PHONY: run test test-long simulate gpu-check docs lint install bytecode
+.PHONY: run test test-long simulate gpu-check docs lint install
 
 run: .venv/runtime.stamp
 	@exec $(BIN)/tenure serve --quickstart $(ARGS)
 
 # Tests spend a quarter of their time waiting, so three workers keep two cores busy.
 WORKERS ?= 3
+# Each worker and each command that a test starts would otherwise compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
-test: lint bytecode
+test: lint
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
-test-long: bytecode
+test-long: install
 	$(BIN)/pytest -m long -n $(WORKERS) --dist loadgroup --timeout 1800 $(ARGS)
-
-# The tests start many processes, and each would compile the source if PYTHONDONTWRITEBYTECODE is set.
-bytecode: install
-	@$(BIN)/python -m compileall -q $(wildcard src/tenure/*/)
 
 simulate: install
 	$(BIN)/python -m tests.simulation $(ARGS)
