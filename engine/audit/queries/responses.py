@@ -7,21 +7,12 @@ import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection, FromClause, Row, Select, select
 
 from tenure.engine.audit.errors import BadQuestion
+from tenure.engine.audit.log import tables
 from tenure.engine.audit.log.control import registrations
 from tenure.engine.audit.log.faults import doubted_boots
 from tenure.engine.audit.log.models import servings_of
 from tenure.engine.audit.log.pseudonyms import logged_name
-from tenure.engine.audit.log.tables import (
-    as_integer,
-    columns_of,
-    deliveries,
-    expired,
-    notes,
-    outcomes,
-    requests,
-    stored_requests,
-    tenants,
-)
+from tenure.engine.audit.log.tables import deliveries, expired, notes, outcomes, requests, stored_requests, tenants
 from tenure.engine.audit.records.actions import ChainClosed
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.notes import RecheckMatched
@@ -53,8 +44,8 @@ DELIVERED = sa.or_(
 AFFECTED = sa.and_(UNCLEAN, verdicts.c.verdict == "exposed", DELIVERED)
 
 RESPONSES: Select[Any] = select(
-    *columns_of(requests),
-    as_integer(outcomes.c.time).label("ended"),
+    *tables.columns_of(requests),
+    tables.as_integer(outcomes.c.time).label("ended"),
     *(outcomes.c[name] for name in ("outcome", "code", "generated_tokens", "delivered_tokens")),
     VERDICT.label("verdict"),
     verdicts.c.dedicated,
@@ -140,7 +131,7 @@ def _count_each(connection: Connection, *conditions: ColumnElement[bool]) -> dic
 def with_sources(*conditions: ColumnElement[bool]) -> Select[Any]:
     """A row for each response and each request whose data it read, in order of time."""
     columns = (sources.c[name].label(f"source_{name}") for name in ("request_id", "tenant", "user_digest"))
-    started = as_integer(sources.c.started).label("source_started")
+    started = tables.as_integer(sources.c.started).label("source_started")
     query = RESPONSES.add_columns(*columns, started, exposures.c.slots, exposures.c.direct, exposures.c.tokens)
     query = query.join(exposures, exposures.c.request == requests.c.request)
     query = query.join(sources, sources.c.request == exposures.c.source)
