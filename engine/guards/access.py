@@ -19,7 +19,8 @@ from tenure.engine.kv.tables import Access, PageRef, PageTable, StateCopy
 
 class AccessChecker:
     def check(self, pools: Pools, access: Access) -> None:
-        for pool, table in zip(pools, access.tables, strict=True):
+        for pool in pools.each:
+            table = access.tables[pool.index]
             if pool.group.is_state:
                 _check_state(pool, table, access)
             else:

@@ -1,7 +1,7 @@
 """Cache groups. A model declares them, and the rest of the engine knows nothing else of what it keeps in memory."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tenure.engine.audit.records.facts import Rule
 
@@ -17,14 +17,12 @@ class CacheGroup:
     slot_bytes: int  # of one token, or of one state
     page_size: int  # in tokens. A state can be cached only at a multiple of it.
     window: int = 0  # under Rule.WINDOW, how many positions a token sees, counting its own
+    is_state: bool = field(init=False)  # every step asks this of every row, and a property would be slow
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "is_state", self.rule is Rule.STATE)
         if (self.rule is Rule.WINDOW) != (self.window > 0):
             raise ValueError(f"The cache group {self.name} has the rule {self.rule}, and a window of {self.window}.")
-
-    @property
-    def is_state(self) -> bool:
-        return self.rule is Rule.STATE
 
     @property
     def slots(self) -> int:

@@ -17,72 +17,73 @@ _STEPS_BETWEEN_PROOFS = 256
 class Pools:
     def __init__(self, pools: Sequence[PagePool], journal: Journal, worker: int) -> None:
         self.page_size = pools[0].group.page_size
-        self._pools = pools
+        self.each = pools
         self._journal = journal
         self._worker = worker
         self._step = 0
         self._ranks: Sequence[str] = ()
 
     def __iter__(self) -> Iterator[PagePool]:
-        return iter(self._pools)
+        return iter(self.each)
 
     def __getitem__(self, group: int) -> PagePool:
-        return self._pools[group]
+        return self.each[group]
 
     @property
     def longest_sequence(self) -> int:
-        return min(pool.group.longest_sequence(len(pool.pages)) for pool in self._pools)
+        return min(pool.group.longest_sequence(len(pool.pages)) for pool in self.each)
 
     @property
     def usable_tokens(self) -> int:
         """The longest sequence that fits without the pages that are in quarantine."""
-        return min(pool.group.longest_sequence(pool.usable) for pool in self._pools)
+        return min(pool.group.longest_sequence(pool.usable) for pool in self.each)
 
     @property
     def are_empty(self) -> bool:
-        return all(pool.free == len(pool.pages) for pool in self._pools)
+        return all(pool.free == len(pool.pages) for pool in self.each)
 
     def have_free(self, counts: PageCounts) -> bool:
-        return all(count <= pool.free for pool, count in zip(self._pools, counts, strict=True))
+        return all(count <= pool.free for pool, count in zip(self.each, counts, strict=True))
 
     def fraction(self, counts: PageCounts) -> float:
         """Of the pool that these pages fill most."""
-        return max(count / len(pool.pages) for pool, count in zip(self._pools, counts, strict=True))
+        return max(count / len(pool.pages) for pool, count in zip(self.each, counts, strict=True))
 
     def empty_tables(self, position: int) -> PageTables:
         """The tables, still without pages, of a sequence whose next step starts at `position`."""
-        return tuple(PageTable(first=pool.group.first_page(position)) for pool in self._pools)
+        return tuple(PageTable(first=pool.group.first_page(position)) for pool in self.each)
 
     def lacking(self, tables: PageTables, end: int) -> PageCounts:
         """The pages that the tables need to hold every position before `end`."""
-        return [max(0, pool.group.index_of(end - 1) + 1 - tables[pool.index].stop) for pool in self._pools]
+        return [max(0, pool.group.index_of(end - 1) + 1 - tables[pool.index].stop) for pool in self.each]
 
     def reach(self, tables: PageTables) -> int:
         """The first position that some table has no slot for."""
-        stops = (tables[pool.index].stop * self.page_size for pool in self._pools if not pool.group.is_state)
+        stops = (tables[pool.index].stop * self.page_size for pool in self.each if not pool.group.is_state)
         return min(stops, default=UNLIMITED)
 
     def extend(self, holder: Holder, tenant: str, tables: PageTables, counts: PageCounts) -> PageTables:
-        return tuple(pool.extend(holder, tenant, tables[pool.index], counts[pool.index]) for pool in self._pools)
+        return tuple(pool.extend(holder, tenant, tables[pool.index], counts[pool.index]) for pool in self.each)
 
     def slide(self, holder: Holder, tables: PageTables, position: int) -> tuple[PageTables, list[Holding]]:
         """Returns the tables without the pages that are behind `position`'s windows, and the holder's own of those."""
-        kept = tuple(tables[pool.index].from_page(pool.group.first_page(position)) for pool in self._pools)
-        slid = (pool for pool in self._pools if kept[pool.index] is not tables[pool.index])
+        kept = tuple(tables[pool.index].from_page(pool.group.first_page(position)) for pool in self.each)
+        slid = (pool for pool in self.each if kept[pool.index] is not tables[pool.index])
         return kept, [pool.take_before(holder, kept[pool.index].first) for pool in slid]
 
     def take_all(self, holder: Holder) -> list[Holding]:
-        return [pool.take_all(holder) for pool in self._pools]
+        return [pool.take_all(holder) for pool in self.each]
 
     def mark_written(self, tables: PageTables, start: int, end: int) -> None:
-        for pool in self._pools:
+        for pool in self.each:
             pool.mark_written(tables[pool.index], start, end)
 
     def evidence(self, holder: Holder) -> int:
         """The record that must be durable before output from the holder's latest step may leave (A3)."""
         seq = 0
-        for pool in self._pools:
-            seq = max(seq, pool.recorder.evidence(holder))
+        for pool in self.each:
+            if (own := pool.recorder.evidence(holder)) > seq:
+                seq = own
         return seq
 
     def executed(self, facts: StepFacts) -> None:
@@ -91,8 +92,8 @@ class Pools:
         if facts.ranks and (len(set(facts.ranks)) > 1 or self._step % _STEPS_BETWEEN_PROOFS == 1):
             self.note_ranks()
         for holding in facts.scrubbed:
-            self._pools[holding.group].mark_zeroed(holding)
-        for pool in self._pools:
+            self.each[holding.group].mark_zeroed(holding)
+        for pool in self.each:
             pool.recorder.executed(facts)
 
     def note_ranks(self) -> None:

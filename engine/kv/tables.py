@@ -18,10 +18,10 @@ class PageTable:
 
     pages: tuple[PageRef, ...] = ()
     first: int = 0  # the index of the first of `pages`
+    stop: int = field(init=False)  # one past the index of the last
 
-    @property
-    def stop(self) -> int:
-        return self.first + len(self.pages)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", self.first + len(self.pages))
 
     def __getitem__(self, index: int) -> PageRef:
         if index < self.first:
