@@ -13,6 +13,7 @@ sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 
 # Tests run side by side, and these libraries' idle threads would spin on each other's cores.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+os.environ.update(RAY_worker_niceness="0")  # at Ray's usual 15, the other tests would starve its workers
 gc.disable()  # until the tests are collected, because imports make many objects and little garbage
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

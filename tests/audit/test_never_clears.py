@@ -86,8 +86,10 @@ def check_nobody_is_cleared_falsely(history, inquiry, period, tenant):
     ids=str,
 )
 def test_no_damage_makes_an_answer_clear_a_tenant_who_was_affected(history, tmp_path, seeds):
-    statuses = Counter()
-    for seed in seeds:
+    statuses = Counter(affected=0, not_affected=0, undetermined=0)
+    for seed in range(seeds.start, seeds.stop + 100):  # how soon anyone is cleared depends on the history's timing
+        if seed not in seeds and min(statuses.values()) > 0:
+            break
         chance, folder = random.Random(seed), tmp_path / "damaged"
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(history.folder / chance.choice(["data", "snapshot", "archived", "expired"]), folder)
@@ -103,7 +105,7 @@ def test_no_damage_makes_an_answer_clear_a_tenant_who_was_affected(history, tmp_
         except BaseException as error:
             error.add_note(f"Seed {seed}: {', '.join(harm.__name__ for harm in harms)}")
             raise
-    assert min(statuses[status] for status in ("affected", "not_affected", "undetermined")) > 0
+    assert min(statuses.values()) > 0
 
 
 @pytest.mark.parametrize(

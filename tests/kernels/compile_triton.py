@@ -40,13 +40,12 @@ def main(capability, dtype):
         dataclasses.replace(small, storage=Storage("int8", (1, WHOLE), integer_products=True)),
         dataclasses.replace(small, storage=Storage("int4", (1, 128))),
     ):
-        program, memory = (
-            random_program(shape, kernels, dtype, 2048),
-            kernels.memory(64, 32, kv_layouts(shape, dtype)[0]),
-        )
+        program = random_program(shape, kernels, dtype, 2048)
+        memories = [kernels.memory(64, 32, layout) for layout in kv_layouts(shape, dtype)]
         for rows in (1, 2048):
-            logits = program.run([Span([0] * rows, 0, [range(64)], 1)], [memory.kv])
+            logits = program.run([Span([0] * rows, 0, [range(64)] * len(memories), 1)], [one.kv for one in memories])
     kernels.sample(logits, [Draw(1, 0, 1, 0, 0)])
+    [memory] = memories
     payload = memory.gather(0, 32)
     payload.crc32c(), memory.scatter(1, 32, payload), memory.zero(0)
     print(json.dumps(list(compiled.values())))
