@@ -248,8 +248,10 @@ class Deployment:
 
 
 @pytest.fixture
-def deploy(tmp_path, vocabulary, template, request):
+def deploy(tmp_path, vocabulary, template, request, monkeypatch):
     """Makes a deployment that has the tenants clinic, bank and bakery, whose keys are in `keys`."""
+    # A question waits until the server has noticed and signed its record.
+    monkeypatch.setattr("tenure.gateway.tenancy.controls._POLL_SECONDS", 0.05)
     made = []
 
     def make(database="sqlite", outside=(), *, postgres=None):
