@@ -56,6 +56,10 @@ class OwnershipOnly(AccessChecker):
         if not all(pool.holds(access.holder, ref) for pool in pools for ref in access.tables[pool.index].pages):
             super().check(pools, access)
 
+    def check_source(self, pool: PagePool, holder: Holder, tenant: str, ref: PageRef) -> None:
+        if not pool.holds(holder, ref):
+            super().check_source(pool, holder, tenant, ref)
+
 
 class NoScrub(Scrubber):
     """Frees a page at once, without zeroing it."""

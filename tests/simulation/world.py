@@ -157,7 +157,7 @@ class World:
     # What the HTTP gateway does for a request
 
     def submit(self):
-        chance, [tenant] = self.chance, self.chance.choices(TENANTS, weights=(3, 1, 1))
+        chance, [tenant] = self.chance, self.chance.choices(TENANTS, weights=(5, 1, 1))
         gateway = chance.choice([process for process in self.processes.values() if process.dispatchers])
         if self.now < gateway.paused_until:
             return
