@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -23,6 +24,7 @@ settings.load_profile("seeded")
 pytest_plugins = [
     "tests.support.models",
     "tests.support.shortcuts",
+    "tests.support.forks",
     "tests.support.families",
     "tests.support.databases",
     "tests.support.servers",
@@ -63,3 +65,12 @@ def log_levels_as_they_were():
     yield
     for logger, level in levels.items():
         logger.setLevel(level)
+
+
+@pytest.fixture(autouse=True)
+def pools_given_back():
+    """A stopped server's weights and pools are in reference cycles, which are too few objects to start a collection."""
+    before = psutil.Process().memory_info().rss
+    yield
+    if psutil.Process().memory_info().rss > before + (200 << 20):
+        gc.collect()
