@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from aiohttp import web_app
 from hypothesis import HealthCheck, settings
 
 # `python -m pytest` puts the root on the path, where our kernels/ would hide the package that transformers needs.
@@ -67,10 +68,8 @@ def log_levels_as_they_were():
         logger.setLevel(level)
 
 
-@pytest.fixture(autouse=True)
-def pools_given_back():
-    """A stopped server's weights and pools are in reference cycles, which are too few objects to start a collection."""
-    before = psutil.Process().memory_info().rss
-    yield
-    if psutil.Process().memory_info().rss > before + (200 << 20):
+def pytest_runtest_setup():
+    """Frees the weights and pools of stopped servers. aiohttp keeps their applications, and they are in cycles too."""
+    web_app._cached_build_middleware.cache_clear()
+    if psutil.Process().memory_info().rss > 2 << 30:
         gc.collect()
