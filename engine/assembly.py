@@ -1,5 +1,6 @@
 """Puts the engine's core together from its parts. Nothing here has a socket, a clock or a thread."""
 
+import itertools
 import math
 import secrets
 import sys
@@ -131,6 +132,7 @@ class WorkerFactory:
         A worker that is dedicated to `tenant` logs that under the tenant's `pseudonym`, if it has one.
         """
         runtime, journal, pools = self.runtime, self.outbox.journal, list[PagePool]()
+        generations = itertools.count(1)
         for index, (group, memory) in enumerate(zip(runtime.groups, runtime.executors[role].memories, strict=True)):
             pool = number + index * _POOL_NUMBERS_APART
             journal.append(
@@ -138,7 +140,7 @@ class WorkerFactory:
             )
             journal.append(note(PoolDeclared(pool, group.name, group.rule, group.window)))
             recorder = (StateRecorder if group.is_state else SlotRecorder)(journal, group, index=index, pool=pool)
-            pools.append(PagePool(group, index, memory.pages, recorder))
+            pools.append(PagePool(group, index, memory.pages, recorder, generations))
         own = Pools(pools, journal, number)
         admission = self.guards.admission(runtime.positions, runtime.vocabulary, mint_seed, self.model)
         guards = admission, self.guards.access(), self.guards.scrub(own)

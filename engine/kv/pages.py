@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -53,8 +53,10 @@ class LedgerError(Exception):
 
 
 class PagePool:
-    def __init__(self, group: CacheGroup, index: int, pages: int, recorder: Recorder) -> None:
-        """`index` is the group's place among the model's."""
+    def __init__(
+        self, group: CacheGroup, index: int, pages: int, recorder: Recorder, generations: Iterator[int]
+    ) -> None:
+        """`index` is the group's place among the model's. A worker's pools share `generations`, so none repeats."""
         self.group = group
         self.index = index
         self.recorder = recorder
@@ -63,7 +65,7 @@ class PagePool:
         self.checked: dict[Holder, CheckedTable] = {}
         self._free = list(range(pages))  # a min-heap: taking the lowest pages gives runs, which keep the log small
         self._held: dict[Holder, tuple[PageRef, ...]] = {}  # the own pages of each holder that has not left
-        self._generation = 0
+        self._generations = generations
 
     @property
     def usable(self) -> int:
@@ -110,8 +112,8 @@ class PagePool:
             return table
         if count > (free := self.free_outside(avoid)):
             raise LedgerError(f"{count} pages were asked for, and {free} are free")
-        self._generation += 1
-        added = tuple(PageRef(page, self._generation) for page in self._take_free(count, avoid))
+        generation = next(self._generations)
+        added = tuple(PageRef(page, generation) for page in self._take_free(count, avoid))
         for index, ref in enumerate(added, table.stop):
             self._note_change(old := self.pages[ref.page])
             self.pages[ref.page] = Page(PageState.HELD, tenant, holder, ref.generation, index, is_zero=old.is_zero)

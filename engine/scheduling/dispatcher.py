@@ -25,20 +25,9 @@ from tenure.engine.api import (
 )
 from tenure.engine.audit.records.facts import AfterFact
 from tenure.engine.guards.admission import Admission, Admitted, Assignment
+from tenure.engine.protocol import messages
 from tenure.engine.protocol.channel import Channel
-from tenure.engine.protocol.messages import (
-    Disconnected,
-    Hello,
-    Message,
-    Policies,
-    Preempted,
-    Prefill,
-    Purge,
-    Report,
-    Reserved,
-    Status,
-    Withdraw,
-)
+from tenure.engine.protocol.messages import Message, Policies, Report
 from tenure.engine.protocol.outbox import Outbox
 from tenure.engine.scheduling.lifecycle import Lifecycle
 from tenure.engine.scheduling.rechecks import Recheck, RecheckQueue, watched
@@ -118,7 +107,7 @@ class Dispatcher:
         self._tell(self.router.reachable(), self._policies)
 
     def purge(self) -> None:
-        self._tell(self.router.reachable(), Purge())
+        self._tell(self.router.reachable(), messages.Purge())
 
     def obstacle(self) -> str | None:
         for pool in ROLES:
@@ -139,7 +128,7 @@ class Dispatcher:
             channel.head = peer.channel.head  # so that no checkpoint signs an older head than the last one did
         channel.on_message, channel.on_close = partial(self.receive, peer), partial(self._lose, peer)
         peer.channel = channel
-        channel.send([Hello(peer.address.worker, from_dispatcher=True)])
+        channel.send([messages.Hello(peer.address.worker, from_dispatcher=True)])
 
     def receive(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Report):
@@ -150,13 +139,13 @@ class Dispatcher:
                 self.rechecks.receive(peer, message)
             elif sequence and sequence.assignment.attempt == attempt and peer in (sequence.decode, sequence.prefill):
                 self._follow(sequence, peer, message)
-        elif isinstance(message, Status):
+        elif isinstance(message, messages.Status):
             is_new, peer.status = peer.status is None, message
             if is_new:
                 self._tell([peer], self._policies)
                 for sequence in list(self._unplaced):
                     self._place(sequence)
-        elif isinstance(message, Disconnected):
+        elif isinstance(message, messages.Disconnected):
             self.router.avoid(prefill=peer.address.worker, decode=message.worker)
             decode = self.router.peers.get(message.worker)
             self._move(lambda sequence: sequence.prefill is peer and sequence.decode is decode)
@@ -222,11 +211,11 @@ class Dispatcher:
                 if sequence.lifecycle.allows(report.state):
                     sequence.lifecycle.move(report.state)
                     sequence.notify(report)
-            case Reserved():
+            case messages.Reserved():
                 self._outbox.note(sequence.heard)
                 if not self._start_prefill(sequence, peer):
                     self._retry(sequence)  # it must not hold decode pages while it waits for a prefill worker
-            case Preempted():
+            case messages.Preempted():
                 self._retry(sequence)
             case Failure():
                 self._fail(sequence, report)
@@ -254,7 +243,9 @@ class Dispatcher:
             if sequence.recheck:
                 sequence.recheck.workers.add(prefill)
             prefill.tokens += sequence.assignment.tokens
-            self._send(prefill, Prefill(sequence.assignment, decode.address) if decode else sequence.assignment)
+            self._send(
+                prefill, messages.Prefill(sequence.assignment, decode.address) if decode else sequence.assignment
+            )
         return prefill is not None
 
     def _retry(self, sequence: _Sequence) -> None:
@@ -288,7 +279,7 @@ class Dispatcher:
     def _withdraw(self, sequence: _Sequence) -> None:
         self._outbox.note(sequence.heard)
         for peer in self._leave_workers(sequence):
-            self._send(peer, Withdraw(sequence.assignment.holder, sequence.assignment.transfer))
+            self._send(peer, messages.Withdraw(sequence.assignment.holder, sequence.assignment.transfer))
 
     def _leave_workers(self, sequence: _Sequence) -> list[Peer]:
         peers = [peer for peer in (sequence.decode, sequence.prefill) if peer]
@@ -311,7 +302,7 @@ class Dispatcher:
         if peer.channel:
             self._outbox.send(peer.channel, message)
 
-    def _tell(self, peers: Sequence[Peer], message: Policies | Purge) -> None:
+    def _tell(self, peers: Sequence[Peer], message: Policies | messages.Purge) -> None:
         """These messages depend on nothing that this process logs, so they do not wait in the outbox."""
         for channel in filter(None, (peer.channel for peer in peers)):
             channel.send([message])

@@ -9,24 +9,9 @@ from tenure.engine.api import Failure, Holder, Output, WorkerStatus
 from tenure.engine.execution.step import Step, StepResult
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.transfer import Frame, Halted, Seal
+from tenure.engine.protocol import messages
 from tenure.engine.protocol.channel import Channel
-from tenure.engine.protocol.messages import (
-    Address,
-    Disconnected,
-    Drain,
-    Hello,
-    Message,
-    Order,
-    Policies,
-    Preempted,
-    Prefill,
-    Purge,
-    Recomputed,
-    Report,
-    Status,
-    Tick,
-    Withdraw,
-)
+from tenure.engine.protocol.messages import Address, Message, Order, Report, Withdraw
 from tenure.engine.protocol.outbox import Outbox
 from tenure.engine.scheduling.resources import WorkerResources
 
@@ -109,7 +94,7 @@ class Worker:
     def tick(self) -> None:
         self._send_status(*self._dispatchers)
         if not self._outbox.journal.full:  # a full log stalls senders too, and that must not count as a timeout
-            self.post(Tick())
+            self.post(messages.Tick())
 
     def report(self, report: Report) -> None:
         """Passes the scheduler's report on to the attempt's dispatcher."""
@@ -120,10 +105,10 @@ class Worker:
                 del self.attempts[report.holder]
             if not attempt.dispatcher.is_local:
                 report.evidence = 0  # the seq is of this worker's chain, and the outbox already waits for it
-        elif isinstance(report, Recomputed):
+        elif isinstance(report, messages.Recomputed):
             del self.attempts[report.holder]
         self._outbox.send(attempt.dispatcher, report)
-        if isinstance(report, (Failure, Preempted)) and report.holder in self.attempts:
+        if isinstance(report, (Failure, messages.Preempted)) and report.holder in self.attempts:
             self._withdraw(attempt.dispatcher, Withdraw(report.holder, attempt.transfer))
 
     def send_frame(self, frame: Frame) -> None:
@@ -140,7 +125,7 @@ class Worker:
             self.scheduler.receive(self.inbox.popleft())
 
     def _greet(self, channel: Channel, hello: Message) -> None:
-        if not isinstance(hello, Hello) or hello.worker != self.resources.number:
+        if not isinstance(hello, messages.Hello) or hello.worker != self.resources.number:
             channel.close()
         elif hello.from_dispatcher:
             channel.on_message = partial(self._obey, channel)
@@ -153,13 +138,13 @@ class Worker:
         match message:
             case Assignment():
                 self._take(dispatcher, message, None)
-            case Prefill(assignment, destination):
+            case messages.Prefill(assignment, destination):
                 self._take(dispatcher, assignment, destination)
             case Withdraw():
                 self._withdraw(dispatcher, message)
-            case Purge() | Policies():
+            case messages.Purge() | messages.Policies():
                 self.post(message)
-            case Drain():
+            case messages.Drain():
                 self.drain()
 
     def drain(self) -> None:
@@ -174,7 +159,7 @@ class Worker:
             self._outbox.send(dispatcher, Failure(holder, "isolation_guard", detail, "G6"))
         elif self.draining:
             self._send_status(dispatcher)
-            self._outbox.send(dispatcher, Preempted(holder))
+            self._outbox.send(dispatcher, messages.Preempted(holder))
         else:
             self._outbox.note(dispatcher.after)
             self.attempts[holder] = _Attempt(dispatcher, assignment.transfer, assignment.tokens)
@@ -208,12 +193,12 @@ class Worker:
         def on_close() -> None:
             del self._destinations[destination]
             for dispatcher in self._dispatchers:
-                self._outbox.send(dispatcher, Disconnected(destination.worker))
+                self._outbox.send(dispatcher, messages.Disconnected(destination.worker))
 
         if destination not in self._destinations:
             self._destinations[destination] = channel = self._connect(destination)
             channel.on_close = on_close
-            channel.send([Hello(destination.worker, from_dispatcher=False)])
+            channel.send([messages.Hello(destination.worker, from_dispatcher=False)])
         return self._destinations[destination]
 
     def _send_status(self, *dispatchers: Channel) -> None:
@@ -224,4 +209,4 @@ class Worker:
         summary = self.summary._replace(log_lag=journal.lag_seconds)
         for dispatcher in remote:
             others = sum(attempt.tokens for attempt in self.attempts.values() if attempt.dispatcher is not dispatcher)
-            dispatcher.send([journal.head, Status(summary, self.usable_tokens, others, self.draining)])
+            dispatcher.send([journal.head, messages.Status(summary, self.usable_tokens, others, self.draining)])

@@ -2,6 +2,7 @@
 
 import copy
 import heapq
+import itertools
 import random
 from collections import Counter
 from contextlib import suppress
@@ -28,7 +29,7 @@ A, B, C, FOREIGN = PageRef(0, 1), PageRef(1, 1), PageRef(2, 1), PageRef(3, 2)
 
 def new_pool(pages):
     [group] = groups_of(["all"])
-    return PagePool(group, 0, pages, SlotRecorder(ListJournal(), group, index=0, pool=0))
+    return PagePool(group, 0, pages, SlotRecorder(ListJournal(), group, index=0, pool=0), itertools.count(1))
 
 
 def check(pool, run):

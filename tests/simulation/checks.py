@@ -68,8 +68,8 @@ def check_isolation(world):
         ]
         assert not any(pool.kv.any() for pool in pools), "a free page is not zero"
     unbalanced = """
-        SELECT boot, worker, cache_group, page, generation FROM page_events WHERE kind IN ('allocate', 'scrub', 'lost')
-        GROUP BY 1, 2, 3, 4, 5 HAVING count(*) <> 2 OR sum(kind = 'allocate') <> 1"""
+        SELECT boot, worker, page, generation FROM page_events WHERE kind IN ('allocate', 'scrub', 'lost')
+        GROUP BY 1, 2, 3, 4 HAVING count(*) <> 2 OR sum(kind = 'allocate') <> 1"""
     assert world.connection.exec_driver_sql(unbalanced).all() == []
 
 

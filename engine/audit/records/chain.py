@@ -4,29 +4,20 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from tenure.engine.audit.records.facts import (
-    AfterFact,
-    DeliveryFact,
-    Head,
-    Note,
-    OutcomeFact,
-    PageFact,
-    PoolFact,
-    Record,
-    RequestFact,
-)
+from tenure.engine.audit.records import facts
+from tenure.engine.audit.records.facts import Head, Record
 from tenure.engine.audit.records.versions import LINK_VERSION
 
 CONTROL_CHAIN = 0
 
 TAGS = {
-    PageFact: "pages",
-    PoolFact: "workers",
-    RequestFact: "requests",
-    DeliveryFact: "deliveries",
-    OutcomeFact: "outcomes",
-    AfterFact: "afters",
-    Note: "notes",
+    facts.PageFact: "pages",
+    facts.PoolFact: "workers",
+    facts.RequestFact: "requests",
+    facts.DeliveryFact: "deliveries",
+    facts.OutcomeFact: "outcomes",
+    facts.AfterFact: "afters",
+    facts.Note: "notes",
 }
 
 
