@@ -30,6 +30,8 @@ async def test_an_answer_is_the_same_bits_alone_warm_preempted_and_in_a_cluster(
     assert len(set(alone.json["choices"][0]["logprobs"]["token_logprobs"])) > 90
 
     tight = {"prefill_pool_tokens": 350, "decode_pool_tokens": 350, "page_size": 7, "chunk_tokens": 41}
+    if quiet.runtime.groups[0].window:  # a sequence then needs only three pages, however long it is
+        tight["decode_pool_tokens"] = 5 * 7
     busy = await serve(model=model, data_dir=tmp_path / "busy", threads=3, **tight)
     other = busy.tenant("other")
     preempted = await probe(busy, [PROMPT] * 2)  # both begin, and the pool cannot hold both to the end
