@@ -22,6 +22,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+COLLECTED_AT = pytest.StashKey[int]()  # the memory in use after the last collection
+
 pytest_plugins = [
     "tests.support.models",
     "tests.support.shortcuts",
@@ -68,8 +70,10 @@ def log_levels_as_they_were():
         logger.setLevel(level)
 
 
-def pytest_runtest_setup():
+def pytest_runtest_setup(item):
     """Frees the weights and pools of stopped servers. aiohttp keeps their applications, and they are in cycles too."""
     web_app._cached_build_middleware.cache_clear()
-    if psutil.Process().memory_info().rss > 2 << 30:
+    used, stash = psutil.Process().memory_info, item.config.stash
+    if used().rss > stash.get(COLLECTED_AT, 0) + (1 << 30):  # a collection takes longer than most tests
         gc.collect()
+        stash[COLLECTED_AT] = used().rss
