@@ -248,8 +248,12 @@ class Kernels(Protocol):
     dtypes: Sequence[torch.dtype]
 
     @property
+    def arithmetic(self) -> str:
+        """Differs between two back ends if, and only if, their results could differ by a bit."""
+
+    @property
     def build(self) -> str:
-        """Differs between any two back ends whose results could differ by a bit."""
+        """Names the very code that runs, for an investigation."""
 
     def memory(self, pages: int, page_size: int, layout: KvLayout) -> Pages: ...
 

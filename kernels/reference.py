@@ -32,6 +32,8 @@ class ReferenceKernels:
         capability = torch.backends.cpu.get_cpu_capability()
         return f"reference/torch-{torch.__version__}/{capability}/{torch.get_num_threads()}-threads"
 
+    arithmetic = build  # torch orders each sum as it likes
+
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> "ReferenceProgram":
         return ReferenceProgram([_widened(step, Tensor) for step in ops], max_rows)
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-import xxhash
 
 from tenure.engine.models.architecture import Architecture
 from tenure.engine.models.decoder import Decoder, kv_layouts
 from tenure.engine.models.files import ModelFiles
+from tenure.engine.models.fingerprint import Fingerprint, settings_digest
 from tenure.engine.models.vetting import read_config, require_splittable
 from tenure.engine.models.weights import Weights
 from tenure.kernels.interface import Buffer, Kernels, KvLayout, Op, Pages, Program
@@ -24,8 +24,7 @@ class Model:
     program: Program
     architecture: Architecture  # this and the rest are of the whole model, whatever part `program` computes
     dtype: torch.dtype
-    fingerprint: str  # equal fingerprints give equal bits (G8)
-    weights: str  # a digest of the checkpoint's tensors, which no name, precision or release changes
+    fingerprint: Fingerprint
     hidden: Buffer  # after a step, it has each token's state from the last layer
 
     @property
@@ -74,10 +73,12 @@ def load_next_token_layer(files: ModelFiles, model: Model, max_rows: int, ranks:
 def _compiled(decoder: Decoder, steps: Iterator[Op], weights: Weights, kernels: Kernels, max_rows: int) -> Model:
     architecture, dtype = decoder.model, decoder.dtype
     ops = with_integers(steps, architecture.features, decoder.ranks)
-    program = kernels.compile(map(weights.witnessed, ops), dtype, max_rows)
-    # Torch computes the rotations and the log-probabilities, whichever kernels run.
-    torch_build = f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
-    stored = weights.stored_digest()
-    identity = f"{stored}{weights.rounded_digest()} {dtype} {architecture} {kernels.build} {torch_build}"
-    fingerprint = xxhash.xxh3_128_hexdigest(identity.encode())
-    return Model(kernels, program, architecture, dtype, fingerprint, stored, decoder.hidden)
+    program = kernels.compile(ops, dtype, max_rows)
+    fingerprint = Fingerprint(
+        weights=weights.digest(),
+        settings=settings_digest(architecture),
+        dtype=str(dtype).removeprefix("torch."),
+        quantize=architecture.quantize,
+        arithmetic=kernels.arithmetic,
+    )
+    return Model(kernels, program, architecture, dtype, fingerprint, decoder.hidden)

@@ -12,8 +12,6 @@ from torch import Tensor
 from tenure.engine.models.config import Config
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.schemes import CompressedTensorsScheme, Scheme
-from tenure.kernels.integers import Integers
-from tenure.kernels.interface import Op, Product
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.weights import Scaled, Weight, rows_of
 
@@ -45,7 +43,7 @@ class Weights:
         self._dtype = dtype
         self._scheme = config.quantization_config
         self._ranks, self._hashed_bytes = ranks, [0] * ranks.count
-        self._hashes, self._rounded = torch.zeros(2, dtype=torch.int64), xxhash.xxh3_128()
+        self._hashes = torch.zeros(2, dtype=torch.int64)
         self._taken: set[str] = set()
         self._files: dict[str, _Stored] = {}
         for path in files.weight_files():
@@ -99,21 +97,8 @@ class Weights:
         if left := sorted(name for name in untaken if not name.startswith(unused) and "rotary_emb" not in name):
             raise ModelError(f"The weights of {self._name} have {left[0]}, for which config.json leaves no place.")
 
-    def stored_digest(self) -> str:
+    def digest(self) -> str:
         return self._ranks.total(self._hashes).numpy().tobytes().hex()
-
-    def rounded_digest(self) -> str:
-        return self._rounded.hexdigest()
-
-    def witnessed(self, step: Op) -> Op:
-        """Keeps a digest of what was rounded at load, since another processor could round a number the other way."""
-        for weight in step:
-            if isinstance(weight, Integers) and weight.balance is not None:
-                counted = slice(weight.shape[0] - (step.repeated if isinstance(step, Product) else 0))
-                words = weight.numbers[counted].view(torch.int64), weight.scales[counted].view(torch.int16)
-                sums = torch.cat([part.flatten(end_dim=-2).sum(0) for part in words])
-                self._rounded.update(self._ranks.total(sums).numpy().tobytes() + weight.balance.numpy().tobytes())
-        return step
 
     def _scaled(self, module: str, numbers: Tensor, scheme: Scheme) -> Scaled:
         (encoding, block, _), (*stack, columns, depth) = scheme.storage, numbers.shape

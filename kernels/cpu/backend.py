@@ -26,6 +26,7 @@ class CpuKernels:
     device = torch.device("cpu")
     dtypes: Sequence[torch.dtype] = torch.bfloat16, torch.float32
     memory = PageMemory
+    arithmetic = "1"  # the version of docs/arithmetic.md
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self._machine = native.start(instruction_set, threads)

@@ -32,6 +32,7 @@ class GpuKernels:
         source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
         self.name = f"triton ({card})"
         self.build = f"triton-{triton.__version__}/{card}/{source.hexdigest()[:16]}"
+        self.arithmetic = self.build
 
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> "GpuProgram":
         return GpuProgram(self.device, ops, dtype, max_rows)

@@ -84,7 +84,7 @@ def load(
     }
 
     runtime = ModelRuntime(
-        model.fingerprint,
+        model.fingerprint.digest,
         shape.positions,
         tokens,
         files.end_tokens(),
@@ -95,17 +95,16 @@ def load(
         brief_chunk=brief,
         free_rows=device.free_rows,
         step_costs=costs,
-        draft=source.model.fingerprint if source and source.cache_groups(settings.page_size) else "",
-        weights=model.weights,
+        draft=source.model.fingerprint.digest if source and source.cache_groups(settings.page_size) else "",
+        weights=model.fingerprint.weights,
         plans_ahead=device is sizing.GPU,
     )
-    dtype = str(model.dtype).removeprefix("torch.")
     drafts = "each request's own tokens" + (f", and {source.kind}" if source else "") if costs else None
     return Loaded(
         runtime,
         vocabulary,
         template,
-        dtype,
+        model.fingerprint.dtype,
         kernels.name,
         kernels.build,
         files.commit,

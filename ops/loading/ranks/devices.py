@@ -75,6 +75,7 @@ class _SplitKernels:
         self._group, self._leader, self._own = group, leader, leader.device.kernels
         self.name = f"{self._own.name} on each of {group.size} ranks"
         self.build, self.device, self.dtypes = self._own.build, self._own.device, self._own.dtypes
+        self.arithmetic = self._own.arithmetic
 
     def memory(self, pages: int, page_size: int, layout: KvLayout) -> SplitMemory:
         sizes = self._group.ask("allocate", key := self._group.new_key(), pages, page_size, layout)

@@ -1,0 +1,45 @@
+"""What decides the bits of a model's answers (G8).
+
+Fingerprints are stored, and every later release must give the same one for the same model. So the way in which they
+are made never changes, and the golden vectors hold it still.
+"""
+
+import dataclasses
+import hashlib
+import inspect
+import json
+from typing import Any, NamedTuple
+
+from tenure.engine.models.architecture import Architecture
+from tenure.kernels.shapes import Precision
+
+
+class Fingerprint(NamedTuple):
+    weights: str  # a digest of the checkpoint's tensors, which no name, precision or release changes
+    settings: str  # a digest of the architecture that config.json describes
+    dtype: str
+    quantize: Precision | None
+    arithmetic: str  # as the back end names it
+
+    @property
+    def digest(self) -> str:
+        return _digest(self)
+
+
+def settings_digest(architecture: Architecture) -> str:
+    return _digest(_described(dataclasses.replace(architecture, quantize=None)))
+
+
+def _described(value: Any) -> Any:
+    """A field that has its default is left out, so that adding a field for a new family changes no fingerprint."""
+    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+        fields = inspect.signature(type(value)).parameters
+        given = {name: getattr(value, name) for name, field in fields.items() if getattr(value, name) != field.default}
+        return {name: described for name, own in given.items() if (described := _described(own)) != {}}
+    if isinstance(value, tuple):
+        return list(map(_described, value))
+    return float(value) if isinstance(value, int) else value  # config.json may spell one number as 1 or as 1.0
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
