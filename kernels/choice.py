@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from tenure.kernels.bounds import Unsupported
+from tenure.kernels.cpu.instruction_sets import in_words
 from tenure.kernels.interface import Kernels
 from tenure.kernels.reference import ReferenceKernels
 
@@ -15,8 +16,20 @@ _REMEDY = "Install a C compiler and Python's headers, then install Tenure again.
 
 
 def choose_kernels(
-    device: Literal["auto", "cpu", "cuda"], wanted: Literal["auto", "native", "reference", "triton"], threads: int
+    device: Literal["auto", "cpu", "cuda"],
+    wanted: Literal["auto", "native", "reference", "triton"],
+    threads: int,
+    instruction_set: str | None = None,
 ) -> Kernels:
+    """Naming an instruction set chooses the native kernels."""
+    if instruction_set:
+        if device == "cuda" or wanted in ("reference", "triton"):
+            other = "--device cuda" if device == "cuda" else f"--kernels {wanted}"
+            raise Unsupported(
+                f"--instruction-set is only for the native kernels on the CPU, so it cannot go with {other}. "
+                f"Leave one of them out. {in_words()}."
+            )
+        wanted = "native"
     if wanted in ("native", "reference") and device == "cuda":
         raise Unsupported(f"--device is cuda, but --kernels {wanted} run only on the CPU. Leave one of them out.")
     if wanted == "triton" or device == "cuda":
@@ -37,7 +50,7 @@ def choose_kernels(
             log.warning("%s Serving on the reference kernels, which are much slower. %s", problem, _REMEDY)
         else:
             torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need
-            return CpuKernels(instruction_sets()[0], threads)
+            return CpuKernels(instruction_set or instruction_sets()[0], threads)
     torch.set_num_threads(threads)
     return ReferenceKernels()
 

@@ -3,5 +3,5 @@
 # The settings that `tenure bench` takes, and passes on to those servers.
 SERVER_SETTINGS = (
     *("model", "revision", "dtype", "quantize", "speculate", "draft_model"),
-    *("device", "kernels", "threads", "page_size", "recheck_share"),
+    *("device", "kernels", "instruction_set", "threads", "page_size", "recheck_share"),
 )

@@ -16,8 +16,9 @@ _SECONDS = 1  # the best of this long counts, since a shared machine is often sl
 
 
 class HardwareLimits:
-    def __init__(self, threads: int) -> None:
-        self._machine, self._threads = native.start(native.instruction_sets()[0], threads), threads
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        self._machine = native.start(instruction_set or native.instruction_sets()[0], threads)
+        self._threads = threads
 
     def bytes_a_second(self, size: int) -> float:
         """The size matters, since a part of it stays in the cache from one pass to the next."""

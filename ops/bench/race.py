@@ -12,6 +12,7 @@ import torch
 
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.vetting import read_config
+from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
 from tenure.kernels.shapes import Precision
 from tenure.ops import host
@@ -21,7 +22,7 @@ from tenure.ops.bench.peer import LlamaPeer, peer_of
 from tenure.ops.bench.quality import Judge
 from tenure.ops.bench.workloads import WORKLOADS, Conversations, Workload
 from tenure.ops.loading import sizing
-from tenure.ops.settings import Settings
+from tenure.ops.settings import BadSettings, Settings
 
 _ROUNDS, _ENOUGH_SECONDS = 3, 60  # a workload gets no further round once it has taken that long
 _TARGETS: dict[tuple[str, Precision | None], dict[str, float]] = {  # for AVX-512
@@ -47,7 +48,10 @@ class Race:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._threads = settings, settings.threads or host.usable_cores()
         files = ModelFiles.locate(settings.model, settings.revision)
-        self._kernels = choose_kernels(settings.device, settings.kernels, self._threads)
+        try:
+            self._kernels = choose_kernels(settings.device, settings.kernels, self._threads, settings.instruction_set)
+        except Unsupported as error:
+            raise BadSettings(str(error)) from error
         self._config, self._files = read_config(files), files
         possible = [str(dtype).removeprefix("torch.") for dtype in self._kernels.dtypes]
         self._dtype: torch.dtype = getattr(torch, sizing.choose_dtype(settings.dtype, self._config.dtype, possible))
@@ -99,7 +103,8 @@ class Race:
         """If each step took only what its products or its reading of the weights must, and gave a stream one token."""
         from tenure.ops.bench.limits import HardwareLimits  # it needs the native kernels
 
-        shape, limits = dataclasses.replace(self._config.architecture, quantize=quantize), HardwareLimits(self._threads)
+        shape = dataclasses.replace(self._config.architecture, quantize=quantize)
+        limits = HardwareLimits(self._threads, self._settings.instruction_set)
         size, rate = int(shape.step_bytes(self._dtype.itemsize)), limits.products_a_second(self._dtype, quantize)
         reading, layers = size / limits.bytes_a_second(size), shape.active_weights / rate
         token = layers + shape.vocabulary * shape.width / rate

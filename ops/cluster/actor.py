@@ -1,5 +1,6 @@
 """Runs a worker as a Ray actor, which Ray restarts whenever its process ends."""
 
+import dataclasses
 import gc
 import logging
 import os
@@ -15,7 +16,7 @@ from tenure.engine.audit.writing import Database
 from tenure.gateway.chat.grammar import STACK_BYTES
 from tenure.ops import host
 from tenure.ops.cluster.quiet_ray import REAL_HOME
-from tenure.ops.cluster.worker import WorkerSpec, work
+from tenure.ops.cluster.worker import WorkerSpec, for_this_host, work
 from tenure.ops.process import ports
 from tenure.ops.telemetry import export, logs
 
@@ -47,6 +48,7 @@ class WorkerActor:
                 if not self._restarted:  # on the first start, report an unreachable database instead of waiting
                     with closing(Database(spec.database_url)) as database, database.read():
                         pass
+                spec = dataclasses.replace(spec, settings=for_this_host(spec.settings))
                 loaded = load(spec.settings, [spec.entry.pool], spec.gpu_share)
                 listener = ports.listen(ray.util.get_node_ip_address(), 0, "address for Ray's node")
             except Exception as error:

@@ -139,7 +139,8 @@ class Fleet:
         smallest = min(node["Resources"].get("CPU") or float("inf") for node in ray.nodes() if node["Alive"])
         threads = settings.threads or max(1, int(min(smallest, resources.get("CPU", 0) / workers / 2) / ranks))
         needs: dict[str, float] = {"CPU": threads * ranks}
-        if settings.device == "cuda" or (settings.device == settings.kernels == "auto" and resources.get("GPU")):
+        takes_any = settings.device == settings.kernels == "auto" and not settings.instruction_set
+        if settings.device == "cuda" or (takes_any and resources.get("GPU")):
             may_share = not settings.shares_cluster and max(map(settings.ranks_of, ROLES)) == 1
             needs["GPU"] = ranks * gpu_share(workers, resources.get("GPU", 0), local=may_share)
         return needs | {label: 0.001 for label in [f"tenure-{entry.pool}"] if label in resources}

@@ -26,9 +26,11 @@ from tenure.engine.cluster.worker_side import WorkerServer
 from tenure.engine.scheduling.worker import Worker
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.telemetry.metrics import observed, watch_pools
+from tenure.kernels.cpu import instruction_sets
 from tenure.ops.loading.boot import Loaded, engine_limits, model_setup
 from tenure.ops.loading.build import build_id
 from tenure.ops.settings import Settings
+from tenure.ops.settings.sources import load_settings
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,17 @@ class WorkerSpec:
     secret: bytes
     owner: str  # together with the worker's name, this identifies any chain that an earlier run of it left open
     gpu_share: float = 1  # the part of its card's memory that it may use
+
+
+def for_this_host(settings: Settings) -> Settings:
+    """The node's own instruction set comes first. The gateway's applies only to a processor that can run it."""
+    if not settings.shares_cluster:
+        return settings
+    chosen = load_settings({"instruction_set": None}, None).instruction_set or settings.instruction_set
+    if chosen and chosen not in instruction_sets.runnable():
+        log.warning("The gateway's --instruction-set %s is ignored here. %s.", chosen, instruction_sets.in_words())
+        return settings.model_copy(update={"instruction_set": None, "device": "cpu"})
+    return settings.model_copy(update={"instruction_set": chosen})
 
 
 async def work(

@@ -67,7 +67,7 @@ def retire(settings: Settings, cell: str, as_json: AsJson = False) -> None:
     print_result({"cell": cell, "drained": names}, as_json, f"Draining {', '.join(names)}.")
 
 
-@with_settings()
+@with_settings("instruction_set")
 def node(
     settings: Settings,
     address: Annotated[str, typer.Option(metavar="IP", help="This host's address inside the cluster.")],
@@ -85,6 +85,7 @@ def node(
     quiet_ray.require_installed("A node")
     create_data_dir(settings.data_dir)
     variables = quiet_ray.environment(settings, new_token=head) | quiet_ray.node_environment(settings)
+    variables["TENURE_INSTRUCTION_SET"] = settings.instruction_set or "auto"  # for the workers that run here
     role = ["--head", f"--port={port}", "--include-dashboard=false"] if head else [f"--address={join}"]
     resources = json.dumps({f"tenure-{kind}": 1 for kind in pool or ()})
     options = [*role, f"--node-ip-address={address}", f"--resources={resources}", *quiet_ray.node_options()]

@@ -13,7 +13,9 @@ from tenure.ops.settings import Settings
 _SHOWN_BY_THE_LOG = "exposed", "crossed", "blank"
 
 
-@with_settings("model", "revision", "device", "dtype", "quantize", "kernels", "threads", "tensor_parallel")
+@with_settings(
+    "model", "revision", "device", "dtype", "quantize", "kernels", "instruction_set", "threads", "tensor_parallel"
+)
 def reproduce(
     settings: Settings,
     request_id: Annotated[str, typer.Argument(metavar="ID", help="The response's id.")],

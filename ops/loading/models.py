@@ -130,7 +130,8 @@ def _cache_groups(
 
 def _devices(settings: Settings, ranks: int) -> Devices:
     threads = settings.threads or max(1, host.usable_cores() // ranks)
-    first = Device(choose_kernels(settings.device, settings.kernels, threads), settings.page_size)
+    kernels = choose_kernels(settings.device, settings.kernels, threads, settings.instruction_set)
+    first = Device(kernels, settings.page_size)
     return first if ranks == 1 else GroupDevices(settings, first, ranks, threads)
 
 

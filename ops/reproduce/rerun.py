@@ -78,7 +78,11 @@ def check_bodies(case: Case, request: bytes, response: bytes) -> Bodies | Json:
 def settings_for(case: Case, given: Settings) -> Settings:
     """The settings of the server that answered, where they can change a bit, unless others were given."""
     logged: Json = case.boot.settings | {"revision": case.boot.revision, "dtype": case.boot.dtype}
-    same = {name: logged[name] for name in ("model", "revision", "dtype", "quantize", "device", "kernels", "page_size")}
+    same = {name: logged[name] for name in ("model", "revision", "dtype", "quantize", "page_size")}
+    if not given.model_fields_set & {"device", "kernels", "instruction_set"}:
+        # All native kernels give the same bits, so this processor takes its own fastest. It may have a GPU too.
+        on_cpu = case.boot.kernels.startswith("native")
+        same |= {"device": "cpu"} if on_cpu else {name: logged[name] for name in ("device", "kernels")}
     if "model" in given.model_fields_set and given.model != same["model"]:
         del same["revision"]
     tokens = case.tokens + same["page_size"]

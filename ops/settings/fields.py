@@ -13,6 +13,7 @@ from tenure.engine.audit.errors import BadQuestion, Mistake
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.parsing import is_age, moment, require_one_reading
 from tenure.gateway.tenancy import readings
+from tenure.kernels.cpu import instruction_sets
 from tenure.ops.settings import model_tables, spellings
 from tenure.ops.settings.spellings import Address, Gigabytes, Price, Tokens
 
@@ -48,7 +49,14 @@ def _age(text: str) -> str:
     return text
 
 
+def _instruction_set(text: str) -> str:
+    if (name := text.replace("_", "-")) not in instruction_sets.runnable():
+        raise ValueError(instruction_sets.in_words())
+    return name
+
+
 Age = Annotated[str, AfterValidator(_age)]
+InstructionSet = Annotated[str, AfterValidator(_instruction_set)]
 
 
 class Settings(BaseSettings):
@@ -123,6 +131,10 @@ class Settings(BaseSettings):
     )
     kernels: Annotated[Literal["auto", "native", "reference", "triton"], spellings.word()] = Field(
         "auto", description="Which kernels to use."
+    )
+    instruction_set: Annotated[InstructionSet | None, spellings.word(auto=None)] = Field(
+        None,
+        description="Run on the CPU with this one, such as baseline. It never changes an answer. Default: the fastest.",
     )
     threads: Annotated[Annotated[int, Field(ge=1, le=256)] | None, spellings.COUNT_OR_AUTO] = Field(
         None, description="Threads for the kernels of each rank. Default: the usable cores, shared among the ranks."

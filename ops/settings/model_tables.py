@@ -12,7 +12,8 @@ from tenure.ops.settings.spellings import by_setting
 IDENTIFYING = "model", "revision", "served_model_name"
 _OVERRIDABLE = (
     *("context_window", "prefill_pool_tokens", "decode_pool_tokens", "page_size", "prefix_cache_seconds"),
-    *("device", "dtype", "quantize", "speculate", "draft_model", "kernels", "threads", "tensor_parallel"),
+    *("device", "dtype", "quantize", "speculate", "draft_model"),
+    *("kernels", "instruction_set", "threads", "tensor_parallel"),
     *("max_requests", "max_batch", "min_batch", "chunk_tokens", "recheck_share", "generation_config"),
     *("input_price", "cached_input_price", "output_price"),
     *("prefill_workers", "decode_workers", "prefill_tensor_parallel", "decode_tensor_parallel"),

@@ -35,7 +35,8 @@ class GroupDevices:
             )
         self.first, self.count, seed = first, count, secrets.randbits(64)
         self._leader = leader = ModelRank(0, count, seed, first)
-        places = [Place(n, count, seed, kind, settings.kernels, threads, first.page_size) for n in range(1, count)]
+        shared = kind, settings.kernels, settings.instruction_set, threads, first.page_size
+        places = [Place(n, count, seed, *shared) for n in range(1, count)]
         self.group = RankGroup(leader, list(map(FollowerProcess, places)), lambda: leader.device.ranks.exchanges)
         if len(builds := set(self.group.ask("build"))) > 1:
             self.group.close()

@@ -35,6 +35,7 @@ class Place(NamedTuple):
     seed: int
     device: Literal["cpu", "cuda"]
     kernels: Literal["auto", "native", "reference", "triton"]
+    instruction_set: str | None
     threads: int
     page_size: int
 
@@ -77,7 +78,7 @@ def _follow(leader: Connection) -> None:
     place: Place = leader.recv()
     if place.device == "cuda":
         torch.cuda.set_device(place.number)
-    device = Device(choose_kernels(place.device, place.kernels, place.threads), place.page_size)
+    device = Device(choose_kernels(place.device, place.kernels, place.threads, place.instruction_set), place.page_size)
     rank = ModelRank(place.number, place.ranks, place.seed, device)
     host.settle()
     while True:
