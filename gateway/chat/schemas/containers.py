@@ -138,7 +138,9 @@ class Objects:
         rest = tuple(members.rest for members in case.members if members.rest)
         is_open = not is_closed and bool(self._solver.cases(rest))
 
-        if not rule and not any(self._patterns.matches(pattern, name) for pattern in patterns for name in named):
+        # llguidance sees only the narrow reading, so it would give another schema to a name in the wide one.
+        is_disputed = (is_open or len(patterns) > 1) and any(pattern.has_shorthand for pattern in patterns)
+        if not (rule or is_disputed or any(self._patterns.matches(p, name) for p in patterns for name in named)):
             patterned = {self._patterns.combined([pattern]): nodes for pattern, nodes in values.items()}
             if not patterns or not self._scalars.problem({"patternProperties": dict.fromkeys(patterned, True)}):
                 others = {"additionalProperties": rest} if is_open else {}

@@ -1,10 +1,12 @@
 """Matches a schema's patterns against known strings, and restates them in forms that llguidance takes."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from tenure.gateway.chat.schemas import regex as rx
+from tenure.gateway.chat.schemas import rust_regex
 from tenure.gateway.chat.schemas.automaton import Automaton
 from tenure.gateway.chat.schemas.refusals import Budget, Pointer, TooComplex, Unenforceable
 
@@ -22,6 +24,11 @@ class Pattern:
     text: str
     source: Pointer = field(compare=False)
     negated: bool = False
+
+    @property
+    def has_shorthand(self) -> bool:
+        """Whether it has a class that validators disagree on."""
+        return bool(re.search(r"\\[bdsw]|(?<!\\)\.", self.text, re.IGNORECASE))
 
     def __invert__(self) -> "Pattern":
         return Pattern(self.text, self.source, not self.negated)
@@ -53,15 +60,19 @@ class Patterns:
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._automata: dict[str, Automaton] = {}
+        self._automata: dict[Pattern, Automaton] = {}
         self._combined: dict[tuple[Pattern, ...], str] = {}
 
     def matches(self, pattern: Pattern, text: str) -> bool:
+        """Whether every validator would say that it does."""
         with _blaming(pattern):
-            if pattern.text not in self._automata:
-                regex = self._parsed(~pattern if pattern.negated else pattern)
-                self._automata[pattern.text] = Automaton(regex, self._budget)
-            return self._automata[pattern.text].accepts(text) != pattern.negated
+            if pattern not in self._automata:
+                self._automata[pattern] = Automaton(self._parsed(pattern), self._budget)
+            return self._automata[pattern].accepts(text)
+
+    def may_match(self, pattern: Pattern, text: str) -> bool:
+        """Whether any validator would say that it does."""
+        return not self.matches(~pattern, text)
 
     def separately(self, pattern: Pattern) -> list[str]:
         """Expressions that a string must all match. A leading look-ahead is one of its own, which keeps each small."""
@@ -71,7 +82,7 @@ class Patterns:
             if pattern.negated or not isinstance(error, rx.OtherDialect):
                 raise Unenforceable(pattern.source, f"{error}.") from None
             self._budget.spend(_UNICODE_STEPS * (pattern.text.count("[") + pattern.text.count("\\")))
-            return [pattern.text]  # pydantic's patterns are in Rust's dialect, as llguidance's are
+            return [rust_regex.narrowed(pattern.text)]  # pydantic's patterns are in Rust's dialect
         parts, leading = list(regex.parts if isinstance(regex, rx.Sequence) else [regex]), list[rx.Regex]()
         while parts and isinstance(first := parts[0], rx.LookAhead | rx.LookBehind):
             leading.append(first.body if isinstance(first, rx.LookAhead) and not first.negated else first)

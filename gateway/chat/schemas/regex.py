@@ -1,7 +1,7 @@
 """Parses the regular expressions of JSON Schema, and writes them in llguidance's dialect.
 
-JavaScript's validators and Python's disagree about what `\\d`, `\\w`, `\\s`, `.` and `$` match. So an expression has a
-narrow reading, which both accept, and a wide one, which covers both. What must not match is read widely.
+JavaScript, Python, Go and Java disagree about what `\\d`, `\\w`, `\\s`, `.` and `$` match. So an expression has a
+narrow reading, which all accept, and a wide one, which covers all. What must not match is read widely.
 
 The parser of Python's `re` is private, and refuses forms that zod writes, such as `\\p{L}`.
 """
@@ -22,8 +22,11 @@ _GROUP = re.compile(r"\((?:\?(<?[=!]|:|P?<\w+>)|(?!\?))")
 _ESCAPE = re.compile(
     r"\\(?:[pP]\{[\w=]+\}|xH{2}|uH{4}|[ux]\{(?:10H{4}|H{1,5})\}|.)".replace("H", "[0-9a-fA-F]"), re.DOTALL
 )
+OPPOSITES = re.compile("|".join(rf"\\{c}\\{c.swapcase()}" for c in "dDwWsS"))  # a class of these has every character
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0", "b": "\b"}
-_SPACES = " \t\n\r\f\v\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+_OTHER_SPACES = "\v\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"
+_OTHER_SPACES += "".join(map(chr, range(0x2000, 0x200B)))
+_NEWER_SCRIPTS = (0x10000, 0x1EFFF), (0x1FBF0, 0x1FBF9)  # each version of Unicode adds digits here
 
 
 class RegexError(Exception):
@@ -100,10 +103,10 @@ def _class(letter: str, wide: bool) -> Ranges:
     if letter.isupper():
         return _inverted(_class(letter.lower(), not wide))
     if letter == "s":
-        return _each(_SPACES + "\x1c\x1d\x1e\x1f\x85\ufeff" * wide)
+        return _each(" \t\n\r\f" + _OTHER_SPACES * wide)
     if letter == "w":
         return (*_WORD, (0xAA, LAST_CODE_POINT)) if wide else _WORD
-    return _each(filter(str.isdecimal, map(chr, range(0x20000 if wide else 0x80))))
+    return _each(filter(str.isdecimal, map(chr, range(0x10000 if wide else 0x80)))) + _NEWER_SCRIPTS * wide
 
 
 class Parser:
@@ -159,7 +162,7 @@ class Parser:
             sides = ((LookBehind(word[no], no), LookAhead(word[no != edge], no != edge)) for no in word)
             return Alternation(tuple(map(Sequence, sides)))
         if self._take("."):
-            return Characters(_inverted(_each("\n" if self._wide else "\n\r\u2028\u2029")))
+            return Characters(_inverted(_each("\n" if self._wide else "\n\r\x85\u2028\u2029")))
         if self._take("["):
             return self._bracketed()
         if self._text.startswith(("(", "*", "+", "?", "{,"), self._at):
@@ -186,7 +189,7 @@ class Parser:
         while not self._take("]"):
             if self._at == len(self._text) or re.match(r"\[:\w+:\]", self._text[self._at : self._at + 12]):
                 raise OtherDialect("has a `[` that is never closed, or a POSIX class")
-            members = [self._character(self._wide != negated)]
+            members = [ANY if self._match(OPPOSITES) else self._character(self._wide != negated)]
             if self._text[self._at + 1 : self._at + 2] not in ("", "]") and self._take("-"):
                 members += Characters(_each("-")), self._character(self._wide != negated)
                 match members[0].ranges, members[2].ranges:

@@ -72,10 +72,13 @@ class Members:
     rest: Node | None = None
     closes: bool = False  # the client listed properties, so the output has no others unless `rest` allows them
 
-    def of(self, name: str, patterns: Patterns) -> list[Node]:
-        nodes = [self.named[name]] if name in self.named else []
-        nodes += (node for pattern, node in self.patterned.items() if patterns.matches(pattern, name))
-        return nodes or ([self.rest] if self.rest else [])
+    def of(self, name: str, patterns: Patterns, *, certain: bool) -> list[Node]:
+        """The nodes that any validator applies to the property, or if `certain`, those that every validator does."""
+        applies = patterns.matches if certain else patterns.may_match
+        nodes = [node for pattern, node in self.patterned.items() if applies(pattern, name)]
+        if name in self.named:
+            return [self.named[name], *nodes]
+        return [*nodes, self.rest] if self.rest and all(applies(~p, name) for p in self.patterned) else nodes
 
 
 class Avoided(NamedTuple):
@@ -139,8 +142,8 @@ class Shape:
         parts = self.values or (), self.excluded, self.required, self.members, self.unions, self.avoided, self.patterns
         return 4 + (sum(map(len, parts)) + len(self.items) + len(self.multiples) + len(self.contains)) // 8
 
-    def member(self, name: str, patterns: Patterns) -> list[Node]:
-        return [node for members in self.members for node in members.of(name, patterns)]
+    def member(self, name: str, patterns: Patterns, *, certain: bool = False) -> list[Node]:
+        return [node for members in self.members for node in members.of(name, patterns, certain=certain)]
 
     def item(self, index: int) -> Iterator[Node]:
         return filter(None, (prefix[index] if index < len(prefix) else rest for prefix, rest in self.items))

@@ -67,12 +67,14 @@ class Solver:
         self._budget.spend(len(candidates) * (1 + len(shape.multiples)) // 2)
         return [value for value in candidates if self.allows(shape, value)]
 
-    def allows(self, shape: Shape, scalar: Scalar) -> bool:
+    def allows(self, shape: Shape, scalar: Scalar, *, certain: bool = True) -> bool:
+        """Unless `certain` is set, it is enough that some validator would find a pattern's match."""
         kind, value = scalar
         if kind not in shape.types or scalar in shape.excluded or not (shape.values is None or scalar in shape.values):
             return False
         if kind == "string":
-            return shape.length.has(len(value)) and all(self._patterns.matches(p, value) for p in shape.patterns)
+            matches = self._patterns.matches if certain else self._patterns.may_match
+            return shape.length.has(len(value)) and all(matches(pattern, value) for pattern in shape.patterns)
         if kind in NUMBER:
             return shape.bounds.has(value) and not any(Fraction(str(value)) % Fraction(str(m)) for m in shape.multiples)
         return True
@@ -95,7 +97,7 @@ class Solver:
     def _is_possible(self, shape: Shape, depth: int = _LOOK_DEPTH) -> bool:
         """It is false only if no value fits. It may be true even so."""
         if shape.values is not None:
-            return any(self.allows(shape, value) for value in shape.values)
+            return any(self.allows(shape, value, certain=False) for value in shape.values)
         types = shape.types
         if (types & NUMBER and shape.bounds.low <= shape.bounds.high) or any(self.allows(shape, v) for v in _FINITE):
             return True
@@ -112,7 +114,7 @@ class Solver:
             return True
         fewest, most = shape.member_count
         self._budget.spend(len(shape.required) * len(shape.members) // 8)
-        members = (shape.member(name, self._patterns) for name in shape.required)
+        members = (shape.member(name, self._patterns, certain=True) for name in shape.required)
         return "object" in types and max(fewest, len(shape.required)) <= most and all(map(can_hold, members))
 
     def _refined(self, case: Shape, addition: Shape, nesting: int) -> Iterator[Shape]:
@@ -159,7 +161,7 @@ class Solver:
         other, source = avoided.node.shape, avoided.source
         for name in names if "object" in case.types else ():
             self._budget.spend(1 + len(other.members))
-            for node in other.member(name, self._patterns):
+            for node in other.member(name, self._patterns, certain=True):
                 if self._has_cases([*case.member(name, self._patterns), wrong := self.negation(node, source)]):
                     yield Shape(types=OBJECT, required=(name,), members=(Members({name: wrong}),))
         for prefix, rest in other.items if "array" in case.types else ():
