@@ -1,5 +1,6 @@
 """The model's own chat template, in Jinja's sandbox, with the helpers that transformers gives it."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -38,6 +39,7 @@ class ChatTemplate:
         self._fixed = environment.globals | tokens | {"raise_exception": _refuse}
         sources = {name: text for name, text in _sources(files).items() if name in ("default", "tool_use") and text}
         self.source = "\n".join(sources.values())
+        self.digest = hashlib.sha256(self.source.encode(errors="surrogatepass")).hexdigest()[:32]
         try:
             self._templates = {name: environment.from_string(text) for name, text in sources.items()}
         except TemplateError as error:

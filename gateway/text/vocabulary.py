@@ -1,5 +1,6 @@
 """A model's tokenizer: text to token ids, and each id back to its bytes."""
 
+import hashlib
 import json
 import re
 import secrets
@@ -15,6 +16,7 @@ class Vocabulary:
     def __init__(self, files: ModelFiles) -> None:
         source = _definition(files)
         self.definition = json.dumps(source)
+        self.digest = hashlib.sha256(self.definition.encode()).hexdigest()[:32]
         try:
             self._tokenizer = Tokenizer.from_str(self.definition)
         except Exception as error:  # the library raises nothing more specific

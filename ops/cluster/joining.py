@@ -12,6 +12,7 @@ from tenure.engine.cluster import roster
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.files import ModelFiles
+from tenure.engine.models.fingerprint import Fingerprint
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import host
@@ -72,9 +73,8 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Remot
             dtype, kernels, quantization = (remote.traits[name] for name in ("dtype", "kernels", "quantization"))
             defaults = read_sampling_defaults(own, files[label])
             text = vocabularies[label], templates[label]
-            loaded.append(
-                Loaded(remote, *text, dtype, kernels, kernels, commit, quantization, sampling_defaults=defaults)
-            )
+            parts = Fingerprint(**remote.traits["fingerprint_parts"])
+            loaded.append(Loaded(remote, *text, dtype, kernels, kernels, commit, quantization, None, defaults, parts))
         yield loaded
 
 

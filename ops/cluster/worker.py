@@ -79,6 +79,7 @@ async def work(
     identity = {"revision": loaded.commit, "fingerprint": runtime.fingerprint, "draft": runtime.draft}
     identity |= {"quantization": loaded.quantization, "weights": runtime.weights}
     numbers = {
+        "fingerprint_parts": loaded.fingerprint._asdict(),
         "page_size": runtime.page_size,
         "vocabulary": runtime.vocabulary,
         "end_tokens": sorted(runtime.end_tokens),

@@ -5,7 +5,8 @@ from typing import Generic, TypeVar
 
 from tenure.engine.assembly import Limits, ModelRuntime
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
-from tenure.engine.audit.records.actions import ModelSetup
+from tenure.engine.audit.records.actions import ComputedWith, ModelSetup
+from tenure.engine.models.fingerprint import Fingerprint
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import host
@@ -14,6 +15,8 @@ from tenure.ops.loading.remote import Remote
 from tenure.ops.settings import Settings
 
 B = TypeVar("B", bound=ModelRuntime | Remote, covariant=True)
+
+_WEIGHTLESS = Fingerprint(weights="none", settings="none", dtype="none", quantize=None, arithmetic="none")
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,24 @@ class Loaded(Generic[B]):
     quantization: str | None = None
     drafts: str | None = None  # where they come from, in words
     sampling_defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+    fingerprint: Fingerprint = _WEIGHTLESS  # the parts of the runtime's
 
 
 def engine_limits(settings: Settings, runtime: ModelRuntime, **more: int) -> Limits:
     sizes = settings.max_requests, settings.max_batch, settings.chunk_tokens or runtime.chunk_tokens
     return Limits(*sizes, settings.prefix_cache_seconds, settings.min_batch or runtime.free_rows, **more)
+
+
+def computed_with(settings: Settings, loaded: Loaded[ModelRuntime | Remote]) -> ComputedWith:
+    return ComputedWith(
+        repository=settings.model if loaded.commit else None,
+        commit=loaded.commit,
+        **loaded.fingerprint._asdict(),
+        quantization=loaded.quantization,
+        tokenizer=loaded.vocabulary.digest,
+        template=loaded.template.digest,
+        end_tokens=tuple(sorted(loaded.runtime.end_tokens)),
+    )
 
 
 def model_setup(settings: Settings, loaded: Loaded[ModelRuntime | Remote]) -> ModelSetup:
@@ -48,4 +64,5 @@ def model_setup(settings: Settings, loaded: Loaded[ModelRuntime | Remote]) -> Mo
         machine=place["machine"],
         kernel=place["kernel"],
         settings=shown,
+        computed_with=computed_with(settings, loaded),
     )

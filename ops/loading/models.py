@@ -111,6 +111,7 @@ def load(
         shape.quantization,
         drafts,
         sampling_defaults,
+        model.fingerprint,
     )
 
 

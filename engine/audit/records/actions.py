@@ -31,6 +31,22 @@ class Act(Action, frozen=True, kw_only=True):
 # Boots and workers
 
 
+class ComputedWith(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The model, as a receipt names it to a tenant. So it has no path, and nothing else about the host."""
+
+    repository: str | None  # on the hub. None if the model came from a folder
+    commit: str | None
+    weights: str  # from here to `arithmetic`, these are the parts of the fingerprint
+    settings: str
+    dtype: str
+    quantize: str | None
+    arithmetic: str
+    quantization: str | None  # of the weights as they ran, whether they were published so or rounded at load
+    tokenizer: str  # a digest, as is `template`
+    template: str
+    end_tokens: tuple[int, ...]
+
+
 class ModelSetup(Stored, frozen=True, kw_only=True):
     """How a process runs one model, and on which host."""
 
@@ -43,6 +59,7 @@ class ModelSetup(Stored, frozen=True, kw_only=True):
     machine: str | None
     kernel: str | None  # with `machine`, a digest that names the host
     settings: dict[str, Any] = msgspec.field(default_factory=dict)
+    computed_with: ComputedWith | None = None  # formats 1 and 2 did not log it
     window: int | None = None  # a worker has none
     cluster: str | None = None
     traits: dict[str, Any] | None = None  # what a gateway requires of its workers
