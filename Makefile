@@ -2,7 +2,7 @@
 # make test       lint, types, import rules and tests; WORKERS=8 suits a larger machine
 # make test-long  the tests that are too slow for that
 # make simulate   the fault simulator, for as long as asked: ARGS="--seconds 3600"
-# make gpu-check  the Triton kernels' tests and benchmarks; needs only torch, Triton, NumPy and pytest
+# make gpu-check  the Triton kernels' tests and benchmarks; needs only torch, Triton, NumPy, setuptools and pytest
 # make docs       write docs/reference.md from the code
 # make install    only create .venv, with extras and test tools
 
@@ -39,6 +39,7 @@ simulate: install
 
 GPU_PYTHON = PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) -P
 gpu-check:
+	-$(GPU_PYTHON) setup.py --quiet build_ext --inplace
 	$(GPU_PYTHON) -m pytest -c tests/gpu/pytest.ini tests/gpu $(ARGS)
 	$(GPU_PYTHON) -m tenure.ops.bench.gpu
 

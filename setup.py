@@ -5,6 +5,9 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 SOURCES = Path("src/tenure/kernels/cpu")
+# A compiler left free to fuse or reorder arithmetic would not give the bits of docs/arithmetic.md. The last flag makes
+# a square root one instruction, so that nothing is asked of the system's maths library.
+EXACT = ["-fno-fast-math", "-ffp-contract=off", "-fno-math-errno"]
 
 setup(
     ext_modules=[
@@ -12,9 +15,7 @@ setup(
             "tenure.kernels.cpu._native",
             sources=sorted(map(str, SOURCES.glob("*.c"))),
             depends=sorted(map(str, SOURCES.glob("*.h"))),
-            # A compiler left free to fuse or reorder arithmetic would do it differently in each
-            # tile shape, and a row's result would depend on the size of its batch.
-            extra_compile_args=["-std=gnu11", "-O3", "-fno-fast-math", "-ffp-contract=off", "-pthread"],
+            extra_compile_args=["-std=gnu11", "-O3", *EXACT, "-pthread"],
             extra_link_args=["-pthread"],
             libraries=["m"],
             py_limited_api=True,

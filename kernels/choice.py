@@ -8,11 +8,10 @@ import torch
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.cpu.instruction_sets import in_words
 from tenure.kernels.interface import Kernels
+from tenure.kernels.loading import IS_BUILT, REMEDY
 from tenure.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
-
-_REMEDY = "Install a C compiler and Python's headers, then install Tenure again."
 
 
 def choose_kernels(
@@ -46,8 +45,8 @@ def choose_kernels(
         except ImportError as error:
             problem = f"The native kernels were not built ({error})."
             if wanted == "native":
-                raise Unsupported(f"{problem} {_REMEDY}") from error
-            log.warning("%s Serving on the reference kernels, which are much slower. %s", problem, _REMEDY)
+                raise Unsupported(f"{problem} {REMEDY}") from error
+            log.warning("%s Serving on the reference kernels, which are much slower. %s", problem, REMEDY)
         else:
             torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need
             return CpuKernels(instruction_set or instruction_sets()[0], threads)
@@ -68,6 +67,8 @@ def _triton(device: str) -> Kernels:
         from tenure.kernels.gpu.backend import GpuKernels
     except ImportError as error:
         raise Unsupported(f"Triton cannot be imported ({error}). It comes with torch's CUDA builds.") from error
+    if not IS_BUILT:
+        raise Unsupported(f"A GPU's weights are prepared by the native kernels, which were not built. {REMEDY}")
     if INTERPRETED:
         return GpuKernels(torch.device("cpu"))
     if device == "cpu" or not torch.cuda.is_available():

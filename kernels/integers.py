@@ -1,4 +1,4 @@
-"""Products in whole numbers. This is their definition, which every back end follows.
+"""Products in whole numbers. Every back end makes them in this way, and docs/arithmetic.md fixes their last bits.
 
 The depth is cut into groups of 64. A group of weights and a group of one row's activations are each small integers with
 one scale, so their dot product is exact. The groups' results are then added in order. No scale is shared between

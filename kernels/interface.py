@@ -8,6 +8,7 @@ alone, bit for bit, whatever else is in the batch and however the sequence was c
 """
 
 import math
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -204,6 +205,23 @@ class Draw(NamedTuple):
     uniform: float  # in [0, 1): the only source of randomness
 
 
+class Penalties(NamedTuple):
+    """What changes one row's logits before a token is chosen. No token is twice in one list."""
+
+    repetition: float
+    frequency: float
+    presence: float
+    seen: "array[int]"  # the tokens that the three penalties apply to
+    counts: "array[int]"  # how often the output has each of those
+    biased: "array[int]"
+    biases: "array[float]"
+
+
+class Logprobs(NamedTuple):
+    chosen: float
+    best: tuple[tuple[int, float], ...]  # tokens and their log-probabilities, best first
+
+
 class KvLayout(NamedTuple):
     """What one token's KV looks like in one cache group: `planes` vectors of `width` numbers."""
 
@@ -261,3 +279,9 @@ class Kernels(Protocol):
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
         """One token for each row, or None where the row is no distribution, as when it holds a NaN."""
+
+    def penalise(self, logits: Tensor, penalties: Penalties) -> None:
+        """Changes one row in place."""
+
+    def logprobs(self, logits: Tensor, token: int, count: int) -> Logprobs:
+        """From one row: the token's, and the `count` best."""

@@ -1,7 +1,7 @@
 """Turns a model's operations into ones that multiply integers. It needs no sample text, so it can be done at load.
 
-Each rank rounds only its own columns, and must get the very integers that a lone rank would. So every sum that spans
-columns, or whose order a library may choose by the shape of a matrix, is made exact.
+Each rank rounds only its own columns, and must get the very integers that a lone rank would. So the one sum that spans
+columns is of integers.
 """
 
 import functools
@@ -14,22 +14,22 @@ import torch
 from torch import Tensor
 
 from tenure.kernels import interface as op
-from tenure.kernels.integers import HADAMARD, LEVELS, Integers, in_groups
+from tenure.kernels import loading
+from tenure.kernels.bounds import Unsupported
+from tenure.kernels.integers import Integers, in_groups
 from tenure.kernels.interface import Buffer, Op
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import GROUP, WHOLE, Features, Precision
 from tenure.kernels.weights import Scaled, Weight, dense
 
-_CHUNK = 1 << 17  # numbers that one thread rounds at a time. They stay in its cache.
+_CHUNK = 1 << 18  # numbers that one thread rounds at a time
 _MOST_THREADS = 16  # more would only wait for Python's lock
-_FINE = 2  # the nearest level is looked up in a table, which has this many places to a unit
-_PLACES = (torch.arange(256) + 0.5) / _FINE + LEVELS[0]
-_NEAREST = (_PLACES[:, None] - torch.tensor(LEVELS)).abs().argmin(1).to(torch.int8)
-_NEAREST_LEVEL = torch.tensor(LEVELS, dtype=torch.float32)[_NEAREST.long()]
 
 
 def with_integers(ops: Iterable[Op], features: Features, ranks: Ranks = ALONE) -> Iterator[Op]:
     """The operations as the model is served: quantised now, or as its checkpoint means them to be, or unchanged."""
+    if features.quantize and not loading.IS_BUILT:
+        raise Unsupported(f"--quantize needs the native kernels, which were not built. {loading.REMEDY}")
     if features.quantize:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
             yield from map(_Quantiser(features.quantize, pool, ranks).convert, ops)
@@ -64,7 +64,7 @@ class _Quantiser:
         self._spreads.pop(step.out, None)
         match step:
             case op.RmsNorm(_, weight, _, out):
-                self._spreads[out] = weight.abs().cpu()
+                self._spreads[out] = weight
             case op.Gather(x, ranks, out) if x in self._spreads:
                 self._spreads[out] = ranks.gathered(self._spreads[x], out.width)
             case op.Product(weight=Tensor() | Scaled() as weight, least_bits=4 | 8):
@@ -87,44 +87,14 @@ class _Quantiser:
         (*outer, depth), precision = weights[0].shape, precision or self._precision
         matrices, length = [dense(weight).cpu().reshape(-1, depth) for weight in weights], max(1, _CHUNK // depth)
         counted = (rows for matrix in matrices for rows in matrix[: len(matrix) - repeated].split(length))
-        squares = self._ranks.total(functools.reduce(torch.add, self._pool.map(_sums_of_squares, counted)))
-        # Each side then has half of the unevenness.
-        balance = (_relative(squares.float().sqrt()) / (1 if spread is None else _relative(spread))).sqrt()
+        squares = self._ranks.total(functools.reduce(torch.add, self._pool.map(loading.sums_of_squares, counted)))
+        balance, groups = loading.balance_of(squares, spread), -(-depth // GROUP)
 
-        results, output_spread = [], torch.ones(outer)
+        results, output_spread = [], torch.ones(len(matrices[0]), dtype=torch.float32)
         for matrix in matrices:
-            parts = self._pool.map(functools.partial(_round, precision, balance), matrix.split(length))
-            numbers, scales = (torch.cat(part).view(*outer, -1) for part in zip(*parts, strict=True))
-            results.append(Integers(precision, numbers, scales, balance, depth))
-            output_spread *= scales.float().norm(dim=-1)
+            numbers = torch.empty(len(matrix), groups * GROUP, dtype=torch.int8)
+            scales = torch.empty(len(matrix), groups, dtype=torch.bfloat16)
+            chunks = (part.split(length) for part in (matrix, numbers, scales, output_spread))
+            list(self._pool.map(functools.partial(loading.quantise, precision, balance), *chunks))
+            results.append(Integers(precision, numbers.view(*outer, -1), scales.view(*outer, -1), balance, depth))
         return results, output_spread
-
-
-def _sums_of_squares(rows: Tensor) -> Tensor:
-    """In fixed point. It tells apart weights from 0.00001 to 4, and has room for eight million rows."""
-    return rows.float().square().mul_(2.0**36).clamp_(max=2.0**40).long().sum(0)
-
-
-def _rotated(groups: Tensor) -> Tensor:
-    """Adding and subtracting a large number leaves about 16 bits, of which any 64 add up exactly in float32."""
-    large = groups.abs().amax(-1, keepdim=True).mul_(256)
-    return groups.add_(large).sub_(large) @ (HADAMARD / GROUP)
-
-
-def _relative(sizes: Tensor) -> Tensor:
-    """Divided by their mean. None is taken to be tiny, since an estimate of zero could be wrong."""
-    return (sizes / sizes.mean().clamp(min=1e-30)).clamp(min=1 / 16)
-
-
-def _round(precision: Precision, balance: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    groups = _rotated(in_groups(rows / balance))
-    lowest, highest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    peaks = torch.where(highest > -lowest, highest, lowest.clamp(max=-1e-30))
-    if precision == "int8":
-        scales = (peaks.abs() / 126.5).bfloat16()  # the half leaves room for the scale's own rounding
-        return groups.div_(scales.float()).round_().to(torch.int8), scales
-    # The largest number takes the lowest level. The scale is then fitted to the chosen levels by least squares.
-    places = (groups * (_FINE * LEVELS[0] / peaks)).sub_(_FINE * LEVELS[0]).clamp_(0, 255).int().flatten()
-    levels = _NEAREST_LEVEL.index_select(0, places).view_as(groups)
-    scales = torch.linalg.vecdot(groups, levels) / torch.linalg.vecdot(levels, levels)
-    return _NEAREST.index_select(0, places).view_as(groups), scales.bfloat16()

@@ -1,7 +1,8 @@
-"""The kernels in plain torch: the definition of right, and the fallback where there is no compiler.
+"""The kernels in plain torch: what each operation means, and the fallback where there is no compiler.
 
-Torch chooses the order of a sum by the shape of the whole tensor, so a batched product gives a row
-different bits in different company. Working on one row at a time is slow, and keeps G8.
+Their last bits are torch's own, and not those of docs/arithmetic.md. Torch chooses the order of a sum by the shape of
+the whole tensor, so a batched product gives a row different bits in different company. Working on one row at a time is
+slow, and keeps G8.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, silu
 
 from tenure.kernels import interface as op
+from tenure.kernels import loading, torch_logits
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.integers import Integers
 from tenure.kernels.interface import Buffer, Draw, Matrix, Op, Span
@@ -26,11 +28,14 @@ class ReferenceKernels:
     device = torch.device("cpu")
     dtypes: Sequence[torch.dtype] = torch.bfloat16, torch.float16, torch.float32
     memory = PageMemory
+    penalise = staticmethod(torch_logits.penalise)
+    logprobs = staticmethod(torch_logits.logprobs)
 
     @property
     def build(self) -> str:
         capability = torch.backends.cpu.get_cpu_capability()
-        return f"reference/torch-{torch.__version__}/{capability}/{torch.get_num_threads()}-threads"
+        loader = "native" if loading.IS_BUILT else "torch"
+        return f"reference/torch-{torch.__version__}/{capability}/{torch.get_num_threads()}-threads/{loader}-loading"
 
     arithmetic = build  # torch orders each sum as it likes
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d, pad
 
+from tenure.kernels.loading import rounded
 from tenure.kernels.shapes import Encoding, Storage
 
 _LARGEST = {"e4m3": 448, "int8": 127, "int4": 7}
@@ -37,7 +38,7 @@ class Scaled:
 
     def dense(self) -> Tensor:
         values = self.numbers.view(torch.float8_e4m3fn) if self.encoding == "e4m3" else self.numbers
-        return (values.float() * self.with_block(1, 1).scales).to(self.dtype)
+        return rounded(values, self.dtype, self.with_block(1, 1).scales)
 
     def with_block(self, columns: int, depth: int) -> "Scaled":
         """The same weight in smaller blocks, whose sizes must divide the present ones."""

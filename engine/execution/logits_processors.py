@@ -15,6 +15,7 @@ from torch import Tensor
 from tenure.engine.api import Holder, Sampling
 from tenure.engine.execution.step import Memo, Run
 from tenure.engine.guards.admission import Admitted
+from tenure.kernels.interface import Kernels, Penalties
 
 _LARGEST = 1e30
 
@@ -28,7 +29,7 @@ class Wanted(NamedTuple):
     drafted: Sequence[int]
 
 
-def process(logits: Tensor, wanted: Sequence[Wanted], kept: int) -> tuple[Tensor, dict[Holder, str]]:
+def process(kernels: Kernels, logits: Tensor, wanted: Sequence[Wanted], kept: int) -> tuple[Tensor, dict[Holder, str]]:
     """Returns the processed logits, without changing `logits`, and the reason for each grammar that is stuck.
 
     Each row follows the first `kept` of its run's drafts. They have been sampled too, so no state is ever taken back.
@@ -39,8 +40,8 @@ def process(logits: Tensor, wanted: Sequence[Wanted], kept: int) -> tuple[Tensor
         memo = run.memo or Memo()
         # The state is ahead of the output only when a step is retried.
         if not memo.processors or memo.processors.consumed > run.output_length + kept:
-            memo.processors = _ProcessorState(request, logits)
-        if problem := memo.processors.apply(processed[index], run, drafted[:kept]):
+            memo.processors = _ProcessorState(request)
+        if problem := memo.processors.apply(kernels, processed[index], run, drafted[:kept]):
             stuck[run.holder] = problem
     return processed, stuck
 
@@ -56,19 +57,25 @@ def _penalises(sampling: Sampling) -> bool:
 class _ProcessorState:
     """One sequence's processor state. It is incremental: each token of the prompt and the output is read only once."""
 
-    def __init__(self, request: Admitted, logits: Tensor) -> None:
+    def __init__(self, request: Admitted) -> None:
         self._sampling = sampling = request.sampling
         self.consumed = 0  # how many output tokens have been read
         self._grammar = sampling.grammar.start() if sampling.grammar else None
-        biases = dict(sampling.logit_bias)
-        self._biased = _tensor(array("q", biases), logits)
-        self._biases = _tensor(array("d", biases.values()), logits).to(logits.dtype)
         # The repetition penalty counts the prompt, as in transformers. The other two count the output, as at OpenAI.
-        self._seen = array("q", dict.fromkeys(request.prompt) if sampling.repetition_penalty != 1 else ())
-        self._counts = array("q", [0]) * len(self._seen)  # how often each token of `_seen` occurs in the output
-        self._places = {token: place for place, token in enumerate(self._seen)}
+        seen = array("q", dict.fromkeys(request.prompt) if sampling.repetition_penalty != 1 else ())
+        biases = dict(sampling.logit_bias)
+        self._penalties = Penalties(
+            repetition=min(max(sampling.repetition_penalty, 1 / _LARGEST), _LARGEST),
+            frequency=sampling.frequency_penalty,
+            presence=sampling.presence_penalty,
+            seen=seen,
+            counts=array("q", [0]) * len(seen),
+            biased=array("q", biases),
+            biases=array("d", biases.values()),
+        )
+        self._places = {token: place for place, token in enumerate(seen)}
 
-    def apply(self, row: Tensor, run: Run, kept: Sequence[int]) -> str | None:
+    def apply(self, kernels: Kernels, row: Tensor, run: Run, kept: Sequence[int]) -> str | None:
         """Changes the row of logits in place. Returns why the grammar cannot go on, if it cannot."""
         new = [*run.output_from(self.consumed), *kept[max(0, self.consumed - run.output_length) :]]
         self.consumed += len(new)
@@ -76,9 +83,7 @@ class _ProcessorState:
             self._grammar.advance(new)
         if _penalises(self._sampling):
             self._count(new)
-            self._penalise(row)
-        if self._sampling.logit_bias:
-            row.index_add_(0, self._biased, self._biases)
+        kernels.penalise(row, self._penalties)
         if self._grammar and (mask := self._grammar.allowed()) is not None:
             if isinstance(mask, str):
                 return mask
@@ -87,21 +92,9 @@ class _ProcessorState:
         return None
 
     def _count(self, tokens: Sequence[int]) -> None:
+        seen, counts = self._penalties.seen, self._penalties.counts
         for token in tokens:
-            if self._places.setdefault(token, len(self._seen)) == len(self._seen):
-                self._seen.append(token)
-                self._counts.append(0)
-            self._counts[self._places[token]] += 1
-
-    def _penalise(self, row: Tensor) -> None:
-        sampling, seen = self._sampling, _tensor(self._seen, row)
-        if sampling.repetition_penalty != 1:
-            values, penalty = row[seen].double(), min(max(sampling.repetition_penalty, 1 / _LARGEST), _LARGEST)
-            row[seen] = torch.where(values > 0, values / penalty, values * penalty).float()
-        if sampling.frequency_penalty or sampling.presence_penalty:
-            counts = _tensor(self._counts, row)
-            row[seen] -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
-
-
-def _tensor(numbers: "array[int] | array[float]", beside: Tensor) -> Tensor:
-    return torch.from_numpy(np.array(numbers)).to(beside.device)
+            if self._places.setdefault(token, len(seen)) == len(seen):
+                seen.append(token)
+                counts.append(0)
+            counts[self._places[token]] += 1

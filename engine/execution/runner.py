@@ -51,7 +51,7 @@ class ModelRunner:
         for run, end in zip(runs, ends, strict=True):
             if run.score_for and isinstance(samples := results.get(run.holder, [Sample(0)]), list):
                 rows = logits[end - len(run.tokens) : end]
-                scored = samples[0]._replace(prompt=_scores(run, run.score_for, rows))
+                scored = samples[0]._replace(prompt=_scores(self._kernels, run, run.score_for, rows))
                 results[run.holder] = [scored, *samples[1:]] if rows.isfinite().all() else not_finite(run)
         if self._drafter:
             self._drafter.follow(runs, spans, results)
@@ -79,7 +79,7 @@ def _outputs(run: Run) -> int:
     return len(run.tokens) if run.score_for else 1 + run.guesses if run.sample_for else 0
 
 
-def _scores(run: Run, request: Admitted, rows: Tensor) -> tuple[Sample, ...]:
+def _scores(kernels: Kernels, run: Run, request: Admitted, rows: Tensor) -> tuple[Sample, ...]:
     """Each row predicts the prompt's next token."""
     following, count = request.prompt[run.start + 1 : run.end + 1], request.sampling.logprobs or 0
-    return tuple(with_logprobs(row, token, count) for row, token in zip(rows, following, strict=False))
+    return tuple(with_logprobs(kernels, row, token, count) for row, token in zip(rows, following, strict=False))

@@ -15,8 +15,6 @@ from tenure.engine.execution.step import Run, RunResult
 from tenure.engine.guards.admission import Admitted
 from tenure.kernels.interface import Draw, Kernels
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
 
 def sample(kernels: Kernels, logits: Tensor, wanted: Sequence[Wanted]) -> dict[Holder, RunResult]:
     """Each round samples one more position of every run whose drafts have been right so far."""
@@ -47,7 +45,7 @@ def _sample_once(kernels: Kernels, logits: Tensor, wanted: Sequence[Wanted], kep
     rows = logits  # The weights leave every cache cold, so even a needless slice costs a hundredth of a lone token.
     if len(wanted) < logits.shape[0]:
         rows = logits[first : last + 1] if last - first < len(wanted) else logits[[one.row + kept for one in wanted]]
-    processed, stuck = process(rows, wanted, kept)
+    processed, stuck = process(kernels, rows, wanted, kept)
     draws = [draw(one.request, one.run.end - len(one.drafted) + kept) for one in wanted]
     samples: list[Sample | Failure] = []
     for (run, request, row, _), token in zip(wanted, kernels.sample(processed, draws), strict=True):
@@ -57,7 +55,7 @@ def _sample_once(kernels: Kernels, logits: Tensor, wanted: Sequence[Wanted], kep
             samples.append(not_finite(run))
         else:
             count = request.sampling.logprobs
-            samples.append(Sample(token) if count is None else with_logprobs(logits[row + kept], token, count))
+            samples.append(Sample(token) if count is None else with_logprobs(kernels, logits[row + kept], token, count))
     return samples
 
 
@@ -68,11 +66,9 @@ def draw(request: Admitted, position: int) -> Draw:
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, uniform)
 
 
-def with_logprobs(logits: Tensor, token: int, count: int) -> Sample:
+def with_logprobs(kernels: Kernels, logits: Tensor, token: int, count: int) -> Sample:
     """The model's own probabilities, before penalties, temperature and filters."""
-    logprobs = logits.log_softmax(0).clamp_(min=_LOWEST_LOGPROB)
-    best = logprobs.topk(min(count, len(logprobs)))
-    return Sample(token, float(logprobs[token]), tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
+    return Sample(token, *kernels.logprobs(logits, token, count))
 
 
 def not_finite(run: Run) -> Failure:

@@ -1,12 +1,12 @@
 """The settings of a checkpoint's config.json, under their own names, and the architecture that they describe."""
 
-import math
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.functional_validators import PlainValidator
 
 from tenure.engine.models.architecture import Architecture, Latent, Layer, Mixture, Multipliers, Rope
+from tenure.engine.models.exact import ln, sqrt
 from tenure.engine.models.families import FAMILIES
 from tenure.engine.models.schemes import Scheme, read_scheme
 from tenure.kernels.shapes import Heads, Indexer, LatentHeads, Routing
@@ -47,7 +47,7 @@ class RopeConfig(BaseModel):
 
     def gain(self, strength: float) -> float:
         """YaRN enlarges queries and keys by this, since attention over more positions is otherwise too even."""
-        return 1 if self.rope_type == "default" else 1 + 0.1 * strength * math.log(max(self.factor, 1))
+        return 1 if self.rope_type == "default" else 1 + 0.1 * strength * ln(max(self.factor, 1))
 
 
 class CommonConfig(BaseModel):
@@ -160,7 +160,7 @@ class Config(CommonConfig):
         if not self.kv_lora_rank:
             return self.attention_multiplier
         gain = self.rope_parameters.gain(self.rope_parameters.mscale_all_dim)
-        return gain**2 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
+        return gain * gain / sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
 
     @property
     def _mixture(self) -> Mixture:

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from tenure.engine.models.architecture import HEAD_BITS, Architecture, Latent, Layer, Mixture
+from tenure.engine.models.exact import sqrt
 from tenure.engine.models.rope import rotations
 from tenure.kernels import interface as op
 from tenure.kernels.interface import Buffer, KvLayout, Op
+from tenure.kernels.loading import rounded
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import Heads, Indexer, is_first_to_hold, own_kv_heads
 from tenure.kernels.weights import Scaled, Weight, concatenated, dense, rows_of, stacked, transposed
@@ -50,7 +52,7 @@ class Decoder:
         turned = attention.size if isinstance(attention, Heads) else attention.heads.rotated
         self._rotations = rotations(model.rope, model.positions, turned)
         # `hidden` holds the residual stream divided by its multiplier, so that each block simply adds to it.
-        self._epsilon = model.epsilon / model.multipliers.residual**2
+        self._epsilon = model.epsilon / (model.multipliers.residual * model.multipliers.residual)
 
     def forward(self) -> Iterator[Op]:
         model = self.model
@@ -106,7 +108,9 @@ class Decoder:
         yield from self._gather(logits)
 
     def _norm(self, module: str, x: Buffer, multiplier: float = 1) -> op.RmsNorm:
-        return op.RmsNorm(x, self._vector(f"{module}.weight", x.width) * multiplier, self._epsilon, self._normed)
+        factor = torch.tensor(multiplier, dtype=torch.float32)
+        weight = rounded(self._vector(f"{module}.weight", x.width), torch.float32, factor)
+        return op.RmsNorm(x, weight, self._epsilon, self._normed)
 
     def _attention(self, own: str, all_heads: Heads, layer: Layer, number: int) -> Iterator[Op]:
         model, ranks, size, bias, norms = self.model, self.ranks, all_heads.size, None, None
@@ -122,7 +126,7 @@ class Decoder:
             norms = torch.stack([self._vector(f"{own}.{part}_norm.weight", size) for part in "qk"])
 
         qkv, attended = self._buffer("qkv", projection.shape[0]), self._buffer("attended", widths[0], self.dtype)
-        scale = model.attention_scale or size**-0.5
+        scale = model.attention_scale or 1 / sqrt(size)
         yield op.Product(self._normed, projection, qkv, bias=bias, repeated=2 * size * is_copy)
         group, place = model.place_of(number)
         yield op.StoreKv(qkv, self._rotations if layer.rope else None, heads, place, norms, model.epsilon, group)
@@ -164,7 +168,7 @@ class Decoder:
             yield from self._indexer(f"{own}.indexer", indexer, source, chosen)
         attended = self._buffer("attended", heads * rank, dtype)
         values = self._buffer("values", all_heads * value, dtype)
-        scale, own_heads = model.attention_scale or (plain + rotated) ** -0.5, latent.heads._replace(query=heads)
+        scale, own_heads = model.attention_scale or 1 / sqrt(plain + rotated), latent.heads._replace(query=heads)
         yield op.AttendLatent(queries, rotated_queries, own_heads, offset, scale, chosen, attended)
         yield op.HeadProduct(attended, stacked(value_rows), self._part(values))
         yield from self._add_to_hidden(f"{own}.o_proj", values, biased=model.output_bias)

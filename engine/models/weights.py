@@ -12,6 +12,7 @@ from torch import Tensor
 from tenure.engine.models.config import Config
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.schemes import CompressedTensorsScheme, Scheme
+from tenure.kernels.loading import rounded
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.weights import Scaled, Weight, rows_of
 
@@ -76,7 +77,7 @@ class Weights:
         small = [torch.float8_e4m3fn if scheme.storage.encoding == "e4m3" else torch.int8] if scheme else []
         stored = self._take(f"{module}.weight", shape, *_FLOATS, *small)
         if not scheme or stored.dtype in _FLOATS:
-            return rows_of(stored, rows).to(self._dtype)
+            return rounded(rows_of(stored, rows), self._dtype)
         return rows_of(self._scaled(module, stored.view(torch.int8), scheme), rows)
 
     def __contains__(self, name: str) -> bool:

@@ -12,8 +12,8 @@
  * 0 * NaN is NaN. */
 
 struct attention_scratch {
-    floats peak[QUERY_ROWS];  /* each query's highest score so far, in every lane */
-    floats total[QUERY_ROWS]; /* its sum of exp(score - peak), lane by lane */
+    floats peak[QUERY_ROWS];               /* each query's highest score so far, in every lane */
+    struct running_sums total[QUERY_ROWS]; /* of its exp(score - peak) */
     floats scores[TILE_ROWS][KEY_BLOCK / LANES];
     cell weights[TILE_ROWS][KEY_BLOCK];
     cell keys[KEY_BLOCK * MAX_HEAD_SIZE];   /* [key / PANEL][cells of head size][PANEL] */
@@ -74,8 +74,8 @@ INLINE void stage_values(const bool paired, const char *values[], int64_t depth,
 
 /* Turns one query's scores for a block into weights, and rescales what it has summed so far. The query sees the
  * block's keys from `hidden` up to `visible`. */
-INLINE void fold_scores(const bool paired, floats *scores, int64_t hidden, int64_t visible, floats *peak, floats *total,
-                        float *sums, int64_t width, cell *weights) {
+INLINE void fold_scores(const bool paired, floats *scores, int64_t hidden, int64_t visible, floats *peak,
+                        struct running_sums *total, float *sums, int64_t width, cell *weights) {
     if (hidden >= KEY_BLOCK) { /* its sliding window has passed the block, which another query of the group needs */
         memset(weights, 0, KEY_BLOCK * sizeof(cell));
         return;
@@ -90,18 +90,19 @@ INLINE void fold_scores(const bool paired, floats *scores, int64_t hidden, int64
     UNROLLED for (int v = 0; v < KEY_BLOCK / LANES; v++) highest = maximum(highest, scores[v]);
     highest = max_lanes(highest);
 
-    floats sum = *total;
+    struct running_sums sum = *total;
     if (highest[0] > (*peak)[0]) {
         floats shrink = exp_negative(*peak - highest);
         for (int64_t i = 0; i < width; i += LANES) store(sums + i, load(sums + i) * shrink);
-        sum *= shrink;
+        UNROLLED for (int v = 0; v < SUM_VECTORS; v++) sum.lanes[v] *= shrink;
         *peak = highest;
     }
-    UNROLLED for (int v = 0; v < KEY_BLOCK / LANES; v++) {
-        floats weight = exp_negative(scores[v] - highest);
-        sum += weight;
-        store_operand(paired, weights, v * LANES, weight, LANES);
-    }
+    UNROLLED for (int first = 0; first < KEY_BLOCK / LANES; first += SUM_VECTORS)
+        UNROLLED for (int v = 0; v < SUM_VECTORS; v++) {
+            floats weight = exp_negative(scores[first + v] - highest);
+            sum.lanes[v] += weight;
+            store_operand_in_range(paired, weights, (first + v) * LANES, weight, LANES);
+        }
     *total = sum;
 }
 
@@ -130,7 +131,7 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
         if (rest)
             stage_query(paired, (float *)row_of(&op->second, row) + query_head * rest, rest, op->scale, query, value_size);
         s->peak[q] = splat(-INFINITY);
-        s->total[q] = splat(0);
+        s->total[q] = (struct running_sums){0};
     }
     memset(s->sums, 0, queries * width * sizeof(float));
 
@@ -173,7 +174,7 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
     }
 
     for (int64_t q = 0; q < queries; q++) {
-        const floats total = sum_lanes(s->total[q]);
+        const float total = total_of(s->total[q]);
         void *out = row_of(&op->out, group[0] + q / sharing);
         const int64_t offset = (head * sharing + q % sharing) * value_size;
         for (int64_t i = 0; i < value_size; i += LANES)

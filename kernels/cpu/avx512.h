@@ -4,6 +4,7 @@ enum { LANES = 16, TILE_ROWS = 6, ACCUMULATORS = 24 };
 #include "types.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE floats multiply_add_exact(floats a, floats b, floats c) { return multiply_add(a, b, c); }
 INLINE floats maximum(floats a, floats b) { return _mm512_max_ps(a, b); }
 
 INLINE cells zip_low(cells a, cells b) {

@@ -14,12 +14,13 @@ from torch import Tensor
 import tenure.kernels.cpu._native as native
 from tenure.kernels.bounds import Bounds, require
 from tenure.kernels.cpu.translation import CpuTranslator, RankExchange
-from tenure.kernels.interface import Buffer, Draw, Op, Span
+from tenure.kernels.interface import Buffer, Draw, Logprobs, Op, Penalties, Span
 from tenure.kernels.memory import PageMemory
 from tenure.kernels.page_list import PageList
 
 _DRAW = struct.Struct("dqddd")  # `struct draw` in program.h
-_POOL = struct.Struct("Pq")  # and `struct pool`
+_POOL = struct.Struct("Pq")  # `struct pool`
+_LOGPROB = struct.Struct("if")  # and `struct logprob`
 
 
 class CpuKernels:
@@ -44,6 +45,26 @@ class CpuKernels:
         )
         packed = b"".join([_DRAW.pack(*draw) for draw in draws])
         return native.sample(self._machine, logits.data_ptr(), logits.stride(0), width, packed)
+
+    def penalise(self, logits: Tensor, penalties: Penalties) -> None:
+        repetition, frequency, presence, seen, counts, biased, biases = penalties
+        kinds = seen.typecode + counts.typecode + biased.typecode + biases.typecode
+        require((kinds, len(seen), len(biased)) == ("qqqd", len(counts), len(biases)), "the penalties' lists differ")
+        lists = seen.buffer_info()[0], *counts.buffer_info(), biased.buffer_info()[0], *biases.buffer_info()
+        native.penalise(*_row(logits), repetition, frequency, presence, *lists)
+
+    def logprobs(self, logits: Tensor, token: int, count: int) -> Logprobs:
+        address, width = _row(logits)
+        require(0 <= token < width and count >= 0, "a token is not among the logits")
+        (_, chosen), *best = _LOGPROB.iter_unpack(
+            native.logprobs(self._machine, address, width, token, min(count, width))
+        )
+        return Logprobs(chosen, tuple(best))
+
+
+def _row(logits: Tensor) -> tuple[int, int]:
+    require(logits.dtype == torch.float32 and logits.stride() == (1,), "logits must be one dense row of float32")
+    return logits.data_ptr(), len(logits)
 
 
 class _Stage(NamedTuple):

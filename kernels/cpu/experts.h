@@ -2,11 +2,13 @@
  *
  * Only the sorting looks at more than one row, and it decides only where a result lies in the meantime (G8). */
 
+INLINE float rank_of(float score) { return isnan(score) ? INFINITY : score; }
+
 /* The index of the highest that is not yet taken, or the lowest such index if several tie. */
 INLINE int64_t take_best(const float *ranks, bool *taken, int64_t count) {
     int64_t best = -1;
     for (int64_t i = 0; i < count; i++)
-        if (!taken[i] && (best < 0 || ranks[i] > ranks[best])) best = i;
+        if (!taken[i] && (best < 0 || rank_of(ranks[i]) > rank_of(ranks[best]))) best = i;
     taken[best] = true;
     return best;
 }
@@ -27,14 +29,14 @@ INLINE void rule_out_groups(const struct routing *routing, const float *ranks, b
 static void route(const struct op *op, int64_t row) {
     const struct routing *routing = &op->routing;
     const float *logits = row_of(&op->x, row);
-    float scores[MAX_EXPERTS], ranks[MAX_EXPERTS], peak = -INFINITY, total = 0, chosen_total = 0;
+    float scores[MAX_EXPERTS], ranks[MAX_EXPERTS], peak = -INFINITY, chosen_total = 0;
     for (int64_t i = 0; i < routing->experts; i++) peak = logits[i] > peak ? logits[i] : peak;
     for (int64_t i = 0; i < routing->experts; i += LANES) {
         const floats x = load(logits + i), score = routing->sigmoid ? sigmoid_times(x, splat(1)) : exp_negative(x - peak);
         store(scores + i, score);
         store(ranks + i, (routing->sigmoid ? score : x) + (op->bias ? load(op->bias + i) : splat(0)));
     }
-    for (int64_t i = 0; i < routing->experts; i++) total += scores[i];
+    const float total = sum_of(false, scores, routing->experts);
 
     bool taken[MAX_EXPERTS] = {0};
     if (routing->chosen_groups < routing->groups) rule_out_groups(routing, ranks, taken);

@@ -1,16 +1,5 @@
 /* The indexer of sparse attention: it scores all of a row's earlier tokens, and lists the best. */
 
-/* Integers that are in the same order as the floats. */
-INLINE ints in_order(floats x) { return (ints)x ^ ((ints)x >> 31 & 0x7fffffff); }
-
-INLINE int64_t count_reaching(const ints *scores, int64_t count, int32_t threshold) {
-    ints reaching = {0};
-    for (int64_t v = 0; v < divide_up(count, LANES); v++) reaching -= scores[v] >= threshold;
-    int64_t total = 0;
-    for (int lane = 0; lane < LANES; lane++) total += reaching[lane];
-    return total;
-}
-
 /* Lanes past the last position get the lowest integer, which no threshold that is tried lets in. */
 static void score_keys(const struct op *op, const struct step *step, int64_t row, struct attention_scratch *s,
                        ints *scores) {
@@ -52,14 +41,9 @@ static void choose_keys(const struct op *op, const struct step *step, int64_t ro
     }
     score_keys(op, step, row, s, scores);
 
-    /* Halving finds the lowest score that is chosen. Of the keys that tie at it, the earliest fill what room is left. */
-    int64_t low = INT32_MIN, high = INT32_MAX;
-    while (low < high) {
-        const int64_t middle = high - (high - low) / 2;
-        if (count_reaching(scores, count, middle) >= wanted) low = middle;
-        else high = middle - 1;
-    }
-    int64_t room_for_ties = wanted - (low < INT32_MAX ? count_reaching(scores, count, low + 1) : 0);
+    /* Of the keys that tie at the threshold, the earliest fill what room is left. */
+    const int32_t low = threshold_of_best(scores, count, wanted);
+    int64_t room_for_ties = wanted - count_reaching(scores, count, low + 1);
     for (int32_t position = 0; position < count; position++) {
         const int32_t score = scores[position / LANES][position % LANES];
         if (score > low || (score == low && room_for_ties-- > 0)) *chosen++ = position;

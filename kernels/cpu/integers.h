@@ -1,4 +1,4 @@
-/* Products in whole numbers, as integers.py defines them.
+/* Products in whole numbers, as integers.py describes them.
  *
  * The instructions multiply unsigned bytes by signed ones. So a weight is stored with an offset that makes it positive,
  * and each dot product starts from minus what that offset will add.
@@ -6,14 +6,10 @@
  * A panel has its scales first, and then each group's numbers as [cells][PANEL]. A cell holds four numbers of int8, or
  * eight of int4 with the first four in the bytes' low bits. */
 
-enum { INT8_OFFSET = 128, INT4_OFFSET = 64 };
 enum { FETCH_AHEAD = 6144 }; /* bytes, where a panel is read only once */
-
-static const uint8_t OFFSET_LEVELS[16] = {0, 14, 25, 34, 42, 49, 56, 62, 67, 73, 79, 86, 94, 102, 112, 123};
 
 INLINE int64_t scale_cells(const struct matrices *m) { return m->rotated ? divide_up(m->depth, 2 * GROUP) : 1; }
 INLINE int64_t group_cells(const struct matrices *m) { return GROUP / (m->encoding == INT4 ? 8 : 4); }
-INLINE floats magnitude(floats x) { return (floats)((cells)x & 0x7fffffff); }
 
 /* Adding and subtracting the two halves, and zipping the results, six times, multiplies by the Hadamard matrix. */
 INLINE void rotate_group(floats x[GROUP / LANES]) {

@@ -15,6 +15,7 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
     return c;
 }
 
+INLINE floats multiply_add_exact(floats a, floats b, floats c) { return multiply_add(a, b, c); }
 INLINE floats maximum(floats a, floats b) { return _mm256_max_ps(a, b); }
 
 #define ZIP(a, b, halves) _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), halves)
@@ -51,5 +52,5 @@ INLINE halves shorten(cells x) {
 
 END_TARGET
 
-const struct instruction_set avx2 = {"avx2", supported, MULTIPLIES_PAIRS, sizeof(union scratch), work, sample, probe};
+const struct instruction_set avx2 = INSTRUCTION_SET("avx2");
 #endif

@@ -19,5 +19,5 @@ INLINE halves shorten(cells x) { return (halves)_mm512_cvtepi32_epi16((__m512i)x
 
 END_TARGET
 
-const struct instruction_set avx512 = {"avx512", supported, MULTIPLIES_PAIRS, sizeof(union scratch), work, sample, probe};
+const struct instruction_set avx512 = INSTRUCTION_SET("avx512");
 #endif

@@ -10,9 +10,10 @@ enum { LANES = 4, TILE_ROWS = 4, ACCUMULATORS = 16 };
 #include <arm_neon.h>
 #define NAME "neon"
 INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
+INLINE floats multiply_add_exact(floats a, floats b, floats c) { return multiply_add(a, b, c); }
 #else
 #define NAME "baseline"
-INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
+#include "soft_fma.h"
 #endif
 
 INLINE floats maximum(floats a, floats b) { return choose(a > b, a, b); }
@@ -25,11 +26,25 @@ INLINE cells look_up(const uint8_t table[16], cells places) {
     return found;
 }
 
-INLINE ints dot_bytes(const bool small, cells a, cells x, cells b, cells y, ints sum) {
-    UNROLLED for (int bit = 0; bit < 32; bit += 8)
-        sum += (ints)(a >> bit & 255) * ((ints)(x << (24 - bit)) >> 24) +
-               (ints)(b >> bit & 255) * ((ints)(y << (24 - bit)) >> 24);
+#if defined(__x86_64__)
+#include <emmintrin.h>
+
+/* SSE2 multiplies numbers of sixteen bits, so the even bytes and the odd ones are widened in turn. */
+INLINE ints dot_quads(cells weights, cells x) {
+    const __m128i even = _mm_srai_epi16(_mm_slli_epi16((__m128i)x, 8), 8), odd = _mm_srai_epi16((__m128i)x, 8);
+    return (ints)_mm_madd_epi16((__m128i)(weights & 0x00ff00ff), even) +
+           (ints)_mm_madd_epi16(_mm_srli_epi16((__m128i)weights, 8), odd);
+}
+#else
+INLINE ints dot_quads(cells weights, cells x) {
+    ints sum = {0};
+    UNROLLED for (int bit = 0; bit < 32; bit += 8) sum += (ints)(weights >> bit & 255) * ((ints)(x << (24 - bit)) >> 24);
     return sum;
+}
+#endif
+
+INLINE ints dot_bytes(const bool small, cells a, cells x, cells b, cells y, ints sum) {
+    return sum + dot_quads(a, x) + dot_quads(b, y);
 }
 
 INLINE cells widen(halves x) { return __builtin_convertvector(x, cells); }
@@ -39,4 +54,4 @@ INLINE halves shorten(cells x) { return __builtin_convertvector(x, halves); }
 
 #include "kernels.h"
 
-const struct instruction_set baseline = {NAME, supported, MULTIPLIES_PAIRS, sizeof(union scratch), work, sample, probe};
+const struct instruction_set baseline = INSTRUCTION_SET(NAME);

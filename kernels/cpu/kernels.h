@@ -1,7 +1,10 @@
-/* The kernels, compiled once for each instruction set. The including file has defined:
+/* The kernels, compiled once for each instruction set. All give the bits that docs/arithmetic.md defines. The
+ * including file has defined:
  *
  *   LANES, TILE_ROWS, ACCUMULATORS   the vector width, and the tile that fits the registers
- *   multiply_add, maximum            on floats; `maximum` gives its second argument if either is NaN
+ *   multiply_add                     on floats, with one rounding
+ *   multiply_add_exact               the same, where the product is known to need no rounding
+ *   maximum                          gives NaN if its second argument is NaN
  *   zip_low, zip_high                interleave the lower or upper halves of two vectors
  *   narrow, narrow_pairs, widen      bfloat16
  *   MULTIPLIES_PAIRS, dot_pairs      whether one instruction multiplies pairs of those, and that instruction
@@ -10,6 +13,7 @@
  *   look_up                          replaces each byte by that entry of a table */
 
 #include "vector.h"
+#include "ranking.h"
 #include "tile.h"
 #include "rowwise.h"
 #include "widening.h"
@@ -19,6 +23,7 @@
 #include "attention.h"
 #include "indexer.h"
 #include "sample.h"
+#include "logprobs.h"
 #include "probes.h"
 
 union scratch {
@@ -53,3 +58,5 @@ static void work(const struct op *op, const struct step *step, int64_t rows, int
         case ADD_EXPERTS: add_experts(op, row); break;
         }
 }
+
+#define INSTRUCTION_SET(name) {name, supported, MULTIPLIES_PAIRS, sizeof(union scratch), work, sample, logprobs, probe}

@@ -1,7 +1,6 @@
 /* The Python binding. It trusts its pointers: bounds.py checks every size and index first. */
-#define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "binding.h"
+
 #include <stdlib.h>
 
 #include "program.h"
@@ -170,7 +169,7 @@ static PyObject *sample(PyObject *module, PyObject *args) {
     int64_t *choices = calloc(rows + 1, sizeof *choices);
     if (!choices) return PyErr_NoMemory();
     struct sampling sampling = {machine->isa, (void *)(intptr_t)logits, stride, width, (const void *)draws, choices};
-    struct job job = {1, &rows, sampling_item, &sampling, (2 * width + PANEL) * sizeof(float)};
+    struct job job = {1, &rows, sampling_item, &sampling, SAMPLING_LISTS * sampling_room(width) * sizeof(cell)};
     PyObject *ran = run_job(machine, &job);
 
     PyObject *tokens = ran ? PyList_New(rows) : NULL;
@@ -181,6 +180,20 @@ static PyObject *sample(PyObject *module, PyObject *args) {
     Py_XDECREF(ran);
     free(choices);
     return tokens;
+}
+
+static PyObject *logprobs(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    void *logits;
+    long long width, token, wanted;
+    if (!PyArg_ParseTuple(args, "OO&LLL", &capsule, address, &logits, &width, &token, &wanted)) return NULL;
+    struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    PyObject *found = machine ? PyBytes_FromStringAndSize(NULL, (1 + wanted) * sizeof(struct logprob)) : NULL;
+    if (!found) return NULL;
+    const float_flags flags = standard_flags();
+    machine->isa->logprobs(logits, width, token, wanted, (struct logprob *)PyBytes_AsString(found));
+    restore_flags(flags);
+    return found;
 }
 
 /* The hardware's limits */
@@ -213,6 +226,7 @@ static PyMethodDef METHODS[] = {
     {"multiplies_pairs", multiplies_pairs, METH_O, NULL},
     {"run", run, METH_VARARGS, NULL},
     {"sample", sample, METH_VARARGS, NULL},
+    {"logprobs", logprobs, METH_VARARGS, NULL},
     {"probe", probe, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -223,6 +237,7 @@ enum { OP_BYTES = sizeof(struct op), ROUNDED_GROUP_BYTES = sizeof(struct rounded
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&MODULE);
+    if (module && PyModule_AddFunctions(module, SCALAR_METHODS)) Py_CLEAR(module);
 #define EXPORT(name) if (module && PyModule_AddIntConstant(module, #name, name)) Py_CLEAR(module)
     EXPORT(PANEL); EXPORT(QUERY_ROWS); EXPORT(MAX_HEAD_SIZE); EXPORT(MAX_EXPERTS); EXPORT(OP_BYTES);
     EXPORT(ROUNDED_GROUP_BYTES); EXPORT(PROBE_PRODUCTS); EXPORT(FLOATS); EXPORT(E4M3); EXPORT(INT8); EXPORT(INT4);

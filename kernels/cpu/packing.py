@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tenure.kernels.cpu._native import E4M3, INT4, INT8, PANEL
+from tenure.kernels.cpu._native import E4M3, INT4, INT8, PANEL, limit_weights
 from tenure.kernels.cpu.structs import Matrices
 from tenure.kernels.integers import Integers
 from tenure.kernels.interface import Matrix
 from tenure.kernels.memory import map_zeros
-from tenure.kernels.weights import dense, in_equal_blocks, two_to_a_byte
+from tenure.kernels.weights import Scaled, dense, in_equal_blocks, two_to_a_byte
 
 _CHUNK_BYTES = 256 << 20
 ENCODINGS = {"e4m3": E4M3, "int8": INT8, "int4": INT4}
@@ -54,8 +54,7 @@ class Arena:
             return self._panels([_scales_and_numbers(part) for part in both if isinstance(part, Integers)]), described
         weights = [part for part in both if not isinstance(part, Integers)]
         scaled = in_equal_blocks(weights)
-        # The numbers of a cell must share a scale. Only the few matrices that a model transposes can break that.
-        if scaled and scaled[0].block[1] % (8 if scaled[0].encoding == "int4" else 4) == 0:
+        if scaled and all(map(_can_stay_small, scaled)):
             described.encoding = ENCODINGS[scaled[0].encoding]
             described.block_columns, described.block_depth = scaled[0].block
             described.scales = self._place(torch.stack([part.scales for part in scaled]))
@@ -75,10 +74,26 @@ class Arena:
         packed = self.zeros(cells[0].numel() // cell_depth // part, cell_depth, PANEL, dtype=torch.int32)
         for target, source in zip(packed.split(part, dim=2), cells, strict=True):
             target.copy_(source.view(-1, part, source.shape[-1]).mT)
+        if weights[0].dtype == torch.bfloat16:
+            limit_weights(packed.data_ptr(), 2 * packed.numel())
         return packed.data_ptr()
 
     def _place(self, values: Tensor) -> int:
         return self.zeros(*values.shape, dtype=values.dtype).copy_(values).data_ptr()
+
+
+def _can_stay_small(weight: Scaled) -> bool:
+    """Whether widening.h gives the very numbers that `dense` does. It has no time to look for odd ones.
+
+    The numbers of a cell must share a scale, which only the few matrices that a model transposes can break. No number
+    may be e4m3's NaN, and no scale may take one out of bfloat16's range.
+    """
+    sizes = weight.scales.abs()
+    return (
+        weight.block[1] % (8 if weight.encoding == "int4" else 4) == 0
+        and bool(((sizes == 0) | (sizes >= 2.0**-46) & (sizes < 2.0**53)).all())
+        and not (weight.encoding == "e4m3" and (weight.numbers & 0x7F).max() == 0x7F)
+    )
 
 
 def _scales_and_numbers(weight: Integers) -> Tensor:

@@ -24,8 +24,7 @@ INLINE void multiply_in_registers(const int encoding, const bool paired) {
         UNROLLED for (int i = 0; i < SUMS; i++) {
             __asm__ volatile("" : VECTOR_REGISTER(a), VECTOR_REGISTER(b)); /* so that no product is reused */
             sums[i] = encoding != FLOATS ? (floats)dot_bytes(encoding == INT4, a, b, b, a, (ints)sums[i])
-                      : each == 2        ? dot_pairs(a, b, sums[i])
-                                         : multiply_add((floats)a, (floats)b, sums[i]);
+                                         : add_products(paired, a, b, sums[i]);
         }
     UNROLLED for (int i = 0; i < SUMS; i++) __asm__ volatile("" : VECTOR_REGISTER(sums[i]));
 }

@@ -1,7 +1,7 @@
 /* Matrix products over packed weights. */
 
 INLINE floats sigmoid_times(floats x, floats factor) {
-    floats small = exp_negative(-maximum(-x, x));
+    floats small = exp_negative(-magnitude(x));
     return factor * choose(x > 0, splat(1), small) / (1 + small);
 }
 
@@ -63,7 +63,8 @@ static void product_of_floats(const struct panel_job *job, struct product_scratc
             .panel = m->scales ? scratch->widened : job->weights,
             .depth = depth_in_cells(paired, end - start),
             .out_row_bytes = direct ? op->out.row_bytes : (int64_t)sizeof scratch->sums[0],
-            .add = direct ? op->add : start > 0,
+            .resume = start > 0,
+            .add = direct && op->add,
             .upcoming = (const char *)(job->weights + job->cells * PANEL),
         };
 

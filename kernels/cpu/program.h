@@ -7,12 +7,15 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "environment.h"
+
 /* A cell is 32 bits of a row: one float32, or a pair of bfloat16. `paired` says which. */
 typedef uint32_t __attribute__((may_alias)) cell;
 
 enum {
     PANEL = 64,          /* a packed matrix is [columns / PANEL][cells of depth][PANEL] */
     GROUP = 64,          /* numbers of depth that share a scale in a product of integers */
+    SUM_LANES = 16,      /* a sum along a row has this many running sums, however wide the registers are */
     BLOCK_ROWS = 96,     /* rows of a product that one work item covers */
     SMALL_OP_ROWS = 8,   /* rows of any other row-wise operation that one work item covers */
     QUERY_ROWS = 192,    /* query heads, over all its tokens, that one attention item covers */
@@ -21,7 +24,15 @@ enum {
     MAX_EXPERTS = 1024,
     PROBE_PRODUCTS = 1 << 26,
     NO_TOKEN = -1,
+    LOWEST_LOGPROB = -9999, /* JSON has no infinity */
 };
+
+/* Outside these magnitudes a bfloat16 is 0 or NaN. So a product of two is exact, and no sum of them is subnormal. */
+static const float LEAST_BF16 = 0x1p-55f, TOO_LARGE_BF16 = 0x1p62f;
+
+/* Weights that are multiplied as integers are stored with an offset that makes them positive. */
+enum { INT8_OFFSET = 128, INT4_OFFSET = 64 };
+static const uint8_t OFFSET_LEVELS[16] = {0, 14, 25, 34, 42, 49, 56, 62, 67, 73, 79, 86, 94, 102, 112, 123};
 
 enum op_kind {
     EMBED, RMS_NORM, ADD_BIAS, PICK, ROUND, PRODUCT,
@@ -91,6 +102,11 @@ struct draw {
     double top_p, min_p, uniform;
 };
 
+struct logprob {
+    int32_t token;
+    float value;
+};
+
 /* A sequence's pages in one cache group, from its page number `first` on. The next group's table follows. */
 struct table {
     int64_t first, count, pages[];
@@ -123,8 +139,10 @@ struct instruction_set {
     size_t scratch_bytes; /* for each thread, not counting the indexer's scores */
     /* Does one of the `item_count` independent parts of an operation on `rows` rows. */
     void (*work)(const struct op *, const struct step *, int64_t rows, int64_t item, void *scratch);
-    /* Returns the token, or NO_TOKEN if the logits are no distribution. `scratch` has `2 * count + PANEL` floats. */
-    int64_t (*sample)(const float *logits, int64_t count, const struct draw *, float *scratch);
+    /* Returns the token, or NO_TOKEN if the logits are no distribution. `scratch` has SAMPLING_LISTS lists. */
+    int64_t (*sample)(const float *logits, int64_t count, const struct draw *, void *scratch);
+    /* Writes the token's log-probability, and after it the `wanted` best. */
+    void (*logprobs)(const float *logits, int64_t count, int64_t token, int64_t wanted, struct logprob *out);
     /* Reads the memory, or if there is none, makes PROBE_PRODUCTS products of that kind. */
     void (*probe)(const char *memory, int64_t bytes, int encoding, bool paired);
 };
@@ -134,6 +152,10 @@ extern const struct instruction_set avx512_bf16, avx512, avx2, baseline;
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* The sampler's scratch is this many lists, each with room for so many numbers of 32 bits. */
+enum { SAMPLING_LISTS = 4 };
+static inline int64_t sampling_room(int64_t count) { return (divide_up(count, PANEL) + 1) * PANEL; }
 
 static inline int64_t panel_count(const struct matrices *matrices) {
     return divide_up(matrices->columns, matrices->gated ? PANEL / 2 : PANEL);

@@ -38,12 +38,7 @@ static void embed(const struct op *op, const struct step *step, int64_t row) {
 }
 
 INLINE void normalise(const float *x, const float *weight, int64_t width, float epsilon, bool paired, void *out) {
-    floats squares = {0};
-    for (int64_t i = 0; i < width; i += LANES) {
-        floats part = load_some(x + i, width - i);
-        squares = multiply_add(part, part, squares);
-    }
-    const float scale = 1 / sqrtf(sum_lanes(squares)[0] / width + epsilon);
+    const float scale = 1 / sqrtf(sum_of(true, x, width) / width + epsilon);
     for (int64_t i = 0; i < width; i += LANES)
         store_operand(paired, out, i, load_some(x + i, width - i) * scale * load(weight + i), width - i);
 }
@@ -63,9 +58,9 @@ static void head_norm(const struct op *op, int64_t row) {
 
 /* In place, on the first `width` numbers. With a bias it is a LayerNorm, which first takes the mean away. */
 static void normalise_part(const struct op *op, int64_t row) {
-    float *x = row_of(&op->out, row), total = 0;
-    for (int64_t i = 0; op->bias && i < op->width; i++) total += x[i];
-    for (int64_t i = 0; op->bias && i < op->width; i++) x[i] -= total / op->width;
+    float *x = row_of(&op->out, row);
+    const float mean = op->bias ? sum_of(false, x, op->width) / op->width : 0;
+    for (int64_t i = 0; op->bias && i < op->width; i++) x[i] -= mean;
     normalise(x, op->weight, op->width, op->epsilon, false, x);
     for (int64_t i = 0; op->bias && i < op->width; i++) x[i] += op->bias[i];
 }

@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "environment.h"
+
 enum { CACHE_LINE = 64, SPINS_BEFORE_YIELD = 256 };
 
 struct counter {
@@ -60,6 +62,7 @@ static void relax(int spins) {
 static void take_part(struct member *member, const struct job *job) {
     struct team *team = member->team;
     const int size = team->size, me = member - team->members;
+    const float_flags flags = standard_flags();
     for (int64_t stage = 0; stage < job->stages; stage++) {
         struct counter *taken = (struct counter *)team->counters.data + stage * (size + 1), *done = taken + size;
         const int64_t items = job->items[stage];
@@ -73,6 +76,7 @@ static void take_part(struct member *member, const struct job *job) {
         if (mine) done->value += mine;
         for (int spins = 0; done->value < items; spins += spins < SPINS_BEFORE_YIELD) relax(spins);
     }
+    restore_flags(flags);
 }
 
 static void *help(void *argument) {

@@ -1,7 +1,8 @@
 /* The one inner loop: a few rows times a panel of PANEL columns.
  *
  * Each output is one lane's running sum over the depth, from first cell to last. No sum is split
- * across lanes, tiles or threads, so its bits cannot depend on the shape of the batch (G8). */
+ * across lanes, tiles or threads, so its bits cannot depend on the shape of the batch (G8).
+ * Of a pair of bfloat16 the second comes first, since that is what AVX-512's instruction for pairs does. */
 
 enum { CACHE_LINE = 64, LINES_PER_DEPTH = PANEL * sizeof(cell) / CACHE_LINE };
 
@@ -13,16 +14,25 @@ struct tile {
     int64_t depth;
     char *out; /* float32 */
     int64_t out_row_bytes;
-    bool add;
+    bool resume, add; /* the sums begin from what `out` has, or are added to it at the end */
     const char *upcoming; /* memory to fetch meanwhile, `upcoming_lines` for each cell of depth */
     int upcoming_lines;
 };
+
+INLINE floats add_products(const bool paired, cells weights, cells x, floats sum) {
+    if (!paired) return multiply_add((floats)weights, (floats)x, sum);
+    return MULTIPLIES_PAIRS ? dot_pairs(weights, x, sum) : multiply_add_exact((floats)weights, (floats)x, sum);
+}
 
 INLINE void multiply_columns(const bool paired, const int rows, const int vectors, const struct tile *tile,
                              int column, const char *upcoming, const int lines) {
     floats sums[TILE_ROWS][PANEL / LANES];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
+    if (__builtin_expect(tile->resume, 0))
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r][v] = load((float *)(tile->out + r * tile->out_row_bytes) + column + v * LANES);
 
     const int parts = paired && !MULTIPLIES_PAIRS ? 2 : 1; /* of each cell of the panel */
     const cell *panel = tile->panel + column, *operands[TILE_ROWS];
@@ -32,8 +42,8 @@ INLINE void multiply_columns(const bool paired, const int rows, const int vector
     for (int64_t k = 0, depth = tile->depth; k < depth; k++) {
         for (int line = 0; line < lines; line++, upcoming += CACHE_LINE) __builtin_prefetch(upcoming, 0, 2);
 
-        UNROLLED for (int part = 0; part < parts; part++) {
-            if (part) __asm__("" ::: "memory"); /* load the pairs again, as there are no registers to keep them in */
+        UNROLLED for (int part = parts - 1; part >= 0; part--) {
+            if (part < parts - 1) __asm__("" ::: "memory"); /* load the pairs again, as there are no registers to keep them in */
             cells weights[PANEL / LANES];
             UNROLLED for (int v = 0; v < vectors; v++) {
                 weights[v] = (cells)load(panel + k * PANEL + v * LANES);
@@ -42,8 +52,7 @@ INLINE void multiply_columns(const bool paired, const int rows, const int vector
             UNROLLED for (int r = 0; r < rows; r++) {
                 cells x = operands[r][k * parts + part] + (cells){0};
                 UNROLLED for (int v = 0; v < vectors; v++)
-                    sums[r][v] = paired && MULTIPLIES_PAIRS ? dot_pairs(weights[v], x, sums[r][v])
-                                                            : multiply_add((floats)weights[v], (floats)x, sums[r][v]);
+                    sums[r][v] = add_products(paired, weights[v], x, sums[r][v]);
             }
         }
     }

@@ -4,9 +4,13 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef float floats __attribute__((vector_size(LANES * 4)));
-typedef int32_t ints __attribute__((vector_size(LANES * 4)));
+typedef int32_t ints __attribute__((vector_size(LANES * 4), may_alias));
 typedef uint32_t cells __attribute__((vector_size(LANES * 4)));
 typedef uint64_t cell_pairs __attribute__((vector_size(LANES * 4)));
 typedef uint16_t halves __attribute__((vector_size(LANES * 2))); /* bfloat16 */
 
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
+INLINE floats magnitude(floats x) { return (floats)((cells)x & 0x7fffffff); }
+
+/* Rounds the upper half to the nearest, ties to even. That half is a bfloat16. */
+INLINE cells round_upper(floats x) { return (cells)x + 0x7fff + ((cells)x >> 16 & 1); }

@@ -33,8 +33,12 @@ INLINE halves load_some_halves(const void *from, int64_t count) {
     return part;
 }
 
-/* Stores float32, or bfloat16 if `paired`, from number `index` of a row. */
-INLINE void store_some(bool paired, void *row, int64_t index, floats x, int64_t count) {
+INLINE floats in_bf16_range(floats x) {
+    return choose(magnitude(x) < TOO_LARGE_BF16, choose(magnitude(x) < LEAST_BF16, splat(0), x), splat(NAN));
+}
+
+/* Stores float32, or bfloat16 if `paired`, from number `index` of a row. The numbers are in that type's range. */
+INLINE void store_in_range(bool paired, void *row, int64_t index, floats x, int64_t count) {
     if (paired) {
         halves rounded = narrow(x);
         copy_up_to((uint16_t *)row + index, &rounded, count * 2, sizeof rounded);
@@ -44,8 +48,18 @@ INLINE void store_some(bool paired, void *row, int64_t index, floats x, int64_t 
 }
 
 /* The same, into a row that a product will read. */
+INLINE void store_operand_in_range(bool paired, void *row, int64_t index, floats x, int64_t count) {
+    if (paired && !MULTIPLIES_PAIRS) x = (floats)(round_upper(x) & 0xffff0000);
+    store_in_range(paired && MULTIPLIES_PAIRS, row, index, x, count);
+}
+
+/* Those two, for any numbers. */
+INLINE void store_some(bool paired, void *row, int64_t index, floats x, int64_t count) {
+    store_in_range(paired, row, index, paired ? in_bf16_range(x) : x, count);
+}
+
 INLINE void store_operand(bool paired, void *row, int64_t index, floats x, int64_t count) {
-    store_some(paired && MULTIPLIES_PAIRS, row, index, x, count);
+    store_operand_in_range(paired, row, index, paired ? in_bf16_range(x) : x, count);
 }
 
 INLINE floats load(const void *from) { return load_some(from, LANES); }
@@ -64,6 +78,28 @@ INLINE floats max_lanes(floats x) {
     return x;
 }
 
+/* Number i of a row goes to lane i % SUM_LANES, so that a sum has one order on every instruction set. */
+enum { SUM_VECTORS = SUM_LANES / LANES };
+struct running_sums {
+    floats lanes[SUM_VECTORS];
+};
+
+INLINE float total_of(struct running_sums sums) {
+    UNROLLED for (int half = SUM_VECTORS / 2; half > 0; half /= 2)
+        UNROLLED for (int v = 0; v < half; v++) sums.lanes[v] += sums.lanes[v + half];
+    return sum_lanes(sums.lanes[0])[0];
+}
+
+INLINE float sum_of(const bool squares, const float *x, int64_t count) {
+    struct running_sums sums = {0};
+    for (int64_t i = 0; i < count; i += SUM_LANES)
+        UNROLLED for (int v = 0; v < SUM_VECTORS; v++) {
+            const floats part = load_some(x + i + v * LANES, count - i - v * LANES);
+            sums.lanes[v] = squares ? multiply_add(part, part, sums.lanes[v]) : sums.lanes[v] + part;
+        }
+    return total_of(sums);
+}
+
 /* Zipping the two halves of a square together, log2(LANES) times, transposes it. */
 INLINE void transpose(cells square[LANES]) {
     UNROLLED for (int width = LANES; width > 1; width /= 2) {
@@ -76,16 +112,16 @@ INLINE void transpose(cells square[LANES]) {
     }
 }
 
-/* e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. Exactly 1 at 0, exactly 0 below -88, NaN at NaN. */
+/* e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. It is exactly 1 at 0, and NaN at NaN. Below -38 it is 0, which
+ * keeps it in bfloat16's range. The polynomial is the best of its degree, and is within 1e-7 of e^r. */
 INLINE floats exp_negative(floats x) {
     const float rounder = 0x1.8p23f + 127; /* adding it leaves n's biased exponent in the low bits */
-    x = maximum(splat(-88), x);
-    floats biased = multiply_add(x, splat(1.44269504f), splat(rounder));
+    floats biased = multiply_add(x, splat(0x1.715476p0f), splat(rounder));
     floats n = biased - rounder;
-    floats r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+    floats r = multiply_add(n, splat(0x1.bd0106p-13f), multiply_add_exact(n, splat(-0x1.63p-1f), x));
 
-    const float taylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-    floats series = splat(1 / 720.f);
-    UNROLLED for (int i = 0; i < 6; i++) series = multiply_add(series, r, splat(taylor[i]));
-    return series * (floats)((cells)biased << 23);
+    const float coefficients[] = {0x1.573a58p-5f, 0x1.555a6ap-3f, 0x1.fffdc6p-2f, 0x1.fffff6p-1f, 1};
+    floats series = splat(0x1.0fa83p-7f);
+    UNROLLED for (int i = 0; i < 5; i++) series = multiply_add(series, r, splat(coefficients[i]));
+    return choose(x < -38, splat(0), series * (floats)((cells)biased << 23));
 }

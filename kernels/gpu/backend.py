@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from tenure.kernels import torch_logits
 from tenure.kernels.bounds import Bounds
 from tenure.kernels.gpu import attention, sampling
 from tenure.kernels.gpu.batch import QUERY_ROWS, Batch
@@ -25,6 +26,8 @@ _SHORT_SPAN = 16  # tokens
 
 class GpuKernels:
     dtypes: Sequence[torch.dtype] = torch.bfloat16, torch.float16, torch.float32
+    penalise = staticmethod(torch_logits.penalise)
+    logprobs = staticmethod(torch_logits.logprobs)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -19,6 +19,7 @@ from tenure.engine.models.vetting import read_config
 from tenure.engine.ranks.group import RankGroup
 from tenure.engine.scheduling.speculation import MOST_DRAFTS, StepCosts
 from tenure.kernels.interface import Pages, Span
+from tenure.kernels.loading import IS_BUILT
 from tenure.kernels.shapes import Precision
 from tenure.ops.loading.device import Device
 from tenure.ops.loading.ranks.devices import Devices
@@ -102,7 +103,7 @@ def measured(
         shape = dataclasses.replace(model.architecture, quantize=precision)
         gain = _gain(with_drafts([own * shape.step_bytes(dtype.itemsize) / read for own in seconds], 0, chance))
         weight_bytes = shape.rank_weight_bytes(dtype.itemsize, devices.count)
-        if gain and read >= _LEAST_COPIED_BYTES and has_room_for(weight_bytes):
+        if gain and IS_BUILT and read >= _LEAST_COPIED_BYTES and has_room_for(weight_bytes):
             copies.append((gain, precision))
     if copies:
         _, precision = max(copies)

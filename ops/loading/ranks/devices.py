@@ -14,7 +14,7 @@ from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.model import Model
 from tenure.engine.ranks.group import RankGroup
 from tenure.engine.ranks.split import SplitMemory, SplitProgram
-from tenure.kernels.interface import Draw, KvLayout, Op, Program
+from tenure.kernels.interface import Draw, KvLayout, Logprobs, Op, Penalties, Program
 from tenure.kernels.reference import ReferenceKernels
 from tenure.kernels.shapes import Precision
 from tenure.ops.loading.device import Device
@@ -87,3 +87,9 @@ class _SplitKernels:
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int | None]:
         return self._own.sample(logits, draws)
+
+    def penalise(self, logits: Tensor, penalties: Penalties) -> None:
+        self._own.penalise(logits, penalties)
+
+    def logprobs(self, logits: Tensor, token: int, count: int) -> Logprobs:
+        return self._own.logprobs(logits, token, count)

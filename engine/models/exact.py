@@ -1,0 +1,17 @@
+"""Functions of a model's settings that give the same bits everywhere, which the system's maths library does not."""
+
+from decimal import Context, Decimal
+
+_DIGITS = Context(prec=50)
+
+
+def ln(x: float) -> float:
+    return float(_DIGITS.ln(Decimal(x)))
+
+
+def sqrt(x: float) -> float:
+    return float(_DIGITS.sqrt(Decimal(x)))
+
+
+def power(base: float, exponent: float) -> float:
+    return float(_DIGITS.power(Decimal(base), Decimal(exponent)))
