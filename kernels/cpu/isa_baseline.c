@@ -1,4 +1,4 @@
-/* The portable kernels on four lanes: NEON on Arm, and whatever the compiler assumes elsewhere. */
+/* The portable kernels on four lanes, with only the instructions that the compiler assumes. */
 #include "program.h"
 
 static bool supported(void) { return true; }
@@ -6,15 +6,7 @@ static bool supported(void) { return true; }
 enum { LANES = 4, TILE_ROWS = 4, ACCUMULATORS = 16 };
 #include "types.h"
 
-#if defined(__aarch64__)
-#include <arm_neon.h>
-#define NAME "neon"
-INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
-INLINE floats multiply_add_exact(floats a, floats b, floats c) { return multiply_add(a, b, c); }
-#else
-#define NAME "baseline"
 #include "soft_fma.h"
-#endif
 
 INLINE floats maximum(floats a, floats b) { return choose(a > b, a, b); }
 INLINE cells zip_low(cells a, cells b) { return (cells){a[0], b[0], a[1], b[1]}; }
@@ -54,4 +46,4 @@ INLINE halves shorten(cells x) { return __builtin_convertvector(x, halves); }
 
 #include "kernels.h"
 
-const struct instruction_set baseline = INSTRUCTION_SET(NAME);
+const struct instruction_set baseline = INSTRUCTION_SET("baseline");

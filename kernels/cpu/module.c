@@ -10,6 +10,8 @@
 static const struct instruction_set *const INSTRUCTION_SETS[] = {
 #if defined(__x86_64__)
     &avx512_bf16, &avx512, &avx2,
+#elif defined(__aarch64__)
+    &neon,
 #endif
     &baseline, NULL,
 };

@@ -147,7 +147,7 @@ struct instruction_set {
     void (*probe)(const char *memory, int64_t bytes, int encoding, bool paired);
 };
 
-extern const struct instruction_set avx512_bf16, avx512, avx2, baseline;
+extern const struct instruction_set avx512_bf16, avx512, avx2, neon, baseline;
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
