@@ -262,6 +262,7 @@ class Program(Protocol):
 
 class Kernels(Protocol):
     name: str  # for people
+    instruction_set: str | None  # only the native kernels have one
     device: torch.device
     dtypes: Sequence[torch.dtype]
 

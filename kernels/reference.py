@@ -25,6 +25,7 @@ from tenure.kernels.weights import Scaled, dense
 
 class ReferenceKernels:
     name = "reference (plain torch)"
+    instruction_set: str | None = None
     device = torch.device("cpu")
     dtypes: Sequence[torch.dtype] = torch.bfloat16, torch.float16, torch.float32
     memory = PageMemory

@@ -1,4 +1,4 @@
-"""What this host is: its identity, its user, and its memory and cores under any cgroup limits. It also tunes it."""
+"""What this host is: its identity, user and processor, and the memory and cores that it may use. It also tunes it."""
 
 import ctypes
 import gc
@@ -6,12 +6,17 @@ import getpass
 import hashlib
 import math
 import os
+import platform
+import re
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+_MODEL_NUMBERS = {"cpu family": "family", "model": "model", "CPU implementer": "implementer", "CPU part": "part"}
 
 
 def free_memory(root: Path = Path("/")) -> int:
@@ -59,6 +64,16 @@ def identity(root: Path = Path("/")) -> dict[str, str | None]:
     }
 
 
+def processor(root: Path = Path("/")) -> str:
+    """Its model's name and numbers. A virtual machine may give many models one name, and Linux on Arm gives none."""
+    if sys.platform == "darwin":
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    fields = dict(re.findall(r"^(.+?)\s*: (.+)$", _text(root / "proc/cpuinfo"), re.MULTILINE))
+    name = " ".join(fields.get("model name", platform.machine()).split())
+    numbers = [f"{label} {fields[field]}" for field, label in _MODEL_NUMBERS.items() if field in fields]
+    return f"{name} ({', '.join(numbers)})" if numbers else name
+
+
 def settle() -> None:
     """Tunes the interpreter for serving. Call it once the model has loaded."""
     # The event loop releases the GIL at every system call, and a busy thread may then hold it for this long.
@@ -89,7 +104,11 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return path.read_text()
     except OSError:
-        return []
+        return ""

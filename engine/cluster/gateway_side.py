@@ -97,7 +97,8 @@ class NetworkTransport:
         earlier, present = self._router.peers, {**view.members, **view.refused}
         self._router.dedicated = {(entry.tenant, entry.pool) for entry in view.entries.values() if not entry.drained}
         self._router.peers = {
-            chain: earlier.get(chain) or Peer(Address(chain, member.host, member.port), member.pool, member.tenant)
+            chain: earlier.get(chain)
+            or Peer(Address(chain, member.host, member.port), member.pool, member.tenant, view.processors[chain])
             for chain, member in present.items()
         }
         for chain, member in present.items():

@@ -16,6 +16,7 @@ from tenure.engine.audit.writing import Database, DeadChain, read_head
 from tenure.engine.cluster import roster
 from tenure.engine.cluster.roster import RosterEntry
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
+from tenure.engine.scheduling.routing import Processor
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class View(NamedTuple):
     entries: Mapping[str, RosterEntry] = {}
     members: Mapping[int, Member] = {}  # the workers that meet the requirements, by chain
     refused: Mapping[int, Member] = {}
+    processors: Mapping[int, Processor] = {}
 
 
 class Membership:
@@ -68,7 +70,8 @@ class Membership:
         refused = {chain: member for chain, member in present.items() if self._refuses(chain, member)}
         self._leased = [boot.chain for boot in boots if boot.detail.cluster and not boot.end]
         members = {chain: member for chain, member in present.items() if chain not in refused}
-        self._view = View(entries, members, refused)
+        processors = {b.chain: Processor(b.detail.processor, b.detail.instruction_set) for b in boots if not b.end}
+        self._view = View(entries, members, refused, processors)
         self._control = head
         return self._view
 

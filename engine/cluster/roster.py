@@ -140,16 +140,19 @@ def described(connection: Connection) -> list[dict[str, Any]]:
         for seq, _, _, refusal, _ in entries(connection, WorkerRefused)
         if seq > checked.get(refusal.chain, 0)
     }
+    setups = {boot.chain: boot.detail for boot in boots}
     rows = []
     for entry in read_roster(connection).values():
         chain, member = started.get(entry.name, (None, None))
         present = "draining" if entry.drained else "refused" if chain in refusals else "started"
         state = present if member else "wanted"
+        setup = setups[chain] if chain else None
         if member or not entry.drained:
             rows.append(
                 {"name": entry.name, "pool": entry.pool, "tenant": entry.tenant, "state": state}
                 | {"boot": chain, "host": member and member.host, "pool_tokens": member and member.pool_tokens}
                 | {"ranks": member and member.ranks, "cell": entry.cell, "model": entry.model}
+                | {name: setup and getattr(setup, name) for name in ("processor", "instruction_set", "arithmetic")}
                 | {"build": member and member.traits["build"], "problem": refusals.get(chain or 0)}
             )
     return rows

@@ -53,5 +53,5 @@ class LaunchGate:
             if actual.get(name) != value:
                 raise LaunchRefused(
                     f"A worker's {name} is {actual.get(name)!r}, and the cluster's is {value!r}. All need the same "
-                    "model, settings, versions, and kind of processor or GPU."
+                    "model, settings and version of Tenure, and on GPUs the same kind of GPU, Triton and torch."
                 )

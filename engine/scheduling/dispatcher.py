@@ -234,6 +234,8 @@ class Dispatcher:
         elif decode := self.router.choose_decode(request):
             del self._unplaced[sequence]
             sequence.decode = decode
+            if sequence.recheck:
+                sequence.recheck.processors.add(decode.processor)
             decode.tokens += sequence.assignment.tokens
             self._send(decode, sequence.assignment)
 
@@ -242,6 +244,7 @@ class Dispatcher:
             sequence.prefill = prefill
             if sequence.recheck:
                 sequence.recheck.workers.add(prefill)
+                sequence.recheck.processors.add(prefill.processor)
             prefill.tokens += sequence.assignment.tokens
             self._send(
                 prefill, messages.Prefill(sequence.assignment, decode.address) if decode else sequence.assignment

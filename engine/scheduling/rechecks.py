@@ -11,9 +11,10 @@ from dataclasses import dataclass, field, replace
 from tenure.engine.api import Failure, Holder, Rechecked, Sample
 from tenure.engine.guards.admission import Admitted, Assignment
 from tenure.engine.protocol.messages import Message, Preempted, Recomputed, Report, Score, Withdraw
-from tenure.engine.scheduling.routing import Peer, Router
+from tenure.engine.scheduling.routing import Peer, Processor, Router
 
 _LONGEST_WAIT_SECONDS = 300  # a recheck that no worker has taken by then is skipped, and its content is forgotten
+OTHER_PROCESSOR_SECONDS = 10  # how long a recheck waits for a busy worker with another kind of processor
 _MOST_WAITING_TOKENS = 4_000_000
 _MOST_ATTEMPTS = 3
 
@@ -27,12 +28,18 @@ class Recheck:
     served: list[Score] = field(default_factory=list)  # the prompt's scores, if they were asked for, then the output
     output_tokens: int = 0
     workers: set[Peer] = field(default_factory=set)  # the prefill workers that computed it
+    processors: set[Processor] = field(default_factory=set)  # of those, and of its decode workers
     attempt: int = 0  # the one that is running, or is to run next
     since: int = 0
 
     def note(self, sample: Sample) -> None:
         self.served += [(each.token, each.logprob) for each in (*sample.prompt, sample)]
         self.output_tokens += 1
+
+    def likeness(self, peer: Peer) -> int:
+        """How much the worker's processor has in common with those that computed the sequence, from 0 to 2."""
+        has_same_name = any(peer.processor.name == used.name for used in self.processors)
+        return has_same_name + any(peer.processor.instruction_set == used.instruction_set for used in self.processors)
 
     @property
     def tokens(self) -> int:
@@ -113,11 +120,19 @@ class RecheckQueue:
                 self._send(peer, _assignment(recheck))
 
     def _worker_for(self, recheck: Recheck) -> Peer | None:
-        """Prefers a worker that has not computed the sequence. Content never leaves a tenant's own workers."""
+        """Prefers another kind of processor, and then a worker that has not computed the sequence.
+
+        The wait for another kind is short, or a cluster's one odd worker would have to do all of its rechecks.
+        Content never leaves a tenant's own workers.
+        """
         owners = {peer.tenant for peer in recheck.workers}
         peers = [peer for peer in self._router.open_to(recheck.request.tenant, "prefill") if peer.tenant in owners]
         others = [peer for peer in peers if peer not in recheck.workers] or peers
-        return min((peer for peer in others if peer not in self._running), key=lambda peer: peer.load, default=None)
+        idle = [peer for peer in others if peer not in self._running]
+        if idle and self._now - recheck.since < OTHER_PROCESSOR_SECONDS:
+            least = min(map(recheck.likeness, others))
+            idle = [peer for peer in idle if recheck.likeness(peer) == least]
+        return min(idle, key=lambda peer: (recheck.likeness(peer), peer.load), default=None)
 
     def _take(self, tenant: str) -> Recheck:
         queue = self._waiting.pop(tenant)

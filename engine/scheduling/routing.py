@@ -3,8 +3,8 @@
 import itertools
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from tenure.engine.api import WorkerStatus
 from tenure.engine.guards.admission import Admitted
@@ -32,6 +32,13 @@ class PeerStatus(Protocol):
     def draining(self) -> bool: ...
 
 
+class Processor(NamedTuple):
+    """A kind of processor. All kinds give the same bits, but each has its own silicon and its own code to go wrong."""
+
+    name: str | None = None
+    instruction_set: str | None = None
+
+
 @dataclass(eq=False)
 class Peer:
     """A worker, as a dispatcher knows it."""
@@ -39,6 +46,7 @@ class Peer:
     address: Address
     pool: str
     tenant: str | None = None  # set if the worker is dedicated to one tenant
+    processor: Processor = field(default_factory=Processor)
     channel: Channel | None = None
     status: PeerStatus | None = None  # None while the worker cannot be reached
     refused: bool = False  # the launch gate refused the worker. It has a channel only so that it can be drained.

@@ -2,12 +2,16 @@
 
 Output is deterministic (G8), so each answer must equal the first one given under the same fingerprint, bit for bit.
 This catches faults that the audit log cannot see, such as a broken kernel or corrupt memory.
+
+A baseline outlives the build and the processor that gave it. So the digest of a question covers all that decides its
+answer, and the digest of an answer covers only what the model computed.
 """
 
 import asyncio
 import json
 import logging
 import time
+from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -33,6 +37,7 @@ _PROMPTS = {
     + "The marker is",
 }
 _OUTPUT_TOKENS = 6
+_SAMPLING: dict[str, Any] = {"temperature": 0, "logprobs": 5, "ignore_eos": True}
 INTERVAL_SECONDS = 60
 IDLE_INTERVALS = 15  # how many intervals pass between rounds while no tenant sends anything
 _IDLE_TO_BUSY = 150  # idle time per unit of probing, so that canaries use under 1% of even a slow engine
@@ -44,6 +49,7 @@ class Canaries:
         self._model = model
         self._timeout = timeout_seconds
         self._quickest: float | None = None
+        self._confirmed: set[CanaryBaseline] = set()  # those that this boot has matched
 
     async def run(self) -> None:
         """An idle server is probed less often, since the probes would be nearly all that its log holds."""
@@ -76,30 +82,41 @@ class Canaries:
     async def _probe(self, tenant: str, text: str) -> None:
         service, model = self._service, self._model
         prompt = model.vocabulary.encode(text, add_special=True)[-max(1, model.engine.window - _OUTPUT_TOKENS) :]
-        generation = Generation([prompt], _OUTPUT_TOKENS, Sampling(0, logprobs=5, ignore_eos=True), cache_salt=None)
+        length = min(_OUTPUT_TOKENS, model.engine.window - len(prompt))
+        generation = Generation([prompt], length, Sampling(**_SAMPLING), cache_salt=None)
         with Exchange(service, Caller("canary", tenant), "text_completion", {}) as exchange:
             exchange.choose_model(model.name)
             await exchange.admit(generation)
             samples = (await exchange.outlet.whole(unrendered))[0].samples
 
-        question = service.audit.digests.canary(json.dumps([model.fingerprint, prompt, len(samples)]))
-        answer = service.audit.digests.canary(json.dumps(samples))
-        matched = await on_own_thread(lambda: self._first_answer(question, answer)) == answer
+        # Logits beyond the tokenizer's last token are dropped, so its size is part of every log-probability.
+        given = [model.fingerprint, len(model.vocabulary), prompt, length, _SAMPLING]
+        computed = [[sample.token, sample.logprob, sample.alternatives] for _, sample in samples]
+        question, answer = (service.audit.digests.canary(json.dumps(it, sort_keys=True)) for it in (given, computed))
+        chain = service.audit.log.head.chain
+        own = CanaryBaseline(model.fingerprint, question=question, answer=answer, chain=chain)
+        baseline = await on_own_thread(lambda: self._baseline(own))
+        matched = baseline.answer == answer
         service.metrics.canary_results["matched" if matched else "mismatched"] += 1
-        if not matched:
-            mismatch = CanaryMismatched(exchange.id, service.audit.log.head.chain, model.fingerprint)
+        if matched:
+            self._confirmed.add(baseline)
+        else:
+            # A boot that has given both answers is faulty itself. Otherwise the baseline's boot may be the faulty one.
+            other = None if baseline in self._confirmed else baseline.chain
+            mismatch = CanaryMismatched(exchange.id, chain, model.fingerprint, other)
             service.audit.log.append(note(mismatch, exchange.key))
             await on_own_thread(lambda: self._trip(f"the canary's answer in {exchange.id} differs from its first"))
             await service.controls.reloaded()
 
-    def _first_answer(self, question: str, answer: str) -> str:
+    def _baseline(self, own: CanaryBaseline) -> CanaryBaseline:
+        """Records `own` if its question has none yet."""
         with control.change(self._service.audit.inquiry.database, "watchdog") as change:
-            known: dict[str, str] = {}
+            known: dict[str, CanaryBaseline] = {}
             for _, _, _, action, _ in control.entries(change.connection, CanaryBaseline, CanaryBaselinesDropped):
-                known = known | {action.question: action.answer} if isinstance(action, CanaryBaseline) else {}
-            if question not in known:
-                change.record(CanaryBaseline(self._model.fingerprint, question=question, answer=answer))
-        return known.get(question, answer)
+                known = known | {action.question: action} if isinstance(action, CanaryBaseline) else {}
+            if own.question not in known:
+                change.record(own)
+        return known.get(own.question, own)
 
     def _trip(self, reason: str) -> None:
         with control.change(self._service.audit.inquiry.database, "watchdog") as change:

@@ -31,6 +31,7 @@ class CpuKernels:
 
     def __init__(self, instruction_set: str, threads: int) -> None:
         self._machine = native.start(instruction_set, threads)
+        self.instruction_set: str | None = instruction_set
         self.name = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
         self.build = f"native/{instruction_set}/{xxhash.xxh3_64_hexdigest(Path(native.__file__).read_bytes())}"
 

@@ -20,11 +20,15 @@ from tenure.kernels.gpu.translation import GpuTranslator, Launch, LaunchInputs
 from tenure.kernels.interface import Buffer, Draw, KvLayout, Op, Span
 from tenure.kernels.page_list import PageList
 
+# Raise this with any change that could alter a bit of a GPU's results. Old canary baselines would raise false alarms.
+ARITHMETIC_VERSION = 1
+
 _MOST_PARTS = 8192  # a decode step with more splits than this runs as a prompt would, to the same bits
 _SHORT_SPAN = 16  # tokens
 
 
 class GpuKernels:
+    instruction_set: str | None = None
     dtypes: Sequence[torch.dtype] = torch.bfloat16, torch.float16, torch.float32
     penalise = staticmethod(torch_logits.penalise)
     logprobs = staticmethod(torch_logits.logprobs)
@@ -35,7 +39,8 @@ class GpuKernels:
         source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
         self.name = f"triton ({card})"
         self.build = f"triton-{triton.__version__}/{card}/{source.hexdigest()[:16]}"
-        self.arithmetic = self.build
+        # Triton's compiler orders the sums inside a tile, and torch computes log-probabilities and penalties.
+        self.arithmetic = f"gpu-{ARITHMETIC_VERSION}/{card}/triton-{triton.__version__}/torch-{torch.__version__}"
 
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> "GpuProgram":
         return GpuProgram(self.device, ops, dtype, max_rows)

@@ -35,6 +35,9 @@ def _home() -> None:
 def _doubt() -> None:
     """A fault that the log cannot show casts doubt on every boot with the same fingerprint on the same host.
 
+    Either of the two results may be the wrong one, so the hosts of both are suspects. Formats 1 and 2, which logged no
+    weights, made their fingerprints in another way, so any of theirs may stand for any later one.
+
     The rule is a chain of views over the log itself, so every reader of the database gets the same verdicts.
     On SQLite, CROSS JOIN fixes the order of the tables, so a log with no fault has none of its JSON parsed.
     """
@@ -42,22 +45,28 @@ def _doubt() -> None:
     op.execute(f"""
         CREATE VIEW audit_boots AS
         SELECT n.seq AS boot, COALESCE({json_field("n.detail", "cluster")}, CAST(n.seq AS text)) AS chain_group,
-               {json_field("n.detail", "machine")} AS machine, {json_field("n.detail", "kernel")} AS kernel
+               {json_field("n.detail", "machine")} AS machine, {json_field("n.detail", "kernel")} AS kernel,
+               CASE WHEN {json_field("n.detail", "weights")} IS NULL THEN 2 ELSE 3 END AS fingerprint_format
         {starts}
     """)
     request_id, fingerprint, machine, kernel, chain = (
         json_field("f.detail", name) for name in ("request_id", "fingerprint", "machine", "kernel", "chain")
     )
+    baseline_chain, fingerprint_format = (json_field("f.detail", n) for n in ("baseline_chain", "fingerprint_format"))
     op.execute(f"""
         CREATE VIEW audit_suspects AS
-        SELECT {request_id} AS request_id, w.fingerprint, b.machine, b.kernel
+        SELECT {request_id} AS request_id, w.fingerprint, b.machine, b.kernel, b.fingerprint_format
         FROM audit_notes f CROSS JOIN audit_boots gave CROSS JOIN audit_boots b CROSS JOIN audit_workers w
         WHERE f.chain IN (SELECT 0 UNION ALL SELECT n.seq {starts})
           AND f.kind IN ('recheck_differed', 'canary_mismatched', 'reproduction_differed')
-          AND CAST(gave.boot AS text) = {chain} AND b.chain_group = gave.chain_group
+          AND CAST(gave.boot AS text) IN ({chain}, {baseline_chain}) AND b.chain_group = gave.chain_group
           AND w.chain = b.boot AND w.fingerprint = COALESCE({fingerprint}, w.fingerprint)
         UNION
-        SELECT {request_id}, {fingerprint}, {machine}, {kernel}
+        SELECT {request_id}, {fingerprint}, {machine}, {kernel}, 3
+        FROM audit_notes f
+        WHERE f.chain = 0 AND f.kind = 'reproduction_differed' AND COALESCE({machine}, {kernel}) IS NOT NULL
+        UNION
+        SELECT {request_id}, {fingerprint}, {machine}, {kernel}, CAST({fingerprint_format} AS integer)
         FROM audit_notes f WHERE f.chain = 0 AND f.kind = 'fault_recalled'
     """)
     # Two boots count as being on one host unless both can name their machine, and nothing in those names agrees.
@@ -65,7 +74,8 @@ def _doubt() -> None:
         CREATE VIEW doubted_boots AS
         SELECT DISTINCT member.boot, s.request_id
         FROM audit_suspects s CROSS JOIN audit_workers w CROSS JOIN audit_boots b CROSS JOIN audit_boots member
-        WHERE w.fingerprint = s.fingerprint AND b.boot = w.chain AND member.chain_group = b.chain_group
+        WHERE b.boot = w.chain AND member.chain_group = b.chain_group
+          AND (w.fingerprint = s.fingerprint OR b.fingerprint_format <> s.fingerprint_format)
           AND (s.machine IS NULL OR b.machine IS NULL OR s.machine = b.machine OR s.kernel = b.kernel)
           AND NOT EXISTS (
               SELECT 1 FROM audit_notes f

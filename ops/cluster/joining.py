@@ -70,7 +70,7 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Remot
             fleet.start()
             remote = Remote.found(own, database, trust, home.keys.digests().instance(), label)
             tending.enter_context(fleet.tended())
-            dtype, kernels, quantization = (remote.traits[name] for name in ("dtype", "kernels", "quantization"))
+            dtype, quantization, kernels = remote.traits["dtype"], remote.traits["quantization"], remote.kernels
             defaults = read_sampling_defaults(own, files[label])
             text = vocabularies[label], templates[label]
             parts = Fingerprint(**remote.traits["fingerprint_parts"])

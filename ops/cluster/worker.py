@@ -75,7 +75,10 @@ async def work(
 ) -> None:
     settings, entry, runtime, guards = spec.settings, spec.entry, loaded.runtime, guards or Guards()
     trust, database = Trust.of(spec.secret), Database(spec.database_url)
-    traits = {"model": settings.model, "build": build_id(), "dtype": loaded.dtype, "kernels": loaded.kernel_build}
+    # The build covers only the Python source, which is what decides the messages. The processor, the compiled kernels
+    # and torch may all differ, unless that makes the arithmetic another.
+    traits = {"model": settings.model, "build": build_id(), "dtype": loaded.dtype}
+    traits |= {"arithmetic": loaded.fingerprint.arithmetic}
     identity = {"revision": loaded.commit, "fingerprint": runtime.fingerprint, "draft": runtime.draft}
     identity |= {"quantization": loaded.quantization, "weights": runtime.weights}
     numbers = {

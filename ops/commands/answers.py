@@ -1,10 +1,11 @@
 """Prints the results of forensic queries as text for a terminal."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TextIO
 
 from tenure.engine.audit.questions import Answer
+from tenure.engine.audit.records.actions import ModelSetup
 from tenure.gateway.reports.notice import gap_text, token_ranges
 from tenure.ops.commands.printing import print_records, print_table, printable
 
@@ -26,6 +27,8 @@ def show_affected(answer: Answer) -> None:
         _section("Responses", responses[:_LISTED], "request_id", "started_at", "tenant", "source_tenants")
         if len(responses) > _LISTED:
             print(f"... and {len(responses) - _LISTED} more. --json lists them all.")
+    if responses or answer["differed_request_ids"]:
+        _platforms(answer["boots"])
     _section("Crossed and blank responses that were delivered", answer["faults_by_tenant"])
     _evidence(answer)
 
@@ -64,7 +67,9 @@ def show_request(answer: Answer) -> None:
         for page in answer["pages"]
     ]
     _section("Pages read, and who wrote how many of their slots", pages)
-    _section("Server", [_boot(answer["server"])] if answer["server"] else [])
+    if server := answer["server"]:
+        _section("Server", [_boot(server)])
+        _platforms([server | {"models": {}} | server["models"].get(answer["model"], {}), *server["worker_boots"]])
     _evidence(answer)
 
 
@@ -142,6 +147,16 @@ def _boot(boot: Answer) -> Answer:
     windows = [f"{name}: {model['window']}" for name, model in boot["models"].items()]
     sizes = {"window": windows if len(windows) > 1 else boot["window"], "pool_tokens": pools}
     return {name: boot[name] for name in ("boot", "started_at", "ended_at", "build")} | sizes
+
+
+def _platforms(boots: Sequence[Answer]) -> None:
+    """Boots that ran on the same build and kind of processor share a row."""
+    alike: dict[tuple[str, ...], dict[int, None]] = {}
+    for boot in boots:
+        for setup in boot.get("models", {}).values() or [boot]:
+            alike.setdefault(tuple(setup[name] for name in ModelSetup.PLATFORM), {})[boot["boot"]] = None
+    rows = [dict(zip(ModelSetup.PLATFORM, key, strict=True)) | {"boots": list(own)} for key, own in alike.items()]
+    _section("Builds and processors", rows)
 
 
 def _counts(verdicts: Mapping[str, int]) -> str:

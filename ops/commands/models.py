@@ -48,8 +48,9 @@ def enable(
         with inquiry.change() as change:
             differed = switch.enable(change, name, reason, new_baseline=new_baseline, repaired=repaired)
     notes = [
-        f"{printable(differed)} differed when computed again, so no response with that fingerprint on that host is "
-        "`clean`. Once the cause is mended, run this with --repaired, and start the server again."
+        f"{printable(differed)} differed when computed again, so no response with that fingerprint on those hosts is "
+        "`clean`, even after an upgrade. Once the cause is mended, run this with --repaired. Then start the server "
+        "again, or in a cluster start a new --cell."
     ]
     _show(name, True, notes if differed else [], as_json)
 

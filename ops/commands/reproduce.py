@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tenure.ops import host
 from tenure.ops.commands.access import inquiring
 from tenure.ops.commands.flags import AsJson, with_settings
 from tenure.ops.commands.printing import print_json, printable
@@ -37,7 +38,7 @@ def reproduce(
     result = load_and_rerun(settings, case, request.read_bytes(), response.read_bytes())
     if result["result"] == "differs" and result["verdict"] not in _SHOWN_BY_THE_LOG:
         with inquiring(settings, None) as inquiry:
-            record_difference(inquiry, case)
+            record_difference(inquiry, case, **host.identity())
         kept = "This database is read-only, so that was not recorded" if inquiry.original else "That is now recorded"
         result["explanation"] += f" The log shows no cause. {kept}. Run `tenure models disable`."
     (print_json if as_json else _show)(result)

@@ -32,6 +32,8 @@ class Loaded(Generic[B]):
     drafts: str | None = None  # where they come from, in words
     sampling_defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
     fingerprint: Fingerprint = _WEIGHTLESS  # the parts of the runtime's
+    instruction_set: str | None = None
+    torch: str | None = None  # its version. A gateway does not use it
 
 
 def engine_limits(settings: Settings, runtime: ModelRuntime, **more: int) -> Limits:
@@ -57,6 +59,9 @@ def model_setup(settings: Settings, loaded: Loaded[ModelRuntime | Remote]) -> Mo
     return ModelSetup(
         build=build_id(),
         kernels=loaded.kernel_build,
+        instruction_set=loaded.instruction_set,
+        processor=host.processor(),
+        torch=loaded.torch,
         dtype=loaded.dtype,
         revision=loaded.commit,
         quantization=loaded.quantization,

@@ -112,6 +112,8 @@ def load(
         drafts,
         sampling_defaults,
         model.fingerprint,
+        instruction_set=kernels.instruction_set,
+        torch=str(torch.__version__),
     )
 
 

@@ -27,6 +27,7 @@ class Remote:
     trust: Trust
     traits: dict[str, Any]
     members: list[Member]  # the running workers that have those traits
+    kernels: str  # each build of the kernels that those workers have
     agreed_window: int | None  # the context window of another gateway that is already serving, if there is one
     owned: bool  # the workers are this gateway's alone, and stop with it
     model: str | None = None  # its label
@@ -56,7 +57,8 @@ class Remote:
         # A worker that was refused before must not shrink the window now, so leave it out if its kind has another.
         members = [m for m in members if m.name not in refused or m.pool not in sound]
         window = gateways[-1].window if gateways else None
-        return cls(database, trust, traits, members, window, settings.ray == "local", model)
+        kernels = ", ".join(sorted({boot.detail.kernels for boot in boots if boot.detail.worker in members}))
+        return cls(database, trust, traits, members, kernels, window, settings.ray == "local", model)
 
     @property
     def fingerprint(self) -> str:

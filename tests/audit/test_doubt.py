@@ -1,7 +1,9 @@
 """Doubt spreads as far as its cause, and a finding is never lost (A8, A11)."""
 
 import json
+import platform
 import shutil
+import sys
 
 import pytest
 
@@ -18,12 +20,12 @@ def verdicts(tenure):
     return [row["verdict"] for row in tenure.json("audit", "sql", VERDICTS, status=None)["rows"]]
 
 
-def find_a_fault(tenure):
+def find_a_fault(tenure, **reproducing_host):
     """In the last response, as `tenure reproduce` records it."""
     request_id = tenure.json("audit", "find")["requests"][-1]["request_id"]
     settings = small_pools(tenure.folder, tenure.database_url)
     with open_inquiry(settings, "test") as inquiry:
-        record_difference(inquiry, *find_cases(inquiry, [request_id]))
+        record_difference(inquiry, *find_cases(inquiry, [request_id]), **reproducing_host)
     return request_id
 
 
@@ -70,6 +72,71 @@ def test_the_doubt_outlives_a_restore_of_a_backup_from_before_the_fault_was_foun
     tenure.restore(backup)
     tenure.accept()
     assert verdicts(tenure) == ["unknown"]
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_the_host_that_reproduced_is_in_doubt_too_and_no_upgrade_ends_a_doubt(deploy, database, monkeypatch):
+    def serve_on(machine):
+        monkeypatch.setattr(host, "identity", lambda: {"machine": machine, "kernel": f"{machine}'s"})
+        tenure.serve("clinic")
+
+    tenure = deploy(database)
+    for machine in ("bystander", "reproducer", "server"):
+        serve_on(machine)
+    find_a_fault(tenure, machine="reproducer", kernel="reproducer's")
+    monkeypatch.setattr("tenure.ops.loading.boot.build_id", lambda: "a newer build")
+    serve_on("server")
+    tenure("models", "enable", "--repaired")
+    serve_on("server")
+    assert verdicts(tenure) == ["clean", "unknown", "unknown", "unknown", "clean"]
+
+
+def serve_as_format_2(tenure):
+    """It made fingerprints in another way, and logged neither the weights nor the host."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(host, "identity", lambda: {"machine": None, "kernel": None})
+        tenure.serve("clinic", weights=None, fingerprint="of format 2")
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_a_fault_from_format_2_reaches_the_new_fingerprints_even_after_a_restore(deploy, database):
+    tenure = deploy(database, outside=["checkpoints"])
+    tenure.serve("clinic")
+    backup = tenure.back_up() if database == "sqlite" else tenure.copy()
+    serve_as_format_2(tenure)
+    find_a_fault(tenure)
+    tenure.serve("clinic")
+    assert verdicts(tenure) == ["unknown"] * 3
+    tenure.restore(backup)
+    tenure.accept()
+    tenure.serve("clinic")
+    tenure("models", "enable", "--repaired")
+    tenure.serve("clinic")
+    assert verdicts(tenure) == ["unknown", "unknown", "clean"]
+
+
+def test_a_fault_that_is_found_after_the_upgrade_may_have_been_at_work_before_it(deploy):
+    tenure = deploy()
+    serve_as_format_2(tenure)
+    tenure.serve("clinic", fingerprint="of another model")
+    tenure.serve("clinic")
+    find_a_fault(tenure)
+    assert verdicts(tenure) == ["unknown", "clean", "unknown"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    ("listed", "name"),
+    [
+        ("cpu family\t: 25\nmodel\t\t: 17\nmodel name\t: AMD  EPYC \nflags\t\t:\n", "AMD EPYC (family 25, model 17)"),
+        ("CPU implementer\t: 0x41\nCPU part\t: 0xd40\n", f"{platform.machine()} (implementer 0x41, part 0xd40)"),
+        ("", platform.machine()),
+    ],
+)
+def test_a_processor_is_named_with_its_models_numbers(tmp_path, listed, name):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/cpuinfo").write_text(f"processor\t: 0\n{listed}\n" * 2)
+    assert host.processor(tmp_path) == name
 
 
 def test_a_host_is_known_by_its_installation_and_its_kernel_and_not_by_its_name(tmp_path):

@@ -1,9 +1,16 @@
 """How a recheck is placed and scheduled."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tenure.engine.api import Sampling, Submission
 from tenure.engine.audit.records.facts import Kind, PageFact
+from tenure.engine.guards.admission import Admission
+from tenure.engine.guards.namespace import Namespace
+from tenure.engine.protocol.messages import Address
+from tenure.engine.scheduling.rechecks import Recheck, RecheckQueue
+from tenure.engine.scheduling.routing import Peer, Processor, Router
 from tests.support.rig import VOCABULARY, expected_output, plain_runtime
 from tests.support.stepping import Stepper
 
@@ -110,3 +117,48 @@ def test_a_recheck_that_waits_too_long_is_skipped(rig):
         rig.dispatcher.tick()
     rig.run()
     assert rig.results == [(second, "skipped"), (first, "matched")]
+
+
+XEON, EPYC, ARM = Processor("Xeon", "avx2"), Processor("EPYC", "avx2"), Processor("Graviton", "neon")
+
+
+def placing(*processors):
+    """A queue over prefill workers with those processors. The first computed every sequence, beside a Xeon."""
+    router, sent = Router(Namespace(), 4), []
+    status = SimpleNamespace(draining=False, others_tokens=0)
+    router.peers = {n: Peer(Address(n), "prefill", processor=kind, status=status) for n, kind in enumerate(processors)}
+    queue = RecheckQueue(router, lambda peer, _: sent.append(peer.address.worker))
+
+    def add():
+        [request] = Admission(64, VOCABULARY, lambda: 0).admit_all([Submission(1, "acme", (1,), 1, Sampling(), "")])
+        queue.add(Recheck(request, print, workers={router.peers[0]}, processors={processors[0], XEON}))
+
+    return queue, add, sent
+
+
+@pytest.mark.parametrize(
+    ("processors", "chosen"),
+    [
+        ([XEON, XEON, EPYC, ARM], 3),
+        ([XEON, XEON, EPYC], 2),
+        ([XEON, XEON, XEON._replace(instruction_set="baseline")], 2),
+        ([ARM, XEON, EPYC], 2),
+        ([XEON, XEON], 1),
+        ([XEON], 0),
+    ],
+)
+def test_a_recheck_takes_the_least_like_processor_and_then_another_worker(processors, chosen):
+    _, add, sent = placing(*processors)
+    add()
+    assert sent == [chosen]
+
+
+def test_a_recheck_waits_only_briefly_for_another_kind_of_processor():
+    queue, add, sent = placing(XEON, XEON, ARM)
+    add()
+    add()
+    for _ in range(9):
+        queue.tick()
+    assert sent == [2]
+    queue.tick()
+    assert sent == [2, 1]

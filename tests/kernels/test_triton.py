@@ -1,11 +1,14 @@
 """What can be shown of the GPU path with no GPU, beyond tests/gpu."""
 
+import ast
+import hashlib
 import json
 import re
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.support.devices import triton_kernels
 from tests.support.models import with_tokenizer, write_random_model
@@ -14,6 +17,49 @@ from tests.support.system import ROOT
 
 # The most shared memory that one block may have, by compute capability: A100, A10, L40S, H100, B200 and RTX 5090.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+
+# The version of the GPU's arithmetic, and a digest of the code that was last known to give that version's bits.
+REVIEWED = 1, "49474a09cfd41853"
+DECIDING_NO_BIT = "backend.py", "checksum.py", "memory.py", "tables.py"
+
+
+def code_of(node):
+    """Without comments, docstrings or layout, and without the empty fields that each release of Python adds."""
+    if isinstance(node, list):
+        return [code_of(one) for one in node if not (isinstance(one, ast.Expr) and isinstance(one.value, ast.Constant))]
+    if isinstance(node, ast.AST):
+        fields = {name: code_of(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
+        return [type(node).__name__, fields]
+    return repr(node)
+
+
+def digest_of(sources):
+    code = [code_of(ast.parse(source).body) for source in sources]
+    return hashlib.sha256(json.dumps(code, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def test_the_kernels_do_not_change_without_a_look_at_their_arithmetics_version():
+    folder = ROOT / "kernels/gpu"
+    version = int(re.search(r"^ARITHMETIC_VERSION = (\d+)", (folder / "backend.py").read_text(), re.MULTILINE)[1])
+    digest = digest_of(path.read_text() for path in sorted(folder.glob("*.py")) if path.name not in DECIDING_NO_BIT)
+    assert (version, digest) == REVIEWED, (
+        "The Triton kernels have changed. Unless you are sure that no bit of any result has, raise ARITHMETIC_VERSION "
+        "in kernels/gpu/backend.py and say in CHANGELOG.md that GPUs' fingerprints change. Otherwise canaries will "
+        f"raise false alarms after an upgrade. Either way, set REVIEWED in this file to that version and {digest!r}."
+    )
+
+
+def test_only_code_counts_as_a_change_of_a_kernel():
+    plain, worded = "def f(x):\n return x*2+1", '"""A file."""\ndef f(x):\n    """Why."""\n    return x * 2 + 1  # how'
+    assert digest_of([plain]) == digest_of([worded]) != digest_of([plain.replace("2", "2.0")])
+
+
+def test_a_gpus_arithmetic_names_what_decides_its_bits_and_no_build(monkeypatch):
+    kernels, triton = type(triton_kernels()), sys.modules["triton"]
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H100")
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
+    monkeypatch.setattr(torch, "__version__", "2.11.0+cu128")
+    assert kernels(torch.device("cuda")).arithmetic == f"gpu-{REVIEWED[0]}/NVIDIA H100/triton-3.6.0/torch-2.11.0+cu128"
 
 
 @pytest.mark.long

@@ -2,7 +2,9 @@
 
 import heapq
 import itertools
+import random
 from collections import deque
+from functools import partial
 
 from tenure.engine.api import Output
 from tenure.engine.assembly import WorkerFactory, build_dispatcher, build_in_process
@@ -11,12 +13,14 @@ from tenure.engine.audit.log.store import write_link
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Record
 from tenure.engine.audit.replay.recovery import fence_dead_chains
+from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.transfer import Frame, Halted, PageFrame
 from tenure.engine.protocol.channel import LocalChannel
 from tenure.engine.protocol.messages import Address
 from tenure.engine.protocol.outbox import Outbox
 from tenure.engine.ranks.group import GroupFailed
-from tenure.engine.scheduling.routing import Peer
+from tenure.engine.scheduling.rechecks import OTHER_PROCESSOR_SECONDS
+from tenure.engine.scheduling.routing import Peer, Processor
 from tenure.ops.drill.shadow import shadowed
 from tests.simulation import faults
 from tests.simulation.network import SECOND
@@ -26,6 +30,7 @@ from tests.support.rig import VOCABULARY
 
 PATIENCE_SECONDS = 6
 LOG_CAPACITY = 300
+PROCESSORS = Processor("Xeon", "avx2"), Processor("Graviton", "neon")
 
 
 class Process:
@@ -40,6 +45,7 @@ class Process:
         change = control.Change(world.connection, "server")
         fence_dead_chains(change, name)
         self.head, self.buffer = open_chain(change, instance=name), []
+        self.processor = random.Random(f"{world.seed} {self.head.chain}").choice(PROCESSORS)
         self.mint_id = itertools.count(self.head.chain << 36).__next__
         self.alive, self.ends, self.arrivals = True, [], deque()
         self.log_stalled_until = self.paused_until = self.next_tick = 0
@@ -72,6 +78,8 @@ class Process:
                 "mint_id": self.mint_id,
             }
             self.dispatchers = {model: build_dispatcher(**sizes, **parts, model=model) for model in world.models}
+            for dispatcher in self.dispatchers.values():
+                dispatcher.rechecks._send = partial(self._check_placement, dispatcher, dispatcher.rechecks._send)
         else:
             factory = WorkerFactory(runtime, limits, guards, self.outbox, Digests(b"key"), self._connect, self.model)
             self.workers = [SimulatedWorker(self, factory.build(self.kind, name, self.head.chain), self.real, runtime)]
@@ -151,12 +159,27 @@ class Process:
     def _follow_the_roster(self, dispatcher):
         router, workers = dispatcher.router, [p for p in self.world.processes.values() if p.workers]
         earlier = router.peers
-        router.peers = {p.head.chain: earlier.get(p.head.chain) or Peer(Address(p.head.chain), p.kind) for p in workers}
+        router.peers = {
+            p.head.chain: earlier.get(p.head.chain) or Peer(Address(p.head.chain), p.kind, processor=p.processor)
+            for p in workers
+        }
         for chain, peer in {**earlier, **router.peers}.items():
             if chain not in router.peers:
                 peer.channel.close()
             elif not peer.channel or peer.channel.closed:
                 dispatcher.attach(peer, self._connect(peer.address))
+
+    def _check_placement(self, dispatcher, send, peer, message):
+        """A recheck takes a kind of processor that computed its sequence only for want of another, or after a wait."""
+        world, queue = self.world, dispatcher.rechecks
+        if isinstance(message, Assignment):
+            client = world.clients[message.request.request]
+            at_hand = {world.boots[one.address.worker].processor for one in dispatcher.router.open_to(None, "prefill")}
+            if world.boots[peer.address.worker].processor not in client.processors:
+                world.counts["recheck on another processor"] += 1
+            elif at_hand - client.processors and not client.was_retried:  # a retry may have left a worker unused
+                assert queue._now - queue._running[peer].since >= OTHER_PROCESSOR_SECONDS, client
+        send(peer, message)
 
     def _connect(self, address):
         return self.world.network.connect(self, self.world.boots[address.worker])
@@ -209,6 +232,8 @@ class SimulatedWorker:
         """Returns False if the group failed. The step is then never applied, so the log knows nothing of it."""
         for work in (*self.step.runs, *self.step.arrivals):
             assert self.world.clients[work.holder.request].model == self.model, "KV crossed between models"
+            if not work.holder.is_recheck:
+                self.world.clients[work.holder.request].processors.add(self.process.processor)
         try:
             result = self._executor.execute(self.step, self._previous)
         except GroupFailed:

@@ -63,12 +63,15 @@ class Client:
     meddled_with: bool = False  # so it has an excuse to fail
     is_watched: bool = False
     recheck: str | None = None
+    processors: set = field(default_factory=set)  # the kinds that have run its steps
+    was_retried: bool = False
     has_flipped_bit: bool = False
     lost_steps: bool = False  # a killed worker took some of its records with it. Nothing came of those steps (A3).
 
 
 class World:
     def __init__(self, seed, connection, broken=(), visible_only=False):
+        self.seed = seed
         self.chance = chance = random.Random(seed)
         self.connection, self.visible_only = connection, visible_only
         self.guards, self.delivery = faults.guards_without(broken, chance)
@@ -200,6 +203,7 @@ class World:
 
     def notify(self, client, event):
         client.events.append(event)
+        client.was_retried |= event.holder.attempt > 0
         if isinstance(event, Output):
             self.truth.carry(event.holder, self._behind[event.holder, event.index])
 

@@ -45,15 +45,16 @@ class Cluster:
         await self.start(name, **options)
         return name
 
-    async def start(self, name, pages=64, guards=None, runtime=None, **changes):
-        """As Ray would, the first time or again."""
+    async def start(self, name, pages=64, guards=None, runtime=None, loaded=None, **changes):
+        """As Ray would, the first time or again. `loaded` is a real model, in place of the weightless one."""
         with self.database.read() as connection:
             place = roster.read_roster(connection)[name]
+        runtime = loaded.runtime if loaded else runtime
         runtime = runtime or dataclasses.replace(plain_runtime(pages, pages, 16, 1 << 20, VOCABULARY), **changes)
         own = self.settings.model_copy(update={"cell": place.cell}).each_model()[place.model]
         spec = WorkerSpec(own, self.settings.database_url, place, secret_of(place.cell), "cluster")
         self.cells[name] = place.cell
-        loaded, started = Loaded(runtime, *self.text, "none", "none", "none"), asyncio.Event()
+        loaded, started = loaded or Loaded(runtime, *self.text, "none", "none", "none"), asyncio.Event()
         listener, self.runtimes[name] = socket.create_server(("127.0.0.1", 0)), runtime
         self.tasks[name] = asyncio.create_task(work(spec, loaded, listener, NoOpMeter("test"), started.set, guards))
         await eventually(lambda: started.is_set() or (self.tasks[name].done() and self.tasks[name].result()))

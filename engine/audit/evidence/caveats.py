@@ -44,8 +44,8 @@ def caveats(found: Survey, folder: CheckpointFolder, period: Period, *, live: bo
             )
     for fault in faults_in(found, period):
         yield (
-            f"At {iso(fault.time)}, {fault.request_id} {fault.account}. That puts in doubt each boot with its "
-            f"fingerprint on its host: {', '.join(map(str, fault.boots))}."
+            f"At {iso(fault.time)}, {fault.request_id} {fault.account}. That puts in doubt each boot that may "
+            f"have had its fingerprint on a host that computed it: {', '.join(map(str, fault.boots))}."
         )
     for step in found.clock_steps:
         yield (

@@ -1,8 +1,9 @@
 """The records which say that output was wrong although the log shows nothing wrong, and the boots in doubt.
 
 Each is the result of computing something twice. It means that a kernel may have read other memory than the log says,
-or that memory has changed, and the log cannot tell whose data was involved, or since when. So the doubt reaches every
-boot that had the same fingerprint on the same host. The view `doubted_boots` holds that rule, for all its readers.
+or that memory has changed, and the log cannot tell whose data was involved, since when, or which result was the wrong
+one. So the doubt reaches every boot that had the same fingerprint on a host that gave either result, whatever its
+build or instruction set. The view `doubted_boots` holds that rule, for all its readers.
 """
 
 from typing import NamedTuple
@@ -23,7 +24,9 @@ FAULTS: dict[type[Difference], str] = {
 FAULT_KINDS = [each.kind for each in FAULTS]
 
 # For each response that differed, the fingerprints and hosts that may have caused it, and the boots that had those.
-suspects = table("audit_suspects", *map(column, ("request_id", "fingerprint", "machine", "kernel")))
+suspects = table(
+    "audit_suspects", *map(column, ("request_id", "fingerprint", "machine", "kernel", "fingerprint_format"))
+)
 doubted_boots = table("doubted_boots", column("boot"), column("request_id"))
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -154,7 +154,7 @@ def _boots(evidence: Evidence, found: Sequence[Answer]) -> list[Answer]:
     ]
 
 
-def describe_boot(evidence: Evidence, boot: Registration, helpers: Iterable[int] = ()) -> dict[str, Any]:
+def describe_boot(evidence: Evidence, boot: Registration, helpers: Collection[int] = ()) -> dict[str, Any]:
     """`helpers` are other boots, whose workers are listed together with this boot's own."""
     listed = select(*columns_of(pools)).where(pools.c.chain.in_([boot.chain, *helpers]))
     rows = evidence.connection.execute(listed.order_by(pools.c.chain, pools.c.seq))
@@ -164,14 +164,22 @@ def describe_boot(evidence: Evidence, boot: Registration, helpers: Iterable[int]
         "started_at": iso(boot.opened),
         "ended_at": boot.closed and iso(boot.closed),
         "crashed": boot.fenced,
-        "build": boot.detail.build,
         **_model_of(boot.detail),
         "models": {name: _model_of(detail) for name, detail in boot.models.items()},
         "workers": [
             {"worker": w.name, "pool_tokens": w.pages * w.page_size, "fingerprint": w.fingerprint} for w in first_pools
         ],
+        "worker_boots": [
+            {"boot": other.chain, "worker": other.detail.worker.name, **_platform_of(other.detail)}
+            for other in (evidence.survey.boots if helpers else ())
+            if other.chain in helpers and other.detail.worker
+        ],
     }
 
 
 def _model_of(setup: ModelSetup) -> Answer:
-    return {name: getattr(setup, name) for name in ("kernels", "revision", "dtype", "window", "settings")}
+    return _platform_of(setup) | {name: getattr(setup, name) for name in ("revision", "dtype", "window", "settings")}
+
+
+def _platform_of(setup: ModelSetup) -> Answer:
+    return {name: getattr(setup, name) for name in ModelSetup.PLATFORM}

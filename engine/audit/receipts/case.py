@@ -45,10 +45,14 @@ def find_cases(inquiry: Inquiry, request_ids: list[str]) -> list[Case]:
         return [_case(inquiry, evidence, request_id) for request_id in request_ids]
 
 
-def record_difference(inquiry: Inquiry, case: Case) -> None:
-    """From then on, nobody is cleared for the boots that had this response's fingerprint on its host."""
+def record_difference(inquiry: Inquiry, case: Case, *, machine: str | None = None, kernel: str | None = None) -> None:
+    """From then on, nobody is cleared for the boots that had this response's fingerprint on its host.
+
+    The same goes for the host that computed it again, which `machine` and `kernel` name.
+    """
+    differed = ReproductionDiffered(case.receipt.request_id, case.chain, case.binding.fingerprint, machine, kernel)
     with inquiry.change() as change:
-        change.record(ReproductionDiffered(case.receipt.request_id, case.chain, case.binding.fingerprint))
+        change.record(differed)
 
 
 def _case(inquiry: Inquiry, evidence: Evidence, request_id: str) -> Case:

@@ -50,8 +50,14 @@ class ComputedWith(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class ModelSetup(Stored, frozen=True, kw_only=True):
     """How a process runs one model, and on which host."""
 
+    # What it ran on, for an investigation. Only the arithmetic decides any bit.
+    PLATFORM: ClassVar = "build", "kernels", "instruction_set", "processor", "torch", "arithmetic"
+
     build: str = ""
-    kernels: str = ""
+    kernels: str = ""  # their build. A gateway has none, and lists those of the workers that it found
+    instruction_set: str | None = None
+    processor: str | None = None
+    torch: str | None = None
     dtype: str = ""
     revision: str | None
     quantization: str | None
@@ -63,6 +69,10 @@ class ModelSetup(Stored, frozen=True, kw_only=True):
     window: int | None = None  # a worker has none
     cluster: str | None = None
     traits: dict[str, Any] | None = None  # what a gateway requires of its workers
+
+    @property
+    def arithmetic(self) -> str | None:
+        return self.computed_with.arithmetic if self.computed_with else None
 
 
 class Member(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -76,7 +86,7 @@ class Member(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pool_tokens: int
     positions: int
     token_bytes: int
-    traits: dict[str, Any]  # all that must be equal across workers for them to give bit-identical results
+    traits: dict[str, Any]  # all that must be equal across workers for them to work together, to the same bits
     ranks: int = 1
     model: str | None = None
     longest_sequence: int = 0  # that its pools hold. With a sliding window, that may be more than `pool_tokens`.
@@ -234,6 +244,7 @@ class CanaryBaseline(Action, frozen=True):
     fingerprint: str
     question: str
     answer: str
+    chain: int | None = None  # the boot that gave it. Formats 1 and 2 did not say
 
 
 class CanaryBaselinesDropped(Action, frozen=True):
@@ -244,6 +255,8 @@ class ReproductionDiffered(Action, frozen=True):
     request_id: str
     chain: int
     fingerprint: str | None = None
+    machine: str | None = None  # with `kernel`, the host that computed it again
+    kernel: str | None = None
 
 
 class FaultRecalled(Action, frozen=True):
@@ -252,6 +265,7 @@ class FaultRecalled(Action, frozen=True):
     fingerprint: str | None
     machine: str | None
     kernel: str | None
+    fingerprint_format: int  # 2 stands for format 1 too. Fingerprints of two formats cannot be compared
 
 
 class FaultRepaired(Action, frozen=True):

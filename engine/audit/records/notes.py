@@ -83,3 +83,4 @@ class CanaryMismatched(Stored, frozen=True):
     request_id: str
     chain: int
     fingerprint: str | None = None
+    baseline_chain: int | None = None  # the boot that gave the baseline, if that may have been the wrong answer

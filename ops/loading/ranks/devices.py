@@ -38,11 +38,9 @@ class GroupDevices:
         shared = kind, settings.kernels, settings.instruction_set, threads, first.page_size
         places = [Place(n, count, seed, *shared) for n in range(1, count)]
         self.group = RankGroup(leader, list(map(FollowerProcess, places)), lambda: leader.device.ranks.exchanges)
-        if len(builds := set(self.group.ask("build"))) > 1:
+        if len(kinds := set(self.group.ask("arithmetic"))) > 1:
             self.group.close()
-            raise BadSettings(
-                f"The ranks have different kernels or GPUs, so their bits would differ: {sorted(builds)}."
-            )
+            raise BadSettings(f"The ranks have different kernels or GPUs, so their bits would differ: {sorted(kinds)}.")
         with tempfile.TemporaryDirectory(prefix="tenure-ranks-") as folder:
             self.group.ask("join", Path(folder) / "meeting")
 
@@ -76,7 +74,7 @@ class _SplitKernels:
         self._group, self._leader, self._own = group, leader, leader.device.kernels
         self.name = f"{self._own.name} on each of {group.size} ranks"
         self.build, self.device, self.dtypes = self._own.build, self._own.device, self._own.dtypes
-        self.arithmetic = self._own.arithmetic
+        self.arithmetic, self.instruction_set = self._own.arithmetic, self._own.instruction_set
 
     def memory(self, pages: int, page_size: int, layout: KvLayout) -> SplitMemory:
         sizes = self._group.ask("allocate", key := self._group.new_key(), pages, page_size, layout)

@@ -22,8 +22,8 @@ class ModelRank(Rank):
         self.device = device
         self._next_token_layers: set[int] = set()
 
-    def build(self) -> str:
-        return self.device.kernels.build
+    def arithmetic(self) -> str:
+        return self.device.kernels.arithmetic
 
     def join(self, meeting: Path) -> None:
         ranks = Ranks.join(self.number, self.count, meeting, self.device.kernels.device)

@@ -73,6 +73,8 @@ function Roster({ roster }) {
     fieldColumn("Model", "model", typed),
     fieldColumn("Dedicated to", "tenant", tenant),
     fieldColumn("Host", "host", typed),
+    fieldColumn("Processor", "processor", typed),
+    fieldColumn("Instruction set", "instruction_set", code),
     numberColumn("Ranks", "ranks"),
     numberColumn("Pool tokens", "pool_tokens"),
     { title: "Actions", show: (worker) => (worker.state === "draining" ? null : drain(worker)) },

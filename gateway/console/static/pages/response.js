@@ -94,16 +94,24 @@ function Request({ tenant: name, outcome, code: errorCode, recheck, ...response 
 }
 
 function Server({ model, server }) {
-  const { window, settings } = server?.models[model] ?? server ?? {};
+  const setup = server?.models[model] ?? server ?? {};
+  const { window, settings } = setup;
+  const processorOf = ({ processor, instruction_set }) => [processor, instruction_set].filter(Boolean).join(", ");
+  const described = ({ worker, pool_tokens }) => {
+    const own = server.worker_boots.find((boot) => boot.worker === worker);
+    return `${number(pool_tokens)} tokens${own?.processor ? ` on ${processorOf(own)}` : ""}`;
+  };
   const ranksOf = (pool) => settings[`${pool}_tensor_parallel`] ?? settings.tensor_parallel ?? 1;
   const facts = {
     Model: typed(model),
     Build: code(server?.build),
+    Kernels: code(setup.kernels),
+    Processor: processorOf(setup) || null,
+    Torch: code(setup.torch),
+    Arithmetic: code(setup.arithmetic),
     Window: window && `${number(window)} tokens`,
     Ranks: settings && `${ranksOf("prefill")} for prefill, ${ranksOf("decode")} for decode`,
-    ...Object.fromEntries(
-      (server?.workers ?? []).map(({ worker, pool_tokens }) => [worker, `${number(pool_tokens)} tokens`]),
-    ),
+    ...Object.fromEntries((server?.workers ?? []).map((pool) => [pool.worker, described(pool)])),
   };
   return html`<${Card} title="Server"><${Facts} pairs=${facts} /><//>`;
 }
