@@ -19,6 +19,7 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.cluster import roster
 from tests.support.databases import query, running_postgres
 from tests.support.hosts import ADDRESSES, inside, ip
+from tests.support.models import FASTEST, NATIVE
 from tests.support.processes import TENURE, environment
 from tests.support.ranks import followers_of
 from tests.support.system import ROOT, require, wait_for
@@ -124,6 +125,28 @@ def test_two_cells_on_one_ray_cluster_give_the_same_bits_from_their_own_workers(
         assert (len(rows), len({(row["request_id"], cell_of[row["worker"]]) for row in rows})) == (4, 2)
         assert {cell_of[row["worker"]] for row in rows} == {"east", "west"}
         assert tenure.json("audit", "report", "acme", *database)["status"] == "not_affected"
+
+
+@pytest.mark.long
+def test_nodes_with_two_instruction_sets_give_the_single_process_bits(
+    hosts, launch, tenure, tiny_model, ray_folder, tmp_path
+):
+    require(NATIVE[1:], "a processor with two instruction sets")
+    head = f"{ADDRESSES[0]}:6379"
+    with inside(hosts[0]), running_postgres(ADDRESSES[0]) as postgres:
+        single = launch("--model", tiny_model, "--quickstart", "--data-dir", tmp_path / "single")
+        expected = answer(single.sdk(single.printed("tenant key"), strict=False), tiny_model, 1)
+        single.kill()
+
+        own = "--instruction-set", FASTEST
+        for index, role in enumerate([("--head", "--pool", "prefill"), ("--join", head, "--pool", "decode", *own)]):
+            start_node(tenure, hosts, index, tmp_path / f"node-{index}.log", ray_folder, "--cpus", "1", *role)
+        database = "--database-url", postgres()
+        flags = "--ray", head, "--threads", 1, "--instruction-set", "baseline", *database
+        server = launch("--model", tiny_model, "--quickstart", *flags, **ray_folder)
+        assert answer(server.sdk(server.printed("tenant key"), strict=False), tiny_model, 1) == expected
+        workers = tenure.json("workers", "list", *database)["workers"]
+        assert {one["pool"]: one["instruction_set"] for one in workers} == {"prefill": "baseline", "decode": FASTEST}
 
 
 @pytest.mark.long

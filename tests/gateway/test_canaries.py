@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import json
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,8 +13,10 @@ from tenure.ops import host
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
+from tests.support.models import FASTEST, NATIVE
 from tests.support.rig import expected_output, plain_runtime
 from tests.support.servers import serving
+from tests.support.system import require
 
 BASELINES = "SELECT detail FROM audit_notes WHERE kind = 'canary_baseline' ORDER BY seq"
 
@@ -63,6 +66,23 @@ async def probe(server):
     """Returns how the boot's rounds have gone, and how many baselines there are then."""
     await Canaries(server.service, server.service.models.find()).round()
     return +server.service.metrics.canary_results, len(server.sql(BASELINES))
+
+
+async def test_a_baseline_survives_another_build_processor_template_and_defaults(
+    boot, tiny_model, tmp_path, monkeypatch
+):
+    require(NATIVE, "a C compiler, to build the native kernels")
+    async with boot(tiny_model, instruction_set="baseline") as server:
+        assert await probe(server) == ({"matched": 2}, 2)
+
+    folder = shutil.copytree(tiny_model, tmp_path / "moved")
+    (folder / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    defaults = {"do_sample": True, "temperature": 2.0, "repetition_penalty": 1.5, "eos_token_id": [5, 6]}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    monkeypatch.setattr("tenure.ops.loading.boot.build_id", lambda: "a newer build")
+    monkeypatch.setattr(host, "processor", lambda: "a newer processor")
+    async with boot(folder, instruction_set=FASTEST, page_size=8) as upgraded:
+        assert await probe(upgraded) == ({"matched": 2}, 2)
 
 
 async def test_what_a_baseline_holds_is_fixed_because_later_releases_compare_with_it(server):

@@ -19,7 +19,7 @@ from tests.support.system import ROOT
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 # The version of the GPU's arithmetic, and a digest of the code that was last known to give that version's bits.
-REVIEWED = 1, "49474a09cfd41853"
+REVIEWED = 1, "e8c0a1ebce248d58"
 DECIDING_NO_BIT = "backend.py", "checksum.py", "memory.py", "tables.py"
 
 
@@ -41,9 +41,10 @@ def digest_of(sources):
 def test_the_kernels_do_not_change_without_a_look_at_their_arithmetics_version():
     folder = ROOT / "kernels/gpu"
     version = int(re.search(r"^ARITHMETIC_VERSION = (\d+)", (folder / "backend.py").read_text(), re.MULTILINE)[1])
-    digest = digest_of(path.read_text() for path in sorted(folder.glob("*.py")) if path.name not in DECIDING_NO_BIT)
+    paths = [*sorted(folder.glob("*.py")), ROOT / "kernels/torch_logits.py"]
+    digest = digest_of(path.read_text() for path in paths if path.name not in DECIDING_NO_BIT)
     assert (version, digest) == REVIEWED, (
-        "The Triton kernels have changed. Unless you are sure that no bit of any result has, raise ARITHMETIC_VERSION "
+        "The GPU's kernels have changed. Unless you are sure that no bit of any result has, raise ARITHMETIC_VERSION "
         "in kernels/gpu/backend.py and say in CHANGELOG.md that GPUs' fingerprints change. Otherwise canaries will "
         f"raise false alarms after an upgrade. Either way, set REVIEWED in this file to that version and {digest!r}."
     )
