@@ -1,0 +1,59 @@
+"""The same question, put to Tenure's engine and to the plain implementation: logits, tokens and log-probabilities."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tenure.engine.api import Holder, Sample, Sampling
+from tenure.engine.execution.logits_processors import Wanted
+from tenure.engine.execution.sampling import sample
+from tenure.engine.execution.step import Run
+from tenure.engine.guards.admission import Admitted
+from tenure.engine.models.model import load_model
+from tests.arithmetic.plain import sampling
+from tests.arithmetic.plain.model import PlainModel
+from tests.support.forward import logits_of
+
+CHUNKS = 1, 3, 1, 2, 5, 4, 9, 70  # steps of these sizes take every path that depends on the number of rows
+
+
+class Question(NamedTuple):
+    """What follows this output, with these settings?"""
+
+    prompt: list[int]
+    output: list[int]
+    settings: dict
+    seed: int = 0
+    choice: int = 0
+    logprobs: int = 5
+
+
+def engine_logits(kernels, files, dtype, quantize, tokens):
+    """Every position's logits, and the fingerprint."""
+    model = load_model(files, kernels, getattr(torch, dtype), max(CHUNKS), quantize)
+    return logits_of(model, [tokens], chunks=CHUNKS)[0].numpy(), model.fingerprint
+
+
+def plain_logits(files, dtype, quantize, tokens):
+    with np.errstate(all="ignore"):
+        return PlainModel(files.folder, dtype, quantize).logits(tokens)
+
+
+def engine_sample(kernels, logits, question):
+    """The token, its log-probability and the best tokens with theirs, or None if the request fails."""
+    prompt, output, settings, seed, choice, logprobs = question
+    request = Admitted(1, "tenant", tuple(prompt), 1, Sampling(logprobs=logprobs, **settings), seed, None, 0, choice)
+    run = Run(Holder(1, 0, 0), "tenant", (), 0, prompt + output, request, output)
+    [result] = sample(kernels, torch.from_numpy(logits)[None], [Wanted(run, request, 0, ())]).values()
+    return result[0][:3] if isinstance(result, list) and isinstance(result[0], Sample) else None
+
+
+def plain_sample(logits, question):
+    prompt, output, settings, seed, choice, logprobs = question
+    penalties = {name: value for name, value in settings.items() if name.endswith(("_penalty", "_bias"))}
+    filters = {name: value for name, value in settings.items() if name not in penalties}
+    u = sampling.uniform(seed, choice, len(prompt) + len(output))
+    with np.errstate(all="ignore"):
+        token = sampling.token(sampling.penalised(logits, prompt, output, **penalties), u, **filters)
+        return None if token is None else (token, *sampling.logprobs(logits, token, logprobs))
