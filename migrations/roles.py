@@ -7,7 +7,7 @@ from tenure.engine.audit.log.tables import ARCHIVED_TABLES, TABLES, archived, ex
 
 _LOG = ", ".join(table.name for table in (links, *TABLES.values()))
 _REMOVALS = f"{archived.name}, {expired.name}"
-_VIEWS = "page_events, audit_pools, admin_actions, doubted_boots, audit_suspects"
+_VIEWS = "page_events, audit_pools, admin_actions, doubted_boots, audit_suspects, audit_differences"
 _READ_ONLY = f"alembic_version, page_kinds, run_offsets, log_home, former_names, {_VIEWS}, {_REMOVALS}"
 _DERIVED = "replay_cursors", "replay_verdicts", "replay_exposures", "replay_waypoints"
 _DERIVED_VIEWS = "responses", "exposures"
@@ -15,7 +15,9 @@ _DERIVED_VIEWS = "responses", "exposures"
 # The only rows that the forensic role may add to the log: the records of its own queries and findings, and their links.
 _OWN_QUERIES = {
     "audit_links": "chain = 0",
-    "audit_notes": "chain = 0 AND kind IN ('forensic_query', 'reproduction_differed') AND request IS NULL",
+    "audit_notes": (
+        "chain = 0 AND kind IN ('forensic_query', 'reproduction_differed', 'difference_explained') AND request IS NULL"
+    ),
 }
 
 

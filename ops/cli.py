@@ -9,7 +9,16 @@ import typer
 from sqlalchemy.exc import DBAPIError
 
 from tenure import __version__
-from tenure.engine.audit.errors import DamagedFile, Fenced, Mistake, NotFound, NotTheOriginal, TooSlow, cause_of
+from tenure.engine.audit.errors import (
+    BadSignature,
+    DamagedFile,
+    Fenced,
+    Mistake,
+    NotFound,
+    NotTheOriginal,
+    TooSlow,
+    cause_of,
+)
 from tenure.engine.cluster.roster import RosterError
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.files import ModelError
@@ -84,7 +93,17 @@ def main() -> None:
         app()
     except* BadName as errors:
         _exit(2, _first(errors))
-    except* (AccountError, DamagedFile, Fenced, NotFound, NotTheOriginal, OSError, RosterError, TooSlow) as errors:
+    except* (
+        AccountError,
+        BadSignature,
+        DamagedFile,
+        Fenced,
+        NotFound,
+        NotTheOriginal,
+        OSError,
+        RosterError,
+        TooSlow,
+    ) as errors:
         _exit(1, _first(errors))
     except* (Mistake, LaunchRefused, ModelError, NewerSchema) as errors:
         _exit(2, _first(errors))

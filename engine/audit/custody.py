@@ -6,7 +6,7 @@ from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.locations import logged_checkpoints
 from tenure.engine.audit.evidence.losses import LostPart, database_is_lost, prepare_to_serve
 from tenure.engine.audit.evidence.restrictions import Restriction, Revision
-from tenure.engine.audit.evidence.secret_keys import Signer, create_data_dir
+from tenure.engine.audit.evidence.secret_keys import Signer, create_data_dir, load_public_keys
 from tenure.engine.audit.log.place import record_place
 from tenure.engine.audit.replay.results import scratch
 from tenure.engine.audit.retention.archiving import archive

@@ -116,7 +116,10 @@ class Exchange:
         self._lease.enter()
 
     def choose_model(self, name: str | None) -> None:
-        self.model = self._service.models.find(name, self.tenant)
+        if self._first_run:  # its server has only this model, and does not know the names that it had then
+            self.model = dataclasses.replace(self.model, name=self._first_run.model)
+        else:
+            self.model = self._service.models.find(name, self.tenant)
         self._observer.name_model(self.model.name, self.model.label)
         self._record.note_model(self.model.name)
 
@@ -170,9 +173,7 @@ class Exchange:
         each = submissions_of(
             generation, self.key, tenant=tenant, salt=salt, seed=seed, may_speculate=policy.speculation
         )
-        if self._first_run:
-            return [dataclasses.replace(one, max_tokens=self._first_run.max_tokens[one.sequence]) for one in each]
-        return list(each)
+        return self._first_run.limited(list(each)) if self._first_run else list(each)
 
     def _refuse(self, code: str) -> None:
         self._lease.settle(None)

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import Sampling, Submission
-from tenure.engine.audit.receipts.bindings import SamplingDefaults
+from tenure.engine.audit.receipts.bindings import ChoiceTrail, SamplingDefaults
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.identity import Identity
 from tenure.gateway.chat.formats import BARE_JSON
 from tenure.gateway.chat.parsing.style import Style
+from tenure.gateway.errors import ApiError
 from tenure.gateway.tenancy.accounts import UserCaches
 
 
@@ -29,11 +30,28 @@ class Generation(NamedTuple):
 class FirstRun(NamedTuple):
     """All that an earlier response depended on besides its request, for an exchange that reproduces it."""
 
+    model: str  # the name that the reply gave
     started: int  # a chat template may show the date
     window: int  # a reply may say that it was reached
     seed: int
-    max_tokens: Sequence[int]  # for each choice, since the tenant's limits or its client may have cut it short
+    choices: Sequence[ChoiceTrail]
     sampling_defaults: SamplingDefaults  # the checkpoint's file or the server's setting may have changed since
+
+    def limited(self, submissions: Sequence[Submission]) -> list[Submission]:
+        """Each may go one token further than it was served, which shows whether it really ended there.
+
+        The exception is a choice that the tenant's limits ended. They end only those that have no `max_tokens`.
+        """
+        if len(submissions) != len(self.choices):
+            message = f"It has {len(submissions)} choices, and the receipt lists {len(self.choices)}."
+            raise ApiError(400, "invalid_parameter", message)
+        limited = []
+        for submission, served in zip(submissions, self.choices, strict=True):
+            most, room = submission.max_tokens, max(0, self.window - len(submission.prompt))
+            if most is None:
+                most = max(1, served.tokens) if served.hit_limit else room
+            limited.append(dataclasses.replace(submission, max_tokens=min(most, room, served.tokens + 1)))
+        return limited
 
 
 def cache_salt(generation: Generation, caches: UserCaches, identity: Identity, digests: Digests) -> str | None:

@@ -10,6 +10,11 @@ _NO_EXCHANGE = (
     "customer's or from another request of your own"
 )
 
+_DIFFERED = (
+    "We computed the responses to these requests of yours again, and got other output. They should not be relied on, "
+    "and may hold data that is not yours."
+)
+
 _SECTIONS = {
     "disclosed": (
         "Your data reached others",
@@ -42,6 +47,8 @@ def markdown(report: Answer) -> str:
         if (section := report[name])["count"]:
             blocks += [f"## {title}", explanation.format(requests=f"{section['count']} of your requests")]
             blocks += ["\n".join(_facts(section)), "\n".join(_table(section["requests"]))]
+    if differed := report["differed_request_ids"]:
+        blocks += ["## Responses that differed", _DIFFERED, "\n".join(f"- `{name}`" for name in differed)]
     return "\n\n".join([*blocks, "## Evidence", *_evidence(report)]) + "\n"
 
 
@@ -53,6 +60,8 @@ def _finding(report: Answer) -> str:
         return "**You were affected: data from some of your requests reached others of your own.** The details follow."
     if report["blank"]["count"]:
         return "**You were affected: some responses to you were faulty.** The details follow."
+    if report["differed_request_ids"]:
+        return "**Some responses to you differed when we computed them again, and we cannot tell why.** They are below."
     cleared = " and ".join(f"from {part['from']} through {part['through']}" for part in report["cleared"])
     if report["status"] == "not_affected":
         return f"**You were not affected** {cleared}. In that time, {_NO_EXCHANGE}."

@@ -7,7 +7,7 @@ import json
 from tenure.engine.audit.questions import Answer
 
 _RESPONSE = "request_id", "tenant", "verdict", "model", "started_at", "ended_at", "outcome", "prompt_tokens"
-_DETAILS = "delivered_tokens", "key_id", "user_digest", "trace_id"
+_DETAILS = "delivered_tokens", "key_id", "user_digest", "trace_id", "recheck"
 
 
 def as_csv(answer: Answer) -> str:

@@ -84,6 +84,14 @@ def _doubt() -> None:
 
 
 def _responses() -> None:
+    op.execute(f"""
+        CREATE VIEW audit_differences AS
+        SELECT {json_field("f.detail", "request_id")} AS request_id FROM audit_notes f
+        WHERE f.chain IN (SELECT 0 UNION ALL SELECT boot FROM audit_boots)
+          AND f.kind IN ('recheck_differed', 'canary_mismatched', 'reproduction_differed', 'fault_recalled',
+                         'difference_explained')
+    """)
+    matched = "EXISTS (SELECT 1 FROM audit_notes m WHERE m.request = r.request AND m.kind = 'recheck_matched')"
     expired = "EXISTS (SELECT 1 FROM audit_expired x WHERE x.chain = r.chain AND x.through >= r.seq)"
     replace_view(
         "responses",
@@ -94,7 +102,9 @@ def _responses() -> None:
                o.cached_tokens,
                CASE WHEN v.verdict <> 'clean' THEN v.verdict WHEN {expired} THEN 'unknown'
                     WHEN v.verdict IS NULL THEN 'pending'
-                    WHEN r.chain IN (SELECT d.boot FROM doubted_boots d) THEN 'unknown' ELSE v.verdict END AS verdict
+                    WHEN r.chain IN (SELECT d.boot FROM doubted_boots d) THEN 'unknown' ELSE v.verdict END AS verdict,
+               CASE WHEN r.request_id IN (SELECT d.request_id FROM audit_differences d) THEN 'differed'
+                    WHEN {matched} THEN 'matched' END AS recheck
         FROM audit_requests r
         LEFT JOIN audit_outcomes o ON o.request = r.request
         LEFT JOIN replay_verdicts v ON v.request = r.request

@@ -39,8 +39,7 @@ def show_found(answer: Answer) -> None:
         print(f"The data of {answer['read_by_others']} of them was read by other responses.")
     title = "Requests" if len(answer["requests"]) == answer["matches"] else f"The newest {len(answer['requests'])}"
     columns = ["request_id", "started_at", "tenant", "outcome", "prompt_tokens", "delivered_tokens", "verdict"]
-    if any(row["reached_responses"] for row in answer["requests"]):
-        columns.append("reached_responses")
+    columns += (name for name in ("recheck", "reached_responses") if any(row[name] for row in answer["requests"]))
     _section(title, answer["requests"], *columns)
     _evidence(answer)
 
@@ -113,11 +112,14 @@ def show_receipt(answer: Answer) -> None:
     print("The signature is good." if answer["ok"] else printable(answer["problem"]))
     for sentence in answer.get("checked", ()):
         print(sentence)
-    _fields({name: value for name, value in answer.get("receipt", {}).items() if name != "prefix_digests"})
+    receipt = answer.get("receipt", {})
+    shown = {name: receipt[name] for name in receipt if name not in ("prefix_digests", "computed_with", "conditions")}
+    _fields(shown | (receipt.get("computed_with") or {}))
     if statement := answer.get("statement"):
         reach = {True: "yes", False: "no", None: "not known"}[statement["data_reached_others"]]
         shown = {name: statement[name] for name in ("tenant", "since", "until", "status", "issued_at")}
-        _fields(shown | {"verdicts": _counts(statement["verdicts"]), "data_reached_others": reach})
+        shown |= {"verdicts": _counts(statement["verdicts"]), "differed": statement.get("differed_request_ids") or None}
+        _fields(shown | {"data_reached_others": reach})
         _section("Cleared", statement["cleared"])
         for gap in statement["evidence"]["uncovered"]:
             print(printable(f"Not covered, so not cleared. {gap_text(gap)}"))

@@ -1,17 +1,17 @@
 """tenure reproduce."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tenure.engine.audit.custody import load_public_keys
 from tenure.ops import host
 from tenure.ops.commands.access import inquiring
-from tenure.ops.commands.flags import AsJson, with_settings
+from tenure.ops.commands.flags import AsJson, PublicKeys, with_settings
 from tenure.ops.commands.printing import print_json, printable
-from tenure.ops.settings import Settings
-
-_SHOWN_BY_THE_LOG = "exposed", "crossed", "blank"
+from tenure.ops.settings import BadSettings, Settings
 
 
 @with_settings(
@@ -19,30 +19,60 @@ _SHOWN_BY_THE_LOG = "exposed", "crossed", "blank"
 )
 def reproduce(
     settings: Settings,
-    request_id: Annotated[str, typer.Argument(metavar="ID", help="The response's id.")],
     request: Annotated[Path, typer.Option(exists=True, dir_okay=False, help="The request's JSON body.")],
     response: Annotated[
         Path, typer.Option(exists=True, dir_okay=False, help="The response's JSON body, or a stream's saved events.")
     ],
+    request_id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="The response's id, to look it up in the log.")
+    ] = None,
+    receipt: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="The response's receipt, in place of an id and a log."),
+    ] = None,
+    public_keys: PublicKeys = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a request again, alone and in fresh pools, and compare. Status 1 unless the response is identical.
 
-    The model and its precision are those that the server logged. Give their flags only to override that.
+    A tenant gives --receipt, and needs nothing else of the server's. The operator gives the id.
+    The model and its precision are those that the receipt names. Give their flags only to override that.
     """
+    bodies = {"request": request.read_bytes(), "response": response.read_bytes()}
+    if receipt and request_id is None:
+        result = _from_receipt(settings, receipt, public_keys or (), bodies)
+    elif request_id is not None and not receipt:
+        result = _from_log(settings, request_id.strip(), public_keys or (), bodies)
+    else:
+        raise BadSettings("Give either --receipt FILE or the response's id, but not both.")
+    (print_json if as_json else _show)(result)
+    raise typer.Exit(result["result"] != "identical")
+
+
+def _from_receipt(settings: Settings, file: Path, keys: Sequence[Path], bodies: dict[str, bytes]) -> dict[str, Any]:
+    from tenure.ops.reproduce.reading import read_receipt  # these are slow to import
+    from tenure.ops.reproduce.rerun import load_and_rerun
+
+    receipt = read_receipt(file.read_bytes(), load_public_keys(keys))
+    return load_and_rerun(settings, receipt, None, **bodies) | {"signature_checked": bool(keys)}
+
+
+def _from_log(settings: Settings, request_id: str, keys: Sequence[Path], bodies: dict[str, bytes]) -> dict[str, Any]:
     from tenure.engine.audit.receipts.case import find_cases, record_difference
     from tenure.ops.reproduce.rerun import load_and_rerun  # slow to import
 
-    with inquiring(settings, None) as inquiry:
-        [case] = find_cases(inquiry, [request_id.strip()])
-    result = load_and_rerun(settings, case, request.read_bytes(), response.read_bytes())
-    if result["result"] == "differs" and result["verdict"] not in _SHOWN_BY_THE_LOG:
-        with inquiring(settings, None) as inquiry:
+    with inquiring(settings, keys) as inquiry:
+        [case] = find_cases(inquiry, [request_id])
+    result = load_and_rerun(settings, case.receipt, case.setup, **bodies)
+    if result["result"] == "differs":
+        with inquiring(settings, keys) as inquiry:
             record_difference(inquiry, case, **host.identity())
-        kept = "This database is read-only, so that was not recorded" if inquiry.original else "That is now recorded"
-        result["explanation"] += f" The log shows no cause. {kept}. Run `tenure models disable`."
-    (print_json if as_json else _show)(result)
-    raise typer.Exit(result["result"] != "identical")
+        if not case.shows_a_cause:
+            kept = (
+                "This database is read-only, so that was not recorded" if inquiry.original else "That is now recorded"
+            )
+            result["explanation"] += f" The log shows no cause. {kept}. Run `tenure models disable`."
+    return result
 
 
 def _show(result: dict[str, Any]) -> None:
@@ -50,6 +80,11 @@ def _show(result: dict[str, Any]) -> None:
     if "expected_token" in result:
         print(f"Alone, that token is {result['expected_token']!r}. --json gives the whole response as `expected`.")
     if result["result"] in ("identical", "differs"):
-        print(f"The log's verdict was `{result['verdict']}`.")
+        differed = ", and it differed when it was computed again" * (result["recheck"] == "differed")
+        print(f"Its verdict is `{printable(result['verdict'])}`{differed}.")
     else:
-        print("This says nothing about whether data leaked.")
+        print("This clears nothing, and says nothing about whether data leaked.")
+    if result.get("signature_checked"):
+        print("The receipt's signature is good.")
+    elif "signature_checked" in result:
+        print("The receipt's signature was not checked. To show that the server issued it, give --public-key.")

@@ -25,7 +25,8 @@ from tenure.ops.drill.stage import Ask, Stage, staged
 from tenure.ops.drill.traffic import FULL, SMALL, TENANTS, Sizes, Traffic
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
-from tenure.ops.reproduce.rerun import Bodies, check_bodies, fresh_server, rerun
+from tenure.ops.reproduce.reading import Claim
+from tenure.ops.reproduce.rerun import claim_or_result, fresh_server
 from tenure.ops.settings import Settings
 from tenure.ops.storage.inquiries import open_inquiry
 
@@ -98,13 +99,13 @@ class Drill:
             cases = await asyncio.to_thread(find_cases, inquiry, [reply.request_id for reply in replies])
         sizes = self._sizes._replace(prefill_pool=self._sizes.window)
         settings, results = _sized(self._settings, sizes), defaultdict[str, Counter[str]](Counter)
-        async with fresh_server(settings, _load(settings, sizes, weightless=self._sizes is FULL)) as service:
+        async with fresh_server(settings, _load(settings, sizes, weightless=self._sizes is FULL)) as server:
             for done, (reply, case) in enumerate(zip(replies, cases, strict=True), 1):
                 request = json.dumps(reply.ask.body).encode()
                 (folder / f"{reply.request_id}.request.json").write_bytes(request)
                 (folder / f"{reply.request_id}.response.json").write_bytes(reply.body)
-                bodies = check_bodies(case, request, reply.body)
-                result = await rerun(service, case, bodies) if isinstance(bodies, Bodies) else bodies
+                claim = claim_or_result(case.receipt, case.setup, request=request, response=reply.body)
+                result = await server.rerun(claim) if isinstance(claim, Claim) else claim
                 results[stage.truth.verdict(reply.key)][result["result"]] += 1
                 self._progress("Reproducing each response", done, len(replies))
         expected = {verdict: {"identical" if verdict == "clean" else "differs"} for verdict in results}

@@ -23,7 +23,7 @@ def read_sampling_defaults(settings: Settings, files: ModelFiles) -> SamplingDef
         if (value := given.get(name)) is None:
             continue
         try:
-            usable[name] = _as_in_a_request(name, value)
+            usable[name] = as_in_a_request(name, value)
         except ValueError as error:
             log.warning(
                 "In generation_config.json of %s, %s is %r, and is ignored. %s.", files.name, name, value, error
@@ -31,7 +31,7 @@ def read_sampling_defaults(settings: Settings, files: ModelFiles) -> SamplingDef
     return SamplingDefaults(**usable)
 
 
-def _as_in_a_request(name: str, value: object) -> object:
+def as_in_a_request(name: str, value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("It should be a number")
     try:

@@ -1,170 +1,204 @@
-"""Runs a case in a server of its own, which has every guard, no port, no prefix cache, and a temporary log."""
+"""Runs a request in a server of its own, which has every guard, no port, no prefix cache, and a temporary log."""
 
-import dataclasses
 import logging
 import tempfile
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import uvloop
+from pydantic import ValidationError
 
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.receipts import bodies as saved
-from tenure.engine.audit.receipts.canonical import canonical_event, in_key_order
-from tenure.engine.audit.receipts.case import Case
+from tenure.engine.audit.receipts.bodies import OtherBody, OtherRequest, parse_events
+from tenure.engine.audit.receipts.documents import Receipt
+from tenure.engine.audit.records.actions import ComputedWith, ModelSetup
+from tenure.engine.models.files import ModelFiles
+from tenure.engine.models.vetting import read_config
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.exchange import Exchange
-from tenure.gateway.generation.request import FirstRun
 from tenure.gateway.generation.service import Service
 from tenure.gateway.protocols.answering import Answer, Json, Recording
-from tenure.gateway.protocols.anthropic.routes import MESSAGES
-from tenure.gateway.protocols.openai.routes import CHAT, COMPLETIONS, RESPONSES
 from tenure.gateway.tenancy.controls import Caller
-from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.boot import Loaded, computed_with
 from tenure.ops.loading.build import build_id
+from tenure.ops.reproduce.comparing import matching, without_error
+from tenure.ops.reproduce.reading import BadReceipt, Claim, read_claim
+from tenure.ops.reproduce.results import (
+    FINGERPRINT_PARTS,
+    TEXT_PARTS,
+    differing,
+    of_format_2,
+    other_fingerprint,
+    result_of,
+)
 from tenure.ops.serving.server import Parts, running
-from tenure.ops.settings import Settings
+from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.opening import open_database
 
-_ROUTES = {route.path: route for route in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)}
-# These parts of a response are not computed by the model. They depend on chance, the prefix cache or timing.
-_INCIDENTAL = {"id", "call_id", "item_id", "usage"}
 _MOST_SEQUENCES_AT_ONCE = 8
 
 
-@dataclasses.dataclass(frozen=True)
-class Bodies:
-    """A request and a response that are known to be the ones served."""
-
-    request: Json
-    events: list[Json]
-
-
-def result_of(case: Case, result: str, explanation: str, **more: object) -> Json:
-    known = {"request_id": case.receipt.request_id, "verdict": case.receipt.verdict}
-    return {"result": result, "explanation": explanation, "first_difference": None, **known, **more}
-
-
-def load_and_rerun(given: Settings, case: Case, request: bytes, response: bytes) -> Json:
-    if not isinstance(bodies := check_bodies(case, request, response), Bodies):
-        return bodies
+def load_and_rerun(
+    given: Settings, receipt: Receipt, setup: ModelSetup | None, *, request: bytes, response: bytes
+) -> Json:
+    """`setup` is what the log has of the server that answered, if the log is at hand."""
+    if not isinstance(claim := claim_or_result(receipt, setup, request=request, response=response), Claim):
+        return claim
     from tenure.ops.loading.models import load  # imports torch
 
     logging.getLogger("tenure").setLevel(logging.ERROR)  # the pools are meant to be small
-    loaded = load(settings := settings_for(case, given))
+    loaded = load(settings := settings_for(claim, given, setup))
 
     async def run() -> Json:
-        async with fresh_server(settings, loaded) as service:
-            return await rerun(service, case, bodies)
+        async with fresh_server(settings, loaded) as server:
+            return await server.rerun(claim)
 
     return uvloop.run(run())
 
 
-def check_bodies(case: Case, request: bytes, response: bytes) -> Bodies | Json:
-    """Returns a result instead if either is not the one that was served."""
+def claim_or_result(receipt: Receipt, setup: ModelSetup | None, *, request: bytes, response: bytes) -> Claim | Json:
+    """Returns a result if no model is needed to find it."""
     try:
-        body = saved.checked_request(case.receipt, request)
-        events = saved.checked_response(case.receipt, response, body).events
-    except saved.OtherRequest as error:
-        return result_of(case, "other_request", str(error))
-    except saved.OtherResponse as error:
-        return result_of(case, "other_response", str(error))
-    return Bodies(in_key_order(body, case.binding.key_order), events)
+        return read_claim(receipt, request, response) or of_format_2(receipt, setup)
+    except OtherBody as error:
+        return result_of(receipt, "other_request" if isinstance(error, OtherRequest) else "other_response", str(error))
 
 
-def settings_for(case: Case, given: Settings) -> Settings:
-    """The settings of the server that answered, where they can change a bit, unless others were given."""
-    logged: Json = case.boot.settings | {"revision": case.boot.revision, "dtype": case.boot.dtype}
-    same = {name: logged[name] for name in ("model", "revision", "dtype", "quantize", "page_size")}
-    if not given.model_fields_set & {"device", "kernels", "instruction_set"}:
-        # All native kernels give the same bits, so this processor takes its own fastest. It may have a GPU too.
-        on_cpu = case.boot.kernels.startswith("native")
-        same |= {"device": "cpu"} if on_cpu else {name: logged[name] for name in ("device", "kernels")}
-    if "model" in given.model_fields_set and given.model != same["model"]:
-        del same["revision"]
-    tokens = case.tokens + same["page_size"]
-    return given.model_copy(
-        update={name: value for name, value in same.items() if name not in given.model_fields_set}
-        | {"prefill_pool_tokens": tokens, "context_window": None, "speculate": "off", "draft_model": None}
-        | {"decode_pool_tokens": tokens * min(len(case.max_tokens), _MOST_SEQUENCES_AT_ONCE)}
-        | {"prefill_tensor_parallel": None, "decode_tensor_parallel": None}
-        | {"served_model_name": tuple(logged["served_model_name"]) or (logged["model"],)}
+def settings_for(claim: Claim, given: Settings, setup: ModelSetup | None = None) -> Settings:
+    """The receipt's model and precision, unless others were given, with pools that just hold its response."""
+    named, chosen = claim.computed_with, given.model_fields_set
+    source = named.repository or (setup and setup.settings["model"])
+    if not (source or "model" in chosen):
+        raise BadSettings(
+            f"The receipt names no repository, because the server read {claim.receipt.model!r} from a folder. Give "
+            "--model, with a hub name or a folder that has the same weights."
+        )
+    same: Json = {"dtype": named.dtype, "quantize": named.quantize}
+    if "model" not in chosen or given.model == source:
+        same |= {"model": source, "revision": named.commit}
+    if not chosen & {"device", "kernels"}:
+        if named.arithmetic.isdecimal():  # a version of docs/arithmetic.md, which a GPU does not follow
+            same |= {"device": "cpu", "kernels": "native"}
+        elif named.arithmetic.startswith("reference"):
+            same |= {"device": "cpu", "kernels": "reference"}
+    try:
+        same = Settings(**same).model_dump(exclude_unset=True, exclude=chosen)
+    except ValidationError as error:
+        raise BadReceipt(f"`{error.errors()[0]['loc'][0]}` is not a known precision") from error
+    settings = given.model_copy(update=same)
+
+    positions = read_config(ModelFiles.locate(settings.model, settings.revision)).architecture.positions
+    tokens = min(claim.longest_sequence, positions) + settings.page_size
+    return settings.model_copy(
+        update={"prefill_pool_tokens": tokens, "context_window": None, "speculate": "off", "draft_model": None}
+        | {"decode_pool_tokens": tokens * min(len(claim.conditions.choices), _MOST_SEQUENCES_AT_ONCE)}
+        | {"prefill_tensor_parallel": None, "decode_tensor_parallel": None, "models": ()}
     )
 
 
+@dataclass(frozen=True)
+class FreshServer:
+    _service: Service
+    _source: str  # the hub name or the folder that its model came from
+    _own: ComputedWith
+
+    async def rerun(self, claim: Claim) -> Json:
+        """Only one may run at a time."""
+        receipt, conditions = claim.receipt, claim.conditions
+        if parts := differing(FINGERPRINT_PARTS, claim.computed_with, self._own):
+            return other_fingerprint(receipt, parts)
+
+        # These matter only if they change the prompt or the text. A completion, for one, has no use for the template.
+        causes = differing(TEXT_PARTS, claim.computed_with, self._own)
+        if not causes and conditions.build != build_id():
+            causes = {"build": f"Use the build that answered, {conditions.build}. This one is {build_id()}."}
+        try:
+            answer, events = await self._answer(claim)
+        except ApiError as error:
+            if error.status >= 500:
+                raise OSError(f"The request could not be run again: {error}") from error
+            cause = {"prompt": "So the receipt does not describe this request's prompt."}
+            return other_fingerprint(receipt, causes or cause, [f"The request is refused here. {error}"])
+
+        result = self._compare(claim, answer, events)
+        # Another build may write the same grammar in other words, and that is a part of the prompt's digest.
+        is_excused = "build" in causes and result["result"] == "identical"
+        if answer.binder.input_digest.hex() != conditions.prompt_digest and not is_excused:
+            cause = {
+                "prompt": "Either the server gave the model something else, or a number in a tool's schema was saved "
+                "in another spelling, such as 1 for 1.0."
+            }
+            causes = causes if causes and "build" not in causes else cause | causes
+            return other_fingerprint(receipt, causes, ["The request does not give the prompt that it gave then."])
+        if result["result"] == "differs" and result["first_difference"] is None and causes:
+            return other_fingerprint(receipt, causes, ["The tokens are the same, but not the body."], expected=events)
+        if result["result"] == "identical" and receipt.fingerprint != self._service.models.find().fingerprint:
+            cause = {
+                "fingerprint": "The receipt contradicts itself: its fingerprint is not that of the parts it names."
+            }
+            return other_fingerprint(receipt, cause)
+        return result
+
+    async def _answer(self, claim: Claim) -> tuple[Answer, list[Json]]:
+        answer, recording = Answer(claim.route, claim.request, bytes.fromhex(claim.receipt.salt or "")), Recording()
+        caller = Caller("reproduce", "_reproduce")
+        with Exchange(self._service, caller, claim.route.operation, {}, claim.first_run) as exchange:
+            await answer.send(exchange, recording)
+        return answer, parse_events(recording.data).events
+
+    def _compare(self, claim: Claim, answer: Answer, events: list[Json]) -> Json:
+        """The receipt's digests only say where a difference is. A response is cleared by its body alone."""
+        receipt, binder, model = claim.receipt, answer.binder, self._described()
+        is_cut, unfinished = answer.is_streamed and bool(receipt.prefix_digests), []
+        for choice, (trail, served) in enumerate(zip(binder.trails, claim.conditions.choices, strict=True)):
+            index = trail.first_difference(served)
+            if index is None and len(trail.tokens) > served.tokens:
+                unfinished.append(choice)
+                index = None if is_cut and not served.hit_limit else served.tokens
+            if index is not None:
+                spell = self._service.models.find().vocabulary.spelling
+                token = b"".join(map(spell, trail.tokens[index : index + 1])).decode(errors="replace")
+                explanation = f"Token {index} of choice {choice} is not what the request gives alone, from {model}."
+                place = {"first_difference": index, "choice": choice}
+                return result_of(receipt, "differs", explanation, **place, expected_token=token, expected=events)
+
+        sent = without_error(claim.events, claim.route.framing) if is_cut else claim.events
+        if not sent:
+            return result_of(receipt, "other_response", "The response holds no output, so there is nothing to compare.")
+        compared, tokens = matching(sent, events, unfinished), sum(len(trail.tokens) for trail in binder.trails)
+        if not compared or (compared == "start" and not is_cut):
+            explanation = f"The receipt's tokens are those that {model} gives, but the body that was sent is not."
+            return result_of(receipt, "differs", explanation, expected=events)
+        if compared == "start":
+            explanation = (
+                f"The stream was cut. Its {len(sent)} events are the start of what the request gives alone, from "
+                f"{model}, so no neighbour touched them."
+            )
+        elif not any(trail.tokens or trail.has_scores for trail in binder.trails):
+            explanation = "The response is the same, but it has no token, so it shows nothing about the model."
+            return result_of(receipt, "identical", explanation, compared="nothing")
+        else:
+            explanation = (
+                f"Alone, the request gives the same response, of {tokens} tokens, from {model}. "
+                "So no neighbour touched it."
+            )
+        return result_of(receipt, "identical", explanation, compared=compared)
+
+    def _described(self) -> str:
+        """The model as this machine found it, and not as the receipt names it."""
+        own = self._own
+        commit = f" at the commit {own.commit}" if own.commit else ""
+        return f"{self._source}{commit} in {own.dtype}" + (f" with {own.quantization} weights" * bool(own.quantization))
+
+
 @asynccontextmanager
-async def fresh_server(settings: Settings, loaded: Loaded[ModelRuntime]) -> AsyncIterator[Service]:
+async def fresh_server(settings: Settings, loaded: Loaded[ModelRuntime]) -> AsyncIterator[FreshServer]:
     with tempfile.TemporaryDirectory(prefix="tenure-reproduce-") as folder:
         storage = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None, "archive_dir": None}
         alone = {"prefix_cache_seconds": 0, "recheck_share": 0, "ray": None, "max_requests": 1024}
         settings = settings.model_copy(update=storage | alone)
         with open_database(settings, create=True) as database:
             async with running(Parts(settings, [loaded], database)) as service:
-                yield service
-
-
-async def rerun(service: Service, case: Case, bodies: Bodies) -> Json:
-    """The service must have nothing else to do, and must serve the model under the name that the case has."""
-    binding, model = case.binding, service.models.find()
-    if model.fingerprint != binding.fingerprint:
-        explanation = (
-            f"It was computed under the fingerprint {binding.fingerprint}, and this machine gives {model.fingerprint}. "
-            "Use the same weights, version and kind of processor or GPU."
-        )
-        return result_of(case, "other_fingerprint", explanation)
-
-    route, recording = _ROUTES[binding.route], Recording()
-    answer = Answer(route, bodies.request, binding.salt)
-    first_run = FirstRun(case.started, case.boot.window or 0, binding.seed, case.max_tokens, binding.sampling_defaults)
-    try:
-        with Exchange(service, Caller("reproduce", "_reproduce"), route.operation, {}, first_run) as exchange:
-            await answer.send(exchange, recording)
-    except ApiError as error:
-        if error.status >= 500 or answer.binder.input_digest == binding.input_digest:
-            raise OSError(f"The request could not be run again: {error}") from error
-    if answer.binder.input_digest != binding.input_digest:
-        explanation = (
-            "The request does not give the prompt that it gave then. The model's tokenizer, chat template or end "
-            "tokens have changed, or a number in a tool's schema was saved in another spelling, such as 1 for 1.0."
-        )
-        return result_of(case, "other_fingerprint", explanation)
-
-    events = saved.parse_events(recording.data).events
-    for choice, (trail, served) in enumerate(zip(answer.binder.trails, binding.choices, strict=True)):
-        if (index := trail.first_difference(served)) is not None:
-            token = b"".join(map(model.vocabulary.spelling, trail.tokens[index : index + 1])).decode(errors="replace")
-            explanation = f"Token {index} of choice {choice} is not what the request gives when it runs alone."
-            place = {"first_difference": index, "choice": choice}
-            return result_of(case, "differs", explanation, **place, expected_token=token, expected=events)
-    return _compare_text(case, bodies.events, events)
-
-
-def _compare_text(case: Case, served: list[Json], again: list[Json]) -> Json:
-    """The tokens are the same, so this finds a fault in the gateway's rendering of them."""
-    expected = _by_choice(again)
-    if all(events == expected[choice][: len(events)] for choice, events in _by_choice(served).items()):
-        return result_of(case, "identical", "Alone, the request gives the same response, so no neighbour touched it.")
-    if case.boot.build != build_id():
-        explanation = f"The tokens are the same, but the body is not. Use the build that answered, {case.boot.build}."
-        return result_of(case, "other_fingerprint", explanation)
-    explanation = "The tokens are the same, but the text that was sent for them is not."
-    return result_of(case, "differs", explanation, expected=again)
-
-
-def _by_choice(events: list[Json]) -> dict[object, list[bytes]]:
-    """The choices of a stream may take turns in any order, and a failed one ends with an error."""
-    grouped = defaultdict(list)
-    for event in events:
-        if not event.get("error"):
-            choice = next((choice["index"] for choice in event.get("choices") or ()), None)
-            grouped[choice].append(canonical_event(_computed(event)))
-    return grouped
-
-
-def _computed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _computed(member) for name, member in value.items() if name not in _INCIDENTAL}
-    return list(map(_computed, value)) if isinstance(value, list) else value
+                yield FreshServer(service, settings.model, computed_with(settings, loaded))

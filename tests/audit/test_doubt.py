@@ -20,6 +20,11 @@ def verdicts(tenure):
     return [row["verdict"] for row in tenure.json("audit", "sql", VERDICTS, status=None)["rows"]]
 
 
+def rechecks(tenure):
+    rows = tenure.json("audit", "sql", "SELECT verdict, recheck FROM responses ORDER BY 1", status=None)["rows"]
+    return [tuple(row.values()) for row in rows]
+
+
 def find_a_fault(tenure, **reproducing_host):
     """In the last response, as `tenure reproduce` records it."""
     request_id = tenure.json("audit", "find")["requests"][-1]["request_id"]
@@ -137,6 +142,28 @@ def test_a_processor_is_named_with_its_models_numbers(tmp_path, listed, name):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/cpuinfo").write_text(f"processor\t: 0\n{listed}\n" * 2)
     assert host.processor(tmp_path) == name
+
+
+def test_a_response_still_shows_that_it_differed_after_a_restore_and_after_expiry(deploy):
+    tenure = deploy(outside=["checkpoints"])
+    tenure.serve("clinic")
+    backup = tenure.back_up()
+    find_a_fault(tenure)
+    tenure.restore(backup)
+    tenure.accept()
+    assert rechecks(tenure) == [("unknown", "differed")]
+    tenure("audit", "archive", "--before", "0s")
+    tenure("audit", "expire", "--before", "0s", "--yes")
+    assert rechecks(tenure) == [("unknown", "differed")]
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_a_difference_that_the_verdict_explains_is_shown_and_puts_no_boot_in_doubt(deploy, database):
+    tenure = deploy(database)
+    tenure.leak("clinic", "bank")
+    find_a_fault(tenure)
+    assert rechecks(tenure) == [("clean", None), ("exposed", "differed")]
+    assert [row["recheck"] for row in tenure.json("audit", "affected")["responses"]] == ["differed"]
 
 
 def test_a_host_is_known_by_its_installation_and_its_kernel_and_not_by_its_name(tmp_path):

@@ -90,7 +90,7 @@ def test_a_type_refuses_what_it_does_not_know(text):
 
 def test_a_signature_does_not_make_an_unknown_field_acceptable():
     key = Ed25519PrivateKey.generate()
-    signed = sign(key, documents.Statement("t", None, None, 0, {}, "", None, [], [], True, {}, ""), except_for="x")
+    signed = sign(key, documents.Statement("t", None, None, 0, {}, [], "", None, [], [], True, {}, ""), except_for="x")
     with pytest.raises(BadSignature, match="needs a newer version"):
         check_signature(json.dumps(signed), {key_id_of(key.public_key()): key.public_key()}, documents.Statement)
 

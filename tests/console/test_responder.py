@@ -10,10 +10,13 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
+from tenure.engine.audit.log import control
 from tenure.engine.audit.queries.requests import find
+from tenure.engine.audit.records.actions import ReproductionDiffered
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.tenancy import accounts
+from tenure.ops.storage.opening import open_database
 from tests.support.archives import archive, ask
 from tests.support.browser import alert, downloaded, expect_error_beside, inspect, press, sign_in, tab_to, type_into
 from tests.support.incidents import small_pools, stage_incident, tamper
@@ -225,6 +228,21 @@ def test_crossed_responses_lead_the_page_and_nothing_reads_as_an_all_clear(cross
     expect(page.get_by_role("link", name=f"Notice for {crossed['tenant']}")).to_be_visible()
     press(page, "1 crossed", "link")
     expect(listed(page)).to_have_count(1)
+
+
+def test_a_response_that_differed_says_so_on_every_page(crossed, stored, tmp_path, page):
+    settings = small_pools(tmp_path / "data")
+    one = ask(settings, find, Period(), verdict=Verdict.CLEAN)["requests"][0]
+    with open_database(settings, create=False) as database, control.change(database, "test") as change:
+        change.record(ReproductionDiffered(one["request_id"], one["boot"]))
+    page.goto(stored())
+    page.evaluate("hash => location.hash = hash", f"#/notice?tenant={one['tenant']}")
+    expect(alert(page, "These responses differed")).to_contain_text(one["request_id"])
+    press(page, "Responses", "link")
+    expect(page.get_by_role("row").filter(has_text="differed")).to_contain_text(one["request_id"])
+    press(page, one["request_id"], "link")
+    expect(alert(page, "This response differed")).to_be_visible()
+    expect(page.get_by_text("clean", exact=True)).to_have_count(0)
 
 
 def test_a_damaged_log_never_looks_like_an_all_clear(incident, stored, page):

@@ -7,8 +7,9 @@ import re
 import pytest
 
 from tenure.ops.drill.unseen import BadCell, NeighbourReader
-from tests.support.bodies import ROUTES, WEATHER, cut_stream, receipt_of, served
+from tests.support.bodies import ROUTES, WEATHER, cut_stream, served
 from tests.support.families import servable, with_next_token_layer
+from tests.support.reproducing import expect_difference_everywhere
 from tests.support.servers import HELLO
 from tests.support.speculation import answers, counted, make_drafts_pay
 from tests.support.system import eventually
@@ -52,14 +53,16 @@ async def test_whatever_a_tenant_sends_or_aborts_matches_and_is_not_billed(serve
     assert not server.service.models.find().switch.reason
     listed = (await server.call("GET", "/v1/receipts")).json["data"]
     assert [(r["verdict"], r["recheck"]) for r in listed] == [("clean", "matched")] * len(responses)
-    assert server.sql("SELECT count(*) FROM responses") == [(len(responses),)]
+    assert server.sql("SELECT recheck FROM responses") == [("matched",)] * len(responses)
     kinds = server.sql("SELECT DISTINCT pool, tenant, kind FROM page_events WHERE attempt < 0 ORDER BY kind")
     assert kinds == [("prefill", "acme", kind) for kind in ("allocate", "read", "release", "scrub", "write")]
     assert (await server.ask("GET", "/admin/audit/verify")).json["ok"]
 
 
 @pytest.mark.parametrize("fault", [NeighbourReader, BadCell])
-async def test_a_fault_that_no_guard_or_record_shows_throws_the_switch_and_clears_nobody(serve, tiny_model, fault):
+async def test_a_fault_that_no_guard_or_record_shows_throws_the_switch_and_clears_nobody(
+    serve, tiny_model, tenure, fault
+):
     server = await serve(model=str(tiny_model), recheck_share=1)
     bystander = server.tenant("bystander")
     sound = await server.complete("Hello", key=bystander)
@@ -77,12 +80,10 @@ async def test_a_fault_that_no_guard_or_record_shows_throws_the_switch_and_clear
     assert affected["headline"].startswith("1 responses differed")
     rebuilt = (await server.ask("GET", "/admin/audit/affected?rebuild=true")).json
     assert (rebuilt["verdicts"], rebuilt["evidence"]["problems"]) == (affected["verdicts"], [])
-    receipt = await receipt_of(server, faulty.request_id)
-    assert (receipt["verdict"], receipt["recheck"]) == ("unknown", "differed")
+    await expect_difference_everywhere(server, tenure, faulty.request_id)
     verdicts = dict(server.sql("SELECT request_id, verdict FROM responses WHERE outcome = 'completed'"))
     assert verdicts == {sound.request_id: "unknown", faulty.request_id: "unknown"}
     assert (await server.call("GET", f"/v1/receipts/{sound.request_id}", key=bystander)).json["verdict"] == "unknown"
-    assert (await server.ask("GET", "/admin/workers")).json["verdicts"]["clean"] == 0
     story = (await server.ask("GET", f"/admin/audit/request/{faulty.request_id}")).json
     found = [entry["detail"] for entry in story["timeline"] if entry["event"] == "recheck_differed"]
     assert story["recheck"] == "differed"
@@ -93,7 +94,8 @@ async def test_a_fault_that_no_guard_or_record_shows_throws_the_switch_and_clear
     assert (statement["status"], statement["data_reached_others"]) == ("undetermined", None)
     assert (statement["verdicts"]["clean"], statement["verdicts"]["unknown"]) == (0, 1)
     assert faulty.request_id not in str(statement)
-    assert (await server.ask("GET", "/admin/audit/report/bystander")).json["status"] == "undetermined"
+    report = await server.ask("GET", "/admin/audit/report/bystander")
+    assert (report.json["status"], faulty.request_id in report.text) == ("undetermined", False)
     assert (await server.ask("GET", "/admin/audit/verify")).json["ok"]
     await server.ask("POST", "/admin/models/enable")
     await server.service.audit.auditor.next_round()

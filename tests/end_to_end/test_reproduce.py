@@ -2,19 +2,20 @@
 
 import asyncio
 import dataclasses
-import json
 
 import pytest
 
-from tenure.engine.audit.receipts.case import find_cases
+from tenure.engine.audit.receipts.binder import Trail
 from tenure.gateway.protocols.openai.chat import ChatReply
 from tenure.ops.drill.unseen import NeighbourReader
 from tenure.ops.loading.models import load
-from tenure.ops.reproduce.rerun import Bodies, check_bodies, fresh_server, rerun, settings_for
+from tenure.ops.reproduce.rerun import fresh_server, settings_for
 from tenure.ops.settings import Settings
 from tests.support.bodies import ROUTES, WEATHER, Served, cut_stream, receipt_of, served
 from tests.support.chat import TEMPLATES
+from tests.support.models import FASTEST
 from tests.support.processes import Command
+from tests.support.reproducing import ANOTHER_SET, claim_of, expect_difference_everywhere
 from tests.support.servers import HELLO
 
 CHAT = "/v1/chat/completions"
@@ -23,24 +24,24 @@ DAY = 86_400_000
 
 
 async def reproduced(server, responses, loaded=None):
-    """The requests are given with their keys in another order than they were sent in."""
+    """From their receipts, on another instruction set unless a model is given."""
     await server.settle()
-    cases = await asyncio.to_thread(find_cases, server.service.audit.inquiry, [one.id for one in responses])
-    settings = settings_for(max(cases, key=lambda case: case.tokens), Settings())
-    results = []
-    async with fresh_server(settings, loaded or load(settings)) as service:
-        for one, case in zip(responses, cases, strict=True):
-            bodies = check_bodies(case, json.dumps(one.request, sort_keys=True).encode(), one.text.encode())
-            results.append(await rerun(service, case, bodies) if isinstance(bodies, Bodies) else bodies)
-    return results
+    claims = [claim_of(await receipt_of(server, one.id, one.key), one) for one in responses]
+    settings = Settings(model=server.parts.settings.model, instruction_set=ANOTHER_SET)
+    if not loaded:
+        loaded = load(settings := settings_for(max(claims, key=lambda claim: claim.longest_sequence), settings))
+    async with fresh_server(settings, loaded) as fresh:
+        return [await fresh.rerun(claim) for claim in claims]
 
 
 def kinds(results):
     return [result["result"] for result in results]
 
 
-async def test_every_kind_of_request_is_identical_though_it_was_served_in_a_crowd(serve, tiny_model):
-    server = await serve(model=str(tiny_model), prefill_pool_tokens=4096, decode_pool_tokens=4096)
+async def test_every_kind_of_request_is_identical_alone_and_on_another_instruction_set(serve, tiny_model):
+    server = await serve(
+        model=str(tiny_model), instruction_set=FASTEST, prefill_pool_tokens=4096, decode_pool_tokens=4096
+    )
     schema = {"type": "json_schema", "json_schema": {"schema": WEATHER}}
     anthropic_tool = {"tools": [{"name": "weather", "input_schema": WEATHER}], "tool_choice": {"type": "any"}}
     asks = [
@@ -60,7 +61,9 @@ async def test_every_kind_of_request_is_identical_though_it_was_served_in_a_crow
     limited = await served(server, CHAT, {"messages": HELLO, "n": 2, "ignore_eos": True}, server.tenant("t", tpm=60))
     assert limited.events[0]["choices"][0]["finish_reason"] == "length"
     responses.append(limited)
-    assert kinds(await reproduced(server, responses)) == ["identical"] * len(responses)
+    results = await reproduced(server, responses)
+    assert kinds(results) == ["identical"] * len(responses)
+    assert [result["compared"] for result in results] == ["whole"] * 20 + ["nothing"] * 2 + ["start"] * 2 + ["whole"]
 
 
 async def test_thinking_and_the_templates_date_are_as_they_were_but_a_changed_template_is_no_leak(serve, chat_model):
@@ -74,7 +77,7 @@ async def test_thinking_and_the_templates_date_are_as_they_were_but_a_changed_te
     assert kinds(await reproduced(server, responses, server.parts.loaded[0])) == ["identical"] * 2
     changed = chat_model("Be brief." + TEMPLATES["glm"], ["<think>", "</think>"]).template
     [result] = await reproduced(server, responses[:1], dataclasses.replace(server.parts.loaded[0], template=changed))
-    assert (result["result"], "chat template" in result["explanation"]) == ("other_fingerprint", True)
+    assert (result["result"], result["differing_parts"]) == ("other_fingerprint", ["template"])
 
 
 async def test_text_that_the_gateway_changed_differs_though_its_tokens_are_right(server, monkeypatch):
@@ -99,7 +102,7 @@ async def test_the_command_tells_a_fault_from_another_body_or_fingerprint(serve,
     assert (await result(sound, status=0))["result"] == "identical"
     assert (await result(Served(faulty.id, body | {"max_tokens": 29}, faulty.text)))["result"] == "other_request"
     assert (await result(Served(sound.id, body, faulty.text)))["result"] == "other_response"
-    assert (await result(faulty, "--quantize", "int8"))["result"] == "other_fingerprint"
+    assert (await result(faulty, "--quantize", "int8"))["differing_parts"] == ["precision"]
     assert (await server.ask("GET", "/admin/audit/affected")).json["complete"]
 
     found = await result(faulty)
@@ -110,8 +113,9 @@ async def test_the_command_tells_a_fault_from_another_body_or_fingerprint(serve,
         first,
         right["tokens"][first],
     )
-    receipt, affected = await receipt_of(server, faulty.id), (await server.ask("GET", "/admin/audit/affected")).json
-    assert (receipt["verdict"], receipt["recheck"]) == ("unknown", "differed")
+    assert (found["verdict"], found["recheck"]) == ("unknown", "differed")
+    await expect_difference_everywhere(server, tenure, faulty.id)
+    affected = (await server.ask("GET", "/admin/audit/affected")).json
     assert (affected["complete"], affected["differed_request_ids"]) == (False, [faulty.id])
 
 
@@ -121,3 +125,15 @@ async def test_a_response_that_cannot_be_reproduced_gets_the_reason(server, tenu
     await asyncio.to_thread(tenure, "audit", "snapshot", tmp_path / "snapshot")
     command = Command(tmp_path / where)
     assert says in (await asyncio.to_thread(command, "reproduce", one.id, *one.save(tmp_path), status=status)).stderr
+
+
+def test_the_first_difference_is_never_late():
+    """With one byte for each token, about 16 of these would be."""
+
+    def trail(key, tokens):
+        made = Trail(key.to_bytes(16), with_logprobs=False)
+        made.add([[token] for token in tokens], None, hit_limit=True)
+        return made
+
+    found = {trail(key, [5, 6, 7, 8]).first_difference(trail(key, [5, 9, 7, 8]).summary()) for key in range(4096)}
+    assert found == {1}

@@ -23,6 +23,7 @@ class Served:
     id: str
     request: dict
     text: str
+    key: str | None = None  # its tenant's, unless that is the server's first
 
     @property
     def events(self):
@@ -39,7 +40,7 @@ class Served:
 async def served(server, route, body, key=None):
     reply = await server.call("POST", route, key=key, json=body)
     assert reply.status == 200, reply.text
-    return Served(reply.request_id, body, reply.text)
+    return Served(reply.request_id, body, reply.text, key)
 
 
 async def cut_stream(server, route, body, events):

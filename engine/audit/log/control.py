@@ -139,6 +139,13 @@ class Registration(NamedTuple):
         return {(settings.get("served_model_name") or [settings.get("model")])[0]: self.detail}
 
 
+def setup_of(connection: Connection, chain: int, model: str) -> ModelSetup | None:
+    """What one boot logged of one of its models. It reads no other boot's record."""
+    opening = notes.c.chain == CONTROL_CHAIN, notes.c.seq == chain, notes.c.kind == ChainOpened.kind
+    opened = ChainOpened.read(connection.scalar(select(notes.c.detail).where(*opening)) or "")
+    return opened and (opened.models.get(model) if opened.models else opened)
+
+
 def registrations(connection: Connection) -> list[Registration]:
     chains: dict[int, Registration] = {}
     for seq, time, _, detail, _ in entries(connection, ChainOpened, ChainClosed):

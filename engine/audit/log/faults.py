@@ -28,6 +28,8 @@ suspects = table(
     "audit_suspects", *map(column, ("request_id", "fingerprint", "machine", "kernel", "fingerprint_format"))
 )
 doubted_boots = table("doubted_boots", column("boot"), column("request_id"))
+# The responses that differed, with those whose verdict says why.
+differences = table("audit_differences", column("request_id"))
 
 
 class Fault(NamedTuple):

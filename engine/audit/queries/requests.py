@@ -112,7 +112,6 @@ def request(inquiry: Inquiry, request_id: str) -> Answer:
         return evidence._replace(period=period).answer(
             clears=row.verdict in (Verdict.CLEAN, Verdict.PENDING),
             **sql.shown(row),
-            recheck=sql.recheck_of(connection, row, {fault.request_id for fault in evidence.survey.faults}),
             affected=bool(connection.execute(affected).first()),
             sources=[sql.shown_source(r) for r in connection.execute(sources)],
             reached=[

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, FromClause, Row, Select, selec
 from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.log import tables
 from tenure.engine.audit.log.control import registrations
-from tenure.engine.audit.log.faults import doubted_boots
+from tenure.engine.audit.log.faults import differences, doubted_boots
 from tenure.engine.audit.log.models import servings_of
 from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import deliveries, expired, notes, outcomes, requests, stored_requests, tenants
@@ -35,6 +35,10 @@ VERDICT = sa.case(
     (requests.c.chain.in_(select(doubted_boots.c.boot)), sa.literal_column("'unknown'")),
     else_=verdicts.c.verdict,
 )
+# What came of computing a response again, if that was done. The view `responses` says this in SQL too.
+DIFFERED = requests.c.request_id.in_(select(differences.c.request_id))
+_MATCHED = sa.exists().where(notes.c.request == requests.c.request, notes.c.kind == RecheckMatched.kind)
+RECHECK = sa.case((DIFFERED, sa.literal_column("'differed'")), (_MATCHED, sa.literal_column("'matched'")))
 
 # A response has no token count while it runs or if its server died. It may then have had tokens if delivery began.
 DELIVERED = sa.or_(
@@ -48,6 +52,7 @@ RESPONSES: Select[Any] = select(
     tables.as_integer(outcomes.c.time).label("ended"),
     *(outcomes.c[name] for name in ("outcome", "code", "generated_tokens", "delivered_tokens")),
     VERDICT.label("verdict"),
+    RECHECK.label("recheck"),
     verdicts.c.dedicated,
 ).select_from(JUDGED)
 
@@ -146,7 +151,7 @@ def count_readers(connection: Connection) -> dict[int, int]:
 
 def shown(row: Row[Any]) -> dict[str, Any]:
     """A response, under the names that the `responses` view uses."""
-    fields = ("request_id", "tenant", "verdict", "outcome", "code", "prompt_tokens", "delivered_tokens")
+    fields = ("request_id", "tenant", "verdict", "recheck", "outcome", "code", "prompt_tokens", "delivered_tokens")
     return {name: getattr(row, name) for name in fields} | {
         "started_at": iso(row.started),
         "ended_at": None if row.ended is None else iso(row.ended),
@@ -185,9 +190,7 @@ def _has(connection: Connection, column: ColumnElement[Any], value: str) -> bool
     return value.isprintable() and connection.scalar(select(column).where(column == value).limit(1)) is not None
 
 
-def recheck_of(connection: Connection, response: Row[Any], faulty: set[str]) -> str | None:
-    """What came of computing the response again, or None if that has not been done."""
-    if response.request_id in faulty:
-        return "differed"
-    matched = sa.and_(notes.c.request == response.request, notes.c.kind == RecheckMatched.kind)
-    return "matched" if connection.scalar(select(notes.c.seq).where(matched)) else None
+def differed(connection: Connection, *conditions: ColumnElement[bool]) -> list[str]:
+    """The ids of those responses that differed when they were computed again, oldest first."""
+    found = select(requests.c.request_id).select_from(JUDGED).where(DIFFERED, *conditions)
+    return list(connection.scalars(found.order_by(requests.c.started)))

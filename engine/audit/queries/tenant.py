@@ -55,6 +55,7 @@ def report(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
             "name_held_since": evidence.name.since and iso(evidence.name.since),
             "status": status_of(touched=touched, complete=answer["complete"]),
             "cleared": [] if touched else list(map(inclusive, evidence.coverage.covered(period))),
+            "differed_request_ids": sql.differed(connection, *mine),
             **answer,
             "evidence": shown_to_tenant(answer, _SHOWN_IN_A_NOTICE),
         }

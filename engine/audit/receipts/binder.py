@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tenure.engine.audit.receipts.bindings import Binding, ChoiceTrail, SamplingDefaults
+from tenure.engine.audit.receipts.bindings import MARK_BYTES, Binding, ChoiceTrail, SamplingDefaults
 from tenure.engine.audit.receipts.canonical import DIGEST_BYTES, LinesDigest, canonical_request, key_order
 
 
@@ -18,6 +18,7 @@ class Trail:
     def __init__(self, key: bytes, *, with_logprobs: bool) -> None:
         self.tokens = array("i")
         self.hit_limit = False
+        self.has_scores = False  # of the prompt
         self._digests = bytearray()
         self._state = hashlib.blake2b(key=key, digest_size=DIGEST_BYTES)
         self._with_logprobs = with_logprobs
@@ -26,6 +27,7 @@ class Trail:
         """Each sample begins with its token, that token's log-probability, and the alternatives to it."""
         self.hit_limit = hit_limit
         if prompt_scores:
+            self.has_scores = True
             self._state.update(msgspec.msgpack.encode(prompt_scores))
         for sample in samples:
             self._state.update(msgspec.msgpack.encode(sample[:3] if self._with_logprobs else sample[0]))
@@ -33,13 +35,15 @@ class Trail:
             self.tokens.append(sample[0])
 
     def summary(self) -> ChoiceTrail:
-        return ChoiceTrail(bytes(self._digests[::DIGEST_BYTES]), self._state.digest(), self.hit_limit)
+        marks = (self._digests[start : start + MARK_BYTES] for start in range(0, len(self._digests), DIGEST_BYTES))
+        return ChoiceTrail(b"".join(marks), self._state.digest(), self.hit_limit)
 
     def first_difference(self, served: ChoiceTrail) -> int | None:
         """The index of the first token that is not as it was served. This trail may go on beyond that one."""
-        marks, length = self._digests[::DIGEST_BYTES], len(served.marks)
-        for index, mark in enumerate(served.marks):
-            if index == len(marks) or marks[index] != mark:
+        length = served.tokens
+        for index in range(length):
+            mark = served.marks[index * MARK_BYTES : (index + 1) * MARK_BYTES]
+            if not self._digests.startswith(mark, index * DIGEST_BYTES):
                 return index
         if not length:  # either the prompt was only scored, or the stream was cut before this choice's first token
             return 0 if served.hit_limit and self._state.digest() != served.digest else None

@@ -15,15 +15,21 @@ from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Note, note
 from tenure.engine.audit.records.notes import SealedBinding
 
+MARK_BYTES = 4  # format 2 kept one. Its responses have another arithmetic, so its marks are never compared.
+
 _NONCE = bytes(12)  # each key seals one message
 
 
 class ChoiceTrail(msgspec.Struct, array_like=True, frozen=True):
     """Tells where another run of one choice first differs. Its digests are keyed by the request's whole body."""
 
-    marks: bytes  # for each delivered token, the first byte of the digest of all tokens up to it
+    marks: bytes  # for each delivered token, the start of the digest of all tokens up to it
     digest: bytes  # the last of those digests, whole
     hit_limit: bool  # the choice ended because it was allowed no more tokens
+
+    @property
+    def tokens(self) -> int:
+        return len(self.marks) // MARK_BYTES
 
 
 class SamplingDefaults(msgspec.Struct, array_like=True, frozen=True):

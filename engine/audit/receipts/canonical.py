@@ -78,12 +78,21 @@ def key_order(body: object) -> bytes:
 
 
 def in_key_order(body: dict[str, Any], order: bytes) -> dict[str, Any]:
-    """Puts the keys of `body` back as they were in an equal body, for which `key_order` gave `order`."""
-    orders = iter(msgspec.msgpack.decode(zlib.decompress(order, wbits=-10)))
+    """Puts the keys of `body` back as they were in an equal body, for which `key_order` gave `order`.
+
+    Raises ValueError if `order` is not of such a body. It comes from a receipt, so it must not be able to drop a key.
+    """
+    size = len(zlib.decompress(key_order(body), wbits=-10))
+    try:
+        orders = iter(msgspec.msgpack.decode(zlib.decompressobj(-10).decompress(order, size), type=list[list[int]]))
+    except (zlib.error, msgspec.DecodeError) as error:
+        raise ValueError("it cannot be read") from error
 
     def ordered(value: Any) -> Any:
         if type(value) is dict:
-            ranks, members = next(orders), [(key, ordered(value[key])) for key in sorted(value)]
+            ranks, members = next(orders, []), [(key, ordered(value[key])) for key in sorted(value)]
+            if sorted(ranks) != list(range(len(members))):
+                raise ValueError("it does not list each key once")
             return dict(members[rank] for rank in ranks)
         return list(map(ordered, value)) if type(value) is list else value
 

@@ -1,8 +1,28 @@
 """The two signed documents that a tenant can fetch. docs/receipts.md describes their fields."""
 
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
+
+from tenure.engine.audit.receipts.bindings import ChoiceTrail
+from tenure.engine.audit.records.actions import ComputedWith
 from tenure.engine.audit.records.stored import Signed
+
+Hex = Annotated[str, msgspec.Meta(pattern=r"^([0-9a-f]{2})+\Z")]
+Tokens = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
+
+
+class Conditions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """All that a response depended on besides its request, its seed and its model, and the digests of its tokens."""
+
+    build: str
+    window: Tokens
+    template_time: Annotated[str, msgspec.Meta(pattern=r"^(19[7-9]|2\d\d)\d-.*Z\Z")]
+    sampling_defaults: dict[str, str]  # as text, since JavaScript would save 1.0 as 1 and so break the signature
+    key_order: bytes
+    prompt_digest: Hex
+    longest_prompt: Tokens
+    choices: Annotated[list[ChoiceTrail], msgspec.Meta(min_length=1)]
 
 
 class Receipt(Signed, frozen=True):
@@ -19,15 +39,17 @@ class Receipt(Signed, frozen=True):
     ended_at: str | None
     dedicated: bool
     recheck: str | None
-    # From here to `prefix_digests`, the fields bind it to the bodies. They are empty if the response has no binding.
+    # From here to `conditions`, the fields are empty if the response has no binding.
     route: str | None
     fingerprint: str | None
     seed: int | None
-    salt: str | None
+    salt: Hex | None
     request_digest: str | None
     response_digest: str | None
     events: int | None
     prefix_digests: list[str]
+    computed_with: ComputedWith | None  # this and `conditions` are also empty for a response of format 2
+    conditions: Conditions | None
     issued_at: str
 
 
@@ -39,6 +61,7 @@ class Statement(Signed, frozen=True):
     until: str | None
     responses: int
     verdicts: dict[str, int]
+    differed_request_ids: list[str]
     status: str
     data_reached_others: bool | None
     disclosed_request_ids: list[str]

@@ -1,20 +1,23 @@
 """Makes receipts and statements from the log."""
 
 import functools
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import asdict
 from sqlalchemy import Connection, Row, or_, select
 
 from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.evidence.coverage import inclusive
-from tenure.engine.audit.log.faults import read_faults
+from tenure.engine.audit.log.control import setup_of
 from tenure.engine.audit.log.tables import notes, requests, stored_requests, tenants
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.audit.queries.tenant import COVERAGE, findings_for, shown_to_tenant, status_of
 from tenure.engine.audit.receipts.bindings import Binding, unsealed
-from tenure.engine.audit.receipts.documents import Receipt, Statement
+from tenure.engine.audit.receipts.documents import Conditions, Receipt, Statement
+from tenure.engine.audit.records.actions import ModelSetup
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.notes import SealedBinding
 from tenure.engine.audit.replay.integrity import is_intact
@@ -44,12 +47,13 @@ def responses_in_order(connection: Connection, tenant: str, period: Period, afte
 
 
 def receipts_of(connection: Connection, digests: Digests | None, rows: Iterable[Row[Any]]) -> Iterator[Receipt]:
-    faulty = {fault.request_id for fault in read_faults(connection)}
     has_intact_verdicts = functools.cache(lambda lead: is_intact(connection, read_cursor(connection, lead)))
+    setups = functools.cache(functools.partial(setup_of, connection))
     for row in rows:
         lead = connection.scalar(select(verdicts.c.chain).where(verdicts.c.request == row.request))
         is_in_doubt = row.verdict == Verdict.CLEAN and not has_intact_verdicts(lead)
         bound = read_binding(connection, digests, row)
+        setup = setups(row.chain, row.model) if bound else None
         yield Receipt(
             request_id=row.request_id,
             tenant=row.tenant,
@@ -61,7 +65,7 @@ def receipts_of(connection: Connection, digests: Digests | None, rows: Iterable[
             started_at=iso(row.started),
             ended_at=None if row.ended is None else iso(row.ended),
             dedicated=bool(row.dedicated),
-            recheck=sql.recheck_of(connection, row, faulty),
+            recheck=row.recheck,
             route=bound.route if bound else None,
             fingerprint=bound.fingerprint if bound else None,
             seed=bound.seed if bound else None,
@@ -70,8 +74,23 @@ def receipts_of(connection: Connection, digests: Digests | None, rows: Iterable[
             response_digest=bound.response_digest.hex() if bound and bound.response_digest else None,
             events=bound.events if bound else None,
             prefix_digests=[digest.hex() for digest in bound.prefix_digests] if bound else [],
+            computed_with=setup.computed_with if setup else None,
+            conditions=_conditions(row, bound, setup) if bound and setup and setup.computed_with else None,
             issued_at=iso(now_ms()),
         )
+
+
+def _conditions(response: Row[Any], binding: Binding, setup: ModelSetup) -> Conditions:
+    return Conditions(
+        build=setup.build,
+        window=setup.window or 0,
+        template_time=iso(response.started),
+        sampling_defaults={name: str(value) for name, value in asdict(binding.sampling_defaults).items()},
+        key_order=binding.key_order,
+        prompt_digest=binding.input_digest.hex(),
+        longest_prompt=max(json.loads(response.sequences)) if response.sequences else response.prompt_tokens,
+        choices=binding.choices,
+    )
 
 
 def read_binding(connection: Connection, digests: Digests | None, response: Row[Any]) -> Binding | None:
@@ -91,7 +110,8 @@ def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
         connection, period = evidence.connection, evidence.period
         findings = findings_for(evidence, tenant)
         touched = any(section["count"] for section in findings.values())
-        verdicts = sql.count_verdicts(connection, requests.c.request.in_(sql.own_requests(connection, tenant, period)))
+        own = requests.c.request.in_(sql.own_requests(connection, tenant, period))
+        verdicts = sql.count_verdicts(connection, own)
         answer = evidence.answer(clears=not touched)
         disclosed = [request["request_id"] for request in findings["disclosed"]["requests"]]
         may_clear = evidence.coverage.is_complete(period, clears=True)
@@ -101,6 +121,7 @@ def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
             until=period.shown()["until"],
             responses=sum(verdicts.values()),
             verdicts=verdicts,
+            differed_request_ids=sql.differed(connection, own),
             status=status_of(touched=touched, complete=answer["complete"]),
             data_reached_others=True if disclosed else False if may_clear else None,
             disclosed_request_ids=disclosed,

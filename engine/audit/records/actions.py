@@ -259,6 +259,12 @@ class ReproductionDiffered(Action, frozen=True):
     kernel: str | None = None
 
 
+class DifferenceExplained(Action, frozen=True):
+    """A response differed when it was reproduced, and its verdict says why. So that puts no boot in doubt."""
+
+    request_id: str
+
+
 class FaultRecalled(Action, frozen=True):
     effect = "{request_id} differed when it was computed again, so boots like its own are in doubt."
     request_id: str

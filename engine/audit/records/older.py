@@ -9,6 +9,7 @@ Some of what they left has no newer shape, or needs the database to be understoo
     Format 1 did not label a backup                       ops/storage/opening.py
     Format 2 kept an expired segment's bindings           `has_bindings` in archive/catalog.py
     Format 2's bindings have no sampling defaults         receipts/bindings.py
+    Format 2 did not log its fingerprint's parts          `of_format_2` in ops/reproduce/results.py
     Neither logged a digest of the weights                `ModelIdentity` in actions.py
     Neither logged which signing key was retired          evidence/losses.py
     Neither noted what a running stream had used          replay/recovery.py
@@ -34,10 +35,11 @@ _ADDED: dict[str, dict[str, Any]] = {
     "chain_opened": _SETUP,
     "key_expiry_set": {"is_grace": False},
     "model_enabled": {"reason": None},
-    "receipt": {"recheck": None, **_BINDING, "prefix_digests": []},
+    "receipt": {"recheck": None, **_BINDING, "prefix_digests": [], "computed_with": None, "conditions": None},
     "roles_granted": {"may_archive": False},
     "segment_expired": {"kept": None},
     "signing_key_rotated": {"retired": None},
+    "statement": {"differed_request_ids": []},
     "worker_added": {"cell": "default", "model": None},
 }
 

@@ -19,8 +19,7 @@ export const VERDICTS = {
   blank: { tone: "warn", meaning: "It read slots that nobody had written for it, or it lacked a position." },
   unknown: {
     tone: "warn",
-    meaning:
-      "It cannot be judged. Part of the log is missing, altered or expired, or it differed when it was rechecked.",
+    meaning: "It cannot be judged. Part of the log is missing, altered or expired, or a response like it differed.",
   },
   pending: { tone: "", meaning: "The log has no end for it yet, or not all of its facts." },
   clean: { tone: "good", meaning: "It read exactly its own positions." },
@@ -44,7 +43,9 @@ export const tenant = (name) => (name == null ? null : swatch(colour(name), name
 export const responseLink = (id) => html`<a href=${path`#/response/${id}`}>${code(id)}</a>`;
 
 /** A verdict is only of what a response read. So one whose own data was read by others is never shown in green. */
-export function verdict(name, { readers = 0, isProven = true } = {}) {
+export function verdict(name, { readers = 0, isProven = true, recheck } = {}) {
   const own = badge(name, name === "clean" && (readers || !isProven) ? "" : VERDICTS[name].tone);
-  return readers ? html`<span class="row">${badge(`read by ${counted(readers, "other")}`, "bad")}${own}</span>` : own;
+  const read = readers > 0 && badge(`read by ${counted(readers, "other")}`, "bad");
+  const differed = recheck === "differed" && badge("differed", "bad");
+  return read || differed ? html`<span class="row">${read}${own}${differed}</span>` : own;
 }

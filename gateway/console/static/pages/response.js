@@ -29,7 +29,7 @@ export function Response({ segments: [id] }) {
 }
 
 /** A verdict is only of what the response read. If its own data reached anyone, that is said first. */
-function Lead({ request_id, tenant: owner, verdict: name, affected, reached, complete }) {
+function Lead({ request_id, tenant: owner, verdict: name, recheck, affected, reached, complete }) {
   const foreign = reached.filter((reader) => reader.tenant !== owner);
   const tenants = new Set(foreign.map((reader) => reader.tenant)).size;
   const readers = [
@@ -50,6 +50,7 @@ function Lead({ request_id, tenant: owner, verdict: name, affected, reached, com
     <${Notice} when=${affected} tone="bad" lead="This response was affected.">
       It was computed from another tenant's data, and some of it was or may have been delivered.
     <//>
+    <${Notice} when=${recheck === "differed"} tone="bad" lead="This response differed when it was computed again." />
     <p>
       <span class="muted">What it read:</span>${" "}
       ${verdict(name, { isProven })} ${VERDICTS[name].meaning}${" "}

@@ -52,7 +52,8 @@ function Matches({ answer, question }) {
     numberColumn("Delivered", "delivered_tokens", delivered),
     {
       title: "Verdict",
-      show: (row) => verdict(row.verdict, { readers: row.reached_responses, isProven: answer.complete }),
+      show: ({ verdict: name, reached_responses: readers, recheck }) =>
+        verdict(name, { readers, isProven: answer.complete, recheck }),
       sort: (row) => Object.keys(VERDICTS).indexOf(row.verdict),
     },
   ];

@@ -2,7 +2,7 @@
 
 import { Task } from "../components/dialog.js";
 import { Finding, pinned } from "../components/evidence.js";
-import { Empty, Loaded, Title } from "../components/layout.js";
+import { Empty, Loaded, Notice, Title } from "../components/layout.js";
 import { NameFields, Question, questionFrom } from "../components/question.js";
 import { fieldColumn, numberColumn, TableCard } from "../components/table.js";
 import { responseLink, time, typed } from "../components/values.js";
@@ -32,12 +32,16 @@ export function TenantNotice({ query }) {
   const answer = useAnswer(tenant && withQuery(route, period));
   function show(report) {
     const [status, tone] = STATUSES[report.status];
+    const differed = report.differed_request_ids;
     const save = () =>
       download(withQuery(route, { ...pinned({}, report.evidence), format: "markdown" }), `notice-${tenant}.md`);
     return html`
       <${Finding} label="Status" value=${status} tone=${tone} answer=${report}>
         <p>The notice for ${typed(tenant)} names no other tenant, and can be sent as it is.</p>
         <p class="row"><${Task} run=${save}>Download the notice<//></p>
+      <//>
+      <${Notice} when=${differed.length} tone="bad" lead="These responses differed when they were computed again.">
+        ${differed.map((id) => [responseLink(id), " "])}
       <//>
       ${Object.entries(SECTIONS).map(
         ([name, title]) => report[name].count > 0 && html`<${Section} title=${title} ...${report[name]} />`,
