@@ -48,6 +48,12 @@ def answer(sdk, model, seed, length=None, tokens=40):
     return [(chunk.text, chunk.logprobs.token_logprobs, chunk.logprobs.top_logprobs) for chunk in chunks]
 
 
+def model_in_receipts(server):
+    [receipt] = server.sdk(server.printed("tenant key"), strict=False).get("/receipts?limit=1", cast_to=object)["data"]
+    assert receipt["computed_with"]["arithmetic"] == "1"
+    return receipt["computed_with"]
+
+
 @pytest.mark.parametrize("size", ["tiny", pytest.param("real", marks=pytest.mark.long)])
 def test_four_workers_give_the_single_process_bits_and_ray_reaches_for_nothing_outside(
     hosts, launch, tenure, tiny_model, real_checkpoint, ray_folder, tmp_path, size
@@ -58,6 +64,7 @@ def test_four_workers_give_the_single_process_bits_and_ray_reaches_for_nothing_o
     with inside(hosts[0]), running_postgres() as postgres:
         single = launch("--model", model, "--quickstart", "--data-dir", tmp_path / "single")
         expected = [answer(single.sdk(single.printed("tenant key"), strict=False), model, seed) for seed in range(8)]
+        named = model_in_receipts(single)
         single.kill()
 
         database = "--database-url", postgres()
@@ -66,6 +73,7 @@ def test_four_workers_give_the_single_process_bits_and_ray_reaches_for_nothing_o
         with ThreadPoolExecutor(8) as pool:
             sdk = server.sdk(server.printed("tenant key"), strict=False)
             assert list(pool.map(lambda seed: answer(sdk, model, seed), range(8))) == expected
+        assert model_in_receipts(server) == named
 
         family = psutil.Process(server.process.pid).children(recursive=True)
         assert server.stop() == 0

@@ -8,34 +8,16 @@ import pytest
 from tenure.engine.audit.receipts.binder import Trail
 from tenure.gateway.protocols.openai.chat import ChatReply
 from tenure.ops.drill.unseen import NeighbourReader
-from tenure.ops.loading.models import load
-from tenure.ops.reproduce.rerun import fresh_server, settings_for
-from tenure.ops.settings import Settings
 from tests.support.bodies import ROUTES, WEATHER, Served, cut_stream, receipt_of, served
 from tests.support.chat import TEMPLATES
 from tests.support.models import FASTEST
 from tests.support.processes import Command
-from tests.support.reproducing import ANOTHER_SET, claim_of, expect_difference_everywhere
+from tests.support.reproducing import expect_difference_everywhere, kinds, reproduced
 from tests.support.servers import HELLO
 
 CHAT = "/v1/chat/completions"
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": WEATHER}}
 DAY = 86_400_000
-
-
-async def reproduced(server, responses, loaded=None):
-    """From their receipts, on another instruction set unless a model is given."""
-    await server.settle()
-    claims = [claim_of(await receipt_of(server, one.id, one.key), one) for one in responses]
-    settings = Settings(model=server.parts.settings.model, instruction_set=ANOTHER_SET)
-    if not loaded:
-        loaded = load(settings := settings_for(max(claims, key=lambda claim: claim.longest_sequence), settings))
-    async with fresh_server(settings, loaded) as fresh:
-        return [await fresh.rerun(claim) for claim in claims]
-
-
-def kinds(results):
-    return [result["result"] for result in results]
 
 
 async def test_every_kind_of_request_is_identical_alone_and_on_another_instruction_set(serve, tiny_model):

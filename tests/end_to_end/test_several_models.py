@@ -13,8 +13,9 @@ from tenure.ops.drill.unseen import NeighbourReader
 from tenure.ops.loading.models import load_all
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.settings.sources import load_settings
-from tests.end_to_end.test_reproduce import kinds, reproduced, served
 from tests.gateway.test_metrics import scrape
+from tests.support.bodies import served
+from tests.support.reproducing import kinds, reproduced
 from tests.support.servers import HELLO
 from tests.support.system import ROOT, eventually
 

@@ -15,9 +15,9 @@ from tenure.engine.audit.receipts.documents import Receipt
 from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.http.response_writer import ResponseWriter
 from tenure.gateway.protocols import answering
-from tests.end_to_end.test_reproduce import kinds, reproduced
 from tests.gateway.test_receipts import DOCUMENTED, public_key
 from tests.support.bodies import ROUTES, Served, receipt_of, served
+from tests.support.reproducing import kinds, reproduced
 from tests.support.servers import HELLO
 from tests.support.streams import HELPERS
 from tests.support.system import eventually

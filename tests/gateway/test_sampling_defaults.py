@@ -1,7 +1,5 @@
 """A checkpoint's sampling defaults apply where a request is silent, and its responses still reproduce."""
 
-import asyncio
-import dataclasses
 import json
 import shutil
 
@@ -9,14 +7,14 @@ import msgspec
 import pytest
 
 from tenure.engine.audit.receipts.bindings import Binding, SamplingDefaults
-from tenure.engine.audit.receipts.case import find_cases
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops.loading.models import load
 from tenure.ops.loading.sampling_defaults import read_sampling_defaults
-from tenure.ops.reproduce.rerun import check_bodies, fresh_server, rerun, settings_for
+from tenure.ops.reproduce.rerun import fresh_server, settings_for
 from tenure.ops.settings import Settings
-from tests.support.bodies import served
+from tests.support.bodies import receipt_of, served
+from tests.support.reproducing import claim_of, edited, kinds
 from tests.support.servers import HELLO
 
 OWN = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0.05, "repetition_penalty": 1.1}
@@ -79,11 +77,8 @@ async def test_defaults_fill_what_is_left_out_and_responses_outlive_a_change(ser
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 2, "repetition_penalty": 5}))
     await server.settle()
     silent = responses[::4]
-    cases = await asyncio.to_thread(find_cases, server.service.audit.inquiry, [one.id for one in silent])
-    settings = settings_for(max(cases, key=lambda case: case.tokens), Settings())
-    async with fresh_server(settings, load(settings)) as service:
-        for one, case in zip(silent, cases, strict=True):
-            bodies = check_bodies(case, json.dumps(one.request).encode(), one.text.encode())
-            assert (await rerun(service, case, bodies))["result"] == "identical"
-        forgetful = msgspec.structs.replace(case.binding, sampling_defaults=SamplingDefaults())
-        assert (await rerun(service, dataclasses.replace(case, binding=forgetful), bodies))["result"] == "differs"
+    receipts = [await receipt_of(server, one.id) for one in silent]
+    claims = [*map(claim_of, receipts, silent), claim_of(edited(receipts[-1], sampling_defaults={}), silent[-1])]
+    settings = settings_for(max(claims, key=lambda claim: claim.longest_sequence), Settings(model=str(folder)))
+    async with fresh_server(settings, load(settings)) as fresh:
+        assert kinds([await fresh.rerun(claim) for claim in claims]) == ["identical"] * len(silent) + ["differs"]

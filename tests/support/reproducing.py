@@ -7,7 +7,10 @@ import csv
 import json
 
 from tenure.engine.audit.receipts.canonical import LinesDigest, canonical_event
+from tenure.ops.loading.models import load
 from tenure.ops.reproduce.reading import read_claim, read_receipt
+from tenure.ops.reproduce.rerun import fresh_server, settings_for
+from tenure.ops.settings import Settings
 from tests.support.bodies import Served, receipt_of
 
 ANOTHER_SET = "baseline"  # servers take the fastest instruction set
@@ -17,6 +20,22 @@ def claim_of(receipt, one):
     """The request is given with its keys in another order than they were sent in."""
     request = json.dumps(one.request, sort_keys=True).encode()
     return read_claim(read_receipt(json.dumps(receipt).encode(), {}), request, one.text.encode())
+
+
+async def reproduced(server, responses, loaded=None):
+    """From their receipts, on another instruction set unless a model is given."""
+    await server.settle()
+    claims = [claim_of(await receipt_of(server, one.id, one.key), one) for one in responses]
+    [own] = [own for own in server.parts.settings.each_model().values() if own.names[0] == claims[0].receipt.model]
+    settings = Settings(model=own.model, instruction_set=ANOTHER_SET)
+    if not loaded:
+        loaded = load(settings := settings_for(max(claims, key=lambda claim: claim.longest_sequence), settings))
+    async with fresh_server(settings, loaded) as fresh:
+        return [await fresh.rerun(claim) for claim in claims]
+
+
+def kinds(results):
+    return [result["result"] for result in results]
 
 
 def edited(receipt, **changes):
