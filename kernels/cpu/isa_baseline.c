@@ -6,8 +6,16 @@ static bool supported(void) { return true; }
 enum { LANES = 4, TILE_ROWS = 4, ACCUMULATORS = 16 };
 #include "types.h"
 
+#if defined(__x86_64__)
 #include "soft_fma.h"
+#else
+INLINE floats multiply_add(floats a, floats b, floats c) {
+    UNROLLED for (int lane = 0; lane < LANES; lane++) c[lane] = fmaf(a[lane], b[lane], c[lane]);
+    return c;
+}
+#endif
 
+INLINE floats multiply_add_exact(floats a, floats b, floats c) { return a * b + c; }
 INLINE floats maximum(floats a, floats b) { return choose(a > b, a, b); }
 INLINE cells zip_low(cells a, cells b) { return (cells){a[0], b[0], a[1], b[1]}; }
 INLINE cells zip_high(cells a, cells b) { return (cells){a[2], b[2], a[3], b[3]}; }
@@ -19,8 +27,6 @@ INLINE cells look_up(const uint8_t table[16], cells places) {
 }
 
 #if defined(__x86_64__)
-#include <emmintrin.h>
-
 /* SSE2 multiplies numbers of sixteen bits, so the even bytes and the odd ones are widened in turn. */
 INLINE ints dot_quads(cells weights, cells x) {
     const __m128i even = _mm_srai_epi16(_mm_slli_epi16((__m128i)x, 8), 8), odd = _mm_srai_epi16((__m128i)x, 8);

@@ -112,16 +112,14 @@ INLINE void transpose(cells square[LANES]) {
     }
 }
 
-/* e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. It is exactly 1 at 0, and NaN at NaN. Below -38 it is 0, which
- * keeps it in bfloat16's range. The polynomial is the best of its degree, and is within 1e-7 of e^r. */
+/* e^x for x <= 0, as 2^n * 2^f with |f| <= 1/2. It is exactly 1 at 0, and NaN at NaN. Below -38 it is 0, which keeps it
+ * in bfloat16's range. The polynomial is the best of its degree, and is within 1.1e-7 of 2^f. Nothing here is fused,
+ * because attention would then be twice as slow on a processor that cannot fuse. */
 INLINE floats exp_negative(floats x) {
     const float rounder = 0x1.8p23f + 127; /* adding it leaves n's biased exponent in the low bits */
-    floats biased = multiply_add(x, splat(0x1.715476p0f), splat(rounder));
-    floats n = biased - rounder;
-    floats r = multiply_add(n, splat(0x1.bd0106p-13f), multiply_add_exact(n, splat(-0x1.63p-1f), x));
-
-    const float coefficients[] = {0x1.573a58p-5f, 0x1.555a6ap-3f, 0x1.fffdc6p-2f, 0x1.fffff6p-1f, 1};
-    floats series = splat(0x1.0fa83p-7f);
-    UNROLLED for (int i = 0; i < 5; i++) series = multiply_add(series, r, splat(coefficients[i]));
+    const floats power = x * 0x1.715476p0f, biased = power + rounder, fraction = power - (biased - rounder);
+    const float coefficients[] = {0x1.3cea88p-7f, 0x1.c6b752p-5f, 0x1.ebf9bcp-3f, 0x1.62e42ap-1f, 1};
+    floats series = splat(0x1.5bba14p-10f);
+    UNROLLED for (int i = 0; i < 5; i++) series = series * fraction + coefficients[i];
     return choose(x < -38, splat(0), series * (floats)((cells)biased << 23));
 }

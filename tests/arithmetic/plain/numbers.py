@@ -64,11 +64,10 @@ def dot(w, x, dtype):
 
 
 def exp(x):
-    n = fma(x, hexadecimal("0x1.715476p0"), 12583039) - 12583039
-    r = fma(n, hexadecimal("0x1.bd0106p-13"), fma(n, hexadecimal("-0x1.63p-1"), x))
-    p = hexadecimal("0x1.0fa83p-7")
-    for c in ("0x1.573a58p-5", "0x1.555a6ap-3", "0x1.fffdc6p-2", "0x1.fffff6p-1", "1"):
-        p = fma(p, r, hexadecimal(c))
+    t = x * hexadecimal("0x1.715476p0")
+    n, p = np.rint(t), hexadecimal("0x1.5bba14p-10")
+    for c in ("0x1.3cea88p-7", "0x1.c6b752p-5", "0x1.ebf9bcp-3", "0x1.62e42ap-1", "1"):
+        p = p * (t - n) + hexadecimal(c)
     return np.where(x < -38, 0, np.ldexp(p, n.astype(np.int32)))
 
 
