@@ -8,6 +8,7 @@ import torch
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.cpu.instruction_sets import in_words
 from tenure.kernels.interface import Kernels
+from tenure.kernels.known_answer import require_known_answer
 from tenure.kernels.loading import IS_BUILT, REMEDY
 from tenure.kernels.reference import ReferenceKernels
 
@@ -49,7 +50,9 @@ def choose_kernels(
             log.warning("%s Serving on the reference kernels, which are much slower. %s", problem, REMEDY)
         else:
             torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need
-            return CpuKernels(instruction_set or instruction_sets()[0], threads)
+            kernels = CpuKernels(instruction_set or instruction_sets()[0], threads)
+            require_known_answer(kernels)
+            return kernels
     torch.set_num_threads(threads)
     return ReferenceKernels()
 

@@ -75,7 +75,7 @@ def _demand(kernels: Kernels, passed: bool, fault: str) -> None:
     if not passed:
         raise Unsupported(
             f"The kernels, {kernels.name}, failed their start-up test: they {fault}. Please report this. "
-            "Another --dtype, --device or --kernels may pass."
+            "Another --instruction-set, --dtype, --device or --kernels may pass."
         )
 
 

@@ -63,6 +63,7 @@ class Rechecks:
         """Throws the kill switch for each difference, however long the database takes to accept that."""
         while True:
             difference = await self._differed.get()
+            await self._log.settled()  # or a crash could keep the switch, and lose the doubt
             try:
                 await on_own_thread(partial(self._disable, *difference))
             except SQLAlchemyError as error:

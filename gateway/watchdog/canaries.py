@@ -105,6 +105,7 @@ class Canaries:
             other = None if baseline in self._confirmed else baseline.chain
             mismatch = CanaryMismatched(exchange.id, chain, model.fingerprint, other)
             service.audit.log.append(note(mismatch, exchange.key))
+            await service.audit.log.settled()  # or a crash could keep the switch, and lose the doubt
             await on_own_thread(lambda: self._trip(f"the canary's answer in {exchange.id} differs from its first"))
             await service.controls.reloaded()
 

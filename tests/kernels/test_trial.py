@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tenure.kernels import interface as op
-from tenure.kernels import reference
+from tenure.kernels import loading, reference
 from tenure.kernels.bounds import Unsupported
+from tenure.kernels.choice import choose_kernels
 from tenure.kernels.memory import PageMemory
 from tenure.kernels.shapes import WHOLE, Features, Heads, Indexer, LatentHeads, Routing, Storage
 from tenure.kernels.trial import try_kernels
@@ -137,3 +138,14 @@ def test_faulty_kernels_never_serve(tiny_model, monkeypatch, kernels, fault):
 def test_cuda_without_a_gpu_is_refused_and_never_replaced_by_the_cpu(tiny_model):
     with pytest.raises(BadSettings, match="--device is cuda, but torch"):
         load(Settings(model=str(tiny_model), device="cuda"))
+
+
+@pytest.mark.parametrize("name", NATIVE_NAMES)
+def test_kernels_that_are_one_bit_out_may_not_serve(name, monkeypatch):
+    def rotations(*given, sound=loading.rotations):
+        return sound(*given).nextafter(torch.tensor(2.0))
+
+    assert choose_kernels("cpu", "native", 2, name).arithmetic == "1"
+    monkeypatch.setattr(loading, "rotations", rotations)
+    with pytest.raises(Unsupported, match="do not give the bits that arithmetic 1 defines"):
+        choose_kernels("cpu", "native", 2, name)
