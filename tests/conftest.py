@@ -27,6 +27,7 @@ COLLECTED_AT = pytest.StashKey[int]()  # the memory in use after the last collec
 pytest_plugins = [
     "tests.support.models",
     "tests.support.shortcuts",
+    "tests.support.chance",
     "tests.support.forks",
     "tests.support.families",
     "tests.support.databases",

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import re
 from random import Random
 
@@ -7,6 +8,8 @@ import pytest
 from tenure.ops.check.launch import launch_test
 from tenure.ops.drill import broken
 from tests.support.plain_servers import listening, plain_proxy, tampering_proxy
+
+DIGITS = itertools.count()
 
 
 def failures(result):
@@ -61,7 +64,7 @@ async def test_the_drills_broken_engine_fails_on_its_output_though_every_status_
     [
         ("/v1/signing-keys", lambda text: "", "bad_receipt"),
         ("/v1/receipts", lambda text: text.replace("acme", "evil"), "bad_receipt"),
-        ("/v1/completions", lambda text: re.sub(r"-\d+\.\d{6}", rf"\g<0>{hash(text) % 1000}", text), "nondeterminism"),
+        ("/v1/completions", lambda text: re.sub(r"-\d+\.\d{6}", rf"\g<0>{next(DIGITS)}", text), "nondeterminism"),
     ],
     ids=["no signing key", "a forged receipt", "the last digits move"],
 )

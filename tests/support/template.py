@@ -18,7 +18,7 @@ from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import cli, loading, process
 from tenure.ops.__main__ import main
-from tests.support import shortcuts
+from tests.support import chance, shortcuts
 from tests.support.models import with_tokenizer
 
 IMPORTED_ON_DEMAND = [
@@ -50,6 +50,7 @@ def run(words, variables, folder, stdout, stderr):
     os.environ.update(variables)
     os.chdir(folder)
     sys.argv = ["tenure", *words]
+    chance.seed_everything(pytest.MonkeyPatch())
     main()
 
 
