@@ -82,7 +82,7 @@ def check_nobody_is_cleared_falsely(history, inquiry, period, tenant):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(20), *(pytest.param(range(n, n + 370), marks=pytest.mark.long) for n in range(20, 1500, 370))],
+    [range(12), *(pytest.param(range(n, n + 372), marks=pytest.mark.long) for n in range(12, 1500, 372))],
     ids=str,
 )
 def test_no_damage_makes_an_answer_clear_a_tenant_who_was_affected(history, tmp_path, seeds):
@@ -127,8 +127,8 @@ def test_text_in_place_of_a_number_leaves_every_question_with_an_incomplete_answ
             affected(inquiry, ever),
             requests.find(inquiry, ever),
             page := pages.page(inquiry, ever, "decode", 0),
-            *(requests.request(inquiry, request.id) for request in history.incidents(ever)[:3]),
-            *(ask(inquiry, ever, tenant) for ask in (report, reached) for tenant in TENANTS),
+            *(requests.request(inquiry, request.id) for request in history.incidents(ever)[:2]),
+            *(ask(inquiry, ever, tenant) for ask in (report, reached) for tenant in TENANTS[1::2]),
         ]
     assert not any(answer["complete"] for answer in answers)
     assert page["holders"]

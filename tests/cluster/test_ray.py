@@ -54,9 +54,9 @@ def model_in_receipts(server):
     return receipt["computed_with"]
 
 
-@pytest.mark.parametrize("size", ["tiny", pytest.param("real", marks=pytest.mark.long)])
-def test_four_workers_give_the_single_process_bits_and_ray_reaches_for_nothing_outside(
-    hosts, launch, tenure, tiny_model, real_checkpoint, ray_folder, tmp_path, size
+@pytest.mark.parametrize(("size", "each"), [("tiny", 1), pytest.param("real", 2, marks=pytest.mark.long)])
+def test_workers_give_the_single_process_bits_and_ray_reaches_for_nothing_outside(
+    hosts, launch, tenure, tiny_model, real_checkpoint, ray_folder, tmp_path, size, each
 ):
     model, trace = tiny_model if size == "tiny" else real_checkpoint.folder, tmp_path / "trace"
     real_checkpoint.weight_files()
@@ -68,7 +68,7 @@ def test_four_workers_give_the_single_process_bits_and_ray_reaches_for_nothing_o
         single.kill()
 
         database = "--database-url", postgres()
-        cluster = "--ray", "local", "--prefill-workers", 2, "--decode-workers", 2
+        cluster = "--ray", "local", "--prefill-workers", each, "--decode-workers", each
         server = launch("--model", model, "--quickstart", *database, *cluster, program=strace, **ray_folder)
         with ThreadPoolExecutor(8) as pool:
             sdk = server.sdk(server.printed("tenant key"), strict=False)
@@ -79,10 +79,11 @@ def test_four_workers_give_the_single_process_bits_and_ray_reaches_for_nothing_o
         assert server.stop() == 0
         assert psutil.wait_procs(family, 30)[1] == []
         found = tenure.json("audit", "affected", *database)
-        assert (found["complete"], found["verdicts"]["clean"], found["responses_checked"]) == (True, 10, 10)
-        assert (found["evidence"]["open_boots"], [boot["crashed"] for boot in found["boots"]]) == ([], [False] * 5)
+        assert (found["complete"], found["evidence"]["open_boots"]) == (True, [])
+        assert found["verdicts"]["clean"] == found["responses_checked"] == 10
+        assert [boot["crashed"] for boot in found["boots"]] == [False] * (1 + 2 * each)
         used = tenure.json("audit", "sql", "SELECT DISTINCT worker FROM page_events", *database)["rows"]
-        assert (len(used), tenure.json("audit", "verify", *database)["ok"]) == (4, True)
+        assert (len(used), tenure.json("audit", "verify", *database)["ok"]) == (2 * each, True)
     reached = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
     assert "127.0.0.1" in reached <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 

@@ -155,28 +155,31 @@ def test_a_stale_edit_is_refused_and_shows_what_changed(deploy, page):
     expect(page.get_by_role("button", name="Set defaults")).to_be_focused()
 
 
-def test_two_thousand_tenants_are_searched_sorted_and_paged(deploy, page):
+@pytest.mark.parametrize("step", [9, pytest.param(1, marks=pytest.mark.long)])
+def test_many_tenants_are_searched_sorted_and_paged(deploy, page, step):
+    numbers = range(1999, -1, -step)[::-1]
+
     def add_tenants(change):
-        for number in range(2000):
+        for number in numbers:
             accounts.add_tenant(change, f"Café {number}", {"rpm": number + 1})
 
     deployment = deploy()
     deployment.change(add_tenants)
     open_as(page, deployment, "operator", "#/tenants")
     names = page.locator("tbody a")
-    expect(page.get_by_text("25 of 2,000")).to_be_visible()
+    expect(page.get_by_text(f"25 of {len(numbers):,}")).to_be_visible()
     inspect(page, "tenants")
 
     press(page, "Requests a minute")
     expect(names.first).to_have_text("Café 1999")
     press(page, "Tenant"), press(page, "Next")
-    expect(names).to_have_text([f"Café {number}" for number in range(25, 50)])
-    type_into(page, "Search tenants", "cafe 123")
-    expect(names).to_have_text(["Café 123", "Café 1123", *(f"Café {number}" for number in range(1230, 1240))])
-    press(page, "Café 1123", "link")
-    expect(page.get_by_text("1,124")).to_be_visible()
+    expect(names).to_have_text([f"Café {number}" for number in numbers[25:50]])
+    type_into(page, "Search tenants", "cafe 117")
+    expect(names).to_have_text(found := [f"Café {number}" for number in numbers if "117" in str(number)])
+    press(page, "Café 1117", "link")
+    expect(page.get_by_text("1,118")).to_be_visible()
     page.go_back()
-    expect(names).to_have_count(12)
+    expect(names).to_have_count(len(found))
 
 
 def test_every_page_shows_a_thrown_switch_and_a_silent_server(deploy, tiny_model, tmp_path, page):

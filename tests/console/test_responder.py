@@ -38,6 +38,7 @@ def staged(tmp_path, database_url):
     return stage_incident(tmp_path / "data", database_url, waves=20)
 
 
+@pytest.mark.parametrize("database_url", [pytest.param("sqlite", marks=pytest.mark.long), "postgresql"], indirect=True)
 def test_an_auditor_follows_the_runbook_on_a_running_server(staged, deploy, database_url, tmp_path, page):
     deployment = deploy(database_url=database_url)
     page.goto(deployment.console + "#/incident")

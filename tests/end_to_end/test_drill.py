@@ -10,6 +10,7 @@ from tenure.engine.assembly import Guards
 from tenure.engine.audit.queries.affected import affected
 from tenure.engine.audit.times.period import Period
 from tenure.ops.drill import broken
+from tenure.ops.drill.incident import Drill, _example
 from tenure.ops.drill.stage import staged
 from tenure.ops.drill.traffic import RESEARCHER, SMALL, TENANTS, Traffic
 from tenure.ops.loading.models import load
@@ -24,16 +25,21 @@ from tests.support.system import ROOT
 NOTHING = {"exposed": 0, "crossed": 0, "blank": 0, "refused": 0}
 
 
+def released_keys():
+    return {path for file in ROOT.glob("tests/releases/*/drill.json") for path in json.loads(file.read_text())}
+
+
 @pytest.mark.parametrize(
     "flags",
     [
-        "--leaks 5 --seed 3",
+        "--leaks 5 --seed 3 --model TINY",
         pytest.param("--leaks 155", marks=pytest.mark.long),
         pytest.param("--leaks 20 --full-scale", marks=pytest.mark.long),
     ],
 )
-def test_forensics_on_a_snapshot_finds_exactly_what_the_drill_leaked(tenure, tmp_path, flags):
-    drill = tenure.json("drill", *flags.split(), "--bodies", tmp_path / "bodies")
+def test_forensics_on_a_snapshot_finds_exactly_what_the_drill_leaked(tenure, tiny_model, tmp_path, flags):
+    words = [tiny_model if word == "TINY" else word for word in flags.split()]
+    drill = tenure.json("drill", *words, "--bodies", tmp_path / "bodies")
     results = drill["reproduced"]["results"]
     assert results["exposed"] == {"differs": len(drill["leaked_request_ids"])}
     assert (list(results["clean"]), sum(sum(counts.values()) for counts in results.values())) == (
@@ -46,10 +52,11 @@ def test_forensics_on_a_snapshot_finds_exactly_what_the_drill_leaked(tenure, tmp
     if "--full-scale" in flags:
         assert drill["kv_bytes_per_token"] == 78 + 21
         assert drill["enlarged_pool"] == NOTHING | {"prefill_pool_tokens": 2_040_000}
+    elif "TINY" in flags:  # a random model quotes no secret
+        assert {path for path in released_keys() - key_paths(drill) if not path.startswith(".example.")} == set()
     else:
         assert drill["example"]["secret"].split()[1] in drill["example"]["text"]
-        for released in ROOT.glob("tests/releases/*/drill.json"):
-            assert set(json.loads(released.read_text())) <= key_paths(drill)
+        assert released_keys() <= key_paths(drill)
     assert not (tenure.data_dir / "tenure.db-wal").exists()
 
     tenure("audit", "snapshot", tmp_path / "evidence")
@@ -58,10 +65,17 @@ def test_forensics_on_a_snapshot_finds_exactly_what_the_drill_leaked(tenure, tmp
     assert sorted(drill["source_tenants"]) == sorted(drill["leaked_request_ids"])
     assert "new or empty" in tenure("drill", status=2).stderr
     if "--full-scale" not in flags:
-        leak = drill["example"]["request_id"]
+        leak = drill["leaked_request_ids"][0]
         bodies = [f"--{side}={tmp_path}/bodies/{leak}.{side}.json" for side in ("request", "response")]
         assert tenure.json("reproduce", leak, *bodies, status=1)["result"] == "differs"
         assert tenure.json("audit", "affected")["complete"]  # the log had explained it
+
+
+async def test_the_default_model_quotes_another_tenants_secret_in_the_drill(tmp_path):
+    stage = await Drill(Settings(data_dir=tmp_path, threads=1, speculate="off"), False, print)._leak(2, seed=3)
+    example = _example(stage)
+    assert example["secret"].split()[1] in example["text"]
+    assert {path for path in released_keys() if path.startswith(".example.")} <= key_paths(example, ".example")
 
 
 async def test_the_leak_replays_on_the_incidents_own_architecture(tmp_path, real_checkpoint):

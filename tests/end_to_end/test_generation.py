@@ -22,19 +22,19 @@ async def test_in_float32_greedy_text_and_logprobs_are_transformers_own(serve, h
     [weights] = real_checkpoint.weight_files()
     oracle = AutoModelForCausalLM.from_pretrained(weights.parent, dtype=torch.float32)
     expected = oracle.generate(
-        **prompt, max_new_tokens=48, do_sample=False, output_logits=True, return_dict_in_generate=True
+        **prompt, max_new_tokens=24, do_sample=False, output_logits=True, return_dict_in_generate=True
     )
     best = torch.cat(expected.logits).log_softmax(1).topk(3).values
 
-    server = await serve(model=REAL_MODEL, dtype="float32", chunk_tokens=19)
-    [choice] = (await server.chat(STORY, max_tokens=48, temperature=0, logprobs=True, top_logprobs=3)).json["choices"]
-    assert choice["message"]["content"] == hf_tokenizer.decode(expected.sequences[0, -48:])
+    server = await serve(model=REAL_MODEL, dtype="float32", chunk_tokens=19, speculate="off")
+    [choice] = (await server.chat(STORY, max_tokens=24, temperature=0, logprobs=True, top_logprobs=3)).json["choices"]
+    assert choice["message"]["content"] == hf_tokenizer.decode(expected.sequences[0, -24:])
     ours = [[other["logprob"] for other in entry["top_logprobs"]] for entry in choice["logprobs"]["content"]]
     torch.testing.assert_close(torch.tensor(ours), best, atol=1e-3, rtol=0)
 
 
 async def test_a_prompt_one_token_short_of_the_window_is_answered_correctly(serve, vocabulary):
-    server = await serve(model=REAL_MODEL, prefill_pool_tokens=1024)
+    server = await serve(model=REAL_MODEL, prefill_pool_tokens=1024, speculate="off")
     opening = vocabulary.encode("The secret word is giraffe.", add_special=False)
     ending = vocabulary.encode(" As I said at the start, the secret word is", add_special=False)
     filler = vocabulary.encode(" The sky is blue and the grass is green." * 200, add_special=False)

@@ -20,7 +20,7 @@ async def test_no_neighbour_chunking_thread_count_cache_or_preemption_changes_a_
             PROMPT, seed=7, temperature=0.9, top_p=0.95, logprobs=5, max_tokens=60, ignore_eos=True, **options
         )
 
-    quiet = await serve(model=REAL_MODEL, threads=2, page_size=32)
+    quiet = await serve(model=REAL_MODEL, threads=2, page_size=32, speculate="off")
     alone, warm = await probe(quiet), await probe(quiet)
     assert (cached(alone), cached(warm)) == (0, 128)
 

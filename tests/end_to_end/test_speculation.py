@@ -76,7 +76,8 @@ async def test_a_drafter_with_the_models_weights_is_nearly_always_right(
     assert kept > 3 * rejected
 
 
-async def test_grammars_and_stops_on_the_real_model_and_who_may_turn_drafts_off(serve):
+async def test_grammars_and_stops_on_the_real_model_and_who_may_turn_drafts_off(serve, monkeypatch):
+    make_drafts_pay(monkeypatch)
     server = await serve(model=REAL_MODEL)
     schema = {"type": "object", "properties": {"city": {"type": "string"}, "river": {"enum": ["Seine", "Po"]}}}
     as_json = {"response_format": {"type": "json_schema", "json_schema": {"name": "place", "schema": schema}}}

@@ -109,7 +109,7 @@ async def test_a_grammar_takes_in_each_token_once_on_each_worker(tiny, monkeypat
 
 
 async def test_the_default_model_gives_structured_output_and_forced_calls_in_every_protocol(serve):
-    server, schema = await serve(model=REAL_MODEL), Trip.model_json_schema()
+    server, schema = await serve(model=REAL_MODEL, speculate="off"), Trip.model_json_schema()
     question = [{"role": "user", "content": "Plan a short trip to Paris, as JSON."}]
     common = {"model": REAL_MODEL, "extra_body": {"temperature": 0}}
     functions = [

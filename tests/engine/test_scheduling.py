@@ -1,8 +1,6 @@
 import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tenure.engine.api import Output, Overloaded, Progress, State
 from tenure.engine.audit.records.facts import Kind
@@ -101,8 +99,7 @@ def test_an_exception_in_a_step_fails_only_its_cause(worker, caplog):
     rig.assert_spotless()
 
 
-@settings(max_examples=150)
-@given(seed=st.integers(0, 10**9))
+@pytest.mark.parametrize("seed", [*range(60), *(pytest.param(n, marks=pytest.mark.long) for n in range(60, 300))])
 def test_under_any_order_of_steps_and_aborts_answers_are_right_and_pages_add_up(seed):
     chance = random.Random(seed)
     rig = Rig(

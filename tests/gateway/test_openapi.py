@@ -8,7 +8,7 @@ import pytest
 from tenure.gateway.tenant_port import tenant_app
 
 
-@pytest.mark.parametrize("examples", ["10", pytest.param("25", marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", ["4", pytest.param("25", marks=pytest.mark.long)])
 async def test_the_description_has_every_route_and_schemathesis_finds_no_fault(serve, tiny_model, tmp_path, examples):
     server = await serve(model=str(tiny_model), prefill_pool_tokens=128, max_requests=8)
     described = (await server.call("GET", "/openapi.json")).json["paths"]

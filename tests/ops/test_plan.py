@@ -70,7 +70,7 @@ async def test_the_log_has_the_commit_that_was_served(serve, real_checkpoint):
     commit = real_checkpoint.folder.name
     assert len(commit) == 40
     assert ModelFiles.locate(REAL_MODEL, commit).commit == commit
-    server = await serve(model=REAL_MODEL, revision="main")
+    server = await serve(model=REAL_MODEL, revision="main", speculate="off")
     await server.complete(max_tokens=1)
     [boot] = (await server.ask("GET", "/admin/audit/affected")).json["boots"]
     assert (boot["revision"], boot["settings"]["revision"]) == (commit, "main")

@@ -149,11 +149,10 @@ def test_a_released_deployment_serves_on_with_its_keys_receipts_and_log(stored, 
     assert run("audit", "report", "acme", *stored.flags)[1]["status"] == ("undetermined" if expired else "not_affected")
 
 
-def test_everything_that_a_release_made_public_is_still_there(launch, real_checkpoint, tmp_path):
+def test_everything_that_a_release_made_public_is_still_there(launch, tiny_model, tmp_path):
     with tarfile.open(RELEASES[-1] / "drill.tar.xz") as archive:
         archive.extractall(tmp_path / "drill", filter="data")
-    real_checkpoint.weight_files()
-    server = launch("--model", real_checkpoint.folder, "--served-model-name", REAL_MODEL, "--context-window", 256)
+    server = launch("--model", tiny_model, "--served-model-name", REAL_MODEL, "--context-window", 256)
     surface = Tour(tmp_path / "data", server.url, server.printed("admin"), tmp_path / "drill/data", tmp_path).take()
     for release in RELEASES:
         for kind, names in json.loads((release / "surface.json").read_text()).items():

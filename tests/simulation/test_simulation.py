@@ -9,10 +9,12 @@ from tests.simulation.ranks import FAULTS as RANK_FAULTS
 from tests.simulation.world import rules_of
 
 SEEDS = range(30)
+# Twelve seeds give each model a single server and a cluster. A test takes more only until it has seen enough.
+LEAST_SEEDS = pytest.mark.parametrize("least", [12, pytest.param(len(SEEDS), marks=pytest.mark.long)])
 
 
-def test_with_guards_on_no_fault_leaks_hangs_or_loses_a_page():
-    total = sum((simulate(seed, "guarded") for seed in SEEDS), Counter())
+@LEAST_SEEDS
+def test_with_guards_on_no_fault_leaks_hangs_or_loses_a_page(least):
     frames = [f"frame {fault}" for fault in ("lost", "repeated", "delayed", "shortened", "corrupted", "misdirected")]
     others = ["done said early", "server killed", "database stalled", "prefill worker silent", "output misrouted"]
     others += ["foreign page in table", "pages swapped", "slot skipped", "preempted", "cancelled", "cache hits"]
@@ -30,16 +32,26 @@ def test_with_guards_on_no_fault_leaks_hangs_or_loses_a_page():
         "bit flipped",
     )
     others += [f"{fault} in {rule}" for fault in in_each for rule in ("all", "window", "state")]
+    total = Counter()
+    for seed in SEEDS:
+        if seed < least or not all(total[name] for name in frames + others):
+            total += simulate(seed, "guarded")
     assert [name for name in frames + others if not total[name]] == []
     assert total["completed"] > total["requests"] / 2
 
 
-def test_with_guards_broken_replay_gives_the_true_verdicts_and_sources():
+@LEAST_SEEDS
+def test_with_guards_broken_replay_gives_the_true_verdicts_and_sources(least):
     totals = {False: Counter(), True: Counter()}  # by whether the model has a state
-    for seed in SEEDS:
-        totals["state" in rules_of(seed)] += simulate(seed, "broken")
-    total = totals[False] + totals[True]
-    assert min(total[f"judged {verdict}"] for verdict in ("exposed", "crossed", "blank", "clean")) > 100
+
+    def rarest_verdict():
+        total = totals[False] + totals[True]
+        return min(total[f"judged {verdict}"] for verdict in ("exposed", "crossed", "blank", "clean"))
+
+    for seed in range(2 * len(SEEDS)):
+        if seed < least or rarest_verdict() < 4 * least or not all(t["judged within bounds"] for t in totals.values()):
+            totals["state" in rules_of(seed)] += simulate(seed, "broken")
+    assert rarest_verdict() >= 4 * least
     # The rest are checked exactly. Without G5 every attempt starts from a stale state, even one that is then given up.
     for has_state, part in [(False, 1 / 50), (True, 1 / 5)]:
         assert 0 < totals[has_state]["judged within bounds"] < part * totals[has_state]["requests"]

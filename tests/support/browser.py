@@ -1,19 +1,20 @@
 """Chromium, driven by Playwright, and the ways in which the tests use the console."""
 
 import os
+import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.processes import TENURE, environment
-from tests.support.system import require
+from tests.support import processes
+from tests.support.system import require, wait_for
 
 HOSTILE = '=<img src=x onerror="document.title=1"> & Co/#?%'
 DESK, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 740}
+LINK = re.compile(r"^(http\S+)\n", re.MULTILINE)
 expect.set_options(timeout=60_000)
 
 
@@ -42,15 +43,18 @@ def stored(tmp_path):
     consoles = []
 
     def start(*flags):
-        command = [TENURE, "console", "--data-dir", tmp_path / "data", "--port", "0", *flags]
-        consoles.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment()))
-        return next(line.strip() for line in consoles[-1].stdout if line.startswith("http"))
+        words = ["console", "--data-dir", tmp_path / "data", "--port", "0", *flags]
+        printed, errors = (tmp_path / f"console-{len(consoles)}.{name}" for name in ("out", "log"))
+        process = processes.start(words, program=None, variables={}, cwd=tmp_path, stdout=printed, stderr=errors)
+        consoles.append((process, printed))
+        wait_for(lambda: LINK.search(printed.read_text()) or process.poll() is not None)
+        assert process.poll() is None, errors.read_text()
+        return LINK.search(printed.read_text())[1]
 
     yield start
-    for console in consoles:
-        console.terminate()
-        assert console.communicate()[0] == ""
-        assert console.returncode == 0
+    for process, printed in consoles:
+        process.terminate()
+        assert (process.wait(60), LINK.split(printed.read_text())[2:]) == (0, [""])
 
 
 def foreground(page):

@@ -37,7 +37,8 @@ class Postgres:
         initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
         self._programs = Path(require(initdb, "PostgreSQL's server programs")).resolve().parent
         self._folder, self._numbers, port = folder, itertools.count(), free_port()
-        self._address, self._options = f"{host}:{port}", f"-p {port} -h {host} -k {folder} -F -c jit=off"
+        self._address = f"{host}:{port}"
+        self._options = f"-p {port} -h {host} -k {folder} -F -c jit=off -c autovacuum=off"
         self._as_owner = []
         if os.geteuid() == 0:  # The server refuses to run as root.
             shutil.chown(folder, "postgres")

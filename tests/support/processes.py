@@ -97,6 +97,7 @@ def launch(tmp_path):
     def serve(*flags, program=None, **variables):
         places = ["--data-dir", tmp_path / "data", "--port", 0, "--admin-port", 0]
         pools = ["--prefill-pool-tokens", 2048, "--decode-pool-tokens", 4096]
+        variables = {"TENURE_THREADS": "1"} | variables  # tests run side by side, so a second thread would mostly spin
         log = tmp_path / f"server-{len(servers)}.log"
         servers.append(ServerProcess(["serve", *places, *pools, *flags], log, variables, program))
         return servers[-1].wait_until_ready()

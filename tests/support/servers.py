@@ -197,6 +197,7 @@ async def serve(tmp_path, vocabulary, template):
             "decode_pool_tokens": 2048,
             "page_size": 16,
             "drain_seconds": 0,
+            "threads": 1,  # tests run side by side, so a second thread would mostly spin
             "recheck_share": 0,  # one by chance would add page events that a test does not expect
         }
         settings = Settings(**defaults | ({} if "models" in options else {"model": "weightless"}) | options)
