@@ -83,7 +83,12 @@ class CpuProgram:
         self._machine = machine
         self._dtype = dtype
         self._bounds = Bounds(dtype, max_rows)
-        self._translator = CpuTranslator(dtype, max_rows, multiplies_pairs=native.multiplies_pairs(machine))
+        self._translator = CpuTranslator(
+            dtype,
+            max_rows,
+            multiplies_pairs=native.multiplies_pairs(machine),
+            signed_weights=native.signed_weights(machine),
+        )
         self._stages: list[_Stage] = []
         pending, began_after_pick = list[bytes](), False
         for op in ops:

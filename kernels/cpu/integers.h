@@ -1,12 +1,30 @@
 /* Products in whole numbers, as integers.py describes them.
  *
- * The instructions multiply unsigned bytes by signed ones. So a weight is stored with an offset that makes it positive,
- * and each dot product starts from minus what that offset will add.
+ * x86 multiplies unsigned bytes by signed ones. So unless there are SIGNED_WEIGHTS, a weight has an offset that makes it
+ * positive, and each dot product starts from minus what that offset will add.
  *
  * A panel has its scales first, and then each group's numbers as [cells][PANEL]. A cell holds four numbers of int8, or
  * eight of int4 with the first four in the bytes' low bits. */
 
 enum { FETCH_AHEAD = 6144 }; /* bytes, where a panel is read only once */
+
+#if !defined(BY_LANE)
+enum { SIGNED_WEIGHTS = false };
+
+/* The weights that the lower or upper four bits of each byte stand for. */
+INLINE cells levels_of(cells packed, const bool upper) {
+    return look_up(OFFSET_LEVELS, (upper ? packed >> 4 : packed) & 0x0f0f0f0f);
+}
+
+/* Eight activations, in the form that `add_dots` takes them. */
+typedef const cell *octet;
+INLINE octet octet_at(const cell *x) { return x; }
+
+/* Adds to each lane the products of its eight weights and the activations. */
+INLINE ints add_dots(const bool small, cells a, cells b, octet x, ints sum) {
+    return dot_bytes(small, a, x[0] + (cells){0}, b, x[1] + (cells){0}, sum);
+}
+#endif
 
 INLINE int64_t scale_cells(const struct matrices *m) { return m->rotated ? divide_up(m->depth, 2 * GROUP) : 1; }
 INLINE int64_t group_cells(const struct matrices *m) { return GROUP / (m->encoding == INT4 ? 8 : 4); }
@@ -57,7 +75,7 @@ static void round_row(const struct op *op, bool paired, int64_t row) {
             if (op->weight) x[v] *= load((const float *)op->weight + i);
         }
         if (op->weight) rotate_group(x);
-        round_group(x, op->matrices.encoding == INT4 ? INT4_OFFSET : INT8_OFFSET, out);
+        round_group(x, SIGNED_WEIGHTS ? 0 : op->matrices.encoding == INT4 ? INT4_OFFSET : INT8_OFFSET, out);
     }
 }
 
@@ -68,7 +86,7 @@ INLINE void multiply_group(const bool small, const int rows, const int vectors, 
     const int read = (small ? 1 : 2) * vectors * sizeof(cells);
     ints dots[TILE_ROWS][PANEL / LANES];
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) dots[r][v] = x[r]->start + (ints){0};
+        UNROLLED for (int v = 0; v < vectors; v++) dots[r][v] = (SIGNED_WEIGHTS ? 0 : x[r]->start) + (ints){0};
 
     UNROLLED for (int k = 0; k < GROUP / 4; k += 2, numbers += small ? PANEL : 2 * PANEL) {
         /* Each pass fetches as many bytes as it reads, a little at a time. */
@@ -76,15 +94,13 @@ INLINE void multiply_group(const bool small, const int rows, const int vectors, 
         UNROLLED for (int line = 0; line < 8; line++)
             if ((first_line + line) * CACHE_LINE < (k / 2 + 1) * read)
                 __builtin_prefetch(upcoming + (first_line + line) * CACHE_LINE, 0, 2);
+        octet own[TILE_ROWS];
+        UNROLLED for (int r = 0; r < rows; r++) own[r] = octet_at(x[r]->numbers + k);
         UNROLLED for (int v = 0; v < vectors; v++) {
             const cells packed = (cells)load(numbers + v * LANES);
-            const cells first = small ? look_up(OFFSET_LEVELS, packed & 0x0f0f0f0f) : packed;
-            const cells second = small ? look_up(OFFSET_LEVELS, packed >> 4 & 0x0f0f0f0f)
-                                       : (cells)load(numbers + PANEL + v * LANES);
-            UNROLLED for (int r = 0; r < rows; r++) {
-                const cell *own = x[r]->numbers + k;
-                dots[r][v] = dot_bytes(small, first, own[0] + (cells){0}, second, own[1] + (cells){0}, dots[r][v]);
-            }
+            const cells first = small ? levels_of(packed, false) : packed;
+            const cells second = small ? levels_of(packed, true) : (cells)load(numbers + PANEL + v * LANES);
+            UNROLLED for (int r = 0; r < rows; r++) dots[r][v] = add_dots(small, first, second, own[r], dots[r][v]);
         }
     }
 
@@ -95,11 +111,17 @@ INLINE void multiply_group(const bool small, const int rows, const int vectors, 
         }
 }
 
+/* Scales and unpacked weights take registers too, so these are fewer than in a product of floats. */
+INLINE int integer_vectors_at_once(const int rows) {
+    if (rows == 1) return smaller(8, PANEL / LANES);
+    if (ACCUMULATORS >= 24) return rows <= 3 ? 4 : 2;
+    return rows <= 3 ? LANES / 4 : 1;
+}
+
 /* The tile's depth is in groups, and its `upcoming_lines` are for each group. */
 INLINE void multiply_groups(const bool small, const int rows, const struct matrices *m, const struct tile *tile) {
     if (rows > TILE_ROWS) __builtin_unreachable();
-    const int vectors = rows == 1 ? smaller(8, PANEL / LANES) : larger(1, (rows <= 3 ? 2 : 1) * LANES / 8);
-    const int passes = PANEL / LANES / vectors;
+    const int vectors = integer_vectors_at_once(rows), passes = PANEL / LANES / vectors;
     const struct rounded_group *x[TILE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++)
         x[r] = (const void *)(tile->x + (tile->x_rows ? tile->x_rows[r] : r) * tile->x_row_bytes);

@@ -1,6 +1,9 @@
 /* The portable kernels on eight lanes, with fused multiply-add. */
 #if defined(__x86_64__)
-#include "x86.h"
+#include <immintrin.h>
+
+#include "program.h"
+#include "target.h"
 
 static bool supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 

@@ -1,6 +1,9 @@
 /* AVX-512 with VNNI and without BF16, as on Cascade Lake and Ice Lake. */
 #if defined(__x86_64__)
-#include "x86.h"
+#include <immintrin.h>
+
+#include "program.h"
+#include "target.h"
 
 static bool supported(void) {
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&

@@ -1,6 +1,9 @@
 /* AVX-512 with BF16, where one instruction multiplies and adds 32 numbers of bfloat16. */
 #if defined(__x86_64__)
-#include "x86.h"
+#include <immintrin.h>
+
+#include "program.h"
+#include "target.h"
 
 /* The instruction for pairs must be two fused multiply-adds, the second number first. In the first lane the other order
  * gives another sum, and in the second lane so does rounding only once. */

@@ -6,30 +6,26 @@
 
 static bool supported(void) { return true; }
 
-enum { LANES = 4, TILE_ROWS = 4, ACCUMULATORS = 16 };
-#include "types.h"
+#include "neon.h"
 
-INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
-INLINE floats multiply_add_exact(floats a, floats b, floats c) { return multiply_add(a, b, c); }
-INLINE floats maximum(floats a, floats b) { return vmaxq_f32(a, b); }
-INLINE cells zip_low(cells a, cells b) { return vzip1q_u32(a, b); }
-INLINE cells zip_high(cells a, cells b) { return vzip2q_u32(a, b); }
-INLINE cells look_up(const uint8_t table[16], cells places) { return (cells)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)places); }
+typedef uint32x4x2_t octet;
+INLINE octet octet_at(const cell *x) { return (octet){{vdupq_n_u32(x[0]), vdupq_n_u32(x[1])}}; }
 
-INLINE ints dot_quads(cells weights, cells x) {
-    ints sum = {0};
-    UNROLLED for (int bit = 0; bit < 32; bit += 8) sum += (ints)(weights >> bit & 255) * ((ints)(x << (24 - bit)) >> 24);
+INLINE ints add_widened(cells shorts, ints sum) {
+    __asm__ volatile("sadalp %0.4s, %1.8h" : "+w"(sum) : "w"(shorts));
     return sum;
 }
 
-INLINE ints dot_bytes(const bool small, cells a, cells x, cells b, cells y, ints sum) {
-    return sum + dot_quads(a, x) + dot_quads(b, y);
+/* Sixteen bits have room for two products, or for four with small weights. As volatile assembly this stays where it is
+ * written. The compilers would make all of a tile's products first, and spill them. */
+INLINE ints add_dots(const bool small, cells a, cells b, octet x, ints sum) {
+    cells low, high; /* four numbers of sixteen bits for each of two columns */
+    __asm__ volatile("smull %0.8h, %2.8b, %3.8b\n smull2 %1.8h, %2.16b, %3.16b\n"
+                     "smlal %0.8h, %4.8b, %5.8b\n smlal2 %1.8h, %4.16b, %5.16b"
+                     : "=&w"(low), "=&w"(high) : "w"(a), "w"(x.val[0]), "w"(b), "w"(x.val[1]));
+    if (small) return add_widened((cells)vpaddq_s16((int16x8_t)low, (int16x8_t)high), sum);
+    return add_widened(vuzp2q_u32(low, high), add_widened(vuzp1q_u32(low, high), sum));
 }
-
-INLINE cells widen(halves x) { return vmovl_u16(x); }
-INLINE halves shorten(cells x) { return vmovn_u32(x); }
-
-#include "soft_bf16.h"
 
 #include "kernels.h"
 

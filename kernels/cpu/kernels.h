@@ -10,7 +10,9 @@
  *   MULTIPLIES_PAIRS, dot_pairs      whether one instruction multiplies pairs of those, and that instruction
  *   dot_bytes                        adds to each lane the products of eight unsigned bytes and eight signed ones;
  *                                    `small` promises that the unsigned ones are below 128
- *   look_up                          replaces each byte by that entry of a table */
+ *   look_up                          replaces each byte by that entry of a table
+ *
+ * With BY_LANE, it has multiply_add_lane for tile.h, and in place of the last two what integers.h makes of them. */
 
 #include "vector.h"
 #include "ranking.h"
@@ -59,4 +61,5 @@ static void work(const struct op *op, const struct step *step, int64_t rows, int
         }
 }
 
-#define INSTRUCTION_SET(name) {name, supported, MULTIPLIES_PAIRS, sizeof(union scratch), work, sample, logprobs, probe}
+#define INSTRUCTION_SET(name) \
+    {name, supported, MULTIPLIES_PAIRS, SIGNED_WEIGHTS, sizeof(union scratch), work, sample, logprobs, probe}

@@ -11,7 +11,7 @@ static const struct instruction_set *const INSTRUCTION_SETS[] = {
 #if defined(__x86_64__)
     &avx512_bf16, &avx512, &avx2,
 #elif defined(__aarch64__)
-    &neon,
+    &neon_dotprod, &neon,
 #endif
     &baseline, NULL,
 };
@@ -64,6 +64,11 @@ static PyObject *start(PyObject *module, PyObject *args) {
 static PyObject *multiplies_pairs(PyObject *module, PyObject *capsule) {
     struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
     return machine ? PyBool_FromLong(machine->isa->multiplies_pairs) : NULL;
+}
+
+static PyObject *signed_weights(PyObject *module, PyObject *capsule) {
+    struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
+    return machine ? PyBool_FromLong(machine->isa->signed_weights) : NULL;
 }
 
 /* A step */
@@ -226,6 +231,7 @@ static PyMethodDef METHODS[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"start", start, METH_VARARGS, NULL},
     {"multiplies_pairs", multiplies_pairs, METH_O, NULL},
+    {"signed_weights", signed_weights, METH_O, NULL},
     {"run", run, METH_VARARGS, NULL},
     {"sample", sample, METH_VARARGS, NULL},
     {"logprobs", logprobs, METH_VARARGS, NULL},

@@ -25,7 +25,8 @@ def padded(width: int, multiple: int = PANEL) -> int:
 class Arena:
     """Owns a program's memory. Weights lie end to end, in huge pages, in the order that a step reads them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, signed_weights: bool = False) -> None:
+        self._int8_offset = 0 if signed_weights else 128
         self._chunks = [map_zeros(_CHUNK_BYTES)]
         self._used = 0
         self._placed = WeakIdKeyDictionary()
@@ -51,7 +52,8 @@ class Arena:
         if isinstance(weight, Integers):
             described.encoding, described.integers = ENCODINGS[weight.precision], True
             described.rotated = weight.balance is not None
-            return self._panels([_scales_and_numbers(part) for part in both if isinstance(part, Integers)]), described
+            parts = [_scales_and_numbers(part, self._int8_offset) for part in both if isinstance(part, Integers)]
+            return self._panels(parts), described
         weights = [part for part in both if not isinstance(part, Integers)]
         scaled = in_equal_blocks(weights)
         if scaled and all(map(_can_stay_small, scaled)):
@@ -96,8 +98,9 @@ def _can_stay_small(weight: Scaled) -> bool:
     )
 
 
-def _scales_and_numbers(weight: Integers) -> Tensor:
+def _scales_and_numbers(weight: Integers, int8_offset: int) -> Tensor:
     """Each column's bytes, as integers.h reads them. Flipping a byte's top bit adds the offset of 128."""
     scales = weight.scales.contiguous().view(torch.uint8)
-    numbers = two_to_a_byte(weight.numbers, 4) if weight.precision == "int4" else weight.numbers.view(torch.uint8) ^ 128
+    is_int4 = weight.precision == "int4"
+    numbers = two_to_a_byte(weight.numbers, 4) if is_int4 else weight.numbers.view(torch.uint8) ^ int8_offset
     return torch.cat([pad(scales, (0, -scales.shape[-1] % 4)), numbers], -1)

@@ -20,10 +20,13 @@ INLINE void multiply_in_registers(const int encoding, const bool paired) {
     UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = splat(i);
     const int64_t each = encoding != FLOATS ? 8 : paired && MULTIPLIES_PAIRS ? 2 : 1;
     cells a = {0}, b = {0};
+    cell unknown[2] = {0};
+    __asm__("" : "+r"(unknown[0]), "+r"(unknown[1]));
+    const octet x = octet_at(unknown);
     for (int64_t done = 0; done < PROBE_PRODUCTS; done += SUMS * LANES * each)
         UNROLLED for (int i = 0; i < SUMS; i++) {
             __asm__ volatile("" : VECTOR_REGISTER(a), VECTOR_REGISTER(b)); /* so that no product is reused */
-            sums[i] = encoding != FLOATS ? (floats)dot_bytes(encoding == INT4, a, b, b, a, (ints)sums[i])
+            sums[i] = encoding != FLOATS ? (floats)add_dots(encoding == INT4, a, b, x, (ints)sums[i])
                                          : add_products(paired, a, b, sums[i]);
         }
     UNROLLED for (int i = 0; i < SUMS; i++) __asm__ volatile("" : VECTOR_REGISTER(sums[i]));

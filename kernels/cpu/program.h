@@ -30,7 +30,7 @@ enum {
 /* Outside these magnitudes a bfloat16 is 0 or NaN. So a product of two is exact, and no sum of them is subnormal. */
 static const float LEAST_BF16 = 0x1p-55f, TOO_LARGE_BF16 = 0x1p62f;
 
-/* Weights that are multiplied as integers are stored with an offset that makes them positive. */
+/* Where an instruction needs it, weights that are multiplied as integers have an offset that makes them positive. */
 enum { INT8_OFFSET = 128, INT4_OFFSET = 64 };
 static const uint8_t OFFSET_LEVELS[16] = {0, 14, 25, 34, 42, 49, 56, 62, 67, 73, 79, 86, 94, 102, 112, 123};
 
@@ -136,6 +136,7 @@ struct instruction_set {
     const char *name;
     bool (*supported)(void);
     bool multiplies_pairs; /* if not, the rows that a product reads are float32 whatever the weights are */
+    bool signed_weights;   /* if not, weights of int8 are stored with their offset */
     size_t scratch_bytes; /* for each thread, not counting the indexer's scores */
     /* Does one of the `item_count` independent parts of an operation on `rows` rows. */
     void (*work)(const struct op *, const struct step *, int64_t rows, int64_t item, void *scratch);
@@ -147,7 +148,7 @@ struct instruction_set {
     void (*probe)(const char *memory, int64_t bytes, int encoding, bool paired);
 };
 
-extern const struct instruction_set avx512_bf16, avx512, avx2, neon, baseline;
+extern const struct instruction_set avx512_bf16, avx512, avx2, neon_dotprod, neon, baseline;
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }

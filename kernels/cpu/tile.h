@@ -20,6 +20,9 @@ struct tile {
 };
 
 INLINE floats add_products(const bool paired, cells weights, cells x, floats sum) {
+#if defined(BY_LANE)
+    return multiply_add_lane((floats)weights, ((floats)x)[0], sum);
+#endif
     if (!paired) return multiply_add((floats)weights, (floats)x, sum);
     return MULTIPLIES_PAIRS ? dot_pairs(weights, x, sum) : multiply_add_exact((floats)weights, (floats)x, sum);
 }
@@ -45,14 +48,15 @@ INLINE void multiply_columns(const bool paired, const int rows, const int vector
         UNROLLED for (int part = parts - 1; part >= 0; part--) {
             if (part < parts - 1) __asm__("" ::: "memory"); /* load the pairs again, as there are no registers to keep them in */
             cells weights[PANEL / LANES];
-            UNROLLED for (int v = 0; v < vectors; v++) {
-                weights[v] = (cells)load(panel + k * PANEL + v * LANES);
-                if (parts == 2) weights[v] = part ? weights[v] & 0xffff0000 : weights[v] << 16;
-            }
             UNROLLED for (int r = 0; r < rows; r++) {
                 cells x = operands[r][k * parts + part] + (cells){0};
-                UNROLLED for (int v = 0; v < vectors; v++)
+                UNROLLED for (int v = 0; v < vectors; v++) {
+                    if (r == 0) { /* no sooner, since a lone row has no registers for them all */
+                        weights[v] = (cells)load(panel + k * PANEL + v * LANES);
+                        if (parts == 2) weights[v] = part ? weights[v] & 0xffff0000 : weights[v] << 16;
+                    }
                     sums[r][v] = add_products(paired, weights[v], x, sums[r][v]);
+                }
             }
         }
     }
@@ -68,7 +72,7 @@ INLINE void multiply_columns(const bool paired, const int rows, const int vector
 /* Fewer rows leave registers for more columns at a time. */
 INLINE int vectors_at_once(const int rows) {
     const int room = ACCUMULATORS / rows;
-    return smaller(room >= 16 ? 16 : room >= 8 ? 8 : room >= 4 ? 4 : 2, PANEL / LANES);
+    return smaller(room >= 16 ? 16 : room >= 8 && rows < 3 ? 8 : room >= 4 ? 4 : 2, PANEL / LANES);
 }
 
 INLINE void multiply_rows(const bool paired, const int rows, const struct tile *tile) {

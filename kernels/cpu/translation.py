@@ -35,11 +35,12 @@ class RankExchange(NamedTuple):
 
 
 class CpuTranslator:
-    def __init__(self, dtype: torch.dtype, max_rows: int, *, multiplies_pairs: bool) -> None:
+    def __init__(self, dtype: torch.dtype, max_rows: int, *, multiplies_pairs: bool, signed_weights: bool) -> None:
         self._dtype = dtype
         self._max_rows = max_rows
         self._operands = dtype if multiplies_pairs else torch.float32
-        self._weights, self._activations = Arena(), Arena()
+        self._weights = Arena(signed_weights=signed_weights)
+        self._activations = Arena()
         self._buffers: dict[Buffer, Tensor] = {}
         self._for_experts = functools.cache(self._allocate_for_experts)  # all layers share these
         self._rounded = functools.cache(self._allocate_rounded)

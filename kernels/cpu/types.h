@@ -1,7 +1,11 @@
 /* Vectors of LANES numbers, in the notation that GCC and Clang share. */
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__) /* Given a count, it unrolls before inlining has told it the bounds, and leaves a loop. */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t ints __attribute__((vector_size(LANES * 4), may_alias));

@@ -1,7 +1,4 @@
 /* The functions between BEGIN_TARGET and END_TARGET may use the instructions that it names. */
-#include <immintrin.h>
-
-#include "program.h"
 
 #define PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
