@@ -286,7 +286,7 @@ def test_nor_does_any_of_many_longer_lives(deploy, database, seed):
     live(deploy, database, seed, steps=60)
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgresql", marks=pytest.mark.long)])
 def test_a_plain_life_of_serving_crashing_and_renaming_gets_a_plain_all_clear(deploy, database):
     tenure = deploy(database)
     tenure.serve("clinic", "bank")

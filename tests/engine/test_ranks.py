@@ -57,8 +57,14 @@ def test_every_family_has_the_same_bits_on_1_2_4_and_8_ranks(checkpoint, name):
     assert_same(checkpoint(name), FASTEST, (2, 4, 8))
 
 
-@pytest.mark.parametrize("kernels", NATIVE_NAMES)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("kernels", "dtype"),
+    [
+        *((name, torch.bfloat16) for name in NATIVE_NAMES),
+        (NATIVE_NAMES[0], torch.float32),
+        *(pytest.param(name, torch.float32, marks=pytest.mark.long) for name in NATIVE_NAMES[1:]),
+    ],
+)
 def test_so_does_every_instruction_set(checkpoint, kernels, dtype):
     assert_same(checkpoint("glm_moe_dsa in FP8"), kernels, [4], dtype=dtype)
     assert_same(checkpoint("granite"), kernels, [4], dtype=dtype, quantize="int4")
