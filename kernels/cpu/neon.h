@@ -8,7 +8,7 @@ enum { LANES = 4, TILE_ROWS = 6, ACCUMULATORS = 24, SIGNED_WEIGHTS = true };
 INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
 INLINE floats multiply_add_exact(floats a, floats b, floats c) { return multiply_add(a, b, c); }
 
-/* Given the intrinsic, the compilers broadcast an operand that is used more than once. */
+/* As volatile assembly it stays where it is written, between the loads, so the compilers spill no sums. */
 INLINE floats multiply_add_lane(floats a, float b, floats c) {
     __asm__ volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(c) : "w"(a), "w"(b));
     return c;

@@ -15,7 +15,7 @@ static void read_through(const char *memory, int64_t bytes) {
 }
 
 INLINE void multiply_in_registers(const int encoding, const bool paired) {
-    enum { SUMS = 10 };
+    enum { SUMS = LANES == 4 && ACCUMULATORS > 16 ? 20 : 10 }; /* NEON has up to sixteen products under way */
     floats sums[SUMS];
     UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = splat(i);
     const int64_t each = encoding != FLOATS ? 8 : paired && MULTIPLIES_PAIRS ? 2 : 1;

@@ -11,7 +11,12 @@
 
 #include "environment.h"
 
-enum { CACHE_LINE = 64, SPINS_BEFORE_YIELD = 256 };
+enum { SPINS_BEFORE_YIELD = 256 };
+#if defined(__aarch64__)
+enum { CACHE_LINE = 128 }; /* as on a Mac */
+#else
+enum { CACHE_LINE = 64 };
+#endif
 
 struct counter {
     _Alignas(CACHE_LINE) _Atomic int64_t value;
@@ -55,7 +60,7 @@ static void relax(int spins) {
 #if defined(__x86_64__)
     else __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    else __asm__ volatile("yield");
+    else __asm__ volatile("isb"); /* `yield` takes no time at all on most Arm cores */
 #endif
 }
 

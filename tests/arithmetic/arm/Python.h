@@ -59,6 +59,7 @@ int PyList_Append(PyObject *list, PyObject *item);
 #define PyBytes_FromStringAndSize(nothing, size) new_object(BYTES, (int64_t)malloc(size), size)
 #define PyBytes_AsString(bytes) (bytes)->address
 #define PyList_New(size) new_object(LIST, (int64_t)calloc(size, sizeof(PyObject)), size)
+#define PyObject_CallNoArgs(function) (abort(), Py_None)
 
 #define PyErr_Occurred() false
 #define PyErr_Format(kind, ...) (fprintf(stderr, __VA_ARGS__), (PyObject *)NULL)

@@ -8,11 +8,14 @@ import ast
 import contextlib
 import ctypes
 import functools
+import gc
 import mmap
 import os
 import struct
 import subprocess
 import threading
+import weakref
+from collections import defaultdict
 from typing import NamedTuple
 
 import pytest
@@ -25,6 +28,7 @@ from tenure.kernels.shapes import GROUP
 ADDRESS, SIZE = 1 << 40, 4 << 30  # far from where Linux and qemu put anything
 NUMBER, REAL, BYTES, LIST = 1, 2, 3, 5  # the kinds of `PyObject` in Python.h
 MAP_FIXED = 0x10
+LIBC = ctypes.CDLL(None)
 
 
 def weight_bytes(rows):
@@ -62,13 +66,22 @@ class Emulator:
         self._process = process
         self._turn = threading.Lock()  # loading runs on several threads
         self._lasting, self._passing = ADDRESS, ADDRESS + SIZE  # memory is taken from both ends
+        self._freed = defaultdict(list)  # addresses, by size
 
     def map_zeros(self, size):
+        room = packing.padded(size, mmap.PAGESIZE)
         with self._turn:
-            address = self._lasting
-            self._lasting += packing.padded(size, mmap.PAGESIZE)
-            assert self._lasting < self._passing
-        return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+            if not self._freed[room] and self._lasting + room > ADDRESS + SIZE // 2:
+                gc.collect()  # programs are in cycles, and each has half a gigabyte
+            if self._freed[room]:
+                address = self._freed[room].pop()
+                assert LIBC.madvise(*map(ctypes.c_size_t, (address, room)), mmap.MADV_REMOVE) == 0
+            else:
+                address, self._lasting = self._lasting, self._lasting + room
+                assert self._lasting < self._passing
+        memory = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(memory, self._freed[room].append, address)
+        return torch.frombuffer(memory, dtype=torch.uint8)
 
     def call(self, name, *arguments):
         with self._turn:
@@ -115,13 +128,13 @@ def emulating(server, processor):
     with os.fdopen(os.memfd_create("shared"), "wb") as file, pytest.MonkeyPatch.context() as patch:
         file.truncate(SIZE)
         place, flags = map(ctypes.c_size_t, (ADDRESS, SIZE)), mmap.MAP_SHARED | MAP_FIXED
-        assert ctypes.CDLL(None).mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fileno(), 0) != -1
+        assert LIBC.mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fileno(), 0) != -1
         command = ["qemu-aarch64", "-cpu", processor, server, *map(str, (ADDRESS, SIZE, file.fileno()))]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, pass_fds=[file.fileno()], **pipes) as process:
             emulator = Emulator(process)
             for name, value in vars(native).items():
-                if callable(value):
+                if callable(value) and name != "with_standard_flags":  # which is for Python's own arithmetic
                     patch.setattr(native, name, functools.partial(emulator.call, name))
             patch.setattr(packing, "limit_weights", native.limit_weights)
             patch.setattr(packing, "map_zeros", emulator.map_zeros)
