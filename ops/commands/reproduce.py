@@ -24,7 +24,7 @@ def reproduce(
         Path, typer.Option(exists=True, dir_okay=False, help="The response's JSON body, or a stream's saved events.")
     ],
     request_id: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="The response's id, to look it up in the log.")
+        str | None, typer.Argument(metavar="ID", help="The response's id, to look it up in the log.")
     ] = None,
     receipt: Annotated[
         Path | None,

@@ -133,7 +133,8 @@ class FreshServer:
             causes = causes if causes and "build" not in causes else cause | causes
             return other_fingerprint(receipt, causes, ["The request does not give the prompt that it gave then."])
         if result["result"] == "differs" and result["first_difference"] is None and causes:
-            return other_fingerprint(receipt, causes, ["The tokens are the same, but not the body."], expected=events)
+            problem = "The request gives the receipt's tokens, but another body."
+            return other_fingerprint(receipt, causes, [problem], expected=events)
         if result["result"] == "identical" and receipt.fingerprint != self._service.models.find().fingerprint:
             cause = {
                 "fingerprint": "The receipt contradicts itself: its fingerprint is not that of the parts it names."
