@@ -27,8 +27,9 @@ enum {
     LOWEST_LOGPROB = -9999, /* JSON has no infinity */
 };
 
-/* Outside these magnitudes a bfloat16 is 0 or NaN. So a product of two is exact, and no sum of them is subnormal. */
-static const float LEAST_BF16 = 0x1p-55f, TOO_LARGE_BF16 = 0x1p62f;
+/* Outside these magnitudes a bfloat16 is 0 or NaN. So a product of two is exact, and no sum of them is subnormal. The
+ * second is the least that would round to 2^62, so that rounding a number again never changes it. */
+static const float LEAST_BF16 = 0x1p-55f, TOO_LARGE_BF16 = 0x1.ffp61f;
 
 /* Where an instruction needs it, weights that are multiplied as integers have an offset that makes them positive. */
 enum { INT8_OFFSET = 128, INT4_OFFSET = 64 };

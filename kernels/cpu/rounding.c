@@ -8,16 +8,20 @@ union number {
 
 static inline float widened(uint16_t x) { return (union number){.bits = (uint32_t)x << 16}.value; }
 
-/* Cutting the lower half off moves no magnitude across a limit, because both limits are powers of two. */
-static inline uint16_t limited(uint16_t cut, uint16_t rounded) {
-    const uint16_t least = (union number){LEAST_BF16}.bits >> 16, too_large = (union number){TOO_LARGE_BF16}.bits >> 16;
-    const uint16_t magnitude = cut & 0x7fff, not_a_number = 0x7fc0;
-    return magnitude < least ? 0 : magnitude < too_large ? rounded : not_a_number;
+enum { NOT_A_NUMBER = 0x7fc0 };
+
+/* A number that is already bfloat16, in the range that the arithmetic allows. */
+static inline uint16_t limited(uint16_t x) {
+    const uint16_t least = (union number){LEAST_BF16}.bits >> 16, largest = (union number){TOO_LARGE_BF16}.bits >> 16;
+    const uint16_t magnitude = x & 0x7fff;
+    return magnitude < least ? 0 : magnitude <= largest ? x : NOT_A_NUMBER;
 }
 
 static inline uint16_t narrowed(float x) {
+    const int32_t least = (union number){LEAST_BF16}.bits, too_large = (union number){TOO_LARGE_BF16}.bits;
     const uint32_t bits = (union number){x}.bits;
-    return limited(bits >> 16, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    const int32_t magnitude = bits & 0x7fffffff;
+    return magnitude < least ? 0 : magnitude < too_large ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : NOT_A_NUMBER;
 }
 
 void round_weights(const float *values, const float *factors, int64_t count, bool paired, void *out) {
@@ -29,15 +33,14 @@ void round_weights(const float *values, const float *factors, int64_t count, boo
 }
 
 void limit_weights(uint16_t *weights, int64_t count) {
-    for (int64_t i = 0; i < count; i++) weights[i] = limited(weights[i], weights[i]);
+    for (int64_t i = 0; i < count; i++) weights[i] = limited(weights[i]);
 }
 
 /* Quantising */
 
 static inline float weight_at(const struct weight_rows *rows, int64_t row, int64_t k) {
     if (!rows->paired) return ((const float *)rows->weights)[row * rows->depth + k];
-    const uint16_t stored = ((const uint16_t *)rows->weights)[row * rows->depth + k];
-    return widened(limited(stored, stored));
+    return widened(limited(((const uint16_t *)rows->weights)[row * rows->depth + k]));
 }
 
 static inline float at_least(float x, float least) { return x < least ? least : x; }

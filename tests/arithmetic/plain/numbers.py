@@ -26,7 +26,7 @@ def fma(a, b, c):
 def bf16(x):
     fraction, exponent = np.frexp(x)
     rounded = np.ldexp(np.rint(fraction * 256), exponent - 8)
-    return f32(np.where(abs(x) < 2**-55, 0, np.where(abs(x) >= 2**62, np.nan, rounded)))
+    return f32(np.where(abs(x) < 2**-55, 0, np.where(abs(rounded) >= 2**62, np.nan, rounded)))
 
 
 def narrow(x, dtype):
