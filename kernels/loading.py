@@ -4,7 +4,9 @@ Torch only moves numbers here, and widens them, which is exact. Where the native
 reference can serve, and torch stands in.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +19,19 @@ except ImportError:
     IS_BUILT = False
 
 REMEDY = "Install a C compiler and Python's headers, then install Tenure again."
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def with_standard_flags(function: Callable[P, R]) -> Callable[P, R]:
+    """Python's own arithmetic obeys its thread's floating-point flags too, which another library may have changed."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> R:
+        return native.with_standard_flags(lambda: function(*arguments, **options))
+
+    return call if IS_BUILT else function
 
 
 def rounded(values: Tensor, dtype: torch.dtype, factors: Tensor | None = None) -> Tensor:

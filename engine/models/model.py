@@ -13,6 +13,7 @@ from tenure.engine.models.fingerprint import Fingerprint, settings_digest
 from tenure.engine.models.vetting import read_config, require_splittable
 from tenure.engine.models.weights import Weights
 from tenure.kernels.interface import Buffer, Kernels, KvLayout, Op, Pages, Program
+from tenure.kernels.loading import with_standard_flags
 from tenure.kernels.quantising import with_integers
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import Precision
@@ -36,6 +37,7 @@ class Model:
         return [self.kernels.memory(-(-tokens // page_size), page_size, layout) for layout in self.layouts]
 
 
+@with_standard_flags
 def load_model(
     files: ModelFiles,
     kernels: Kernels,

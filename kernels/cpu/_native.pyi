@@ -1,3 +1,8 @@
+from collections.abc import Callable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+
 PANEL: int
 QUERY_ROWS: int
 MAX_HEAD_SIZE: int
@@ -48,6 +53,7 @@ def run(
 def sample(machine: object, logits: int, stride: int, width: int, draws: bytes, /) -> list[int | None]: ...
 def logprobs(machine: object, logits: int, width: int, token: int, wanted: int, /) -> bytes: ...
 def probe(machine: object, items: int, memory: int, item_bytes: int, encoding: int, paired: bool, /) -> None: ...
+def with_standard_flags(function: Callable[[], _Result], /) -> _Result: ...
 
 # scalar.h describes these. A pointer is an address, and NULL is 0.
 _WeightRows = tuple[int, int, int, bool]

@@ -89,7 +89,16 @@ static PyObject *call_penalise(PyObject *module, PyObject *args) {
     return fitted ? Py_NewRef(Py_None) : PyErr_Format(PyExc_IndexError, "a token is not among the %lld logits", width);
 }
 
+/* For the arithmetic that Python does at load. */
+static PyObject *call_with_standard_flags(PyObject *module, PyObject *function) {
+    const float_flags flags = standard_flags();
+    PyObject *result = PyObject_CallNoArgs(function);
+    restore_flags(flags);
+    return result;
+}
+
 PyMethodDef SCALAR_METHODS[] = {
+    {"with_standard_flags", call_with_standard_flags, METH_O, NULL},
     {"round_weights", call_round_weights, METH_VARARGS, NULL},
     {"limit_weights", call_limit_weights, METH_VARARGS, NULL},
     {"add_squares", call_add_squares, METH_VARARGS, NULL},
