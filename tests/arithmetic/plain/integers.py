@@ -43,7 +43,7 @@ def hadamard(x):
 
 def quantised(matrices, spread, width):
     """All the matrices of one product. `spread` is that of its input, or None."""
-    squares = [np.floor(np.minimum(w * w * 2**36, 2**40)).astype(np.int64).sum(0) for w in matrices]
+    squares = [np.floor(np.fmin(w * w * 2**36, 2**40)).astype(np.int64).sum(0) for w in matrices]
     size = np.sqrt(f32(sum(squares)))
     balance = np.sqrt(relative(size) / (1 if spread is None else relative(spread)))
     return [Integers(*_rounded(hadamard(groups(w / balance)) / 64, width), balance) for w in matrices]

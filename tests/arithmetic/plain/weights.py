@@ -48,14 +48,14 @@ def _tensors(data):
         if name != "__metadata__":
             first, last = entry["data_offsets"]
             raw = np.frombuffer(data[start + first : start + last], TYPES[entry["dtype"]]).reshape(entry["shape"])
-            yield name, {"F16": f32, "BF16": _bfloat16, "F8_E4M3": _e4m3}.get(entry["dtype"], np.asarray)(raw)
+            yield name, {"F16": f32, "BF16": _bfloat16, "F8_E4M3": e4m3}.get(entry["dtype"], np.asarray)(raw)
 
 
 def _bfloat16(codes):
     return (codes.astype(np.uint32) << 16).view(np.float32)
 
 
-def _e4m3(codes):
+def e4m3(codes):
     exponent, fraction = codes.astype(int) >> 3 & 15, codes.astype(int) & 7
     size = np.where(exponent > 0, np.ldexp(8 + fraction, exponent - 10), np.ldexp(fraction, -9))
     return f32(np.where(codes & 127 == 127, np.nan, np.where(codes & 128, -size, size)))
