@@ -49,6 +49,15 @@ def _doubt() -> None:
                CASE WHEN {json_field("n.detail", "weights")} IS NULL THEN 2 ELSE 3 END AS fingerprint_format
         {starts}
     """)
+    # SQLite takes the index of kinds only if it needs no other column. Otherwise it reads every response's binding.
+    op.execute(f"""
+        CREATE VIEW audit_differences AS
+        SELECT {json_field("f.detail", "request_id")} AS request_id, f.chain, f.kind, f.detail
+        FROM audit_notes k CROSS JOIN audit_notes f
+        WHERE k.chain IN (SELECT 0 UNION ALL SELECT n.seq {starts}) AND f.chain = k.chain AND f.seq = k.seq
+          AND k.kind IN ('recheck_differed', 'canary_mismatched', 'reproduction_differed', 'fault_recalled',
+                         'difference_explained')
+    """)
     request_id, fingerprint, machine, kernel, chain = (
         json_field("f.detail", name) for name in ("request_id", "fingerprint", "machine", "kernel", "chain")
     )
@@ -56,18 +65,17 @@ def _doubt() -> None:
     op.execute(f"""
         CREATE VIEW audit_suspects AS
         SELECT {request_id} AS request_id, w.fingerprint, b.machine, b.kernel, b.fingerprint_format
-        FROM audit_notes f CROSS JOIN audit_boots gave CROSS JOIN audit_boots b CROSS JOIN audit_workers w
-        WHERE f.chain IN (SELECT 0 UNION ALL SELECT n.seq {starts})
-          AND f.kind IN ('recheck_differed', 'canary_mismatched', 'reproduction_differed')
+        FROM audit_differences f CROSS JOIN audit_boots gave CROSS JOIN audit_boots b CROSS JOIN audit_workers w
+        WHERE f.kind IN ('recheck_differed', 'canary_mismatched', 'reproduction_differed')
           AND CAST(gave.boot AS text) IN ({chain}, {baseline_chain}) AND b.chain_group = gave.chain_group
           AND w.chain = b.boot AND w.fingerprint = COALESCE({fingerprint}, w.fingerprint)
         UNION
         SELECT {request_id}, {fingerprint}, {machine}, {kernel}, 3
-        FROM audit_notes f
+        FROM audit_differences f
         WHERE f.chain = 0 AND f.kind = 'reproduction_differed' AND COALESCE({machine}, {kernel}) IS NOT NULL
         UNION
         SELECT {request_id}, {fingerprint}, {machine}, {kernel}, CAST({fingerprint_format} AS integer)
-        FROM audit_notes f WHERE f.chain = 0 AND f.kind = 'fault_recalled'
+        FROM audit_differences f WHERE f.chain = 0 AND f.kind = 'fault_recalled'
     """)
     # Two boots count as being on one host unless both can name their machine, and nothing in those names agrees.
     op.execute(f"""
@@ -84,13 +92,6 @@ def _doubt() -> None:
 
 
 def _responses() -> None:
-    op.execute(f"""
-        CREATE VIEW audit_differences AS
-        SELECT {json_field("f.detail", "request_id")} AS request_id FROM audit_notes f
-        WHERE f.chain IN (SELECT 0 UNION ALL SELECT boot FROM audit_boots)
-          AND f.kind IN ('recheck_differed', 'canary_mismatched', 'reproduction_differed', 'fault_recalled',
-                         'difference_explained')
-    """)
     matched = "EXISTS (SELECT 1 FROM audit_notes m WHERE m.request = r.request AND m.kind = 'recheck_matched')"
     expired = "EXISTS (SELECT 1 FROM audit_expired x WHERE x.chain = r.chain AND x.through >= r.seq)"
     replace_view(

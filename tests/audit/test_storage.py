@@ -17,6 +17,7 @@ from tenure.engine.audit.records.facts import (
     DeliveryFact,
     Head,
     Kind,
+    Note,
     OutcomeFact,
     PageFact,
     PoolFact,
@@ -84,6 +85,19 @@ def test_one_requests_pages_are_found_without_a_scan(database, order):
     plan = [row[-1] for row in query(database, sql)]
     assert not [step for step in plan if step.startswith("SCAN")]
     assert any("cut" in step and "source=?" in step for step in plan)
+
+
+def test_a_responses_verdict_and_recheck_are_found_without_reading_other_responses_notes(database):
+    def steps_with(notes):
+        store_chain(database, [Note("binding", None, number, "{}") for number in range(100, 100 + notes)])
+        with database.read() as connection:
+            steps, driver = [], connection.connection.driver_connection
+            driver.set_progress_handler(lambda: steps.append(1), 1)
+            connection.exec_driver_sql("SELECT 1 FROM doubted_boots UNION SELECT 1 FROM audit_differences").all()
+            driver.set_progress_handler(None, 1)
+        return len(steps)
+
+    assert steps_with(1) + 1000 > steps_with(1000)
 
 
 def test_an_admin_action_and_its_record_commit_together(any_database):
