@@ -1,5 +1,7 @@
 """The same question, put to Tenure's engine and to the plain implementation: logits, tokens and log-probabilities."""
 
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,10 +31,17 @@ class Question(NamedTuple):
     logprobs: int = 5
 
 
-def engine_logits(kernels, files, dtype, quantize, tokens):
-    """Every position's logits, and the fingerprint."""
-    model = load_model(files, kernels, getattr(torch, dtype), max(CHUNKS), quantize)
-    return logits_of(model, [tokens], chunks=CHUNKS)[0].numpy(), model.fingerprint
+def engine_logits(all_kernels, files, dtype, quantize, tokens):
+    """For each of the kernels, every position's logits and the fingerprint.
+
+    Reading and quantising the weights use no instruction set, so they are done once, and the operations are kept.
+    """
+    keeper = SimpleNamespace(arithmetic=all_kernels[0].arithmetic, compile=lambda ops, *rest: (list(ops), *rest))
+    loaded = load_model(files, keeper, getattr(torch, dtype), max(CHUNKS), quantize)
+    for kernels in all_kernels:
+        model = replace(loaded, kernels=kernels, program=kernels.compile(*loaded.program))
+        logits = logits_of(model, [tokens], chunks=CHUNKS)[0].numpy()
+        yield logits, model.fingerprint._replace(arithmetic=kernels.arithmetic)
 
 
 def plain_logits(files, dtype, quantize, tokens):

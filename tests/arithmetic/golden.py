@@ -48,8 +48,14 @@ class Vector(NamedTuple):
         return (checkpoints.hashed("tokens", (self.length,), "<u2") % 211).tolist()
 
     def by_engine(self, files, kernels):
-        logits, fingerprint = engine_logits(kernels, files, self.dtype, self.quantize, self.tokens)
-        return self._digests(logits, partial(engine_sample, kernels)) | {"fingerprint": fingerprint.digest}
+        return self.by_each(files, [kernels])[0]
+
+    def by_each(self, files, all_kernels):
+        found = engine_logits(all_kernels, files, self.dtype, self.quantize, self.tokens)
+        return [
+            self._digests(logits, partial(engine_sample, kernels)) | {"fingerprint": fingerprint.digest}
+            for kernels, (logits, fingerprint) in zip(all_kernels, found, strict=True)
+        ]
 
     def by_plain_implementation(self, files):
         """It knows nothing of fingerprints."""

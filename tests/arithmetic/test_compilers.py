@@ -43,6 +43,5 @@ def test_every_instruction_set_of_a_build_gives_the_small_vectors(compiler, leve
 
     for vector, digests in golden.read().items():
         if vector.model in MODELS:
-            files = vector.files(tmp_path)
-            for name in NATIVE_NAMES:
-                assert vector.by_engine(files, kernels_named(name)) == digests, f"{vector} on {name}"
+            found = vector.by_each(vector.files(tmp_path), [kernels_named(name) for name in NATIVE_NAMES])
+            assert dict(zip(NATIVE_NAMES, found, strict=True)) == dict.fromkeys(NATIVE_NAMES, digests), vector

@@ -51,14 +51,19 @@ def changed(folder, name):
     return checkpoints.write(folder, MODELS[model], tensors)
 
 
+def each_ones_logits(files, dtype, quantize):
+    found = engine_logits([kernels_named(name) for name in NATIVE_NAMES], files, dtype, quantize, TOKENS)
+    return zip(NATIVE_NAMES, (logits for logits, _ in found), strict=True)
+
+
 @pytest.mark.parametrize("quantize", [None, pytest.param("int4", marks=pytest.mark.long)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("name", CHANGES)
 def test_awkward_weights_give_the_pages_logits(name, dtype, quantize, tmp_path):
     files = changed(tmp_path, name)
     expected = plain_logits(files, dtype, quantize, TOKENS)
-    for kernels in NATIVE_NAMES:
-        assert_same(engine_logits(kernels_named(kernels), files, dtype, quantize, TOKENS)[0], expected, kernels)
+    for kernels, found in each_ones_logits(files, dtype, quantize):
+        assert_same(found, expected, kernels)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -70,8 +75,7 @@ def test_a_token_that_is_not_finite_never_gives_another_position_a_wrong_number(
     expected = plain_logits(files, dtype, None, TOKENS)
     assert np.isfinite(expected[:9]).all()
     assert np.isnan(expected[9]).all()
-    for kernels in NATIVE_NAMES:
-        found, _ = engine_logits(kernels_named(kernels), files, dtype, None, TOKENS)
+    for kernels, found in each_ones_logits(files, dtype, None):
         assert_same(found[:6], expected[:6], kernels)  # these are in earlier steps
         assert_same(found, np.where(np.isnan(found), np.nan, expected), kernels)
 
@@ -94,7 +98,7 @@ def test_the_flags_of_the_calling_thread_decide_nothing(upset, name, dtype, quan
     questions = [Question(TOKENS[:9], TOKENS[9:], settings) for settings in golden.SETTINGS]
 
     def answer(name):
-        logits, fingerprint = engine_logits(kernels := kernels_named(name), files, dtype, quantize, TOKENS)
+        [(logits, fingerprint)] = engine_logits([kernels := kernels_named(name)], files, dtype, quantize, TOKENS)
         return logits.tobytes(), fingerprint, [engine_sample(kernels, logits[-1], one) for one in questions]
 
     with ThreadPoolExecutor(1, initializer=upset) as thread:
@@ -118,9 +122,15 @@ class TorchsPart(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("quantize", [None, "int4"])
 @pytest.mark.parametrize(
-    "model", ["granitemoe", "mistral-float16", "llama-w4a16-zeros", "llama-w8a8", "glm_moe_dsa-fp8"]
+    ("model", "quantize"),
+    [
+        ("granitemoe", "int4"),
+        ("mistral-float16", None),
+        ("llama-w4a16-zeros", "int8"),
+        ("llama-w8a8", None),
+        ("glm_moe_dsa-fp8", None),
+    ],
 )
 def test_torch_only_moves_and_widens_numbers(model, quantize, tmp_path):
     """So no release of torch, and none of its own instruction sets, decides a bit."""

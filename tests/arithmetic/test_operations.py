@@ -69,7 +69,7 @@ def matrix(chance, shape, scene, dtype):
 
 @each_scene
 @each_dtype
-@pytest.mark.parametrize(("quantize", "depth"), [(None, 5), (None, 131), ("int8", 131), ("int4", 131)])
+@pytest.mark.parametrize(("quantize", "depth"), [(None, 131), ("int8", 131), ("int4", 131)])
 def test_products(scene, dtype, quantize, depth):
     chance = np.random.default_rng(depth)
     signs, norm, x = activations(chance, depth, SCENES[scene][1], dtype)

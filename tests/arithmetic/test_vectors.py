@@ -14,9 +14,8 @@ SLOW_IF_PUBLISHED = [pytest.param(v, marks=[pytest.mark.long] * (v.model in gold
 
 @pytest.mark.parametrize("vector", VECTORS, ids=str)
 def test_every_instruction_set_gives_the_vector(vector, tmp_path):
-    files = vector.files(tmp_path)
-    found = {name: vector.by_engine(files, kernels_named(name)) for name in NATIVE_NAMES}
-    assert found == dict.fromkeys(NATIVE_NAMES, VECTORS[vector])
+    found = vector.by_each(vector.files(tmp_path), [kernels_named(name) for name in NATIVE_NAMES])
+    assert dict(zip(NATIVE_NAMES, found, strict=True)) == dict.fromkeys(NATIVE_NAMES, VECTORS[vector])
 
 
 @pytest.mark.parametrize("vector", SLOW_IF_PUBLISHED, ids=str)
