@@ -2,14 +2,15 @@
 
 import functools
 import platform
-import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.arithmetic import golden
+from tests.arithmetic.extension import described
 from tests.support.models import kernels_named
 from tests.support.system import ROOT, require
 
@@ -23,6 +24,9 @@ COMPILERS = {"gcc": ["aarch64-linux-gnu-gcc"], "clang": ["clang", "--target=aarc
 PROCESSORS = {"neon-dotprod": "neoverse-n1", "neon": "cortex-a53", "baseline": "cortex-a53"}
 VECTORS = golden.read()
 QUICK = ["llama-float32-140", "llama-bfloat16-int4-100", "qwen3_moe-w4a16-bfloat16-24", "deepseek_v3-bfloat16-int8-24"]
+each_compiler = pytest.mark.parametrize(
+    "compiler", [pytest.param(name, marks=pytest.mark.xdist_group(f"arm-{name}")) for name in COMPILERS]
+)
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +38,7 @@ def server(tmp_path_factory):
         require(shutil.which("qemu-aarch64"), "qemu-user")
         require(shutil.which("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")
         require(shutil.which(COMPILERS[compiler][0]), compiler)
-        extensions, program = [], tmp_path_factory.mktemp("arm") / "server"
-        with pytest.MonkeyPatch.context() as patch:
-            patch.chdir(ROOT)
-            patch.setattr("setuptools.setup", lambda ext_modules, **_: extensions.extend(ext_modules))
-            runpy.run_path("setup.py")
-        [extension] = extensions
+        extension, program = described(), tmp_path_factory.mktemp("arm") / "server"
         flags = [*extension.extra_compile_args, level, "-Wall", "-Werror", "-static", f"-I{HARNESS}"]
         sources = [*extension.sources, HARNESS / "server.c"]
         subprocess.run([*COMPILERS[compiler], *flags, *sources, "-lm", "-o", program], check=True, cwd=ROOT)
@@ -67,7 +66,17 @@ def test_a_processor_gets_its_instruction_sets_and_they_give_a_vector_of_each_wi
 
 @pytest.mark.long
 @pytest.mark.parametrize("instruction_set", PROCESSORS)
-@pytest.mark.parametrize("compiler", [pytest.param(c, marks=pytest.mark.xdist_group(f"arm-{c}")) for c in COMPILERS])
+@each_compiler
 def test_an_optimised_build_gives_every_vector(server, compiler, instruction_set, tmp_path):
+    """A published model takes minutes, so only the instruction set of Macs and Graviton runs it."""
     for vector in VECTORS:
-        check(server(compiler, "-O3"), instruction_set, vector, tmp_path)
+        if vector.model not in golden.PUBLISHED or instruction_set == "neon-dotprod":
+            check(server(compiler, "-O3"), instruction_set, vector, tmp_path)
+
+
+@pytest.mark.long
+@each_compiler
+def test_an_optimised_build_passes_the_tests_of_awkward_numbers(server, compiler):
+    files = [HARNESS.with_name(f"test_{name}.py") for name in ("functions", "operations", "sampling", "models")]
+    plugin = ["-p", "tests.arithmetic.arm.plugin", f"--arm-server={server(compiler, '-O3')}"]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *plugin, *files], check=True, cwd=ROOT)
