@@ -4,7 +4,7 @@
  * weights at or above some threshold. */
 
 enum { TOP_WEIGHT = 1 << 30 };
-enum { PARTS = 256 }; /* token i is in part i % PARTS */
+enum { PARTS = 1024 }; /* token i is in part i % PARTS */
 
 /* Lanes past the end get no weight. */
 INLINE floats load_logits(const float *logits, int64_t count) {

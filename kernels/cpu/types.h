@@ -15,6 +15,3 @@ typedef uint16_t halves __attribute__((vector_size(LANES * 2))); /* bfloat16 */
 
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 INLINE floats magnitude(floats x) { return (floats)((cells)x & 0x7fffffff); }
-
-/* Rounds the upper half to the nearest, ties to even. That half is a bfloat16. */
-INLINE cells round_upper(floats x) { return (cells)x + 0x7fff + ((cells)x >> 16 & 1); }

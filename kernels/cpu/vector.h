@@ -49,7 +49,10 @@ INLINE void store_in_range(bool paired, void *row, int64_t index, floats x, int6
 
 /* The same, into a row that a product will read. */
 INLINE void store_operand_in_range(bool paired, void *row, int64_t index, floats x, int64_t count) {
-    if (paired && !MULTIPLIES_PAIRS) x = (floats)(round_upper(x) & 0xffff0000);
+    if (paired && !MULTIPLIES_PAIRS) { /* Veltkamp's split leaves the upper 8 bits, rounded to the nearest even */
+        const floats scaled = x * 65537;
+        x = scaled + (x - scaled);
+    }
     store_in_range(paired && MULTIPLIES_PAIRS, row, index, x, count);
 }
 
