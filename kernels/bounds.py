@@ -27,6 +27,8 @@ class Bounds:
         self.positions = sys.maxsize
         self.heads = Heads(0, 0, 0)
         self.picks = False
+        self.group_heads: dict[int, Heads] = {}
+        self.state_widths = Counter[int]()  # how far into each group's state the operations reach
         self._dtype = dtype
         self._vocabulary = sys.maxsize
         self._layers = Counter[int]()  # by cache group
@@ -39,8 +41,31 @@ class Bounds:
             case op.Embed(table, out):
                 self._check_weight(table, len(table), out.width)
                 self._vocabulary = min(self._vocabulary, len(table))
-            case op.RmsNorm(x, weight, _, out):
+            case op.RmsNorm(x, weight, _, out, parts, add):
                 require(weight.shape == (x.width,) == (out.width,), "a norm's widths differ")
+                require(x.width % parts == 0 < parts, "a norm's parts do not divide its row")
+                require(out.dtype == torch.float32 or not add, "sums are kept in float32")
+            case op.Activate(x, _, out, times, _, add):
+                require(
+                    x.width in (1, out.width) and (times or out).width == out.width, "an activation's widths differ"
+                )
+                require(out.dtype == torch.float32 or not add, "sums are kept in float32")
+            case op.Copy(x, columns, out, at):
+                fits = 0 <= columns.start < columns.stop <= x.width and 0 <= at <= out.width - len(columns)
+                require(fits and columns.step == 1 and x is not out, "a copy's columns are not in its two buffers")
+            case op.Convolve(x, weight, bias, out, group, offset):
+                require(
+                    weight.shape[1:] == (x.width,) == (out.width,) and x is not out, "a convolution's widths differ"
+                )
+                require(
+                    len(weight) > 0 and (bias is None or bias.shape == (x.width,)), "a convolution's weights do not fit"
+                )
+                self._use_state(group, offset, (len(weight) - 1) * x.width)
+            case op.Scan(x, gates, (count, key_heads, key_size, value_size, delta_rule), constants, out, group, offset):
+                widths = 2 * key_heads * key_size + count * value_size, count * (1 + delta_rule), count * value_size
+                require((x.width, gates.width, out.width) == widths, "the buffers do not fit the scan's heads")
+                require(constants.shape == (3, count) and count % key_heads == 0, "a scan's heads do not fit together")
+                self._use_state(group, offset, step.shape.state_width)
             case op.Product(x, matrix, out, add, bias):
                 self._check_weight(matrix, out.width, x.width)
                 require(bias is None or bias.shape == (out.width,), "a bias does not fit its product")
@@ -57,14 +82,12 @@ class Bounds:
                 self.picks = True
             case op.Gather(x, ranks, out):
                 require((x.width, x.dtype) == (len(ranks.part(out.width)), out.dtype), "a part does not fit its whole")
-            case op.StoreKv(qkv, rotations, heads, layer, norms, _, group):
-                self._use_kv(qkv, heads, group, layer)
-                require(norms is None or norms.shape == (2, heads.size), "the heads' norms do not fit them")
-                if rotations is not None:
-                    require(rotations.shape[1:] == (2, heads.size // 2), "the rotations do not fit the heads")
-                    self.positions = min(self.positions, len(rotations))
-            case op.Attend(qkv, heads, layer, _, out, sliding_window, group):
-                self._use_kv(qkv, heads, group, layer)
+            case op.StoreKv():
+                self._admit_store(step)
+            case op.Attend(qkv, heads, layer, _, out, sliding_window, group, sinks):
+                self._use_kv(heads, group, layer)
+                require(qkv.width >= out.width, "the qkv buffer does not fit the heads")
+                require(sinks is None or sinks.shape == (heads.query,), "the sinks do not fit the heads")
                 self._windows[group] = max(self._windows[group], sliding_window or sys.maxsize)
                 require(out.width == heads.query * heads.size, "attention's output does not fit the heads")
                 require(sliding_window is None or sliding_window > 0, "a sliding window is empty")
@@ -91,30 +114,41 @@ class Bounds:
 
     @property
     def groups(self) -> int:
-        return max(self._layers, default=0) + 1
+        return max((*self._layers, *self.state_widths), default=0) + 1
 
     def check(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> None:
         require(len(pools) == self.groups, "the program needs one pool for each of its cache groups")
-        for own, start, _, outputs in spans:
-            if not 0 <= outputs <= len(own) > 0:
-                raise ValueError("a span needs tokens, and no more outputs than tokens")
+        for own, start, _, outputs, tentative in spans:
+            if not (0 <= outputs <= len(own) > 0 and 0 <= tentative <= len(own)):
+                raise ValueError("a span needs tokens, and no more outputs or tentative tokens than tokens")
             if start < 0 or start + len(own) > self.positions:
                 raise ValueError("a span is outside its page table or the model's positions")
         for group, kv in enumerate(pools):
-            self._check_pool(spans, group, kv, page_size=pools[0].shape[-2])
+            if group in self.state_widths:
+                self._check_states(spans, group, kv)
+            else:
+                self._check_pool(spans, group, kv, page_size=pools[0].shape[-2])
         tokens = [token for span in spans for token in span.tokens]
         require(0 < len(tokens) <= self.max_rows, "a step has no rows, or more than the program was compiled for")
         require(min(tokens) >= 0 and max(tokens) < self._vocabulary, "a token is outside the vocabulary")
+
+    def _check_states(self, spans: Sequence[Span], group: int, states: Tensor) -> None:
+        fits = states.ndim == 3 and states.shape[1] == 1 and states.shape[2] >= self.state_widths[group]
+        require(fits and states.dtype == torch.float32 and states.is_contiguous(), "the states are not this program's")
+        tables = [PageList.of(span.tables[group]) for span in spans]
+        require(all(len(table) == 1 and not table.first for table in tables), "a span has not exactly one state")
+        require(all(0 <= table[0] < len(states) for table in tables), "a page is outside the pool")
 
     def _check_pool(self, spans: Sequence[Span], group: int, kv: Tensor, page_size: int) -> None:
         require(kv.dtype == self._dtype and kv.is_contiguous(), "the pool is not dense in the program's dtype")
         if self._latent_width:
             fits = kv.ndim == 3 and kv.shape[2] >= self._latent_width and not self._layers
         else:
-            fits = kv.shape[1] >= self._layers[group] and kv.shape[2:] == (2, self.heads.kv, page_size, self.heads.size)
+            heads = self.group_heads.get(group, self.heads)
+            fits = kv.shape[1] >= self._layers[group] and kv.shape[2:] == (2, heads.kv, page_size, heads.size)
         require(fits, "the pool's shape is not this program's")
         pages, window = len(kv), self._windows[group] or sys.maxsize
-        for own, start, tables, _ in spans:
+        for own, start, tables, _, _ in spans:
             table = PageList.of(tables[group])
             is_late = table.first and table.first * page_size > start + 1 - window
             if is_late or start + len(own) > (table.first + len(table.numbers)) * page_size:
@@ -144,7 +178,13 @@ class Bounds:
 
     def _admit_experts(self, step: op.Experts) -> None:
         routing, inner = step.routing, step.down.shape[2]
-        self._check_gated(step.gate, step.up, routing.experts, len(step.ranks.part(inner)), step.x.width)
+        own = routing.experts, len(step.ranks.part(inner))
+        self._check_gated(step.gate, step.gate if step.up is None else step.up, *own, step.x.width)
+        shapes = [own, own, (routing.experts, step.out.width)]
+        require(
+            not step.biases or [bias.shape for bias in step.biases] == shapes, "the experts' biases do not fit them"
+        )
+        require(step.scales is None or step.scales.shape == own[:1], "the experts' scales do not fit them")
         self._check_weight(step.down, routing.experts, step.out.width, inner)
         require(step.logits.width == routing.experts, "the router's logits do not fit the experts")
         require(step.bias is None or step.bias.shape == (routing.experts,), "the router's bias does not fit them")
@@ -152,12 +192,29 @@ class Bounds:
         can_choose = 0 < routing.chosen <= group * routing.chosen_groups <= routing.experts
         require(can_choose and not left_over and (group > 1 or routing.groups == 1), f"{routing} is impossible")
 
-    def _use_kv(self, qkv: Buffer, heads: Heads, group: int, layer: int) -> None:
-        require(not self.picks, "KV is stored and read for every row, so before the pick")
-        require(not self._layers or heads == self.heads, "all layers must have the same heads")
+    def _admit_store(self, step: op.StoreKv) -> None:
+        qkv, rotations, heads, layer, norms, _, group, query_scales = step
+        if heads.kv:
+            self._use_kv(heads, group, layer)
         require(qkv.width == (heads.query + 2 * heads.kv) * heads.size, "the qkv buffer does not fit the heads")
+        require(norms is None or norms.shape in [(2, heads.size), (3, heads.size)], "the heads' norms do not fit them")
+        fits = rotations is None or (rotations.shape[1] == 2 and 2 * rotations.shape[2] <= heads.size)
+        require(fits and not self.picks, "the rotations do not fit the heads, or come after the pick")
+        self.positions = min(
+            [self.positions, *(len(table) for table in (rotations, query_scales) if table is not None)]
+        )
+
+    def _use_kv(self, heads: Heads, group: int, layer: int) -> None:
+        require(not self.picks, "KV is stored and read for every row, so before the pick")
+        require(self.group_heads.setdefault(group, heads) == heads, "a cache group's layers must have the same heads")
+        require(group not in self.state_widths, "a cache group holds KV or states, and not both")
         require(heads.size % 2 == heads.query % heads.kv == 0, f"{heads} cannot be rotated and grouped")
         self.heads, self._layers[group] = heads, max(self._layers[group], layer + 1)
+
+    def _use_state(self, group: int, offset: int, width: int) -> None:
+        require(not self.picks and offset >= 0, "a state takes in every row, so before the pick")
+        require(group > 0 and group not in self._layers, "states need a cache group of their own, after the first")
+        self.state_widths[group] = max(self.state_widths[group], offset + width)
 
     def _use_latent(self, offset: int, width: int) -> None:
         require(not self.picks and offset >= 0, "KV is stored and read for every row, so before the pick")

@@ -19,7 +19,7 @@ from torch import Tensor
 from tenure.kernels.integers import Integers
 from tenure.kernels.pool import Memory
 from tenure.kernels.ranks import ALONE, Ranks
-from tenure.kernels.shapes import Heads, Indexer, LatentHeads, Routing
+from tenure.kernels.shapes import IDENTITY, SILU, Activation, Heads, Indexer, LatentHeads, Recurrence, Routing
 from tenure.kernels.weights import Weight
 
 Matrix = Weight | Integers
@@ -40,10 +40,34 @@ class Embed(NamedTuple):
 
 
 class RmsNorm(NamedTuple):
+    """Normalises each of a row's `parts` by itself. With `add`, the result is added to `out`."""
+
     x: Buffer
     weight: Tensor  # [x.width]
     epsilon: float
     out: Buffer
+    parts: int = 1
+    add: bool = False
+
+
+class Activate(NamedTuple):
+    """`out = activation(x) * times * scale`, or `out += ...` with `add`. A float32 `out` may be one of the inputs."""
+
+    x: Buffer  # as wide as `out`, or one number that serves the whole row
+    activation: Activation
+    out: Buffer
+    times: Buffer | None = None
+    scale: float = 1
+    add: bool = False
+
+
+class Copy(NamedTuple):
+    """Copies some of a row's columns into another float32 buffer, from its column `at` on."""
+
+    x: Buffer
+    columns: range
+    out: Buffer
+    at: int = 0
 
 
 class Product(NamedTuple):
@@ -59,12 +83,13 @@ class Product(NamedTuple):
 
 
 class GatedProduct(NamedTuple):
-    """`out = silu(x @ gate.T) * (x @ up.T)`."""
+    """`out = activation(x @ gate.T) * (x @ up.T)`."""
 
     x: Buffer
     gate: Matrix  # [out.width, x.width]
     up: Matrix  # [out.width, x.width]
     out: Buffer
+    activation: Activation = SILU
 
 
 class HeadProduct(NamedTuple):
@@ -75,6 +100,12 @@ class HeadProduct(NamedTuple):
     out: Buffer
 
 
+class ExpertBiases(NamedTuple):
+    gate: Tensor  # [experts, inner]
+    up: Tensor  # [experts, inner]
+    down: Tensor  # [experts, out.width]
+
+
 class Experts(NamedTuple):
     """Adds to `out` the weighted results of each row's chosen experts, best first. No expert has a capacity limit."""
 
@@ -83,34 +114,74 @@ class Experts(NamedTuple):
     routing: Routing
     bias: Tensor | None  # [experts]: it is added to the scores for the choice, and not for the weights
     gate: Matrix  # [experts, inner, x.width]
-    up: Matrix  # [experts, inner, x.width]
+    up: Matrix | None  # [experts, inner, x.width]. Without it, the activation gates nothing.
     down: Matrix  # [experts, out.width, inner]
     out: Buffer
     ranks: Ranks = ALONE  # `gate` and `up` have only this rank's part of `inner`, which is gathered before `down`
+    activation: Activation = SILU
+    biases: ExpertBiases | None = None
+    scales: Tensor | None = None  # [experts]: a chosen expert's weight is multiplied by its own
+    add: bool = True  # or else `out` is replaced
 
 
 class StoreKv(NamedTuple):
-    """Rotates the queries in place, and writes the rotated keys and the values to each token's slot."""
+    """Rotates the queries in place, and writes the rotated keys and the values to each token's slot.
+
+    A layer that attends to another layer's KV has no key or value heads here, and so only prepares its queries.
+    """
 
     out: Buffer  # query heads, then key heads, then value heads
-    rotations: Tensor | None  # [positions, 2 (cos, sin), heads.size / 2], or None in a layer without rope
+    rotations: Tensor | None  # [positions, 2 (cos, sin), pairs], for a head's first numbers, or None without rope
     heads: Heads
     layer: int  # among those of its cache group
-    norms: Tensor | None = None  # [2 (queries, keys), heads.size]: RMS norms of each head, before it is rotated
+    norms: Tensor | None = None  # [2 (queries, keys) or 3 (and values), heads.size]: RMS norms, before rope
     epsilon: float = 0
     group: int = 0
+    query_scales: Tensor | None = None  # [positions]: a query is multiplied by its position's, after rope
 
 
 class Attend(NamedTuple):
     """Causal attention of each token over its sequence's pages, up to and including its own slot."""
 
-    qkv: Buffer
+    qkv: Buffer  # only its queries are read, which come first
     heads: Heads
     layer: int
     scale: float  # of the scores
     out: Buffer
     sliding_window: int | None = None  # how many positions a token sees, counting its own. No other is loaded.
     group: int = 0
+    sinks: Tensor | None = None  # [heads.query]: the score of one more key in each softmax, whose value is zero
+
+
+class Convolve(NamedTuple):
+    """A causal convolution over each channel's last few tokens. Its state is their inputs, without the newest."""
+
+    x: Buffer
+    weight: Tensor  # [taps, x.width], oldest first
+    bias: Tensor | None  # [x.width]
+    out: Buffer
+    group: int
+    offset: int  # where its `(taps - 1) * x.width` numbers lie in the sequence's state
+    activation: Activation = IDENTITY
+
+
+class Scan(NamedTuple):
+    """The gated delta rule, or Mamba-2, whose C, B and x are the query, the key and the value.
+
+    With `step = softplus(gate + bias)`, a head's state S first decays by `exp(-rate * step)`. Mamba-2 then adds
+    `outer(key, value) * step`. The delta rule normalises queries and keys to length 1, and adds
+    `outer(key, value - key @ S) * sigmoid(second gate)`. The result is `(query * scale) @ S + skip * value`.
+    """
+
+    x: Buffer  # query heads, then key heads, then value heads
+    gates: Buffer  # one for each head, and under the delta rule then a second one for each
+    shape: Recurrence
+    constants: Tensor  # [3 (rate, bias, skip), heads]
+    out: Buffer  # [heads, value size]
+    group: int
+    offset: int  # where its `shape.state_width` numbers lie in the sequence's state
+    scale: float = 1
+    step_limits: tuple[float, float] = (0, math.inf)
 
 
 class Normalise(NamedTuple):
@@ -180,8 +251,8 @@ class Gather(NamedTuple):
 
 
 Op = (
-    Embed | RmsNorm | Product | GatedProduct | HeadProduct | Experts | Pick | Gather
-    | StoreKv | Attend
+    Embed | RmsNorm | Activate | Copy | Product | GatedProduct | HeadProduct | Experts | Pick | Gather
+    | StoreKv | Attend | Convolve | Scan
     | Normalise | Rotate | StoreRow | ChooseKeys | AttendLatent
 )  # fmt: skip
 
@@ -193,6 +264,12 @@ class Span(NamedTuple):
     start: int  # position of the first token
     tables: Sequence[Sequence[int]]  # its pages in each cache group. Only a PageList can begin after position 0.
     outputs: int  # how many of the last tokens need logits
+    tentative: int = 0  # how many of the last tokens the states do not take in, until `Program.settle` says so
+
+    def rest(self, kept: int) -> "Span":
+        """Its tentative tokens, of which the first `kept` stand."""
+        settled = len(self.tokens) - self.tentative
+        return Span(self.tokens[settled:], self.start + settled, self.tables, 0, self.tentative - kept)
 
 
 class Draw(NamedTuple):
@@ -253,8 +330,13 @@ class Program(Protocol):
 
         Each cache group's pool is [pages, layers, 2 (keys, values), kv heads, slots, head size].
         For latent attention it is [pages, slots, width], with all of a token's layers in one vector.
+        A pool of states is float32 [pages, 1, width], and is never the first. A sequence starts from what its page
+        holds, which must be zeros at position 0.
         A span may have more tables than there are pools, for a draft model.
         """
+
+    def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
+        """Follows `run` of the same spans. Each one's states take in the first `kept` of its tentative tokens."""
 
     def memory_of(self, buffer: Buffer) -> Tensor:
         """A float32 buffer's rows. They can be read after a step, or filled before one."""

@@ -42,7 +42,7 @@ def _adopted(step: Op) -> Op:
     if not isinstance(step, op.Product | op.GatedProduct | op.Experts):
         return step
     fields, changes = step._asdict(), dict[str, Any]()
-    for names in (["weight"], ["gate", "up"], ["down"]):
+    for names in (["weight"], ["gate"] if fields.get("up") is None else ["gate", "up"], ["down"]):
         if all(isinstance(fields.get(name), Scaled) for name in names):
             for name, weight in zip(names, map(fields.__getitem__, names), strict=True):
                 numbers, scales = in_groups(weight.numbers).flatten(-2), weight.with_block(1, WHOLE).scales
@@ -63,7 +63,7 @@ class _Quantiser:
         spread = self._spreads.get(step.x) if isinstance(step, op.Product | op.GatedProduct | op.Experts) else None
         self._spreads.pop(step.out, None)
         match step:
-            case op.RmsNorm(_, weight, _, out):
+            case op.RmsNorm(_, weight, _, out, add=False):
                 self._spreads[out] = weight
             case op.Gather(x, ranks, out) if x in self._spreads:
                 self._spreads[out] = ranks.gathered(self._spreads[x], out.width)
@@ -73,11 +73,9 @@ class _Quantiser:
             case op.GatedProduct(gate=Tensor() | Scaled() as gate, up=Tensor() | Scaled() as up):
                 both, self._spreads[step.out] = self._rounded([gate, up], spread)
                 return step._replace(gate=both[0], up=both[1])
-            case op.Experts(
-                gate=Tensor() | Scaled() as gate, up=Tensor() | Scaled() as up, down=Tensor() | Scaled() as down
-            ):
-                both, _ = self._rounded([gate, up], spread)
-                return step._replace(gate=both[0], up=both[1], down=self._rounded([down], None)[0][0])
+            case op.Experts(gate=Tensor() | Scaled() as gate, up=up, down=Tensor() | Scaled() as down):
+                (first, *others), _ = self._rounded([gate, up] if isinstance(up, Tensor | Scaled) else [gate], spread)
+                return step._replace(gate=first, up=next(iter(others), None), down=self._rounded([down], None)[0][0])
         return step
 
     def _rounded(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, silu
+from torch.nn.functional import gelu, layer_norm, silu, softplus
 
 from tenure.kernels import interface as op
 from tenure.kernels import loading, torch_logits
@@ -19,7 +19,7 @@ from tenure.kernels.integers import Integers
 from tenure.kernels.interface import Buffer, Draw, Matrix, Op, Span
 from tenure.kernels.memory import PageMemory
 from tenure.kernels.page_list import PageList
-from tenure.kernels.shapes import Routing
+from tenure.kernels.shapes import Activation, Routing
 from tenure.kernels.weights import Scaled, dense
 
 
@@ -52,6 +52,8 @@ class _Row(NamedTuple):
     position: int
     tables: Sequence[PageList]
     picked: bool
+    span: int
+    is_tentative: bool
     values: dict[Buffer, Tensor]
 
 
@@ -59,16 +61,19 @@ class ReferenceProgram:
     def __init__(self, ops: Sequence[Op], max_rows: int) -> None:
         self._ops, self._max_rows = ops, max_rows
         self._shown: dict[Buffer, Tensor] = {}
+        self._tentative: dict[tuple[int, int, int], list[Tensor]] = {}  # by span, group and offset: each next state
 
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._shown.setdefault(buffer, torch.zeros(self._max_rows, buffer.width))
 
     def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
         rows = [
-            _Row(token, span.start + i, tables, len(span.tokens) - i <= span.outputs, {})
-            for span, tables in ((span, list(map(PageList.of, span.tables))) for span in spans)
-            for i, token in enumerate(span.tokens)
+            _Row(token, start + i, tables, len(tokens) - i <= outputs, number, len(tokens) - i <= tentative, {})
+            for number, (tokens, start, given, outputs, tentative) in enumerate(spans)
+            for tables in [list(map(PageList.of, given))]
+            for i, token in enumerate(tokens)
         ]
+        self._tentative.clear()
         for number, row in enumerate(rows):
             row.values.update({buffer: memory[number].clone() for buffer, memory in self._shown.items()})
         for stored in self._ops:
@@ -76,10 +81,31 @@ class ReferenceProgram:
             if isinstance(step, op.Pick):
                 rows = [row for row in rows if row.picked]
             for number, row in enumerate(rows):
-                row.values[step.out] = _evaluate(step, row, pools).to(step.out.dtype).float()
+                if isinstance(step, op.Convolve | op.Scan):
+                    result = self._recur(step, row, pools)
+                else:
+                    result = _evaluate(step, row, pools)
+                row.values[step.out] = result.to(step.out.dtype).float()
                 if step.out in self._shown:
                     self._shown[step.out][number] = row.values[step.out]
         return torch.stack([row.values[step.out] for row in rows]) if rows else torch.empty(0, step.out.width)
+
+    def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
+        for (span, group, offset), states in self._tentative.items():
+            if kept[span]:
+                state = states[kept[span] - 1]
+                pools[group][spans[span].tables[group][0], 0, offset : offset + len(state)] = state
+
+    def _recur(self, step: op.Convolve | op.Scan, row: _Row, pools: Sequence[Tensor]) -> Tensor:
+        stored = pools[step.group][row.tables[step.group][0], 0, step.offset :]
+        tentative = self._tentative.setdefault((row.span, step.group, step.offset), [])
+        before = tentative[-1] if tentative else stored
+        result, after = _convolve(step, row, before) if isinstance(step, op.Convolve) else _scan(step, row, before)
+        if row.is_tentative:
+            tentative.append(after)
+        else:
+            stored[: len(after)] = after
+        return result
 
 
 def _widened(step: Op, kind: type) -> Op:
@@ -97,21 +123,29 @@ def _evaluate(step: Op, row: _Row, pools: Sequence[Tensor]) -> Tensor:
     match step:
         case op.Embed(table, _, scale):
             return table[row.token].float() * scale
-        case op.RmsNorm(x, weight, epsilon):
-            return _normalised(values[x], weight, epsilon)
+        case op.RmsNorm(x, weight, epsilon, out, parts, add):
+            normed = _normalised(values[x].view(parts, -1), weight.view(parts, -1), epsilon).flatten()
+            return values[out] + normed if add else normed
+        case op.Activate(x, activation, out, times, scale, add):
+            result = (_activated(activation, values[x]) * (values[times] if times else 1) * scale).expand(out.width)
+            return values[out] + result if add else result
+        case op.Copy(x, columns, out, at):
+            result = values.get(out, torch.zeros(out.width)).clone()
+            result[at : at + len(columns)] = values[x][columns.start : columns.stop]
+            return result
         case op.Product(x, matrix, out, add, bias):
             product = _times(matrix, values[x]) + (0 if bias is None else bias)
             return values[out] + product if add else product
-        case op.GatedProduct(x, gate, up):
-            return silu(_times(gate, values[x])) * _times(up, values[x])
+        case op.GatedProduct(x, gate, up, _, activation):
+            return _gated(activation, _times(gate, values[x]), _times(up, values[x]))
         case op.HeadProduct(x, matrices):
             return (dense(matrices) @ values[x].view(matrices.shape[0], -1, 1)).flatten()
         case op.Experts():
-            return values[step.out] + _experts(step, values[step.x], values[step.logits])
+            return (values[step.out] if step.add else 0) + _experts(step, values[step.x], values[step.logits])
         case op.Pick(x):
             return values[x]
         case op.StoreKv():
-            return _store_kv(step, row, pools[step.group])
+            return _store_kv(step, row, pools)
         case op.Attend():
             return _attend(step, row, pools[step.group])
         case op.Normalise(x, weight, epsilon, bias):
@@ -135,6 +169,55 @@ def _evaluate(step: Op, row: _Row, pools: Sequence[Tensor]) -> Tensor:
             return _attend_latent(step, row, kv)
         case op.Gather():
             raise Unsupported("The reference kernels cannot be split, since torch's bits depend on a matrix's shape.")
+    raise TypeError(f"{type(step).__name__} needs more than one row.")
+
+
+def _activated(activation: Activation, x: Tensor) -> Tensor:
+    function, limit, slope = activation
+    match function:
+        case "identity":
+            return x
+        case "silu":
+            return silu(x)
+        case "sigmoid":
+            return x.sigmoid()
+        case "gelu":
+            return gelu(x, approximate="tanh")
+        case "relu_squared":
+            return x.relu().square()
+        case "clamped_silu":
+            return x.clamp(max=limit) * (x.clamp(max=limit) * slope).sigmoid()
+        case "soft_cap":
+            return (x / limit).tanh() * limit
+
+
+def _gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    if activation.function == "clamped_silu":
+        up = up.clamp(-activation.limit, activation.limit) + 1
+    return _activated(activation, gate) * up
+
+
+def _convolve(step: op.Convolve, row: _Row, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The result, and the next state."""
+    taps, width = step.weight.shape
+    inputs = torch.cat([state[: (taps - 1) * width], row.values[step.x]]).view(taps, width)
+    result = (inputs * step.weight).sum(0) + (0 if step.bias is None else step.bias)
+    return _activated(step.activation, result), inputs[1:].flatten()
+
+
+def _scan(step: op.Scan, row: _Row, state: Tensor) -> tuple[Tensor, Tensor]:
+    heads, key_heads, key_size, value_size, delta_rule = step.shape
+    both, values = row.values[step.x].split([2 * key_heads * key_size, heads * value_size])
+    both, values = both.view(2, key_heads, 1, key_size), values.view(heads, 1, value_size)
+    if delta_rule:
+        both = both * (both.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    queries, keys = both.repeat_interleave(heads // key_heads, dim=1)
+    gates, (rates, biases, skips) = row.values[step.gates].view(-1, heads, 1, 1), step.constants.view(3, heads, 1, 1)
+    steps = softplus(gates[0] + biases).clamp(*step.step_limits)
+
+    state = state[: heads * key_size * value_size].view(heads, key_size, value_size) * (-rates * steps).exp()
+    state = state + keys.mT * ((values - keys @ state) * gates[1].sigmoid() if delta_rule else values * steps)
+    return ((queries * step.scale) @ state + skips * values).flatten(), state.flatten()
 
 
 def _times(matrix: Matrix, x: Tensor) -> Tensor:
@@ -165,14 +248,20 @@ def _route(routing: Routing, logits: Tensor, bias: Tensor | None) -> tuple[Tenso
         kept = _best(grouped.topk(2).values.sum(1), routing.chosen_groups)
         ranks = torch.full_like(grouped, -torch.inf).index_copy(0, kept, grouped[kept]).flatten()
     weights = scores[chosen := _best(ranks, routing.chosen)]
-    return chosen, (weights / (weights.sum() + 1e-20) if routing.normalise else weights) * routing.scale
+    return chosen, (weights / (weights.sum() + routing.epsilon) if routing.normalise else weights) * routing.scale
 
 
 def _experts(step: op.Experts, x: Tensor, logits: Tensor) -> Tensor:
     total = torch.zeros(step.out.width)
     for expert, weight in zip(*_route(step.routing, logits, step.bias), strict=True):
-        gate, up, down = (matrices[int(expert)] for matrices in (step.gate, step.up, step.down))
-        total += weight * _times(down, (silu(_times(gate, x)) * _times(up, x)).to(step.x.dtype).float())
+        gate_bias, up_bias, down_bias = [bias[expert] for bias in step.biases] if step.biases else (0, 0, 0)
+        inner = _times(step.gate[int(expert)], x) + gate_bias
+        if step.up is None:
+            inner = _activated(step.activation, inner)
+        else:
+            inner = _gated(step.activation, inner, _times(step.up[int(expert)], x) + up_bias)
+        result = _times(step.down[int(expert)], inner.to(step.x.dtype).float()) + down_bias
+        total += weight * (1 if step.scales is None else step.scales[expert]) * result
     return total
 
 
@@ -183,18 +272,21 @@ def _slots(table: PageList, pool: Tensor, positions: Tensor) -> Tensor:
     return pool.movedim(-2, 1)[pages, positions % page_size].float()
 
 
-def _store_kv(step: op.StoreKv, row: _Row, kv: Tensor) -> Tensor:
-    heads = step.heads
-    turning, values = row.values[step.out].view(-1, heads.size).split([heads.query + heads.kv, heads.kv])
-    if step.norms is not None:
-        turning = _normalised(turning, step.norms[[0] * heads.query + [1] * heads.kv], step.epsilon)
+def _store_kv(step: op.StoreKv, row: _Row, pools: Sequence[Tensor]) -> Tensor:
+    query, kv, size = step.heads
+    heads = row.values[step.out].view(-1, size).clone()
+    for part, weight in zip(heads.split([query, kv, kv]), () if step.norms is None else step.norms, strict=False):
+        part[:] = _normalised(part, weight, step.epsilon)
     if step.rotations is not None:
-        turning = _rotated(turning, step.rotations[row.position])
-
-    index, slot = divmod(row.position, kv.shape[4])
-    table = row.tables[step.group]
-    kv[table[index - table.first], step.layer, :, :, slot] = torch.stack([turning[heads.query :], values]).to(kv.dtype)
-    return torch.cat([turning, values]).flatten()
+        turning = heads[: query + kv, : 2 * step.rotations.shape[2]]
+        turning[:] = _rotated(turning, step.rotations[row.position])
+    if step.query_scales is not None:
+        heads[:query] *= step.query_scales[row.position]
+    if kv:
+        pool, table = pools[step.group], row.tables[step.group]
+        index, slot = divmod(row.position, pool.shape[4])
+        pool[table[index - table.first], step.layer, :, :, slot] = heads[query:].view(2, kv, size).to(pool.dtype)
+    return heads.flatten()
 
 
 def _attend(step: op.Attend, row: _Row, kv: Tensor) -> Tensor:
@@ -203,7 +295,10 @@ def _attend(step: op.Attend, row: _Row, kv: Tensor) -> Tensor:
     positions = torch.arange(max(0, end - (step.sliding_window or end)), end)
     stored = _slots(row.tables[step.group], kv[:, step.layer], positions)
     keys, values = stored.permute(1, 2, 0, 3)  # [kv heads, positions, head size]
-    return torch.flatten(torch.softmax(queries @ keys.mT * step.scale, dim=-1) @ values)
+    scores = queries @ keys.mT * step.scale
+    if step.sinks is not None:
+        scores = torch.cat([scores, step.sinks.view(heads.kv, -1, 1)], dim=-1)
+    return torch.flatten(scores.softmax(-1)[..., : len(positions)] @ values)
 
 
 def _attend_latent(step: op.AttendLatent, row: _Row, kv: Tensor) -> Tensor:

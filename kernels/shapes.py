@@ -6,6 +6,7 @@ Encoding = Literal["e4m3", "int8", "int4"]  # e4m3 is the usual kind of FP8
 Precision = Literal["int8", "int4"]
 
 GROUP = 64  # numbers of depth that share a scale in a product of integers
+STATE_COLUMNS = 32  # a scan's state has room for a multiple of this many values
 WHOLE = 1 << 24  # as the side of a block, it covers any matrix
 
 
@@ -43,6 +44,35 @@ class Indexer(NamedTuple):
     top_k: int
 
 
+class Recurrence(NamedTuple):
+    """Heads that each keep a matrix of keys by values. Each of `key_heads` queries and keys serves several of them."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    delta_rule: bool  # the gated delta rule, or else Mamba-2
+
+    @property
+    def state_width(self) -> int:
+        return self.heads * self.key_size * -(-self.value_size // STATE_COLUMNS) * STATE_COLUMNS
+
+
+class Activation(NamedTuple):
+    """`gelu` is the form with tanh. `soft_cap` is `limit * tanh(x / limit)`.
+
+    `clamped_silu` is gpt-oss's: `g * sigmoid(slope * g)` with g at most `limit`. What it gates is kept within the limit
+    too, and then has 1 added.
+    """
+
+    function: Literal["silu", "identity", "sigmoid", "gelu", "relu_squared", "clamped_silu", "soft_cap"]
+    limit: float = 0
+    slope: float = 1
+
+
+SILU, IDENTITY = Activation("silu"), Activation("identity")
+
+
 class Routing(NamedTuple):
     """How a token's experts are chosen and weighted. Every tie goes to the lowest index (G8)."""
 
@@ -53,6 +83,7 @@ class Routing(NamedTuple):
     scale: float = 1  # and then multiplied by this
     groups: int = 1  # the experts are in this many equal groups
     chosen_groups: int = 1  # and are chosen only from the groups whose two best scores add up to most
+    epsilon: float = 1e-20  # is added to the sum that `normalise` divides by
 
 
 class Storage(NamedTuple):

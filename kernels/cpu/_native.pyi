@@ -7,6 +7,8 @@ PANEL: int
 QUERY_ROWS: int
 MAX_HEAD_SIZE: int
 MAX_EXPERTS: int
+MAX_TAPS: int
+MAX_STATE_SIDE: int
 OP_BYTES: int
 ROUNDED_GROUP_BYTES: int
 PROBE_PRODUCTS: int
@@ -34,6 +36,11 @@ ROUTE: int
 GROUP_BY_EXPERT: int
 EXPERT_PRODUCT: int
 ADD_EXPERTS: int
+ACTIVATE: int
+COPY: int
+CONVOLVE: int
+SCAN: int
+SET_ASIDE: int
 
 def instruction_sets() -> list[str]: ...  # those that this processor can run, fastest first
 def start(instruction_set: str, threads: int, /) -> object: ...

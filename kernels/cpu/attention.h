@@ -130,8 +130,8 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
         stage_query(paired, (float *)row_of(&op->x, row) + query_head * value_size, value_size, op->scale, query, 0);
         if (rest)
             stage_query(paired, (float *)row_of(&op->second, row) + query_head * rest, rest, op->scale, query, value_size);
-        s->peak[q] = splat(-INFINITY);
-        s->total[q] = (struct running_sums){0};
+        s->peak[q] = splat(op->bias ? op->bias[query_head] : -INFINITY); /* a sink is the first key, if there is one */
+        s->total[q] = (struct running_sums){{{op->bias ? 1 : 0}}};
     }
     memset(s->sums, 0, queries * width * sizeof(float));
 
@@ -178,6 +178,6 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
         void *out = row_of(&op->out, group[0] + q / sharing);
         const int64_t offset = (head * sharing + q % sharing) * value_size;
         for (int64_t i = 0; i < value_size; i += LANES)
-            store_operand(paired, out, offset + i, load(s->sums + q * width + i) / total, value_size - i);
+            write_out(op, paired, out, offset + i, load(s->sums + q * width + i) / total, value_size - i);
     }
 }

@@ -102,6 +102,7 @@ class CpuProgram:
             result = self.memory_of(op.out)
         if pending:
             self._stages.append(_Stage(b"".join(pending), began_after_pick))
+        self._settling = b"".join(map(bytes, self._translator.settling))
         # The weights leave every cache cold, and slicing a tensor then takes a hundredth of a lone token's step.
         self._first_rows = functools.cache(lambda count: result[:count])
 
@@ -109,20 +110,31 @@ class CpuProgram:
         return self._translator.memory_of(buffer)[:, : buffer.width]
 
     def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
-        self._bounds.check(spans, pools)
-        numbers, rows, picked = array("q"), 0, 0
-        for tokens, start, own_tables, outputs in spans:
-            tables = array("q")
-            for table in map(PageList.of, own_tables[: len(pools)]):
-                tables.extend((table.first, len(table.numbers)))  # `struct table` in program.h
-                tables += table.numbers
-            numbers.extend((len(tokens), len(tables), start, outputs, *tokens))  # `struct span` in module.c
-            numbers += tables
-            rows, picked = rows + len(tokens), picked + outputs
-        places = b"".join([_POOL.pack(kv.data_ptr(), kv.stride(0) * kv.itemsize) for kv in pools])
-        step = self._dtype == torch.bfloat16, numbers.tobytes(), rows, places, pools[0].shape[-2]
+        step, rows, picked = self._laid_out(spans, pools)
         for stage in self._stages:
             native.run(self._machine, stage.ops, stage.begins_after_pick, *step)
             if stage.exchange:
                 stage.exchange.make(picked if stage.ends_after_pick else rows)
         return self._first_rows(picked if self._bounds.picks else rows)
+
+    def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
+        if self._settling and any(kept):
+            rests = [span.rest(count) for span, count in zip(spans, kept, strict=True) if span.tentative]
+            native.run(self._machine, self._settling, False, *self._laid_out(rests, pools)[0])
+
+    def _laid_out(
+        self, spans: Sequence[Span], pools: Sequence[Tensor]
+    ) -> tuple[tuple[bool, bytes, int, bytes, int], int, int]:
+        """The step as the C kernels take it, and how many rows it has before the pick and after."""
+        self._bounds.check(spans, pools)
+        numbers, rows, picked = array("q"), 0, 0
+        for tokens, start, own_tables, outputs, tentative in spans:
+            tables = array("q")
+            for table in map(PageList.of, own_tables[: len(pools)]):
+                tables.extend((table.first, len(table.numbers)))  # `struct table` in program.h
+                tables += table.numbers
+            numbers.extend((len(tokens), len(tables), start, outputs, tentative, *tokens))  # `struct span` in module.c
+            numbers += tables
+            rows, picked = rows + len(tokens), picked + outputs
+        places = b"".join([_POOL.pack(kv.data_ptr(), kv.stride(0) * kv.itemsize) for kv in pools])
+        return (self._dtype == torch.bfloat16, numbers.tobytes(), rows, places, pools[0].shape[-2]), rows, picked

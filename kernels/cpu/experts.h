@@ -45,9 +45,11 @@ static void route(const struct op *op, int64_t row) {
         experts[i] = take_best(ranks, taken, routing->experts);
         chosen_total += scores[experts[i]];
     }
-    const float divisor = routing->normalise ? chosen_total + 1e-20f : routing->sigmoid ? 1 : total;
-    for (int64_t i = 0; i < routing->chosen; i++)
-        routing->weight_of[row * routing->chosen + i] = scores[experts[i]] / divisor * (float)op->scale;
+    const float divisor = routing->normalise ? chosen_total + (float)op->epsilon : routing->sigmoid ? 1 : total;
+    for (int64_t i = 0; i < routing->chosen; i++) {
+        const float own = op->factors ? op->factors[experts[i]] : 1;
+        routing->weight_of[row * routing->chosen + i] = scores[experts[i]] / divisor * (float)op->scale * own;
+    }
 }
 
 /* A counting sort of all the choices by expert. */
@@ -77,6 +79,6 @@ static void add_experts(const struct op *op, int64_t row) {
             const floats result = load((float *)row_of(&op->x, routing->place_of[choice]) + i);
             sum = multiply_add(result, splat(routing->weight_of[choice]), sum);
         }
-        store_some(false, out, i, load(out + i) + sum, op->out.width - i);
+        write_out(op, false, out, i, sum, op->out.width - i);
     }
 }

@@ -17,6 +17,8 @@
 #include "vector.h"
 #include "ranking.h"
 #include "tile.h"
+#include "addresses.h"
+#include "activations.h"
 #include "rowwise.h"
 #include "widening.h"
 #include "integers.h"
@@ -24,6 +26,7 @@
 #include "experts.h"
 #include "attention.h"
 #include "indexer.h"
+#include "recurrent.h"
 #include "sample.h"
 #include "logprobs.h"
 #include "probes.h"
@@ -31,6 +34,7 @@
 union scratch {
     struct product_scratch product;
     struct attention_scratch attention;
+    struct scan_scratch scan;
 };
 
 static void work(const struct op *op, const struct step *step, int64_t rows, int64_t item, void *scratch) {
@@ -39,6 +43,9 @@ static void work(const struct op *op, const struct step *step, int64_t rows, int
     case EXPERT_PRODUCT: product(op, step->paired, rows, item, scratch); return;
     case GROUP_BY_EXPERT: group_by_expert(&op->routing, rows); return;
     case CHOOSE_KEYS: choose_keys(op, step, item, scratch, (ints *)((union scratch *)scratch + 1)); return;
+    case CONVOLVE: convolve(op, step, item); return;
+    case SCAN: scan(op, step, item, scratch); return;
+    case SET_ASIDE: set_aside(op, &step->spans[item]); return;
     case ATTEND:
     case ATTEND_LATENT:
         step->paired ? attend(true, op, step, rows, item, scratch) : attend(false, op, step, rows, item, scratch);
@@ -48,6 +55,8 @@ static void work(const struct op *op, const struct step *step, int64_t rows, int
         switch (op->kind) {
         case EMBED: embed(op, step, row); break;
         case RMS_NORM: rms_norm(op, step->paired, row); break;
+        case ACTIVATE: activate(op, step->paired, row); break;
+        case COPY: copy_columns(op, row); break;
         case ROUND: round_row(op, step->paired, row); break;
         case ADD_BIAS: add_bias(op, row); break;
         case PICK: pick(op, step, row); break;

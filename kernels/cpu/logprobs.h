@@ -1,15 +1,5 @@
 /* Log-probabilities. */
 
-/* Of a number that is at least 1, as e * ln(2) + 2 * artanh(z). */
-INLINE float logarithm(double y) {
-    int exponent = 0;
-    for (; y >= 1.5; y /= 2) exponent++;
-    const double z = (y - 1) / (y + 1);
-    double series = 0;
-    for (int k = 13; k > 0; k -= 2) series = 1. / k + z * z * series;
-    return exponent * 0x1.62e42fefa39efp-1 + 2 * z * series;
-}
-
 /* Lists the best logits' tokens, best first. */
 INLINE void list_best(const float *logits, int64_t count, int64_t wanted, struct logprob *best) {
     for (int64_t token = 0; wanted && token < count; token++) {

@@ -89,19 +89,22 @@ static void forward_item(const void *context, int64_t stage, int64_t item, void 
 
 /* A span as backend.py lays it out: this header, then its tokens, then its tables. */
 struct span {
-    int64_t token_count, table_numbers, start, outputs, numbers[];
+    int64_t token_count, table_numbers, start, outputs, tentative, numbers[];
 };
 
-/* Lays out the step's rows, picks and groups, and returns how many rows are picked. */
+/* Lays out the step's spans, rows, picks and groups, and returns how many rows are picked. */
 static int64_t lay_out(const struct span *span, int64_t row_count, int64_t group_rows, struct step *step) {
-    int64_t picked = 0;
-    for (int64_t row = 0; row < row_count; span = (const void *)(span->numbers + span->token_count + span->table_numbers))
+    int64_t picked = 0, aside = 0;
+    for (int64_t row = 0; row < row_count; span = (const void *)(span->numbers + span->token_count + span->table_numbers)) {
+        step->spans[step->span_count++] = (struct span_rows){row, span->token_count, span->token_count - span->tentative, aside};
+        aside += span->tentative;
         for (int64_t i = 0; i < span->token_count; i++, row++) {
             const struct table *tables = (const void *)(span->numbers + span->token_count);
             step->rows[row] = (struct row){span->numbers[i], span->start + i, tables};
             if (span->token_count - i <= span->outputs) step->picks[picked++] = row;
             if (i % group_rows == 0) step->groups[step->group_count++] = row;
         }
+    }
     step->groups[step->group_count] = row_count;
     return picked;
 }
@@ -125,12 +128,13 @@ static PyObject *run(PyObject *module, PyObject *args) {
         if (ops[i].kind == ATTEND || ops[i].kind == ATTEND_LATENT)
             sharing = larger(sharing, ops[i].query_heads / ops[i].kv_heads);
 
-    struct row *rows = malloc(row_count * sizeof *rows + (2 * row_count + 1 + 2 * op_count) * sizeof(int64_t));
+    struct row *rows = malloc(row_count * (sizeof *rows + sizeof(struct span_rows)) + (2 * row_count + 1 + 2 * op_count) * sizeof(int64_t));
     if (!rows) return PyErr_NoMemory();
-    int64_t *picks = (int64_t *)(rows + row_count), *groups = picks + row_count;
+    struct span_rows *span_rows = (void *)(rows + row_count);
+    int64_t *picks = (int64_t *)(span_rows + row_count), *groups = picks + row_count;
     int64_t *op_rows = groups + row_count + 1, *items = op_rows + op_count;
 
-    struct step step = {paired, rows, picks, groups, 0, (const void *)pools, page_size};
+    struct step step = {paired, rows, picks, groups, 0, (const void *)pools, page_size, span_rows, 0};
     const int64_t picked = lay_out((const void *)spans, row_count, QUERY_ROWS / sharing, &step);
     for (int64_t i = 0, live = after_pick ? picked : row_count; i < op_count; i++) {
         if (ops[i].kind == PICK) live = picked;
@@ -253,5 +257,6 @@ PyMODINIT_FUNC PyInit__native(void) {
     EXPORT(STORE_KV); EXPORT(HEAD_NORM); EXPORT(ATTEND);
     EXPORT(NORMALISE); EXPORT(ROTATE); EXPORT(STORE_ROW); EXPORT(CHOOSE_KEYS); EXPORT(ATTEND_LATENT);
     EXPORT(ROUTE); EXPORT(GROUP_BY_EXPERT); EXPORT(EXPERT_PRODUCT); EXPORT(ADD_EXPERTS);
+    EXPORT(ACTIVATE); EXPORT(COPY); EXPORT(CONVOLVE); EXPORT(SCAN); EXPORT(SET_ASIDE); EXPORT(MAX_TAPS); EXPORT(MAX_STATE_SIDE);
     return module;
 }

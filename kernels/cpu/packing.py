@@ -67,6 +67,12 @@ class Arena:
         self._placed[weight] = address = self._panels(list(map(dense, weights)))
         return address, described
 
+    def biases(self, *parts: Tensor) -> int:
+        """Of a stack of matrices, or of their gates and up matrices, in the order of the panels' columns."""
+        width = PANEL // len(parts)
+        panels = [pad(part.float(), (0, -part.shape[-1] % width)).unflatten(-1, (-1, width)) for part in parts]
+        return self._place(torch.cat(panels, -1))
+
     def _panels(self, weights: list[Tensor]) -> int:
         """[matrices, panels, cells of depth, PANEL]. A panel takes an equal part of its columns from each weight."""
         part, (columns, depth) = PANEL // len(weights), weights[0].shape[-2:]

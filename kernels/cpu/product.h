@@ -1,10 +1,5 @@
 /* Matrix products over packed weights. */
 
-INLINE floats sigmoid_times(floats x, floats factor) {
-    floats small = exp_negative(-magnitude(x));
-    return factor * choose(x > 0, splat(1), small) / (1 + small);
-}
-
 struct product_scratch {
     floats sums[BLOCK_ROWS][PANEL / LANES];
     cell widened[SLICE * PANEL];
@@ -12,12 +7,16 @@ struct product_scratch {
 
 /* Writes one row's sums for a panel to the `count` numbers from `index`, or to as many as the panel has. */
 INLINE void write_sums(const struct op *op, bool paired, floats *sums, char *out, int64_t index, int64_t count) {
-    if (op->matrices.gated) /* with a constant count, so that the exponentials overlap */
-        UNROLLED for (int v = 0; v < PANEL / 2 / LANES; v++) sums[v] = sigmoid_times(sums[v], sums[v]) * sums[PANEL / 2 / LANES + v];
-    const bool add = op->add, narrows = paired && op->narrow;
+    enum { HALF = PANEL / 2 / LANES };
+    const struct activation *f = &op->activation;
+    if (op->matrices.gated && f->function == SILU) /* with a constant count, so that the exponentials overlap */
+        UNROLLED for (int v = 0; v < HALF; v++) sums[v] = sigmoid_times(sums[v], sums[v]) * sums[HALF + v];
+    else if (op->matrices.gated)
+        UNROLLED for (int v = 0; v < HALF; v++) sums[v] = gated(f, sums[v], sums[HALF + v]);
+    else if (f->function != IDENTITY)
+        for (int v = 0; v < 2 * HALF; v++) sums[v] = activated(f, sums[v]);
     count = smaller(count, op->matrices.gated ? PANEL / 2 : PANEL);
-    for (; count > 0; sums++, index += LANES, count -= LANES)
-        store_operand(narrows, out, index, add ? *sums + load_some((float *)out + index, count) : *sums, count);
+    for (; count > 0; sums++, index += LANES, count -= LANES) write_out(op, paired, out, index, *sums, count);
 }
 
 /* One work item: one panel of one matrix, for one block of rows. */
@@ -33,7 +32,7 @@ struct panel_job {
  * finds the rows of. */
 INLINE void aim(const struct panel_job *job, int64_t done, int64_t skipped_bytes, struct tile *tile) {
     const struct op *op = job->op;
-    const bool gathers = op->kind == EXPERT_PRODUCT && op->matrices.gated;
+    const bool gathers = op->kind == EXPERT_PRODUCT && op->gathers;
     tile->x = op->x.data + skipped_bytes + (gathers ? 0 : (job->block.first + done) * op->x.row_bytes);
     tile->x_rows = gathers ? op->routing.row_at + job->block.first + done : NULL;
 }
@@ -41,6 +40,10 @@ INLINE void aim(const struct panel_job *job, int64_t done, int64_t skipped_bytes
 INLINE void write_rows(const struct panel_job *job, int64_t done, int64_t count, floats sums[][PANEL / LANES]) {
     const struct matrices *m = &job->op->matrices;
     const int64_t column = job->panel * (m->gated ? PANEL / 2 : PANEL);
+    const float *bias = job->op->bias; /* an expert's, laid out as its panels are */
+    for (int r = 0; bias && r < count; r++)
+        for (int v = 0; v < PANEL / LANES; v++)
+            sums[r][v] += load(bias + (job->block.matrix * panel_count(m) + job->panel) * PANEL + v * LANES);
     for (int r = 0; r < count; r++)
         write_sums(job->op, job->paired, sums[r], row_of(&job->op->out, job->block.first + done + r),
                    job->head * m->columns + column, m->columns - column);
@@ -51,7 +54,8 @@ static void product_of_floats(const struct panel_job *job, struct product_scratc
     const struct matrices *m = &op->matrices;
     const bool paired = job->paired;
     /* A tile stores a whole panel of float32. Any other result goes through the scratch. */
-    const bool direct = !(m->gated || m->scales || (paired && op->narrow) || (m->count > 1 && op->kind == PRODUCT));
+    const bool changes = m->gated || op->bias || op->activation.function != IDENTITY || (paired && op->narrow);
+    const bool direct = !(changes || m->scales || (m->count > 1 && op->kind == PRODUCT));
     const float *scales[PANEL];
     if (m->scales) locate_scales(m, job->block.matrix, job->panel, scales);
 

@@ -22,6 +22,10 @@ enum {
     KEY_BLOCK = 128,     /* attention takes keys in blocks aligned to multiples of this position */
     MAX_HEAD_SIZE = 640, /* of a key, which in latent attention is a token's whole vector */
     MAX_EXPERTS = 1024,
+    CHANNEL_BLOCK = 512, /* channels of a convolution that one work item covers */
+    MAX_TAPS = 16,
+    STATE_COLUMNS = 32,  /* values of a scan's state that lie together */
+    MAX_STATE_SIDE = 512,
     PROBE_PRODUCTS = 1 << 26,
     NO_TOKEN = -1,
     LOWEST_LOGPROB = -9999, /* JSON has no infinity */
@@ -36,10 +40,18 @@ enum { INT8_OFFSET = 128, INT4_OFFSET = 64 };
 static const uint8_t OFFSET_LEVELS[16] = {0, 14, 25, 34, 42, 49, 56, 62, 67, 73, 79, 86, 94, 102, 112, 123};
 
 enum op_kind {
-    EMBED, RMS_NORM, ADD_BIAS, PICK, ROUND, PRODUCT,
+    EMBED, RMS_NORM, ACTIVATE, COPY, ADD_BIAS, PICK, ROUND, PRODUCT,
     STORE_KV, HEAD_NORM, ATTEND,
     NORMALISE, ROTATE, STORE_ROW, CHOOSE_KEYS, ATTEND_LATENT,
     ROUTE, GROUP_BY_EXPERT, EXPERT_PRODUCT, ADD_EXPERTS,
+    CONVOLVE, SCAN, SET_ASIDE,
+};
+
+enum function { IDENTITY, SILU, SIGMOID, GELU, RELU_SQUARED, CLAMPED_SILU, SOFT_CAP };
+
+struct activation {
+    int64_t function;
+    double limit, slope;
 };
 
 /* Rows are padded to a multiple of PANEL numbers, so loops over them need no tail. */
@@ -88,13 +100,15 @@ struct op {
     int64_t kind;
     struct buffer x, out, second, chosen; /* `second` is a second input, and `chosen` has positions from CHOOSE_KEYS */
     const void *weight;
-    const float *bias;
+    const float *bias, *factors; /* the latter for each position's queries, or for each expert */
+    struct activation activation;
     struct matrices matrices;
     struct routing routing;
     int64_t add, narrow; /* a product adds to `out`, or stores what the next product will read */
     int64_t query_heads, kv_heads, head_size, value_size, cache_group, layer, sliding_window;
     int64_t offset, width, interleaved; /* a part of a head, of a row, or of a token's latent vector */
-    double epsilon, scale;
+    int64_t normed_heads, taps, delta_rule, gathers;
+    double epsilon, scale, least_step, most_step;
 };
 
 struct draw {
@@ -118,6 +132,11 @@ struct row {
     const struct table *tables;
 };
 
+/* The rows of one span. Its states take in the first `settled`, and the rest are set aside from row `aside` on. */
+struct span_rows {
+    int64_t first, count, settled, aside;
+};
+
 struct pool {
     char *kv; /* [page][layer][keys, values][kv head][slot][head size], or for latent attention [page][slot][width] */
     int64_t page_bytes;
@@ -131,6 +150,8 @@ struct step {
     int64_t group_count;
     const struct pool *pools; /* by cache group */
     int64_t page_size;
+    struct span_rows *spans;
+    int64_t span_count;
 };
 
 struct instruction_set {
@@ -176,6 +197,12 @@ static inline int64_t item_count(const struct op *op, const struct step *step, i
     case ATTEND:
     case ATTEND_LATENT: return op->kv_heads * (op->chosen.data ? rows : step->group_count);
     case CHOOSE_KEYS: return rows;
+    case CONVOLVE: return step->span_count * divide_up(op->x.width, CHANNEL_BLOCK);
+    case SCAN: return step->span_count * op->query_heads;
+    case SET_ASIDE: {
+        const struct span_rows *last = &step->spans[step->span_count - 1];
+        return last->aside + last->count > last->settled ? step->span_count : 0;
+    }
     default: return divide_up(rows, SMALL_OP_ROWS);
     }
 }

@@ -1,29 +1,5 @@
 /* The small operations, each on one row. */
 
-INLINE void *row_of(const struct buffer *buffer, int64_t row) { return buffer->data + row * buffer->row_bytes; }
-
-enum half_of_kv { KEYS, VALUES };
-
-/* The page of a row's sequence that has that index, in the operation's cache group. */
-INLINE char *page_of(const struct op *op, const struct step *step, int64_t row, int64_t index) {
-    const struct table *table = step->rows[row].tables;
-    for (int64_t group = 0; group < op->cache_group; group++) table = (const void *)(table->pages + table->count);
-    const struct pool *pool = &step->pools[op->cache_group];
-    return pool->kv + table->pages[index - table->first] * pool->page_bytes;
-}
-
-/* Where one head's key or value lies in the first slot of a page. */
-INLINE char *plane_of(const struct op *op, const struct step *step, char *page, enum half_of_kv half, int64_t head) {
-    int64_t plane = (op->layer * 2 + half) * op->kv_heads + head;
-    return page + plane * step->page_size * op->head_size * number_bytes(step->paired);
-}
-
-/* Where an operation's part of a token's latent vector lies. */
-INLINE char *latent_of(const struct op *op, const struct step *step, int64_t row, int64_t position) {
-    const int64_t slot_offset = position % step->page_size * (step->pools[op->cache_group].page_bytes / step->page_size);
-    return page_of(op, step, row, position / step->page_size) + slot_offset + op->offset * number_bytes(step->paired);
-}
-
 /* The table is packed like any matrix, so a model with tied embeddings keeps one copy. */
 static void embed(const struct op *op, const struct step *step, int64_t row) {
     const int64_t token = step->rows[row].token, depth = depth_in_cells(step->paired, op->out.width);
@@ -37,22 +13,28 @@ static void embed(const struct op *op, const struct step *step, int64_t row) {
     for (int64_t i = 0; i < op->out.width; i += LANES) store(out + i, load(out + i) * (float)op->scale);
 }
 
-INLINE void normalise(const float *x, const float *weight, int64_t width, float epsilon, bool paired, void *out) {
-    const float scale = 1 / sqrtf(sum_of(true, x, width) / width + epsilon);
+/* The result is numbers `first` on of the row `out`. */
+INLINE void normalise(const struct op *op, const float *x, const float *weight, int64_t width, bool paired, void *out,
+                      int64_t first) {
+    const float scale = 1 / sqrtf(sum_of(true, x, width) / width + (float)op->epsilon);
     for (int64_t i = 0; i < width; i += LANES)
-        store_operand(paired, out, i, load_some(x + i, width - i) * scale * load(weight + i), width - i);
+        write_out(op, paired, out, first + i, load_some(x + i, width - i) * scale * load(weight + i), width - i);
 }
 
+/* Each `width` numbers by themselves. */
 static void rms_norm(const struct op *op, bool paired, int64_t row) {
-    normalise(row_of(&op->x, row), op->weight, op->x.width, op->epsilon, paired, row_of(&op->out, row));
+    const float *x = row_of(&op->x, row), *weight = op->weight;
+    for (int64_t i = 0; i < op->x.width; i += op->width)
+        normalise(op, x + i, weight + i, op->width, paired, row_of(&op->out, row), i);
 }
 
-/* In place, on each query and key head. The weight is the queries', then the keys'. */
+/* In place, on each of the first heads. The weight is the queries', then the keys', then the values'. */
 static void head_norm(const struct op *op, int64_t row) {
     const int64_t size = op->head_size;
-    for (int64_t head = 0; head < op->query_heads + op->kv_heads; head++) {
+    for (int64_t head = 0; head < op->normed_heads; head++) {
         float *x = (float *)row_of(&op->x, row) + head * size;
-        normalise(x, (const float *)op->weight + (head < op->query_heads ? 0 : size), size, op->epsilon, false, x);
+        const int kind = (head >= op->query_heads) + (head >= op->query_heads + op->kv_heads);
+        normalise(op, x, (const float *)op->weight + kind * size, size, false, x, 0);
     }
 }
 
@@ -61,7 +43,7 @@ static void normalise_part(const struct op *op, int64_t row) {
     float *x = row_of(&op->out, row);
     const float mean = op->bias ? sum_of(false, x, op->width) / op->width : 0;
     for (int64_t i = 0; op->bias && i < op->width; i++) x[i] -= mean;
-    normalise(x, op->weight, op->width, op->epsilon, false, x);
+    normalise(op, x, op->weight, op->width, false, x, 0);
     for (int64_t i = 0; op->bias && i < op->width; i++) x[i] += op->bias[i];
 }
 
@@ -74,30 +56,32 @@ INLINE void store_numbers(bool paired, void *out, const float *numbers, int64_t 
     for (int64_t i = 0; i < count; i += LANES) store_some(paired, out, i, load_some(numbers + i, count - i), count - i);
 }
 
-/* With no rotation, the head is stored as it is. */
-INLINE void rotate(const float *head, const float *rotation, int64_t size, bool paired, void *out) {
-    const int64_t half = size / 2;
-    if (!rotation) store_numbers(paired, out, head, size);
-    for (int64_t i = 0; rotation && i < half; i += LANES) {
+/* Turns the first `turned` numbers of a head, and stores the rest as they are. */
+INLINE void rotate(const float *head, const float *rotation, int64_t turned, int64_t size, bool paired, void *out) {
+    const int64_t half = turned / 2;
+    for (int64_t i = 0; i < half; i += LANES) {
         floats first = load_some(head + i, half - i), second = load_some(head + half + i, half - i);
         floats cos = load_some(rotation + i, half - i), sin = load_some(rotation + half + i, half - i);
         store_some(paired, out, i, first * cos - second * sin, half - i);
         store_some(paired, out, half + i, second * cos + first * sin, half - i);
     }
+    store_numbers(paired, (char *)out + turned * number_bytes(paired), head + turned, size - turned);
 }
 
 static void store_kv(const struct op *op, const struct step *step, int64_t row) {
     const int64_t size = op->head_size, position = step->rows[row].position;
-    char *page = page_of(op, step, row, position / step->page_size);
+    char *page = op->kv_heads ? page_of(op, step, row, position / step->page_size) : NULL;
     const int64_t slot_offset = position % step->page_size * size * number_bytes(step->paired);
-    const float *rotation = op->weight ? (const float *)op->weight + position * size : NULL;
+    const float *rotation = op->weight ? (const float *)op->weight + position * op->width : NULL;
     float *queries = row_of(&op->x, row);
     const float *keys = queries + op->query_heads * size, *values = keys + op->kv_heads * size;
 
     for (int64_t head = 0; head < op->query_heads; head++)
-        rotate(queries + head * size, rotation, size, false, queries + head * size);
+        rotate(queries + head * size, rotation, op->width, size, false, queries + head * size);
+    for (int64_t i = 0; op->factors && i < op->query_heads * size; i++) queries[i] *= op->factors[position];
     for (int64_t head = 0; head < op->kv_heads; head++) {
-        rotate(keys + head * size, rotation, size, step->paired, plane_of(op, step, page, KEYS, head) + slot_offset);
+        char *key = plane_of(op, step, page, KEYS, head) + slot_offset;
+        rotate(keys + head * size, rotation, op->width, size, step->paired, key);
         store_numbers(step->paired, plane_of(op, step, page, VALUES, head) + slot_offset, values + head * size, size);
     }
 }
@@ -107,7 +91,7 @@ static void rotate_parts(const struct op *op, const struct step *step, int64_t r
     const float *cos = (const float *)op->weight + step->rows[row].position * op->width, *sin = cos + op->width / 2;
     for (int64_t head = 0; head < op->query_heads; head++) {
         float *x = (float *)row_of(&op->out, row) + head * op->head_size + op->offset;
-        if (!op->interleaved) rotate(x, cos, op->width, false, x);
+        if (!op->interleaved) rotate(x, cos, op->width, op->width, false, x);
         for (int64_t i = 0; op->interleaved && i < op->width / 2; i++) {
             const float first = x[2 * i], second = x[2 * i + 1];
             x[2 * i] = first * cos[i] - second * sin[i];
@@ -119,6 +103,11 @@ static void rotate_parts(const struct op *op, const struct step *step, int64_t r
 static void store_row(const struct op *op, const struct step *step, int64_t row) {
     char *slot = latent_of(op, step, row, step->rows[row].position);
     store_numbers(step->paired, slot, row_of(&op->out, row), op->out.width);
+}
+
+/* Both buffers begin at the columns in question. */
+static void copy_columns(const struct op *op, int64_t row) {
+    memcpy(row_of(&op->out, row), row_of(&op->x, row), op->width * sizeof(float));
 }
 
 static void pick(const struct op *op, const struct step *step, int64_t row) {

@@ -32,17 +32,23 @@ class Choices(Structure):
     )
 
 
+class Function(Structure):
+    """`struct activation`."""
+
+    _fields_ = _fields(c_int64, "function") + _fields(c_double, "limit slope")
+
+
 class NativeOp(Structure):
     """`struct op`."""
 
     _fields_ = (
         _fields(c_int64, "kind")
         + _fields(Rows, "x out second chosen")
-        + _fields(c_void_p, "weight bias")
-        + [("matrices", Matrices), ("routing", Choices)]
+        + _fields(c_void_p, "weight bias factors")
+        + [("activation", Function), ("matrices", Matrices), ("routing", Choices)]
         + _fields(c_int64, "add narrow query_heads kv_heads head_size value_size cache_group layer sliding_window")
-        + _fields(c_int64, "offset width interleaved")
-        + _fields(c_double, "epsilon scale")
+        + _fields(c_int64, "offset width interleaved normed_heads taps delta_rule gathers")
+        + _fields(c_double, "epsilon scale least_step most_step")
     )
 
 

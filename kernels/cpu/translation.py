@@ -11,14 +11,15 @@ import tenure.kernels.cpu._native as native
 from tenure.kernels import interface as op
 from tenure.kernels.bounds import Unsupported, require
 from tenure.kernels.cpu.packing import Arena, padded
-from tenure.kernels.cpu.structs import Choices, NativeOp, Rows
+from tenure.kernels.cpu.structs import Choices, Function, NativeOp, Rows
 from tenure.kernels.integers import Integers
 from tenure.kernels.interface import Buffer, Matrix, Op
 from tenure.kernels.ranks import Ranks
-from tenure.kernels.shapes import GROUP, Routing
+from tenure.kernels.shapes import GROUP, Activation, Routing
 
 # At most this many heads read a latent vector together, so that one token keeps several cores busy.
 _LATENT_SHARING = 32
+_FUNCTIONS = "identity", "silu", "sigmoid", "gelu", "relu_squared", "clamped_silu", "soft_cap"  # `enum function`
 
 
 class RankExchange(NamedTuple):
@@ -41,6 +42,8 @@ class CpuTranslator:
         self._operands = dtype if multiplies_pairs else torch.float32
         self._weights = Arena(signed_weights=signed_weights)
         self._activations = Arena()
+        self.settling: list[NativeOp] = []  # the operations on states again, for the rows that were set aside
+        self._aside = Arena()
         self._buffers: dict[Buffer, Tensor] = {}
         self._for_experts = functools.cache(self._allocate_for_experts)  # all layers share these
         self._rounded = functools.cache(self._allocate_rounded)
@@ -50,14 +53,23 @@ class CpuTranslator:
         match step:
             case op.Embed(table, out, scale):
                 yield NativeOp(native.EMBED, out=wide(out), weight=self._weights.matrices(table)[0], scale=scale)
-            case op.RmsNorm(x, weight, epsilon, out):
-                yield NativeOp(native.RMS_NORM, wide(x), narrow(out), weight=floats(weight), epsilon=epsilon)
+            case op.RmsNorm(x, weight, epsilon, out, parts, add):
+                norm = {"weight": floats(weight), "epsilon": epsilon, "width": x.width // parts}
+                yield NativeOp(native.RMS_NORM, wide(x), **self._output(out, add), **norm)
+            case op.Activate(x, activation, out, times, scale, add):
+                function = {"activation": _function(activation), "second": wide(times) if times else Rows()}
+                yield NativeOp(native.ACTIVATE, wide(x), **self._output(out, add), **function, scale=scale)
+            case op.Copy(x, columns, out, at):
+                yield NativeOp(native.COPY, _from(wide(x), columns.start), _from(wide(out), at), width=len(columns))
+            case op.Convolve() | op.Scan():
+                yield from self._recurrent(step)
             case op.Product(x, matrix, out, add, bias):
                 yield from self._product(native.PRODUCT, narrow(x), *self._either(out), matrix, add=add)
                 if bias is not None:
                     yield NativeOp(native.ADD_BIAS, wide(out), bias=floats(bias))
-            case op.GatedProduct(x, gate, up, out):
-                yield from self._product(native.PRODUCT, narrow(x), narrow(out), True, gate, up)
+            case op.GatedProduct(x, gate, up, out, activation):
+                gating = _function(activation)
+                yield from self._product(native.PRODUCT, narrow(x), *self._either(out), gate, up, activation=gating)
             case op.HeadProduct(x, matrices, out):
                 yield from self._product(native.PRODUCT, narrow(x), *self._either(out), matrices)
             case op.Experts():
@@ -66,15 +78,21 @@ class CpuTranslator:
                 yield NativeOp(native.PICK, wide(x), wide(out))
             case op.Gather(x, ranks, out):
                 yield self._exchange(ranks, x, out)
-            case op.StoreKv(qkv, rotations, (query, kv, size), layer, norms, epsilon, group):
+            case op.StoreKv(qkv, rotations, (query, kv, size), layer, norms, epsilon, group, query_scales):
                 heads = {"query_heads": query, "kv_heads": kv, "head_size": size, "layer": layer}
                 if norms is not None:
-                    yield NativeOp(native.HEAD_NORM, wide(qkv), weight=floats(norms), epsilon=epsilon, **heads)
-                yield NativeOp(native.STORE_KV, wide(qkv), weight=floats(rotations), cache_group=group, **heads)
-            case op.Attend(qkv, (query, kv, size), layer, scale, out, sliding_window, group):
+                    norm = {"weight": floats(norms), "epsilon": epsilon, "normed_heads": query + (len(norms) - 1) * kv}
+                    yield NativeOp(native.HEAD_NORM, wide(qkv), **norm, **heads)
+                tables = {"weight": floats(rotations), "factors": floats(query_scales)}
+                turned = 0 if rotations is None else 2 * rotations.shape[2]
+                yield NativeOp(native.STORE_KV, wide(qkv), width=turned, cache_group=group, **tables, **heads)
+            case op.Attend(qkv, (query, kv, size), layer, scale, out, sliding_window, group, sinks):
                 more = {"value_size": size, "layer": layer, "scale": scale, "sliding_window": sliding_window or 0}
                 heads = _heads(query, kv, size)
-                yield NativeOp(native.ATTEND, wide(qkv), narrow(out), cache_group=group, **heads, **more)
+                output = self._output(out, add=False)
+                yield NativeOp(
+                    native.ATTEND, wide(qkv), bias=floats(sinks), cache_group=group, **output, **heads, **more
+                )
             case op.Normalise(x, weight, epsilon, bias):
                 norm = {"weight": floats(weight), "bias": floats(bias), "width": len(weight), "epsilon": epsilon}
                 yield NativeOp(native.NORMALISE, out=wide(x), **norm)
@@ -92,7 +110,7 @@ class CpuTranslator:
                 inputs = wide(rotated), self._rows(chosen, torch.int32) if chosen else Rows()
                 more = {"value_size": rank, "offset": offset, "scale": scale}
                 heads = _heads(count, count // sharing, rank + rest)
-                yield NativeOp(native.ATTEND_LATENT, wide(queries), narrow(out), *inputs, **heads, **more)
+                yield NativeOp(native.ATTEND_LATENT, wide(queries), narrow(out), *inputs, narrow=True, **heads, **more)
 
     def memory_of(self, buffer: Buffer, rows_for_a_token: int = 1) -> Tensor:
         if buffer not in self._buffers:
@@ -107,7 +125,7 @@ class CpuTranslator:
         address, matrices = self._weights.matrices(weight, up)
         if isinstance(weight, Integers):
             # The experts' second product has a row for each choice.
-            choices = more["routing"] if kind == native.EXPERT_PRODUCT and up is None else Choices()
+            choices = more["routing"] if kind == native.EXPERT_PRODUCT and not more.get("gathers") else Choices()
             rounded, balance = self._rounded(x.width, choices.chosen or 1), self._weights.floats(weight.balance)
             yield NativeOp(native.ROUND, x, rounded, weight=balance, matrices=matrices, routing=choices)
             x = rounded
@@ -128,13 +146,48 @@ class CpuTranslator:
         sizes = step.gate.shape[1], step.down.shape[2], step.out.width
         routing, own, gated, results = self._for_experts(step.routing, *sizes)
         product = functools.partial(self._product, native.EXPERT_PRODUCT, routing=routing)
-        yield NativeOp(native.ROUTE, wide(step.logits), bias=bias, routing=routing, scale=step.routing.scale)
+        weighting = {
+            "scale": step.routing.scale,
+            "epsilon": step.routing.epsilon,
+            "factors": self._weights.floats(step.scales),
+        }
+        yield NativeOp(native.ROUTE, wide(step.logits), bias=bias, routing=routing, **weighting)
         yield NativeOp(native.GROUP_BY_EXPERT, routing=routing)
-        yield from product(narrow(step.x), narrow(own), True, step.gate, step.up)
+        first = step.biases and self._weights.biases(*step.biases[: 1 if step.up is None else 2])
+        gating = {"activation": _function(step.activation), "gathers": True, "bias": first}
+        yield from product(narrow(step.x), narrow(own), True, step.gate, step.up, **gating)
         if step.ranks.count > 1:
             yield self._exchange(step.ranks, own, gated, step.routing.chosen)
-        yield from product(narrow(gated), wide(results), False, step.down)
-        yield NativeOp(native.ADD_EXPERTS, wide(results), wide(step.out), routing=routing)
+        second = step.biases and self._weights.biases(step.biases.down)
+        yield from product(narrow(gated), wide(results), False, step.down, bias=second)
+        yield NativeOp(native.ADD_EXPERTS, wide(results), wide(step.out), routing=routing, add=step.add)
+
+    def _recurrent(self, step: op.Convolve | op.Scan) -> Iterator[NativeOp]:
+        floats, fields = self._weights.floats, dict[str, Any](cache_group=step.group, offset=step.offset)
+        if isinstance(step, op.Convolve):
+            if (taps := len(step.weight)) > native.MAX_TAPS:
+                raise Unsupported(f"The native kernels convolve up to {native.MAX_TAPS} tokens, and this has {taps}.")
+            inputs = {"x": step.x}
+            fields |= {"kind": native.CONVOLVE, "weight": floats(step.weight), "bias": floats(step.bias)}
+            fields |= {"taps": taps, "activation": _function(step.activation)}
+        else:
+            heads, key_heads, key_size, value_size, delta_rule = step.shape
+            if (side := max(key_size, value_size)) > native.MAX_STATE_SIDE:
+                raise Unsupported(
+                    f"The native kernels take states of {native.MAX_STATE_SIDE} a side, and this has {side}."
+                )
+            inputs = {"x": step.x, "second": step.gates}
+            fields |= {"kind": native.SCAN, "weight": floats(step.constants), "scale": step.scale}
+            fields |= {"query_heads": heads, "kv_heads": key_heads, "head_size": key_size, "value_size": value_size}
+            fields |= {"delta_rule": delta_rule, "least_step": step.step_limits[0], "most_step": step.step_limits[1]}
+
+        rows = {name: self._wide(buffer) for name, buffer in inputs.items()}
+        yield NativeOp(out=self._wide(step.out), **rows, **fields)
+        for name, own in rows.items():
+            memory = self._aside.zeros(self._max_rows, own.row_bytes, dtype=torch.uint8)
+            fields[name] = Rows(memory.data_ptr(), own.width, own.row_bytes)
+            yield NativeOp(native.SET_ASIDE, own, fields[name])
+        self.settling.append(NativeOp(**fields))
 
     def _allocate_for_experts(
         self, routing: Routing, own_inner: int, inner: int, width: int
@@ -151,6 +204,10 @@ class CpuTranslator:
         counts = routing.experts, routing.chosen, routing.groups, routing.chosen_groups
         return Choices(*counts, *flags, *lists), own, gated, results
 
+    def _output(self, buffer: Buffer, add: bool) -> dict[str, Any]:
+        out, narrow = self._either(buffer)
+        return {"out": out, "narrow": narrow, "add": add}
+
     def _either(self, buffer: Buffer) -> tuple[Rows, bool]:
         """The rows, and whether they are narrower than float32."""
         return (self._wide(buffer), False) if buffer.dtype == torch.float32 else (self._narrow(buffer), True)
@@ -165,6 +222,14 @@ class CpuTranslator:
         require(buffer.dtype == dtype, f"a buffer is {buffer.dtype}, where {dtype} is needed")
         memory = self.memory_of(buffer)
         return Rows(memory.data_ptr(), buffer.width, memory.stride(0) * memory.itemsize)
+
+
+def _function(activation: Activation) -> Function:
+    return Function(_FUNCTIONS.index(activation.function), activation.limit, activation.slope)
+
+
+def _from(rows: Rows, column: int) -> Rows:
+    return Rows(rows.data + 4 * column, rows.width - column, rows.row_bytes)
 
 
 def _heads(query: int, kv: int, size: int) -> dict[str, int]:

@@ -126,3 +126,13 @@ INLINE floats exp_negative(floats x) {
     UNROLLED for (int i = 0; i < 5; i++) series = series * fraction + coefficients[i];
     return choose(x < -38, splat(0), series * (floats)((cells)biased << 23));
 }
+
+/* The logarithm of a number that is at least 1, as e * ln(2) + 2 * artanh(z). */
+INLINE float logarithm(double y) {
+    int exponent = 0;
+    for (; y >= 1.5 && y < INFINITY; y /= 2) exponent++;
+    const double z = (y - 1) / (y + 1);
+    double series = 0;
+    for (int k = 13; k > 0; k -= 2) series = 1. / k + z * z * series;
+    return exponent * 0x1.62e42fefa39efp-1 + 2 * z * series;
+}
