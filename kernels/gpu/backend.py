@@ -95,6 +95,9 @@ class GpuProgram:
                 self._launch(pools, spread)
         return self._result[:wanted]
 
+    def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
+        """No program has a state."""
+
     def _replay(self, pools: Sequence[Tensor]) -> None:
         key = self._batch.rows, *((kv.data_ptr(), kv.shape) for kv in pools)
         if graph := self._graphs.get(key):

@@ -35,7 +35,7 @@ class Batch:
         return self._tables.pages
 
     def load(self, spans: Sequence[Span], tile_tokens: int) -> None:
-        own_tokens, own_firsts, tables, own_outputs = zip(*spans, strict=True)
+        own_tokens, own_firsts, tables, own_outputs, _ = zip(*spans, strict=True)
         listed = [PageList.of(own[group]) for group in range(len(self.tables)) for own in tables]
         starts = (np.array(self._tables.place(listed)) - [table.first for table in listed]).reshape(-1, len(spans))
         tokens = list(itertools.chain.from_iterable(own_tokens))

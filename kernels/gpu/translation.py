@@ -46,6 +46,8 @@ class GpuTranslator:
     def translate(self, step: Op) -> Launch:
         memory_of, out = self.memory_of, self.memory_of(step.out)
         match step:
+            case op.Activate() | op.Copy() | op.Convolve() | op.Scan():
+                raise Unsupported(f"The Triton kernels have no {type(step).__name__}.")
             case op.Embed(table, _, scale):
                 table = self._place(table)
                 return lambda n, s: rowwise.take_rows(table, s.batch.tokens, out[:n], scale)
@@ -98,7 +100,7 @@ class GpuTranslator:
         return self._buffers[buffer]
 
     def _attention(self, step: op.Attend, out: Tensor) -> Launch:
-        qkv, (_, heads, layer, scale, _, window, group) = self.memory_of(step.qkv), step
+        qkv, (_, heads, layer, scale, _, window, group, _) = self.memory_of(step.qkv), step
         if heads.size > attention.MAX_HEAD_SIZE or heads.query // heads.kv > QUERY_ROWS:
             raise Unsupported(
                 f"The Triton kernels take heads of up to {attention.MAX_HEAD_SIZE} numbers and {QUERY_ROWS} "
@@ -116,6 +118,8 @@ class GpuTranslator:
         return lambda n, s: latent.attend(*inputs, s.pools[0][..., step.offset :], s.batch, out[:n])
 
     def _experts(self, step: op.Experts, out: Tensor) -> Launch:
+        if step.up is None:
+            raise Unsupported("The Triton kernels have no experts without a gate.")
         x, logits, bias = self.memory_of(step.x), self.memory_of(step.logits), self._floats(step.bias)
         (gate, up), [down] = self._matrices(step.gate, step.up), self._matrices(step.down, choices=step.routing.chosen)
         if (sizes := (step.routing, down.shape[2], step.out.width)) not in self._mixtures:
