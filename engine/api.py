@@ -113,6 +113,13 @@ class Failure:
     guard: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Preempted:
+    """A worker has given up an attempt's pages. The dispatcher starts another, so the gateway never sees this."""
+
+    holder: Holder
+
+
 Event = Progress | Output | Failure
 
 

@@ -18,12 +18,16 @@ from tenure.kernels.interface import Kernels, Program, Span
 
 @dataclass(eq=False)
 class Drafter:
-    """A low-bit copy of the model. It reads the model's own KV, and the model then writes over the draft's."""
+    """A low-bit copy of the model. It reads the model's own KV, and the model then writes over the draft's.
+
+    Drafting changes no state. So with states, each of its steps runs all the drafts so far again, as tentative tokens.
+    """
 
     program: Program
     kernels: Kernels
     pools: Sequence[Tensor]  # of the last cache groups
     vocabulary: int
+    has_states: bool
 
     def extended(self, runs: Sequence[Run], spans: Sequence[Span]) -> list[Span]:
         """The spans with their drafts. A draft is sampled with the model's own random number, so they often agree."""
@@ -33,7 +37,7 @@ class Drafter:
                 (row, run, run.sample_for) for row, run in enumerate(runs) if run.by_model > depth and run.sample_for
             ]
             self._before_drafting([run for _, run, _ in rows], depth)
-            step = [Span(tokens[row][-1:], run.start + depth, spans[row].tables, 1) for row, run, _ in rows]
+            step = [self._drafting_span(spans[row], tokens[row]) for row, _, _ in rows]
             logits = self._run(step)[:, : self.vocabulary]
             drafts = self.kernels.sample(logits, [draw(request, run.start + depth + 1) for _, run, request in rows])
             for (row, _, _), token in zip(rows, drafts, strict=True):
@@ -46,6 +50,11 @@ class Drafter:
     def _before_drafting(self, runs: Sequence[Run], depth: int) -> None:
         pass
 
+    def _drafting_span(self, span: Span, tokens: Sequence[int]) -> Span:
+        if self.has_states:
+            return Span(tuple(tokens), span.start, span.tables, 1, tentative=len(tokens))
+        return Span(tokens[-1:], span.start + len(tokens) - 1, span.tables, 1)
+
     def _run(self, spans: Sequence[Span]) -> Tensor:
         own = [span._replace(tables=span.tables[-len(self.pools) :]) for span in spans]
         return self.program.run(own, self.pools)
@@ -56,9 +65,9 @@ class DraftModel(Drafter):
 
     def follow(self, runs: Sequence[Run], spans: Sequence[Span], results: Mapping[Holder, RunResult]) -> None:
         unseen = [
-            Span(span.tokens[run.by_model : _kept(run, results)], run.start + run.by_model, span.tables, 0)
+            Span(span.tokens[seen:kept], run.start + seen, span.tables, 0)
             for run, span in zip(runs, spans, strict=True)
-            if run.by_model < _kept(run, results)
+            if (seen := 0 if self.has_states else run.by_model) < (kept := _kept(run, results))
         ]
         if unseen:
             self._run(unseen)
@@ -104,5 +113,4 @@ class NextTokenLayer(Drafter):
 
 def _kept(run: Run, results: Mapping[Holder, RunResult]) -> int:
     """How many of the run's tokens stand."""
-    samples = results.get(run.holder)
-    return len(samples) if run.tentative and isinstance(samples, list) else run.end - run.start - run.tentative
+    return run.end - run.start - run.tentative + run.drafts_kept(results)

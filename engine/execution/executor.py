@@ -1,18 +1,15 @@
 """Executes a step on the model thread, and reports what it really did (A2). Nothing else touches a pool's memory."""
 
-import logging
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from tenure.engine.api import Failure, Holder
+from tenure.engine.api import Holder
+from tenure.engine.execution.culprits import failing_only_culprits
 from tenure.engine.execution.step import Run, RunResult, Step, StepResult
 from tenure.engine.kv.tables import Move, StepFacts
 from tenure.engine.kv.transfer import PageFrame, checksum
-from tenure.engine.ranks.group import GroupFailed, RankGroup
+from tenure.engine.ranks.group import RankGroup
 from tenure.kernels.pool import Memory
-
-log = logging.getLogger(__name__)
 
 
 class Runner(Protocol):
@@ -22,8 +19,8 @@ class Runner(Protocol):
         """A result for each run that asks for a sample or for scores.
 
         A run with guesses gets a sample for each of their positions, up to the first that differs from its guess.
-        States change last, and take in only the tokens that stand. So a rejected draft leaves nothing in them, and a
-        step that raises can be run again.
+        States take in only the tokens that stand, so a rejected draft leaves nothing in them. If this raises for
+        several runs, no state has changed, and each can be run again. That writes the same KV again (G8).
         """
 
 
@@ -57,12 +54,11 @@ class Executor:
         for _, group, source, target, _ in step.copies:
             memories[group].scatter(target.page, 1, memories[group].gather(source.page, 1))
 
-        results = self._run(runs) if runs else {}
+        results = failing_only_culprits(self.runner.run, runs) if runs else {}
         samples = {holder: result for holder, result in results.items() if isinstance(result, list)}
-        errors = {holder: result for holder, result in results.items() if isinstance(result, Failure)}
+        errors = {holder: result for holder, result in results.items() if not isinstance(result, list)}
 
-        drafting = (run for run in runs if run.tentative and run.holder in samples)
-        rejected = {run.holder: run.tentative + 1 - len(samples[run.holder]) for run in drafting}
+        rejected = {run.holder: run.tentative - run.drafts_kept(results) for run in runs if run.tentative}
 
         frames, sent = [], []
         # All are copied out before any is read, so that a GPU is waited for once and not once for each page.
@@ -78,18 +74,6 @@ class Executor:
         ranks = self.rank_group.digests if self.rank_group else ()
         facts = StepFacts(step.scrubs, received, step.copies, runs, sent, rejected, ranks)
         return StepResult(facts, samples, frames, errors)
-
-    def _run(self, runs: Sequence[Run]) -> Mapping[Holder, RunResult]:
-        try:
-            return self.runner.run(runs)
-        except GroupFailed:
-            raise
-        except Exception as error:
-            if len(runs) > 1:  # retry each run alone: it writes the same bits again (G8), and only the culprit fails
-                return {holder: result for run in runs for holder, result in self._run([run]).items()}
-            # Log only the exception's type and traceback, because its message may quote tokens (A5).
-            log.error("%s in a step:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-            return {runs[0].holder: Failure(runs[0].holder, "model_error", f"the model raised {type(error).__name__}")}
 
 
 def _with_their_tokens(step: Step, previous: StepResult) -> list[Run]:

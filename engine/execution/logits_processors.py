@@ -38,11 +38,13 @@ def process(kernels: Kernels, logits: Tensor, wanted: Sequence[Wanted], kept: in
     processed, stuck = logits.clone() if active else logits, {}
     for index, (run, request, _, drafted) in active:
         memo = run.memo or Memo()
+        state, memo.processors = memo.processors, None  # if it raises halfway, a retry must not go on from there
         # The state is ahead of the output only when a step is retried.
-        if not memo.processors or memo.processors.consumed > run.output_length + kept:
-            memo.processors = _ProcessorState(request)
-        if problem := memo.processors.apply(kernels, processed[index], run, drafted[:kept]):
+        if not state or state.consumed > run.output_length + kept:
+            state = _ProcessorState(request)
+        if problem := state.apply(kernels, processed[index], run, drafted[:kept]):
             stuck[run.holder] = problem
+        memo.processors = state
     return processed, stuck
 
 

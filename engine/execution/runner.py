@@ -1,17 +1,20 @@
 """Runs the model on one pool: drafts if it is asked to, computes the logits, and samples."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from torch import Tensor
 
-from tenure.engine.api import Holder, Sample
+from tenure.engine.api import Holder, Preempted, Sample
+from tenure.engine.execution.culprits import Results, blame, failing_only_culprits
 from tenure.engine.execution.drafters import Drafter
 from tenure.engine.execution.logits_processors import Wanted
 from tenure.engine.execution.sampling import not_finite, sample, with_logprobs
-from tenure.engine.execution.step import Memo, Run, RunResult
+from tenure.engine.execution.step import Memo, Run
 from tenure.engine.guards.admission import Admitted
 from tenure.engine.kv.tables import PageTable
+from tenure.engine.ranks.group import GroupFailed
 from tenure.kernels.interface import Kernels, Program, Span
 from tenure.kernels.page_list import PageList
 
@@ -24,38 +27,79 @@ class ModelRunner:
         pools: Sequence[Tensor],
         vocabulary: int,
         drafter: Drafter | None = None,
+        *,
+        has_states: bool,
     ) -> None:
         self._program = program
         self._kernels = kernels
         self._pools = pools  # of the model's own cache groups
         self._vocabulary = vocabulary
         self._drafter = drafter
+        self._has_states = has_states
+        self._may_repeat = not (has_states or (drafter and drafter.has_states))
         self.on_launch: Callable[[], None] = lambda: None
 
-    def run(self, runs: Sequence[Run]) -> dict[Holder, RunResult]:
-        spans = [Span(run.tokens, run.start, _pages(run), _outputs(run)) for run in runs]
+    def run(self, runs: Sequence[Run]) -> Results:
+        spans = [Span(run.tokens, run.start, _pages(run), _outputs(run), run.tentative) for run in runs]
         if self._drafter and any(run.by_model for run in runs):
             spans = self._drafter.extended(runs, spans)
+        try:
+            return self._step(runs, spans)
+        except Exception as error:
+            if self._may_repeat or len(runs) == 1 or isinstance(error, GroupFailed):
+                raise
+            return self._abandon(runs, spans, error)
+
+    def _step(self, runs: Sequence[Run], spans: Sequence[Span]) -> Results:
+        """States change in place, so if sampling raises, only the sampling is repeated."""
         logits = self._program.run(spans, self._pools)
         self.on_launch()
         if logits.shape[1] > self._vocabulary:  # the rest of the table is padding
             logits = logits[:, : self._vocabulary]
-
-        ends = list(itertools.accumulate(span.outputs for span in spans))
-        wanted = [
-            Wanted(run, run.sample_for, end - 1 - run.guesses, span.tokens[len(span.tokens) - run.guesses :])
-            for run, span, end in zip(runs, spans, ends, strict=True)
-            if run.sample_for
-        ]
-        results = sample(self._kernels, logits, wanted)
-        for run, end in zip(runs, ends, strict=True):
-            if run.score_for and isinstance(samples := results.get(run.holder, [Sample(0)]), list):
-                rows = logits[end - len(run.tokens) : end]
-                scored = samples[0]._replace(prompt=_scores(self._kernels, run, run.score_for, rows))
-                results[run.holder] = [scored, *samples[1:]] if rows.isfinite().all() else not_finite(run)
+        ends = itertools.accumulate(span.outputs for span in spans)
+        places = {run.holder: (span, end) for run, span, end in zip(runs, spans, ends, strict=True)}
+        results = failing_only_culprits(partial(self._sample, logits, places), runs)
+        if self._has_states and any(kept := [run.drafts_kept(results) for run in runs]):
+            self._program.settle(spans, kept, self._pools)
         if self._drafter:
             self._drafter.follow(runs, spans, results)
         return results
+
+    def _sample(self, logits: Tensor, places: Mapping[Holder, tuple[Span, int]], runs: Sequence[Run]) -> Results:
+        """`places` has each run's span, and the end of its rows in `logits`."""
+        wanted = [
+            Wanted(run, run.sample_for, end - 1 - run.guesses, span.tokens[len(span.tokens) - run.guesses :])
+            for run in runs
+            if run.sample_for
+            for span, end in [places[run.holder]]
+        ]
+        results = sample(self._kernels, logits, wanted)
+        for run in runs:
+            if run.score_for and isinstance(samples := results.get(run.holder, [Sample(0)]), list):
+                _, end = places[run.holder]
+                rows = logits[end - len(run.tokens) : end]
+                scored = samples[0]._replace(prompt=_scores(self._kernels, run, run.score_for, rows))
+                results[run.holder] = [scored, *samples[1:]] if rows.isfinite().all() else not_finite(run)
+        return results
+
+    def _abandon(self, runs: Sequence[Run], spans: Sequence[Span], error: Exception) -> Results:
+        """A program has stopped halfway, and no state can be trusted. Those runs fail that raise alone too.
+
+        The others are preempted. If none raises alone, the longest is blamed once it has been tried before, or the
+        same step could raise for ever.
+        """
+        tentative = {run.holder: s._replace(tentative=len(s.tokens)) for run, s in zip(runs, spans, strict=True)}
+
+        def probe(own: Sequence[Run]) -> Results:
+            self._program.run([tentative[run.holder] for run in own], self._pools)
+            return {}
+
+        failures = {holder: failure for run in runs for holder, failure in failing_only_culprits(probe, [run]).items()}
+        if not failures:
+            longest = max(runs, key=lambda run: run.end - run.start)
+            failure = blame(longest, error)
+            failures = {longest.holder: failure} if longest.holder.attempt else {}
+        return {run.holder: failures.get(run.holder) or Preempted(run.holder) for run in runs}
 
 
 def _pages(run: Run) -> list[PageList]:

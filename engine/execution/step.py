@@ -1,13 +1,16 @@
 """What passes between a scheduler, which plans and applies a step, and the executor, which runs it in between."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tenure.engine.api import Failure, Holder, Sample
+from tenure.engine.api import Failure, Holder, Preempted, Sample
 from tenure.engine.guards.admission import Admitted
 from tenure.engine.kv.tables import Access, Holding, PageRef, PageTables, StateCopy, StepFacts
 from tenure.engine.kv.transfer import Manifest, PageFrame
+
+# A run is preempted if another's error may have spoilt its state, which must then be computed again.
+RunResult = list[Sample] | Failure | Preempted
 
 
 class Memo:
@@ -53,8 +56,9 @@ class Run(Access):
             return self.generated[index:]
         return [*self.generated[index : self.follows], *self.tokens] if index <= self.follows else []
 
-
-RunResult = list[Sample] | Failure
+    def drafts_kept(self, results: Mapping[Holder, RunResult]) -> int:
+        samples = results.get(self.holder) if self.tentative else None
+        return len(samples) - 1 if isinstance(samples, list) else 0
 
 
 class Departure(NamedTuple):
@@ -97,4 +101,4 @@ class StepResult:
     facts: StepFacts
     samples: dict[Holder, list[Sample]]  # one for each run that asked, and one more for each draft that was kept
     frames: list[PageFrame]
-    errors: dict[Holder, Failure]
+    errors: dict[Holder, Failure | Preempted]

@@ -36,7 +36,7 @@ class StateRecorder(Recorder):
         return state.seq if state else self._journal.last_seq
 
     def _accesses(self, accesses: Sequence[Access], rejected: Mapping[Holder, int]) -> None:
-        """Logs all reads before any write, because a runner changes the states only at the end of a step."""
+        """Logs all reads before any write, because every run starts from the state that the step before left."""
         refs = [access.tables[self._index][0] for access in accesses]
         users, departing = Counter(ref.page for ref in refs), []
         for access, ref in zip(accesses, refs, strict=True):

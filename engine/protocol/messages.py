@@ -8,7 +8,7 @@ One attempt at a sequence goes like this:
     prefill -> decode       a PageFrame for each page, and then a Seal
     decode -> dispatcher    an Output for each token
 
-Either worker can end the attempt with Failure, decode also with Preempted, and the dispatcher with Withdraw.
+Either worker can end the attempt with Failure or Preempted, and the dispatcher with Withdraw.
 
 A request that ends at prefill has no decode worker, and nor has a recheck. The dispatcher sends their Assignment to a
 prefill worker, which answers with one Output, or with Recomputed.
@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tenure.engine.api import Event, Holder, TenantPolicy, WorkerStatus
+from tenure.engine.api import Event, Holder, Preempted, TenantPolicy, WorkerStatus
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.transfer import Frame
@@ -83,11 +83,6 @@ class Drain:
 class Reserved:
     """The decode worker has pages for the whole context, so prefill will never have to wait for it."""
 
-    holder: Holder
-
-
-@dataclass(frozen=True, slots=True)
-class Preempted:
     holder: Holder
 
 

@@ -11,11 +11,11 @@ from tenure.kernels.interface import Pages, Program, Span
 from tenure.kernels.page_list import PageList
 from tenure.kernels.shapes import is_first_to_hold
 
-_ZERO, _SCATTER, _GATHER, _RUN = range(4)
+_ZERO, _SCATTER, _GATHER, _RUN, _SETTLE = range(5)
 
 # These are plain tuples, because hundreds are sent for each step.
 SentTable = tuple[int, int, Sequence[int]]  # its key, its first index, and the pages that have not been sent yet
-SentSpan = tuple[Sequence[int], int, Sequence[SentTable], int]  # as in a Span
+SentSpan = tuple[Sequence[int], int, Sequence[SentTable], int, int]  # as in a Span
 
 
 class Part(NamedTuple):
@@ -59,17 +59,26 @@ class Rank:
         return Part(payload if is_first_to_hold(heads, self.number, self.count) else None, checksum(payload))
 
     def run(self, program: int, pools: Sequence[int], sent: Sequence[SentSpan]) -> Tensor:
-        spans = [Span(tokens, start, [self._table(*one) for one in tables], n) for tokens, start, tables, n in sent]
+        spans = self._spans(sent)
         logits = self._program(program).run(spans, [self._pool(pool).kv for pool in pools])
-        for span in spans:  # a GPU works meanwhile
-            for pool, table in zip(pools, map(PageList.of, span.tables), strict=True):
-                self._did(_RUN, program, pool, span.start, len(span.tokens), table.first, len(table))
-                self._digest.update(memoryview(table.numbers))
+        self._did_spans(_RUN, program, pools, spans)  # a GPU works meanwhile
         return logits
+
+    def settle(self, program: int, pools: Sequence[int], sent: Sequence[SentSpan], kept: Sequence[int]) -> None:
+        spans = self._spans(sent)
+        self._program(program).settle(spans, kept, [self._pool(pool).kv for pool in pools])
+        self._did_spans(_SETTLE, program, pools, spans)
+        self._did(*kept)
 
     def finish(self, pool: int) -> Account:
         self._pool(pool).finish()
         return Account(self._digest.hexdigest(), [checksum(bytes(part)) for part in self._written.pop(pool, ())])
+
+    def _spans(self, sent: Sequence[SentSpan]) -> list[Span]:
+        return [
+            Span(tokens, start, [self._table(*one) for one in tables], outputs, tentative)
+            for tokens, start, tables, outputs, tentative in sent
+        ]
 
     def _table(self, key: int, first: int, new_pages: Sequence[int]) -> PageList:
         if key not in self.held:
@@ -85,6 +94,12 @@ class Rank:
     def _program(self, key: int) -> Program:
         program: Program = self.held[key]
         return program
+
+    def _did_spans(self, action: int, program: int, pools: Sequence[int], spans: Sequence[Span]) -> None:
+        for span in spans:
+            for pool, table in zip(pools, map(PageList.of, span.tables), strict=True):
+                self._did(action, program, pool, span.start, len(span.tokens), span.tentative, table.first, len(table))
+                self._digest.update(memoryview(table.numbers))
 
     def _did(self, *numbers: int) -> None:
         self._digest.update(memoryview(array("q", numbers)))

@@ -6,7 +6,7 @@ many ranks its sender or its receiver has.
 
 import math
 from collections.abc import Sequence
-from typing import SupportsBytes
+from typing import Any, SupportsBytes
 
 import numpy as np
 from torch import Tensor
@@ -67,17 +67,23 @@ class SplitProgram:
         self._group, self._key, self._own = group, group.handle(self, key).key, own
 
     def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
-        """The ranks keep each page table, so a step sends only its new entries."""
-        tables = [list(map(PageList.of, span.tables[: len(pools)])) for span in spans]  # alive until the step is sent
-        sent: list[SentSpan] = [
-            (span.tokens, span.start, list(map(self._news_of, own)), span.outputs)
-            for span, own in zip(spans, tables, strict=True)
-        ]
-        logits: Tensor = self._group.tell("run", self._key, [self._group.handle(kv).key for kv in pools], sent)
+        logits: Tensor = self._tell("run", spans, pools)
         return logits
+
+    def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
+        self._tell("settle", spans, pools, kept)
 
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._own.memory_of(buffer)
+
+    def _tell(self, method: str, spans: Sequence[Span], pools: Sequence[Tensor], *more: object) -> Any:
+        """The ranks keep each page table, so a step sends only its new entries."""
+        tables = [list(map(PageList.of, span.tables[: len(pools)])) for span in spans]  # alive until the step is sent
+        sent: list[SentSpan] = [
+            (span.tokens, span.start, list(map(self._news_of, own)), span.outputs, span.tentative)
+            for span, own in zip(spans, tables, strict=True)
+        ]
+        return self._group.tell(method, self._key, [self._group.handle(kv).key for kv in pools], sent, *more)
 
     def _news_of(self, table: PageList) -> SentTable:
         handle = self._group.handle(table)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
 
-from tenure.engine.api import Failure, FinishReason, Holder, Output, Progress, Sample, State
+from tenure.engine.api import Failure, FinishReason, Holder, Output, Preempted, Progress, Sample, State
 from tenure.engine.execution.step import Run, Step, StepResult
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
@@ -18,7 +18,7 @@ from tenure.engine.guards.transfer import TransferVerifier
 from tenure.engine.kv.pools import PageCounts
 from tenure.engine.kv.tables import PageTables
 from tenure.engine.kv.transfer import Frame, Halted, PageFrame, Seal, Waiting
-from tenure.engine.protocol.messages import Order, Policies, Preempted, Report, Reserved, Tick, Withdraw
+from tenure.engine.protocol.messages import Order, Policies, Report, Reserved, Tick, Withdraw
 from tenure.engine.scheduling.fairness import Fairness
 from tenure.engine.scheduling.receiver import Receiver
 from tenure.engine.scheduling.residents import Resident, Residents
@@ -279,7 +279,7 @@ class DecodeScheduler:
             self._drop(holder)
         self._report(Output(holder, request.tenant, index, sample, finish, self._pools.evidence(holder)))
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: Failure | Preempted) -> None:
         self._drop(failure.holder)
         self._report(failure)
 

@@ -15,6 +15,7 @@ from tenure.engine.api import (
     Failure,
     Output,
     Overloaded,
+    Preempted,
     Progress,
     Rechecked,
     Rejected,
@@ -215,7 +216,7 @@ class Dispatcher:
                 self._outbox.note(sequence.heard)
                 if not self._start_prefill(sequence, peer):
                     self._retry(sequence)  # it must not hold decode pages while it waits for a prefill worker
-            case messages.Preempted():
+            case Preempted():
                 self._retry(sequence)
             case Failure():
                 self._fail(sequence, report)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tenure.engine.api import Failure, Holder, Output, Progress, Sample, State
+from tenure.engine.api import Failure, Holder, Output, Preempted, Progress, Sample, State
 from tenure.engine.execution.step import Departure, Run, Step, StepResult
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
@@ -238,7 +238,7 @@ class PrefillScheduler:
                 departures.append(Departure(transfer, manifest, index, ref, position, slots))
         return departures
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: Failure | Preempted) -> None:
         self._drop(failure.holder, donate=False)
         self._report(failure)
 

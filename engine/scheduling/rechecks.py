@@ -8,9 +8,9 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from tenure.engine.api import Failure, Holder, Rechecked, Sample
+from tenure.engine.api import Failure, Holder, Preempted, Rechecked, Sample
 from tenure.engine.guards.admission import Admitted, Assignment
-from tenure.engine.protocol.messages import Message, Preempted, Recomputed, Report, Score, Withdraw
+from tenure.engine.protocol.messages import Message, Recomputed, Report, Score, Withdraw
 from tenure.engine.scheduling.routing import Peer, Processor, Router
 
 _LONGEST_WAIT_SECONDS = 300  # a recheck that no worker has taken by then is skipped, and its content is forgotten

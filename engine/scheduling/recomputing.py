@@ -8,12 +8,12 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tenure.engine.api import Failure, Holder
+from tenure.engine.api import Failure, Holder, Preempted
 from tenure.engine.execution.step import Memo, Run, Step, StepResult
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.tables import PageTables
-from tenure.engine.protocol.messages import Preempted, Recomputed, Report, Score
+from tenure.engine.protocol.messages import Recomputed, Report, Score
 from tenure.engine.scheduling.chunks import LOGITS_COST, ChunkBudget
 from tenure.engine.scheduling.prefill_pages import PagedContext, PrefillPages
 

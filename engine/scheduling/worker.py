@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from tenure.engine.api import Failure, Holder, Output, WorkerStatus
+from tenure.engine.api import Failure, Holder, Output, Preempted, WorkerStatus
 from tenure.engine.execution.step import Step, StepResult
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.transfer import Frame, Halted, Seal
@@ -108,7 +108,7 @@ class Worker:
         elif isinstance(report, messages.Recomputed):
             del self.attempts[report.holder]
         self._outbox.send(attempt.dispatcher, report)
-        if isinstance(report, (Failure, messages.Preempted)) and report.holder in self.attempts:
+        if isinstance(report, (Failure, Preempted)) and report.holder in self.attempts:
             self._withdraw(attempt.dispatcher, Withdraw(report.holder, attempt.transfer))
 
     def send_frame(self, frame: Frame) -> None:
@@ -159,7 +159,7 @@ class Worker:
             self._outbox.send(dispatcher, Failure(holder, "isolation_guard", detail, "G6"))
         elif self.draining:
             self._send_status(dispatcher)
-            self._outbox.send(dispatcher, messages.Preempted(holder))
+            self._outbox.send(dispatcher, Preempted(holder))
         else:
             self._outbox.note(dispatcher.after)
             self.attempts[holder] = _Attempt(dispatcher, assignment.transfer, assignment.tokens)

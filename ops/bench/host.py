@@ -78,7 +78,7 @@ def _decoding(device: _Device, length: int, page_size: int) -> tuple[Worker, Exe
     pages, executors, ids = _SEQUENCES * -(-(length + _OUTPUT_TOKENS) // page_size), {}, count(1)
     for role in ROLES:
         pool = torch.zeros(pages, 0, 2, 0, page_size, 0)
-        runner = ModelRunner(cast(Program, device), cast(Kernels, device), [pool], 1)
+        runner = ModelRunner(cast(Program, device), cast(Kernels, device), [pool], 1, has_states=False)
         executors[role] = Executor([TokenMemory(pages, page_size)], runner)
     window, limits = length + _OUTPUT_TOKENS, Limits(max_batch=_SEQUENCES, chunk_tokens=length)
     runtime = ModelRuntime("weightless", window, 1, frozenset(), (weightless_group(Rule.ALL, page_size),), executors)

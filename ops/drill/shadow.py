@@ -219,8 +219,8 @@ class _ShadowRunner:
                     written[run.holder] = [self._tagged_again(run, one) for one in written[run.holder]]
         results = self._real.run(runs)
         for run in runs:
-            own, samples = self._truth.tags_for(run), results.get(run.holder)
-            kept = len(samples) if run.tentative and isinstance(samples, list) else len(own)
+            own = self._truth.tags_for(run)
+            kept = len(own) - run.tentative + run.drafts_kept(results)
             for tags, slots, _ in written[run.holder]:
                 is_own = tags["author"][slots[kept:]] == own["author"][kept:]
                 tags["position"][slots[kept:][is_own]] = _REJECTED

@@ -153,16 +153,31 @@ def executor(
 ) -> Executor:
     """Makes a worker's pools, with that many pages for each cache group, and what runs steps on them."""
     owners = [model, source.model] if source and source.cache_groups(page_size) else [model]
-    layouts = [(owner.kernels, layout) for owner in owners for layout in owner.layouts]
-    memories = [kernels.memory(n, page_size, layout) for (kernels, layout), n in zip(layouts, pages, strict=True)]
+    shapes = [
+        (owner.kernels, group.slots, layout)
+        for owner in owners
+        for group, layout in zip(_groups(owner, page_size), owner.layouts, strict=True)
+    ]
+    memories = [kernels.memory(n, slots, layout) for (kernels, slots, layout), n in zip(shapes, pages, strict=True)]
     pools = [memory.kv for memory in memories]
     drafter: Drafter | None = None
     if source:
-        parts = source.model.program, model.kernels, pools[-len(source.model.layouts) :], vocabulary
+        own_pools = pools[-len(source.model.layouts) :]
+        parts = source.model.program, model.kernels, own_pools, vocabulary, _has_states(source.model)
         if source.kind == "the next-token layer":
             states = model.program.memory_of(model.hidden), source.model.program.memory_of(source.model.hidden)
             drafter = NextTokenLayer(*parts, model_hidden=states[0], hidden=states[1])
         else:
             drafter = (DraftModel if source.kind == "the draft model" else Drafter)(*parts)
-    runner = ModelRunner(model.program, model.kernels, pools[: len(model.layouts)], vocabulary, drafter)
+    runner = ModelRunner(
+        model.program, model.kernels, pools[: len(model.layouts)], vocabulary, drafter, has_states=_has_states(model)
+    )
     return Executor(memories, runner, rank_group)
+
+
+def _groups(model: Model, page_size: int) -> tuple[CacheGroup, ...]:
+    return model.architecture.cache_groups(model.dtype.itemsize, page_size)
+
+
+def _has_states(model: Model) -> bool:
+    return any(group.is_state for group in _groups(model, page_size=1))

@@ -17,7 +17,7 @@ def test_the_kernels_get_exactly_each_steps_table_and_the_same_list_while_it_onl
         seen.append((table, (table.first, list(table))))
         return torch.zeros(0, 1)
 
-    runner = ModelRunner(SimpleNamespace(run=run), None, None, 1)
+    runner = ModelRunner(SimpleNamespace(run=run), None, None, 1, has_states=False)
     tables = [(0, [3]), (0, [3, 4]), (0, [3, 4]), (0, [4, 3, 5]), (0, [4]), (1, [4]), (1, [4, 6]), (2, [6])]
     for first, pages in tables:
         table = PageTable(tuple(PageRef(page, 1) for page in pages), first)

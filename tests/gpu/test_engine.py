@@ -25,7 +25,9 @@ def engine(kernels):
 
     def build(decode_pages, **limits):
         memories = [kernels.memory(pages, 4, layout) for pages in (8, decode_pages)]
-        executors = [Executor([memory], ModelRunner(program, kernels, [memory.kv], 200)) for memory in memories]
+        executors = [
+            Executor([memory], ModelRunner(program, kernels, [memory.kv], 200, has_states=False)) for memory in memories
+        ]
         return Stepper(
             ModelRuntime(
                 "random", 64, 200, frozenset(), shape.cache_groups(2, 4), dict(zip(ROLES, executors, strict=True))

@@ -75,7 +75,7 @@ class _TokenProgram:
     """Stores the tokens of each span as they are."""
 
     def run(self, spans, pools):
-        [(values, start, [table], _)], [kv] = spans, pools
+        [(values, start, [table], _, _)], [kv] = spans, pools
         for position, value in enumerate(values, start):
             kv[table[position // kv.shape[1] - table.first], position % kv.shape[1]] = value
 
