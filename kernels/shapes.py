@@ -70,7 +70,7 @@ class Activation(NamedTuple):
     slope: float = 1
 
 
-SILU, IDENTITY = Activation("silu"), Activation("identity")
+SILU, IDENTITY, SIGMOID = Activation("silu"), Activation("identity"), Activation("sigmoid")
 
 
 class Routing(NamedTuple):

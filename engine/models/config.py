@@ -1,17 +1,26 @@
-"""The settings of a checkpoint's config.json, under their own names, and the architecture that they describe."""
+"""The settings that every family's config.json has, under their own names. Each file in `families` adds its own."""
 
-from typing import Annotated, Literal
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from pydantic.functional_validators import PlainValidator
 
-from tenure.engine.models.architecture import Architecture, Latent, Layer, Mixture, Multipliers, Rope
+from tenure.engine.models.architecture import Architecture, Layer
 from tenure.engine.models.exact import ln, sqrt
-from tenure.engine.models.families import FAMILIES
+from tenure.engine.models.parts.attention import Attention
+from tenure.engine.models.parts.feed_forward import Dense
+from tenure.engine.models.parts.part import Block, Part
+from tenure.engine.models.rope import Rope
 from tenure.engine.models.schemes import Scheme, read_scheme
-from tenure.kernels.shapes import Heads, Indexer, LatentHeads, Routing
+from tenure.engine.models.wrappers import unwrapped_name
+from tenure.kernels.shapes import Heads
 
 Even = Annotated[int, Field(gt=0, multiple_of=2)]
+Problem = tuple[str, str]  # a setting's name, and advice
+
+_STACKED_EXPERTS = re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)(?=$|_scale_inv$)")  # these lack the usual ending
 
 
 class RopeConfig(BaseModel):
@@ -19,7 +28,7 @@ class RopeConfig(BaseModel):
 
     rope_type: Literal["default", "linear", "llama3", "yarn"]
     rope_theta: float = Field(10_000, gt=1)
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: float = Field(1, gt=0, le=1)
     factor: PositiveFloat = 1
     original_max_position_embeddings: PositiveInt
     low_freq_factor: PositiveFloat = 1
@@ -35,9 +44,9 @@ class RopeConfig(BaseModel):
     attn_factor: float = 1
     extrapolation_factor: float = 1
 
-    @property
-    def rope(self) -> Rope:
-        common = self.rope_theta, self.rope_type, self.factor, self.original_max_position_embeddings
+    def rope(self, head_size: int) -> Rope:
+        size = int(head_size * self.partial_rotary_factor)
+        common = size, self.rope_theta, self.rope_type, self.factor, self.original_max_position_embeddings
         if self.rope_type != "yarn":
             return Rope(*common, self.low_freq_factor, self.high_freq_factor)
         magnitude = self.gain(1)
@@ -50,10 +59,23 @@ class RopeConfig(BaseModel):
         return 1 if self.rope_type == "default" else 1 + 0.1 * strength * ln(max(self.factor, 1))
 
 
-class CommonConfig(BaseModel):
-    """The settings that every family has."""
+class Config(BaseModel):
+    """A family is a subclass that names the parts of its layers. By default, they are Llama's.
+
+    Each default is what transformers assumes where config.json is silent. A setting that a family does not declare
+    is not read, just as transformers would not read it.
+    """
 
     model_config = ConfigDict(frozen=True, protected_namespaces=(), allow_inf_nan=False)
+
+    class_name: ClassVar[str]
+    rope_defaults: ClassVar[dict[str, Any]] = {}  # only a family that lists partial_rotary_factor has partial rope
+    # For a setting, the names that config.json may give it. The first that is there counts.
+    spellings: ClassVar[dict[str, tuple[str, ...]]] = {
+        "n_routed_experts": ("num_experts", "num_local_experts", "n_routed_experts"),
+        "dtype": ("dtype", "torch_dtype"),
+    }
+    renamed: ClassVar[dict[str, str]] = {}  # patterns in the names of tensors, and what the family's parts call them
 
     model_type: str
     vocab_size: PositiveInt
@@ -63,7 +85,7 @@ class CommonConfig(BaseModel):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt
+    max_position_embeddings: PositiveInt = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
@@ -73,133 +95,76 @@ class CommonConfig(BaseModel):
     quantization_config: Annotated[Scheme | None, PlainValidator(read_scheme)] = None
     dtype: str | None = None
 
-
-class Config(CommonConfig):
-    """Adds the settings that only some families have. Each default here is the value that changes nothing."""
-
-    sliding_window: PositiveInt | None = None
-    use_sliding_window: bool = True
-    max_window_layers: NonNegativeInt = 0  # the layers before this one do not slide
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    no_rope_layers: list[bool] | None = None  # in spite of its name, true means that the layer has rope
-    no_rope_layer_interval: PositiveInt | None = None
-
-    embedding_multiplier: PositiveFloat = 1
-    residual_multiplier: PositiveFloat = 1
-    attention_multiplier: PositiveFloat | None = None
-    logits_scaling: PositiveFloat = 1
-
-    kv_lora_rank: Even | None = None
-    q_lora_rank: PositiveInt | None = None
-    qk_nope_head_dim: Even = 2
-    qk_rope_head_dim: Even = 2
-    v_head_dim: PositiveInt = 1
-    rope_interleave: bool = False
-
-    index_topk: PositiveInt | None = None
-    index_n_heads: PositiveInt = 1
-    index_head_dim: Even = 2
-    indexer_types: list[Literal["full", "shared"]] | None = None
-    index_topk_pattern: Annotated[str, Field(pattern="^[FS]+$")] | list[Literal["full", "shared"]] | None = None
-    index_topk_freq: NonNegativeInt = 1
-    index_skip_topk_offset: int = 2
-
-    n_routed_experts: NonNegativeInt = 0
-    num_experts_per_tok: PositiveInt = 1
-    moe_intermediate_size: PositiveInt | None = None
-    n_shared_experts: NonNegativeInt | None = None
-    n_group: PositiveInt = 1
-    topk_group: PositiveInt = 1
-    scoring_func: Literal["sigmoid"] | None = None  # a family without this setting takes the softmax
-    topk_method: Literal["noaux_tc"] | None = None
-    norm_topk_prob: bool = True
-    routed_scaling_factor: PositiveFloat = 1
-    first_k_dense_replace: NonNegativeInt = 0
-    moe_layer_freq: Literal[1] = 1
-    decoder_sparse_step: PositiveInt = 1
-    mlp_only_layers: list[NonNegativeInt] | None = None
-    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
-
-    num_nextn_predict_layers: NonNegativeInt = 0  # they follow the others, and only draft tokens
-
     @property
     def architecture(self) -> Architecture:
-        family, rope = FAMILIES[self.model_type], self.rope_parameters.rope
-        layers = tuple(map(self._layer, range(self.num_hidden_layers)))
-        stretched = int(rope.factor * rope.original_positions) if rope.scaling == "yarn" else 0
+        rope = self.rope_parameters
+        stretched = int(rope.factor * rope.original_max_position_embeddings) if rope.rope_type == "yarn" else 0
         return Architecture(
             vocabulary=self.vocab_size,
             width=self.hidden_size,
-            inner=self.intermediate_size,
-            layers=layers,
-            attention=self._attention,
+            layers=tuple(map(self.layer, range(self.num_hidden_layers))),
             positions=max(self.max_position_embeddings, stretched),
             epsilon=self.rms_norm_eps,
-            rope=rope,
             tied=self.tie_word_embeddings,
-            qkv_bias=family.qkv_bias or self.attention_bias,
-            output_bias=self.attention_bias and not family.qkv_bias,
-            head_norms=family.head_norms,
-            attention_scale=self._attention_scale,
-            mixture=self._mixture if any(layer.has_experts for layer in layers) else None,
-            multipliers=Multipliers(self.embedding_multiplier, self.residual_multiplier, 1 / self.logits_scaling),
             storage=self.quantization_config.storage if self.quantization_config else None,
         )
 
-    @property
-    def _attention(self) -> Heads | Latent:
-        query = self.num_attention_heads
-        if not self.kv_lora_rank:
-            return Heads(query, self.num_key_value_heads or query, self.head_dim or self.hidden_size // query)
-        heads = LatentHeads(query, self.kv_lora_rank, self.qk_rope_head_dim)
-        indexer = Indexer(self.index_n_heads, self.index_head_dim, self.index_topk) if self.index_topk else None
-        return Latent(heads, self.q_lora_rank, self.qk_nope_head_dim, self.v_head_dim, self.rope_interleave, indexer)
+    def layer(self, number: int) -> Layer:
+        mixer = Block("input_layernorm", (self.mixer(number),))
+        return mixer, Block("post_attention_layernorm", self.feed_forward(number))
+
+    def mixer(self, number: int) -> Part:
+        return self.attention(number)
+
+    def attention(self, number: int) -> Attention:
+        query, biased = self.num_attention_heads, self.attention_bias
+        heads = Heads(query, self.num_key_value_heads or query, self.head_dim or self.hidden_size // query)
+        scale = 1 / sqrt(heads.size or 1)  # a size of 0 is refused later, by name
+        return Attention(heads, scale, self.rope_parameters.rope(heads.size), qkv_bias=biased, output_bias=biased)
+
+    def feed_forward(self, number: int) -> tuple[Part, ...]:
+        """Their results are added up."""
+        return (Dense(self.intermediate_size),)
 
     @property
-    def _attention_scale(self) -> float | None:
-        if not self.kv_lora_rank:
-            return self.attention_multiplier
-        gain = self.rope_parameters.gain(self.rope_parameters.mscale_all_dim)
-        return gain * gain / sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
+    def next_token_layers(self) -> int:
+        """They follow the others, and only draft tokens."""
+        return 0
 
-    @property
-    def _mixture(self) -> Mixture:
-        routing = Routing(
-            experts=self.n_routed_experts,
-            chosen=self.num_experts_per_tok,
-            scoring=self.scoring_func or "softmax",
-            normalise=self.norm_topk_prob,
-            scale=self.routed_scaling_factor,
-            groups=self.n_group,
-            chosen_groups=self.topk_group,
+    def contradictions(self) -> Iterator[Problem]:
+        """The family's own settings that are each valid, but that do not fit together."""
+        yield from ()
+
+    def tensor_name(self, stored: str) -> str:
+        """The name by which the parts ask for a tensor of the checkpoint."""
+        name = _STACKED_EXPERTS.sub(r"\1.weight", unwrapped_name(stored))
+        for pattern, own in self.renamed.items():
+            name = re.sub(pattern, own, name)
+        return name
+
+    @classmethod
+    def with_present_names(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Gives each setting one name, before any is checked."""
+        given = {own: fields[name] for own in cls.spellings if (name := cls.spelling(own, fields)) in fields}
+        positions = fields.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
+        rope = rope_settings(cls.rope_defaults | fields, positions)
+        return (
+            fields | given | {"rope_parameters": rope, "quantization_config": fields.get("quantization_config") or None}
         )
-        inner = self.moe_intermediate_size or self.intermediate_size
-        return Mixture(routing, inner, inner * (self.n_shared_experts or 0), FAMILIES[self.model_type].fused_experts)
 
-    def _layer(self, number: int) -> Layer:
-        window = self.sliding_window if self.use_sliding_window and self._slides(number) else None
-        return Layer(self._has_rope(number), window, self._has_experts(number), self._has_indexer(number))
+    @classmethod
+    def spelling(cls, setting: str, fields: dict[str, Any]) -> str:
+        return next((name for name in cls.spellings.get(setting, ()) if fields.get(name) is not None), setting)
 
-    def _has_rope(self, number: int) -> bool:
-        if self.no_rope_layers:
-            return self.no_rope_layers[number]
-        return not self.no_rope_layer_interval or (number + 1) % self.no_rope_layer_interval > 0
 
-    def _slides(self, number: int) -> bool:
-        if self.layer_types:
-            return self.layer_types[number] == "sliding_attention"
-        if self.no_rope_layer_interval:
-            return not self._has_rope(number)
-        return number >= self.max_window_layers
-
-    def _has_experts(self, number: int) -> bool:
-        if self.mlp_layer_types:
-            return self.mlp_layer_types[number] == "sparse"
-        dense = number < self.first_k_dense_replace or number in (self.mlp_only_layers or ())
-        return self.n_routed_experts > 0 and not dense and (number + 1) % self.decoder_sparse_step == 0
-
-    def _has_indexer(self, number: int) -> bool:
-        if listed := self.indexer_types or self.index_topk_pattern:
-            return listed[number] in ("full", "F")
-        since_first = max(number - self.index_skip_topk_offset + 1, 0)
-        return self.index_topk is not None and since_first % max(self.index_topk_freq, 1) == 0
+def rope_settings(fields: dict[str, Any], positions: object) -> dict[str, Any]:
+    """Before transformers 5, rope's settings lay in several places."""
+    rope = {name: fields.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    for group in (fields.get("rope_parameters"), fields.get("rope_scaling")):
+        given = group if isinstance(group, dict) else {"rope_type": group}
+        rope |= {"rope_type" if name == "type" else name: value for name, value in given.items() if value is not None}
+    assumed = {"rope_type": "default", "original_max_position_embeddings": positions}
+    original = rope.get("original_max_position_embeddings")
+    if rope.get("rope_type") == "yarn" and isinstance(positions, int) and isinstance(original, int) and original > 0:
+        assumed["factor"] = positions / original
+    return assumed | {name: value for name, value in rope.items() if value is not None}

@@ -82,8 +82,11 @@ class ModelFiles:
     def end_tokens(self) -> frozenset[int]:
         """Every token that any file names as an end. Often only one of the files names the end of a chat turn."""
         ends: set[int] = set()
-        for name in ("config.json", "generation_config.json"):
-            value: Any = self.read_json(name, required=False).get("eos_token_id")
+        sources = {name: self.read_json(name, required=False) for name in ("config.json", "generation_config.json")}
+        if isinstance(inner := sources["config.json"].get("text_config"), dict):
+            sources["config.json's text_config"] = inner
+        for name, settings in sources.items():
+            value: Any = settings.get("eos_token_id")
             for token in value if isinstance(value, list) else [value]:
                 if re.fullmatch(r"[0-9]+(\.0)?", str(token)):
                     ends.add(int(float(token)))

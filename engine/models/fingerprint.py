@@ -4,9 +4,7 @@ Fingerprints are stored, and every later release must give the same one for the 
 are made never changes, and the golden vectors hold it still.
 """
 
-import dataclasses
 import hashlib
-import inspect
 import json
 from typing import Any, NamedTuple
 
@@ -27,17 +25,15 @@ class Fingerprint(NamedTuple):
 
 
 def settings_digest(architecture: Architecture) -> str:
-    return _digest(_described(dataclasses.replace(architecture, quantize=None)))
+    return _digest(_canonical(architecture.settings))
 
 
-def _described(value: Any) -> Any:
-    """A field that has its default is left out, so that adding a field for a new family changes no fingerprint."""
-    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
-        fields = inspect.signature(type(value)).parameters
-        given = {name: getattr(value, name) for name, field in fields.items() if getattr(value, name) != field.default}
-        return {name: described for name, own in given.items() if (described := _described(own)) != {}}
-    if isinstance(value, tuple):
-        return list(map(_described, value))
+def _canonical(value: Any) -> Any:
+    """A setting that is None or False is left out, so that adding one for a new family changes no fingerprint."""
+    if isinstance(value, dict):
+        return {name: _canonical(own) for name, own in value.items() if own is not None and own is not False}
+    if isinstance(value, tuple | list):
+        return list(map(_canonical, value))
     return float(value) if isinstance(value, int) else value  # config.json may spell one number as 1 or as 1.0
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from tenure.engine.models.architecture import Architecture
-from tenure.engine.models.decoder import Decoder, kv_layouts
+from tenure.engine.models.builder import Builder
+from tenure.engine.models.decoder import forward, kv_layouts, next_token_layer
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.fingerprint import Fingerprint, settings_digest
 from tenure.engine.models.vetting import read_config, require_splittable
@@ -33,8 +34,12 @@ class Model:
         return kv_layouts(self.architecture, self.dtype)
 
     def scratch(self, tokens: int, page_size: int) -> list[Pages]:
-        """A pool of that many tokens for each cache group, for steps that belong to no request."""
-        return [self.kernels.memory(-(-tokens // page_size), page_size, layout) for layout in self.layouts]
+        """Room for one sequence of that many tokens in each cache group, for steps that belong to no request."""
+        groups = self.architecture.cache_groups(self.dtype.itemsize, page_size)
+        return [
+            self.kernels.memory(len(group.pages(0, tokens)), group.slots, layout)
+            for group, layout in zip(groups, self.layouts, strict=True)
+        ]
 
 
 @with_standard_flags
@@ -54,9 +59,9 @@ def load_model(
     tied = config.tie_word_embeddings and not weights.has_own_head()
     architecture = dataclasses.replace(config.architecture, tied=tied, quantize=quantize)
     architecture = dataclasses.replace(architecture, positions=positions or architecture.positions)
-    decoder = Decoder(architecture, weights, dtype, ranks)
-    model = _compiled(decoder, decoder.forward(), weights, kernels, max_rows)
-    weights.require_all_taken(unused_layers=range(layers, layers + config.num_nextn_predict_layers))
+    build = Builder(architecture, weights, dtype, ranks)
+    model = _compiled(build, forward(build), weights, kernels, max_rows)
+    weights.require_all_taken(unused_layers=range(layers, layers + config.next_token_layers))
     return model
 
 
@@ -64,17 +69,17 @@ def load_next_token_layer(files: ModelFiles, model: Model, max_rows: int, ranks:
     """None if the checkpoint has no such layer. Those who quantise a model often leave it out."""
     config, dtype = read_config(files), model.dtype
     weights, own = Weights(files, dtype, config, ranks), f"model.layers.{config.num_hidden_layers}"
-    if not config.num_nextn_predict_layers or f"{own}.enorm.weight" not in weights:
+    if not config.next_token_layers or f"{own}.enorm.weight" not in weights:
         return None
     has_indexer = f"{own}.self_attn.indexer.k_norm.weight" in weights
     architecture = model.architecture.with_one_layer(has_indexer=has_indexer)
-    decoder = Decoder(architecture, weights, dtype, ranks)
-    return _compiled(decoder, decoder.next_token_layer(own), weights, model.kernels, max_rows)
+    build = Builder(architecture, weights, dtype, ranks)
+    return _compiled(build, next_token_layer(build, own), weights, model.kernels, max_rows)
 
 
-def _compiled(decoder: Decoder, steps: Iterator[Op], weights: Weights, kernels: Kernels, max_rows: int) -> Model:
-    architecture, dtype = decoder.model, decoder.dtype
-    ops = with_integers(steps, architecture.features, decoder.ranks)
+def _compiled(build: Builder, steps: Iterator[Op], weights: Weights, kernels: Kernels, max_rows: int) -> Model:
+    architecture, dtype = build.model, build.dtype
+    ops = with_integers(steps, architecture.features, build.ranks)
     program = kernels.compile(ops, dtype, max_rows)
     fingerprint = Fingerprint(
         weights=weights.digest(),
@@ -83,4 +88,4 @@ def _compiled(decoder: Decoder, steps: Iterator[Op], weights: Weights, kernels: 
         quantize=architecture.quantize,
         arithmetic=kernels.arithmetic,
     )
-    return Model(kernels, program, architecture, dtype, fingerprint, decoder.hidden)
+    return Model(kernels, program, architecture, dtype, fingerprint, build.hidden)

@@ -1,26 +1,45 @@
 """The angles by which rotary position embedding turns queries and keys."""
 
+import functools
 import math
-from ctypes import c_float
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from tenure.engine.models import exact
-from tenure.engine.models.architecture import Rope
-from tenure.kernels import loading
+from tenure.engine.models.exact import float32
 
 
-def rotations(rope: Rope, positions: int, size: int) -> Tensor:
-    """[positions, 2 (cos, sin), size / 2]."""
-    pairs = size // 2
-    return loading.rotations([_frequency(rope, pair, pairs) for pair in range(pairs)], positions, rope.magnitude)
+class Rope(NamedTuple):
+    """Every scaling slows some of the frequencies by `factor`. They differ in which."""
+
+    size: int  # how many of a head's numbers it turns
+    theta: float = 10_000
+    scaling: str = "default"
+    factor: float = 1
+    original_positions: int = 0
+    slow_turns: float = 1  # a frequency that turns fewer times than this, over the original positions, is slowed
+    fast_turns: float = 1  # one that turns more often is kept, and those in between are blended
+    truncate: bool = True
+    magnitude: float = 1
+
+    @property
+    def frequencies(self) -> tuple[float, ...]:
+        return _frequencies(self)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"frequencies": self.frequencies, "magnitude": self.magnitude}
+
+
+@functools.cache
+def _frequencies(rope: Rope) -> tuple[float, ...]:
+    return tuple(_frequency(rope, pair, rope.size // 2) for pair in range(rope.size // 2))
 
 
 def _frequency(rope: Rope, pair: int, pairs: int) -> float:
     """Each step is rounded to float32, as it was in training."""
-    plain = _float32(1 / _float32(exact.power(rope.theta, _float32(pair / pairs))))
+    plain = float32(1 / float32(exact.power(rope.theta, float32(pair / pairs))))
     slowed = min(max(_slowed(rope, plain, pair, pairs), 0), 1)
-    return _float32(plain * (1 - slowed) + plain / rope.factor * slowed)
+    return float32(plain * (1 - slowed) + plain / rope.factor * slowed)
 
 
 def _slowed(rope: Rope, frequency: float, pair: int, pairs: int) -> float:
@@ -38,7 +57,3 @@ def _slowed(rope: Rope, frequency: float, pair: int, pairs: int) -> float:
         first, last = max(first, 0), min(last, 2 * pairs - 1)
         return (pair - first) / (last - first or 0.001)
     return rope.scaling == "linear"
-
-
-def _float32(x: float) -> float:
-    return c_float(x).value

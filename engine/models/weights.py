@@ -12,6 +12,7 @@ from torch import Tensor
 from tenure.engine.models.config import Config
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.schemes import CompressedTensorsScheme, Scheme
+from tenure.engine.models.wrappers import OTHER_MODELS
 from tenure.kernels.loading import rounded
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.weights import Scaled, Weight, rows_of
@@ -56,7 +57,7 @@ class Weights:
                     f"Delete {path.resolve()}, and save, copy or download it again."
                 ) from error
             names = file.keys()
-            self._files |= {_WRAPPERS.sub("", name): _Stored(file, name) for name in names}
+            self._files |= {config.tensor_name(_WRAPPERS.sub("", name)): _Stored(file, name) for name in names}
         if unmerged := next((name for name in sorted(self._files) if ".lora_" in name), None):
             raise ModelError(
                 f"The weights of {files.name} have {unmerged}, so they were saved with a LoRA adapter that is not "
@@ -83,8 +84,8 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self._take(name, (size,), *_FLOATS).float()
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return self._take(name, shape, *_FLOATS).float()
 
     def has_own_head(self) -> bool:
         """Some checkpoints say that their embeddings are tied, and store another head, which transformers then uses."""
@@ -93,7 +94,7 @@ class Weights:
         return not torch.equal(*(self._files[name].read() for name in (_HEAD, _EMBEDDING)))
 
     def require_all_taken(self, unused_layers: range) -> None:
-        unused = _HEAD, _VALUE_HEAD, *(f"model.layers.{number}." for number in unused_layers)
+        unused = _HEAD, _VALUE_HEAD, *OTHER_MODELS, *(f"model.layers.{number}." for number in unused_layers)
         untaken = [name for name in self._files.keys() - self._taken if not name.endswith(_UNUSED_ENDINGS)]
         if left := sorted(name for name in untaken if not name.startswith(unused) and "rotary_emb" not in name):
             raise ModelError(f"The weights of {self._name} have {left[0]}, for which config.json leaves no place.")

@@ -12,12 +12,15 @@ from torch.nn import functional
 
 from tenure.engine.models.architecture import Architecture
 from tenure.engine.models.decoder import kv_layouts
-from tenure.engine.models.rope import rotations
+from tenure.engine.models.parts.attention import Attention
+from tenure.engine.models.parts.feed_forward import Dense
+from tenure.engine.models.rope import Rope
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
 from tenure.kernels.gpu import attention, product, rowwise
 from tenure.kernels.gpu.batch import QUERY_ROWS, Batch
 from tenure.kernels.interface import Draw, Kernels, KvLayout, Pages, Span
+from tenure.kernels.loading import rotations
 from tenure.kernels.page_list import PageList
 from tenure.kernels.shapes import Heads
 from tenure.ops.bench.figure import Figure
@@ -54,7 +57,8 @@ class Bench:
 
     def figures(self, shape: Architecture, targets: bool) -> Iterator[Figure]:
         parts = [self._products(shape), self._steps(shape)]
-        if isinstance(heads := shape.attention, Heads):
+        if attentions := shape.each(Attention):
+            heads = attentions[0].heads
             parts[1:1] = self._attention(heads), self._small_kernels(shape, heads)
         yield from (figure if targets else figure._replace(at_least=None) for part in parts for figure in part)
 
@@ -76,9 +80,10 @@ class Bench:
         yield Figure("  of the card's limit", 100 * least / taken, "%", of_limit)
 
     def _products(self, shape: Architecture) -> Iterator[Figure]:
-        down, gate, up = self.random(shape.width, shape.inner), *self.random(2, shape.inner, shape.width)
+        size = shape.each(Dense)[0].inner
+        down, gate, up = self.random(shape.width, size), *self.random(2, size, shape.width)
         for rows in (1, self.batch, self.prompt):
-            x, inner = self.random(rows, shape.width), self.random(rows, shape.inner)
+            x, inner = self.random(rows, shape.width), self.random(rows, size)
             out, flops = self.random(rows, shape.width, dtype=torch.float32), 2 * rows * down.numel()
             ours = functools.partial(product.multiply, inner, down, out)
             torchs = functools.partial(functional.linear, inner, down)
@@ -124,7 +129,7 @@ class Bench:
         memory, [span] = self._decoding(kv_layouts(shape, _DTYPE)[0], 1)
         batch = self._batch([span._replace(tokens=[0] * rows, start=0)], 1)
         qkv = self.random(rows, (heads.query + 2 * heads.kv) * heads.size, dtype=wide)
-        turns = rotations(shape.rope, rows, heads.size).to(qkv.device)
+        turns = rotations(Rope(heads.size).frequencies, rows, 1).to(qkv.device)
         store = functools.partial(rowwise.store_kv, qkv, turns, None, 0, heads, memory.kv[:, 0], batch)
         yield from self._race(f"rotation and KV write, {rows} rows", store, None, 2 * qkv.nbytes)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tenure.engine.models.parts.feed_forward import Dense
 from tenure.kernels.ranks import Ranks
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.random_models import SHAPES
@@ -49,7 +50,7 @@ def _on_one_rank(count: int, meeting: Path, number: int) -> list[Figure]:
 def _gathers(group: Ranks, rows: int) -> Callable[[], None]:
     """Attention and the feed-forward block each gather the input of their last product, and then its output."""
     hidden = torch.zeros(rows, _SHAPE.width)
-    wholes = hidden.bfloat16(), hidden, torch.zeros(rows, _SHAPE.inner, dtype=torch.bfloat16), hidden
+    wholes = hidden.bfloat16(), hidden, torch.zeros(rows, _SHAPE.each(Dense)[0].inner, dtype=torch.bfloat16), hidden
     parts = [whole[:, : whole.shape[1] // group.count].clone() for whole in wholes]
 
     def exchange() -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tenure.engine.models.config import RopeConfig
-from tenure.engine.models.rope import rotations
+from tenure.kernels.loading import rotations
 from tests.arithmetic.awkward import assert_same, awkward
 from tests.arithmetic.plain import sampling, settings
 from tests.arithmetic.plain.numbers import bf16, exp, f32, f64, fma
@@ -65,7 +65,8 @@ def table_of(rope, pairs, positions):
     """Tenure's own, and the same settings in full."""
     require(NATIVE, "a C compiler, to build the native kernels")
     rope = {"rope_theta": 1e4, "original_max_position_embeddings": 4096} | rope
-    return rotations(RopeConfig(**rope).rope, positions, 2 * pairs).numpy(), rope
+    own = RopeConfig(**rope).rope(2 * pairs)
+    return rotations(own.frequencies, positions, own.magnitude).numpy(), rope
 
 
 @pytest.mark.parametrize("rope", ROPES, ids=lambda rope: rope["rope_type"])

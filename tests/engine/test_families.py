@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from tenure.engine.models.files import ModelError
 from tenure.engine.models.model import load_model
+from tenure.engine.models.parts.feed_forward import Mixture
 from tenure.engine.models.vetting import read_config
 from tenure.kernels.cpu.packing import Arena
 from tests.support.families import FAMILIES, rewritten
@@ -41,7 +42,7 @@ def test_each_family_agrees_with_transformers_on_odd_sizes(family_checkpoint, na
 
     # With fewer bits a near tie may pick another expert or key, so only a model with no such choice is compared.
     config = read_config(checkpoint)
-    if not config.architecture.mixture and (dtype := getattr(torch, config.dtype)) in set(kernels.dtypes) - {
+    if not config.architecture.each(Mixture) and (dtype := getattr(torch, config.dtype)) in set(kernels.dtypes) - {
         ours.dtype
     }:
         [ours] = logits_of(load_model(checkpoint, kernels, dtype, 64), [TOKENS], chunks=(1, 20))

@@ -3,26 +3,30 @@ import random
 import pytest
 import torch
 
-from tenure.engine.models.architecture import Architecture, Latent, Layer, Mixture
 from tenure.engine.models.decoder import kv_layouts
 from tenure.kernels.interface import Draw, KvLayout, Span
 from tenure.kernels.reference import ReferenceKernels
 from tenure.kernels.shapes import WHOLE, Features, Heads, Indexer, LatentHeads, Routing, Storage
 from tenure.kernels.trial import rehearse, try_kernels
-from tenure.ops.bench.random_models import SHAPES, random_program
+from tenure.ops.bench.random_models import SHAPES, random_program, shape_of
+from tests.support.families import LATENT
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 CPU = torch.device("cpu")
 
 
-def small(heads, layer=Layer(), **more):  # noqa: B008
-    return Architecture(211, 72, 101, (layer,), heads, 2048, **more)
+def small(heads, **more):
+    sizes = {"num_key_value_heads": heads.kv, "head_dim": heads.size, "max_position_embeddings": 2048}
+    return shape_of("mistral", 211, 72, 101, 1, heads.query, **sizes | {"sliding_window": None} | more)
 
 
-SPARSE = small(
-    Latent(LatentHeads(3, 20, 10), 34, 24, 28, indexer=Indexer(32, 16, 70)),
-    Layer(has_experts=True, has_indexer=True),
-    mixture=Mixture(Routing(4, 2, "sigmoid"), 37, 37),
+SPARSE = shape_of(
+    "glm_moe_dsa",
+    *(211, 72, 101, 1, 3),
+    **LATENT | {"n_routed_experts": 4, "num_experts_per_tok": 2, "first_k_dense_replace": 0},
+    index_head_dim=16,
+    index_topk=70,
+    max_position_embeddings=2048,
 )
 
 
@@ -76,7 +80,7 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_tile_and_place(ke
     ("shape", "dtype"),
     [
         (small(Heads(4, 1, 128)), DTYPES[0]),
-        (small(Heads(3, 1, 64), Layer(sliding_window=500)), DTYPES[2]),
+        (small(Heads(3, 1, 64), sliding_window=500), DTYPES[2]),
         (SPARSE, DTYPES[2]),
     ],
     ids=["dense", "window", "sparse"],
@@ -84,9 +88,7 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_tile_and_place(ke
 def test_logits_are_the_references_and_the_same_bits_however_a_sequence_is_cut_paged_and_batched(kernels, shape, dtype):
     """The sequence ends in its third split or past the top-k, and every slot that it has not written is NaN."""
     chance, start, count = random.Random(0), 150 if shape is SPARSE else 1000, 40
-    past = torch.randn(start, *next(iter(shape.kv_shapes.values())), generator=torch.Generator().manual_seed(0)).to(
-        dtype
-    )
+    past = torch.randn(start, *next(iter(shape.caches.values())), generator=torch.Generator().manual_seed(0)).to(dtype)
     tokens = chance.choices(range(211), k=count)
 
     def logits(owner, page_size, cuts, neighbours=0):

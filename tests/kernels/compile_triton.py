@@ -9,12 +9,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tenure.engine.models.architecture import Layer
 from tenure.engine.models.decoder import kv_layouts
 from tenure.kernels.gpu.backend import GpuKernels
 from tenure.kernels.interface import Draw, Span
 from tenure.kernels.shapes import WHOLE, Storage
-from tenure.ops.bench.random_models import SHAPES, random_program
+from tenure.ops.bench.random_models import random_program, shape_of
 
 
 def main(capability, dtype):
@@ -28,14 +27,13 @@ def main(capability, dtype):
 
     triton.JITFunction.run = only_compile
     kernels = GpuKernels(torch.device("cpu"))
-    qwen, glm = SHAPES["Qwen3-0.6B"], SHAPES["GLM-5.3, two layers of it"]
-    grouped = glm.mixture._replace(
-        routing=glm.mixture.routing._replace(experts=16, groups=8, chosen_groups=4), inner=256
-    )
-    small = dataclasses.replace(qwen, layers=(Layer(),), vocabulary=1280, inner=1024)
+    qwen = {"num_key_value_heads": 8, "use_sliding_window": True, "max_window_layers": 1}
+    glm = {"first_k_dense_replace": 1, "index_topk_pattern": "FS", "quantization_config": {"quant_method": "fp8"}}
+    grouped = {"n_routed_experts": 16, "n_group": 8, "topk_group": 4, "moe_intermediate_size": 256}
+    small = shape_of("qwen3", 1280, 1024, 1024, 1, 16, **qwen)
     for shape in (
-        dataclasses.replace(qwen, layers=(Layer(), Layer(False, 4096)), vocabulary=12_800, qkv_bias=True),
-        dataclasses.replace(glm, vocabulary=1280, width=1024, inner=1024, mixture=grouped),
+        shape_of("qwen3", 12_800, 1024, 3072, 2, 16, **qwen, attention_bias=True),
+        shape_of("glm_moe_dsa", 1280, 1024, 1024, 2, 64, **glm, **grouped),
         dataclasses.replace(small, quantize="int4"),
         dataclasses.replace(small, storage=Storage("int8", (1, WHOLE), integer_products=True)),
         dataclasses.replace(small, storage=Storage("int4", (1, 128))),

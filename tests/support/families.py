@@ -42,6 +42,17 @@ SPARSE = LATENT | {
     "index_topk": 8,  # with fewer heads, the oracle's scores would tie
 }
 QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+}
+GATED_SHARED = QWEN_EXPERTS | {"shared_expert_intermediate_size": 29}
+CONVOLUTIONS = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
 
 FAMILIES = {
     "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "shard": "60KB"}),
@@ -70,6 +81,14 @@ FAMILIES = {
     ),
     "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"attention_bias": True}),
     "glm_moe_dsa": ("glm_moe_dsa", SPARSE),
+    "qwen3_5": ("qwen3_5_text", DELTA_RULE | {"attention_bias": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_RULE | GATED_SHARED),
+    "qwen3_next": ("qwen3_next", DELTA_RULE | GATED_SHARED | {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+    "lfm2": ("lfm2", CONVOLUTIONS | {"block_multiple_of": 7}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        CONVOLUTIONS | QWEN_EXPERTS | {"num_dense_layers": 1, "conv_bias": True, "routed_scaling_factor": 1.7},
+    ),
 }
 # One of each kind of arithmetic, for the tests that take longer.
 KINDS = ["smollm3", "granitemoe", "deepseek_v3", "glm_moe_dsa in FP8", "glm_moe_dsa with ties"]

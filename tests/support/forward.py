@@ -14,7 +14,11 @@ def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1):
     chance = random.Random(seed)
     counts = [-(-len(tokens) // page_size) for tokens in sequences]
     size = sum(counts) + 3
-    pools = [model.kernels.memory(size, page_size, one.of_one(ranks)).kv.fill_(torch.nan) for one in model.layouts]
+    groups = model.architecture.cache_groups(1, page_size)
+    pools = [
+        model.kernels.memory(size, group.slots, layout.of_one(ranks)).kv.fill_(torch.nan)
+        for group, layout in zip(groups, model.layouts, strict=True)
+    ]
     free = [chance.sample(range(size), size) for _ in pools]
     tables = [[[own.pop() for _ in range(count)] for own in free] for count in counts]
 
@@ -25,7 +29,7 @@ def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1):
         for i in live:
             start, turn = len(rows[i]), turn + 1
             tokens = sequences[i][start : start + chunks[turn % len(chunks)]]
-            kept = map(partial(_from_window, start), pools, tables[i], model.architecture.cache_groups(1, page_size))
+            kept = map(partial(_from_window, start), pools, tables[i], groups)
             spans.append(Span(tokens, start, list(kept), len(tokens)))
         logits = model.program.run(spans, pools).cpu().clone().split([span.outputs for span in spans])
         for i, part in zip(live, logits, strict=True):
@@ -34,7 +38,11 @@ def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1):
 
 
 def _from_window(start, kv, table, group):
-    """The table without the pages behind the window. Every slot behind it becomes NaN."""
+    """The table without the pages behind the window. Every slot behind it becomes NaN. A state starts as zeros."""
+    if group.is_state:
+        if not start:
+            kv[table[0]] = 0
+        return table[:1]
     first, slots = divmod(max(0, start + 1 - group.window) if group.window else 0, kv.shape[-2])
     kv[table[:first]] = kv[table[first], ..., :slots, :] = torch.nan
     return PageList(table[first:], first)

@@ -48,9 +48,13 @@ def write_random_model(folder, family="llama", seed=0, stored=torch.bfloat16, sh
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     for name, weight in model.state_dict().items():  # this includes a router's bias, which starts at zero
         if "bias" in name:
-            weight.normal_(0, 0.1 if "e_score" in name else 0.5)
+            weight.normal_(0, 0.1 if "e_score" in name or "expert_bias" in name else 0.5)
         elif "norm" in name:
             weight.uniform_(0.5, 1.5)
+        elif name.endswith((".A_log", ".D")):  # some states fade within a token or two, and others last
+            weight.uniform_(-4, 1)
+        elif "conv" in name and weight.ndim == 3:
+            weight.normal_(0, 0.5)
     model.to(stored).save_pretrained(folder, max_shard_size=shard)
     return ModelFiles(str(folder), folder)
 

@@ -1,0 +1,29 @@
+"""The families that Tenure serves, by their `model_type`. Each names the parts of its layers."""
+
+from tenure.engine.models.config import Config
+from tenure.engine.models.families import deepseek, granite, lfm2, llama, qwen, qwen_hybrids
+from tenure.engine.models.wrappers import Wrapper
+
+FAMILIES: dict[str, type[Config]] = {
+    "llama": llama.Llama,
+    "mistral": llama.Mistral,
+    "smollm3": llama.SmolLm3,
+    "qwen2": qwen.Qwen2,
+    "qwen3": qwen.Qwen3,
+    "qwen3_moe": qwen.Qwen3Moe,
+    "qwen3_next": qwen_hybrids.Qwen3Next,
+    "qwen3_5_text": qwen_hybrids.Qwen35,
+    "qwen3_5_moe_text": qwen_hybrids.Qwen35Moe,
+    "lfm2": lfm2.Lfm2,
+    "lfm2_moe": lfm2.Lfm2Moe,
+    "granite": granite.Granite,
+    "granitemoe": granite.GraniteMoe,
+    "deepseek_v3": deepseek.DeepseekV3,
+    "glm4_moe_lite": deepseek.Glm4MoeLite,
+    "glm_moe_dsa": deepseek.GlmMoeDsa,
+}
+
+WRAPPERS = {
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+}
