@@ -35,7 +35,6 @@ class Architecture:
     tied: bool = False
     norms_add_one: bool = False  # to their weights
     multipliers: Multipliers = field(default_factory=Multipliers)
-    embedding: str = "model.embed_tokens"
     last_norm: str = "model.norm"
     storage: Storage | None = None  # of the layers' matrices, in a quantised checkpoint
     quantize: Precision | None = None  # what they and the head are rounded to at load

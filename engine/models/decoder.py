@@ -26,7 +26,7 @@ def kv_layouts(model: Architecture, dtype: torch.dtype) -> list[KvLayout]:
 
 def forward(build: Builder) -> Iterator[Op]:
     model = build.model
-    embedding = dense(build.matrix(model.embedding, model.vocabulary, model.width))
+    embedding = dense(build.matrix("model.embed_tokens", model.vocabulary, model.width))
     yield from _embed(build, embedding, build.hidden, model.multipliers.embedding / model.multipliers.residual)
     for number, layer in enumerate(model.layers):
         yield from _layer(build, f"model.layers.{number}", layer)
@@ -36,7 +36,7 @@ def forward(build: Builder) -> Iterator[Op]:
 def next_token_layer(build: Builder, own: str) -> Iterator[Op]:
     """The extra layer that only drafts (MTP). Before a step, `hidden` gets the state before each token."""
     model, hidden, normed, embedded = build.model, build.hidden, build.normed, Buffer(build.model.width)
-    embedding = dense(build.matrix(model.embedding, model.vocabulary, model.width))
+    embedding = dense(build.matrix("model.embed_tokens", model.vocabulary, model.width))
     of_token, of_state = dense(build.own_matrix(f"{own}.eh_proj", model.width, 2 * model.width)).chunk(2, dim=1)
     yield op.Normalise(hidden, build.norm_weight(model.last_norm, model.width), build.epsilon)
     yield build.norm(f"{own}.hnorm", hidden, normed)

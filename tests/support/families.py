@@ -53,6 +53,27 @@ DELTA_RULE = {
 }
 GATED_SHARED = QWEN_EXPERTS | {"shared_expert_intermediate_size": 29}
 CONVOLUTIONS = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
+NEMOTRON = {
+    "hybrid_override_pattern": "M-*EM",
+    "num_hidden_layers": 5,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 14,
+    "n_groups": 2,
+    "ssm_state_size": 10,
+    "chunk_size": 8,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 37,
+    "moe_shared_expert_intermediate_size": 29,
+}
+GRANITE_4 = GRANITE | {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "num_hidden_layers": 3,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 8,
+    "shared_intermediate_size": 29,
+}
 
 FAMILIES = {
     "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "shard": "60KB"}),
@@ -82,12 +103,24 @@ FAMILIES = {
     "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"attention_bias": True}),
     "glm_moe_dsa": ("glm_moe_dsa", SPARSE),
     "qwen3_5": ("qwen3_5_text", DELTA_RULE | {"attention_bias": True}),
-    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_RULE | GATED_SHARED),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_RULE | GATED_SHARED | {"save_original_format": False}),
     "qwen3_next": ("qwen3_next", DELTA_RULE | GATED_SHARED | {"norm_topk_prob": False, "mlp_only_layers": [1]}),
     "lfm2": ("lfm2", CONVOLUTIONS | {"block_multiple_of": 7}),
     "lfm2_moe": (
         "lfm2_moe",
         CONVOLUTIONS | QWEN_EXPERTS | {"num_dense_layers": 1, "conv_bias": True, "routed_scaling_factor": 1.7},
+    ),
+    "nemotron_h": ("nemotron_h", NEMOTRON | {"routed_scaling_factor": 2.5}),
+    "nemotron_h, with every option turned": (
+        "nemotron_h",
+        NEMOTRON
+        | {"moe_latent_size": 26, "n_group": 2, "norm_topk_prob": False, "use_bias": True, "use_conv_bias": False}
+        | {"time_step_limit": (0.3, 1.2), "conv_kernel": 2, "save_original_format": False},
+    ),
+    "granitemoehybrid": ("granitemoehybrid", GRANITE_4 | {"num_local_experts": 9, "save_original_format": False}),
+    "granitemoehybrid, dense and with rope": (
+        "granitemoehybrid",
+        GRANITE_4 | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
     ),
 }
 # One of each kind of arithmetic, for the tests that take longer.

@@ -35,7 +35,9 @@ def kernels_named(name, threads=2):
     return CpuKernels(name, threads)
 
 
-def write_random_model(folder, family="llama", seed=0, stored=torch.bfloat16, shard="1GB", **config):
+def write_random_model(
+    folder, family="llama", seed=0, stored=torch.bfloat16, shard="1GB", save_original_format=True, **config
+):
     """Sizes that no tile divides, and weights large enough that every input matters."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -55,7 +57,7 @@ def write_random_model(folder, family="llama", seed=0, stored=torch.bfloat16, sh
             weight.uniform_(-4, 1)
         elif "conv" in name and weight.ndim == 3:
             weight.normal_(0, 0.5)
-    model.to(stored).save_pretrained(folder, max_shard_size=shard)
+    model.to(stored).save_pretrained(folder, max_shard_size=shard, save_original_format=save_original_format)
     return ModelFiles(str(folder), folder)
 
 

@@ -1,7 +1,7 @@
 """The families that Tenure serves, by their `model_type`. Each names the parts of its layers."""
 
 from tenure.engine.models.config import Config
-from tenure.engine.models.families import deepseek, granite, lfm2, llama, qwen, qwen_hybrids
+from tenure.engine.models.families import deepseek, granite, lfm2, llama, mamba_hybrids, qwen, qwen_hybrids
 from tenure.engine.models.wrappers import Wrapper
 
 FAMILIES: dict[str, type[Config]] = {
@@ -18,6 +18,8 @@ FAMILIES: dict[str, type[Config]] = {
     "lfm2_moe": lfm2.Lfm2Moe,
     "granite": granite.Granite,
     "granitemoe": granite.GraniteMoe,
+    "granitemoehybrid": mamba_hybrids.GraniteMoeHybrid,
+    "nemotron_h": mamba_hybrids.NemotronH,
     "deepseek_v3": deepseek.DeepseekV3,
     "glm4_moe_lite": deepseek.Glm4MoeLite,
     "glm_moe_dsa": deepseek.GlmMoeDsa,

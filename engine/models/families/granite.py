@@ -12,7 +12,7 @@ from tenure.engine.models.parts.feed_forward import Mixture, Projections
 from tenure.engine.models.parts.part import Part
 from tenure.kernels.shapes import Routing
 
-_HALVES = Projections("input_linear", "input_linear", "output_linear")
+HALVES = Projections("input_linear", "input_linear", "output_linear")
 
 
 class Granite(Config):
@@ -49,4 +49,4 @@ class GraniteMoe(Granite):
             return super().feed_forward(number)
         routing, name = Routing(self.n_routed_experts, self.num_experts_per_tok), "block_sparse_moe"
         router = f"{name}.router.layer"
-        return (Mixture(routing, self.intermediate_size, router, name=name, projections=None, stacked=_HALVES),)
+        return (Mixture(routing, self.intermediate_size, router, name=name, projections=None, stacked=HALVES),)
