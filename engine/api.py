@@ -165,6 +165,7 @@ class WorkerStatus(NamedTuple):
     drafted: int = 0  # tokens since the worker started, for all tenants together
     drafts_kept: int = 0
     model: str | None = None  # set if the server has several
+    pool_bytes: int = 0  # of all cache groups
 
 
 class Engine(Protocol):

@@ -159,8 +159,7 @@ class WorkerFactory:
         key = self.guards.namespace().key
         cache = PrefixCache(resources.pools, resources.scrubber.retire, key, self.digests, limits.cache_seconds)
         pages = PrefillPages(resources, cache, limits.chunk_tokens)
-        sent_tokens = max(1, limits.sent_bytes * runtime.page_size // sum(group.page_bytes for group in runtime.groups))
-        chunk = ChunkBudget(chunk_tokens, brief_tokens, runtime.doubling_position, sent_tokens)
+        chunk = ChunkBudget(chunk_tokens, brief_tokens, runtime.doubling_position, limits.sent_bytes)
         recomputer = Recomputer(pages, chunk, lambda: not (load and load()), worker.report)
         return PrefillScheduler(resources, cache, pages, chunk, recomputer, worker.report, worker.send_frame)
 

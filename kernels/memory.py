@@ -41,5 +41,8 @@ class PageMemory:
     def zero(self, page: int) -> None:
         self._bytes[page] = 0
 
+    def is_zero(self, page: int) -> bool:
+        return not self._bytes[page].max()
+
     def finish(self) -> None:
         pass

@@ -23,5 +23,8 @@ class Memory(Protocol):
 
     def zero(self, page: int) -> None: ...
 
+    def is_zero(self, page: int) -> bool:
+        """Reads the page back."""
+
     def finish(self) -> None:
         """Synchronises: returns once the device has finished all the work that was queued on it."""

@@ -6,7 +6,7 @@ from typing import Protocol
 from tenure.engine.api import Holder
 from tenure.engine.execution.culprits import failing_only_culprits
 from tenure.engine.execution.step import Run, RunResult, Step, StepResult
-from tenure.engine.kv.tables import Move, StepFacts
+from tenure.engine.kv.tables import Holding, Move, StepFacts
 from tenure.engine.kv.transfer import PageFrame, checksum
 from tenure.engine.ranks.group import RankGroup
 from tenure.kernels.pool import Memory
@@ -69,11 +69,24 @@ class Executor:
             digest = checksum(payload, transfer, group, position)
             frames.append(PageFrame(transfer, manifest, group, position, slots, payload, digest))
             sent.append(Move(manifest.holder, group, ref, slots, position, transfer))
+        scrubbed, unscrubbed = self._read_back(step)
         for memory in memories:
             memory.finish()
         ranks = self.rank_group.digests if self.rank_group else ()
-        facts = StepFacts(step.scrubs, received, step.copies, runs, sent, rejected, ranks)
+        facts = StepFacts(scrubbed, received, step.copies, runs, sent, rejected, ranks, unscrubbed)
         return StepResult(facts, samples, frames, errors)
+
+    def _read_back(self, step: Step) -> tuple[list[Holding], list[Holding]]:
+        """The step's scrubs that worked, and those that did not. Only a state is read before it is written (G5)."""
+        scrubbed, unscrubbed = list[Holding](), list[Holding]()
+        for holding in step.scrubs:
+            if holding.group not in step.state_groups:
+                scrubbed.append(holding)
+                continue
+            for ref in holding.pages:
+                is_zero = self.memories[holding.group].is_zero(ref.page)
+                (scrubbed if is_zero else unscrubbed).append(holding._replace(pages=(ref,)))
+        return scrubbed, unscrubbed
 
 
 def _with_their_tokens(step: Step, previous: StepResult) -> list[Run]:

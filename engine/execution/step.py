@@ -91,6 +91,7 @@ class Step:
     runs: list[Run] = field(default_factory=list)
     departures: list[Departure] = field(default_factory=list)
     end_tokens: frozenset[int] = frozenset()  # a run that was planned ahead is left out if it would follow one of these
+    state_groups: frozenset[int] = frozenset()  # their pages are read back after a scrub
 
     def __bool__(self) -> bool:
         return bool(self.scrubs or self.arrivals or self.copies or self.runs or self.departures)

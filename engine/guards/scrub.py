@@ -2,6 +2,9 @@
 
 Zeroing is part of a step, a worker runs one step at a time, and a page is released only after every step that was
 planned with it. So no earlier step can still be touching a page. A transfer can, and is waited for here.
+
+A sequence starts from whatever its state's page holds. So a state is read back after zeroing, and one that still holds
+anything, such as a convolution's tail, is quarantined and tried again every second.
 """
 
 from collections import deque
@@ -9,6 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from tenure.engine.kv.pages import PageState
 from tenure.engine.kv.pools import Pools
 from tenure.engine.kv.tables import Holding
 
@@ -25,6 +29,7 @@ class Scrubber:
         self._pools = pools
         self._due: list[Holding] = []
         self._awaiting: dict[int, list[Holding]] = {}
+        self._failed: list[Holding] = []
         self._postponed = deque[_Postponed]()
 
     def soon_free(self, group: int) -> int:
@@ -58,9 +63,18 @@ class Scrubber:
         due, self._due = self._due, []
         return due
 
-    def zeroed(self, holdings: Sequence[Holding]) -> None:
+    def zeroed(self, holdings: Sequence[Holding], *, failed: Sequence[Holding] = ()) -> None:
         for holding in holdings:
             self._pools[holding.group].reclaim(holding)
+        for holding in failed:
+            pool = self._pools[holding.group]
+            if pool.pages[holding.pages[0].page].state is not PageState.QUARANTINED:
+                pool.quarantine(holding)
+            self._failed.append(holding)
+
+    def tick(self) -> None:
+        self._due += self._failed
+        self._failed = []
 
     def _in_turn(self, action: Callable[[], None], releases: Holding | None = None) -> None:
         if self.unapplied is None:

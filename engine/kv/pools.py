@@ -18,6 +18,7 @@ class Pools:
     def __init__(self, pools: Sequence[PagePool], journal: Journal, worker: int) -> None:
         self.page_size = pools[0].group.page_size
         self.each = pools
+        self.state_groups = frozenset(pool.index for pool in pools if pool.group.is_state)
         self._journal = journal
         self._worker = worker
         self._step = 0

@@ -79,8 +79,11 @@ class PrefixCache:
         self._idle = [OrderedDict[_CachedPage, None]() for _ in pools]
         self._idle_of = defaultdict[tuple[int, str], OrderedDict[_CachedPage, None]](OrderedDict)
 
-    def find(self, prompt: CacheablePrompt, limit: int) -> list[Prefix]:
-        """The path to the longest prefix of at most `limit` tokens from which every cache group can go on."""
+    def find(self, prompt: CacheablePrompt, limit: int) -> tuple[list[Prefix], int]:
+        """The path to the longest prefix of at most `limit` tokens from which every cache group can go on.
+
+        Also returns how many tokens the prompt shares with any earlier one, in whole pages.
+        """
         path: list[Prefix] = []
         hit, last_missing = 0, [-1 for _ in self._pools]
         for index, tokens in enumerate(self._pages_of(prompt, limit)):
@@ -91,7 +94,7 @@ class PrefixCache:
             last_missing = [last if group in prefix.pages else index for group, last in enumerate(last_missing)]
             if all(last_missing[pool.index] < _needed(pool, len(path)).start for pool in self._pools):
                 hit = len(path)
-        return path[:hit]
+        return path[:hit], len(path) * self._pools.page_size
 
     def make_room(self, group: int, pages: int, keep: Sequence[Prefix] = ()) -> None:
         """Evicts up to `pages` pages, but none that a hit on `keep` needs. They are free once they are scrubbed."""
@@ -170,6 +173,7 @@ class PrefixCache:
     ) -> None:
         group, shared = pool.index, visit.shared[pool.index]
         left = {index: shared.pop(index) for index in list(shared) if index in indices}
+        source = list(left)
         for index, ref in pool.full_pages(holder).items() if donate else ():
             # If the prefix has a page already, an equal prompt has left it there, with the same bits.
             if index in indices and group not in (prefix := visit.path[index]).pages:
@@ -178,7 +182,10 @@ class PrefixCache:
                 left[index] = ref
         if left:
             pool.unshare(Holding(holder, group, tuple(left.values()), goes_on))
-        for index in sorted(left if goes_on else indices, reverse=True):
+        used = sorted(left if goes_on or pool.group.is_state else indices, reverse=True)
+        if pool.group.is_state:  # a chat's newer snapshots should outlast the one that its turn started from
+            used.sort(key=lambda index: index not in source)
+        for index in used:
             if page := visit.path[index].pages.get(group):
                 page.used = self._now
                 if not pool.pages[page.ref.page].sharers:
@@ -188,9 +195,12 @@ class PrefixCache:
         self._trim(group, visit.tenant)
 
     def _trim(self, group: int, tenant: str) -> None:
-        """A quota holds for each cache group alone. A snapshot counts as one page of tokens."""
+        """A quota holds for each cache group alone. It allows the same part of the states as of the first pool."""
         if tenant in self._quotas:
-            over = self._counts[group, tenant] - self._quotas[tenant] // self._pools.page_size
+            pool, allowed = self._pools[group], self._quotas[tenant] // self._pools.page_size
+            if pool.group.is_state:
+                allowed = -(-allowed * len(pool.pages) // len(self._pools[0].pages))
+            over = self._counts[group, tenant] - allowed
             self._evict(list(itertools.islice(self._idle_of[group, tenant], max(0, over))))
 
     def _evict(self, pages: Iterable[_CachedPage]) -> None:

@@ -101,3 +101,4 @@ class StepFacts(NamedTuple):
     sent: Sequence[Move] = ()
     rejected: Mapping[Holder, int] = {}  # how many of an access's last positions hold drafts that were not kept
     ranks: Sequence[str] = ()  # if there are several: each one's own digest of all that it has done to its pages
+    unscrubbed: Sequence[Holding] = ()  # states that were to be zeroed, and still hold something

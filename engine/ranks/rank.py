@@ -48,6 +48,9 @@ class Rank:
         self._pool(pool).zero(page)
         self._did(_ZERO, pool, page)
 
+    def is_zero(self, pool: int, page: int) -> bool:
+        return self._pool(pool).is_zero(page)
+
     def scatter(self, pool: int, page: int, slots: int, part: bytes) -> None:
         self._pool(pool).scatter(page, slots, part)
         self._written.setdefault(pool, []).append(self._pool(pool).gather(page, slots))

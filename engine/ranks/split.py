@@ -45,6 +45,9 @@ class SplitMemory:
     def zero(self, page: int) -> None:
         self._group.tell("zero", self._key, page)
 
+    def is_zero(self, page: int) -> bool:
+        return all(self._group.ask("is_zero", self._key, page))
+
     def finish(self) -> None:
         """Only after this does a page count as scrubbed (G5), or a transfer as written (G3)."""
         accounts: list[Account] = self._group.ask("finish", self._key)

@@ -13,7 +13,7 @@ class ChunkBudget:
     tokens: Callable[[], int]  # one step's budget, in tokens at position 0
     brief_tokens: int  # the budget of a step that makes nobody wait noticeably
     doubling_position: float  # the position at which a token's attention costs as much as the rest of the model
-    sent_tokens: int  # the most that one step transfers. A cached prefix would otherwise go all at once.
+    sent_bytes: int  # about the most that one step transfers. A cached prefix would otherwise go all at once.
 
     def cost(self, position: int, *, scored: bool) -> float:
         return 1 + position / self.doubling_position + scored * LOGITS_COST

@@ -73,6 +73,7 @@ class DecodeScheduler:
             case Withdraw(holder):
                 self._drop(holder)
             case Tick():
+                self._scrubber.tick()
                 self._receiver.tick()
             case Policies(policies):
                 self._fairness.policies = policies
@@ -99,6 +100,7 @@ class DecodeScheduler:
         newcomers = self._reserve() | self._receiver.sealed_tenants()
         self._grow()
         step = Step(arrivals=self._receiver.take_arrivals(), end_tokens=self._end_tokens)
+        step.state_groups = self._pools.state_groups
         rows, costs, is_ahead = self._rows(newcomers), self._batch.costs, self._scrubber.unapplied is not None
         # Drafts use only rows that nobody else wants.
         self._may_draft = bool(rows and costs and costs.has_room(len(rows)) and not self._is_batch_full)
@@ -123,7 +125,7 @@ class DecodeScheduler:
         return step
 
     def apply(self, step: Step, result: StepResult) -> None:
-        self._scrubber.zeroed(result.facts.scrubbed)
+        self._scrubber.zeroed(result.facts.scrubbed, failed=result.facts.unscrubbed)
         self._scrubber.applied(step)
         for arrival in step.arrivals:
             self._receiver.landed(arrival)

@@ -55,6 +55,8 @@ class PrefillScheduler:
         self._recomputer = recomputer
         self._report = report
         self._send = send
+        kv_page_bytes = sum(pool.group.page_bytes for pool in self._pools if not pool.group.is_state)
+        self._most_sent = -(-chunk.sent_bytes // max(1, kv_page_bytes))  # of one sequence's pages in each cache group
         self._fairness = Fairness()
         self._sequences: dict[Holder, _Prompt] = {}
         self._started: dict[Holder, _Prompt] = {}  # the sequences that have been given their pages
@@ -70,6 +72,7 @@ class PrefillScheduler:
                 self._drop(holder, donate=True)
                 self._send(Halted(transfer))
             case Tick():
+                self._resources.scrubber.tick()
                 self._cache.tick()
                 self._recomputer.tick()
                 for sequence in self._sequences.values():
@@ -90,7 +93,7 @@ class PrefillScheduler:
         return False
 
     def plan(self) -> Step:
-        step = Step()
+        step = Step(state_groups=self._pools.state_groups)
         if not (self._short_of_pages and self._sequences):
             self._recomputer.plan(step, prompts_wait=bool(self._sequences))
         if not step.runs:
@@ -99,7 +102,7 @@ class PrefillScheduler:
         return step
 
     def apply(self, step: Step, result: StepResult) -> None:
-        self._resources.scrubber.zeroed(result.facts.scrubbed)
+        self._resources.scrubber.zeroed(result.facts.scrubbed, failed=result.facts.unscrubbed)
         for frame in result.frames:
             sender = self._sequences[frame.manifest.holder]
             sender.unsent[frame.group], sender.silent = sender.unsent[frame.group][1:], False
@@ -135,7 +138,8 @@ class PrefillScheduler:
         for holder, sequence in self._in_turn():
             if self._would_delay_a_light_tenant(sequence.manifest.tenant, step):
                 break
-            if budget < 1 or len(step.departures) * self._pools.page_size >= self._chunk.sent_tokens:
+            sent_bytes = sum(self._pools[one.group].group.page_bytes for one in step.departures)
+            if budget < 1 or sent_bytes >= self._chunk.sent_bytes:
                 break
             if paged := sequence.paged or self._begin(sequence, step):
                 try:
@@ -230,7 +234,7 @@ class PrefillScheduler:
         transfer, manifest, departures = sequence.assignment.transfer, sequence.manifest, []
         for index, unsent in enumerate(sequence.unsent):
             pool = self._pools[index]
-            for position in unsent[: -(-self._chunk.sent_tokens // pool.group.page_size)]:
+            for position in unsent[: self._most_sent]:
                 if position + (slots := min(pool.group.slots, manifest.tokens - position)) > computed:
                     break
                 ref = tables[index][pool.group.index_of(position)]

@@ -13,9 +13,11 @@ from tenure.engine.execution.step import Run, Step
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.pages import PagePool
 from tenure.engine.kv.pools import PageCounts
-from tenure.engine.kv.prefix_cache import CacheablePrompt, PrefixCache
+from tenure.engine.kv.prefix_cache import CacheablePrompt, Prefix, PrefixCache
 from tenure.engine.kv.tables import PageTable, PageTables, StateCopy
 from tenure.engine.scheduling.resources import WorkerResources
+
+_REWRITTEN_TOKENS = 16  # the most at a prompt's end that a chat template leaves out of the next turn
 
 
 @dataclass(slots=True)
@@ -55,15 +57,15 @@ class PrefillPages:
         for each cache group, pages that it should not get if the pool has enough others.
         """
         request, holder, size = assignment.request, assignment.holder, self._pools.page_size
-        prompt, found, snapshot_at = None, [], 0
+        prompt, found, places = None, list[Prefix](), list[int]()
         if most_cached is not None and request.cache_salt is not None and self._cache.is_on:
             prompt = CacheablePrompt(request.tenant, request.cache_salt, request.prompt)
-            found = self._cache.find(prompt, most_cached)
-            snapshot_at = (len(request.prompt) - 1) // size * size  # an equal prompt still computes its last token
+            found, shared_tokens = self._cache.find(prompt, most_cached)
+            places = self._snapshot_places(len(request.prompt), len(found) * size, shared_tokens)
         start = len(found) * size
         widths = [self._width(pool, start, assignment.tokens) for pool in self._pools]
         needed = [
-            1 + (snapshot_at > start) if pool.group.is_state else width - (len(found) - pool.group.first_page(start))
+            1 + len(places) if pool.group.is_state else width - (len(found) - pool.group.first_page(start))
             for pool, width in zip(self._pools, widths, strict=True)
         ]
         avoided = [
@@ -89,7 +91,7 @@ class PrefillPages:
             if pool.group.is_state:  # a snapshot is read-only, so the sequence works on a copy
                 state, *snapshots = own.pages
                 context.copies += [StateCopy(holder, pool.index, source, state, start) for source in table.pages]
-                context.copies += [StateCopy(holder, pool.index, state, target, snapshot_at) for target in snapshots]
+                context.copies += [StateCopy(holder, pool.index, state, *one) for one in zip(snapshots, places, strict=True)]
                 own = PageTable((state,))
             context.tables += (own,)
         return context
@@ -120,6 +122,17 @@ class PrefillPages:
         if self._contexts.pop(holder, None):
             self._cache.leave(holder, donate=donate)
             self._resources.scrubber.retire(*self._pools.take_all(holder))
+
+    def _snapshot_places(self, length: int, start: int, shared_tokens: int) -> list[int]:
+        """The positions from which later prompts are likely to go on, as many as the pools can hold.
+
+        A chat's next turn leaves this prompt a little before its end. Others with the same system prompt leave it
+        where an earlier one did. An equal prompt computes only its last token.
+        """
+        size, pools = self._pools.page_size, [self._pools[group] for group in self._pools.state_groups]
+        wanted = (position // size * size for position in (length - _REWRITTEN_TOKENS, shared_tokens, length - 1))
+        room = min((pool.usable for pool in pools), default=0) - 1 - bool(start)  # less its own state and its hit's
+        return [place for place in dict.fromkeys(wanted) if place > start][: max(0, room)]
 
     def _width(self, pool: PagePool, start: int, end: int) -> int:
         return min(len(pool.group.pages(start, end)), pool.group.most_pages + self._step_pages, len(pool.pages))

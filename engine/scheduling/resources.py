@@ -36,4 +36,5 @@ class WorkerResources:
             drafted=self.counts["drafted"],
             drafts_kept=self.counts["drafts_kept"],
             model=self.admission.model,
+            pool_bytes=sum(len(pool.pages) * pool.group.page_bytes for pool in self.pools),
         )

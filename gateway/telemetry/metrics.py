@@ -38,7 +38,8 @@ def observed(read: Reading, *labels: str) -> list[Callable[[CallbackOptions], It
 
 def watch_pools(meter: Meter, workers: Callable[[], Sequence[WorkerStatus]]) -> None:
     def pages() -> dict[tuple[str | None, ...], int]:
-        return {(w.name, w.pool, state, w.model): count for w in workers() for state, count in w.pages.items()}
+        censuses = [(w, group, census) for w in workers() for group, census in w.cache_groups.items()]
+        return {(w.name, w.pool, g, state, w.model): n for w, g, census in censuses for state, n in census.items()}
 
     def sizes() -> dict[tuple[str | None, ...], int]:
         return {(w.name, w.pool, w.model): sum(w.pages.values()) * w.page_size for w in workers()}
@@ -50,7 +51,8 @@ def watch_pools(meter: Meter, workers: Callable[[], Sequence[WorkerStatus]]) -> 
 
     meter.create_observable_counter("tenure.drafts", observed(drafts, "worker", "result"), "{token}", "Drafted tokens")
     gauge = meter.create_observable_gauge
-    gauge("tenure.pages", observed(pages, "worker", "pool", "state", "model"), "{page}", "KV pages, by state")
+    labels = "worker", "pool", "cache_group", "state", "model"
+    gauge("tenure.pages", observed(pages, *labels), "{page}", "Each cache group's pages, by state")
     gauge("tenure.pool.tokens", observed(sizes, "worker", "pool", "model"), "{token}", "The size of each KV pool")
 
 

@@ -86,6 +86,9 @@ class DeviceMemory:
         count = self._words.shape[1]
         _zero[triton.cdiv(count, _BLOCK),](self._words[page], count, _BLOCK)
 
+    def is_zero(self, page: int) -> bool:
+        return not self._words[page].any()
+
     def finish(self) -> None:
         self._copies = _StepCopies(self._crc)
         if self.kv.is_cuda:

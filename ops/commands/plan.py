@@ -15,9 +15,10 @@ from tenure.ops.settings import BadSettings, Settings
 _WEIGHTS = "model", "models", "revision", "device", "dtype", "quantize"
 _RANKS = "tensor_parallel", "prefill_tensor_parallel", "decode_tensor_parallel"
 _POOLS = "page_size", "max_batch", "context_window", "prefill_pool_tokens", "decode_pool_tokens"
+_STATES = "prefill_pool_states", "decode_pool_states"
 
 
-@with_settings(*_WEIGHTS, *_RANKS, *_POOLS)
+@with_settings(*_WEIGHTS, *_RANKS, *_POOLS, *_STATES)
 def plan(
     settings: Settings,
     memory: Annotated[
@@ -81,6 +82,7 @@ def _show(result: dict[str, Any]) -> None:
         "KV of a token": f"{result['kv_bytes_per_token']:,} bytes, {own['kv_bytes_per_token']:,} a device",
         "cache groups": ", ".join(
             group["name"] + (f" ({group['window']:,} tokens)" if group["window"] else "")
+            + (f" ({group['slot_bytes']:,} bytes a sequence)" if group["rule"] == "state" else "")
             for group in result["cache_groups"]
         ),
         "model's window": f"{window:,} tokens",
@@ -92,6 +94,10 @@ def _show(result: dict[str, Any]) -> None:
         [name, *(f"{n:,}" for n in (*x["pool_tokens"].values(), x["largest_window"]))] for name, x in layouts.items()
     ]
     print_table(["in tokens", "prefill pool", "decode pool", "largest window"], rows)
+    if any(result["pool_states"].values()):
+        print()
+        rows = [[name, *(f"{n:,}" for n in x["pool_states"].values())] for name, x in layouts.items()]
+        print_table(["in states", "prefill pool", "decode pool"], rows)
     print()
     if result["refusal"]:
         print(f"A server would refuse to start. {result['refusal']}")

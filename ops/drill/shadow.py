@@ -177,8 +177,12 @@ class _ShadowMemory:
         self._real.scatter(page, slots, payload[slots * _TAG.itemsize :])
 
     def zero(self, page: int) -> None:
-        self.tags[page] = 0
         self._real.zero(page)
+        if not self.group.is_state or self._real.is_zero(page):
+            self.tags[page] = 0
+
+    def is_zero(self, page: int) -> bool:
+        return self._real.is_zero(page)
 
     def finish(self) -> None:
         self._real.finish()

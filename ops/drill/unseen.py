@@ -44,6 +44,7 @@ class BadCell:
         self.pages = self._real.pages
         self.gather = self._real.gather
         self.zero = self._real.zero
+        self.is_zero = self._real.is_zero
         self.finish = self._real.finish
         executor.memories[0] = self
 

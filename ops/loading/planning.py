@@ -49,6 +49,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
     def launch(workers: Sequence[tuple[Sequence[str], int]], free: int, device: sizing.DeviceProfile) -> dict[str, Any]:
         """Each process has the pools that are listed for it, and that many devices to itself."""
         tokens, longest, taken, largest, refusal = dict.fromkeys(ROLES, 0), {}, 0, 0, None
+        states = dict.fromkeys(ROLES, 0)
         try:
             for roles, ranks in workers:
                 require_splittable(settings.model, model, ranks)
@@ -59,14 +60,16 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
                 sized = sizing.pool_pages(settings, model.positions, groups, free - weights, device, roles)
                 for role, pages in sized.items():
                     tokens[role] = pages * settings.page_size
-                    group_pages = sizing.group_pages(settings, groups, pages)
+                    group_pages = sizing.group_pages(settings, groups, role, pages)
+                    states[role] = min((n for n, g in zip(group_pages, groups, strict=True) if g.is_state), default=0)
                     longest[role] = min(map(CacheGroup.longest_sequence, groups, group_pages))
-                    taken += sizing.pool_bytes(settings, groups, pages)
+                    taken += sizing.pool_bytes(settings, groups, role, pages)
             largest = LaunchGate().choose_window(None, model.positions, longest)
             LaunchGate().choose_window(settings.context_window, model.positions, longest)
         except (BadSettings, LaunchRefused, ModelError) as error:
             refusal = str(error)
-        return {"pool_tokens": tokens, "pool_bytes": taken, "largest_window": largest, "refusal": refusal}
+        sizes = {"pool_tokens": tokens, "pool_states": states, "pool_bytes": taken}
+        return sizes | {"largest_window": largest, "refusal": refusal}
 
     own_weights, own = own_part(devices)
     return {

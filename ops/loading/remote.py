@@ -72,10 +72,6 @@ class Remote:
     def end_tokens(self) -> frozenset[int]:
         return frozenset(self.traits["end_tokens"])
 
-    @property
-    def token_bytes(self) -> int:
-        return self.members[0].token_bytes
-
     def window(self, configured: int | None, guards: Guards) -> int:
         """Chooses a context window that fits the smallest pool.
 

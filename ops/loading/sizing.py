@@ -14,6 +14,9 @@ from tenure.ops.settings import BadSettings, Settings, flag
 log = logging.getLogger(__name__)
 
 _LONG_REQUEST_TOKENS = 8192
+_TOKENS_FOR_A_STATE = 1024  # of a pool of KV: about one chat
+_LEAST_STATES = 4
+_STATES_BEYOND_MOST_BYTES = 16  # or a large model's states would leave a CPU's pools no room for KV
 
 
 class DeviceProfile(NamedTuple):
@@ -41,13 +44,33 @@ def choose_dtype(wanted: str, stored: str | None, possible: Sequence[str]) -> st
     return name if name in possible else "float32"
 
 
-def group_pages(settings: Settings, groups: Sequence[CacheGroup], pages: int) -> list[int]:
-    """Each group's pages in a worker whose first group has `pages`. No other gets more than a full batch can use."""
-    return [pages, *(min(pages, settings.max_batch * group.most_pages) for group in groups[1:])]
+def group_pages(settings: Settings, groups: Sequence[CacheGroup], pool: str, pages: int) -> list[int]:
+    """Each group's pages in a worker whose first group has `pages`. No window gets more than a full batch can use."""
+    first, *others = groups
+    sizes = {first: pages} | {g: min(pages, settings.max_batch * g.most_pages) for g in others if not g.is_state}
+    kv_bytes = sum(count * group.page_bytes for group, count in sizes.items())
+    return [_states(settings, groups, pool, pages, kv_bytes) if g.is_state else sizes[g] for g in groups]
 
 
-def pool_bytes(settings: Settings, groups: Sequence[CacheGroup], pages: int) -> int:
-    return sum(n * group.page_bytes for n, group in zip(group_pages(settings, groups, pages), groups, strict=True))
+def _states(settings: Settings, groups: Sequence[CacheGroup], pool: str, pages: int, kv_bytes: int) -> int:
+    """One for each chat that the KV can hold, or more while they take less memory than it does.
+
+    Decode needs one for each running sequence. Prefill keeps snapshots, of which a page can have only one.
+    """
+    if given := getattr(settings, f"{pool}_pool_states"):
+        return int(given)
+    wanted = max(pages * settings.page_size // _TOKENS_FOR_A_STATE, kv_bytes // _state_bytes(groups))
+    states = max(_LEAST_STATES, min(wanted, pages))
+    return min(states, settings.max_batch) if pool == "decode" else states
+
+
+def _state_bytes(groups: Sequence[CacheGroup]) -> int:
+    return sum(group.page_bytes for group in groups if group.is_state)
+
+
+def pool_bytes(settings: Settings, groups: Sequence[CacheGroup], pool: str, pages: int) -> int:
+    sizes = group_pages(settings, groups, pool, pages)
+    return sum(count * group.page_bytes for count, group in zip(sizes, groups, strict=True))
 
 
 def pool_pages(
@@ -66,26 +89,32 @@ def pool_pages(
     for pool in pages:
         if not pages[pool]:
             raise BadSettings(f"{flag(f'{pool}_pool_tokens')} is {given[pool]}, less than one page of {size} tokens.")
-    taken = sum(map(bytes_of, pages.values()))
+    taken, state_bytes = sum(bytes_of(pool, count) for pool, count in pages.items()), _state_bytes(groups)
+    token_bytes = sum(group.slot_bytes for group in groups if not group.is_state)
+    of_states = f" A state takes {state_bytes / 1e6:.1f} MB: see --prefill-pool-states and --decode-pool-states."
+    of_states *= bool(state_bytes)
     if taken > free_bytes:
         raise BadSettings(
-            f"The pools that were asked for need {taken / 1e6:.0f} MB, at {bytes_of(1) // size} bytes a token, "
-            f"and only {free_bytes / 1e6:.0f} MB is free. Make them smaller."
+            f"The pools that were asked for need {taken / 1e6:.0f} MB, at {token_bytes} bytes a token, "
+            f"and only {free_bytes / 1e6:.0f} MB is free. Make them smaller.{of_states}"
         )
 
     unsized = [pool for pool in given if pool not in pages]
-    room = int(min(device.most_bytes - taken, device.share * (free_bytes - taken)))
+    most_bytes = device.most_bytes + _STATES_BEYOND_MOST_BYTES * state_bytes
+    room = int(min(most_bytes - taken, device.share * (free_bytes - taken)))
     window = -(-max(positions, _LONG_REQUEST_TOKENS) // size)
     for pool in unsized:
         # Prefill comes first. It takes more than its share only for the window's sake, and never more than half.
-        half, share = room // 2, max(int(room * device.prefill_share), bytes_of(window))
+        half, share = room // 2, max(int(room * device.prefill_share), bytes_of(pool, window))
         part = room if pool == unsized[-1] else min(half, share)
-        pages[pool] = bisect.bisect_right(range(1, device.windows[pool] * window + 1), part, key=bytes_of)
-        room -= bytes_of(pages[pool])
+        possible = range(1, device.windows[pool] * window + 1)
+        pages[pool] = bisect.bisect_right(possible, part, key=functools.partial(bytes_of, pool))
+        room -= bytes_of(pool, pages[pool])
         if pages[pool] < 1:
             raise BadSettings(
                 f"There is no room left to size the {pool} pool by itself, with {free_bytes / 1e6:.0f} MB free "
                 f"and {taken / 1e6:.0f} MB given to the other. Set {flag(f'{pool}_pool_tokens')}, or free some memory."
+                + of_states
             )
     return pages
 

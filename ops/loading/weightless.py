@@ -42,6 +42,9 @@ class TokenMemory:
     def zero(self, page: int) -> None:
         self.kv[page] = 0
 
+    def is_zero(self, page: int) -> bool:
+        return not self.kv[page].any()
+
     def finish(self) -> None:
         pass
 

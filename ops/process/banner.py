@@ -38,9 +38,10 @@ def _model_rows(parts: Parts, model: ServedModel, loaded: Loaded[ModelRuntime | 
     for worker in model.engine.workers():
         pages = sum(worker.pages.values())
         tokens = pages * worker.page_size
-        megabytes = tokens * loaded.runtime.token_bytes / 1e6
+        _, *groups = worker.cache_groups.items()
+        others = "".join(f"{sum(census.values())} for {name}, " for name, census in groups)
         rows[worker.name if parts.settings.ray else f"{worker.pool} pool"] = (
-            f"{tokens} tokens ({pages} pages of {worker.page_size}, {megabytes:.0f} MB)"
+            f"{tokens} tokens ({pages} pages of {worker.page_size}, {others}{worker.pool_bytes / 1e6:.0f} MB)"
         )
     return rows | {"window": f"{model.engine.window} tokens"}
 

@@ -94,6 +94,7 @@ def settings_for(claim: Claim, given: Settings, setup: ModelSetup | None = None)
     return settings.model_copy(
         update={"prefill_pool_tokens": tokens, "context_window": None, "speculate": "off", "draft_model": None}
         | {"decode_pool_tokens": tokens * min(len(claim.conditions.choices), _MOST_SEQUENCES_AT_ONCE)}
+        | {"prefill_pool_states": 1, "decode_pool_states": None}
         | {"prefill_tensor_parallel": None, "decode_tensor_parallel": None, "models": ()}
     )
 

@@ -111,6 +111,12 @@ class Settings(BaseSettings):
     )
     prefill_pool_tokens: Tokens = Field(None, description="Size of the prefill pool. Default: from free memory.")
     decode_pool_tokens: Tokens = Field(None, description="Size of the decode pool. Default: from free memory.")
+    prefill_pool_states: Annotated[int, Field(ge=1)] | None = Field(
+        None, description="A hybrid's states in the prefill pool, most of them snapshots. Default: from its tokens."
+    )
+    decode_pool_states: Annotated[int, Field(ge=1)] | None = Field(
+        None, description="A hybrid's states in the decode pool, one for each running sequence. Default: likewise."
+    )
     page_size: int = Field(32, ge=1, le=4096, description="Tokens in a page.")
     device: Annotated[Literal["auto", "cpu", "cuda"], spellings.word(gpu="cuda")] = Field(
         "auto", description="auto takes a GPU if there is one."

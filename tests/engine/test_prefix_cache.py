@@ -108,7 +108,7 @@ def test_without_the_tenant_in_the_key_g4_refuses_the_page_and_without_g4_too_it
 
 def test_chunks_shrink_as_attention_grows():
     rig = Rig(prefill_pages=100, decode_pages=100)
-    rig.workers["prefill"].scheduler._chunk = ChunkBudget(lambda: 100, 100, doubling_position=100, sent_tokens=1000)
+    rig.workers["prefill"].scheduler._chunk = ChunkBudget(lambda: 100, 100, doubling_position=100, sent_bytes=4000)
     rig.submit(range(300), max_tokens=1)
     rig.run()
     writes = [fact.slot_count for fact in rig.journal if getattr(fact, "kind", None) in (Kind.WRITE, Kind.OPEN)]
