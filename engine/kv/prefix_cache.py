@@ -63,8 +63,6 @@ class PrefixCache:
         self, pools: Pools, retire: Callable[[Holding], None], key: KeyMaker, digests: Digests, lifetime_ticks: int
     ) -> None:
         """`retire` releases the pages that are evicted."""
-        has_room = all(len(pool.pages) >= STATES_FOR_CACHING for pool in pools if pool.group.is_state)
-        self.is_on = has_room and lifetime_ticks > 0
         self._pools = pools
         self._retire = retire
         self._key = key
@@ -78,6 +76,11 @@ class PrefixCache:
         # Each group's pages that no sequence holds, in LRU order. Of one prompt's pages, the last is evicted first.
         self._idle = [OrderedDict[_CachedPage, None]() for _ in pools]
         self._idle_of = defaultdict[tuple[int, str], OrderedDict[_CachedPage, None]](OrderedDict)
+
+    @property
+    def is_on(self) -> bool:
+        has_room = all(self._pools[group].usable >= STATES_FOR_CACHING for group in self._pools.state_groups)
+        return has_room and self._lifetime > 0
 
     def find(self, prompt: CacheablePrompt, limit: int) -> tuple[list[Prefix], int]:
         """The path to the longest prefix of at most `limit` tokens from which every cache group can go on.

@@ -91,7 +91,9 @@ class PrefillPages:
             if pool.group.is_state:  # a snapshot is read-only, so the sequence works on a copy
                 state, *snapshots = own.pages
                 context.copies += [StateCopy(holder, pool.index, source, state, start) for source in table.pages]
-                context.copies += [StateCopy(holder, pool.index, state, *one) for one in zip(snapshots, places, strict=True)]
+                context.copies += [
+                    StateCopy(holder, pool.index, state, *one) for one in zip(snapshots, places, strict=True)
+                ]
                 own = PageTable((state,))
             context.tables += (own,)
         return context

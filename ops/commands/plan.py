@@ -81,7 +81,8 @@ def _show(result: dict[str, Any]) -> None:
         "weights": f"{whole} in {precision}, {part} a device",
         "KV of a token": f"{result['kv_bytes_per_token']:,} bytes, {own['kv_bytes_per_token']:,} a device",
         "cache groups": ", ".join(
-            group["name"] + (f" ({group['window']:,} tokens)" if group["window"] else "")
+            group["name"]
+            + (f" ({group['window']:,} tokens)" if group["window"] else "")
             + (f" ({group['slot_bytes']:,} bytes a sequence)" if group["rule"] == "state" else "")
             for group in result["cache_groups"]
         ),

@@ -78,7 +78,12 @@ def load(
     tokens = min(len(vocabulary), shape.vocabulary)
     executors = {
         pool: drafting.executor(
-            model, source, sizing.group_pages(settings, own_groups, pool, pages), settings.page_size, tokens, devices.group
+            model,
+            source,
+            sizing.group_pages(settings, own_groups, pool, pages),
+            settings.page_size,
+            tokens,
+            devices.group,
         )
         for pool, pages in pool_pages().items()
     }

@@ -2,11 +2,13 @@
 
 import pytest
 
-from tenure.engine.api import Sampling, State
+from tenure.engine.api import Sampling, State, TenantPolicy
 from tenure.engine.audit.records.facts import Kind, PageFact
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.kv.transfer import PageFrame
-from tests.support.rig import Rig, expected_output, groups_of
+from tenure.ops.loading.weightless import weightless_runtime
+from tests.support.rig import VOCABULARY, Rig, expected_output, groups_of
+from tests.support.stepping import Stepper
 
 MODELS = [["window"], ["state"], ["all", "window", "state"]]
 
@@ -73,10 +75,46 @@ def test_the_next_turn_gets_a_hit_and_another_tenant_does_not(rules):
 def test_a_hit_reaches_as_far_as_every_group_can_serve_it(rules, cached):
     """The prompts part after 13 tokens, where there is KV but no snapshot."""
     rig = Rig(32, 32, groups=groups_of(rules), chunk_tokens=5)
-    for prompt in (range(30), [*range(13), *[7] * 10]):
+    for prompt in (range(40), [*range(13), *[7] * 10]):
         key = rig.submit(prompt, salt="")
         rig.run()
     assert rig.cached(key) == cached
+
+
+def cached_of_each(rig, prompts, tenant="acme"):
+    keys = []
+    for prompt in prompts:
+        keys.append(rig.submit(prompt, tenant=tenant, salt=""))
+        rig.run()
+        assert rig.tokens(keys[-1]) == expected_output(prompt, 4, rig.runtime.groups)
+    return list(map(rig.cached, keys))
+
+
+def hybrid(states):
+    pages = {"prefill": [256, states], "decode": [256, 1]}
+    return Stepper(weightless_runtime(groups_of(["all", "state"]), pages, 1024, VOCABULARY))
+
+
+@pytest.mark.parametrize("states", [3, 4, 16])
+@pytest.mark.parametrize("dropped", [0, 1, 7, 16])
+def test_each_turn_hits_although_the_template_drops_the_end_of_the_last(dropped, states):
+    lengths = 41, 83, 120, 162, 203
+    turns = [[*range(length - dropped), *[999] * dropped] for length in lengths]
+    for cached, earlier in zip(cached_of_each(hybrid(states), turns)[1:], lengths, strict=False):
+        assert earlier - 20 < cached <= earlier - dropped
+
+
+def test_requests_that_share_only_a_system_prompt_hit_from_the_third_on_and_only_in_their_tenant():
+    rig, prompts = hybrid(16), [[*range(50), *[900 + n] * 40] for n in range(8)]
+    assert cached_of_each(rig, prompts) == [0, 0, *[48] * 6]
+    assert cached_of_each(rig, prompts[:3], "other") == [0, 0, 48]
+
+
+def test_a_quota_allows_a_tenant_the_same_part_of_the_snapshots_as_of_the_kv():
+    rig = hybrid(16)
+    rig.dispatcher.set_policies({"acme": TenantPolicy(cache_tokens=128)})  # an eighth of the pool
+    cached_of_each(rig, [[n] * 24 for n in range(5)])
+    assert rig.workers["prefill"].summary.cache_groups["group_1"]["cached"] == 2
 
 
 @pytest.mark.parametrize("rules", MODELS[:2])

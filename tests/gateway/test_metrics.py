@@ -23,7 +23,7 @@ async def test_the_metrics_count_what_happened(server):
         ("tenure_verdicts_total", "clean"): 2,
         ("tenure_verdicts_total", "exposed"): 0,
         ("tenure_queue_wait_seconds_count", "acme"): 2,
-        ("tenure_pages", "cached", "prefill", "prefill-0", "weightless"): 2,
+        ("tenure_pages", "cached", "group_0", "prefill", "prefill-0"): 2,
         ("tenure_pool_tokens", "decode", "decode-0"): 2048,
         ("tenure_window_tokens",): 1024,
     }

@@ -90,6 +90,11 @@ def mangle(frame, chance, other_transfers, truth, visible_only):
     return chance.choice(list(options.items()))
 
 
+def zero_all_but_the_tail(memory, page):
+    """Leaves half of the weightless model's state, as an engine might leave the convolution's part of a real one."""
+    memory.kv[page] &= 0xFFFF
+
+
 def corrupt_table(sequence, neighbour, group, index, chance):
     """A scheduler's own bug, in one cache group. Returns its name, or None if the one chosen does not apply."""
     table = sequence.tables[index]

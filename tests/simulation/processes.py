@@ -4,6 +4,7 @@ import heapq
 import itertools
 import random
 from collections import deque
+from contextlib import contextmanager
 from functools import partial
 
 from tenure.engine.api import Output
@@ -235,16 +236,29 @@ class SimulatedWorker:
             if not work.holder.is_recheck:
                 self.world.clients[work.holder.request].processors.add(self.process.processor)
         try:
-            result = self._executor.execute(self.step, self._previous)
+            with self._faulty_scrubs():
+                result = self._executor.execute(self.step, self._previous)
         except GroupFailed:
             for run in self.step.runs:
                 self.world.clients[run.holder.request].lost_steps = True
             self.process.lose_group()
             return False
         self.core.apply(self.step, result)
+        self.world.counts["tail left"] += len(result.facts.unscrubbed)
         self._count_drafts(result)
         self._previous = result if self._following else None
         return True
+
+    @contextmanager
+    def _faulty_scrubs(self):
+        world = self.world
+        is_faulty = self.step.scrubs and not self.process.ranks and world.chance.random() < world.fault_rate
+        faulty = [self.memories[group] for group in self.step.state_groups if is_faulty]
+        for memory in faulty:
+            memory.zero = partial(faults.zero_all_but_the_tail, memory)
+        yield
+        for memory in faulty:
+            del memory.zero
 
     def _count_drafts(self, result):
         """Now and then, the scheduler goes on as if a rejected draft had been kept."""

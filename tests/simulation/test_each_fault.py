@@ -2,10 +2,11 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from tenure.engine.api import Output
+from tenure.engine.api import Output, Progress, State
 from tenure.engine.audit.records.facts import DeliveryFact, OutcomeFact, Record, RequestFact
 from tenure.engine.audit.replay.provenance import Provenance
 from tenure.engine.audit.replay.state import ReplayState
@@ -13,7 +14,7 @@ from tenure.engine.kv.tables import PageTable
 from tenure.engine.kv.transfer import PageFrame
 from tenure.engine.scheduling.speculation import StepCosts
 from tenure.ops.loading.weightless import weightless_runtime
-from tests.simulation.faults import NoTenant, guards_without
+from tests.simulation.faults import NoTenant, guards_without, zero_all_but_the_tail
 from tests.support.rig import VOCABULARY, expected_output, groups_of
 from tests.support.stepping import Stepper
 
@@ -74,6 +75,16 @@ class Scene(Stepper):
         self.ask("other", THEIRS[: min(len(THEIRS), self.window - 1)], max_tokens=30)
         self.run()
 
+    def hide_residue_from_prefill(self):
+        memories = self.runtime.executors["prefill"].memories
+        for pool in self.workers["prefill"].resources.pools:
+            pool._free = [page for page in pool._free if not memories[pool.index].kv[page].any()]
+
+    def leave_tails(self):
+        memory = self.runtime.executors["prefill"].memories[self.group]
+        memory.zero = partial(zero_all_but_the_tail, memory)
+        return memory
+
     def verdicts(self):
         facts = list(self.journal)
         for key in self.requests:
@@ -97,10 +108,7 @@ def a_groups_frames_are_lost(rule, broken):
     scene = Scene(rule, broken)
     scene.leave_residue()
     scene.network = lambda frame: [] if isinstance(frame, PageFrame) and frame.group == scene.group else [frame]
-    for pool in scene.workers["prefill"].resources.pools:  # so that it is decode alone that finds residue
-        pool._free = [
-            page for page in pool._free if not scene.runtime.executors["prefill"].memories[pool.index].kv[page].any()
-        ]
+    scene.hide_residue_from_prefill()
     return scene, scene.ask("acme", OURS)
 
 
@@ -143,7 +151,7 @@ def a_step_reads_residue(rule, broken):
     scene = Scene(rule, ["G5", *broken], alone=True)
     scene.leave_residue()
     if rule == "state":
-        return scene, scene.ask("acme", OURS[:1])
+        return scene, scene.ask("acme", OURS)
     key, running = scene.decoding("acme", OURS[:16])
     running.length += 1
     return scene, key
@@ -159,6 +167,42 @@ def the_cache_has_a_page_for_tokens_that_it_does_not_hold(rule, broken):
     scene.run()
     del pool.full_pages
     return scene, scene.ask("acme", OURS, salt="")
+
+
+def a_prompt_of_one_token_is_taken_for_a_decode_step(rule, broken):
+    """Decode runs it at once, on whatever its own page for the state holds."""
+    scene = Scene(rule, ["G5", *broken])
+    scene.leave_residue()
+    scene.hide_residue_from_prefill()
+    scene.network, worker = lambda frame: [], scene.workers["decode"]
+    key = scene.ask("acme", OURS[:1])
+    scene.run()
+    running = scene.resident(key)
+    running.verified, running.length, running.generated = True, 0, list(OURS[:1])
+    worker.report(Progress(running.holder, State.DECODING))
+    step = worker.plan()
+    running.generated.clear()
+    worker.apply(step, scene.runtime.executors["decode"].execute(step))
+    return scene, key
+
+
+def a_scrub_leaves_the_convolutions_tail(rule, broken):
+    """G5 would quarantine the page, so here it frees the page whatever it has read back."""
+    scene = Scene(rule, broken)
+    scene.leave_tails()
+    scrubber = scene.workers["prefill"].resources.scrubber
+    scrubber.zeroed = lambda holdings, failed, real=scrubber.zeroed: real([*holdings, *failed])
+    scene.leave_residue()
+    return scene, scene.ask("acme", OURS)
+
+
+def a_later_snapshot_is_restored(rule, broken):
+    scene = Scene(rule, broken)
+    scene.ask("acme", OURS * 2, salt="")
+    scene.run()
+    *_, one, other = scene.workers["prefill"].scheduler._cache._idle[scene.group]
+    one.ref, other.ref = other.ref, one.ref
+    return scene, scene.ask("acme", (OURS * 2)[:22], salt="")
 
 
 def the_caches_key_lacks_the_tenant(rule, broken):
@@ -211,6 +255,9 @@ FAULTS = [
     (a_step_reads_residue, RULES, "G4", ["G4"], "exposed"),
     (the_cache_has_a_page_for_tokens_that_it_does_not_hold, RULES[:2], "G4", ["G4"], "blank"),
     (the_cache_has_a_page_for_tokens_that_it_does_not_hold, RULES[2:], "G4", ["G4"], "crossed"),
+    (a_prompt_of_one_token_is_taken_for_a_decode_step, RULES[2:], "G4", ["G4"], "exposed"),
+    (a_scrub_leaves_the_convolutions_tail, RULES[2:], "G4", ["G4"], "exposed"),
+    (a_later_snapshot_is_restored, RULES[2:], "G4", ["G4"], "crossed"),
     (the_caches_key_lacks_the_tenant, RULES, "G4", ["G4"], "exposed"),
     (a_row_writes_into_a_live_page, RULES, "G4", ["G4"], "exposed"),
     (a_table_has_another_tenants_page, RULES, "G4", ["G4"], "exposed"),
@@ -243,3 +290,16 @@ def test_replay_finds_the_fault_when_its_guards_are_broken(fault, rule, guard, b
     scene.run()
     assert not scene.failure(key)
     assert scene.verdicts()[key] == verdict
+
+
+def test_a_state_whose_tail_is_left_stays_in_quarantine_until_a_scrub_works():
+    scene = Scene("state", [])
+    memory, pool = scene.leave_tails(), scene.workers["prefill"].resources.pools[scene.group]
+    scene.leave_residue()
+    key = scene.ask("acme", OURS)
+    scene.wait(2)
+    assert scene.tokens(key) == expected_output(OURS, 8, scene.runtime.groups)
+    assert (pool.usable, set(scene.verdicts().values())) == (22, {"clean"})
+    del memory.zero
+    scene.wait(1)
+    scene.assert_spotless()

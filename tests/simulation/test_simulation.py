@@ -22,7 +22,7 @@ def test_with_guards_on_no_fault_leaks_hangs_or_loses_a_page(least):
     others += ["worker killed", "gateway killed", "process paused", "drafts kept", "rejected draft kept"]
     others += ["step planned ahead", "bit flipped", "recheck matched", "recheck differed", *RANK_FAULTS]
     others += ["models confused", "stopped at another model's worker"]
-    others += ["page dropped early", "ended at prefill", "recheck on another processor"]
+    others += ["page dropped early", "ended at prefill", "recheck on another processor", "tail left"]
     in_each = (
         "frame lost",
         "frame repeated",
