@@ -1,31 +1,43 @@
 """Paged attention, with the same arithmetic for prefill and decode.
 
 A context is cut into splits at multiples of SPLIT, counted from position 0. Each split's softmax is
-worked out alone, and the splits are folded together in order. For a prompt, one program does all of
-that. For decoding, the splits go to different programs and a second kernel folds them. The tile and
-the order are the same, so the bits are too (G8).
+worked out alone, and the splits are folded together in order, after any sink. For a prompt, one program
+does all of that. For decoding, the splits go to different programs and a second kernel folds them.
+The tile and the order are the same, so the bits are too (G8).
 
 Pages are read in place. Slots past a tile's last query, or behind its first one's window, are never loaded.
 """
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tenure.kernels.gpu.arithmetic import EXACT, FLOOR, multiply_add, narrow, padded, store
-from tenure.kernels.gpu.batch import QUERY_ROWS, SPLIT, Batch
+from tenure.kernels.gpu.batch import SPLIT, Batch
 from tenure.kernels.shapes import Heads
 
-MAX_HEAD_SIZE = 128
+MAX_HEAD_SIZE = 512
 _KEY_BYTES = 128  # of one dimension of a block of keys
+_QUERY_BYTES, _BLOCK_BYTES = 32 << 10, 16 << 10  # that a tile's queries and a block of keys should not exceed
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _DECODE_PROGRAMS = 2048
 
 
+def tile_rows(heads: Heads, dtype: torch.dtype) -> int:
+    """How many query heads, over all its tokens, one tile has."""
+    return min(64, _QUERY_BYTES // (padded(heads.size) * dtype.itemsize))
+
+
+def tile_tokens(heads: Heads, dtype: torch.dtype) -> int:
+    return tile_rows(heads, dtype) * heads.kv // heads.query
+
+
 def part_width(heads: Heads) -> int:
-    """A split's result for one query head: its sums, its peak and its total."""
-    return padded(heads.size) + 4
+    """A split's result: for each query head, its sums, its peak and its total."""
+    return heads.query * (padded(heads.size) + 4)
 
 
 def attend(
@@ -38,19 +50,22 @@ def attend(
     out: Tensor,
     parts: Tensor | None = None,
     group: int = 0,
+    sinks: Tensor | None = None,
 ) -> None:
-    """`kv` is one layer's part of the pool. With `parts`, [splits, query heads, part width], each row is a tile."""
-    size, tiles, window = padded(heads.size), batch.tile_count, sliding_window or 0
+    """`kv` is one layer's part of the pool. With `parts`, [splits, part width], each row is a tile."""
+    size, tiles, window = padded(heads.size), batch.tile_counts[group], sliding_window or 0
     lanes = 1 if parts is None else min(64, batch.max_splits, triton.cdiv(_DECODE_PROGRAMS, tiles * heads.kv))
+    keys = max(16, min(_KEY_BYTES, _BLOCK_BYTES // size) // kv.itemsize)
     _attend[tiles, heads.kv, lanes](
-        *(qkv, kv, out, parts, batch.tiles, batch.positions, batch.tables[group], batch.pages, batch.first_parts),
-        *(math.log2(math.e) * scale, qkv.stride(0), kv.stride(0), out.stride(0)),
-        *(*heads, size, kv.shape[3], QUERY_ROWS, _KEY_BYTES // kv.itemsize, SPLIT, window),
-        num_stages=3 if kv.itemsize == 2 else 1,
+        *(qkv, kv, sinks, out, parts, batch.tiles[group], batch.positions, batch.tables[group], batch.pages),
+        *(batch.first_parts, _LOG2_E.value * scale, qkv.stride(0), kv.stride(0), out.stride(0)),
+        *(*heads, size, kv.shape[3], tile_rows(heads, kv.dtype), keys, SPLIT, window),
+        num_warps=4 if size <= 128 else 8,
+        num_stages=1 if kv.itemsize > 2 else 3 if size <= 128 else 2,
         **EXACT,
     )
     if parts is not None:
-        places = parts, out, batch.positions, batch.first_parts, out.stride(0)
+        places = parts, sinks, out, batch.positions, batch.first_parts, out.stride(0)
         _fold_parts[tiles, heads.query](*places, heads.query, heads.size, size, SPLIT, window, num_warps=1, **EXACT)
 
 
@@ -68,7 +83,8 @@ def _fold(peak, total, sums, split_peak, split_total, split_sums):
 
 @triton.jit
 def _attend(
-    qkv, kv, out, parts, tiles, positions, tables, pages, first_parts, scale, qkv_stride, page_stride, out_stride,
+    qkv, kv, sinks, out, parts, tiles, positions, tables, pages, first_parts,
+    scale, qkv_stride, page_stride, out_stride,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     PAGE_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
@@ -87,6 +103,8 @@ def _attend(
     values_plane = keys_plane + KV_HEADS * PAGE_SIZE * SIZE
 
     all_peak, all_total = tl.full((ROWS, 1), FLOOR, tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    if sinks is not None:
+        all_peak, all_total = tl.load(sinks + head) * _LOG2_E, all_total + 1
     all_sums = tl.zeros((ROWS, PADDED), tl.float32)
     earliest = _first_seen(start, WINDOW)
     first_block = earliest // KEYS * KEYS
@@ -125,12 +143,14 @@ def _attend(
 
 @triton.jit
 def _fold_parts(
-    parts, out, positions, first_parts, out_stride,
+    parts, sinks, out, positions, first_parts, out_stride,
     QUERY_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLIT: tl.constexpr, WINDOW: tl.constexpr,
 ):  # fmt: skip
     row, head, i = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
     first = tl.load(first_parts + row).to(tl.int64)
     peak, total, sums = tl.full((), FLOOR, tl.float32), tl.zeros((), tl.float32), tl.zeros((PADDED,), tl.float32)
+    if sinks is not None:
+        peak, total = tl.load(sinks + head) * _LOG2_E, total + 1
     position = tl.load(positions + row)
     for split in range(_first_seen(position, WINDOW) // SPLIT, position // SPLIT + 1):
         part = parts + ((first + split) * QUERY_HEADS + head) * (PADDED + 4)

@@ -3,7 +3,7 @@
 import functools
 import gc
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,11 +12,11 @@ import triton
 from torch import Tensor
 
 from tenure.kernels import torch_logits
-from tenure.kernels.bounds import Bounds
+from tenure.kernels.bounds import Bounds, require
 from tenure.kernels.gpu import attention, sampling
-from tenure.kernels.gpu.batch import QUERY_ROWS, Batch
+from tenure.kernels.gpu.batch import Batch
 from tenure.kernels.gpu.memory import DeviceMemory
-from tenure.kernels.gpu.translation import GpuTranslator, Launch, LaunchInputs
+from tenure.kernels.gpu.translation import MOST_TENTATIVE, GpuTranslator, Launch, LaunchInputs
 from tenure.kernels.interface import Buffer, Draw, KvLayout, Op, Span
 from tenure.kernels.page_list import PageList
 
@@ -55,7 +55,7 @@ class GpuKernels:
 class GpuProgram:
     def __init__(self, device: torch.device, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> None:
         self._bounds = bounds = Bounds(dtype, max_rows)
-        self._translator = GpuTranslator(device, bounds)
+        self._translator = GpuTranslator(device, dtype, bounds)
         self._graphs: dict[tuple[object, ...], torch.cuda.CUDAGraph] = {}
         self._only = functools.cache(lambda page: PageList([page]))
         self._launches: list[tuple[Launch, bool]] = []  # each with whether it comes after the pick
@@ -63,62 +63,87 @@ class GpuProgram:
             bounds.admit(op)
             self._launches.append((self._translator.translate(op), bounds.picks))
             self._result = self.memory_of(op.out)
-        heads = bounds.heads
-        self._batch = Batch(max_rows, bounds.positions, device, bounds.groups)
-        self._tile_tokens = QUERY_ROWS * heads.kv // heads.query if heads.query else 1
+        self._batch, heads = Batch(max_rows, bounds.positions, device, bounds.groups), bounds.group_heads
+        self._tile_tokens = [attention.tile_tokens(heads[n], dtype) if n in heads else 1 for n in range(bounds.groups)]
         parts = min(_MOST_PARTS, max_rows * self._batch.max_splits)
-        self._parts = torch.empty(parts, heads.query, attention.part_width(heads), device=device)
+        self._parts = torch.empty(parts, max(map(attention.part_width, heads.values()), default=0), device=device)
 
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._translator.memory_of(buffer)
 
     def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
         self._bounds.check(spans, [kv[:-1] for kv in pools])  # each pool's last page is scratch, for padding rows
-        wanted = sum(span.outputs if self._bounds.picks else len(span.tokens) for span in spans)
+        batch, has_states, rows = self._batch, bool(self._translator.settling), sum(len(span.tokens) for span in spans)
+        if has_states:
+            require(sum(span.tentative for span in spans) <= MOST_TENTATIVE, "a step has too many tentative tokens")
+        wanted = sum(span.outputs for span in spans) if self._bounds.picks else rows
         if decoding := all(len(span.tokens) == span.outputs <= _SHORT_SPAN for span in spans):
-            # A row stores its KV before any row attends, so drafted tokens can be rows of a captured decode step.
-            if wanted > len(spans):
-                spans = [Span([token], s.start + i, s.tables, 1) for s in spans for i, token in enumerate(s.tokens)]
-            rows = min(_graph_rows(len(spans)), self._bounds.max_rows)
-            padding = Span([0], 0, [self._only(len(kv) - 1) for kv in pools], 1)
-            spans = [*spans, *[padding] * (rows - len(spans))]
-        pages = self._batch.pages
-        self._batch.load(spans, self._tile_tokens)
-        if self._batch.pages is not pages:
-            self._graphs.clear()
+            # A row stores its KV before any row attends, so a drafted token can be a tile of attention by itself, as in
+            # any captured decode step. Its span stays whole, since a state takes in its tokens in order.
+            padding, size = Span([0], 0, [self._only(len(kv) - 1) for kv in pools], 1), self._graph_size(rows)
+            self._load([*spans, *[padding] * (size - rows)], [1] * len(pools), size)
+        else:
+            self._load(spans, self._tile_tokens)
 
-        spread = decoding and (self._batch.part_count <= len(self._parts) or not self._bounds.heads.query)
-        with _collector_paused():
-            if spread and pools[0].is_cuda:
-                self._replay(pools)
-            else:
-                self._launch(pools, spread)
+        spread = decoding and (batch.part_count <= len(self._parts) or not self._bounds.group_heads)
+        step = LaunchInputs(pools, batch, self._parts if spread else None)
+
+        def launch_all() -> None:
+            for launch, picked in self._launches:
+                if count := batch.pick_count if picked else batch.rows:
+                    launch(count, step)
+
+        kind = "drafts" if has_states and batch.tentative_count else "decode"
+        self._launch(launch_all, pools, (kind, batch.rows) if spread else None)
         return self._result[:wanted]
 
     def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
-        """No program has a state."""
+        if not (self._translator.settling and any(kept)):
+            return
+        rests = [span.rest(count) for span, count in zip(spans, kept, strict=True) if span.tentative]
+        self._bounds.check(rests, [kv[:-1] for kv in pools])
+        self._load(rests, self._tile_tokens, size := self._graph_size(len(rests)))
+        step = LaunchInputs(pools, self._batch, None)
 
-    def _replay(self, pools: Sequence[Tensor]) -> None:
-        key = self._batch.rows, *((kv.data_ptr(), kv.shape) for kv in pools)
+        def launch_all() -> None:
+            for launch in self._translator.settling:
+                launch(size, step)
+
+        self._launch(launch_all, pools, ("settle", size))
+
+    def _graph_size(self, count: int) -> int:
+        """Steps are rounded up to a few sizes, so that there are few graphs."""
+        size = triton.next_power_of_2(count) if count <= 32 else triton.cdiv(count, 32) * 32
+        return min(int(size), self._bounds.max_rows)
+
+    def _load(self, spans: Sequence[Span], tile_tokens: Sequence[int], span_count: int = 0) -> None:
+        pages = self._batch.pages
+        self._batch.load(spans, tile_tokens, span_count)
+        if self._batch.pages is not pages:
+            self._graphs.clear()
+
+    def _launch(self, launch_all: Callable[[], None], pools: Sequence[Tensor], form: tuple[str, int] | None) -> None:
+        """Steps of one `form` must make the very same launches, which are then replayed from a graph."""
+        with _collector_paused():
+            if form and pools[0].is_cuda:
+                self._replay(launch_all, (*form, *((kv.data_ptr(), kv.shape) for kv in pools)))
+            else:
+                launch_all()
+
+    def _replay(self, launch_all: Callable[[], None], key: tuple[object, ...]) -> None:
         if graph := self._graphs.get(key):
             graph.replay()
             return
-        self._launch(pools, True)  # this is the step, and it compiles whatever the capture will need
+        launch_all()  # this is the step, and it compiles whatever the capture will need
         torch.cuda.current_stream().synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                self._launch(pools, True)
+                launch_all()  # a capture runs nothing, so no state takes in a token twice
             finally:
                 graph.capture_end()
         self._graphs[key] = graph
-
-    def _launch(self, pools: Sequence[Tensor], spread: bool) -> None:
-        step = LaunchInputs(pools, self._batch, self._parts if spread else None)
-        for launch, picked in self._launches:
-            if rows := self._batch.pick_count if picked else self._batch.rows:
-                launch(rows, step)
 
 
 @contextmanager
@@ -133,7 +158,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _graph_rows(rows: int) -> int:
-    return int(triton.next_power_of_2(rows) if rows <= 32 else triton.cdiv(rows, 32) * 32)

@@ -4,13 +4,13 @@ A CRC is linear: it is the sum of each word times a power of x that depends only
 from the end. So every word can be worked on at once. Polynomials are reflected, with x^0 in the top bit.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 _POLYNOMIAL = tl.constexpr(0x82F63B78)
@@ -20,13 +20,10 @@ _BLOCK = 1024
 
 class Crc32c:
     def __init__(self, max_words: int, device: torch.device) -> None:
-        def powers(first: int, step: int, count: int) -> list[int]:
-            return list(itertools.accumulate([step] * (count - 1), _times, initial=first))
-
         word = _POLYNOMIAL.value  # x^32
-        in_block = powers(word, word, _BLOCK)
-        factors = in_block + powers(_ONE, in_block[-1], triton.cdiv(max_words, _BLOCK))
-        self._factors = torch.from_numpy(np.array(factors, np.uint32).view(np.int32)).to(device)
+        in_block = _powers(word, word, _BLOCK)
+        factors = np.append(in_block, _powers(_ONE, in_block[-1], triton.cdiv(max_words, _BLOCK)))
+        self._factors = torch.from_numpy(factors.astype(np.uint32).view(np.int32)).to(device)
 
     def __call__(self, copies: Sequence[Tensor]) -> list[int]:
         """It waits for the device only once."""
@@ -36,8 +33,16 @@ class Crc32c:
         return [~result & _ALL for result in results.tolist()]
 
 
-def _times(a: int, b: int) -> int:
-    product = 0
+def _powers(first: int, step: int, count: int) -> NDArray[np.int64]:
+    """The list is doubled each time, since a state needs a hundred thousand."""
+    powers, factor = np.array([first], np.int64), np.array([step], np.int64)
+    while len(powers) < count:
+        powers, factor = np.append(powers, _times(factor, powers)), _times(factor, factor)
+    return powers[:count]
+
+
+def _times(a: NDArray[np.int64], b: NDArray[np.int64]) -> NDArray[np.int64]:
+    product = np.zeros_like(b)
     for bit in reversed(range(32)):
         product ^= b * (a >> bit & 1)
         b = b >> 1 ^ _POLYNOMIAL.value * (b & 1)

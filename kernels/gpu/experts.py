@@ -3,6 +3,8 @@
 Only the listing looks at more than one row, and it decides only which rows share a tile (G8).
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -11,9 +13,23 @@ from torch import Tensor
 from tenure.kernels.gpu.arithmetic import EXACT
 from tenure.kernels.gpu.product import ExpertLists, Weight, multiply
 from tenure.kernels.ranks import Ranks
-from tenure.kernels.shapes import Routing
+from tenure.kernels.shapes import Activation, Routing
 
 _BLOCK = 1024
+
+
+class ExpertWeights(NamedTuple):
+    """One layer's, on the device. The fields are those of `Experts`."""
+
+    bias: Tensor | None
+    scales: Tensor | None
+    activation: Activation
+    gate: Weight
+    up: Weight | None
+    down: Weight
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 class ExpertBuffers:
@@ -28,13 +44,12 @@ class ExpertBuffers:
         self._gated, self._results = x.new_zeros(choices, inner), out.new_zeros(choices, out.shape[1])
         self._own = self._gated if ranks.count == 1 else x.new_zeros(choices, len(ranks.part(inner)))
 
-    def add(
-        self, x: Tensor, logits: Tensor, bias: Tensor | None, gate: Weight, up: Weight, down: Weight, out: Tensor
-    ) -> None:
+    def mix(self, x: Tensor, logits: Tensor, weights: ExpertWeights, out: Tensor, *, add: bool) -> None:
         routing, (rows, width) = self._routing, out.shape
         choices, lists = rows * routing.chosen, ExpertLists(self._lists, self._counts, rows)
         _route[rows,](
-            *(logits, bias, self._expert_of, self._weight_of, float(routing.scale), logits.stride(0)),
+            *(logits, weights.bias, weights.scales, self._expert_of, self._weight_of),
+            *(float(routing.scale), float(routing.epsilon), logits.stride(0)),
             *(routing.experts, routing.chosen, routing.groups, routing.chosen_groups),
             *(routing.scoring == "sigmoid", routing.normalise, triton.next_power_of_2(routing.experts)),
             num_warps=1,
@@ -43,12 +58,19 @@ class ExpertBuffers:
         _list_choices[routing.experts,](
             self._expert_of, self._lists, self._counts, choices, self._lists.stride(0), _BLOCK
         )
-        multiply(x, gate, self._own[:choices], up=up, lists=lists)
+        multiply(
+            *(x, weights.gate, self._own[:choices]),
+            bias=weights.gate_bias,
+            activation=weights.activation,
+            up=weights.up,
+            up_bias=None if weights.up is None else weights.up_bias,
+            lists=lists,
+        )
         if self._ranks.count > 1:
             self._ranks.gather(self._own[:choices], self._gated[:choices])
-        multiply(self._gated[:choices], down, self._results[:choices], lists=lists)
+        multiply(self._gated[:choices], weights.down, self._results[:choices], bias=weights.down_bias, lists=lists)
         _add_results[rows, triton.cdiv(width, _BLOCK)](
-            self._results, self._weight_of, out, width, out.stride(0), routing.chosen, _BLOCK, **EXACT
+            self._results, self._weight_of, out, width, out.stride(0), routing.chosen, add, _BLOCK, **EXACT
         )
 
 
@@ -67,7 +89,7 @@ def _without_nan(ranks):
 
 @triton.jit
 def _route(
-    logits, bias, expert_of, weight_of, scale, logits_stride,
+    logits, bias, scales, expert_of, weight_of, scale, epsilon, logits_stride,
     EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, GROUPS: tl.constexpr, CHOSEN_GROUPS: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALISE: tl.constexpr, PADDED: tl.constexpr,
 ):  # fmt: skip
@@ -101,7 +123,9 @@ def _route(
         rank_of = tl.where(i == index, rank, rank_of)
     chosen = rank_of < CHOSEN
     if NORMALISE:
-        scores = scores / (tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20)
+        scores = scores / (tl.sum(tl.where(chosen, scores, 0.0)) + epsilon)
+    if scales is not None:
+        scores *= tl.load(scales + i, exists)
     tl.store(expert_of + row * CHOSEN + rank_of, i, chosen)
     tl.store(weight_of + row * CHOSEN + rank_of, scores * scale, chosen)
 
@@ -118,11 +142,15 @@ def _list_choices(expert_of, lists, counts, choices, list_stride, BLOCK: tl.cons
 
 
 @triton.jit
-def _add_results(results, weight_of, out, width, out_stride, CHOSEN: tl.constexpr, BLOCK: tl.constexpr):
+def _add_results(
+    results, weight_of, out, width, out_stride, CHOSEN: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr
+):
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in range(CHOSEN):
         choice = row * CHOSEN + rank
         total += tl.load(weight_of + choice) * tl.load(results + choice * width + i, i < width, other=0.0)
     targets = out + row * out_stride + i
-    tl.store(targets, tl.load(targets, i < width) + total, i < width)
+    if ADD:
+        total += tl.load(targets, i < width)
+    tl.store(targets, total, i < width)

@@ -68,7 +68,7 @@ class DeviceMemory:
     def gather(self, page: int, slots: int) -> DeviceCopy:
         count = self._count(slots)
         words = self._words.new_empty(self._planes * count)
-        grid = self._planes, triton.cdiv(count, _BLOCK)
+        grid = triton.cdiv(count, _BLOCK), self._planes
         _copy[grid](self._words[page], words, self._plane_words, count, count, _BLOCK)
         return DeviceCopy(words, self._copies)
 
@@ -79,7 +79,7 @@ class DeviceMemory:
             words = torch.tensor(np.frombuffer(bytes(payload), np.int32), device=self.kv.device)
         if len(words) != self._planes * (count := self._count(slots)):
             raise ValueError(f"{words.nbytes} bytes are not {slots} slots")
-        grid = self._planes, triton.cdiv(count, _BLOCK)
+        grid = triton.cdiv(count, _BLOCK), self._planes
         _copy[grid](words, self._words[page], count, self._plane_words, count, _BLOCK)
 
     def zero(self, page: int) -> None:
@@ -102,7 +102,8 @@ class DeviceMemory:
 
 @triton.jit
 def _copy(source, target, source_stride, target_stride, count, BLOCK: tl.constexpr):
-    plane, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    """Only a grid's first side may be longer than 65,535, which a large state needs."""
+    plane, i = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(target + plane * target_stride + i, tl.load(source + plane * source_stride + i, i < count), i < count)
 
 

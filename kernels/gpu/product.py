@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tenure.kernels.gpu.activations import activated, gated
 from tenure.kernels.gpu.arithmetic import EXACT, multiply_add, store
 from tenure.kernels.gpu.quantised import Quantised, load_numbers, round_rows, widened
-from tenure.kernels.shapes import GROUP
+from tenure.kernels.shapes import GROUP, IDENTITY, Activation
 
 Weight = Tensor | Quantised
 
@@ -45,11 +46,13 @@ def multiply(
     *,
     add: bool = False,
     bias: Tensor | None = None,
+    activation: Activation = IDENTITY,
     up: Weight | None = None,
+    up_bias: Tensor | None = None,
     lists: ExpertLists | None = None,
     tile: Tile | None = None,
 ) -> None:
-    """With `up`, `weight` is the gate of a gated product. A stack has one matrix for each head.
+    """With `up`, `weight` is the gate of a gated product. A stack has one matrix, and any bias, for each head.
 
     With `lists`, it has one for each expert, and `out` has a row for each choice. `x` has a row for each choice too,
     or else one for each token.
@@ -77,9 +80,9 @@ def multiply(
             round_rows(x, weight.balance, weight.rounded)
             (x, x_scales), depth, tile_depth = weight.rounded, weight.rounded.numbers.shape[1], GROUP
     _multiply[programs(tile), count](
-        *(x, x_scales, numbers, scales, *_numbers_and_scales(up), bias, out, *listed),
+        *(x, x_scales, numbers, scales, *_numbers_and_scales(up), bias, up_bias, out, *listed),
         *(rows, columns, depth, x.stride(0), weight.numbers.shape[-1] if isinstance(weight, Quantised) else depth),
-        *(out.stride(0), add, choices, tile.rows, tile.columns // parts, tile_depth, encoding, *block),
+        *(out.stride(0), add, choices, tile.rows, tile.columns // parts, tile_depth, encoding, *block, *activation),
         num_warps=tile.warps,
         num_stages=stages,
         **EXACT,
@@ -104,10 +107,11 @@ def _accumulate(a, a_scales, columns, scales, scale_place, k, present, sums, ENC
 
 @triton.jit(do_not_specialize=["rows"])
 def _multiply(
-    x, x_scales, weight, scales, up, up_scales, bias, out, lists, counts, list_stride,
+    x, x_scales, weight, scales, up, up_scales, bias, up_bias, out, lists, counts, list_stride,
     rows, columns, depth, x_stride, weight_stride, out_stride,
     ADD: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     ENCODING: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
 ):  # fmt: skip
     row_tiles, matrix = (
         tl.cdiv(rows, ROWS),
@@ -147,10 +151,11 @@ def _multiply(
             ups = _accumulate(a, a_scales, up + place, up_scales, scale_place, at, present, ups, ENCODING)
 
     inside = wanted & (column < columns)
-    if up is not None:
-        sums = sums * tl.sigmoid(sums) * ups
     if bias is not None:
-        sums += tl.load(bias + column, column < columns)
+        sums += tl.load(bias + matrix * columns + column, column < columns)
+    if up_bias is not None:
+        ups += tl.load(up_bias + matrix * columns + column, column < columns)
+    sums = activated(sums, FUNCTION, LIMIT, SLOPE) if up is None else gated(sums, ups, FUNCTION, LIMIT, SLOPE)
     if ADD:
         sums += tl.load(targets, inside)
     store(targets, sums, inside)

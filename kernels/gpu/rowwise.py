@@ -1,14 +1,16 @@
-"""The small operations. Each program has one row."""
+"""The small operations. Each program has one row, or a part of one."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tenure.kernels.gpu.activations import activated
 from tenure.kernels.gpu.arithmetic import EXACT, store
 from tenure.kernels.gpu.batch import Batch
-from tenure.kernels.shapes import Heads
+from tenure.kernels.shapes import IDENTITY, Activation, Heads
 
 _BLOCK = 1024
+_LARGE_HEADS = 8  # that one program rotates, if they have more than 128 numbers
 
 
 def take_rows(table: Tensor, numbers: Tensor, out: Tensor, scale: float = 1) -> None:
@@ -16,11 +18,38 @@ def take_rows(table: Tensor, numbers: Tensor, out: Tensor, scale: float = 1) -> 
     _take_rows[rows, triton.cdiv(width, _BLOCK)](table, numbers, out, float(scale), width, *strides, _BLOCK)
 
 
-def normalise(x: Tensor, weight: Tensor, epsilon: float, out: Tensor, bias: Tensor | None = None) -> None:
+def activate(
+    x: Tensor,
+    out: Tensor,
+    activation: Activation = IDENTITY,
+    times: Tensor | None = None,
+    scale: float = 1,
+    *,
+    add: bool = False,
+) -> None:
+    (rows, width), strides = out.shape, (x.stride(0), 0 if times is None else times.stride(0), out.stride(0))
+    _activate[rows, triton.cdiv(width, _BLOCK)](
+        x, times, out, float(scale), width, *strides, x.shape[1] == 1, add, *activation, _BLOCK, **EXACT
+    )
+
+
+def normalise(
+    x: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    out: Tensor,
+    bias: Tensor | None = None,
+    *,
+    parts: int = 1,
+    add: bool = False,
+) -> None:
     """A LayerNorm with `bias`, or else an RMS norm, of as many of each row's numbers as there are weights."""
-    width, strides = len(weight), (x.stride(0), out.stride(0))
+    width, strides = len(weight) // parts, (x.stride(0), out.stride(0))
     block = triton.next_power_of_2(width)
-    _normalise[len(x),](x, weight, bias, out, epsilon, width, *strides, block, num_warps=8, **EXACT)
+    warps = 8 if parts == 1 else min(8, triton.cdiv(block, 256))
+    _normalise[len(x), parts](
+        x, weight, bias, out, epsilon, width, *strides, parts, add, block, num_warps=warps, **EXACT
+    )
 
 
 def rotate(x: Tensor, rotations: Tensor, heads: int, first: int, interleaved: bool, batch: Batch) -> None:
@@ -48,12 +77,15 @@ def store_kv(
     kv: Tensor,
     batch: Batch,
     group: int = 0,
+    query_scales: Tensor | None = None,
 ) -> None:
     """`kv` is one layer's part of its cache group's pool."""
-    padded = triton.next_power_of_2(heads.query + 2 * heads.kv), triton.next_power_of_2(heads.size // 2)
-    _store_kv[len(qkv),](
-        *(qkv, rotations, norms, kv, batch.positions, batch.tables[group], batch.pages, epsilon),
-        *(qkv.stride(0), kv.stride(0), *heads, kv.shape[3], *padded),
+    count, pairs = heads.query + 2 * heads.kv, 0 if rotations is None else rotations.shape[2]
+    tile = triton.next_power_of_2(count) if heads.size <= 128 else _LARGE_HEADS
+    _store_kv[len(qkv), triton.cdiv(count, tile)](
+        *(qkv, rotations, norms, query_scales, kv, batch.positions, batch.tables[group], batch.pages, epsilon),
+        *(qkv.stride(0), kv.stride(0), *heads, pairs, norms is not None and len(norms) == 3, kv.shape[3]),
+        *(tile, triton.next_power_of_2(heads.size // 2)),
         **EXACT,
     )
 
@@ -66,14 +98,39 @@ def _take_rows(table, numbers, out, scale, width, table_stride, out_stride, BLOC
 
 
 @triton.jit
-def _normalise(x, weight, bias, out, epsilon, width, x_stride, out_stride, BLOCK: tl.constexpr):
+def _activate(
+    x, times, out, scale, width, x_stride, times_stride, out_stride, IS_ONE_NUMBER: tl.constexpr, ADD: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + row * x_stride + (i * 0 if IS_ONE_NUMBER else i), i < width, other=0.0).to(tl.float32)
+    values = activated(values, FUNCTION, LIMIT, SLOPE)
+    if times is not None:
+        values *= tl.load(times + row * times_stride + i, i < width)
+    values *= scale
+    if ADD:
+        values += tl.load(out + row * out_stride + i, i < width)
+    tl.debug_barrier()  # `out` may be an input
+    store(out + row * out_stride + i, values, i < width)
+
+
+@triton.jit
+def _normalise(
+    x, weight, bias, out, epsilon, width, x_stride, out_stride,
+    PARTS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    if PARTS > 1:
+        first = tl.program_id(1) * width
+        x, weight, out = x + first, weight + first, out + first
     values = tl.load(x + row * x_stride + i, i < width, other=0.0)
     if bias is not None:
         values = tl.where(i < width, values - tl.sum(values) / width, 0.0)
     values = values * tl.rsqrt(tl.sum(values * values) / width + epsilon) * tl.load(weight + i, i < width)
     if bias is not None:
         values += tl.load(bias + i, i < width)
+    if ADD:
+        values += tl.load(out + row * out_stride + i, i < width)
     tl.debug_barrier()  # `out` may be `x`
     store(out + row * out_stride + i, values, i < width)
 
@@ -110,37 +167,50 @@ def _store_row(
 
 @triton.jit
 def _store_kv(
-    qkv, rotations, norms, kv, positions, tables, pages, epsilon, qkv_stride, page_stride,
-    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    PADDED_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr,
+    qkv, rotations, norms, query_scales, kv, positions, tables, pages, epsilon, qkv_stride, page_stride,
+    QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    NORMS_VALUES: tl.constexpr, PAGE_SIZE: tl.constexpr, TILE_HEADS: tl.constexpr, PADDED_HALF: tl.constexpr,
 ):  # fmt: skip
+    """A head is taken as pairs of numbers: first those that rope turns, and then the two halves of the rest."""
     HALF: tl.constexpr = SIZE // 2
-    row, head, i = (
-        tl.program_id(0).to(tl.int64),
-        tl.arange(0, PADDED_HEADS)[:, None],
-        tl.arange(0, PADDED_HALF)[None, :],
-    )
+    IS_PARTIAL: tl.constexpr = PAIRS > 0 and PAIRS < HALF
+    row, head, i = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_HEADS)[:, None], tl.arange(0, PADDED_HALF)[None, :]
+    if TILE_HEADS < QUERY_HEADS + 2 * KV_HEADS:
+        head += tl.program_id(1) * TILE_HEADS
+    place, apart = i, HALF
+    if IS_PARTIAL:
+        place, apart = tl.where(i < PAIRS, i, i + PAIRS), tl.where(i < PAIRS, PAIRS, HALF - PAIRS)
     present = (head < QUERY_HEADS + 2 * KV_HEADS) & (i < HALF)
     is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
-    source = qkv + row * qkv_stride + head * SIZE + i
-    first, second = tl.load(source, present, other=0.0), tl.load(source + HALF, present, other=0.0)
+    source = qkv + row * qkv_stride + head * SIZE + place
+    first, second = tl.load(source, present, other=0.0), tl.load(source + apart, present, other=0.0)
 
     a, b = first, second
     if norms is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + epsilon)
-        weight = norms + tl.where(is_query, 0, SIZE) + i
-        a, b = a * scale * tl.load(weight, present), b * scale * tl.load(weight + HALF, present)
+        weight = norms + tl.where(is_query, 0, SIZE) + place
+        if NORMS_VALUES:
+            weight += tl.where(is_value, SIZE, 0)
+        a, b = a * scale * tl.load(weight, present), b * scale * tl.load(weight + apart, present)
+        if NORMS_VALUES:
+            first, second = a, b
     position = tl.load(positions + row).to(tl.int64)
     if rotations is not None:
-        rotation = rotations + position * SIZE + i
-        cos, sin = tl.load(rotation, i < HALF), tl.load(rotation + HALF, i < HALF)
-        a, b = a * cos - b * sin, b * cos + a * sin
+        rotation = rotations + position * (2 * PAIRS) + i
+        cos, sin = tl.load(rotation, i < PAIRS), tl.load(rotation + PAIRS, i < PAIRS)
+        turned_a, turned_b = a * cos - b * sin, b * cos + a * sin
+        a = tl.where(i < PAIRS, turned_a, a) if IS_PARTIAL else turned_a
+        b = tl.where(i < PAIRS, turned_b, b) if IS_PARTIAL else turned_b
+    if query_scales is not None:
+        factor = tl.where(is_query, tl.load(query_scales + position), 1.0)
+        a, b = a * factor, b * factor
     first, second = tl.where(is_value, first, a), tl.where(is_value, second, b)
 
     tl.debug_barrier()  # in a small tile, several threads load what one is about to overwrite
     tl.store(source, first, present & is_query)
-    tl.store(source + HALF, second, present & is_query)
-    page = tl.load(pages + tl.load(tables + row) + position // PAGE_SIZE).to(tl.int64)
-    slot = kv + page * page_stride + ((head - QUERY_HEADS) * PAGE_SIZE + position % PAGE_SIZE) * SIZE + i
-    store(slot, first, present & (head >= QUERY_HEADS))
-    store(slot + HALF, second, present & (head >= QUERY_HEADS))
+    tl.store(source + apart, second, present & is_query)
+    if KV_HEADS > 0:
+        page = tl.load(pages + tl.load(tables + row) + position // PAGE_SIZE).to(tl.int64)
+        slot = kv + page * page_stride + ((head - QUERY_HEADS) * PAGE_SIZE + position % PAGE_SIZE) * SIZE + place
+        store(slot, first, present & (head >= QUERY_HEADS))
+        store(slot + apart, second, present & (head >= QUERY_HEADS))

@@ -11,15 +11,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tenure.kernels import interface as op
 from tenure.kernels.bounds import Bounds, Unsupported
-from tenure.kernels.gpu import attention, latent, product, rowwise
-from tenure.kernels.gpu.batch import QUERY_ROWS, Batch
-from tenure.kernels.gpu.experts import ExpertBuffers
+from tenure.kernels.gpu import attention, latent, product, recurrent, rowwise
+from tenure.kernels.gpu.batch import Batch
+from tenure.kernels.gpu.experts import ExpertBuffers, ExpertWeights
 from tenure.kernels.gpu.quantised import Rounded, placed
 from tenure.kernels.integers import Integers
 from tenure.kernels.interface import Buffer, Matrix, Op
 from tenure.kernels.shapes import Routing
 from tenure.kernels.weights import dense, in_equal_blocks
 
+MOST_TENTATIVE = 256  # tokens in a step of a model with states. Each layer keeps room for their inputs.
 _MOST_SCORES = 1 << 26  # that the indexer holds at once
 
 
@@ -35,8 +36,10 @@ Launch = Callable[[int, LaunchInputs], None]  # the first argument is the number
 class GpuTranslator:
     """A launch refers only to what is on the device, so that the host's copy of each weight can go."""
 
-    def __init__(self, device: torch.device, bounds: Bounds) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, bounds: Bounds) -> None:
+        self.settling: list[Launch] = []  # the operations on states again, for the rows that were set aside
         self._device = device
+        self._dtype = dtype
         self._bounds = bounds
         self._placed = WeakIdKeyDictionary()
         self._buffers: dict[Buffer, Tensor] = {}
@@ -46,8 +49,6 @@ class GpuTranslator:
     def translate(self, step: Op) -> Launch:
         memory_of, out = self.memory_of, self.memory_of(step.out)
         match step:
-            case op.Activate() | op.Copy() | op.Convolve() | op.Scan():
-                raise Unsupported(f"The Triton kernels have no {type(step).__name__}.")
             case op.Embed(table, _, scale):
                 table = self._place(table)
                 return lambda n, s: rowwise.take_rows(table, s.batch.tokens, out[:n], scale)
@@ -57,9 +58,17 @@ class GpuTranslator:
             case op.Gather(_, ranks):
                 x = memory_of(step.x)
                 return lambda n, _: ranks.gather(x[:n], out[:n])
-            case op.RmsNorm(_, _, epsilon):
+            case op.RmsNorm(_, _, epsilon, _, parts, add):
                 x, weight = memory_of(step.x), self._place(step.weight.float())
-                return lambda n, _: rowwise.normalise(x[:n], weight, epsilon, out[:n])
+                return lambda n, _: rowwise.normalise(x[:n], weight, epsilon, out[:n], parts=parts, add=add)
+            case op.Activate(_, activation, _, _, scale, add):
+                x, times = memory_of(step.x), memory_of(step.times) if step.times else None
+                return lambda n, _: rowwise.activate(x, out[:n], activation, times, scale, add=add)
+            case op.Copy(_, columns, _, at):
+                x, part = memory_of(step.x)[:, columns.start : columns.stop], out[:, at : at + len(columns)]
+                return lambda n, _: rowwise.activate(x, part[:n])
+            case op.Convolve() | op.Scan():
+                return self._recurrent(step, out)
             case op.Normalise(_, _, epsilon):
                 weight, bias = self._place(step.weight.float()), self._floats(step.bias)
                 return lambda n, _: rowwise.normalise(out[:n], weight, epsilon, out[:n], bias)
@@ -69,15 +78,15 @@ class GpuTranslator:
             case op.HeadProduct():
                 x, [matrix] = memory_of(step.x), self._matrices(step.weight)
                 return lambda n, _: product.multiply(x[:n], matrix, out[:n])
-            case op.GatedProduct():
+            case op.GatedProduct(activation=activation):
                 x, (gate, up) = memory_of(step.x), self._matrices(step.gate, step.up)
-                return lambda n, _: product.multiply(x[:n], gate, out[:n], up=up)
+                return lambda n, _: product.multiply(x[:n], gate, out[:n], activation=activation, up=up)
             case op.Experts():
                 return self._experts(step, out)
             case op.StoreKv(_, _, heads, layer, _, epsilon, group):
-                turns, norms = self._floats(step.rotations), self._floats(step.norms)
+                turns, norms, scales = map(self._floats, (step.rotations, step.norms, step.query_scales))
                 return lambda n, s: rowwise.store_kv(
-                    out[:n], turns, norms, epsilon, heads, s.pools[group][:, layer], s.batch, group
+                    out[:n], turns, norms, epsilon, heads, s.pools[group][:, layer], s.batch, group, scales
                 )
             case op.Attend():
                 return self._attention(step, out)
@@ -93,22 +102,61 @@ class GpuTranslator:
                 return self._latent_attention(step, out)
 
     def memory_of(self, buffer: Buffer) -> Tensor:
-        """Every row is aligned alike, since alignment decides the order in which torch sums one."""
         if buffer not in self._buffers:
-            shape = self._bounds.max_rows, triton.cdiv(buffer.width, 64) * 64
-            self._buffers[buffer] = torch.zeros(shape, dtype=buffer.dtype, device=self._device)[:, : buffer.width]
+            self._buffers[buffer] = self._allocate(buffer, self._bounds.max_rows)
         return self._buffers[buffer]
 
+    def _allocate(self, buffer: Buffer, rows: int) -> Tensor:
+        """Every row is aligned alike, since alignment decides the order in which torch sums one."""
+        shape = rows, triton.cdiv(buffer.width, 64) * 64
+        return torch.zeros(shape, dtype=buffer.dtype, device=self._device)[:, : buffer.width]
+
     def _attention(self, step: op.Attend, out: Tensor) -> Launch:
-        qkv, (_, heads, layer, scale, _, window, group, _) = self.memory_of(step.qkv), step
-        if heads.size > attention.MAX_HEAD_SIZE or heads.query // heads.kv > QUERY_ROWS:
+        _, heads, layer, scale, _, window, group, _ = step
+        qkv, sinks = self.memory_of(step.qkv), self._floats(step.sinks)
+        if heads.size > attention.MAX_HEAD_SIZE:
             raise Unsupported(
-                f"The Triton kernels take heads of up to {attention.MAX_HEAD_SIZE} numbers and {QUERY_ROWS} "
-                f"query heads to a KV head, and this model has {heads.size} and {heads.query // heads.kv}."
+                f"The Triton kernels take heads of up to {attention.MAX_HEAD_SIZE} numbers, and not {heads.size}."
+            )
+        if not attention.tile_tokens(heads, self._dtype):
+            raise Unsupported(
+                f"With heads of {heads.size}, the Triton kernels take {attention.tile_rows(heads, self._dtype)} "
+                f"query heads to a KV head, and this model has {heads.query // heads.kv}."
             )
         return lambda _, s: attention.attend(
-            qkv, heads, scale, window, s.pools[group][:, layer], s.batch, out, s.parts, group
+            qkv, heads, scale, window, s.pools[group][:, layer], s.batch, out, s.parts, group, sinks
         )
+
+    def _recurrent(self, step: op.Convolve | op.Scan, out: Tensor) -> Launch:
+        group, offset, kernel = step.group, step.offset, self._recurrence(step)
+        buffers = [step.x] if isinstance(step, op.Convolve) else [step.x, step.gates]
+        inputs = list(map(self.memory_of, buffers))
+        aside = [self._allocate(buffer, min(MOST_TENTATIVE, self._bounds.max_rows)) for buffer in buffers]
+
+        def run(sources: list[Tensor], n: int, s: LaunchInputs) -> None:
+            states = s.pools[group][:, 0, offset:]
+            kernel(*(x[:n] for x in sources), states, s.batch, group, out, writes=sources is inputs)
+
+        def launch(n: int, s: LaunchInputs) -> None:
+            if s.batch.tentative_count:
+                # A graph cannot follow the count, so this takes as many rows as could be tentative.
+                for x, room in zip(inputs, aside, strict=True):
+                    rowwise.take_rows(x, s.batch.tentative, room[:n])
+            run(inputs, n, s)
+
+        self.settling.append(functools.partial(run, aside))
+        return launch
+
+    def _recurrence(self, step: op.Convolve | op.Scan) -> Callable[..., None]:
+        if isinstance(step, op.Convolve):
+            weight, bias = self._place(step.weight.float()), self._floats(step.bias)
+            return functools.partial(recurrent.convolve, weight, bias, step.activation)
+        if (size := step.shape.key_size) > recurrent.MAX_KEY_SIZE:
+            raise Unsupported(
+                f"The Triton kernels scan keys of up to {recurrent.MAX_KEY_SIZE} numbers, and this model has {size}."
+            )
+        constants = self._place(step.constants.float())
+        return functools.partial(recurrent.scan, step.shape, constants, step.scale, step.step_limits)
 
     def _latent_attention(self, step: op.AttendLatent, out: Tensor) -> Launch:
         if (rank := step.heads.rank) > latent.MAX_RANK:
@@ -118,14 +166,17 @@ class GpuTranslator:
         return lambda n, s: latent.attend(*inputs, s.pools[0][..., step.offset :], s.batch, out[:n])
 
     def _experts(self, step: op.Experts, out: Tensor) -> Launch:
-        if step.up is None:
-            raise Unsupported("The Triton kernels have no experts without a gate.")
-        x, logits, bias = self.memory_of(step.x), self.memory_of(step.logits), self._floats(step.bias)
-        (gate, up), [down] = self._matrices(step.gate, step.up), self._matrices(step.down, choices=step.routing.chosen)
+        x, logits, add = self.memory_of(step.x), self.memory_of(step.logits), step.add
+        gate, *up = self._matrices(step.gate) if step.up is None else self._matrices(step.gate, step.up)
+        [down] = self._matrices(step.down, choices=step.routing.chosen)
+        weights = ExpertWeights(
+            *(self._floats(step.bias), self._floats(step.scales), step.activation, gate, up[0] if up else None, down),
+            *map(self._floats, step.biases or ()),
+        )
         if (sizes := (step.routing, down.shape[2], step.out.width)) not in self._mixtures:
             self._mixtures[sizes] = ExpertBuffers(step.routing, down.shape[2], step.ranks, x, out)
         mixture = self._mixtures[sizes]
-        return lambda n, _: mixture.add(x[:n], logits, bias, gate, up, down, out[:n])
+        return lambda n, _: mixture.mix(x[:n], logits, weights, out[:n], add=add)
 
     @functools.cached_property
     def _scores(self) -> Tensor:

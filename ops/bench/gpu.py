@@ -18,11 +18,11 @@ from tenure.engine.models.rope import Rope
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
 from tenure.kernels.gpu import attention, product, rowwise
-from tenure.kernels.gpu.batch import QUERY_ROWS, Batch
+from tenure.kernels.gpu.batch import Batch
 from tenure.kernels.interface import Draw, Kernels, KvLayout, Pages, Span
 from tenure.kernels.loading import rotations
 from tenure.kernels.page_list import PageList
-from tenure.kernels.shapes import Heads
+from tenure.kernels.shapes import SILU, Heads
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.random_models import SHAPES, random_program
 
@@ -92,16 +92,16 @@ class Bench:
             def gated(x: Tensor = x) -> object:
                 return functional.silu(x @ gate.T) * (x @ up.T)
 
-            ours = functools.partial(product.multiply, x, gate, inner, up=up)
+            ours = functools.partial(product.multiply, x, gate, inner, activation=SILU, up=up)
             yield from self._race(f"gated product, {rows} rows", ours, gated, 2 * gate.nbytes, 2 * flops, of_torch=80)
 
     def _attention(self, heads: Heads) -> Iterator[Figure]:
         memory, spans = self._decoding(KvLayout((1, 2, heads.kv), heads.size, _DTYPE), self.batch)
         for name, step in (("decode", spans), ("prefill", [spans[0]._replace(tokens=[0] * self.prompt, start=0)])):
-            batch = self._batch(step, QUERY_ROWS * heads.kv // heads.query)
+            batch = self._batch(step, attention.tile_tokens(heads, _DTYPE))
             qkv = self.random(batch.rows, (heads.query + 2 * heads.kv) * heads.size, dtype=torch.float32)
             out, decoding = self.random(batch.rows, heads.query * heads.size), name == "decode"
-            parts = qkv.new_empty(batch.part_count, heads.query, attention.part_width(heads)) if decoding else None
+            parts = qkv.new_empty(batch.part_count, attention.part_width(heads)) if decoding else None
             queries = self.random(len(step), heads.query, len(step[0].tokens), heads.size)
             keys, values = self.random(2, len(step), heads.kv, self.prompt, heads.size)
             dense = functional.scaled_dot_product_attention
@@ -173,7 +173,7 @@ class Bench:
 
     def _batch(self, spans: list[Span], tile_tokens: int) -> Batch:
         batch = Batch(max(self.prompt, self.batch), self.prompt, self.kernels.device)
-        batch.load(spans, tile_tokens)
+        batch.load(spans, [tile_tokens])
         return batch
 
 

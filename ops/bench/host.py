@@ -48,7 +48,7 @@ class _Device:
 
     def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
         self._bounds.check(spans, pools)
-        self._batch.load(spans, 1)
+        self._batch.load(spans, [1])
         now = time.perf_counter()
         self.waits.append(now - self._busy_until)
         self._busy_until = now + self.step_seconds
