@@ -16,7 +16,7 @@ from tenure.kernels import loading
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.interface import Buffer, Draw, Kernels, KvLayout, Op, Penalties, Span
 from tenure.kernels.quantising import with_integers
-from tenure.kernels.shapes import Features, Heads, Precision
+from tenure.kernels.shapes import Heads, Precision
 
 _DIGEST = "e785d68e38e215ed"
 _WIDTH, _TOKENS, _HEADS = 72, 140, Heads(2, 1, 36)
@@ -31,7 +31,7 @@ def require_known_answer(kernels: Kernels) -> None:
     digest = hashlib.sha256()
     penalties = Penalties(1.3, 0.1, 0.2, array("q", [3]), array("q", [2]), array("q", [5]), array("d", [0.7]))
     for dtype, quantize in _WIDTHS:
-        program = kernels.compile(with_integers(_forward(dtype), Features(_HEADS, quantize=quantize)), dtype, _TOKENS)
+        program = kernels.compile(with_integers(_forward(dtype), quantize), dtype, _TOKENS)
         pool = kernels.memory(1, _TOKENS, KvLayout((1, 2, _HEADS.kv), _HEADS.size, dtype))
         logits = program.run([Span(range(_TOKENS), 0, [[0]], 1)], [pool.kv])
         kernels.penalise(logits[0], penalties)

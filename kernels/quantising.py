@@ -19,22 +19,24 @@ from tenure.kernels.bounds import Unsupported
 from tenure.kernels.integers import Integers, in_groups
 from tenure.kernels.interface import Buffer, Op
 from tenure.kernels.ranks import ALONE, Ranks
-from tenure.kernels.shapes import GROUP, WHOLE, Features, Precision
+from tenure.kernels.shapes import GROUP, WHOLE, Precision, Storage
 from tenure.kernels.weights import Scaled, Weight, dense
 
 _CHUNK = 1 << 18  # numbers that one thread rounds at a time
 _MOST_THREADS = 16  # more would only wait for Python's lock
 
 
-def with_integers(ops: Iterable[Op], features: Features, ranks: Ranks = ALONE) -> Iterator[Op]:
+def with_integers(
+    ops: Iterable[Op], quantize: Precision | None, storage: Storage | None = None, ranks: Ranks = ALONE
+) -> Iterator[Op]:
     """The operations as the model is served: quantised now, or as its checkpoint means them to be, or unchanged."""
-    if features.quantize and not loading.IS_BUILT:
+    if quantize and not loading.IS_BUILT:
         raise Unsupported(f"--quantize needs the native kernels, which were not built. {loading.REMEDY}")
-    if features.quantize:
+    if quantize:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            yield from map(_Quantiser(features.quantize, pool, ranks).convert, ops)
+            yield from map(_Quantiser(quantize, pool, ranks).convert, ops)
     else:
-        yield from map(_adopted, ops) if features.storage and features.storage.integer_products else ops
+        yield from map(_adopted, ops) if storage and storage.integer_products else ops
 
 
 def _adopted(step: Op) -> Op:

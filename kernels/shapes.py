@@ -92,18 +92,3 @@ class Storage(NamedTuple):
     encoding: Encoding
     block: tuple[int, int]  # columns and depth
     integer_products: bool = False  # it was made for activations of eight bits too (W8A8)
-
-
-class Features(NamedTuple):
-    """What one model needs of a back end, which the start-up test then tries."""
-
-    heads: Heads | LatentHeads
-    slides: bool = False  # some layer has a sliding window
-    indexer: Indexer | None = None
-    routing: Routing | None = None
-    storage: Storage | None = None
-    quantize: Precision | None = None  # what the weights are rounded to at load
-
-    @property
-    def multiplies_integers(self) -> bool:
-        return bool(self.quantize or (self.storage and self.storage.integer_products))

@@ -1,108 +1,292 @@
-"""The small random model of the start-up test. It has every operation that the real model needs.
+"""The small random model of the start-up test. It is derived from the real model's operations, so any family has one.
+
+For each kind of operation that the real model has, it has a specimen: the same operation with the same heads and
+options, but with small matrices and random numbers. Each specimen has inputs of its own, and a result whose spread is
+about 1, so no fault is lost among other operations.
 
 A choice of experts or keys hangs on the last bit of a score, so two sound back ends could choose differently. Here the
 scores come from small whole numbers. Every back end computes those exactly, and they have many exact ties.
 """
 
-from collections.abc import Iterator
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
 
 from tenure.kernels import interface as op
-from tenure.kernels.interface import Buffer, KvLayout, Op
-from tenure.kernels.shapes import Features, Heads, Indexer, LatentHeads, Routing
-from tenure.kernels.weights import Weight, stored_as
+from tenure.kernels.interface import Buffer, KvLayout, Matrix, Op
+from tenure.kernels.ranks import ALONE
+from tenure.kernels.shapes import Activation, Heads, Storage
+from tenure.kernels.weights import Scaled, Weight, stored_as
 
-_WIDTH, _INNER, _VOCABULARY = 80, 24, 112
-_HEAD_SIZE = 8  # of a latent head's query and value, outside the latent space
+PAST, TOKENS = 510, 4  # so that the tokens straddle the edge of a block and of a split. They are also the vocabulary.
+
+_WIDTH, _INNER = 80, 24
+_HEAD_SIZE = 8  # of the narrower side of a head's own matrix
 _SEEN = 6  # keys, through a window or an indexer. They are so few that one wrong key shows.
+_SCORES = 3  # their spread among many keys, so that a few have most of the weight. Among few keys it is 1.
+_EPSILON, _SCALE = 0.5, 1.5  # large enough to be missed
+
+_PLACES = "layer", "group", "offset", "columns", "at", "repeated", "ranks", "scale"  # these make no new kind
+_Shrunk = op.Embed | op.RmsNorm | op.Activate | op.Copy | op.Product | op.GatedProduct | op.HeadProduct | op.Experts
+
+
+class Outcome(NamedTuple):
+    """Where a specimen's result can be read."""
+
+    operation: str
+    buffer: Buffer
+    width: int
+    is_rounded: bool  # something on its way has only the precision of the weights
 
 
 class TrialModel:
-    def __init__(self, features: Features, dtype: torch.dtype, positions: int) -> None:
-        self._features, self._dtype, self._positions = features, dtype, positions
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.outcomes: list[Outcome] = []
         self._generator = torch.Generator().manual_seed(1)
-        self._hidden, self._normed = Buffer(_WIDTH), Buffer(_WIDTH, dtype)
+        self._kinds: set[tuple[object, ...]] = set()
+        self._ops: list[Op] = []
+        self._layers = Counter[Heads]()  # by cache group
+        self._latent_offsets: dict[int, int] = {}  # by width
+        self._latent_width = self._state_width = 0
+        self._chosen = Buffer(_SEEN, torch.int32)
+
+    def following(self, ops: Iterable[Op]) -> Iterator[Op]:
+        """Passes the real model's operations on, and keeps none of their weights."""
+        for step in ops:
+            if (kind := _kind(step)) not in self._kinds:
+                self._kinds.add(kind)
+                self._add(step)
+            yield step
 
     @property
-    def layout(self) -> KvLayout:
-        heads, indexer = self._features.heads, self._features.indexer
-        if isinstance(heads, Heads):
-            return KvLayout((1, 2, heads.kv), heads.size, self._dtype)
-        return KvLayout((), heads.rank + heads.rotated + (indexer.size if indexer else 0), self._dtype)
+    def kv_layouts(self) -> list[KvLayout]:
+        own = [KvLayout((count, 2, heads.kv), heads.size, self.dtype) for heads, count in self._layers.items()]
+        return own or [KvLayout((), self._latent_width, self.dtype)]
 
-    def random_kv(self, tokens: int) -> Tensor:
-        return self._random(tokens, *self.layout.planes, self.layout.width, spread=1).round().to(self._dtype)
+    @property
+    def state_layouts(self) -> list[KvLayout]:
+        return [KvLayout((), self._state_width, torch.float32)] if self._state_width else []
+
+    def random_kv(self, layout: KvLayout) -> Tensor:
+        return self._random(PAST, *layout.planes, layout.width).round().to(self.dtype)
 
     def forward(self) -> Iterator[Op]:
-        heads, hidden, normed = self._features.heads, self._hidden, self._normed
-        yield op.Embed(self._random(_VOCABULARY, _WIDTH).to(self._dtype), hidden, scale=1.5)
-        yield op.RmsNorm(hidden, 1 + self._random(_WIDTH), 1e-6, normed)
-        yield from self._attention(heads) if isinstance(heads, Heads) else self._latent_attention(heads)
-        if routing := self._features.routing:
-            yield from self._experts(routing)
+        for step in self._ops:
+            yield step._replace(group=len(self._layers) or 1) if isinstance(step, op.Convolve | op.Scan) else step
+        last = self.outcomes[0].buffer
+        yield op.Pick(last, Buffer(last.width))
 
-        picked, gated = Buffer(_WIDTH), Buffer(_WIDTH, self._dtype)
-        yield op.Pick(hidden, picked)
-        yield op.RmsNorm(picked, 1 + self._random(_WIDTH), 1e-6, normed)
-        yield op.GatedProduct(normed, self._matrix(_WIDTH, _WIDTH), self._matrix(_WIDTH, _WIDTH), gated)
-        yield op.Product(gated, self._random(_VOCABULARY, _WIDTH).to(self._dtype), Buffer(_VOCABULARY))
+    def _add(self, real: Op) -> None:
+        step = self._specimen(real)
+        if step is None:
+            return
+        self._ops.append(step)
+        if isinstance(step, op.ChooseKeys):  # its choice shows in the attention that follows
+            return
+        out, width = step.out, step.heads.query * step.heads.size if isinstance(step, op.StoreKv) else step.out.width
+        if out.dtype != torch.float32:  # only a product can read it
+            self._ops.append(
+                op.Product(out, self._matrix(_WIDTH, width), out := Buffer(width := _WIDTH), least_bits=16)
+            )
+        multiplies = op.Product | op.GatedProduct | op.HeadProduct | op.Experts | op.Attend | op.AttendLatent
+        self.outcomes.append(
+            Outcome(type(step).__name__, out, width, out is not step.out or isinstance(step, multiplies))
+        )
 
-    def _attention(self, heads: Heads) -> Iterator[Op]:
-        qkv, attended = Buffer((heads.query + 2 * heads.kv) * heads.size), Buffer(heads.query * heads.size, self._dtype)
-        yield op.Product(self._normed, self._matrix(qkv.width, _WIDTH), qkv, bias=self._random(qkv.width, spread=0.3))
-        yield op.StoreKv(qkv, self._rotations(heads.size), heads, 0, 1.2 + self._random(2, heads.size), 1e-6)
-        for window in (None, _SEEN) if self._features.slides else (None,):
-            yield op.Attend(qkv, heads, 0, heads.size**-0.5, attended, window)
-            yield op.Product(attended, self._matrix(_WIDTH, attended.width), self._hidden, add=True)
+    def _specimen(self, step: Op) -> Op | None:
+        """An `out` is filled too, so that adding to it cannot be mistaken for replacing it."""
+        filled, near_one, like = self._filled, self._near_one, self._like
+        match step:
+            case op.Pick() | op.Gather():  # the trial ends with a pick, and runs on one rank
+                return None
+            case op.Embed():
+                return op.Embed(self._random(TOKENS, _WIDTH).to(self.dtype), Buffer(_WIDTH), _SCALE)
+            case op.RmsNorm(x, _, _, out, parts):
+                own = functools.cache(functools.partial(filled, width=x.width if parts > 1 else _WIDTH))
+                return step._replace(x=own(x), weight=near_one(own(x).width), epsilon=_EPSILON, out=own(out))
+            case op.Activate(x, activation, out, times):
+                own = functools.cache(lambda buffer: filled(buffer, 1 if buffer.width == 1 else _WIDTH))
+                changed = step._replace(x=own(x), out=own(out), times=times and own(times), scale=_SCALE)
+                return changed._replace(activation=_within_reach(activation))
+            case op.Copy(x, _, out):
+                return op.Copy(filled(x, _WIDTH), range(3, 3 + _INNER), filled(out, _WIDTH), at=5)
+            case op.Product(x, weight, out, _, bias):
+                bias = None if bias is None else self._random(_WIDTH)
+                return step._replace(x=filled(x, _WIDTH), weight=like(weight), out=filled(out, _WIDTH), bias=bias, repeated=0)
+            case op.GatedProduct(x, gate, up, out, activation):
+                matrices = like(gate), like(up)
+                return op.GatedProduct(filled(x, _WIDTH), *matrices, filled(out, _WIDTH), _within_reach(activation))
+            case op.HeadProduct(x, weight, out):
+                count, columns, depth = weight.shape
+                columns, depth = (columns, _HEAD_SIZE) if columns > depth else (_HEAD_SIZE, depth)
+                stack = like(weight, (count, columns, depth))
+                return op.HeadProduct(filled(x, count * depth), stack, Buffer(count * columns, out.dtype))
+            case op.Experts():
+                return self._experts(step)
+            case op.StoreKv():
+                return self._store_kv(step)
+            case op.Attend():
+                return self._attention(step)
+            case op.Convolve(x, weight, bias, out, _, _, activation):
+                taps, offset = self._random(*weight.shape, spread=0.7), self._room_in_state(weight[1:].numel())
+                bias, activation = self._random_like(bias), _within_reach(activation)
+                return step._replace(x=filled(x), weight=taps, bias=bias, out=filled(out), offset=offset, activation=activation)
+            case op.Scan():
+                return self._scan(step)
+            case op.Normalise(out, weight, _, bias):
+                return op.Normalise(filled(out), near_one(len(weight)), _EPSILON, self._random_like(bias))
+            case op.Rotate(out, rotations):
+                return step._replace(out=filled(out), rotations=self._rotations(rotations))
+            case op.StoreRow(out):
+                self._latent_offsets[out.width] = self._latent_width
+                self._latent_width += out.width
+                return op.StoreRow(
+                    self._embedded(self._random(TOKENS, out.width).round()), self._latent_offsets[out.width]
+                )
+            case op.ChooseKeys(queries, weights, indexer):
+                inputs = self._sparse(queries.width, 2 * indexer.heads), self._sparse(weights.width, 3)
+                offset = self._latent_offsets[indexer.size]
+                return op.ChooseKeys(*inputs, indexer._replace(top_k=_SEEN), offset, self._chosen)
+            case op.AttendLatent(queries, rotated, heads, _, _, chosen, out):
+                width, chosen = heads.rank + heads.rotated, chosen and self._chosen
+                where = self._latent_offsets[width], (1 if chosen else _SCORES) / math.sqrt(width), chosen
+                return op.AttendLatent(filled(queries), filled(rotated), heads, *where, Buffer(out.width, out.dtype))
+            case _:
+                assert_never(step)
 
-    def _latent_attention(self, heads: LatentHeads) -> Iterator[Op]:
-        (count, rank, rest), rotations, chosen = heads, self._rotations(heads.rotated), None
-        plain, queries = Buffer(count * _HEAD_SIZE, self._dtype), Buffer(count * rank)
-        rotated, vector, attended = Buffer(count * rest), Buffer(rank + rest), Buffer(count * rank, self._dtype)
-        for out in (plain, rotated, vector):
-            yield op.Product(self._normed, self._matrix(out.width, _WIDTH), out)
-        yield op.HeadProduct(plain, self._matrix(count, rank, _HEAD_SIZE), queries)
-        yield op.Rotate(rotated, rotations, count, 0, interleaved=True)
-        yield op.Normalise(rotated, 1 + self._random(rotated.width), 1e-6, self._random(rotated.width, spread=1))
-        yield op.Normalise(vector, 1 + self._random(rank), 1e-6)
-        yield op.Rotate(vector, rotations, 1, rank, interleaved=False)
-        yield op.StoreRow(vector, 0)
-        if indexer := self._features.indexer:
-            chosen = Buffer(_SEEN, torch.int32)
-            yield from self._indexer(indexer._replace(top_k=_SEEN), vector.width, chosen)
-        yield op.AttendLatent(queries, rotated, heads, 0, 1.5 * vector.width**-0.5, chosen, attended)
-        yield op.HeadProduct(attended, self._matrix(count, _HEAD_SIZE, rank), plain)
-        yield op.Product(plain, self._matrix(_WIDTH, plain.width), self._hidden, add=True)
-
-    def _indexer(self, indexer: Indexer, offset: int, chosen: Buffer) -> Iterator[Op]:
-        queries, weights, key = Buffer(indexer.heads * indexer.size), Buffer(indexer.heads), Buffer(indexer.size)
-        for out, nonzero in ((queries, 2 * indexer.heads), (weights, 3), (key, indexer.size)):
-            numbers = self._random(_VOCABULARY, out.width, spread=1).sign()
-            kept = torch.rand(numbers.shape, generator=self._generator) < nonzero / out.width
-            yield op.Embed((numbers * kept).to(self._dtype), out)  # mostly zeros, so that scores are few and tie
-        yield op.StoreRow(key, offset)
-        yield op.ChooseKeys(queries, weights, indexer, offset, chosen)
-
-    def _experts(self, routing: Routing) -> Iterator[Op]:
-        count, logits, bias = routing.experts, Buffer(routing.experts), None
-        yield op.Embed(torch.randint(1, 3, (_VOCABULARY, count), generator=self._generator).to(self._dtype), logits)
-        if routing.scoring == "sigmoid":
+    def _experts(self, step: op.Experts) -> op.Experts:
+        routing, count, bias = step.routing, step.routing.experts, None
+        if step.bias is not None:
             bias = self._random(count, spread=0.1).repeat_interleave(3)[:count]  # three neighbours may tie
             bias += torch.arange(count) % (count // routing.groups) == 0  # each group's first is wanted, if allowed
-        gate, up = self._matrix(count, _INNER, _WIDTH), self._matrix(count, _INNER, _WIDTH)
-        down = self._matrix(count, _WIDTH, _INNER)
-        yield op.Experts(self._normed, logits, routing, bias, gate, up, down, self._hidden)
+        biases = (self._random(count, width, spread=0.5) for width in (_INNER, _INNER, _WIDTH))
+        return step._replace(
+            x=self._filled(step.x, _WIDTH),
+            logits=self._embedded(torch.randint(1, 3, (TOKENS, count), generator=self._generator)),
+            bias=bias,
+            gate=self._like(step.gate, (count, _INNER, _WIDTH)),
+            up=None if step.up is None else self._like(step.up, (count, _INNER, _WIDTH)),
+            down=self._like(step.down, (count, _WIDTH, _INNER)),
+            out=self._filled(step.out, _WIDTH),
+            ranks=ALONE,
+            activation=_within_reach(step.activation),
+            biases=step.biases and op.ExpertBiases(*biases),
+            scales=self._random_like(step.scales),
+        )
 
-    def _rotations(self, size: int) -> Tensor:
-        angles = self._random(self._positions, size // 2, spread=3)
+    def _store_kv(self, step: op.StoreKv) -> op.StoreKv:
+        """Each has a layer of its own, so all that they write can be compared."""
+        group = layer = 0
+        if step.heads.kv:
+            self._layers[step.heads] += 1
+            group, layer = self._newest_layer(step.heads)
+        return step._replace(
+            out=self._filled(step.out),
+            rotations=None if step.rotations is None else self._rotations(step.rotations),
+            layer=layer,
+            norms=None if step.norms is None else self._near_one(*step.norms.shape),
+            epsilon=_EPSILON,
+            group=group,
+            query_scales=None if step.query_scales is None else self._near_one(PAST + TOKENS),
+        )
+
+    def _attention(self, step: op.Attend) -> op.Attend:
+        heads, window = step.heads, step.sliding_window and _SEEN
+        group, layer = self._newest_layer(heads)
+        spread = 1 if window else _SCORES
+        best_score = spread * math.sqrt(1.5 * math.log(window or PAST))  # about
+        return step._replace(
+            qkv=self._filled(step.qkv),
+            layer=layer,
+            scale=spread / math.sqrt(heads.size),
+            out=Buffer(step.out.width, step.out.dtype),
+            sliding_window=window,
+            group=group,
+            sinks=None if step.sinks is None else best_score + self._random(heads.query),
+        )
+
+    def _scan(self, step: op.Scan) -> op.Scan:
+        shape = step.shape
+        biases, skips = self._random(2, shape.heads)
+        return step._replace(
+            x=self._embedded(0.7 + self._random(TOKENS, step.x.width)),  # so that one token's key recalls another's
+            gates=self._filled(step.gates),
+            constants=torch.stack([self._random(shape.heads).abs() / 2, biases, skips]),
+            out=self._filled(step.out),
+            offset=self._room_in_state(shape.state_width),
+            scale=_SCALE if shape.delta_rule else _SCALE / shape.key_size,
+            step_limits=(0.3, 1.2),
+        )
+
+    def _newest_layer(self, heads: Heads) -> tuple[int, int]:
+        return list(self._layers).index(heads), self._layers[heads] - 1
+
+    def _room_in_state(self, width: int) -> int:
+        self._state_width += width
+        return self._state_width - width
+
+    def _filled(self, real: Buffer, width: int | None = None) -> Buffer:
+        width = width or real.width
+        wide = self._embedded(self._random(TOKENS, width))
+        if real.dtype == torch.float32:
+            return wide
+        self._ops.append(op.RmsNorm(wide, self._near_one(width), 1e-6, narrow := Buffer(width, real.dtype)))
+        return narrow
+
+    def _embedded(self, rows: Tensor) -> Buffer:
+        self._ops.append(op.Embed(rows.to(self.dtype), out := Buffer(rows.shape[1])))
+        return out
+
+    def _sparse(self, width: int, nonzero: int) -> Buffer:
+        """Mostly zeros, so that scores are few and tie."""
+        kept = torch.rand(TOKENS, width, generator=self._generator) < nonzero / width
+        return self._embedded(self._random(TOKENS, width).sign() * kept)
+
+    def _rotations(self, real: Tensor) -> Tensor:
+        angles = self._random(PAST + TOKENS, real.shape[2], spread=3)
         return torch.stack([angles.cos(), angles.sin()], 1)
 
-    def _matrix(self, *shape: int) -> Weight:
-        values, storage = self._random(*shape).to(self._dtype), self._features.storage
-        return stored_as(values, storage) if storage else values
+    def _like(self, real: Matrix, shape: tuple[int, ...] = (_WIDTH, _WIDTH)) -> Weight:
+        values = self._matrix(*shape)
+        return stored_as(values, Storage(real.encoding, real.block)) if isinstance(real, Scaled) else values
 
-    def _random(self, *shape: int, spread: float | None = None) -> Tensor:
-        values: Tensor = torch.randn(shape, generator=self._generator) * (spread or shape[-1] ** -0.5)
-        return values
+    def _matrix(self, *shape: int) -> Tensor:
+        return self._random(*shape, spread=shape[-1] ** -0.5).to(self.dtype)
+
+    def _random_like(self, real: Tensor | None) -> Tensor | None:
+        return None if real is None else self._random(*real.shape)
+
+    def _near_one(self, *shape: int) -> Tensor:
+        return 1 + self._random(*shape, spread=0.25)
+
+    def _random(self, *shape: int, spread: float = 1) -> Tensor:
+        return torch.randn(shape, generator=self._generator) * spread
+
+
+def _kind(step: Op) -> tuple[object, ...]:
+    """Two operations of one kind have the same specimen."""
+
+    def outline(value: object) -> object:
+        match value:
+            case Buffer(width, dtype):
+                return dtype, width == 1 if isinstance(step, _Shrunk) else width, value is step.out
+            case Scaled():
+                return value.encoding, value.block
+            case Tensor():
+                return () if isinstance(step, _Shrunk) else value.shape
+            case op.ExpertBiases():
+                return ()
+        return value
+
+    return type(step), *(outline(value) for name, value in step._asdict().items() if name not in _PLACES)
+
+
+def _within_reach(activation: Activation) -> Activation:
+    """With a limit that the trial's numbers often pass."""
+    return activation._replace(limit=1) if activation.limit else activation

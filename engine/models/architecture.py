@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.parts.latent_attention import LatentAttention
 from tenure.engine.models.parts.part import STATE, Block, Cache, Part, WeightCount
-from tenure.kernels.shapes import GROUP, Features, Precision, Storage
+from tenure.kernels.shapes import GROUP, Precision, Storage
 
 HEAD_BITS = 8  # under --quantize. With four, the head would add half as much error again as all the layers together.
 _HEAD_BYTES = HEAD_BITS / 8 + 2 / GROUP
@@ -66,12 +66,6 @@ class Architecture:
         return replace(self, layers=tuple(tuple(block.with_parts(change) for block in own) for own in self.layers))
 
     @property
-    def features(self) -> Features:
-        """What the kernels must be able to do for this model."""
-        needed = {name: value for part in self.parts for name, value in part.features.items()}
-        return Features(**needed, storage=self.storage, quantize=self.quantize)
-
-    @property
     def quantization(self) -> str | None:
         """For people."""
         return self.quantize or (self.storage.encoding.replace("e4m3", "fp8") if self.storage else None)
@@ -107,7 +101,7 @@ class Architecture:
     @property
     def possible_ranks(self) -> list[int]:
         """The numbers of ranks that it can be split into. Each must get as many heads, and some of every product."""
-        parts, most = set(self.parts), min(self.vocabulary, self.width, self.features.heads.query)
+        parts, most = set(self.parts), min(self.vocabulary, self.width)
         return [ranks for ranks in range(1, most + 1) if all(part.can_split(ranks) for part in parts)]
 
     def of_one(self, ranks: int) -> "Architecture":

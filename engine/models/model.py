@@ -18,6 +18,7 @@ from tenure.kernels.loading import with_standard_flags
 from tenure.kernels.quantising import with_integers
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import Precision
+from tenure.kernels.trial_model import TrialModel
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Model:
     dtype: torch.dtype
     fingerprint: Fingerprint
     hidden: Buffer  # after a step, it has each token's state from the last layer
+    trial: TrialModel  # for the start-up test, with the heads that this rank has
 
     @property
     def layouts(self) -> list[KvLayout]:
@@ -79,7 +81,8 @@ def load_next_token_layer(files: ModelFiles, model: Model, max_rows: int, ranks:
 
 def _compiled(build: Builder, steps: Iterator[Op], weights: Weights, kernels: Kernels, max_rows: int) -> Model:
     architecture, dtype = build.model, build.dtype
-    ops = with_integers(steps, architecture.features, build.ranks)
+    trial = TrialModel(dtype)
+    ops = with_integers(trial.following(steps), architecture.quantize, architecture.storage, build.ranks)
     program = kernels.compile(ops, dtype, max_rows)
     fingerprint = Fingerprint(
         weights=weights.digest(),
@@ -88,4 +91,4 @@ def _compiled(build: Builder, steps: Iterator[Op], weights: Weights, kernels: Ke
         quantize=architecture.quantize,
         arithmetic=kernels.arithmetic,
     )
-    return Model(kernels, program, architecture, dtype, fingerprint, build.hidden)
+    return Model(kernels, program, architecture, dtype, fingerprint, build.hidden, trial)

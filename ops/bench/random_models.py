@@ -63,4 +63,5 @@ def random_program(
 ) -> Program:
     """The weights depend only on the `source` device's generator."""
     checkpoint = RandomCheckpoint(shape, dtype, source or kernels.device)
-    return kernels.compile(with_integers(forward(Builder(shape, checkpoint, dtype)), shape.features), dtype, max_rows)
+    ops = with_integers(forward(Builder(shape, checkpoint, dtype)), shape.quantize, shape.storage)
+    return kernels.compile(ops, dtype, max_rows)

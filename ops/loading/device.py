@@ -7,7 +7,6 @@ import torch
 
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.model import Model, load_model, load_next_token_layer
-from tenure.engine.models.vetting import read_config
 from tenure.kernels.interface import Kernels
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import Precision
@@ -42,10 +41,12 @@ class Device:
         quantize: Precision | None,
         positions: int | None = None,
     ) -> Model:
-        """The kernels first take their test, with the heads that this rank has."""
-        shape = dataclasses.replace(read_config(files).architecture.of_one(self.ranks.count), quantize=quantize)
-        try_kernels(self.kernels, shape.features, dtype, self.page_size)
-        return load_model(files, self.kernels, dtype, max_rows, quantize, positions, self.ranks)
+        return self._tried(load_model(files, self.kernels, dtype, max_rows, quantize, positions, self.ranks))
 
     def load_next_token_layer(self, files: ModelFiles, model: Model, max_rows: int) -> Model | None:
-        return load_next_token_layer(files, model, max_rows, self.ranks)
+        layer = load_next_token_layer(files, model, max_rows, self.ranks)
+        return layer and self._tried(layer)
+
+    def _tried(self, model: Model) -> Model:
+        try_kernels(self.kernels, model.trial, self.page_size, model.architecture.quantize, model.architecture.storage)
+        return model

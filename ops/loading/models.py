@@ -12,6 +12,7 @@ from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.config import Config
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.model import Model
+from tenure.engine.models.parts.feed_forward import Mixture
 from tenure.engine.models.vetting import read_config, require_splittable
 from tenure.engine.ranks.group import GroupFailed
 from tenure.gateway.text.template import ChatTemplate
@@ -170,6 +171,6 @@ def _brief_chunk(model: Model, page_size: int, tokens: int) -> int:
     scratch = model.scratch(tokens, page_size)
     times = [drafting.time_step(model, scratch, [0] * tokens, outputs=0) for _ in range(4)]
     # However slow the machine, a step must be worth reading the weights for. Each expert sees only a part of its rows.
-    routing = model.architecture.features.routing
-    least = _LEAST_ROWS * (routing.experts // routing.chosen if routing else 1)
+    routings = [mixture.routing for mixture in model.architecture.each(Mixture)]
+    least = _LEAST_ROWS * max((routing.experts // routing.chosen for routing in routings), default=1)
     return max(least, int(tokens * _BRIEF_SECONDS / min(times)))

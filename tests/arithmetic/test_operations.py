@@ -10,7 +10,7 @@ from tenure.kernels import interface as op
 from tenure.kernels.interface import Buffer, Span
 from tenure.kernels.loading import rounded
 from tenure.kernels.quantising import with_integers
-from tenure.kernels.shapes import WHOLE, Features, Heads, Storage
+from tenure.kernels.shapes import WHOLE, Storage
 from tenure.kernels.weights import Scaled
 from tests.arithmetic.awkward import assert_same, awkward, spoilt
 from tests.arithmetic.plain import integers
@@ -42,7 +42,7 @@ each_kernels = functools.cache(lambda: [kernels_named(name, threads=1) for name 
 
 def check(ops, x, dtype, expected, **features):
     """The first operation's input is x."""
-    ops, dtype = list(with_integers(ops, Features(Heads(1, 1, 2), **features))), getattr(torch, dtype)
+    ops, dtype = list(with_integers(ops, features.get("quantize"), features.get("storage"))), getattr(torch, dtype)
     for kernels in each_kernels():
         program = kernels.compile(ops, dtype, len(x))
         for rows in (len(x), 1):

@@ -6,10 +6,11 @@ import torch
 from tenure.engine.models.decoder import kv_layouts
 from tenure.kernels.interface import Draw, KvLayout, Span
 from tenure.kernels.reference import ReferenceKernels
-from tenure.kernels.shapes import WHOLE, Features, Heads, Indexer, LatentHeads, Routing, Storage
-from tenure.kernels.trial import rehearse, try_kernels
+from tenure.kernels.shapes import IDENTITY, SILU, WHOLE, Heads, Indexer, LatentHeads, Recurrence, Routing, Storage
+from tenure.kernels.trial import rehearse
 from tenure.ops.bench.random_models import SHAPES, random_program, shape_of
 from tests.support.families import LATENT
+from tests.support.trials import FP8, PUBLISHED, Needs, published
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 CPU = torch.device("cpu")
@@ -30,27 +31,41 @@ SPARSE = shape_of(
 )
 
 
-@pytest.mark.parametrize(
-    ("features", "dtype", "page_size"),
-    [
-        (Features(Heads(9, 3, 64), slides=True), DTYPES[0], 32),
-        (Features(Heads(7, 1, 128), routing=Routing(5, 2, normalise=False)), DTYPES[1], 16),
-        (Features(Heads(2, 2, 22), storage=Storage("e4m3", (16, 24))), DTYPES[2], 3),
-        (Features(LatentHeads(2, 512, 64), routing=Routing(12, 3, "sigmoid", True, 2.5, 4, 2)), DTYPES[0], 32),
-        (
-            Features(LatentHeads(17, 20, 10), indexer=Indexer(32, 128, 2048), storage=Storage("e4m3", (128, 128))),
-            DTYPES[0],
-            5,
-        ),
-        (Features(Heads(2, 2, 22), routing=Routing(3, 2), quantize="int4"), DTYPES[0], 32),
-        (Features(LatentHeads(2, 20, 10), quantize="int8"), DTYPES[1], 32),
-        (Features(Heads(2, 2, 22), storage=Storage("int8", (1, WHOLE), integer_products=True)), DTYPES[0], 32),
-        (Features(Heads(2, 2, 22), routing=Routing(3, 2), storage=Storage("int4", (1, 32))), DTYPES[2], 32),
-    ],
-    ids=["window", "softmax experts", "FP8", "latent, with groups", "sparse", "int4", "int8", "W8A8", "W4A16"],
-)
-def test_every_kernel_passes_the_start_up_test(kernels, features, dtype, page_size):
-    try_kernels(kernels, features, dtype, page_size)
+TINY, ROUTING = Heads(2, 2, 22), Routing(3, 2)
+NEEDS = {
+    "window": (Needs().attention(Heads(9, 3, 64), window=9, sinks=True).products(), 32),
+    "softmax experts": (Needs(DTYPES[1]).attention(Heads(7, 1, 128)).experts(Routing(5, 2, normalise=False)), 16),
+    "FP8": (Needs(DTYPES[2], Storage("e4m3", (16, 24))).attention(TINY).products(), 3),
+    "latent, with groups": (
+        Needs().latent(LatentHeads(2, 512, 64)).experts(Routing(12, 3, "sigmoid", True, 2.5, 4, 2)),
+        32,
+    ),
+    "sparse": (Needs(storage=FP8).latent(LatentHeads(17, 20, 10), Indexer(32, 128, 2048)), 5),
+    "int4": (Needs(quantize="int4").attention(TINY).products().experts(ROUTING), 32),
+    "int8": (Needs(DTYPES[1], quantize="int8").latent(LatentHeads(2, 20, 10)).products(), 32),
+    "W8A8": (Needs(storage=Storage("int8", (1, WHOLE), integer_products=True)).attention(TINY).products(), 32),
+    "W4A16": (Needs(DTYPES[2], Storage("int4", (1, 32))).attention(TINY).products().experts(ROUTING), 32),
+    "large heads": (
+        Needs(DTYPES[2])
+        .attention(Heads(9, 1, 512), pairs=64, norms=3, scales=True, sinks=True)
+        .attention(Heads(2, 1, 256), window=9),
+        32,
+    ),
+    "states": (Needs().attention(Heads(1, 1, 8)).scan(Recurrence(2, 1, 10, 6, delta_rule=True)), 32),
+}
+
+
+@pytest.mark.parametrize("name", NEEDS)
+def test_every_kernel_passes_the_start_up_test(kernels, name):
+    needs, page_size = NEEDS[name]
+    needs.try_on(kernels, page_size)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="these sizes take the interpreter too long")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_start_up_test_passes_at_published_sizes(kernels, name, dtype):
+    published(name, dtype).try_on(kernels)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -65,7 +80,7 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_tile_and_place(ke
 
     def product(x, tile):
         out = torch.full((len(x) + 1, 75), torch.nan, device=kernels.device)
-        multiply(x, gate, out[:-1, :70], up=up if gated else None, tile=tile)
+        multiply(x, gate, out[:-1, :70], up=up if gated else None, activation=SILU if gated else IDENTITY, tile=tile)
         assert out.isfinite().sum() == 70 * len(x)
         return out[:-1, :70]
 

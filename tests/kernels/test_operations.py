@@ -10,7 +10,7 @@ from tenure.kernels import interface as op
 from tenure.kernels import loading
 from tenure.kernels.interface import Buffer, KvLayout, Span
 from tenure.kernels.quantising import with_integers
-from tenure.kernels.shapes import IDENTITY, SILU, Activation, Features, Heads, Recurrence, Routing
+from tenure.kernels.shapes import IDENTITY, SILU, Activation, Heads, Recurrence, Routing
 from tests.support.models import FASTEST, NATIVE_NAMES, kernels_named
 
 WIDTH, LENGTH, PAGE = 40, 45, 8
@@ -77,7 +77,7 @@ def forward(dtype):
 @functools.cache
 def compiled(name, dtype, quantize=None):
     kernels = kernels_named(name)
-    return kernels, kernels.compile(with_integers(forward(dtype), Features(HEADS[0], quantize=quantize)), dtype, 128)
+    return kernels, kernels.compile(with_integers(forward(dtype), quantize), dtype, 128)
 
 
 def pools_of(kernels, dtype):

@@ -8,86 +8,140 @@ from tenure.kernels import loading, reference
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
 from tenure.kernels.memory import PageMemory
-from tenure.kernels.shapes import WHOLE, Features, Heads, Indexer, LatentHeads, Routing, Storage
-from tenure.kernels.trial import try_kernels
+from tenure.kernels.shapes import (
+    IDENTITY,
+    SILU,
+    WHOLE,
+    Activation,
+    Heads,
+    Indexer,
+    LatentHeads,
+    Recurrence,
+    Routing,
+    Storage,
+)
 from tenure.kernels.weights import dense
 from tenure.ops.loading.models import load
 from tenure.ops.settings import BadSettings, Settings
 from tests.support.models import NATIVE_NAMES, kernels_named
+from tests.support.trials import FP8, GELU, PUBLISHED, Needs, published
 
-FP8 = Storage("e4m3", (128, 128))
-GLM = Features(LatentHeads(64, 512, 64), False, Indexer(32, 128, 2048), Routing(256, 8, "sigmoid", scale=2.5), FP8)
-DEEPSEEK = Features(LatentHeads(128, 512, 64), routing=Routing(256, 8, "sigmoid", True, 2.5, 8, 4), storage=FP8)
-GRANITE = Features(Heads(16, 8, 64), routing=Routing(32, 8))
-SOUND = [
-    (Features(Heads(32, 8, 128), slides=True), 32),
-    (Features(Heads(1, 1, 2)), 1),
-    (Features(Heads(14, 2, 64)), 4096),
-    (Features(Heads(32, 4, 128), routing=Routing(128, 8, normalise=False), storage=FP8), 32),
-    (Features(LatentHeads(20, 512, 64), routing=Routing(64, 4, "sigmoid", scale=1.8)), 32),
-    (Features(LatentHeads(4, 16, 8), False, Indexer(32, 16, 8), Routing(8, 2, "sigmoid", scale=2.5)), 7),
-    *((features, 32) for features in (GLM, DEEPSEEK, GRANITE)),
-    *((features._replace(quantize=bits), 32) for features in (GLM, GRANITE) for bits in ("int8", "int4")),
-    (GRANITE._replace(storage=Storage("int8", (1, WHOLE), integer_products=True)), 32),
-    (DEEPSEEK._replace(storage=Storage("int4", (1, 32))), 32),
-]
+
+def sound(dtype):
+    yield from ((published(name, dtype), 32) for name in PUBLISHED)
+    yield Needs(dtype).attention(Heads(1, 1, 2)), 1
+    yield Needs(dtype).attention(Heads(14, 2, 64)), 4096
+    yield Needs(dtype, FP8).attention(Heads(32, 4, 128)).experts(Routing(128, 8, normalise=False)), 32
+    yield Needs(dtype).latent(LatentHeads(20, 512, 64)).experts(Routing(64, 4, "sigmoid", scale=1.8)), 32
+    yield Needs(dtype).latent(LatentHeads(4, 16, 8), Indexer(32, 16, 8)).experts(Routing(8, 2, "sigmoid")), 7
+    for bits in ("int8", "int4"):
+        yield from ((published("GLM-5.3", dtype, FP8, bits), 32), (published("Granite 3.1", dtype, quantize=bits), 32))
+    yield published("Granite 3.1", dtype, Storage("int8", (1, WHOLE), integer_products=True)), 32
+    yield published("DeepSeek-V3", dtype, Storage("int4", (1, 32))), 32
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("kernels", NATIVE_NAMES)
 def test_sound_kernels_pass(kernels, dtype):
-    for features, page_size in SOUND:
-        try_kernels(kernels_named(kernels), features, dtype, page_size)
+    for needs, page_size in sound(dtype):
+        needs.try_on(kernels_named(kernels), page_size)
 
 
-@pytest.mark.parametrize(
-    ("features", "kind", "spoil"),
-    [
-        (SOUND[0][0], op.Attend, lambda step: {"sliding_window": step.sliding_window and step.sliding_window + 1}),
-        (GLM, op.AttendLatent, lambda step: {"chosen": None}),
-        (GLM, op.Rotate, lambda step: {"interleaved": not step.interleaved}),
-        (GLM, op.Normalise, lambda step: {"bias": None}),
-        (GLM, op.Experts, lambda step: {"bias": None}),
-        (GLM, op.HeadProduct, lambda step: {"weight": dense(step.weight).roll(1, 0)}),
-        (DEEPSEEK, op.Experts, lambda step: {"routing": step.routing._replace(chosen_groups=8)}),
-        (GRANITE, op.Experts, lambda step: {"routing": step.routing._replace(normalise=False)}),
-        (GRANITE._replace(quantize="int8"), op.Product, lambda step: {"weight": replace(step.weight, balance=None)}),
-        (
-            GRANITE._replace(quantize="int4"),
-            op.Product,
-            lambda step: {"weight": replace(step.weight, precision="int8")},
-        ),
-    ],
-    ids=[
-        "window",
-        "indexer",
-        "rope",
-        "LayerNorm",
-        "router's bias",
-        "heads",
-        "groups",
-        "experts' weights",
-        "rotation",
-        "levels",
-    ],
-)
-def test_the_start_up_test_notices_a_fault_in_each_operation(features, kind, spoil):
+def small(**more):
+    return Needs(**more).attention(Heads(4, 2, 16), window=9, pairs=4, norms=3, sinks=True, scales=True)
+
+
+SMALL, SPARSE = small().products(GELU).small_operations(), Needs().latent(LatentHeads(4, 16, 8), Indexer(32, 16, 8))
+DELTA, MAMBA = (small().scan(Recurrence(4, 2, 128, 16, delta_rule)) for delta_rule in (True, False))
+GROUPED = small().experts(Routing(256, 8, "sigmoid", True, 2.5, 8, 4))
+BIASED = small().experts(Routing(32, 8), biases=True, scales=True, activation=Activation("clamped_silu", 7), add=False)
+FAULTS = {
+    "window": (SMALL, op.Attend, lambda step: {"sliding_window": step.sliding_window + 1}),
+    "sinks": (SMALL, op.Attend, lambda step: {"sinks": None}),
+    "sinks among many keys": (Needs().attention(Heads(4, 2, 16), sinks=True), op.Attend, lambda step: {"sinks": None}),
+    "partial rope": (SMALL, op.StoreKv, lambda step: {"rotations": step.rotations.repeat(1, 1, 2)}),
+    "values' norm": (SMALL, op.StoreKv, lambda step: {"norms": step.norms[:2]}),
+    "query scales": (SMALL, op.StoreKv, lambda step: {"query_scales": None}),
+    "gate's activation": (SMALL, op.GatedProduct, lambda step: {"activation": SILU}),
+    "activation": (SMALL, op.Activate, lambda step: {"activation": IDENTITY}),
+    "activation's scale": (SMALL, op.Activate, lambda step: {"scale": 1}),
+    "norm's sum": (SMALL, op.RmsNorm, lambda step: {"add": False}),
+    "copy": (SMALL, op.Copy, lambda step: {"at": 0}),
+    "norm's parts": (DELTA, op.RmsNorm, lambda step: {"parts": 1}),
+    "oldest tap": (DELTA, op.Convolve, lambda step: {"weight": step.weight[1:]}),
+    "convolution's bias": (DELTA, op.Convolve, lambda step: {"bias": None}),
+    "decay": (DELTA, op.Scan, lambda step: {"constants": step.constants * torch.tensor([[0], [1], [1]])}),
+    "step limits": (MAMBA, op.Scan, lambda step: {"step_limits": (0, 99)}),
+    "overlapping states": (MAMBA, op.Scan, lambda step: {"offset": 0}),
+    "indexer": (SPARSE, op.AttendLatent, lambda step: {"chosen": None}),
+    "rope": (SPARSE, op.Rotate, lambda step: {"interleaved": not step.interleaved}),
+    "LayerNorm": (SPARSE, op.Normalise, lambda step: {"bias": None}),
+    "heads": (SPARSE, op.HeadProduct, lambda step: {"weight": dense(step.weight).roll(1, 0)}),
+    "router's bias": (GROUPED, op.Experts, lambda step: {"bias": None}),
+    "groups": (GROUPED, op.Experts, lambda step: {"routing": step.routing._replace(chosen_groups=8)}),
+    "experts' weights": (BIASED, op.Experts, lambda step: {"routing": step.routing._replace(normalise=False)}),
+    "experts' biases": (BIASED, op.Experts, lambda step: {"biases": None}),
+    "experts' scales": (BIASED, op.Experts, lambda step: {"scales": None}),
+    "experts' sum": (BIASED, op.Experts, lambda step: {"add": True}),
+    "clamp": (BIASED, op.Experts, lambda step: {"activation": step.activation._replace(limit=99)}),
+    "rotation": (
+        small(quantize="int8").products(),
+        op.Product,
+        lambda step: {"weight": replace(step.weight, balance=None)} if step.add else {},
+    ),
+    "levels": (
+        small(quantize="int4").products(),
+        op.Product,
+        lambda step: {"weight": replace(step.weight, precision="int8")} if step.add else {},
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_start_up_test_notices_a_fault_in_each_operation(fault):
+    needs, kind, spoil = FAULTS[fault]
+
     class Spoiled(reference.ReferenceKernels):
         def compile(self, ops, dtype, max_rows):
             return super().compile([s._replace(**spoil(s)) if isinstance(s, kind) else s for s in ops], dtype, max_rows)
 
     with pytest.raises(Unsupported, match="differ from the reference"):
-        try_kernels(Spoiled(), features, torch.bfloat16, 32)
+        needs.try_on(Spoiled())
 
 
-@pytest.mark.parametrize("features", [GLM._replace(routing=None), GLM._replace(indexer=None), GRANITE])
-def test_the_start_up_test_notices_ties_that_go_to_the_highest_index(monkeypatch, features):
+@pytest.mark.parametrize("kept", [0, 2])
+@pytest.mark.parametrize("needs", [DELTA, small().convolution(8, taps=2)], ids=["scan", "convolution"])
+def test_the_start_up_test_notices_a_state_that_keeps_the_wrong_drafts(monkeypatch, needs, kept):
+    settle = reference.ReferenceProgram.settle
+    monkeypatch.setattr(reference.ReferenceProgram, "settle", lambda own, spans, _, kv: settle(own, spans, [kept], kv))
+    with pytest.raises(Unsupported, match="other bits when decoding"):
+        needs.try_on(reference.ReferenceKernels())
+
+
+def test_the_start_up_test_notices_a_state_that_is_only_partly_scrubbed():
+    class Memory(PageMemory):
+        def zero(self, page):
+            self.kv[page, ..., :1024] = 0
+
+    with pytest.raises(Unsupported, match="do not scrub"):
+        DELTA.try_on(type("Kernels", (reference.ReferenceKernels,), {"memory": Memory})())
+
+
+def test_a_deep_model_has_no_longer_a_start_up_test_than_its_first_layers():
+    deep = small()
+    for layer in range(3):
+        deep.more(*(step._replace(layer=layer) for step in small().ops)).products(GELU).small_operations()
+    assert len(list(deep.trial().forward())) == len(list(SMALL.trial().forward()))
+
+
+@pytest.mark.parametrize("needs", [SPARSE, GROUPED, BIASED], ids=["keys", "sigmoid experts", "softmax experts"])
+def test_the_start_up_test_notices_ties_that_go_to_the_highest_index(monkeypatch, needs):
     def highest_first(scores, count):
         return len(scores) - 1 - scores.flip(0).sort(descending=True, stable=True).indices[:count]
 
     monkeypatch.setattr(reference, "_best", highest_first)  # the native kernels now differ from it only in ties
     with pytest.raises(Unsupported, match="differ from the reference"):
-        try_kernels(kernels_named(NATIVE_NAMES[0]), features, torch.bfloat16, 32)
+        needs.try_on(kernels_named(NATIVE_NAMES[0]))
 
 
 def bent(change):

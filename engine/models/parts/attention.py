@@ -96,10 +96,6 @@ class Attention(Part):
         return {self.cache: 1}
 
     @property
-    def features(self) -> dict[str, Any]:
-        return {"heads": self.heads} | ({"slides": True} if self.window else {})
-
-    @property
     def growth(self) -> int:
         return 0 if self.window else 2 * self.heads.query * self.heads.size
 

@@ -142,9 +142,5 @@ class Mixture(Part):
         (experts, chosen), each = self.routing[:2], (3 if self.stacked.up else 2) * width * self.inner // ranks
         return WeightCount(experts * each, experts * width, idle=(experts - chosen) * each)
 
-    @property
-    def features(self) -> dict[str, Any]:
-        return {"routing": self.routing}
-
     def can_split(self, ranks: int) -> bool:
         return ranks <= self.inner

@@ -125,10 +125,6 @@ class LatentAttention(Part):
         return {_CACHE: self.heads.rank + self.heads.rotated + (self._own_indexer.size if self._own_indexer else 0)}
 
     @property
-    def features(self) -> dict[str, Any]:
-        return {"heads": self.heads, "indexer": self.indexer}
-
-    @property
     def growth(self) -> int:
         if self.indexer:
             return 0 if self.shares_indexer else self.indexer.heads * self.indexer.size

@@ -56,11 +56,6 @@ class Part(ABC):
         return {}
 
     @property
-    def features(self) -> dict[str, Any]:
-        """The fields of `Features` that it sets."""
-        return {}
-
-    @property
     def growth(self) -> int:
         """How many more multiplications a token costs for each position before it."""
         return 0
