@@ -118,7 +118,9 @@ class TrialModel:
                 return op.Copy(filled(x, _WIDTH), range(3, 3 + _INNER), filled(out, _WIDTH), at=5)
             case op.Product(x, weight, out, _, bias):
                 bias = None if bias is None else self._random(_WIDTH)
-                return step._replace(x=filled(x, _WIDTH), weight=like(weight), out=filled(out, _WIDTH), bias=bias, repeated=0)
+                return step._replace(
+                    x=filled(x, _WIDTH), weight=like(weight), out=filled(out, _WIDTH), bias=bias, repeated=0
+                )
             case op.GatedProduct(x, gate, up, out, activation):
                 matrices = like(gate), like(up)
                 return op.GatedProduct(filled(x, _WIDTH), *matrices, filled(out, _WIDTH), _within_reach(activation))
@@ -136,7 +138,9 @@ class TrialModel:
             case op.Convolve(x, weight, bias, out, _, _, activation):
                 taps, offset = self._random(*weight.shape, spread=0.7), self._room_in_state(weight[1:].numel())
                 bias, activation = self._random_like(bias), _within_reach(activation)
-                return step._replace(x=filled(x), weight=taps, bias=bias, out=filled(out), offset=offset, activation=activation)
+                return step._replace(
+                    x=filled(x), weight=taps, bias=bias, out=filled(out), offset=offset, activation=activation
+                )
             case op.Scan():
                 return self._scan(step)
             case op.Normalise(out, weight, _, bias):
