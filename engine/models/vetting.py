@@ -56,7 +56,8 @@ def vetted(model: str, fields: dict[str, Any]) -> Config:
         first = error.errors()[0]
         name = ".".join(str(part) for part in first["loc"] if "[" not in str(part) and "-" not in str(part))
         value = None if first["type"] == "missing" else first["input"]
-        refuse(family.spelling(name, fields), value, _advice(first["type"], first["msg"]))
+        setting, *inside = name.split(".")
+        refuse(".".join([family.spelling(setting, fields), *inside]), value, _advice(first["type"], first["msg"]))
     for name, advice in _contradictions(config, settings):
         values = dict(config.rope_parameters) | dict(config) | settings
         refuse(family.spelling(name, fields), values.get(name), advice)

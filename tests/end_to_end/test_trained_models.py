@@ -1,4 +1,4 @@
-"""Trained models that call tools and think, through the SDKs. They are downloads of 3 and 6 GB."""
+"""Trained models that call tools and think, through the SDKs. They are downloads of up to 6 GB."""
 
 import json
 
@@ -18,10 +18,11 @@ WEATHER = {"name": "get_weather", "description": "Gets the current weather in a 
 QUESTION = {"role": "user", "content": "What is the current weather in Oslo?"}
 
 
-def test_granites_logits_agree_with_transformers():
+@pytest.mark.parametrize("name", [GRANITE, "ibm-granite/granite-4.0-350m"])
+def test_granites_logits_agree_with_transformers(name):
     tokens = list(range(5000, 5040))
-    model = load_model(ModelFiles.locate(GRANITE), kernels_named(FASTEST), torch.float32, 64)
-    torch.testing.assert_close(logits_of(model, [tokens])[0], oracle(GRANITE, torch.float32, tokens), atol=2e-3, rtol=0)
+    model = load_model(ModelFiles.locate(name), kernels_named(FASTEST), torch.float32, 64)
+    torch.testing.assert_close(logits_of(model, [tokens])[0], oracle(name, torch.float32, tokens), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("model", [GRANITE, SMOLLM3])

@@ -17,6 +17,7 @@ from tests.support.models import FASTEST, NATIVE_NAMES, kernels_named
 
 TOKENS = random_tokens(21)  # more than any window here, and than the indexer's top-k
 IN_FP8 = ["qwen3_moe in FP8", "deepseek_v3 in FP8", "glm_moe_dsa in FP8"]
+REARRANGED = ["qwen3_next in FP8", "nemotron_h in FP8"]  # their matrices are cut up across the scales' blocks
 ON_TRITON = {"granitemoe", "deepseek_v3"}  # the interpreter is slow, so the others are long tests
 
 
@@ -31,7 +32,8 @@ def expected(folder, dtype=torch.float32):
         pytest.param(name, kernels, marks=[pytest.mark.long] * (kernels == "triton" and name not in ON_TRITON))
         for name in [*FAMILIES, *IN_FP8]
         for kernels in [*NATIVE_NAMES, "reference", "triton"]
-    ],
+    ]
+    + [(name, FASTEST) for name in REARRANGED],
 )
 def test_each_family_agrees_with_transformers_on_odd_sizes(family_checkpoint, name, kernels):
     checkpoint, kernels = family_checkpoint(name), kernels_named(kernels)

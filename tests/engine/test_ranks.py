@@ -76,6 +76,20 @@ def test_each_rank_rounds_its_part_to_the_integers_that_a_lone_rank_gets(checkpo
     assert_same(checkpoint(name), FASTEST, (2, 8), quantize=quantize)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_next in FP8",
+        *(
+            pytest.param(name, marks=pytest.mark.long)
+            for name in ("qwen3_5_moe", "lfm2_moe", "nemotron_h, with every option turned", "granitemoehybrid")
+        ),
+    ],
+)
+def test_so_do_the_ranks_of_a_hybrid(checkpoint, name):
+    assert_same(checkpoint(name), FASTEST, [2], quantize="int4")
+
+
 @pytest.mark.parametrize(("scheme", "options"), [("W8A8", {}), ("W4A16_ASYM", {"group_size": 16})])
 def test_published_schemes_are_split_too(checkpoint, tmp_path, scheme, options):
     assert_same(compressed(checkpoint("llama3", **IN_GROUPS), tmp_path, scheme, **options), FASTEST, (2, 8))

@@ -9,6 +9,8 @@ from tenure.engine.models.vetting import read_config
 
 SIZES = {"vocab_size": 99, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 6}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+NEMOTRON = {"hybrid_override_pattern": "M*E-"}
+GRANITE = {"layer_types": ["mamba", "attention"] * 2, "mamba_n_heads": 4}
 
 
 def compressed(settings=None, **changes):
@@ -86,6 +88,29 @@ def read(tmp_path):
         ("glm_moe_dsa", {"index_topk_pattern": "SFFF"}, "index_topk_pattern is 'SFFF'"),
         ("glm_moe_dsa", {"index_topk_pattern": "FXFF"}, "index_topk_pattern is 'FXFF'"),
         ("glm_moe_dsa", {"indexer_types": ["shared"] * 4}, "indexer_types .* its own"),
+        ("qwen3_5", {}, "text_config is None"),
+        ("qwen3_5", {"text_config": {"model_type": "gpt2"}}, "model_type is 'gpt2'"),
+        ("qwen3_5", {"text_config": SIZES, "architectures": ["Qwen3_5Model"]}, "Only Qwen3_5ForConditional"),
+        ("qwen3_5", {"text_config": SIZES, "quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt is 'e5m2'"),
+        ("qwen3_5", {"text_config": SIZES | {"quantization_config": FP8 | {"fmt": "e5m2"}}}, "fmt is 'e5m2'"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate is False"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type is 'sigmoid'"),
+        ("qwen3_5_text", {"head_dim": 20}, "partial_rotary_factor is 0.25.* not 5"),
+        ("qwen3_next", {"linear_num_key_heads": 5}, "linear_num_key_heads is 5"),
+        ("qwen3_next", {"full_attention_interval": 5}, "must be an attention layer"),
+        ("lfm2", {"conv_L_cache": 1}, "conv_L_cache is 1"),
+        ("lfm2", {"block_ff_dim": 1}, "block_ff_dim is 1"),
+        ("lfm2", {"layer_types": ["conv", "sliding_attention"] * 2}, "'sliding_attention'"),
+        ("nemotron_h", {"hybrid_override_pattern": "M*X"}, "hybrid_override_pattern.2 is 'X'"),
+        ("nemotron_h", {"hybrid_override_pattern": "M-"}, "hybrid_override_pattern .* must be an attention layer"),
+        ("nemotron_h", NEMOTRON | {"mlp_hidden_act": "gelu"}, "mlp_hidden_act is 'gelu'"),
+        ("nemotron_h", NEMOTRON | {"mlp_bias": True}, "mlp_bias is True"),
+        ("nemotron_h", NEMOTRON | {"mamba_n_groups": 5}, "mamba_n_groups is 5"),
+        ("nemotron_h", NEMOTRON | {"time_step_limit": [2, 1]}, "time_step_limit is"),
+        ("granitemoehybrid", GRANITE | {"mamba_n_heads": 5}, "mamba_n_heads is 5"),
+        ("granitemoehybrid", GRANITE | {"mamba_d_head": 5}, "mamba_d_head is 5"),
+        ("granitemoehybrid", GRANITE | {"num_experts_per_tok": 0}, "num_experts_per_tok is 0"),
+        ("granitemoehybrid", GRANITE | {"position_embedding_type": "alibi"}, "'alibi'"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(read, family, change, named):
@@ -108,6 +133,14 @@ def test_what_is_not_implemented_is_refused_by_name(read, family, change, named)
         ("glm4_moe_lite", {}),
         ("glm_moe_dsa", {"index_topk_freq": 2}),
         ("glm_moe_dsa", {"index_topk_pattern": "FSSF", "num_experts": 16, "first_k_dense_replace": 2}),
+        ("glm_moe_dsa", {"layer_types": ["deepseek_sparse_attention"] * 4}),
+        ("qwen3_5", {"text_config": SIZES | {"num_key_value_heads": 2, "full_attention_interval": 2}}),
+        ("qwen3_5_moe_text", {}),
+        ("qwen3_next", {"decoder_sparse_step": 2}),
+        ("lfm2", {"full_attn_idxs": [2], "block_ff_dim": 6656, "tie_embedding": False}),
+        ("lfm2_moe", {"layer_types": ["conv", "full_attention"] * 2}),
+        ("nemotron_h", NEMOTRON | {"mamba_d_conv": 3}),
+        ("granitemoehybrid", GRANITE),
     ],
 )
 def test_a_config_that_leaves_much_out_means_what_transformers_takes_it_to(read, tmp_path, family, settings):

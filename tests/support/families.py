@@ -174,7 +174,7 @@ def with_ties(source, folder):
     tensors = load_file(source.folder / "model.safetensors")
     for name, weight in tensors.items():
         if ".mlp.gate." in name:
-            weight[1::2] = weight[0::2]
+            weight[1::2] = weight[:-1:2]
         elif "weights_proj" in name:
             weight[0 if ".layers.0." in name else 1 :] = 0  # one head's score is often cut to zero
     return rewritten(source, folder, tensors)

@@ -48,6 +48,13 @@ def write_random_model(
     if "kv_lora_rank" in config:
         del settings["head_dim"]
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    randomised(model).to(stored).save_pretrained(
+        folder, max_shard_size=shard, save_original_format=save_original_format
+    )
+    return ModelFiles(str(folder), folder)
+
+
+def randomised(model):
     for name, weight in model.state_dict().items():  # this includes a router's bias, which starts at zero
         if "bias" in name:
             weight.normal_(0, 0.1 if "e_score" in name or "expert_bias" in name else 0.5)
@@ -57,8 +64,7 @@ def write_random_model(
             weight.uniform_(-4, 1)
         elif "conv" in name and weight.ndim == 3:
             weight.normal_(0, 0.5)
-    model.to(stored).save_pretrained(folder, max_shard_size=shard, save_original_format=save_original_format)
-    return ModelFiles(str(folder), folder)
+    return model
 
 
 def with_tokenizer(folder, checkpoint):

@@ -112,7 +112,7 @@ class GlmMoeDsa(_Glm):
     # transformers takes these two to be true, whatever config.json says.
     rope_interleave: Literal[True] = True
     indexer_rope_interleave: Literal[True] = True
-    layer_types: list[Literal["full_attention", "indexed_attention"]] | None = None
+    layer_types: list[Literal["full_attention", "indexed_attention", "deepseek_sparse_attention"]] | None = None
     index_topk: PositiveInt = 2048
     index_n_heads: PositiveInt = 32
     index_head_dim: Even = 128

@@ -1,12 +1,13 @@
 """LFM2: most layers are a short convolution."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tenure.engine.models.architecture import Architecture, Layer
-from tenure.engine.models.config import Config
+from tenure.engine.models.config import Config, Problem
 from tenure.engine.models.parts.feed_forward import Dense, Mixture, Projections
 from tenure.engine.models.parts.part import Block, Part
 from tenure.engine.models.parts.recurrent import ShortConvolution
@@ -59,12 +60,18 @@ class Lfm2(_Lfm):
         return number in self.full_attn_idxs
 
     def feed_forward(self, number: int) -> tuple[Part, ...]:
-        inner, step = self.intermediate_size, self.block_multiple_of
-        if self.block_auto_adjust_ff_dim:
-            inner = 2 * inner // 3
-            if self.block_ffn_dim_multiplier:
-                inner = -(-int(self.block_ffn_dim_multiplier * inner) // step) * step
-        return (Dense(inner, "feed_forward", _PROJECTIONS),)
+        return (Dense(self._inner, "feed_forward", _PROJECTIONS),)
+
+    @property
+    def _inner(self) -> int:
+        if not self.block_auto_adjust_ff_dim:
+            return self.intermediate_size
+        inner, multiplier, step = 2 * self.intermediate_size // 3, self.block_ffn_dim_multiplier, self.block_multiple_of
+        return -(-int(multiplier * inner) // step) * step if multiplier else inner
+
+    def contradictions(self) -> Iterator[Problem]:
+        if not self._inner:
+            yield "intermediate_size", "After block_auto_adjust_ff_dim, nothing is left of it"
 
 
 class Lfm2Moe(_Lfm):
