@@ -82,13 +82,16 @@ INLINE void prepare_token(const struct op *op, int64_t row, int64_t head, struct
     token->gain = op->delta_rule ? sigmoid_times(splat(gates[heads + head]), splat(1))[0] : kept;
 }
 
-/* One pass over some columns of a state. It also finds what the next token's key recalls of the new state. */
-INLINE void advance(const bool delta_rule, const struct scan_token *token, const float *next_key, int64_t keys,
-                    const floats *change, const float *from, float *to, floats *results, floats *recalled) {
+/* One pass over some columns of a state. It also finds what the next token's key recalls of the new state. If it
+ * `fetches`, the next block comes from memory meanwhile. */
+INLINE void advance(const bool delta_rule, bool fetches, const struct scan_token *token, const float *next_key,
+                    int64_t keys, const floats *change, const float *from, float *to, floats *results, floats *recalled) {
     const floats decay = splat(token->decay);
     UNROLLED for (int v = 0; v < SCAN_VECTORS; v++) results[v] = recalled[v] = splat(0);
     for (int64_t k = 0; k < keys; k++, from += STATE_COLUMNS, to += STATE_COLUMNS) {
         const floats key = splat(token->key[k]), query = splat(token->query[k]), next = splat(next_key[k]);
+        for (int line = 0; fetches && line < STATE_COLUMNS; line += CACHE_LINE / sizeof(float))
+            __builtin_prefetch(from + keys * STATE_COLUMNS + line, 1);
         UNROLLED for (int v = 0; v < SCAN_VECTORS; v++) {
             const floats number = multiply_add(key, change[v], load(from + v * LANES) * decay);
             store(to + v * LANES, number);
@@ -124,7 +127,8 @@ INLINE void scan_head(const bool delta_rule, const struct op *op, const struct s
                     change[v] = (delta_rule ? value[v] - recalled[v] * token->decay : value[v]) * token->gain;
                 }
                 float *to = (done + t < span->settled ? state : s->state) + place;
-                advance(delta_rule, token, s->tokens[smaller(t + 1, count - 1)].key, keys, change, from, to, results, recalled);
+                const float *next_key = s->tokens[smaller(t + 1, count - 1)].key;
+                advance(delta_rule, done + t == 0, token, next_key, keys, change, from, to, results, recalled);
                 from = to;
                 if (!op->out.data) continue;
                 UNROLLED for (int v = 0; v < SCAN_VECTORS; v++)
