@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tenure.kernels import interface as op
-from tenure.kernels import loading, reference
+from tenure.kernels import loading, reference, reference_operations
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
 from tenure.kernels.memory import PageMemory
@@ -139,7 +139,9 @@ def test_the_start_up_test_notices_ties_that_go_to_the_highest_index(monkeypatch
     def highest_first(scores, count):
         return len(scores) - 1 - scores.flip(0).sort(descending=True, stable=True).indices[:count]
 
-    monkeypatch.setattr(reference, "_best", highest_first)  # the native kernels now differ from it only in ties
+    monkeypatch.setattr(
+        reference_operations, "_best", highest_first
+    )  # the native kernels now differ from it only in ties
     with pytest.raises(Unsupported, match="differ from the reference"):
         needs.try_on(kernels_named(NATIVE_NAMES[0]))
 
