@@ -20,8 +20,8 @@ from tenure.kernels.gpu.batch import SPLIT, Batch
 from tenure.kernels.shapes import Heads
 
 MAX_HEAD_SIZE = 512
-_KEY_BYTES = 128  # of one dimension of a block of keys
-_QUERY_BYTES, _BLOCK_BYTES = 32 << 10, 16 << 10  # that a tile's queries and a block of keys should not exceed
+_KEY_BYTES = 128  # of one dimension of a block of keys, or half as many for heads of more than 128
+_QUERY_BYTES = 32 << 10  # of a tile's queries. With a block of keys and one of values they fit any card's shared memory.
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _DECODE_PROGRAMS = 2048
 
@@ -55,7 +55,7 @@ def attend(
     """`kv` is one layer's part of the pool. With `parts`, [splits, part width], each row is a tile."""
     size, tiles, window = padded(heads.size), batch.tile_counts[group], sliding_window or 0
     lanes = 1 if parts is None else min(64, batch.max_splits, triton.cdiv(_DECODE_PROGRAMS, tiles * heads.kv))
-    keys = max(16, min(_KEY_BYTES, _BLOCK_BYTES // size) // kv.itemsize)
+    keys = (_KEY_BYTES if size <= 128 else _KEY_BYTES // 2) // kv.itemsize
     _attend[tiles, heads.kv, lanes](
         *(qkv, kv, sinks, out, parts, batch.tiles[group], batch.positions, batch.tables[group], batch.pages),
         *(batch.first_parts, _LOG2_E.value * scale, qkv.stride(0), kv.stride(0), out.stride(0)),

@@ -16,8 +16,8 @@ from tenure.kernels.gpu.batch import Batch
 from tenure.kernels.shapes import Activation, Recurrence
 
 MAX_KEY_SIZE = 256
-_CHANNELS, _TOKENS, _MOST_LANES = 256, 4, 128  # of a convolution's tile, and how many programs share a span's tiles
-_COLUMNS = 8  # values of a head's state that one warp keeps in its registers. It divides STATE_COLUMNS.
+_CHANNELS, _TOKENS, _MOST_LANES = 512, 4, 128  # of a convolution's tile, and how many programs share a span's tiles
+_COLUMNS = 8  # values of a head's state that one warp keeps in its registers.
 
 
 def convolve(
@@ -129,17 +129,17 @@ def _scan(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, DELTA_RULE: tl.constexpr,
     PADDED_KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A state is [heads, blocks of values, keys, COLUMNS], and each program has one block."""
+    """A state is [heads, values, keys]. Each program has a few values, and a warp's threads divide the keys."""
     first, count, settled = _span(span_edges, settled_counts, writes)
     if count == 0:
         return
     BLOCKS: tl.constexpr = (VALUES + COLUMNS - 1) // COLUMNS
-    head, k, c = tl.program_id(0) // BLOCKS, tl.arange(0, PADDED_KEYS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    column = tl.program_id(0) % BLOCKS * COLUMNS + c
+    head, k = tl.program_id(0) // BLOCKS, tl.arange(0, PADDED_KEYS)[:, None]
+    column = tl.program_id(0) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_key, is_value = k < KEYS, column < VALUES
     page = tl.load(pages + tl.load(tables + first)).to(tl.int64)
-    stored = states + page * page_stride + (tl.program_id(0) * KEYS + k) * COLUMNS + c
-    state = tl.load(stored, is_key, other=0.0)
+    stored = states + page * page_stride + (head * VALUES + column) * KEYS + k
+    state = tl.load(stored, is_key & is_value, other=0.0)
     rate, bias = tl.load(constants + head), tl.load(constants + HEADS + head)
     skip = tl.load(constants + 2 * HEADS + head)
 
@@ -170,6 +170,6 @@ def _scan(
         tl.store(out + column, result, column < VALUES * writes)
         if token + 1 == settled:
             tl.debug_barrier()  # in a small tile, several threads load what one is about to overwrite
-            tl.store(stored, state, is_key)
+            tl.store(stored, state, is_key & is_value)
         out += out_stride
         query, key, value, gate, strength = next_query, next_key, next_value, next_gate, next_strength
