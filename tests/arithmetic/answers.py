@@ -13,8 +13,7 @@ from tenure.engine.execution.sampling import sample
 from tenure.engine.execution.step import Run
 from tenure.engine.guards.admission import Admitted
 from tenure.engine.models.model import load_model
-from tests.arithmetic.plain import sampling
-from tests.arithmetic.plain.model import PlainModel
+from tests.arithmetic.plain import families, sampling
 from tests.support.forward import logits_of
 
 CHUNKS = 1, 3, 1, 2, 5, 4, 9, 70  # steps of these sizes take every path that depends on the number of rows
@@ -46,7 +45,7 @@ def engine_logits(all_kernels, files, dtype, quantize, tokens):
 
 def plain_logits(files, dtype, quantize, tokens):
     with np.errstate(all="ignore"):
-        return PlainModel(files.folder, dtype, quantize).logits(tokens)
+        return families.load(files.folder, dtype, quantize).logits(tokens)
 
 
 def engine_sample(kernels, logits, question):

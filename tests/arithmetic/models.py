@@ -39,6 +39,24 @@ LATENT |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_s
 LATENT |= {"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
 INDEXER = {"index_n_heads": 5, "index_head_dim": 16, "index_topk": 8, "indexer_types": ["full", "shared"]}
 
+DELTA_RULE = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 18}
+DELTA_RULE |= {"linear_value_head_dim": 21, "linear_conv_kernel_dim": 4}
+DELTA_RULE |= {"layer_types": ["linear_attention", "full_attention"]} | rope("default", partial_rotary_factor=0.5)
+DELTA_RULE |= {"head_dim": 24}
+ROUND_DELTA_RULE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 128}
+ROUND_DELTA_RULE |= {"linear_value_head_dim": 128, "head_dim": 256, "num_hidden_layers": 2}
+SHARED_EXPERT = EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 41}
+
+LFM2 = ODD | {"layer_types": ["full_attention", "conv"], "conv_L_cache": 3, "conv_bias": False, "head_dim": 18}
+LFM2 |= {"norm_eps": 1e-4}
+LFM2_MOE = LFM2 | EXPERTS | {"model_type": "lfm2_moe", "num_experts": 7, "num_dense_layers": 1, "use_expert_bias": True}
+NEMOTRON = ODD | {"model_type": "nemotron_h", "layer_norm_epsilon": 1e-4, "conv_kernel": 4}
+NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 19, "n_groups": 2, "ssm_state_size": 17, "use_bias": False}
+NEMOTRON |= {"use_conv_bias": True, "hybrid_override_pattern": "M-*E", "num_hidden_layers": 4, "n_routed_experts": 6}
+NEMOTRON |= {"num_experts_per_tok": 2, "moe_intermediate_size": 37, "moe_shared_expert_intermediate_size": 41}
+GRANITE_HYBRID = ODD | MULTIPLIERS | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}
+GRANITE_HYBRID |= {"mamba_expand": 2, "mamba_n_heads": 4, "mamba_d_head": 36, "mamba_n_groups": 1, "mamba_d_state": 16}
+GRANITE_HYBRID |= {"mamba_d_conv": 3, "mamba_proj_bias": True, "mamba_conv_bias": False, "shared_intermediate_size": 41}
 LLAMA = ODD | {"model_type": "llama"}
 QWEN3_MOE = ODD | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 DEEPSEEK = ODD | LATENT | {"model_type": "deepseek_v3", "n_group": 4, "topk_group": 2}
@@ -70,4 +88,15 @@ MODELS = {
     "glm_moe_dsa": GLM_DSA,
     "glm_moe_dsa-130-keys": GLM_DSA | {"index_topk": 130},
     "glm_moe_dsa-fp8": GLM_DSA | fp8(16, 24),
+    "qwen3_5": ODD | DELTA_RULE | {"model_type": "qwen3_5_text", "attention_bias": True},
+    "qwen3_5-round": ODD | DELTA_RULE | ROUND | ROUND_DELTA_RULE | {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": ODD | DELTA_RULE | SHARED_EXPERT | {"model_type": "qwen3_5_moe_text", "dtype": "float32"},
+    "qwen3_next": ODD | DELTA_RULE | SHARED_EXPERT | {"model_type": "qwen3_next", "mlp_only_layers": [1]},
+    "lfm2": LFM2 | {"model_type": "lfm2", "block_auto_adjust_ff_dim": False, "conv_bias": True},
+    "lfm2_moe": LFM2_MOE | {"routed_scaling_factor": 1.5},
+    "lfm2_moe-unbiased": LFM2_MOE | {"use_expert_bias": False, "norm_topk_prob": False},
+    "nemotron_h": NEMOTRON | {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5},
+    "nemotron_h-latent": NEMOTRON | {"moe_latent_size": 30, "time_step_limit": [0.1, 1.1]},
+    "granitemoehybrid": GRANITE_HYBRID | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "granitemoehybrid-dense": GRANITE_HYBRID | {"num_local_experts": 0, "position_embedding_type": "rope"},
 }

@@ -10,8 +10,8 @@ import torch
 from tenure.engine.models.config import RopeConfig
 from tenure.kernels.loading import rotations
 from tests.arithmetic.awkward import assert_same, awkward
-from tests.arithmetic.plain import sampling, settings
-from tests.arithmetic.plain.numbers import bf16, exp, f32, f64, fma
+from tests.arithmetic.plain import settings
+from tests.arithmetic.plain.numbers import bf16, exp, f32, f64, fma, log
 from tests.support.models import NATIVE
 from tests.support.system import require
 
@@ -47,7 +47,7 @@ def test_exp_is_as_close_as_the_rounding_of_its_argument_allows():
 
 def test_the_logarithm_is_the_nearest_float32_or_almost():
     for x in f32(np.concatenate([np.geomspace(1, MILLION, 3000), 1 + np.geomspace(1e-7, 1, 1000)])).tolist():
-        assert abs(float(sampling.log(x)) - math.log(x)) <= 0.501 * float(np.spacing(sampling.log(x)))
+        assert abs(float(log(x)) - math.log(x)) <= 0.501 * float(np.spacing(log(x)))
 
 
 ROPES = [

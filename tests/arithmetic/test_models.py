@@ -37,6 +37,9 @@ CHANGES = {
     "indexer that ties": ("glm_moe_dsa", {"weights_proj": 0}),
     "indexer that overflows": ("glm_moe_dsa", {"weights_proj": 2**60, "wq_b": 2**58, "k_norm": 2**12}),
     "indexer of NaN": ("glm_moe_dsa", {"k_norm": np.nan}),
+    "states that forget at once": ("qwen3_next", {"A_log": 64, "dt_bias": 64}),
+    "keys of no length": ("qwen3_5", {"in_proj_qkv": 2**-54, "in_proj_b": 64}),
+    "subnormal states": ("nemotron_h", {"conv1d": 2**-66, "mixer.D": 0, "mixer.norm": 2**126}),
     "nothing but zeros": ("llama", {"o_proj": 0, "up_proj": 0, "0.input_layernorm": 0}),
 }
 
@@ -130,6 +133,8 @@ class TorchsPart(TorchDispatchMode):
         ("llama-w4a16-zeros", "int8"),
         ("llama-w8a8", None),
         ("glm_moe_dsa-fp8", None),
+        ("qwen3_5", None),
+        ("nemotron_h-latent", "int8"),
     ],
 )
 def test_torch_only_moves_and_widens_numbers(model, quantize, tmp_path):

@@ -1,4 +1,4 @@
-"""Every family's layers, as transformers has them, in the page's operations.
+"""The layers of Llama and its near relatives, as transformers has them, in the page's operations.
 
 It assumes none of a family's defaults, so config.json must state each setting that matters.
 """
@@ -7,50 +7,86 @@ import numpy as np
 
 from tests.arithmetic.plain import operations as op
 from tests.arithmetic.plain.integers import Integers, groups, quantised
-from tests.arithmetic.plain.numbers import narrow
+from tests.arithmetic.plain.numbers import narrow, sigmoid, silu
 from tests.arithmetic.plain.settings import gain, rotations, sqrt
-from tests.arithmetic.plain.weights import Checkpoint
 
 
 class PlainModel:
-    def __init__(self, folder, dtype, quantize=None):
-        self.checkpoint, self.dtype, self.quantize = Checkpoint(folder), dtype, quantize
-        self.tensors, self.config = self.checkpoint.tensors, self.checkpoint.config
+    """A mixer or a network takes its input x with that input's spread, and adds its result to `stream`."""
+
+    last_norm = "model.norm"
+    norms_add_one = False
+    head_norms = "q_norm", "k_norm"
+    output = "o_proj"
+    projections = "gate_proj", "up_proj", "down_proj"
+    activation = staticmethod(silu)
+    routing_epsilon = 1e-20
+
+    def __init__(self, checkpoint, dtype, quantize=None):
+        self.checkpoint, self.dtype, self.quantize = checkpoint, dtype, quantize
+        self.tensors, self.config = checkpoint.tensors, checkpoint.config
         self.rope = self.config.get("rope_parameters") or {"rope_type": "default"} | self.config
-        self.heads = self.config["num_attention_heads"]
+        self.heads, self.r = self.config["num_attention_heads"], self.config.get("residual_multiplier", 1)
+        self.epsilon = next(filter(None, map(self.config.get, ("norm_eps", "layer_norm_epsilon", "rms_norm_eps"))))
 
     def logits(self, tokens):
-        config, r = self.config, self.config.get("residual_multiplier", 1)
-        epsilon = config["rms_norm_eps"] / (r * r)
-        self.positions = np.arange(len(tokens))
-        stream = self.held("model.embed_tokens")[tokens] * (config.get("embedding_multiplier", 1) / r)
-        for number in range(config["num_hidden_layers"]):
-            layer = f"model.layers.{number}"
-            weight = self.tensors[f"{layer}.input_layernorm.weight"]
-            attend = self.latent_attention if "kv_lora_rank" in config else self.attention
-            x = attend(f"{layer}.self_attn", op.rms_norm(stream, weight, epsilon), abs(weight), number)
-            stream = self.linear([f"{layer}.self_attn.o_proj"], x.reshape(len(x), -1), stream=stream)[0]
-            weight = self.tensors[f"{layer}.post_attention_layernorm.weight"]
-            stream = self.feed_forward(layer, op.rms_norm(stream, weight, epsilon), abs(weight), stream)
-        weight = self.tensors["model.norm.weight"] * (1 / config.get("logits_scaling", 1))
+        self.positions, stream = np.arange(len(tokens)), self.embedded(tokens)
+        for number in range(self.config["num_hidden_layers"]):
+            stream = self.layer(f"model.layers.{number}", number, stream)
+        x, spread = self.normed(self.last_norm, stream, 1 / self.config.get("logits_scaling", 1))
         head = self.stored("lm_head" if "lm_head.weight" in self.tensors else "model.embed_tokens")
-        [head] = self.matrices([head], abs(weight), self.quantize and "int8")
-        return op.product(head, op.rms_norm(stream, weight, epsilon), self.dtype)
+        return op.product(*self.matrices([head], spread, self.quantize and "int8"), x, self.dtype)
+
+    def embedded(self, tokens):
+        return self.held("model.embed_tokens")[tokens] * (self.config.get("embedding_multiplier", 1) / self.r)
+
+    def layer(self, layer, number, stream):
+        stream = self.mixer(layer, number, *self.normed(f"{layer}.input_layernorm", stream), stream)
+        return self.feed_forward(layer, *self.normed(f"{layer}.post_attention_layernorm", stream), stream)
+
+    def normed(self, name, stream, factor=1):
+        """The norm's output, and its spread."""
+        weight = self.norm_weight(name) * factor
+        return op.rms_norm(stream, weight, self.epsilon / (self.r * self.r)), abs(weight)
+
+    def norm_weight(self, name):
+        return self.tensors[f"{name}.weight"] + self.norms_add_one
+
+    def mixer(self, layer, number, x, spread, stream=0, name="self_attn"):
+        attend = self.latent_attention if "kv_lora_rank" in self.config else self.attention
+        x = attend(f"{layer}.{name}", x, spread, number).reshape(len(x), -1)
+        return self.linear([f"{layer}.{name}.{self.output}"], x, stream=stream)[0]
 
     def attention(self, name, x, spread, number):
         config, size = self.config, self.config.get("head_dim") or self.config["hidden_size"] // self.heads
-        projected = self.linear([f"{name}.{part}_proj" for part in "qkv"], x, spread)
-        q, k, v = (one.reshape(len(x), -1, size) for one in projected)
-        if f"{name}.q_norm.weight" in self.tensors:
-            q = op.rms_norm(q, self.tensors[f"{name}.q_norm.weight"], config["rms_norm_eps"])
-            k = op.rms_norm(k, self.tensors[f"{name}.k_norm.weight"], config["rms_norm_eps"])
-        if "no_rope_layers" not in config or config["no_rope_layers"][number]:
-            q, k = (op.rope(one, *rotations(self.rope, size // 2, self.positions), False) for one in (q, k))
+        rows = np.arange(len(self.stored(f"{name}.q_proj")[0])).reshape(self.heads, -1)  # a query, and any gate
+        q, k, v = self.linear([f"{name}.{part}_proj" for part in "qkv"], x, spread, rows=rows[:, :size].ravel())
+        if f"{name}.{self.head_norms[0]}.weight" in self.tensors:
+            q, k = (self.in_parts(f"{name}.{norm}", one) for norm, one in zip(self.head_norms, (q, k), strict=True))
+        q, k, v = (one.reshape(len(x), -1, size) for one in (q, k, v))
+        if rope := self.rope_of(number):
+            pairs = int(size * rope.get("partial_rotary_factor", 1)) // 2
+            q, k = (op.rope(one, *rotations(rope, pairs, self.positions), False) for one in (q, k))
+        scale = config.get("attention_multiplier") or 1 / sqrt(config.get("query_pre_attn_scalar", size))
+        result = self.attend(q, k, v, number, scale, self.tensors.get(f"{name}.sinks")).reshape(len(x), -1)
+        if rows.shape[1] == size:
+            return result
+        return sigmoid(*self.linear([f"{name}.q_proj"], x, spread, rows=rows[:, size:].ravel())) * result
+
+    def attend(self, q, k, v, number, scale, sinks=None):
+        config, age = self.config, self.positions[:, None, None] - self.positions
         k, v = (narrow(one, self.dtype).repeat(self.heads // one.shape[1], 1).swapaxes(0, 1)[None] for one in (k, v))
         slides = "layer_types" not in config or config["layer_types"][number] == "sliding_attention"
-        age = self.positions[:, None, None] - self.positions
-        seen = (age >= 0) & (age < ((slides and config.get("sliding_window")) or len(x)))
-        return op.attention(q, k, v, seen, config.get("attention_multiplier") or 1 / sqrt(size), self.dtype)
+        seen = (age >= 0) & (age < ((slides and config.get("sliding_window")) or len(q)))
+        return op.attention(q, k, v, seen, scale, self.dtype, sinks)
+
+    def in_parts(self, name, x):
+        """A norm of each part of x that is as wide as the weight: a head, or the whole."""
+        weight = self.norm_weight(name)
+        return op.rms_norm(x.reshape(len(x), -1, len(weight)), weight, self.epsilon).reshape(x.shape)
+
+    def rope_of(self, number):
+        return self.rope if "no_rope_layers" not in self.config or self.config["no_rope_layers"][number] else None
 
     def latent_attention(self, name, x, spread, number):
         config, dtype = self.config, self.dtype
@@ -88,44 +124,69 @@ class PlainModel:
         weights = op.product(self.held(f"{name}.weights_proj"), x, self.dtype)
         return op.indexer(q, weights, narrow(k[:, 0], self.dtype), self.config["index_topk"], self.dtype)
 
-    def feed_forward(self, layer, x, spread, stream):
+    def feed_forward(self, layer, x, spread, stream=0):
         if f"{layer}.block_sparse_moe.router.layer.weight" in self.tensors:
             name = f"{layer}.block_sparse_moe"
-            gates, ups = np.split(self.tensors[f"{name}.input_linear.weight"], 2, axis=1)
-            stored = [[(w, None) for w in part] for part in (gates, ups, self.tensors[f"{name}.output_linear.weight"])]
-            return stream + self.experts(f"{name}.router.layer", *stored, x, spread)
+            choice = self.routing(f"{name}.router.layer", x)
+            return stream + self.experts(choice, self.stacked(name, "input_linear", "output_linear"), x, spread)
         if f"{layer}.mlp.gate.weight" not in self.tensors:
             return self.dense(f"{layer}.mlp", x, spread, stream)
-        names = [f"{layer}.mlp.experts.{i}" for i in range(len(self.tensors[f"{layer}.mlp.gate.weight"]))]
-        stored = [[self.stored(f"{name}.{part}_proj") for name in names] for part in ("gate", "up", "down")]
-        stream = stream + self.experts(f"{layer}.mlp.gate", *stored, x, spread)
+        choice = self.routing(f"{layer}.mlp.gate", x, self.tensors.get(f"{layer}.mlp.gate.e_score_correction_bias"))
+        stream = stream + self.experts(choice, self.separate(f"{layer}.mlp.experts"), x, spread)
         has_shared = self.config.get("n_shared_experts")
         return self.dense(f"{layer}.mlp.shared_experts", x, spread, stream) if has_shared else stream
 
-    def dense(self, name, x, spread, stream):
-        gate, up = self.matrices([self.stored(f"{name}.gate_proj"), self.stored(f"{name}.up_proj")], spread)
-        inner = op.gated_product(gate, up, x, self.dtype)
-        return self.linear([f"{name}.down_proj"], inner, self.quantize and gate.spread * up.spread, stream)[0]
+    def dense(self, name, x, spread, stream=0):
+        return self.gated([self.stored(f"{name}.{part}") for part in self.projections], x, spread, stream)
 
-    def experts(self, router, gates, ups, downs, x, spread):
+    def gated(self, stored, x, spread, stream):
+        gate, up = self.matrices(stored[:2], spread)
+        inner = op.gated_product(gate, up, x, self.dtype, self.activation)
+        [down] = self.matrices(stored[2:], self.quantize and gate.spread * up.spread)
+        return stream + op.product(down, inner, self.dtype)
+
+    def routing(self, router, x, bias=None):
         config = self.config
-        chosen, weights = op.routing(
-            logits=op.product(self.held(router), x, self.dtype),
-            bias=self.tensors.get(f"{router}.e_score_correction_bias"),
-            count=config["num_experts_per_tok"],
+        return op.routing(
+            logits=op.product(self.held(router), x, self.dtype) + self.tensors.get(f"{router}.bias", 0),
+            bias=bias,
+            count=config.get("num_experts_per_tok") or config["top_k_experts"],
             normalise=config.get("norm_topk_prob", True),
             scale=config.get("routed_scaling_factor", 1),
             groups=config.get("n_group", 1),
             chosen_groups=config.get("topk_group", 1),
+            epsilon=self.routing_epsilon,
         )
-        both, count = self.matrices(gates + ups, spread), len(gates)
-        return op.experts(x, chosen, weights, both[:count], both[count:], self.matrices(downs), self.dtype)
 
-    def linear(self, names, x, spread=None, stream=0):
-        """One product, with a result for each of its matrices."""
-        matrices = self.matrices([self.stored(name) for name in names], spread)
-        biases = [self.tensors.get(f"{name}.bias", 0) for name in names]
+    def separate(self, name):
+        """The experts' gates, their ups and their downs, where each expert has tensors of its own."""
+        count = next(filter(None, map(self.config.get, ("num_experts", "n_routed_experts", "num_local_experts"))))
+        return [[self.stored(f"{name}.{i}.{part}") for i in range(count)] for part in self.projections]
+
+    def stacked(self, name, gate_and_up, down):
+        """The same, where two tensors hold them all."""
+        both, downs = (self.tensors[f"{name}.{part}.weight"] for part in (gate_and_up, down))
+        return [[(w, None) for w in part] for part in (*np.split(both, 2, axis=1), downs)]
+
+    def experts(self, choice, stored, x, spread):
+        gates, ups, downs = stored
+        both, downs = self.matrices(gates + ups, spread), self.matrices(downs)
+
+        def network(i, x):
+            inner = op.gated_product(both[i], both[len(gates) + i], x, self.dtype, self.activation)
+            return op.product(downs[i], inner, self.dtype)
+
+        return op.experts(x, *choice, network)
+
+    def linear(self, names, x, spread=None, stream=0, rows=slice(None)):
+        """One product, with a result for each of its matrices. Of the first, it takes only those rows."""
+        parts = [(names[0], rows)] + [(name, slice(None)) for name in names[1:]]
+        matrices = self.matrices([self.stored(*part) for part in parts], spread)
+        biases = [self.bias(*part) for part in parts]
         return [stream + op.product(w, x, self.dtype) + bias for w, bias in zip(matrices, biases, strict=True)]
+
+    def bias(self, name, rows=slice(None)):
+        return self.tensors[f"{name}.bias"][rows] if f"{name}.bias" in self.tensors else 0
 
     def matrices(self, stored, spread=None, width=None):
         """The matrices of one product, as they are multiplied."""

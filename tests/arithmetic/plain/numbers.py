@@ -74,3 +74,37 @@ def exp(x):
 def gate(x, y):
     e = exp(-abs(x))
     return y * np.where(x > 0, 1, e) / (1 + e)
+
+
+def sigmoid(x):
+    return gate(x, 1)
+
+
+def silu(x):
+    return gate(x, x)
+
+
+def gelu(x):
+    return gate(x * (hexadecimal("0x1.988454p0") + hexadecimal("0x1.2444f2p-4") * x * x), x)
+
+
+def relu_squared(x):
+    return np.maximum(x, 0) * np.maximum(x, 0)
+
+
+def soft_cap(x, c):
+    e = exp(abs(x) / c * -2)
+    return np.copysign((1 - e) / (1 + e) * c, x)
+
+
+def log(x):
+    y, e = np.frexp(f64(x))
+    y, e = np.where(y < 0.75, 2 * y, y), e - (y < 0.75)
+    z, t = (y - 1) / (y + 1), 0
+    for k in range(13, 0, -2):
+        t = 1 / k + z * z * t
+    return f32(e * hexadecimal("0x1.62e42fefa39efp-1") + 2 * z * t)
+
+
+def softplus(x):
+    return np.maximum(x, 0) + log(1 + f64(exp(-abs(x))))

@@ -3,12 +3,15 @@
 import numpy as np
 
 from tests.arithmetic.plain.integers import Integers
-from tests.arithmetic.plain.numbers import added, best, dot, exp, f32, fma, gate, narrow, total
+from tests.arithmetic.plain.numbers import added, best, dot, exp, f32, fma, narrow, sigmoid, silu, softplus, total
+
+
+def squares(x):
+    return total(x, lambda x, s: fma(x, x, s))
 
 
 def rms_norm(x, weight, epsilon):
-    q = total(x, lambda x, s: fma(x, x, s))
-    return x * (1 / np.sqrt(q / x.shape[-1] + epsilon)) * weight
+    return x * (1 / np.sqrt(squares(x) / x.shape[-1] + epsilon)) * weight
 
 
 def layer_norm(x, weight, epsilon, bias):
@@ -20,9 +23,35 @@ def product(w, x, dtype):
     return w.times(x) if isinstance(w, Integers) else dot(w, x[..., None, :], dtype)
 
 
-def gated_product(gate_matrix, up_matrix, x, dtype):
-    g = product(gate_matrix, x, dtype)
-    return gate(g, g) * product(up_matrix, x, dtype)
+def gated_product(gate_matrix, up_matrix, x, dtype, f=silu):
+    return f(product(gate_matrix, x, dtype)) * product(up_matrix, x, dtype)
+
+
+def convolution(x, weight, bias):
+    """The weight is [channels, 1, taps]. Before the first token there are zeros."""
+    s, taps = bias, weight.shape[-1]
+    padded = np.pad(x, ((taps - 1, 0), (0, 0)))
+    for tap in range(taps):
+        s = s + weight[:, 0, tap] * padded[tap : tap + len(x)]
+    return s
+
+
+def scan(queries, keys, values, a, dt_bias, rates, *, b=None, scale=1, skip=0, limits=(0, np.inf)):
+    """Queries, keys and values are [tokens, heads, size]. With b it is the gated delta rule, and otherwise Mamba-2."""
+    if b is not None:
+        queries, keys = (x * (1 / np.sqrt(squares(x) + 1e-6)) for x in (queries, keys))
+    queries, keys = (x.repeat(values.shape[1] // x.shape[1], 1)[:, :, None] for x in (queries * scale, keys))
+    steps = np.clip(softplus(a + dt_bias), *f32(limits))
+    decays = exp(-rates * steps)[..., None]
+    state, results = f32(np.zeros((*values.shape[1:], keys.shape[-1]))), []  # [heads, value size, key size]
+    for token, (query, key, value, decay) in enumerate(zip(queries, keys, values, decays, strict=True)):
+        if b is None:
+            change = value * steps[token, :, None]
+        else:
+            change = (value - dot(key, state, "float32") * decay) * sigmoid(b[token, :, None])
+        state = fma(key, change[..., None], state * decay[..., None])
+        results.append(dot(query, state, "float32") + value * skip)
+    return np.stack(results)
 
 
 def rope(x, cos, sin, interleaved):
@@ -33,13 +62,15 @@ def rope(x, cos, sin, interleaved):
     return x
 
 
-def attention(queries, keys, values, seen, scale, dtype):
+def attention(queries, keys, values, seen, scale, dtype, sinks=None):
     """The queries are [tokens, heads, size], keys and values [tokens or 1, heads or 1, keys, size], and `seen` is
     [tokens, 1, keys].
     """
     scores = np.where(seen, product(keys, queries * scale, dtype), -np.inf)
     peak = f32(np.full((*queries.shape[:2], 1), -np.inf))
     o, sums = f32(0), f32(np.zeros((*queries.shape[:2], 16)))
+    if sinks is not None:
+        peak[..., 0], sums[..., 0] = sinks, 1
     for start in range(0, seen.shape[-1], 128):
         block = slice(start, start + 128)
         m = scores[..., block].max(-1, keepdims=True)
@@ -59,12 +90,12 @@ def indexer(queries, weights, keys, count, dtype):
     return np.sort(best(np.where(np.tri(len(keys), dtype=bool), s, -np.inf))[:, :count])
 
 
-def routing(logits, bias, count, normalise, scale, groups, chosen_groups):
+def routing(logits, bias, count, normalise, scale, groups, chosen_groups, epsilon):
     """Each token's experts, best first, and their weights. Without a bias the scores are exponentials."""
     if bias is None:
         scores, merits = exp(logits - logits.max(-1, keepdims=True)), logits
     else:
-        scores = gate(logits, 1)
+        scores = sigmoid(logits)
         merits = scores + bias
     order = best(merits)
     if groups > 1:
@@ -74,16 +105,16 @@ def routing(logits, bias, count, normalise, scale, groups, chosen_groups):
         order = np.array([row[np.isin(row // grouped.shape[-1], own)] for row, own in zip(order, kept, strict=True)])
     chosen = order[:, :count]
     own = np.take_along_axis(scores, chosen, -1)
-    d = sum(own.T)[:, None] + 1e-20 if normalise else total(scores) if bias is None else 1
+    d = sum(own.T)[:, None] + epsilon if normalise else total(scores) if bias is None else 1
     return chosen, own / d * scale
 
 
-def experts(x, chosen, weights, gates, ups, downs, dtype):
+def experts(x, chosen, weights, network):
+    """`network(expert, rows)` is one expert's result."""
     results = f32(np.zeros((*chosen.shape, x.shape[-1])))
     for expert in np.unique(chosen):
         tokens, places = np.nonzero(chosen == expert)
-        inner = gated_product(gates[expert], ups[expert], x[tokens], dtype)
-        results[tokens, places] = product(downs[expert], inner, dtype)
+        results[tokens, places] = network(expert, x[tokens])
     s = f32(0)
     for place in range(chosen.shape[1]):
         s = fma(results[:, place], weights[:, place, None], s)

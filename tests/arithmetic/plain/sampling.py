@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from tests.arithmetic.plain.numbers import best, exp, f32, hexadecimal, total
+from tests.arithmetic.plain.numbers import best, exp, f32, log, total
 
 
 def penalised(logits, prompt, output, repetition_penalty=1, frequency_penalty=0, presence_penalty=0, logit_bias=()):
@@ -43,18 +43,8 @@ def token(logits, u, temperature=1, top_k=0, top_p=1, min_p=0):
     return int(np.argmax(weights.cumsum() > min(math.floor(u * whole), whole - 1)))
 
 
-def log(x):
-    y, e = math.frexp(x)
-    if y < 0.75:
-        y, e = 2 * y, e - 1
-    z, t = (y - 1) / (y + 1), 0
-    for k in range(13, 0, -2):
-        t = 1 / k + z * z * t
-    return f32(e * hexadecimal("0x1.62e42fefa39efp-1") + 2 * z * t)
-
-
 def logprobs(logits, chosen, count):
     """The chosen token's, and the best tokens with theirs."""
     x = logits - logits.max()
-    every = np.maximum(x - log(total(exp(x)).item()), -9999)
+    every = np.maximum(x - log(total(exp(x))), -9999)
     return float(every[chosen]), tuple((int(one), float(every[one])) for one in best(logits)[:count])

@@ -1,4 +1,4 @@
-"""The section "From config.json", as far as it concerns rope. `rope` is the file's `rope_parameters`."""
+"""The section "From config.json", and a scan's rates. `rope` is the file's `rope_parameters`."""
 
 import math
 from decimal import Context, Decimal
@@ -16,6 +16,10 @@ def ln(x):
 
 def sqrt(x):
     return float(DIGITS.sqrt(Decimal(x)))
+
+
+def rates(a_log):
+    return f32([float(DIGITS.exp(Decimal(x))) for x in a_log.tolist()])
 
 
 def gain(rope, m):
