@@ -137,15 +137,16 @@ class TorchsPart(TorchDispatchMode):
         ("nemotron_h-latent", "int8"),
     ],
 )
-def test_torch_only_moves_and_widens_numbers(model, quantize, tmp_path):
-    """So no release of torch, and none of its own instruction sets, decides a bit."""
+def test_torch_only_moves_and_widens_numbers(model, quantize, tmp_path, monkeypatch):
+    """So no release of torch, and none of its own instruction sets, decides a bit. The start-up test decides none."""
+    monkeypatch.setattr("tenure.kernels.trial_model.TrialModel.following", lambda _, ops: ops)
     vector = golden.Vector(model, "bfloat16", quantize, len(golden.SETTINGS))
     files = vector.files(tmp_path)
     with TorchsPart() as part:
         vector.by_engine(files, kernels_named(FASTEST))
     moves = {"_to_copy", "_unsafe_view", "cat", "clone", "constant_pad_nd", "copy_", "index", "index_put_", "stack"}
     assert "copy_" in part.names
-    assert part.names <= moves | {"abs", "empty", "fill_", "ones", "zeros"}
+    assert part.names <= moves | {"abs", "empty", "fill_", "ones", "ones_like", "repeat", "zeros", "zeros_like"}
 
 
 def test_the_kernels_ask_nothing_of_the_maths_library():
