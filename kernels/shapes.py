@@ -71,6 +71,7 @@ class Activation(NamedTuple):
 
 
 SILU, IDENTITY, SIGMOID = Activation("silu"), Activation("identity"), Activation("sigmoid")
+GELU = Activation("gelu")
 
 
 class Routing(NamedTuple):

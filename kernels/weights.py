@@ -77,15 +77,16 @@ def two_to_a_byte(numbers: Tensor, run: int) -> Tensor:
 
 
 def rows_of(weight: W, rows: range | None) -> W:
-    """None stands for all of them."""
+    """None stands for all of them. The range may have a step."""
     if rows is None or len(rows) == weight.shape[-2]:
         return weight
-    start, count = rows.start, len(rows)
+    own = slice(rows.start, rows.stop, rows.step)
     if isinstance(weight, Tensor):
-        return weight[..., start : start + count, :]
-    fine = weight.with_block(step := math.gcd(weight.block[0], start), weight.block[1])
-    scales = fine.scales[..., start // step : -(-(start + count) // step), :]
-    return fine.holding(weight.numbers[..., start : start + count, :], scales)
+        return weight[..., own, :]
+    height = math.gcd(weight.block[0], rows.start) if rows.step == 1 else 1
+    fine = weight.with_block(height, weight.block[1])
+    scales = fine.scales[..., rows.start // height : -(-rows.stop // height) : rows.step, :]
+    return fine.holding(weight.numbers[..., own, :], scales)
 
 
 def transposed(weight: Weight) -> Weight:

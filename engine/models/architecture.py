@@ -35,6 +35,8 @@ class Architecture:
     tied: bool = False
     norms_add_one: bool = False  # to their weights
     multipliers: Multipliers = field(default_factory=Multipliers)
+    layer_inputs: Part | None = None  # before the first layer, it makes a further input for each from the embedding
+    logit_cap: float | None = None  # a soft one
     last_norm: str = "model.norm"
     storage: Storage | None = None  # of the layers' matrices, in a quantised checkpoint
     quantize: Precision | None = None  # what they and the head are rounded to at load
@@ -52,12 +54,15 @@ class Architecture:
             "tied": self.tied,
             "norms_add_one": self.norms_add_one,
             "multipliers": (multipliers.embedding, multipliers.residual, multipliers.logits),
+            "layer_inputs": self.layer_inputs and self.layer_inputs.settings,
+            "logit_cap": self.logit_cap,
             "storage": storage and {storage.encoding: storage.block, "integer_products": storage.integer_products},
         }
 
     @property
     def parts(self) -> list[Part]:
-        return [part for layer in self.layers for block in layer for part in block.all_parts]
+        first = [self.layer_inputs] if self.layer_inputs else []
+        return first + [part for layer in self.layers for block in layer for part in block.all_parts]
 
     def each(self, kind: type[P]) -> list[P]:
         return [part for part in self.parts if isinstance(part, kind)]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tenure.engine.models.architecture import Architecture
 from tenure.engine.models.parts.part import Cache
+from tenure.engine.models.rope import Rope
 from tenure.kernels import interface as op
 from tenure.kernels import loading
 from tenure.kernels.interface import Buffer, Op
@@ -44,6 +45,7 @@ class Builder:
         self.rotations = functools.cache(
             lambda rope: loading.rotations(rope.frequencies, model.positions, rope.magnitude)
         )
+        self.query_scales = functools.cache(self._query_scales)
         self._buffers: dict[tuple[Hashable, int, torch.dtype], Buffer] = {}
         self._caches, self._taken = list(model.caches), Counter[Cache]()
 
@@ -59,6 +61,13 @@ class Builder:
         """Takes the next units of a cache. Returns its group's index, and where in a slot they begin."""
         self._taken[cache] += units
         return self._caches.index(cache), self._taken[cache] - units
+
+    def _query_scales(self, rope: Rope) -> Tensor | None:
+        if not rope.query_growth:
+            return None
+        periods = torch.arange(self.model.positions) // rope.original_positions
+        scales = [rope.query_scale(period) for period in range(int(periods[-1]) + 1)]
+        return torch.tensor(scales, dtype=torch.float32)[periods]
 
     def norm_weight(self, module: str, size: int) -> Tensor:
         weight = self.vector(f"{module}.weight", size)

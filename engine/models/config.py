@@ -26,7 +26,7 @@ _STACKED_EXPERTS = re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)(?=$|_scale
 class RopeConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"]
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"]
     rope_theta: float = Field(10_000, gt=1)
     partial_rotary_factor: float = Field(1, gt=0, le=1)
     factor: PositiveFloat = 1
@@ -44,8 +44,14 @@ class RopeConfig(BaseModel):
     attn_factor: float = 1
     extrapolation_factor: float = 1
 
+    @property
+    def is_partial(self) -> bool:
+        return self.partial_rotary_factor != 1 and self.rope_type != "proportional"
+
     def rope(self, head_size: int) -> Rope:
         size = int(head_size * self.partial_rotary_factor)
+        if self.rope_type == "proportional":  # its pairs and frequencies are those of the whole head
+            return Rope(head_size, self.rope_theta, "linear", self.factor, still_pairs=head_size // 2 - size // 2)
         common = size, self.rope_theta, self.rope_type, self.factor, self.original_max_position_embeddings
         if self.rope_type != "yarn":
             return Rope(*common, self.low_freq_factor, self.high_freq_factor)
@@ -70,6 +76,7 @@ class Config(BaseModel):
 
     class_name: ClassVar[str]
     rope_defaults: ClassVar[dict[str, Any]] = {}  # only a family that lists partial_rotary_factor has partial rope
+    usual_rope: ClassVar[dict[str, Any]] = {}  # where config.json has neither rope_parameters nor rope_scaling
     # For a setting, the names that config.json may give it. The first that is there counts.
     spellings: ClassVar[dict[str, tuple[str, ...]]] = {
         "n_routed_experts": ("num_experts", "num_local_experts", "n_routed_experts"),
@@ -131,6 +138,11 @@ class Config(BaseModel):
         """They follow the others, and only draft tokens."""
         return 0
 
+    @property
+    def unused_modules(self) -> list[str]:
+        """A checkpoint may have tensors under these names, which no answer depends on."""
+        return [f"model.layers.{self.num_hidden_layers + number}" for number in range(self.next_token_layers)]
+
     def contradictions(self) -> Iterator[Problem]:
         """The family's own settings that are each valid, but that do not fit together."""
         yield from ()
@@ -147,7 +159,9 @@ class Config(BaseModel):
         """Gives each setting one name, before any is checked."""
         given = {own: fields[name] for own in cls.spellings if (name := cls.spelling(own, fields)) in fields}
         positions = fields.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
-        rope = rope_settings(cls.rope_defaults | fields, positions)
+        is_silent = not (fields.get("rope_parameters") or fields.get("rope_scaling"))
+        usual = {"rope_parameters": cls.usual_rope} if is_silent and cls.usual_rope else {}
+        rope = rope_settings(cls.rope_defaults | fields | usual, positions)
         return (
             fields | given | {"rope_parameters": rope, "quantization_config": fields.get("quantization_config") or None}
         )

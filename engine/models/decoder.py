@@ -13,6 +13,7 @@ from tenure.engine.models.builder import Builder
 from tenure.engine.models.parts.part import STATE
 from tenure.kernels import interface as op
 from tenure.kernels.interface import Buffer, KvLayout, Op
+from tenure.kernels.shapes import Activation
 from tenure.kernels.weights import dense, rows_of
 
 
@@ -28,6 +29,8 @@ def forward(build: Builder) -> Iterator[Op]:
     model = build.model
     embedding = dense(build.matrix("model.embed_tokens", model.vocabulary, model.width))
     yield from _embed(build, embedding, build.hidden, model.multipliers.embedding / model.multipliers.residual)
+    if model.layer_inputs:
+        yield from model.layer_inputs.forward(build, "model", build.hidden, build.hidden, add=True)
     for number, layer in enumerate(model.layers):
         yield from _layer(build, f"model.layers.{number}", layer)
     yield from _head(build, model.last_norm, embedding)
@@ -66,4 +69,6 @@ def _head(build: Builder, norm: str, embedding: Tensor) -> Iterator[Op]:
     rows = build.ranks.part(model.vocabulary)
     head = rows_of(embedding, rows) if model.tied else build.own_matrix("lm_head", *embedding.shape)
     yield op.Product(build.normed, head, build.part(logits), least_bits=HEAD_BITS)
+    if model.logit_cap:
+        yield op.Activate(build.part(logits), Activation("soft_cap", model.logit_cap), build.part(logits))
     yield from build.gather(logits)

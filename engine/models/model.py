@@ -57,13 +57,13 @@ def load_model(
     """`positions` replaces the model's own window. A draft model must follow its model however far that goes."""
     config = read_config(files)
     require_splittable(files.name, config.architecture, ranks.count)
-    weights, layers = Weights(files, dtype, config, ranks), config.num_hidden_layers
+    weights = Weights(files, dtype, config, ranks)
     tied = config.tie_word_embeddings and not weights.has_own_head()
     architecture = dataclasses.replace(config.architecture, tied=tied, quantize=quantize)
     architecture = dataclasses.replace(architecture, positions=positions or architecture.positions)
     build = Builder(architecture, weights, dtype, ranks)
     model = _compiled(build, forward(build), weights, kernels, max_rows)
-    weights.require_all_taken(unused_layers=range(layers, layers + config.next_token_layers))
+    weights.require_all_taken(config.unused_modules)
     return model
 
 

@@ -20,6 +20,8 @@ class Rope(NamedTuple):
     fast_turns: float = 1  # one that turns more often is kept, and those in between are blended
     truncate: bool = True
     magnitude: float = 1
+    still_pairs: int = 0  # the slowest pairs do not turn at all
+    query_growth: float = 0  # how fast queries grow, each time that the original positions have passed
 
     @property
     def frequencies(self) -> tuple[float, ...]:
@@ -27,12 +29,18 @@ class Rope(NamedTuple):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"frequencies": self.frequencies, "magnitude": self.magnitude}
+        growth = (self.query_growth, self.original_positions) if self.query_growth else None
+        return {"frequencies": self.frequencies, "magnitude": self.magnitude, "query_growth": growth}
+
+    def query_scale(self, periods: int) -> float:
+        """Of a query that comes after that many times the original positions."""
+        return float32(1 + self.query_growth * exact.ln(1 + periods))
 
 
 @functools.cache
 def _frequencies(rope: Rope) -> tuple[float, ...]:
-    return tuple(_frequency(rope, pair, rope.size // 2) for pair in range(rope.size // 2))
+    pairs = rope.size // 2
+    return tuple(_frequency(rope, pair, pairs) if pair < pairs - rope.still_pairs else 0 for pair in range(pairs))
 
 
 def _frequency(rope: Rope, pair: int, pairs: int) -> float:

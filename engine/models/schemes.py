@@ -20,7 +20,7 @@ class Fp8Scheme(_Settings):
     """Only the weights are FP8. Activations keep the precision of --dtype, so a dynamic scale is never needed."""
 
     quant_method: Literal["fp8"]
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     activation_scheme: Literal["dynamic"] = "dynamic"
     weight_block_size: tuple[PositiveInt, PositiveInt] = (128, 128)
 

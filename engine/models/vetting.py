@@ -19,6 +19,7 @@ _UNIMPLEMENTED = {
     "mlp_bias": "Biases in the feed-forward layers are not supported",
     "dual_chunk_attention_config": "Dual chunk attention is not supported",
     "use_mrope": "Multimodal rope is not supported",
+    "per_layer_config": "This family's layers all have the same settings",
     "llama_4_scaling": "Scaling queries by their position is not supported",
     "shared_expert_intermediate_size": "A shared expert with a gate of its own is not supported",
 }
@@ -94,7 +95,7 @@ def _contradictions(config: Config, settings: dict[str, Any]) -> Iterator[Proble
         yield "layer_types", "At least one layer must be an attention layer"
     if not hasattr(config, "sliding_window") and isinstance(window, int) and window < model.positions:
         yield "sliding_window", "This family has no sliding window"
-    if rope.partial_rotary_factor != 1 and "partial_rotary_factor" not in config.rope_defaults:
+    if rope.is_partial and "partial_rotary_factor" not in config.rope_defaults:
         yield "partial_rotary_factor", "This family supports only 1"
     if rope.rope_type == "yarn" and rope.mscale not in (0, 1) and not rope.mscale_all_dim:
         yield "mscale", "Implementations disagree about what it means without mscale_all_dim"

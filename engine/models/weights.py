@@ -93,8 +93,8 @@ class Weights:
             return "lm_head.weight_scale" in self
         return not torch.equal(*(self._files[name].read() for name in (_HEAD, _EMBEDDING)))
 
-    def require_all_taken(self, unused_layers: range) -> None:
-        unused = _HEAD, _VALUE_HEAD, *OTHER_MODELS, *(f"model.layers.{number}." for number in unused_layers)
+    def require_all_taken(self, unused_modules: list[str]) -> None:
+        unused = _HEAD, _VALUE_HEAD, *OTHER_MODELS, *(f"{module}." for module in unused_modules)
         untaken = [name for name in self._files.keys() - self._taken if not name.endswith(_UNUSED_ENDINGS)]
         if left := sorted(name for name in untaken if not name.startswith(unused) and "rotary_emb" not in name):
             raise ModelError(f"The weights of {self._name} have {left[0]}, for which config.json leaves no place.")

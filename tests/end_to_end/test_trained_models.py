@@ -18,8 +18,8 @@ WEATHER = {"name": "get_weather", "description": "Gets the current weather in a 
 QUESTION = {"role": "user", "content": "What is the current weather in Oslo?"}
 
 
-@pytest.mark.parametrize("name", [GRANITE, "ibm-granite/granite-4.0-350m"])
-def test_granites_logits_agree_with_transformers(name):
+@pytest.mark.parametrize("name", [GRANITE, "ibm-granite/granite-4.0-350m", "allenai/OLMo-2-0425-1B-Instruct"])
+def test_trained_logits_agree_with_transformers(name):
     tokens = list(range(5000, 5040))
     model = load_model(ModelFiles.locate(name), kernels_named(FASTEST), torch.float32, 64)
     torch.testing.assert_close(logits_of(model, [tokens])[0], oracle(name, torch.float32, tokens), atol=2e-3, rtol=0)

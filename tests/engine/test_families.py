@@ -70,7 +70,7 @@ def test_ties_go_to_the_lowest_index(family_checkpoint, monkeypatch, kernels):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_count_of_weights_is_that_of_the_checkpoint(family_checkpoint, name):
     checkpoint = family_checkpoint(name)
-    tensors = [tensor for file in checkpoint.weight_files() for tensor in load_file(file).values()]
+    tensors = [t for file in checkpoint.weight_files() for name, t in load_file(file).items() if "bias" not in name]
     assert read_config(checkpoint).architecture.weights == sum(tensor.numel() for tensor in tensors if tensor.ndim > 1)
 
 

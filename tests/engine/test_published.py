@@ -19,6 +19,9 @@ PUBLISHED = {
     path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).with_name("published").iterdir())
 }
 WRAPPED = "Qwen3.5-27B"
+# In billions, as the makers state them for the language model, where the name does not.
+STATED = {"gpt-oss-20b": 20.9, "gemma-3-4b": 3.88, "gemma-4-E2B": 4.65, "gemma-4-26B-A4B": 25.2}
+STATED |= {"GLM-4.5-Air": 106, "MiniMax-M2": 229, "DeepSeek-V3.2": 671, "Ministral-3-8B": 8.4}
 TOKENS = random_tokens(140)  # more than a chunk of any scan in transformers
 SMALL = {
     "vocab_size": 211,
@@ -30,6 +33,7 @@ SMALL = {
     "max_position_embeddings": 512,
     "initializer_range": 0.1,
     "num_experts": 12,
+    "num_local_experts": 12,
     "n_routed_experts": 24,
     "moe_intermediate_size": 37,
     "moe_latent_size": 26,
@@ -39,6 +43,10 @@ SMALL = {
     "linear_num_value_heads": 2,
     "mamba_num_heads": 4,
     "n_groups": 2,
+    "sliding_window": 50,
+    "index_topk": 50,
+    "num_kv_shared_layers": 3,
+    "vocab_size_per_layer_input": 211,
     "depth": 1,
     "num_heads": 2,
 }
@@ -46,7 +54,12 @@ SMALL = {
 
 def shrunk(settings):
     """Heads keep their sizes."""
-    small = {name: shrunk(own) if isinstance(own, dict) else SMALL.get(name, own) for name, own in settings.items()}
+    small = {
+        name: shrunk(own) if isinstance(own, dict) else own and SMALL.get(name, own) for name, own in settings.items()
+    }
+    small.pop("quantization_config", None)
+    if "kv_lora_rank" in small:
+        small["num_key_value_heads"] = small["num_attention_heads"]
     by_layer = {"layer_types", "hybrid_override_pattern"} & small.keys()
     return small | {name: small[name][: SMALL["num_hidden_layers"]] for name in by_layer}
 
@@ -70,7 +83,7 @@ def load(files):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_model_has_as_many_weights_as_its_name_says(name):
-    billions = int(re.search(r"-(\d+)B", name)[1])
+    billions = STATED.get(name) or int(re.search(r"-(\d+)B", name)[1])
     assert vetted(name, PUBLISHED[name]).architecture.weights == pytest.approx(billions * 1e9, rel=0.02)
 
 

@@ -74,6 +74,10 @@ GRANITE_4 = GRANITE | {
     "mamba_chunk_size": 8,
     "shared_intermediate_size": 29,
 }
+GEMMA = {"sliding_window": 7, "final_logit_softcapping": 3.0, "num_hidden_layers": 4}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA_4 = GEMMA | {"global_head_dim": 40, "vocab_size_per_layer_input": 211, "hidden_size_per_layer_input": 13}
+LOCAL_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
 
 FAMILIES = {
     "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "shard": "60KB"}),
@@ -122,6 +126,42 @@ FAMILIES = {
         "granitemoehybrid",
         GRANITE_4 | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
     ),
+    "gpt_oss": (
+        "gpt_oss",
+        LOCAL_EXPERTS | {"sliding_window": 7, "swiglu_limit": 1.5, "rope_parameters": YARN | {"truncate": False}},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA | {"query_pre_attn_scalar": 30, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4": ("gemma4_text", GEMMA_4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
+    "gemma4 with experts": (
+        "gemma4_text",
+        GEMMA_4
+        | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 37}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}
+        | {"hidden_size_per_layer_input": 0, "num_hidden_layers": 2, "layer_types": None},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 37, "routed_scaling_factor": 2.5}
+        | {"head_dim": 24, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "minimax_m2": ("minimax_m2", LOCAL_EXPERTS | {"head_dim": 24, "rotary_dim": 12}),
+    "deepseek_v32": (
+        "deepseek_v32",
+        GROUPED
+        | {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 8}
+        | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "ministral3": (
+        "ministral3",
+        {
+            "rope_parameters": YARN
+            | {"original_max_position_embeddings": 8, "factor": 64.0, "llama_4_scaling_beta": 0.3}
+        },
+    ),
+    "olmo2": ("olmo2", {"attention_bias": True}),
 }
 # One of each kind of arithmetic, for the tests that take longer.
 KINDS = ["smollm3", "granitemoe", "deepseek_v3", "glm_moe_dsa in FP8", "glm_moe_dsa with ties"]

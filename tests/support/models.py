@@ -58,7 +58,9 @@ def randomised(model):
     for name, weight in model.state_dict().items():  # this includes a router's bias, which starts at zero
         if "bias" in name:
             weight.normal_(0, 0.1 if "e_score" in name or "expert_bias" in name else 0.5)
-        elif "norm" in name:
+        elif name.endswith(".sinks"):
+            weight.normal_(0, 2)
+        elif "norm" in name or name.endswith(("scale", "scalar")):
             weight.uniform_(0.5, 1.5)
         elif name.endswith((".A_log", ".D")):  # some states fade within a token or two, and others last
             weight.uniform_(-4, 1)

@@ -1,12 +1,26 @@
 """The families that Tenure serves, by their `model_type`. Each names the parts of its layers."""
 
 from tenure.engine.models.config import Config
-from tenure.engine.models.families import deepseek, granite, lfm2, llama, mamba_hybrids, qwen, qwen_hybrids
+from tenure.engine.models.families import (
+    deepseek,
+    gemma,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mamba_hybrids,
+    minimax,
+    ministral,
+    olmo,
+    qwen,
+    qwen_hybrids,
+)
 from tenure.engine.models.wrappers import Wrapper
 
 FAMILIES: dict[str, type[Config]] = {
     "llama": llama.Llama,
     "mistral": llama.Mistral,
+    "ministral3": ministral.Ministral3,
     "smollm3": llama.SmolLm3,
     "qwen2": qwen.Qwen2,
     "qwen3": qwen.Qwen3,
@@ -23,9 +37,19 @@ FAMILIES: dict[str, type[Config]] = {
     "deepseek_v3": deepseek.DeepseekV3,
     "glm4_moe_lite": deepseek.Glm4MoeLite,
     "glm_moe_dsa": deepseek.GlmMoeDsa,
+    "deepseek_v32": deepseek.DeepseekV32,
+    "glm4_moe": deepseek.Glm4Moe,
+    "minimax_m2": minimax.MiniMaxM2,
+    "gpt_oss": gpt_oss.GptOss,
+    "gemma3_text": gemma.Gemma3,
+    "gemma4_text": gemma.Gemma4,
+    "olmo2": olmo.Olmo2,
 }
 
 WRAPPERS = {
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+    "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", tied=True),
 }

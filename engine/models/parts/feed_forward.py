@@ -11,7 +11,7 @@ from tenure.kernels.shapes import SIGMOID, SILU, Activation, Routing
 
 if TYPE_CHECKING:
     from tenure.engine.models.builder import Builder
-    from tenure.kernels.interface import Buffer, Op
+    from tenure.kernels.interface import Buffer, Experts, Op
     from tenure.kernels.weights import Weight
 
 
@@ -101,14 +101,15 @@ class Mixture(Part):
         yield from self.experts(build, layer, x, logits, out, add=add)
 
     def experts(self, build: Builder, layer: str, x: Buffer, logits: Buffer, out: Buffer, *, add: bool) -> Iterator[Op]:
+        yield self.operation(build, layer, x, logits, out)._replace(add=add)
+
+    def operation(self, build: Builder, layer: str, x: Buffer, logits: Buffer, out: Buffer) -> Experts:
         from tenure.kernels import interface as op
 
         gate, *up, down = self.matrices(build, f"{layer}.{self.name}", x.width)
         bias = build.vector(f"{layer}.{self.choice_bias}", logits.width) if self.choice_bias else None
         matrices = gate, up[0] if up else None, down
-        yield op.Experts(
-            x, logits, self.routing, bias, *matrices, build.part(out), build.ranks, self.activation, add=add
-        )
+        return op.Experts(x, logits, self.routing, bias, *matrices, build.part(out), build.ranks, self.activation)
 
     def matrices(self, build: Builder, own: str, width: int) -> list[Weight]:
         """This rank's rows of every expert's gate, up and down."""

@@ -30,6 +30,7 @@ class LatentAttention(Part):
     interleaved: bool = True
     biased: bool = False
     indexer: Indexer | None = None
+    indexer_interleaved: bool = True
     shares_indexer: bool = False  # it has none of its own, and attends to the keys that the last one chose
 
     def forward(self, build: Builder, layer: str, x: Buffer, out: Buffer, *, add: bool) -> Iterator[Op]:
@@ -86,10 +87,10 @@ class LatentAttention(Part):
         weights, (_, offset) = build.buffer("index weights", indexer.heads), build.keep(_CACHE, indexer.size)
         weight, bias = (build.vector(f"{own}.k_norm.{part}", indexer.size) for part in ("weight", "bias"))
         yield build.small_product(f"{own}.wq_b", source, queries)
-        yield op.Rotate(queries, build.rotations(self.rope), indexer.heads, 0, interleaved=True)
+        yield op.Rotate(queries, build.rotations(self.rope), indexer.heads, 0, self.indexer_interleaved)
         yield build.small_product(f"{own}.wk", x, key)
         yield op.Normalise(key, weight, _EPSILON, bias)
-        yield op.Rotate(key, build.rotations(self.rope), 1, 0, interleaved=True)
+        yield op.Rotate(key, build.rotations(self.rope), 1, 0, self.indexer_interleaved)
         yield op.StoreRow(key, offset)
         yield build.small_product(f"{own}.weights_proj", x, weights, unquantised=True)
         yield op.ChooseKeys(queries, weights, indexer, offset, chosen)
@@ -109,6 +110,7 @@ class LatentAttention(Part):
             "interleaved": self.interleaved,
             "biased": self.biased,
             "indexer": indexer and (indexer.heads, indexer.size, indexer.top_k),
+            "indexer_pairs_halves": not self.indexer_interleaved,
             "shares_indexer": self.shares_indexer,
         }
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tenure.engine.audit.records.facts import Rule
+from tenure.kernels.shapes import IDENTITY
 
 if TYPE_CHECKING:
     from tenure.engine.models.builder import Builder
@@ -75,11 +76,17 @@ class Block:
     norm: str | None
     parts: tuple[Part | Block, ...]
     norm_after: str | None = None
+    scalar: str | None = None  # names one number, by which the whole stream is multiplied at the end
 
     def forward(self, build: Builder, layer: str, x: Buffer, out: Buffer, *, add: bool) -> Iterator[Op]:
         """Unlike a part, it also leaves the whole of `out` on every rank."""
+        from tenure.kernels import interface as op
+
         if self.norm:
             yield build.norm(f"{layer}.{self.norm}", x, build.normed)
+            x = build.normed
+        elif any(isinstance(part, Part) for part in self.parts):  # a product reads numbers in the model's dtype
+            yield op.Activate(x, IDENTITY, build.normed)
             x = build.normed
         result = build.buffer(self.norm_after, out.width) if self.norm_after else out
         for earlier, part in enumerate(self.parts):
@@ -87,12 +94,20 @@ class Block:
         yield from build.gather(result)
         if self.norm_after:
             yield build.norm(f"{layer}.{self.norm_after}", result, out)._replace(add=add)
+        if self.scalar:
+            yield op.Activate(out, IDENTITY, out, scale=float(build.vector(f"{layer}.{self.scalar}", 1)))
+        if self.norm_after or self.scalar:
             yield from build.scatter(out)
 
     @property
     def settings(self) -> dict[str, Any]:
         parts = [part.settings for part in self.parts]
-        return {"norm_before": bool(self.norm), "sum_of": parts, "norm_after": bool(self.norm_after)}
+        return {
+            "norm_before": bool(self.norm),
+            "sum_of": parts,
+            "norm_after": bool(self.norm_after),
+            "scalar": bool(self.scalar),
+        }
 
     @property
     def all_parts(self) -> list[Part]:
