@@ -169,6 +169,9 @@ class Bounds:
         if isinstance(weight, Scaled):
             blocks = (-(-size // step) for size, step in zip(shape[-2:], weight.block, strict=True))
             require(weight.scales.shape == (*shape[:-2], *blocks), "a weight's scales do not fit its blocks")
+            if (order := weight.order) is not None:
+                fits = order.dtype == torch.int32 and order.shape == (*shape[:-2], shape[-1])
+                require(fits and bool(((order >= 0) & (order < shape[-1])).all()), "an order does not fit its weight")
 
     def _check_gated(self, gate: Matrix, up: Matrix, *shape: int) -> None:
         self._check_weight(gate, *shape)

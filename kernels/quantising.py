@@ -4,6 +4,7 @@ Each rank rounds only its own columns, and must get the very integers that a lon
 columns is of integers.
 """
 
+import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ from tenure.kernels.integers import Integers, in_groups
 from tenure.kernels.interface import Buffer, Op
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import GROUP, WHOLE, Precision, Storage
-from tenure.kernels.weights import Scaled, Weight, dense
+from tenure.kernels.weights import Scaled, Weight, dense, in_equal_blocks
 
 _CHUNK = 1 << 18  # numbers that one thread rounds at a time
 _MOST_THREADS = 16  # more would only wait for Python's lock
@@ -40,16 +41,27 @@ def with_integers(
 
 
 def _adopted(step: Op) -> Op:
-    """A W8A8 checkpoint's own integers and scales are used as they are."""
+    """A checkpoint's own numbers and scales are multiplied as they are."""
     if not isinstance(step, op.Product | op.GatedProduct | op.Experts):
         return step
     fields, changes = step._asdict(), dict[str, Any]()
     for names in (["weight"], ["gate"] if fields.get("up") is None else ["gate", "up"], ["down"]):
-        if all(isinstance(fields.get(name), Scaled) for name in names):
-            for name, weight in zip(names, map(fields.__getitem__, names), strict=True):
+        if not all(isinstance(fields.get(name), Scaled) for name in names):
+            continue
+        for name, weight in zip(names, in_equal_blocks([fields[name] for name in names]), strict=False):
+            if weight.encoding == "int8":
                 numbers, scales = in_groups(weight.numbers).flatten(-2), weight.with_block(1, WHOLE).scales
                 changes[name] = Integers("int8", numbers, scales, None, weight.shape[-1])
+            elif _is_fast_as_integers(weight) and fields.get("least_bits") != 16:
+                changes[name] = dataclasses.replace(weight, integer_products=True)
     return step._replace(**changes)
+
+
+def _is_fast_as_integers(weight: Scaled) -> bool:
+    """Whoever asks for float32 wants the exact product, so then the weights are widened."""
+    depth = weight.block[1]
+    fits = {"uint4": depth == 32 or depth % GROUP == 0, "mxfp4": depth == 32, "nvfp4": depth == 16}
+    return weight.dtype == torch.bfloat16 and fits.get(weight.encoding, False)
 
 
 class _Quantiser:

@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-Encoding = Literal["e4m3", "int8", "int4"]  # e4m3 is the usual kind of FP8
+# e4m3 is the usual kind of FP8. Unsigned integers have zero points. The numbers of MXFP4 and NVFP4 are both e2m1.
+Encoding = Literal["e4m3", "int8", "int4", "uint8", "uint4", "mxfp4", "nvfp4"]
+FOUR_BITS = "int4", "uint4", "mxfp4", "nvfp4"
 Precision = Literal["int8", "int4"]
 
 GROUP = 64  # numbers of depth that share a scale in a product of integers
@@ -92,4 +94,20 @@ class Storage(NamedTuple):
 
     encoding: Encoding
     block: tuple[int, int]  # columns and depth
-    integer_products: bool = False  # it was made for activations of eight bits too (W8A8)
+    integer_products: bool = False  # its numbers may meet activations of eight bits, as in W8A8
+    variant: str | None = None  # tells apart two formats that have the same tensors, and read them differently
+    only_experts: bool = False
+
+    @property
+    def name(self) -> str:
+        """For people."""
+        return self.encoding.replace("e4m3", "fp8").removeprefix("u")
+
+    @property
+    def weight_bytes(self) -> float:
+        """Of a weight in memory, with its part of a scale."""
+        scale_bytes = 2 if self.encoding == "mxfp4" else 4
+        return (0.5 if self.encoding in FOUR_BITS else 1) + scale_bytes / (self.block[0] * self.block[1])
+
+
+MXFP4, NVFP4 = Storage("mxfp4", (1, 32), integer_products=True), Storage("nvfp4", (1, 16), integer_products=True)

@@ -8,6 +8,7 @@ A choice of experts or keys hangs on the last bit of a score, so two sound back 
 scores come from small whole numbers. Every back end computes those exactly, and they have many exact ties.
 """
 
+import dataclasses
 import functools
 import math
 from collections import Counter
@@ -258,7 +259,11 @@ class TrialModel:
 
     def _like(self, real: Matrix, shape: tuple[int, ...] = (_WIDTH, _WIDTH)) -> Weight:
         values = self._matrix(*shape)
-        return stored_as(values, Storage(real.encoding, real.block)) if isinstance(real, Scaled) else values
+        if not isinstance(real, Scaled):
+            return values
+        backwards = torch.arange(shape[-1], dtype=torch.int32).flip(0).expand(*shape[:-2], -1)
+        stored = stored_as(values, Storage(real.encoding, real.block))
+        return stored if real.order is None else dataclasses.replace(stored, order=backwards)
 
     def _matrix(self, *shape: int) -> Tensor:
         return self._random(*shape, spread=shape[-1] ** -0.5).to(self.dtype)
@@ -281,7 +286,7 @@ def _kind(step: Op) -> tuple[object, ...]:
             case Buffer(width, dtype):
                 return dtype, width == 1 if isinstance(step, _Shrunk) else width, value is step.out
             case Scaled():
-                return value.encoding, value.block
+                return value.encoding, value.block, value.order is None
             case Tensor():
                 return () if isinstance(step, _Shrunk) else value.shape
             case op.ExpertBiases():

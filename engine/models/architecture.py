@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from tenure.engine.kv.groups import CacheGroup
+from tenure.engine.models.parts.feed_forward import Mixture
 from tenure.engine.models.parts.latent_attention import LatentAttention
 from tenure.engine.models.parts.part import STATE, Block, Cache, Part, WeightCount
 from tenure.kernels.shapes import GROUP, Precision, Storage
@@ -57,6 +58,7 @@ class Architecture:
             "layer_inputs": self.layer_inputs and self.layer_inputs.settings,
             "logit_cap": self.logit_cap,
             "storage": storage and {storage.encoding: storage.block, "integer_products": storage.integer_products},
+            "storage_variant": storage and storage.variant,
         }
 
     @property
@@ -73,7 +75,7 @@ class Architecture:
     @property
     def quantization(self) -> str | None:
         """For people."""
-        return self.quantize or (self.storage.encoding.replace("e4m3", "fp8") if self.storage else None)
+        return self.quantize or (self.storage.name if self.storage else None)
 
     @property
     def caches(self) -> dict[Cache, tuple[int, ...]]:
@@ -132,23 +134,23 @@ class Architecture:
         """The head cannot share a tied table if it is rounded at load, or split, which is done along its other side."""
         count, is_shared = self._count(ranks), self.tied and ranks == 1 and not self.quantize
         head = 0 if is_shared else _HEAD_BYTES if self.quantize else number_bytes
-        layers = count.quantisable * (self._quantised_bytes or number_bytes) + count.unquantised * number_bytes
+        layers = self._layer_bytes(count.quantisable, number_bytes, ranks) + count.unquantised * number_bytes
         return math.ceil(layers + self.vocabulary * self.width * (number_bytes + head) / ranks)
 
     def step_bytes(self, number_bytes: int) -> float:
         """What one token's step reads of the weights."""
-        each = self._quantised_bytes or number_bytes
         head = self.vocabulary * self.width * (_HEAD_BYTES if self.quantize else number_bytes)
-        return self.active_weights * each + head
+        return self._layer_bytes(self.active_weights, number_bytes, 1) + head
 
-    @property
-    def _quantised_bytes(self) -> float | None:
-        """Of a weight and its part of a scale, which is a bfloat16 if it is made at load, and otherwise a float32."""
-        if self.quantize:
-            return (0.5 if self.quantize == "int4" else 1) + 2 / GROUP
-        if self.storage:
-            return (0.5 if self.storage.encoding == "int4" else 1) + 4 / math.prod(self.storage.block)
-        return None
+    def _layer_bytes(self, weights: int, number_bytes: int, ranks: int) -> float:
+        """Of so many quantisable weights, among which are all that lie outside the experts."""
+        if self.quantize:  # each group's scale is a bfloat16
+            return weights * ((0.5 if self.quantize == "int4" else 1) + 2 / GROUP)
+        if not self.storage:
+            return weights * number_bytes
+        others = [part for part in self.parts if self.storage.only_experts and not isinstance(part, Mixture)]
+        wide = sum(part.weights(self.width, ranks).quantisable for part in others)
+        return (weights - wide) * self.storage.weight_bytes + wide * number_bytes
 
     @property
     def doubling_position(self) -> float:

@@ -17,8 +17,10 @@ log = logging.getLogger(__name__)
 _WHOLE, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
 _SHARD = re.compile(r"model-\d{5}-of-(\d{5})\.safetensors")
 _MOST_LISTED = 20_000  # a mistyped folder may hold a whole disk
+SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 _FILES = [
     _ADAPTER,
+    *SCHEME_FILES,
     "config.json",
     "generation_config.json",
     "tokenizer*.json",
@@ -50,7 +52,7 @@ class ModelFiles:
         if not (folder := Path(name).expanduser()).is_dir():
             if folder.is_file() or folder.suffix.lower() == ".gguf":
                 raise ModelError(diagnosis.of_a_file(name))
-            folder = _download(name, ["config.json"] if only_config else _FILES, revision)
+            folder = _download(name, ["config.json", *SCHEME_FILES] if only_config else _FILES, revision)
             return cls(name, folder, commit=folder.name)
         if revision:
             raise ModelError(f"--revision is {revision}, but {name} is a folder. Only a hub model has revisions.")

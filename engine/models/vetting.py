@@ -12,6 +12,7 @@ from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.parts.attention import Attention
 from tenure.engine.models.parts.feed_forward import Mixture
 from tenure.engine.models.parts.part import STATE
+from tenure.engine.models.schemes import scheme_beside_config
 from tenure.kernels.shapes import Routing
 
 # Each of these is refused in a family that does not declare it.
@@ -31,14 +32,20 @@ _BY_LAYER = "layer_types", "no_rope_layers", "mlp_layer_types", "indexer_types",
 
 
 def read_config(files: ModelFiles) -> Config:
-    return vetted(files.name, files.read_json("config.json"))
+    fields = files.read_json("config.json")
+    if fields.get("quantization_config") or not (beside := scheme_beside_config(files)):
+        return vetted(files.name, fields)
+    return vetted(files.name, fields | {"quantization_config": beside[1]}, scheme_file=beside[0])
 
 
-def vetted(model: str, fields: dict[str, Any]) -> Config:
-    """`fields` is what a config.json holds."""
+def vetted(model: str, fields: dict[str, Any], scheme_file: str | None = None) -> Config:
+    """`fields` is what a config.json holds. Its quantization_config may have come from another file."""
 
     def refuse(name: str, value: object, advice: str) -> NoReturn:
-        raise ModelError(f"Cannot serve {model}: in config.json, {name} is {value!r}. {advice}.")
+        file = "config.json"
+        if scheme_file and name.startswith("quantization_config."):
+            file, name = scheme_file, name.partition(".")[2]
+        raise ModelError(f"Cannot serve {model}: in {file}, {name} is {value!r}. {advice}.")
 
     if wrapper := WRAPPERS.get(str(fields.get("model_type"))):
         if not isinstance(fields.get("text_config"), dict):

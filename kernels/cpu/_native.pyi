@@ -17,11 +17,16 @@ FLOATS: int
 E4M3: int
 INT8: int
 INT4: int
+UINT8: int
+UINT4: int
+MXFP4: int
+NVFP4: int
 
 EMBED: int
 RMS_NORM: int
 ADD_BIAS: int
 PICK: int
+REORDER: int
 ROUND: int
 PRODUCT: int
 STORE_KV: int

@@ -20,7 +20,8 @@ INLINE floats maximum(floats a, floats b) { return choose(a > b, a, b); }
 INLINE cells zip_low(cells a, cells b) { return (cells){a[0], b[0], a[1], b[1]}; }
 INLINE cells zip_high(cells a, cells b) { return (cells){a[2], b[2], a[3], b[3]}; }
 
-INLINE cells look_up(const uint8_t table[16], cells places) {
+/* It goes byte by byte, and a copy of that for each use would take minutes to compile. */
+static __attribute__((noinline)) cells look_up(const uint8_t table[16], cells places) {
     cells found;
     for (size_t i = 0; i < sizeof found; i++) ((uint8_t *)&found)[i] = table[((uint8_t *)&places)[i]];
     return found;

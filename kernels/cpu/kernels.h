@@ -12,7 +12,7 @@
  *                                    `small` promises that the unsigned ones are below 128
  *   look_up                          replaces each byte by that entry of a table
  *
- * With BY_LANE, it has multiply_add_lane for tile.h, and in place of the last two what integers.h makes of them. */
+ * With BY_LANE, it has multiply_add_lane for tile.h, and in place of dot_bytes what integers.h makes of it. */
 
 #include "vector.h"
 #include "ranking.h"
@@ -57,6 +57,7 @@ static void work(const struct op *op, const struct step *step, int64_t rows, int
         case RMS_NORM: rms_norm(op, step->paired, row); break;
         case ACTIVATE: activate(op, step->paired, row); break;
         case COPY: copy_columns(op, row); break;
+        case REORDER: reorder(op, step->paired, row); break;
         case ROUND: round_row(op, step->paired, row); break;
         case ADD_BIAS: add_bias(op, row); break;
         case PICK: pick(op, step, row); break;

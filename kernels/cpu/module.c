@@ -138,7 +138,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
     const int64_t picked = lay_out((const void *)spans, row_count, QUERY_ROWS / sharing, &step);
     for (int64_t i = 0, live = after_pick ? picked : row_count; i < op_count; i++) {
         if (ops[i].kind == PICK) live = picked;
-        op_rows[i] = ops[i].kind == ROUND ? live * larger(ops[i].routing.chosen, 1) : live;
+        op_rows[i] = ops[i].kind == ROUND || ops[i].kind == REORDER ? live * larger(ops[i].routing.chosen, 1) : live;
         items[i] = item_count(&ops[i], &step, op_rows[i]);
         for (int64_t row = 0; ops[i].kind == CHOOSE_KEYS && row < live; row++)
             longest = larger(longest, rows[row].position);
@@ -253,6 +253,7 @@ PyMODINIT_FUNC PyInit__native(void) {
 #define EXPORT(name) if (module && PyModule_AddIntConstant(module, #name, name)) Py_CLEAR(module)
     EXPORT(PANEL); EXPORT(QUERY_ROWS); EXPORT(MAX_HEAD_SIZE); EXPORT(MAX_EXPERTS); EXPORT(OP_BYTES);
     EXPORT(ROUNDED_GROUP_BYTES); EXPORT(PROBE_PRODUCTS); EXPORT(FLOATS); EXPORT(E4M3); EXPORT(INT8); EXPORT(INT4);
+    EXPORT(UINT8); EXPORT(UINT4); EXPORT(MXFP4); EXPORT(NVFP4); EXPORT(REORDER);
     EXPORT(EMBED); EXPORT(RMS_NORM); EXPORT(ADD_BIAS); EXPORT(PICK); EXPORT(ROUND); EXPORT(PRODUCT);
     EXPORT(STORE_KV); EXPORT(HEAD_NORM); EXPORT(ATTEND);
     EXPORT(NORMALISE); EXPORT(ROTATE); EXPORT(STORE_ROW); EXPORT(CHOOSE_KEYS); EXPORT(ATTEND_LATENT);

@@ -20,6 +20,8 @@ INLINE cells zip_high(cells a, cells b) { return vzip2q_u32(a, b); }
 INLINE cells widen(halves x) { return vmovl_u16(x); }
 INLINE halves shorten(cells x) { return vmovn_u32(x); }
 
+INLINE cells look_up(const uint8_t table[16], cells places) { return (cells)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)places); }
+
 INLINE cells levels_of(cells packed, const bool upper) {
     const uint8x16_t bytes = (uint8x16_t)packed;
     return (cells)vqtbl1q_u8(vld1q_u8(OFFSET_LEVELS) - INT4_OFFSET, upper ? bytes >> 4 : bytes & 15);

@@ -124,8 +124,8 @@ static void product(const struct op *op, bool paired, int64_t rows, int64_t item
         : (struct row_block){number / row_blocks, first_row, smaller(BLOCK_ROWS, rows - first_row)};
     if (!block.count) return;
 
-    const int64_t cells = m->integers ? scale_cells(m) + divide_up(m->depth, GROUP) * group_cells(m)
-                        : m->scales   ? divide_up(m->depth, m->encoding == INT4 ? 8 : 4)
+    const int64_t cells = m->integers ? integer_cells(m)
+                        : m->scales   ? divide_up(m->depth, numbers_in_cell(m->encoding))
                                       : depth_in_cells(paired, m->depth);
     const cell *weights = (const cell *)op->weight + (block.matrix * panels + panel) * cells * PANEL;
     const struct panel_job job = {op, paired, block, panel, by_expert ? 0 : block.matrix, cells, weights};

@@ -38,9 +38,12 @@ static const float LEAST_BF16 = 0x1p-55f, TOO_LARGE_BF16 = 0x1.ffp61f;
 /* Where an instruction needs it, weights that are multiplied as integers have an offset that makes them positive. */
 enum { INT8_OFFSET = 128, INT4_OFFSET = 64 };
 static const uint8_t OFFSET_LEVELS[16] = {0, 14, 25, 34, 42, 49, 56, 62, 67, 73, 79, 86, 94, 102, 112, 123};
+/* Twice an e2m1 is an integer. It has its offset on every instruction set. */
+enum { E2M1_OFFSET = 12 };
+static const uint8_t E2M1_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 enum op_kind {
-    EMBED, RMS_NORM, ACTIVATE, COPY, ADD_BIAS, PICK, ROUND, PRODUCT,
+    EMBED, RMS_NORM, ACTIVATE, COPY, ADD_BIAS, PICK, REORDER, ROUND, PRODUCT,
     STORE_KV, HEAD_NORM, ATTEND,
     NORMALISE, ROTATE, STORE_ROW, CHOOSE_KEYS, ATTEND_LATENT,
     ROUTE, GROUP_BY_EXPERT, EXPERT_PRODUCT, ADD_EXPERTS,
@@ -64,10 +67,11 @@ struct buffer {
 struct rounded_group {
     cell numbers[GROUP / 4];
     float scale;
-    int32_t start; /* of a dot product */
+    int32_t starts[GROUP / 16]; /* of the dot product with each part of the group that has a scale of its own */
 };
 
-enum encoding { FLOATS, E4M3, INT8, INT4 };
+/* The scale of unsigned numbers has their zero point in its lowest byte. Those from INT4 on have four bits. */
+enum encoding { FLOATS, E4M3, INT8, UINT8, INT4, UINT4, MXFP4, NVFP4 };
 
 /* `count` matrices of one shape, packed end to end: one for each head or expert, or just one. */
 struct matrices {

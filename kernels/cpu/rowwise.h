@@ -110,6 +110,17 @@ static void copy_columns(const struct op *op, int64_t row) {
     memcpy(row_of(&op->out, row), row_of(&op->x, row), op->width * sizeof(float));
 }
 
+/* Puts a row in the order of a matrix's depth. Each expert has its own order, so then a row is made for each choice. */
+static void reorder(const struct op *op, bool paired, int64_t row) {
+    const struct routing *routing = &op->routing;
+    const int64_t place = routing->chosen ? routing->place_of[row] : row, width = op->x.width;
+    const int32_t *order = (const int32_t *)op->weight + (routing->chosen ? routing->expert_of[row] * width : 0);
+    const void *from = row_of(&op->x, op->gathers ? row / routing->chosen : place);
+    void *to = row_of(&op->out, place);
+    if (paired && MULTIPLIES_PAIRS) for (int64_t k = 0; k < width; k++) ((uint16_t *)to)[k] = ((const uint16_t *)from)[order[k]];
+    else for (int64_t k = 0; k < width; k++) ((cell *)to)[k] = ((const cell *)from)[order[k]];
+}
+
 static void pick(const struct op *op, const struct step *step, int64_t row) {
     memcpy(row_of(&op->out, row), row_of(&op->x, step->picks[row]), op->x.row_bytes);
 }

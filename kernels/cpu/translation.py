@@ -16,6 +16,7 @@ from tenure.kernels.integers import Integers
 from tenure.kernels.interface import Buffer, Matrix, Op
 from tenure.kernels.ranks import Ranks
 from tenure.kernels.shapes import GROUP, Activation, Routing
+from tenure.kernels.weights import Scaled
 
 # At most this many heads read a latent vector together, so that one token keeps several cores busy.
 _LATENT_SHARING = 32
@@ -47,12 +48,13 @@ class CpuTranslator:
         self._buffers: dict[Buffer, Tensor] = {}
         self._for_experts = functools.cache(self._allocate_for_experts)  # all layers share these
         self._rounded = functools.cache(self._allocate_rounded)
+        self._reordered = functools.cache(self._allocate_reordered)
 
     def translate(self, step: Op) -> Iterator[NativeOp | RankExchange]:
         wide, narrow, floats = self._wide, self._narrow, self._weights.floats
         match step:
             case op.Embed(table, out, scale):
-                yield NativeOp(native.EMBED, out=wide(out), weight=self._weights.matrices(table)[0], scale=scale)
+                yield NativeOp(native.EMBED, out=wide(out), weight=self._weights.matrices(table).address, scale=scale)
             case op.RmsNorm(x, weight, epsilon, out, parts, add):
                 norm = {"weight": floats(weight), "epsilon": epsilon, "width": x.width // parts}
                 yield NativeOp(native.RMS_NORM, wide(x), **self._output(out, add), **norm)
@@ -71,6 +73,8 @@ class CpuTranslator:
                 gating = _function(activation)
                 yield from self._product(native.PRODUCT, narrow(x), *self._either(out), gate, up, activation=gating)
             case op.HeadProduct(x, matrices, out):
+                if isinstance(matrices, Scaled) and matrices.order is not None:  # REORDER knows nothing of heads
+                    matrices = matrices.dense()
                 yield from self._product(native.PRODUCT, narrow(x), *self._either(out), matrices)
             case op.Experts():
                 yield from self._experts(step)
@@ -122,11 +126,17 @@ class CpuTranslator:
     def _product(
         self, kind: int, x: Rows, out: Rows, narrow: bool, weight: Matrix, up: Matrix | None = None, **more: Any
     ) -> Iterator[NativeOp]:
-        address, matrices = self._weights.matrices(weight, up)
-        if isinstance(weight, Integers):
-            # The experts' second product has a row for each choice.
+        address, matrices, order = self._weights.matrices(weight, up)
+        if order:
+            routing, gathers = more.get("routing", Choices()), more.pop("gathers", False)
+            ordered = self._reordered(x.width, routing.chosen or 1)
+            yield NativeOp(native.REORDER, x, ordered, weight=order, routing=routing, gathers=gathers)
+            x = ordered
+        if matrices.integers:
+            # An experts' product that does not gather its rows has one for each choice.
             choices = more["routing"] if kind == native.EXPERT_PRODUCT and not more.get("gathers") else Choices()
-            rounded, balance = self._rounded(x.width, choices.chosen or 1), self._weights.floats(weight.balance)
+            rounded = self._rounded(x.width, choices.chosen or 1)
+            balance = self._weights.floats(weight.balance) if isinstance(weight, Integers) else None
             yield NativeOp(native.ROUND, x, rounded, weight=balance, matrices=matrices, routing=choices)
             x = rounded
         yield NativeOp(kind, x, out, weight=address, matrices=matrices, narrow=narrow, **more)
@@ -135,6 +145,10 @@ class CpuTranslator:
         row_bytes = padded(-(-width // GROUP) * native.ROUNDED_GROUP_BYTES)
         memory = self._activations.zeros(self._max_rows * rows_for_a_token, row_bytes, dtype=torch.uint8)
         return Rows(memory.data_ptr(), width, row_bytes)
+
+    def _allocate_reordered(self, width: int, rows_for_a_token: int) -> Rows:
+        self.memory_of(buffer := Buffer(width, self._dtype), rows_for_a_token)
+        return self._narrow(buffer)
 
     def _exchange(self, ranks: Ranks, part: Buffer, whole: Buffer, rows_for_a_token: int = 1) -> RankExchange:
         own, everyones = (self.memory_of(buffer)[:, : buffer.width] for buffer in (part, whole))

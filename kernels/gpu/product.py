@@ -71,16 +71,16 @@ def multiply(
     listed = (lists.choices, lists.counts, lists.choices.stride(0)) if lists else (None, None, 0)
     choices = len(out) // len(x)
     tile_depth = _DEPTH_BYTES // x.itemsize
-    x_scales = None
+    x_scales = order = None
     encoding, block = "floats", (1, 1)
     (numbers, scales), stages = _numbers_and_scales(weight), tile.stages
     if isinstance(weight, Quantised):
-        encoding, block, stages = weight.encoding, weight.block, min(stages, 2)
+        encoding, block, order, stages = weight.encoding, weight.block, weight.order, min(stages, 2)
         if weight.rounded:
             round_rows(x, weight.balance, weight.rounded)
             (x, x_scales), depth, tile_depth = weight.rounded, weight.rounded.numbers.shape[1], GROUP
     _multiply[programs(tile), count](
-        *(x, x_scales, numbers, scales, *_numbers_and_scales(up), bias, up_bias, out, *listed),
+        *(x, x_scales, order, numbers, scales, *_numbers_and_scales(up), bias, up_bias, out, *listed),
         *(rows, columns, depth, x.stride(0), weight.numbers.shape[-1] if isinstance(weight, Quantised) else depth),
         *(out.stride(0), add, choices, tile.rows, tile.columns // parts, tile_depth, encoding, *block, *activation),
         num_warps=tile.warps,
@@ -107,7 +107,7 @@ def _accumulate(a, a_scales, columns, scales, scale_place, k, present, sums, ENC
 
 @triton.jit(do_not_specialize=["rows"])
 def _multiply(
-    x, x_scales, weight, scales, up, up_scales, bias, up_bias, out, lists, counts, list_stride,
+    x, x_scales, order, weight, scales, up, up_scales, bias, up_bias, out, lists, counts, list_stride,
     rows, columns, depth, x_stride, weight_stride, out_stride,
     ADD: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     ENCODING: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
@@ -138,7 +138,10 @@ def _multiply(
 
     sums, ups = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, depth, DEPTH):
-        a = tl.load(inputs + start, wanted & (k[None, :] < depth - start), other=0.0)
+        shift = start
+        if order is not None:
+            shift = (tl.load(order + matrix * depth + start + k, k < depth - start, other=0) - k)[None, :]
+        a = tl.load(inputs + shift, wanted & (k[None, :] < depth - start), other=0.0)
         present = (column < columns) & (k[:, None] < depth - start)
         scale_depth = start if BLOCK_DEPTH % DEPTH == 0 else tl.minimum(start + k[:, None], depth - 1)
         scale_place = scale_row * tl.cdiv(depth, BLOCK_DEPTH) + scale_depth // BLOCK_DEPTH

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tenure.kernels.gpu.arithmetic import EXACT, narrow
 from tenure.kernels.integers import LEVELS, Integers
-from tenure.kernels.shapes import GROUP, WHOLE
+from tenure.kernels.shapes import FOUR_BITS, GROUP, WHOLE
 from tenure.kernels.weights import Scaled, two_to_a_byte
 
 _GROUPS_AT_A_TIME = 16
@@ -37,18 +37,19 @@ class Quantised(NamedTuple):
     block: tuple[int, int]
     balance: Tensor | None = None
     rounded: Rounded | None = None  # given if it is multiplied as integers
+    order: Tensor | None = None  # as in `Scaled`
 
 
 def placed(weight: Scaled | Integers, device: torch.device, rounded: Rounded | None = None) -> Quantised:
     if isinstance(weight, Scaled):
-        encoding, block, balance = str(weight.encoding), weight.block, None
+        encoding, block, balance, order = str(weight.encoding), weight.block, None, weight.order
     else:
-        encoding, balance = weight.precision.replace("int4", "levels"), weight.balance
+        encoding, balance, order = weight.precision.replace("int4", "levels"), weight.balance, None
         block = 1, WHOLE if balance is None else GROUP
-    numbers = two_to_a_byte(weight.numbers, GROUP // 2) if encoding in ("int4", "levels") else weight.numbers
+    numbers = two_to_a_byte(weight.numbers, GROUP // 2) if encoding in (*FOUR_BITS, "levels") else weight.numbers
     numbers, scales = (part.to(device).contiguous() for part in (numbers.view(torch.int8), weight.scales))
-    balance = None if balance is None else balance.to(device)
-    return Quantised(weight.shape, numbers, scales, encoding, block, balance, rounded)
+    balance, order = (None if part is None else part.to(device).contiguous() for part in (balance, order))
+    return Quantised(weight.shape, numbers, scales, encoding, block, balance, rounded, order)
 
 
 def round_rows(x: Tensor, balance: Tensor | None, out: Rounded) -> None:
@@ -77,18 +78,20 @@ def _round_rows(x, balance, numbers, scales, width, groups, x_stride, GROUPS: tl
 
 @triton.jit
 def load_numbers(columns, k, present, ENCODING: tl.constexpr):
-    """Numbers `k` of the depth, of the columns that begin at `columns`. They are int8, or for e4m3 its bits."""
-    if ENCODING == "int4" or ENCODING == "levels":
+    """Numbers `k` of the depth, of the columns that begin at `columns`. They are int8, or bits in an int8."""
+    if ENCODING == "e4m3" or ENCODING == "int8" or ENCODING == "uint8":
+        return tl.load(columns + k, present, other=0)
+    else:  # noqa: RET505
         pairs = tl.load(columns + k // 64 * 32 + k % 32, present, other=0).to(tl.int32)
         small = pairs >> (k // 32 % 2 * 4) & 15
         if ENCODING == "int4":
             return ((small ^ 8) - 8).to(tl.int8)
-        else:  # noqa: RET505
+        elif ENCODING == "levels":  # noqa: RET505
             low = tl.where(small & 4 == 0, _LEVEL_WORDS[0], _LEVEL_WORDS[1])
             high = tl.where(small & 4 == 0, _LEVEL_WORDS[2], _LEVEL_WORDS[3])
             return (tl.where(small < 8, low, high) >> (small % 4 * 8)).to(tl.int8)
-    else:
-        return tl.load(columns + k, present, other=0)
+        else:
+            return small.to(tl.int8)
 
 
 @triton.jit
@@ -98,5 +101,14 @@ def widened(numbers, scales, ENCODING: tl.constexpr, dtype: tl.constexpr):
         bits = numbers.to(tl.uint8, bitcast=True).to(tl.uint16)
         small = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
         return narrow(small.to(tl.float32) * 256 * scales, dtype)
-    else:  # noqa: RET505
+    elif ENCODING == "mxfp4" or ENCODING == "nvfp4":  # noqa: RET505
+        # In the same way, the bits of e2m1 are the float16 of its value over 2 ** 14.
+        bits = numbers.to(tl.uint16)
+        small = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
+        return narrow(small.to(tl.float32) * 16384 * scales, dtype)
+    elif ENCODING == "uint4" or ENCODING == "uint8":
+        both = scales.to(tl.int32, bitcast=True)  # the zero point is in the lowest byte
+        values = (numbers.to(tl.int32) & 255) - (both & 255)
+        return narrow(values.to(tl.float32) * (both & -256).to(tl.float32, bitcast=True), dtype)
+    else:
         return narrow(numbers.to(tl.float32) * scales, dtype)

@@ -54,7 +54,7 @@ class Race:
             raise BadSettings(str(error)) from error
         self._config, self._files = read_config(files), files
         possible = [str(dtype).removeprefix("torch.") for dtype in self._kernels.dtypes]
-        self._dtype: torch.dtype = getattr(torch, sizing.choose_dtype(settings.dtype, self._config.dtype, possible))
+        self._dtype: torch.dtype = getattr(torch, sizing.choose_dtype(settings.dtype, self._config, possible))
 
     def run(self, rows: Mapping[Precision | None, Sequence[str]]) -> Iterator[Figure]:
         for quantize, names in rows.items():

@@ -147,7 +147,7 @@ def _devices(settings: Settings, ranks: int) -> Devices:
 def _tested_model(settings: Settings, files: ModelFiles, config: Config, devices: Devices, max_rows: int) -> Model:
     kernels = devices.first.kernels
     possible = [str(dtype).removeprefix("torch.") for dtype in kernels.dtypes]
-    dtype: torch.dtype = getattr(torch, sizing.choose_dtype(settings.dtype, config.dtype, possible))
+    dtype: torch.dtype = getattr(torch, sizing.choose_dtype(settings.dtype, config, possible))
     shape = dataclasses.replace(config.architecture, quantize=settings.quantize)
     needed, free = shape.rank_weight_bytes(dtype.itemsize, devices.count), devices.free_memory()
     if needed > free:

@@ -37,7 +37,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
     config = read_config(files)
     model, device = replace(config.architecture, quantize=settings.quantize), sizing.GPU if on_gpu else sizing.CPU
     possible = list(_NUMBER_BYTES) if on_gpu else ["bfloat16", "float32"]
-    dtype = sizing.choose_dtype(settings.dtype, config.dtype, possible)
+    dtype = sizing.choose_dtype(settings.dtype, config, possible)
     number_bytes, devices = _NUMBER_BYTES[dtype], settings.tensor_parallel
 
     def own_part(ranks: int) -> tuple[int, Architecture]:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from tenure.engine.api import ROLES
 from tenure.engine.kv.groups import CacheGroup
+from tenure.engine.models.config import Config
+from tenure.kernels.shapes import FOUR_BITS
 from tenure.ops.settings import BadSettings, Settings, flag
 
 log = logging.getLogger(__name__)
@@ -36,8 +38,13 @@ GPU = DeviceProfile(
 )
 
 
-def choose_dtype(wanted: str, stored: str | None, possible: Sequence[str]) -> str:
-    """Float16 widens to float32 without loss, and would lose bits as bfloat16."""
+def choose_dtype(wanted: str, config: Config, possible: Sequence[str]) -> str:
+    """Float16 widens to float32 without loss, and would lose bits as bfloat16. Beside weights of four bits that loss is
+    nothing, and in float32 they would be multiplied slowly.
+    """
+    stored, storage = config.dtype, config.architecture.storage
+    if storage and storage.integer_products and storage.encoding in FOUR_BITS:
+        stored = "float16" if stored == "float16" and stored in possible else "bfloat16"
     name = wanted if wanted != "auto" else stored if stored == "bfloat16" or stored == "float16" else "float32"
     if name not in possible and wanted != "auto":
         log.warning("These kernels do not compute in %s, so they use float32, which holds it exactly.", name)

@@ -66,6 +66,9 @@ def _quantised(name, shape, scheme):
         yield "weight", _e4m3(name, shape)
         yield "weight_scale_inv", stored(positive(f"{name} scale", blocks, -9), "float32")
         return
+    if "config_groups" not in scheme or "fp4" in scheme["format"]:
+        yield from (_awq_or_gptq if scheme["quant_method"] in ("awq", "gptq") else _small_floats)(name, *shape, scheme)
+        return
     (rows, depth), weights = shape, scheme["config_groups"]["group_0"]["weights"]
     bits, groups = weights.get("num_bits", 8), -(-depth // weights.get("group_size", depth))
     yield "weight_scale", stored(positive(f"{name} scale", (rows, groups), -1 - bits), "float16")
@@ -78,6 +81,34 @@ def _quantised(name, shape, scheme):
         yield "weight_packed", torch.from_numpy(hashed(name, (rows, -(-depth * bits // 32)), "<i4"))
     if not weights.get("symmetric", True):
         yield "weight_zero_point", torch.from_numpy(hashed(f"{name} zero", (-(-rows * bits // 32), groups), "<i4"))
+
+
+def _awq_or_gptq(name, rows, depth, scheme):
+    bits, size = scheme.get("bits", 4), depth if scheme["group_size"] < 0 else scheme["group_size"]
+    groups, across, down = -(-depth // size), -(-rows * bits // 32), -(-depth * bits // 32)
+    is_awq = scheme["quant_method"] == "awq"
+    yield "qweight", torch.from_numpy(hashed(name, (depth, across) if is_awq else (down, rows), "<i4"))
+    yield "qzeros", torch.from_numpy(hashed(f"{name} zero", (groups, across), "<i4"))
+    yield "scales", stored(positive(f"{name} scale", (groups, rows), -2 - bits), "float16")
+    if not is_awq:  # matrices that read the same input have the same order
+        places = hashed(name.rpartition(".")[0], (depth,), "<u4").argsort(kind="stable")
+        yield "g_idx", torch.from_numpy((places if scheme.get("desc_act") else np.arange(depth)) // size).int()
+
+
+def _small_floats(name, rows, depth, scheme):
+    kind, lone = scheme.get("quant_algo") or scheme["format"], positive(f"{name} lone scale", (), 0)
+    if kind == "FP8":
+        yield "weight", _e4m3(name, (rows, depth))
+        yield "weight_scale", torch.tensor(lone / 512, dtype=torch.float32)
+        return
+    yield "weight" if kind == "NVFP4" else "weight_packed", torch.from_numpy(hashed(name, (rows, -(-depth // 2)), "u1"))
+    if kind.startswith("mxfp4"):
+        yield "weight_scale", torch.from_numpy(hashed(f"{name} scale", (rows, -(-depth // 32)), "u1") % 4 + 121)
+        return
+    codes = hashed(f"{name} scale", (rows, -(-depth // 16)), "u1") % 32 + 95
+    yield "weight_scale", torch.from_numpy(codes).view(torch.float8_e4m3fn)
+    part, number = ("weight_scale_2", lone / 4096) if kind == "NVFP4" else ("weight_global_scale", [lone * 4096])
+    yield part, torch.tensor(number, dtype=torch.float32)
 
 
 def _e4m3(name, shape):

@@ -11,6 +11,10 @@ def fp8(*block):
     return {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
 
 
+def scheme(method, **settings):
+    return {"quantization_config": {"quant_method": method} | settings}
+
+
 def rope(kind, **settings):
     original = {"original_max_position_embeddings": 128} if kind in ("llama3", "yarn") else {}
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0} | original | settings}
@@ -21,6 +25,8 @@ W4A16_ZEROS = compressed("pack", {"num_bits": 4, "strategy": "group", "group_siz
 W8A16 = compressed("pack", {"num_bits": 8, "strategy": "channel"})
 W8A8 = compressed("int", {"num_bits": 8, "strategy": "channel"}, {"type": "int", "num_bits": 8})
 FP8_BY_CHANNEL = compressed("float", {"type": "float", "strategy": "channel"}, {"type": "float", "num_bits": 8})
+MXFP4 = compressed("mxfp4-pack", {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32})
+NVFP4 = compressed("nvfp4-pack", {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16})
 
 # No tile divides these sizes, and every tile divides those of ROUND, as in a published model.
 ODD = {"vocab_size": 211, "hidden_size": 72, "intermediate_size": 101, "num_hidden_layers": 2}
@@ -28,6 +34,7 @@ ODD |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 22, "max
 ODD |= {"rms_norm_eps": 1e-5, "tie_word_embeddings": False, "dtype": "bfloat16"} | rope("default")
 ROUND = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
 ROUND |= {"head_dim": 64, "num_hidden_layers": 1}
+EVEN = {"intermediate_size": 102, "moe_intermediate_size": 38}  # floats of four bits come in pairs
 
 SECOND_SLIDES = {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}
 MULTIPLIERS = {"embedding_multiplier": 12, "residual_multiplier": 0.22, "attention_multiplier": 0.3}
@@ -72,18 +79,26 @@ MODELS = {
     "llama-w4a16-zeros": LLAMA | ROUND | W4A16_ZEROS,
     "llama-w8a16": LLAMA | W8A16,
     "llama-w8a8": LLAMA | W8A8,
+    "llama-awq": LLAMA | ROUND | {"intermediate_size": 328} | scheme("awq", group_size=128),
+    "llama-gptq-by-row": LLAMA | scheme("gptq", bits=4, group_size=-1, checkpoint_format="gptq_v2"),
+    "llama-gptq-8-bits": LLAMA | scheme("gptq", bits=8, group_size=32, desc_act=True),
+    "llama-nvfp4": LLAMA | EVEN | NVFP4,
+    "llama-modelopt-fp8": LLAMA | scheme("modelopt", quant_algo="FP8"),
+    "llama-modelopt-nvfp4": LLAMA | EVEN | scheme("modelopt", quant_algo="NVFP4"),
     "mistral-float16": ODD | {"model_type": "mistral", "sliding_window": 9, "dtype": "float16"},
     "qwen2": ODD | SECOND_SLIDES | {"model_type": "qwen2", "sliding_window": 131, "tie_word_embeddings": True},
     "qwen3": ODD | rope("yarn", factor=4) | {"model_type": "qwen3"},
     "qwen3_moe": QWEN3_MOE | rope("yarn", factor=2.5, attention_factor=1.1, truncate=False, beta_fast=8),
     "qwen3_moe-unnormalised": QWEN3_MOE | {"norm_topk_prob": False, "mlp_only_layers": [1]},
     "qwen3_moe-w4a16": QWEN3_MOE | W4A16,
+    "qwen3_moe-mxfp4": QWEN3_MOE | EVEN | MXFP4,
     "granite": ODD | MULTIPLIERS | {"model_type": "granite", "attention_bias": True},
     "granitemoe": ODD | MULTIPLIERS | {"model_type": "granitemoe", "num_local_experts": 9, "num_experts_per_tok": 4},
     "smollm3": ODD | SECOND_SLIDES | {"model_type": "smollm3", "sliding_window": 7, "no_rope_layers": [1, 0]},
     "deepseek_v3": DEEPSEEK | rope("yarn", factor=4, mscale=0.7, mscale_all_dim=1.3),
     "deepseek_v3-plain": DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
     "deepseek_v3-w8a8": DEEPSEEK | W8A8,
+    "deepseek_v3-gptq": DEEPSEEK | scheme("gptq", bits=4, group_size=32, desc_act=True),
     "glm4_moe_lite": ODD | LATENT | {"model_type": "glm4_moe_lite", "attention_bias": True, "n_shared_experts": 2},
     "glm_moe_dsa": GLM_DSA,
     "glm_moe_dsa-130-keys": GLM_DSA | {"index_topk": 130},

@@ -6,6 +6,7 @@ import pytest
 
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.vetting import read_config
+from tests.arithmetic.models import scheme
 
 SIZES = {"vocab_size": 99, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 6}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
@@ -47,21 +48,26 @@ def read(tmp_path):
         ("llama", {"sliding_window": 128}, "sliding_window is 128"),
         ("llama", {"layer_types": ["sliding_attention"] * 4}, "layer_types"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config.quant_method"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
+        ("llama", scheme("hqq"), "quant_method is 'hqq'"),
+        ("llama", scheme("awq", version="GEMV"), "version is 'gemv'"),
+        ("llama", scheme("awq", zero_point=False), "zero_point is False"),
+        ("llama", scheme("awq", backend="llm-awq"), "backend is 'llm-awq'"),
+        ("llama", scheme("gptq", bits=3), "bits is 3"),
+        ("llama", scheme("gptq", bits=4, group_size=0), "group_size is 0"),
+        ("llama", scheme("gptq", bits=4, checkpoint_format="marlin"), "checkpoint_format is 'marlin'"),
+        ("llama", scheme("gptq", bits=4, dynamic={".*down_proj": {"bits": 8}}), "dynamic is"),
+        ("llama", scheme("modelopt", quant_algo="W4A8_AWQ"), "quant_algo is 'W4A8_AWQ'"),
         ("llama", {"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt is 'e5m2'"),
         ("llama", {"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme is 'static'"),
         ("llama", {"quantization_config": FP8 | {"weight_block_size": None}}, "weight_block_size is None"),
-        ("llama", compressed(type="float"), "num_bits is 4. .* NVFP4"),
+        ("llama", compressed(type="float"), "group_size is 128. .* NVFP4"),
         ("llama", compressed(num_bits=3), "weights.num_bits is 3"),
-        ("llama", compressed(actorder="group"), "actorder is 'group'"),
         ("llama", compressed(strategy="tensor_group"), "strategy is 'tensor_group'"),
         ("llama", compressed(group_size=None), "group_size is None"),
         ("llama", compressed(num_bits=8, symmetric=False), "symmetric is False"),
         ("llama", compressed({"format": "marlin-24"}), "format is 'marlin-24'"),
-        ("llama", compressed({"kv_cache_scheme": {"num_bits": 8}}), "kv_cache_scheme is"),
         ("llama", compressed({"sparsity_config": {"format": "sparse-24-bitmask"}}), "sparsity_config is"),
         ("llama", compressed({"transform_config": {"config_groups": {}}}), "transform_config is"),
-        ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quant_method is 'gptq'"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 4}, "layer_types .* use_sliding_window"),
         ("qwen3", {"layer_types": ["linear_attention"] * 4}, "'linear_attention'"),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types .* each of the 4 layers"),

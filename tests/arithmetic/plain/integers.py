@@ -10,23 +10,29 @@ LEVELS = f32([-64, -50, -39, -30, -22, -15, -8, -2, 3, 9, 15, 22, 30, 38, 48, 59
 
 
 class Integers(NamedTuple):
-    integers: np.ndarray  # [outputs, groups, 64]
-    b: np.ndarray  # [outputs, groups]
-    balance: np.ndarray | None = None  # [depth], or None for W8A8
+    integers: np.ndarray  # [outputs, parts, numbers]. A part is a group, or its half or quarter.
+    b: np.ndarray  # [outputs, parts]
+    balance: np.ndarray | None = None  # [depth], or None for a checkpoint's own integers
+    is_e2m1: bool = False
 
     def times(self, x):
         x = groups(x) if self.balance is None else hadamard(groups(x * self.balance))
         a = np.maximum(1e-30, np.maximum(abs(x).max(-1), abs(x[..., 0::2] + x[..., 1::2]).max(-1))) / 127
-        integers = np.rint(x * (1 / a)[..., None])
-        s = f32(0)
-        for group in range(x.shape[-2]):
-            d = f32(f64(integers[:, group]) @ f64(self.integers[:, group]).T)  # exact, in whatever order
-            s = fma(d * self.b[:, group], a[:, group, None], s)
+        integers = np.rint(x * (1 / a)[..., None]).reshape(len(x), *self.integers.shape[1:])
+        s, a = f32(0), a / 2 if self.is_e2m1 else a
+        for part in range(integers.shape[1]):
+            d = f32(f64(integers[:, part]) @ f64(self.integers[:, part]).T)  # exact, in whatever order
+            s = fma(d * self.b[:, part], a[:, part * integers.shape[2] // 64, None], s)
         return s
 
     @property
     def spread(self):
         return np.sqrt(total(self.b * self.b))[:, 0]
+
+
+def of_four_bits(numbers, scales, group_size, is_e2m1):
+    numbers, scales = (groups(w).reshape(len(w), -1, min(group_size, 64)) for w in (numbers, scales))
+    return Integers(numbers * (2 if is_e2m1 else 1), scales[..., 0], None, is_e2m1)
 
 
 def groups(rows):

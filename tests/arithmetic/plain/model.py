@@ -6,7 +6,7 @@ It assumes none of a family's defaults, so config.json must state each setting t
 import numpy as np
 
 from tests.arithmetic.plain import operations as op
-from tests.arithmetic.plain.integers import Integers, groups, quantised
+from tests.arithmetic.plain.integers import Integers, groups, of_four_bits, quantised
 from tests.arithmetic.plain.numbers import narrow, sigmoid, silu
 from tests.arithmetic.plain.settings import gain, rotations, sqrt
 
@@ -194,12 +194,20 @@ class PlainModel:
             return quantised([self.widened(*one) for one in stored], spread, width or self.quantize)
         if self.checkpoint.is_w8a8 and stored[0][1] is not None:
             return [Integers(groups(numbers), groups(scales)[..., 0]) for numbers, scales in stored]
+        if all(len(one) == 3 for one in stored):
+            return [self.reordered(*one) for one in stored]
         return [self.widened(*one) for one in stored]
+
+    def reordered(self, numbers, scales, orders):
+        stored, checkpoint = (numbers[:, orders[0]], scales[:, orders[0]]), self.checkpoint
+        if self.dtype == "bfloat16" and checkpoint.has_four_bits:
+            return op.Reordered(of_four_bits(*stored, checkpoint.group_size, checkpoint.is_e2m1), orders[0])
+        return op.Reordered(self.widened(*stored), orders[0])
 
     def stored(self, name, rows=slice(None)):
         return [part if part is None else part[rows] for part in self.checkpoint.matrix(name)]
 
-    def widened(self, numbers, scales):
+    def widened(self, numbers, scales, _order=None):
         return narrow(numbers if scales is None else numbers * scales, self.dtype)
 
     def held(self, name):

@@ -1,5 +1,7 @@
 """The section "Operations". The first axis of an activation is the token."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tests.arithmetic.plain.integers import Integers
@@ -18,7 +20,14 @@ def layer_norm(x, weight, epsilon, bias):
     return rms_norm(x - total(x) / x.shape[-1], weight, epsilon) + bias
 
 
+class Reordered(NamedTuple):
+    matrix: np.ndarray | Integers
+    order: np.ndarray
+
+
 def product(w, x, dtype):
+    if isinstance(w, Reordered):
+        return product(w.matrix, x[..., w.order], dtype)
     x = narrow(x, dtype)
     return w.times(x) if isinstance(w, Integers) else dot(w, x[..., None, :], dtype)
 

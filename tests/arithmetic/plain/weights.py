@@ -7,13 +7,15 @@ import numpy as np
 from tests.arithmetic.plain.numbers import f32
 
 TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8"}
+TYPES["U8"] = "u1"
+E2M1 = f32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 class Checkpoint:
     def __init__(self, folder):
         self.config = json.loads((folder / "config.json").read_text())
         self.tensors = dict(_tensors((folder / "model.safetensors").read_bytes()))
-        scheme = self.config.get("quantization_config", {})
+        self._scheme = scheme = self.config.get("quantization_config", {})
         group = next(iter(scheme.get("config_groups", {}).values()), {})
         self.is_w8a8 = (group.get("input_activations") or {}).get("type") == "int"
         settings = group.get("weights", {})
@@ -22,8 +24,15 @@ class Checkpoint:
         self._block = self._block or (1, settings.get("group_size") or 1 << 30)
 
     def matrix(self, name):
-        """Its numbers, and the scale of each. The scales are None if the matrix is not quantised."""
+        """Its numbers, and the scale of each. The scales are None if the matrix is not quantised.
+
+        In AWQ, GPTQ, MXFP4 and NVFP4, each row's order of depths follows.
+        """
         find = self.tensors.get
+        if f"{name}.qweight" in self.tensors:
+            return self._awq_or_gptq(name)
+        if (packed := find(f"{name}.weight_packed", find(f"{name}.weight"))) is not None and packed.dtype == np.uint8:
+            return self._fp4(name, packed)
         numbers, scales = find(f"{name}.weight"), find(f"{name}.weight_scale", find(f"{name}.weight_scale_inv"))
         if scales is None:
             return numbers, None
@@ -35,10 +44,51 @@ class Checkpoint:
             numbers = numbers - self._unpacked(points.T, len(numbers)).T[block]
         return f32(numbers), scales[block] if scales.size > 1 else np.full(numbers.shape, scales.item(), np.float32)
 
+    @property
+    def group_size(self):
+        size = self._scheme.get("group_size", 16 if "quant_algo" in self._scheme else self._block[1])
+        return size if size > 0 else 1 << 30
+
+    @property
+    def has_four_bits(self):
+        return self._scheme.get("bits", 4) == 4
+
+    @property
+    def is_e2m1(self):
+        return self._scheme["quant_method"] not in ("awq", "gptq")
+
+    def _awq_or_gptq(self, name):
+        words, points, scales = (self.tensors[f"{name}.{part}"] for part in ("qweight", "qzeros", "scales"))
+        bits, rows = self._scheme.get("bits", 4), np.arange(scales.shape[1])
+        if self._scheme["quant_method"] == "awq":  # a word has its even rows first
+            places = rows // 8 * 8 + rows % 8 // 2 + rows % 2 * 4
+            numbers, points = _fields(words, bits)[:, places].T, _fields(points, bits)[:, places]
+            group = np.arange(len(words)) // self.group_size
+        else:
+            group, is_first = self.tensors[f"{name}.g_idx"], self._scheme.get("checkpoint_format") != "gptq_v2"
+            numbers = _fields(words.T, bits)[:, : len(group)]
+            points = (_fields(points, bits)[:, rows] + is_first) % (1 << bits)
+        order = np.broadcast_to(group.argsort(kind="stable"), numbers.shape)
+        return f32(numbers - points[group].T), scales[group].T, order
+
+    def _fp4(self, name, packed):
+        numbers, scales = E2M1[_fields(packed, 4)], self.tensors[f"{name}.weight_scale"]
+        if scales.dtype == np.uint8:
+            scales = f32(np.ldexp(1.0, scales.astype(int) - 127))
+        scales = (
+            scales * self.tensors.get(f"{name}.weight_scale_2", 1) / self.tensors.get(f"{name}.weight_global_scale", 1)
+        )
+        depths = np.indices(numbers.shape)[1]
+        return numbers, scales[:, depths[0] // self.group_size], depths
+
     def _unpacked(self, words, count):
-        """compressed-tensors fills each 32-bit word from its low end, with numbers that it has made positive."""
-        fields = words[..., None] >> np.arange(0, 32, self._bits) & (1 << self._bits) - 1
-        return fields.reshape(len(words), -1)[:, :count] - (1 << self._bits - 1)
+        """compressed-tensors makes its numbers positive."""
+        return _fields(words, self._bits)[:, :count] - (1 << self._bits - 1)
+
+
+def _fields(words, bits):
+    """Each word is filled from its low end."""
+    return (words[..., None] >> np.arange(0, 8 * words.itemsize, bits) & (1 << bits) - 1).reshape(len(words), -1)
 
 
 def _tensors(data):
