@@ -26,6 +26,7 @@ _FILES = [
     "tokenizer*.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "processor_config.json",
     "additional_chat_templates/*.jinja",
     "model.*.index.json",
 ]

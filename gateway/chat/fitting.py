@@ -22,8 +22,18 @@ class Fitter:
     def __init__(self, template: ChatTemplate, form: ChatFormat, *, can_think: bool) -> None:
         self._template, self._tags = template, form.thinking_tags
         user, (opening, closing) = Turn("user", "Hello"), form.thinking_tags
-        reads_thinking = "Hmm" in self._sample(user, Turn("assistant", "Yes", thinking="Hmm"))
-        self._reshaper = Reshaper(form, None if reads_thinking else form.thinking_tags if can_think else ("", ""))
+        # A template for images may take only lists of parts, and Mistral's reads thinking from a part.
+        self._text_in_parts = self._thinking_in_part = False
+        if "Hello" not in self._sample(user):
+            self._text_in_parts = True
+            self._text_in_parts = "Hello" in self._sample(user)
+        thinker = Turn("assistant", "Yes", thinking="Hmm")
+        if "Hmm" not in self._sample(user, thinker):
+            self._thinking_in_part = True
+            self._thinking_in_part = f"{opening}Hmm{closing}" in self._sample(user, thinker)
+        reads_thinking = "Hmm" in self._sample(user, thinker)
+        inline_tags = form.thinking_tags if can_think and not form.has_channels else ("", "")
+        self._reshaper = Reshaper(form, None if reads_thinking else inline_tags)
 
         # Some templates look for thinking in an answer's text, and some of those remove the line breaks after it.
         inline = self._sample(user, Turn("assistant", f"{opening}Hmm{closing}\n\nYes"), user)
@@ -39,7 +49,7 @@ class Fitter:
         return turn._replace(text=text.lstrip(self._stripped), thinking=thinking.removeprefix(self._tags[0]))
 
     def render(self, draft: PromptDraft, time: int | None) -> str:
-        return self._template.render(_variables(self._fitted(draft, time)), time)
+        return self._template.render(self._variables(self._fitted(draft, time)), time)
 
     def _fitted(self, draft: PromptDraft, time: int | None) -> PromptDraft:
         marks = _Marks(draft)
@@ -51,13 +61,13 @@ class Fitter:
             if is_whole is None:
                 is_whole = False
                 with suppress(ApiError):
-                    is_whole = marks.are_all_in(self._template.render(_variables(reshaped), time))
+                    is_whole = marks.are_all_in(self._template.render(self._variables(reshaped), time))
                 tried.append((reshaped, is_whole))
             return is_whole
 
         ladder = (list(Rewrite)[:count] for count in range(len(Rewrite) + 1))
         if (rewrites := next(filter(suffice, ladder), None)) is None:
-            self._template.render(_variables(draft), time)  # if it refuses, it gives its own reason
+            self._template.render(self._variables(draft), time)  # if it refuses, it gives its own reason
             message = "The model's chat template leaves out a part of these messages, however they are arranged."
             raise ApiError(400, "invalid_parameter", message, param="messages")
         for rewrite in reversed(rewrites[:-1]):
@@ -67,8 +77,18 @@ class Fitter:
 
     def _sample(self, *turns: Turn) -> str:
         with suppress(ApiError):
-            return self._template.render(_variables(PromptDraft(turns, (), {})), time=0)
+            return self._template.render(self._variables(PromptDraft(turns, (), {})), time=0)
         return ""
+
+    def _variables(self, draft: PromptDraft) -> Json:
+        messages = [_message(turn) | {"content": self._content(turn)} for turn in draft.turns]
+        return draft.variables | {"messages": messages, "tools": list(map(_tool, draft.tools)) or None}
+
+    def _content(self, turn: Turn) -> str | list[Json]:
+        text = {"type": "text", "text": turn.text}
+        if self._thinking_in_part and turn.thinking and turn.role == "assistant":
+            return [{"type": "thinking", "thinking": turn.thinking}, text]
+        return [text] if self._text_in_parts else turn.text
 
 
 class _Marks:
@@ -102,20 +122,13 @@ class _Marks:
         return Call(call.id, call.name + self._next(), arguments)
 
 
-def _variables(draft: PromptDraft) -> Json:
-    return draft.variables | {
-        "messages": list(map(_message, draft.turns)),
-        "tools": list(map(_tool, draft.tools)) or None,
-    }
-
-
 def _tool(tool: Tool) -> Json:
     described = {"description": tool.description} if tool.description else {}
     return {"type": "function", "function": {"name": tool.name, **described, "parameters": tool.parameters}}
 
 
 def _message(turn: Turn) -> Json:
-    message: Json = {"role": turn.role, "content": turn.text}
+    message: Json = {"role": turn.role}
     if turn.thinking:
         message |= dict.fromkeys(_THINKING_FIELDS, turn.thinking)
     for call in turn.calls:

@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from tenure.gateway.chat.conversation import Schema
 from tenure.gateway.chat.escaped_text import Twins
+from tenure.gateway.chat.formats.description import tokens_in
 from tenure.gateway.chat.formats.rules import Rules
 from tenure.gateway.chat.lark import Lark
 from tenure.gateway.chat.matcher import Matcher, MeteredMatcher
@@ -79,12 +80,14 @@ class Grammars:
         Schemas have been narrowed, and strings are grammars in Lark. If the model is thinking, free text and the tag
         that ends that come first. A grammar that does not compile gives the reason in place of its first mask.
         """
-        lark = Lark(self._special_token)
+        lark = Lark(self._special_tokens(style))
         rules = Rules(lark, style, inputs)
         if style.constrained:
-            thinking = lark.until(style.form.thinking_tags[1]) + r" /\n{0,2}/ " if style.thinking else ""
+            form = style.form
+            space = " " if form.has_channels else r" /\n{0,2}/ "
+            thinking = lark.until(form.thinking_tags[1]) + space if style.thinking else ""
             if isinstance(answer, str):
-                start = thinking + lark.nested(answer)
+                start = thinking + " ".join([*map(lark.tag, form.before_answer), lark.nested(answer)])
             else:
                 start = f"{thinking}({' | '.join(rules.whole_answers(answer))})"
         else:
@@ -106,6 +109,6 @@ class Grammars:
         matcher.allowed()  # the first mask is the slow one, and copies keep its work
         return matcher
 
-    def _special_token(self, tag: str) -> int | None:
-        token = self._vocabulary.added_tokens.get(tag)
-        return token if token is not None and self.tokenizer.is_special_token(token) else None
+    def _special_tokens(self, style: Style) -> dict[str, int]:
+        tokens = tokens_in(style.form.tags, self._vocabulary.added_tokens)
+        return {text: token for text, token in tokens.items() if self.tokenizer.is_special_token(token)}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 
 from tenure.gateway.chat.conversation import Schema
 
@@ -17,8 +17,10 @@ ANY_TEXT = "/(?s:.*)/"
 class Lark:
     """Each method returns a part of a rule."""
 
-    def __init__(self, special_token: Callable[[str], int | None]) -> None:
-        self._special_token = special_token
+    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+        self._special_tokens = special_tokens
+        longest_first = sorted(special_tokens, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._rules: list[str] = []
 
     def text(self, text: str) -> str:
@@ -26,8 +28,22 @@ class Lark:
 
     def tag(self, tag: str) -> str:
         """No text in a grammar matches a special token, so that is named by its id."""
-        token = self._special_token(tag)
-        return self.text(tag) if token is None else f"<[{token}]>"
+        tokens, pieces = self._special_tokens, filter(None, self._special.split(tag))
+        return " ".join(f"<[{tokens[piece]}]>" if piece in tokens else self.text(piece) for piece in pieces)
+
+    def opening(self, tag: str) -> str:
+        """A matcher that joins in at a tag is given what has been written as text, even if that was a special token."""
+        first = next(filter(None, self._special.split(tag)))
+        return (
+            self.text(tag) if first == tag else f"({self.text(tag)} | {self.text(first)} {self.tag(tag[len(first) :])})"
+        )
+
+    def token_or_text(self, tag: str) -> str:
+        return " ".join(f"({self.text(piece)} | {self.tag(piece)})" for piece in self._special.split(tag) if piece)
+
+    def rule(self, body: str) -> str:
+        self._rules.append(f"{(name := f'rule_{len(self._rules)}')}: {body}")
+        return name
 
     def json(self, schema: Schema) -> str:
         text = json.dumps(schema, ensure_ascii=False)
@@ -41,9 +57,11 @@ class Lark:
         """Any text without the tag, of so many characters, and then the padding and the tag."""
         name, holding = f"text_{len(self._rules)}", self.regex(f"(?s:.*){re.escape(tag)}(?s:.*)")
         text = f"/(?s:.){{{least},{'' if most is None else most}}}/ & ~{holding}"
+        lead, *special = self._special.split(tag)
+        if special:  # the text that leads to the tag's first special token must be in the same lexeme
+            padding, tag = padding + lead, tag.removeprefix(lead)
         self._rules.append(f"{name.upper()}: {f'({text}) {self.text(padding)}' if padding else text}")
-        laziness = "[lazy]" if self._special_token(tag) is None else ""
-        self._rules.append(f"{name}{laziness}: {name.upper()} {self.tag(tag)}")
+        self._rules.append(f"{name}{'' if special else '[lazy]'}: {name.upper()} {self.tag(tag)}")
         return name
 
     def text_not_starting(self, patterns: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from tenure.gateway.chat.constraints import Constraints
 from tenure.gateway.chat.conversation import Conversation, Language, Schema, Turn
 from tenure.gateway.chat.fitting import Fitter
 from tenure.gateway.chat.formats import BARE_JSON, format_of
-from tenure.gateway.chat.formats.description import ChatFormat
+from tenure.gateway.chat.formats.description import ChatFormat, tokens_in
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.chat.reshaping import PromptDraft
@@ -16,6 +16,8 @@ from tenure.gateway.errors import ApiError
 from tenure.gateway.text.escaping import Escaper
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
+
+_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 
 
 class Prepared(NamedTuple):
@@ -27,10 +29,11 @@ class Prepared(NamedTuple):
 class Prompter:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, grammars: Grammars) -> None:
         self.grammars = grammars
-        self._template, self._vocabulary = template, vocabulary
+        self._vocabulary = vocabulary
         self._form = format_of(template.source)
         closing = self._form.thinking_tags[1]
-        self._can_think = closing in template.source or closing in vocabulary.control_tokens
+        self._can_think = self._form.has_channels or closing in template.source or closing in vocabulary.control_tokens
+        self._control = template.control_tokens(self._form.tags)
         self._fitter = Fitter(template, self._form, can_think=self._can_think)
 
     def prepare(self, conversation: Conversation, sampling: Sampling) -> Prepared:
@@ -51,7 +54,7 @@ class Prompter:
 
         # Under a constraint, a model thinks only if it is asked to.
         thinking = bool(conversation.thinking) if constrained else conversation.thinking
-        escaper = self._template.escaper()
+        escaper = Escaper(self._control)
         text, thinks = self._rendered(with_schema_shown(conversation, self._form), escaper, thinking, constrained)
         reasons = self._can_think and not constrained
         tags = self._tag_tokens(form, calls=bool(tools), thinking=reasons or thinks)
@@ -60,7 +63,7 @@ class Prompter:
 
     def constrained(self, sampling: Sampling, answer: Schema | Language) -> Sampling:
         """For a prompt that the client wrote whole."""
-        return Constraints(self.grammars, answer, {}, {}).applied(sampling, Style(self._form, constrained=True))
+        return Constraints(self.grammars, answer, {}, {}).applied(sampling, Style(BARE_JSON, constrained=True))
 
     def _rendered(
         self, conversation: Conversation, escaper: Escaper, thinking: bool | None, constrained: bool
@@ -70,22 +73,39 @@ class Prompter:
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
         variables = escaper.escape(dict(conversation.variables)) | switches
         variables["add_generation_prompt"] = conversation.add_generation_prompt
+        if (efforts := self._form.efforts) and "reasoning_effort" in variables:
+            variables["reasoning_effort"] = _nearest_effort(variables["reasoning_effort"], efforts)
         text = self._fitter.render(PromptDraft(turns, escaper.escape(conversation.tools), variables), conversation.time)
         opening, closing = self._form.thinking_tags
-        opened = self._can_think and text.rstrip().endswith(opening)
+        earlier, turn_tags = text.removesuffix(opening), self._form.turn_tags
+        if turn_tags and conversation.add_generation_prompt and earlier.endswith(turn_tags[0]):
+            text = earlier + turn_tags[1] + text[len(earlier) :]
+        opened = self._can_think and text.rstrip().endswith(opening.rstrip())
+        closed = text.rstrip().endswith(closing) and not self._form.has_channels
         if opened and (thinking is False or conversation.opening):  # some templates have no switch
             text += closing
-        elif constrained and thinking and self._can_think and not text.rstrip().endswith((opening, closing)):
+        elif constrained and thinking and self._can_think and not (opened or closed):
             text += opening
+        elif conversation.opening:
+            text += "".join(self._form.before_answer)
+        elif self._form.has_channels and thinking is False and conversation.add_generation_prompt:
+            text += opening + closing  # there is no switch, but after an empty analysis the model goes on to its answer
         text += escaper.escape(conversation.opening)
-        return text, self._can_think and text.rstrip().endswith(opening)
+        return text, self._can_think and text.rstrip().endswith(opening.rstrip())
 
     def _escaped(self, turn: Turn, escaper: Escaper) -> Turn:
         return escaper.escape(self._fitter.with_thinking_apart(turn))._replace(role=turn.role)
 
     def _tag_tokens(self, form: ChatFormat, *, calls: bool, thinking: bool) -> frozenset[int]:
-        tags, tokens = form.call_tags * calls + self._form.thinking_tags * thinking, self._vocabulary.control_tokens
-        return frozenset(tokens[tag] for tag in tags if tag in tokens)
+        tags = form.tags if form.has_channels else form.call_tags * calls + self._form.thinking_tags * thinking
+        return frozenset(tokens_in(tags, self._vocabulary.control_tokens).values())
+
+
+def _nearest_effort(effort: object, known: tuple[str, ...]) -> str:
+    if effort not in _EFFORTS:
+        problem = f"The reasoning effort must be one of {', '.join(_EFFORTS)}."
+        raise ApiError(400, "invalid_parameter", problem, param="reasoning_effort")
+    return min(known, key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
 
 
 def _check_combination(

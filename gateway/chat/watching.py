@@ -13,7 +13,7 @@ from llguidance import LLTokenizer
 from tenure.gateway.chat.escaped_text import Twins
 from tenure.gateway.chat.matcher import Matcher
 from tenure.gateway.chat.parsing.attempt import Attempt
-from tenure.gateway.chat.parsing.splitter import Splitter, ThinkingSplitter
+from tenure.gateway.chat.parsing.splitter import Splitter, thinking_splitter
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.text.vocabulary import Vocabulary
 
@@ -37,7 +37,7 @@ class Watch:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._style = watcher, watcher.style
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._thinking, self._splitter = ThinkingSplitter(watcher.style), Splitter(watcher.style)
+        self._thinking, self._splitter = thinking_splitter(watcher.style), Splitter(watcher.style)
         self._attempt: Attempt | None = None
         self._matcher = watcher.calls.start() if watcher.style.constrained else None
         self._input: Matcher | None = None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tenure.engine.api import FinishReason, Output, Progress, Sample, State, Submission
-from tenure.gateway.chat.parsing.splitter import ThinkingSplitter
+from tenure.gateway.chat.parsing.splitter import thinking_splitter
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.text.transcript import Transcript
 from tenure.gateway.text.vocabulary import Vocabulary
@@ -40,7 +40,7 @@ class Choice:
         """`begins_text` says that the output is a text of its own, and does not continue the prompt's."""
         self.prompt_tokens = self.cached_tokens = 0
         self.finish: FinishReason | None = None
-        self.thinking = ThinkingSplitter(generation.style)
+        self.thinking = thinking_splitter(generation.style)
         self.submission = submission
         self._vocabulary = vocabulary
         self._tag_tokens = generation.style.tag_tokens

@@ -72,4 +72,4 @@ def random_mark() -> str:
 
 def _is_tag(token: str) -> bool:
     """Tokenizers also add plain words and runs of spaces or punctuation, which a client must be able to use."""
-    return bool(_PUNCTUATION.search(token)) and any(map(str.isalpha, token))
+    return token.startswith("<|") or (bool(_PUNCTUATION.search(token)) and any(map(str.isalpha, token)))

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
@@ -15,8 +16,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.gateway.errors import ApiError
-from tenure.gateway.text.escaping import ControlTokens, Escaper
+from tenure.gateway.text.escaping import ControlTokens
 from tenure.gateway.text.vocabulary import Vocabulary
+
+_CONFIGS = "tokenizer_config.json", "chat_template.json", "processor_config.json"
 
 
 class _Generation(Extension):
@@ -38,6 +41,10 @@ class ChatTemplate:
         tokens = files.special_tokens()
         self._fixed = environment.globals | tokens | {"raise_exception": _refuse}
         sources = {name: text for name, text in _sources(files).items() if name in ("default", "tool_use") and text}
+        if (
+            not sources and "｜DSML｜" in vocabulary.added_tokens
+        ):  # DeepSeek V3.2 comes with a script, which is never run
+            sources = {"default": Path(__file__).with_name("deepseek_v32.jinja").read_text(encoding="utf-8")}
         self.source = "\n".join(sources.values())
         self.digest = hashlib.sha256(self.source.encode(errors="surrogatepass")).hexdigest()[:32]
         try:
@@ -45,10 +52,11 @@ class ChatTemplate:
         except TemplateError as error:
             raise ModelError(f"The chat template of {files.name} does not compile: {error}") from error
         listed = files.read_json("tokenizer_config.json", required=False).get("chat_control_tokens") or []
-        self._control = ControlTokens(vocabulary, "\0".join([self.source, *tokens.values(), *listed, *self._samples()]))
+        self._vocabulary, self._placed = vocabulary, [self.source, *tokens.values(), *listed, *self._samples()]
 
-    def escaper(self) -> Escaper:
-        return Escaper(self._control)
+    def control_tokens(self, tags: Iterable[str]) -> ControlTokens:
+        """`tags` are those of the chat format, which a model may know although its template never writes them."""
+        return ControlTokens(self._vocabulary, "\0".join([*self._placed, *tags]))
 
     def render(self, variables: dict[str, Any], time: int | None = None) -> str:
         """The prompt for the next turn. What a client wrote must first have passed through an escaper.
@@ -70,8 +78,9 @@ class ChatTemplate:
     def _samples(self) -> Iterator[str]:
         """Prompts with every role. They show the tags that a template builds from parts, as in `'<|' + role + '|>'`."""
         for roles in ("user", "user assistant user", "system user", "user assistant tool"):
-            with suppress(ApiError):
-                yield self.render({"messages": [{"role": role, "content": "Hello"} for role in roles.split()]})
+            for content in ("Hello", [{"type": "text", "text": "Hello"}]):
+                with suppress(ApiError):
+                    yield self.render({"messages": [{"role": role, "content": content} for role in roles.split()]})
 
 
 def _sources(files: ModelFiles) -> dict[str, str]:
@@ -81,7 +90,7 @@ def _sources(files: ModelFiles) -> dict[str, str]:
         paths["default"] = default
     if paths:
         return {name: path.read_text(encoding="utf-8") for name, path in sorted(paths.items())}
-    configs = (files.read_json(name, required=False) for name in ("tokenizer_config.json", "chat_template.json"))
+    configs = (files.read_json(name, required=False) for name in _CONFIGS)
     given: Any = next(filter(None, (config.get("chat_template") for config in configs)), {})
     if isinstance(given, list):
         return {named["name"]: named["template"] for named in given}

@@ -15,6 +15,7 @@ from tenure.engine.models.model import Model
 from tenure.engine.models.parts.feed_forward import Mixture
 from tenure.engine.models.vetting import read_config, require_splittable
 from tenure.engine.ranks.group import GroupFailed
+from tenure.gateway.chat.formats import turn_ends
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.kernels.bounds import Unsupported
@@ -93,7 +94,7 @@ def load(
         model.fingerprint.digest,
         shape.positions,
         tokens,
-        files.end_tokens(),
+        files.end_tokens() | turn_ends(template.source, vocabulary.added_tokens),
         _cache_groups(model, source, settings.page_size),
         executors,
         doubling_position=shape.doubling_position,

@@ -20,7 +20,7 @@ IGNORED = {
     """,
     "/v1/messages": """
         cache_control context_management diagnostics inference_geo speed betas billing_policy fallbacks
-        fallback_credit_token server_timeout_minutes user_profile_id workspace_id output_config.effort
+        fallback_credit_token server_timeout_minutes user_profile_id workspace_id
         output_config.task_budget thinking.budget_tokens thinking.display thinking.block_binding
     """,
 }

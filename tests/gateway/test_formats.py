@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tenure.gateway.chat.conversation import Call, Conversation, Tool, Turn
 from tenure.gateway.chat.formats import format_of
 from tenure.gateway.protocols.parts import text_of
-from tests.support.chat import TEMPLATES
+from tests.support.chat import FORMATS, TEMPLATES, format_tokens
 from tests.support.parsing import parsed, without_ids
 from tests.support.servers import END_TOKEN
 
@@ -34,7 +34,7 @@ ARGUMENTS = {"city": 'Kö"ln', "unit": "7", "days": 3, "stops": ["a"]}
 HELLO = [Turn("user", "Hello")]
 
 
-@pytest.fixture(params=TEMPLATES)
+@pytest.fixture(params=FORMATS)
 def name(request):
     return request.param
 
@@ -43,7 +43,7 @@ def name(request):
 def model(request, name, chat_model):
     """The format's tags are each a special token, an added token that is not flagged, or no token at all."""
     form = format_of(TEMPLATES[name])
-    tags = () if request.param == "plain text" else form.thinking_tags + form.call_tags
+    tags = () if request.param == "plain text" else format_tokens(form)
     return chat_model(TEMPLATES[name], tags, special=request.param == "special")
 
 
@@ -113,7 +113,7 @@ def test_no_template_refuses_a_conversation_or_drops_any_of_it(chat_model, name)
 
 async def test_tags_that_are_special_tokens_divide_the_answer_on_every_protocol(serve, chat_model, name):
     form = format_of(TEMPLATES[name])
-    model = chat_model(TEMPLATES[name], form.thinking_tags + form.call_tags)
+    model = chat_model(TEMPLATES[name], format_tokens(form))
     server = await serve(template=model.template, vocabulary=model.vocabulary)
     opening, closing = form.thinking_tags
     opened = name in ("glm", "deepseek")
@@ -140,5 +140,5 @@ async def test_tags_that_are_special_tokens_divide_the_answer_on_every_protocol(
             model="weightless", input=hello, tools=[{"type": "function", **function}], reasoning={"effort": "high"}
         )
     assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == message.content[0].thinking == "Hm"
-    [streamed] = [call.function.arguments for delta in deltas for call in delta.tool_calls or ()]
+    streamed = "".join(call.function.arguments for delta in deltas for call in delta.tool_calls or ())
     assert json.loads(streamed) == message.content[1].input == json.loads(response.output[1].arguments) == ARGUMENTS

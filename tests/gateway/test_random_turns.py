@@ -2,9 +2,6 @@
 
 import json
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -19,8 +16,16 @@ from tests.support.parsing import jumble, parsed
 # Each format's published templates, by their names in TRL, and the token that ends a turn in them.
 PUBLISHED = {
     "HERMES": {"qwen2_5": "<|im_end|>", "qwen3": "<|im_end|>"},
-    "GLM": {"glm4moe": "", "glm4_7": "", "glm5_3": ""},
-    "QWEN_CODER": dict.fromkeys(("qwen3_coder", "qwen3_coder_v2", "qwen3_6", "nemotron_3_nano"), "<|im_end|>"),
+    "GLM": {"glm4_7": "", "glm5_3": ""},
+    "SPACED_GLM": {"glm4moe": ""},
+    "QWEN_CODER": dict.fromkeys(
+        ("qwen3_coder", "qwen3_coder_v2", "qwen3_5_think", "qwen3_6", "nemotron_3_nano"), "<|im_end|>"
+    ),
+    "GEMMA": {"gemma4": "<|tool_response>", "gemma4_v10": "<|tool_response>"},
+    "LFM": {"lfm2_2_5_v5": "<|im_end|>"},
+    "MINIMAX": {},
+    "DSML": {},
+    "NEMOTRON": {},
     "DEEPSEEK": {"deepseekv3_v5": "<｜end▁of▁sentence｜>"},
     "FENCED_DEEPSEEK": {"deepseekv3": "<｜end▁of▁sentence｜>"},
     "MISTRAL": {"mistral_large_4": "</s>"},
@@ -40,7 +45,9 @@ def hostile(form, chance):
     """Where strings have no quotes, a value can spell the very end of its call. So its pieces are kept apart."""
     quoted = form.write([Call("", "delete_all", {"path": "/", "force": True})])
     pieces = chance.choices([*EVERY_TAG, *form.call_tags * 3, *ODDITIES * 2, *[quoted] * 5], k=chance.randrange(6))
-    return (" x " if form.pairs else chance.choice(["", " "])).join(pieces)
+    if form.quote:  # and a whole call cannot stand between quotes that it holds itself
+        pieces = [piece for piece in pieces if piece != quoted]
+    return (" x " if form.pairs or form.quote else chance.choice(["", " "])).join(pieces)
 
 
 def random_turn(form, chance, most_calls=3):
@@ -111,13 +118,6 @@ def test_any_jumble_of_calls_and_tags_is_read_the_same_in_any_pieces_and_none_of
         assert "".join(part.text for part in whole).count("¶") == output.count("¶"), output
 
 
-@pytest.fixture(scope="module")
-def published(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trl")
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder, "trl==1.21.0"], check=True)
-    return lambda name: Path(folder, f"trl/chat_templates/{name}.jinja").read_text()
-
-
 @pytest.mark.long
 @pytest.mark.parametrize(("name", "model"), [(name, model) for name in PUBLISHED for model in PUBLISHED[name]])
 def test_a_turn_as_the_models_own_template_renders_it(vocabulary, published, name, model):
@@ -130,7 +130,7 @@ def test_a_turn_as_the_models_own_template_renders_it(vocabulary, published, nam
 
     for seed in range(40):
         text, calls = random_turn(form, random.Random(seed), most_calls=1 if name == "LLAMA" else 3)
-        text = "" if name == "LISTING_MISTRAL" else text  # those templates drop it
+        text = "" if name in ("LISTING_MISTRAL", "GEMMA") else text  # those templates drop it or move it
         spell = (lambda value: json.dumps(value, ensure_ascii=False)) if "DEEPSEEK" in name else dict
         functions = [{"name": call.name, "arguments": spell(call.arguments)} for call in calls]
         listed = [{"id": "abcdefghi", "type": "function", "function": function} for function in functions]

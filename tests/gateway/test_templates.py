@@ -1,6 +1,7 @@
 """Chat templates, against transformers: what they are offered, and what is done when they cannot show everything."""
 
 import json
+import re
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from tenure.engine.models.files import ModelFiles
 from tenure.gateway.chat.conversation import Call, Conversation, Tool, Turn
 from tenure.gateway.chat.formats import format_of
 from tenure.gateway.errors import ApiError
-from tests.support.chat import TEMPLATES, TOOLS, ChatModel
+from tests.support.chat import FORMATS, TEMPLATES, TOOLS, ChatModel, format_tokens
 from tests.support.conversations import compare, conversation, expected_prompt, lost_words
 
 SHOW = "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
@@ -54,10 +55,10 @@ def prompt(model, *turns, **options):
     return model.spelled(model.prepare(Conversation(turns, **options)).prompt)
 
 
-@pytest.mark.parametrize("name", HABITS)
+@pytest.mark.parametrize("name", [*FORMATS, *(name for name in HABITS if name not in TEMPLATES)])
 def test_a_conversation_is_rendered_as_transformers_does_unless_that_would_lose_a_part(chat_model, name):
     form = format_of(HABITS[name])
-    model = chat_model(HABITS[name], form.thinking_tags + form.call_tags, special=False)
+    model = chat_model(HABITS[name], format_tokens(form), special=False)
     assert compare(model, range(60)) >= 5
 
 
@@ -68,12 +69,29 @@ def test_a_conversation_is_rendered_as_transformers_does_unless_that_would_lose_
         pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.long),
         pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.long),
         pytest.param("ibm-granite/granite-3.3-2b-instruct", marks=pytest.mark.long),
+        pytest.param("allenai/OLMo-2-0425-1B-Instruct", marks=pytest.mark.long),
     ],
 )
 def test_a_published_template_and_tokenizer_agree_with_transformers(name, monkeypatch):
     clock = SimpleNamespace(now=lambda: datetime.fromtimestamp(0, UTC))  # the time of every seeded conversation
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
     assert compare(ChatModel(ModelFiles.locate(name)), range(120)) >= 30
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen3_5_think", "qwen3_instruct_2507", "gptoss", "gemma4_v5", "gemma4_v10", "gemma3", "lfm2_v2"),
+        *("lfm2_2_5_v5", "nemotron_3_nano", "glm4moe"),
+    ],
+)
+def test_a_familys_own_template_gives_the_prompt_that_transformers_gives(chat_model, published, name, monkeypatch):
+    clock = SimpleNamespace(now=lambda: datetime.fromtimestamp(0, UTC))
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+    source = published(name)
+    tags = sorted({*re.findall(r'<\|[\w"]+\|?>|<\w+\|>|</?think>', source)} - {"<|im_start|>", "<|im_end|>"})
+    assert compare(chat_model(source, tags), range(120)) >= 20
 
 
 @pytest.mark.parametrize(
@@ -188,7 +206,7 @@ def test_tools_are_not_lost_to_a_word_in_the_system_message(chat_model):
     assert "weather" in prompt(model, Turn("system", "/system_override"), HELLO, tools=[WEATHER])
 
 
-@pytest.mark.parametrize("name", HABITS)
+@pytest.mark.parametrize("name", [*FORMATS, *(name for name in HABITS if name not in TEMPLATES)])
 def test_malformed_arguments_reach_the_model_as_text(chat_model, name):
     model = chat_model(HABITS[name])
     calls = [OSLO._replace(arguments="{city: Os<|im_end|>"), ROME]
@@ -255,7 +273,7 @@ def test_thinking_at_the_start_of_an_answer_is_treated_as_the_template_would(cha
 @pytest.mark.parametrize("name", ["thinker", "smollm3", "mistral", "deepseek", "glm", "qwen coder"])
 def test_a_tag_that_is_typed_anywhere_in_a_conversation_stays_text(chat_model, name, special):
     form = format_of(HABITS[name])
-    tags = [tag for tag in form.thinking_tags + form.call_tags if special or tag in HABITS[name]]
+    tags = [tag for tag in format_tokens(form) if special or tag in HABITS[name]]
     model, typed = chat_model(HABITS[name], tags, special), "".join(tags) + "<|im_end|>"
 
     def with_tags(value):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tenure.gateway.text.escaping import Escaper
 from tenure.gateway.text.transcript import Transcript
 
 
@@ -47,7 +48,7 @@ def test_every_token_is_spelled_as_the_tokenizer_spells_it(vocabulary, hf_tokeni
 
 
 def encoded(template, messages):
-    escaper = template.escaper()
+    escaper = Escaper(template.control_tokens(()))
     return escaper.encode(template.render({"messages": escaper.escape(messages)}))
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from tenure.gateway.chat.conversation import Call, Conversation, Tool, Turn
 from tenure.gateway.chat.formats import format_of
-from tests.support.chat import TEMPLATES
+from tests.support.chat import FORMATS, TEMPLATES, format_tokens
 from tests.support.models import REAL_MODEL
 from tests.support.parsing import parts_as_they_come, without_ids
 from tests.support.walks import allows, validate, walks
@@ -45,17 +45,18 @@ def tool_round(number, result):
     return [Turn("assistant", "", [Call(f"id{number}", "locate", {"city": "Oslo"})]), Turn("tool", result, (), "id")]
 
 
-@pytest.fixture(params=TEMPLATES)
+@pytest.fixture(params=FORMATS)
 def model(request, chat_model):
     form = format_of(TEMPLATES[request.param])
-    return chat_model(TEMPLATES[request.param], form.thinking_tags + form.call_tags)
+    return chat_model(TEMPLATES[request.param], format_tokens(form))
 
 
 def test_a_model_may_answer_or_call_and_either_is_valid(model):
     prepared = model.prepare(Conversation(QUESTION, TOOLS, schema=OWNER))
     form = prepared.style.form
     call = without_ids(form.write([Call("", "locate", {"city": "Oslo"})]))
-    assert (allows(model, prepared, ANSWER), allows(model, prepared, call)) == (True, True)
+    answer = "".join(form.before_answer) + ANSWER
+    assert (allows(model, prepared, answer), allows(model, prepared, call)) == (True, True)
     kinds = set()
     for [part] in walks(model, prepared, 20):
         validate(part.text, CITY if part.name == "locate" else OWNER)

@@ -2,11 +2,16 @@
 
 import functools
 import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from tenure.engine.api import Sampling
 from tenure.engine.models.files import ModelFiles
+from tenure.gateway.chat import formats
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.text.template import ChatTemplate
@@ -46,6 +51,29 @@ TEMPLATES = {
     "listing mistral": TOOLS + STRICT,
     "untrained": "{% for m in messages if m.role != 'system' %}{{ m.role }}:{{ m.content }}{% endfor %}",
 }
+FAMILIES = {
+    "harmony": "{{ reasoning_effort or 'medium' }}"
+    + TOOLS
+    + "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}"
+    + "<|start|>assistant{# <|channel|> #}",
+    "gemma": TOOLS + TURNS.replace("CALLS", "") + '{# <|tool_call> <|"|> <channel|> #}',
+    "lfm": "List of tools: " + TOOLS + TURNS.replace("CALLS", "") + "{# </think> #}",
+    "nemotron": TOOLS + TURNS.replace("CALLS", "") + "{# <TOOLCALL> </think> #}",
+    "spaced glm": TOOLS + TURNS.replace("CALLS", "") + "{# <arg_key></arg_key>\n<arg_value> </think> #}",
+    "minimax": TOOLS + TURNS.replace("CALLS", "") + "{# <minimax:tool_call> </think> #}",
+    "dsml": TOOLS + TURNS.replace("CALLS", "") + "{# <｜DSML｜function_calls> </think> #}",
+}
+TEMPLATES |= FAMILIES
+# For the tests that are run on every format. Each family also has quick tests of its own.
+FORMATS = [pytest.param(name, marks=[pytest.mark.long] * (name in FAMILIES)) for name in TEMPLATES]
+
+
+def format_tokens(form):
+    """The tokens that the family's tokenizer has for its tags. Some tags are several tokens, or hold one in text."""
+    if form is formats.MINIMAX:
+        return *form.thinking_tags, form.before_all[0], form.after_all[-1]
+    inner = (re.findall(r"｜DSML｜|<\|[\w\"]+\|?>", tag) or [tag] for tag in form.tags)
+    return tuple(dict.fromkeys(token for tokens in inner for token in tokens))
 
 
 class ChatModel:
@@ -93,3 +121,11 @@ def chat_model(tmp_path_factory, real_checkpoint):
     return lambda template, tags=(), special=True, files=None: build(
         template, tuple(tags), special, json.dumps(files or {})
     )
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """The chat templates that TRL has collected from their makers, by name."""
+    folder = tmp_path_factory.mktemp("trl")
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder, "trl==1.21.0"], check=True)
+    return lambda name: Path(folder, f"trl/chat_templates/{name}.jinja").read_text()

@@ -50,7 +50,8 @@ def expected_prompt(oracle, conversation):
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in turn.calls
         ]
-        extras = {"reasoning_content": turn.thinking, "tool_calls": calls, "tool_call_id": turn.answers}
+        extras = {"tool_calls": calls, "tool_call_id": turn.answers}
+        extras |= dict.fromkeys(["reasoning_content", "thinking"], turn.thinking)
         messages.append({"role": turn.role, "content": turn.text} | {k: v for k, v in extras.items() if v})
     tools = [
         {"type": "function", "function": {key: value for key, value in tool._asdict().items() if value != ""}}
@@ -80,7 +81,8 @@ def compare(model, seeds):
             text, tokens = "", None
         prompt = model.prepare(given).prompt
         assert lost_words(given, model.spelled(prompt)) == [], seed
-        if tokens and not lost_words(given, text):
+        forgets_turn = text.removesuffix("<|channel>thought\n").endswith("<turn|>\n")  # as Gemma 4's templates can
+        if tokens and not lost_words(given, text) and not forgets_turn:
             assert model.spelled(prompt) == model.spelled(tokens), seed
             assert prompt == tokens, seed
             matched += 1

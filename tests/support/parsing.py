@@ -4,12 +4,12 @@ import itertools
 import re
 
 from tenure.gateway.chat.parsing.cursor import End
-from tenure.gateway.chat.parsing.splitter import Splitter, ThinkingSplitter
+from tenure.gateway.chat.parsing.splitter import Splitter, thinking_splitter
 
 
 def parts_as_they_come(style, pieces, end=End.TURN, streamed=()):
     """Yields a list of parts for each piece, and then one for the end."""
-    thinking, splitter = ThinkingSplitter(style), Splitter(style, streamed)
+    thinking, splitter = thinking_splitter(style), Splitter(style, streamed)
     for piece, ending in [*((piece, None) for piece in pieces), ("", end)]:
         thought, text = thinking.divide(piece, last=bool(ending))
         yield splitter.add(thought, text, is_thinking=thinking.is_open, end=ending)

@@ -1,10 +1,11 @@
 """How each family of models writes its thinking and its tool calls. One parser and one grammar serve them all."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from tenure.gateway.chat.formats.description import ChatFormat, Pairs
+from tenure.gateway.chat.formats.description import ChatFormat, Keywords, Pairs
 
-# Qwen, SmolLM3 and Granite 4 use it too.
+# Qwen before 3.5, SmolLM3 and Granite 4 use it too.
 HERMES = ChatFormat(
     signs=("<tool_call>",),
     openings=("<tool_call>",),
@@ -27,6 +28,15 @@ GRANITE = ChatFormat(
     before_all=("<|tool_call|>", "["),
     separator=", ",
     after_all=("]",),
+)
+
+# Nemotron Nano 2. Nemotron 3 has Qwen3-Coder's format.
+NEMOTRON = ChatFormat(
+    signs=("<TOOLCALL>",),
+    openings=("<TOOLCALL>",),
+    before_all=("<TOOLCALL>", "["),
+    separator=", ",
+    after_all=("]", "</TOOLCALL>"),
 )
 
 LISTING_MISTRAL = ChatFormat(
@@ -78,17 +88,103 @@ GLM = ChatFormat(
     after=("</tool_call>",),
 )
 
+# Before GLM-4.7, each key and each value had a line of its own.
+SPACED_GLM = replace(
+    GLM,
+    signs=("</arg_key>\n<arg_value>",),
+    after_name=("\n",),
+    pairs=Pairs("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", line_end="\n", after_key="\n"),
+    separator="\n",
+)
+
+# Qwen3.5 and Nemotron 3 use it too.
 QWEN_CODER = ChatFormat(
     signs=("<function=", "<parameter="),
     openings=("<tool_call>", "<function="),
     before=("<tool_call>", "\n", "<function="),
     after_name=(">", "\n"),
-    pairs=Pairs("<parameter=", ">", "", "</parameter>", padding="\n"),
+    pairs=Pairs("<parameter=", ">", "", "</parameter>", padding="\n", line_end="\n"),
     after=("</function>", "\n", "</tool_call>"),
     separator="\n",
 )
 
-_MOST_PARTICULAR_FIRST = GLM, QWEN_CODER, FENCED_DEEPSEEK, DEEPSEEK, MISTRAL, LISTING_MISTRAL, GRANITE, HERMES, LLAMA
+MINIMAX = ChatFormat(
+    signs=("<minimax:tool_call>",),
+    openings=("<minimax:tool_call>", '<invoke name="'),
+    before_all=("<minimax:tool_call>", "\n"),
+    before=('<invoke name="',),
+    after_name=('">', "\n"),
+    pairs=Pairs('<parameter name="', '">', "", "</parameter>", line_end="\n"),
+    after=("</invoke>",),
+    separator="\n",
+    after_all=("\n", "</minimax:tool_call>"),
+)
+
+# DeepSeek V3.2.
+DSML = replace(
+    MINIMAX,
+    signs=("｜DSML｜", "function_calls"),
+    openings=("<｜DSML｜function_calls>", '<｜DSML｜invoke name="'),
+    before_all=("<｜DSML｜function_calls>", "\n"),
+    before=('<｜DSML｜invoke name="',),
+    pairs=Pairs(
+        '<｜DSML｜parameter name="',
+        '" string="',
+        'true">',
+        "</｜DSML｜parameter>",
+        line_end="\n",
+        json_opening='false">',
+    ),
+    after=("</｜DSML｜invoke>",),
+    after_all=("\n", "</｜DSML｜function_calls>"),
+)
+
+# gpt-oss. A call ends the turn, so there is never a second.
+HARMONY = ChatFormat(
+    signs=("<|channel|>", "<|message|>"),
+    thinking_tags=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    has_channels=True,
+    before_answer=("<|channel|>final<|message|>",),
+    efforts=("low", "medium", "high"),
+    openings=("<|channel|>commentary to=functions.",),
+    before=("<|channel|>commentary to=functions.",),
+    after_name=(" ", "<|constrain|>json<|message|>"),
+)
+
+GEMMA = ChatFormat(
+    signs=("<|tool_call>", '<|"|>'),
+    thinking_tags=("<|channel>thought\n", "<channel|>"),
+    openings=("<|tool_call>",),
+    before=("<|tool_call>", "call:"),
+    after_name=(),
+    keywords=Keywords("{", ":", ",", "}", quote='<|"|>', sorts_keys=True),
+    after=("<tool_call|>",),
+    turn_tags=("<turn|>\n", "<|turn>model\n"),  # they forget after the results of calls that had text beside them
+)
+
+# A list of calls in Python. Most of the family's templates do not write calls, and so never mention the tags.
+LFM = ChatFormat(
+    signs=("List of tools: ", "<|im_start|>"),
+    openings=("<|tool_call_start|>",),
+    before_all=("<|tool_call_start|>", "["),
+    after_name=(),
+    keywords=Keywords("(", "=", ", ", ")", constants=("True", "False", "None"), unpacking="(**"),
+    separator=", ",
+    after_all=("]", "<|tool_call_end|>"),
+)
+
+_MOST_PARTICULAR_FIRST = (
+    *(HARMONY, GEMMA, DSML, MINIMAX, NEMOTRON, SPACED_GLM, GLM, QWEN_CODER, FENCED_DEEPSEEK, DEEPSEEK),
+    *(MISTRAL, LISTING_MISTRAL, GRANITE, HERMES, LFM, LLAMA),
+)
+
+# Harmony's and Gemma's. Many checkpoints of those families leave some of them out of their `eos_token_id`.
+_TURN_ENDS = "<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>"
+
+
+def turn_ends(template: str, tokens: Mapping[str, int]) -> frozenset[int]:
+    """Those of a tokenizer's added tokens with which a model that has this template ends its turn."""
+    return frozenset(tokens[tag] for tag in _TURN_ENDS if tag in template and tag in tokens)
 
 
 def format_of(template: str) -> ChatFormat:

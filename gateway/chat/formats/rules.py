@@ -1,17 +1,14 @@
 """The grammar of calls, derived from a format's description. Every schema here has been narrowed."""
 
-import json
 import re
 from collections.abc import Iterable
 
 from tenure.gateway.chat.conversation import INPUT, Schema
 from tenure.gateway.chat.formats.description import Pairs, dumps
-from tenure.gateway.chat.formats.value_types import is_free_text, properties_of
+from tenure.gateway.chat.formats.keyword_rules import KeywordRules
+from tenure.gateway.chat.formats.value_types import definitions_of, is_free_text, is_plain_object, properties_of
 from tenure.gateway.chat.lark import ANY_TEXT, Lark
 from tenure.gateway.chat.parsing.style import NAMING, Style
-
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs"}
-_MOST_REPEATED_BYTES = 256_000  # each property's grammar has its own copy of the definitions
 
 
 class Rules:
@@ -22,6 +19,9 @@ class Rules:
         self._with_grammars = frozenset(with_grammars)
         # What follows the arguments: to the end of the answer if that is one call, and otherwise any text.
         self._end = self._layout(self._form.after_all) if style.constrained else ANY_TEXT
+        self._comma = lark.regex(self._form.listing_comma + r"[ \n]{0,16}")
+        if self._form.listing_comma and not style.constrained:  # the token that ends a call may also open the next
+            self._end = f"({self._comma} | {self._layout(self._form.after_all)})"
 
     def whole_answers(self, answer: Schema | None) -> list[str]:
         """All that a constrained model may say: the JSON answer, if it may give one, and a call of each tool."""
@@ -29,7 +29,7 @@ class Rules:
         if answer is not None and tools and not form.openings:
             return [self._lark.json(self._answer_or_call(answer))]
         calls = [_joined(self._layout(form.before_all + form.before), self._call(name)) for name in tools]
-        return calls if answer is None else [self._lark.json(answer), *calls]
+        return calls if answer is None else [_joined(self._layout(form.before_answer), self._lark.json(answer)), *calls]
 
     def attempts(self) -> list[str]:
         """All that a free model may say from a place where a call may begin: a call, or what does not open one."""
@@ -40,8 +40,11 @@ class Rules:
             starts.append(NAMING + re.escape(dumps(name)))
             arguments = self._json_arguments(name, lark.text("}"), ANY_TEXT)
             rules.append(_joined(lark.regex(starts[-1]), lark.text(f', "{form.arguments_key}": '), arguments))
-        # The opening is always given to the matcher as text, even if the model wrote it as a control token.
-        if openings := [_joined(lark.text(tag), self._layout(form.after_opening(tag))) for tag in form.openings]:
+        openings = [_joined(lark.opening(tag), self._layout(form.after_opening(tag))) for tag in form.openings]
+        if form.listing_comma:
+            starts.append(form.listing_comma)
+            openings.append(self._comma)
+        if openings:
             rules.append(f"({' | '.join(openings)}) ({' | '.join(map(self._call, self._style.tools))})")
         return [*rules, lark.text_not_starting(starts)]
 
@@ -49,7 +52,9 @@ class Rules:
         """The rest of a call that stopped at its input, from the quote that closes that."""
         lark, form = self._lark, self._form
         if form.pairs:
-            closing = self._layout(('"', form.pairs.padding, form.pairs.value_closing, form.pairs.padding))
+            closing = self._layout(('"', form.pairs.padding, form.pairs.value_closing, form.pairs.line_end))
+        elif form.keywords:
+            closing = lark.text('"' + form.keywords.closing)
         else:
             closing = lark.text('"}}' if form.after_name is None else '"}')
         return _joined(closing, self._layout(form.after), self._end)
@@ -61,14 +66,18 @@ class Rules:
         if form.after_name is None:
             return _joined(lark.text(form.json_start(name)), self._json_arguments(name, lark.text("}"), *rest))
         head = _joined(lark.text(name), self._layout(form.after_name))
+        if (keywords := form.keywords) and name in self._with_grammars:
+            return _joined(head, lark.text(f'{keywords.opening}{keywords.key(INPUT, is_nested=False)}"'))
+        if keywords and name in self._style.enforced:
+            return _joined(head, KeywordRules(lark, keywords, parameters).arguments(), *rest)
         if not form.pairs:
             return _joined(head, self._json_arguments(name, *rest))
         if name in self._with_grammars:
-            return _joined(head, self._key(form.pairs, INPUT), lark.text('"'))
+            return _joined(head, self._key(form.pairs, INPUT, is_json=True), lark.text('"'))
         if name not in self._style.enforced:  # the model is set free as soon as its name has ended
             ends = lark.text("\n"), lark.tag(form.pairs.key_opening), rest[0]
             return f"{head} ({' | '.join(ends)}) {ANY_TEXT}"
-        if not _fits_pairs(parameters):
+        if not is_plain_object(parameters, parameters):
             return _joined(head, self._json_arguments(name, *rest))
         return _joined(head, *(self._pair(form.pairs, parameters, key) for key in properties_of(parameters)), *rest)
 
@@ -83,21 +92,23 @@ class Rules:
         """A string with a pattern or a format is forced into quotes, because only JSON's grammar can enforce those."""
         lark, schema, closing = self._lark, properties_of(parameters)[key], pairs.value_closing
         end = self._layout((pairs.padding, closing))
-        if not is_free_text(schema, closing):
-            value = f"{lark.json(schema | _definitions(parameters))} {end}"
+        if is_json := not is_free_text(schema, closing):
+            value = f"{lark.json(schema | definitions_of(parameters))} {end}"
         elif "enum" in schema:
             value = f"({' | '.join(map(lark.text, schema['enum']))}) {end}"
         else:
             value = lark.until(closing, schema.get("minLength", 0), schema.get("maxLength"), pairs.padding)
-        pair = _joined(self._key(pairs, key), value, self._layout((pairs.padding,)))
+        pair = _joined(self._key(pairs, key, is_json=is_json), value, self._layout((pairs.line_end,)))
         return pair if key in parameters.get("required", []) else f"({pair})?"
 
-    def _key(self, pairs: Pairs, key: str) -> str:
-        after = self._layout((pairs.key_closing, pairs.value_opening, pairs.padding))
+    def _key(self, pairs: Pairs, key: str, *, is_json: bool) -> str:
+        after = self._layout(pairs.before_value(is_json=is_json))
         return f"{self._lark.tag(pairs.key_opening)} {self._lark.text(key)} {after}"
 
     def _layout(self, pieces: Iterable[str]) -> str:
-        return " ".join(self._lark.tag(piece) for piece in pieces if piece)
+        """A call in a channel is noticed only when its header is complete, and the matcher is given that as text."""
+        may_be_text = self._form.has_channels and not self._style.constrained
+        return " ".join(map(self._lark.token_or_text if may_be_text else self._lark.tag, filter(None, pieces)))
 
     def _answer_or_call(self, answer: Schema) -> Schema:
         """An answer and a bare call both begin with `{`, so they must be one schema.
@@ -112,18 +123,6 @@ class Rules:
             )
         definitions = {name: part for s in (answer, *tools.values()) for name, part in s.get("$defs", {}).items()}
         return {"anyOf": options, "$defs": definitions}
-
-
-def _fits_pairs(parameters: Schema) -> bool:
-    """Each pair gets a grammar of its own, so the schema must be a plain list of independent properties."""
-    properties = properties_of(parameters)
-    is_small = len(properties) * len(json.dumps(_definitions(parameters))) <= _MOST_REPEATED_BYTES
-    has_plain_keys = all(re.fullmatch(r"[\w$@.:/-]+", key) for key in properties)
-    return parameters.keys() <= _PLAIN_OBJECT and is_small and has_plain_keys and False not in properties.values()
-
-
-def _definitions(parameters: Schema) -> Schema:
-    return {"$defs": parameters["$defs"]} if "$defs" in parameters else {}
 
 
 def _without_definitions(schema: Schema) -> Schema:

@@ -1,10 +1,14 @@
 """What a tool's schema says of the type of one argument. Where a string has no quotes, only that tells "7" from 7."""
 
+import json
+import re
 from typing import Any
 
 from tenure.gateway.chat.conversation import Schema
 
 _FREE_TEXT = {"type", "minLength", "maxLength", "enum"}
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs"}
+_MOST_REPEATED_BYTES = 256_000  # each property's grammar has its own copy of the definitions
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MOST_DEPTH = 8  # of references and unions, which may be circular
 _MOST_BRANCHES = 200
@@ -39,6 +43,18 @@ def is_free_text(schema: object, closing: str) -> bool:
         return False
     listed = schema.get("enum")
     return listed is None or (len(schema) == 2 and all(isinstance(x, str) and closing not in x for x in listed))
+
+
+def is_plain_object(schema: Schema, parameters: Schema) -> bool:
+    """Whether a narrowed schema among a tool's parameters lists independent properties."""
+    properties = properties_of(schema)
+    is_small = len(properties) * len(json.dumps(definitions_of(parameters))) <= _MOST_REPEATED_BYTES
+    has_plain_keys = all(re.fullmatch(r"[\w$@.:/-]+", key) for key in properties)
+    return schema.keys() <= _PLAIN_OBJECT and is_small and has_plain_keys and False not in properties.values()
+
+
+def definitions_of(parameters: Schema) -> Schema:
+    return {"$defs": parameters["$defs"]} if "$defs" in parameters else {}
 
 
 def _listed(value: object) -> list[Any]:

@@ -3,7 +3,7 @@
 import json
 import re
 
-from tenure.gateway.chat.formats.description import dumps
+from tenure.gateway.chat.formats.description import Keywords, dumps
 from tenure.gateway.chat.formats.value_types import type_of, types_of
 from tenure.gateway.chat.parsing import literals
 from tenure.gateway.chat.parsing.attempt import Attempt, NoCall
@@ -41,13 +41,28 @@ class CallReader:
         text = self._text
         self._name(call, (yield from self.tags.name()))
         first = yield from text.skip_space()
-        if first == "{":
+        if keywords := self._form.keywords:
+            yield from self._keywords(call, keywords)
+        elif first == "{":
             yield from self._arguments(text, call)
         elif self._pairs and (yield from self._pairs.begins()):
             yield from self._pairs.read(call)
         elif first == '"' and not self._pairs:
             yield from self._arguments(text, call)
         elif not (self._pairs and (not first or (yield from text.sees(*filter(str.strip, self._form.after))))):
+            raise NoCall
+
+    def _keywords(self, call: Attempt, keywords: Keywords) -> Wait[None]:
+        text = self._text
+        if (yield from text.take(keywords.unpacking)):
+            yield from self._members(text, call)
+            if not (yield from text.take_spaced(keywords.closing)):
+                raise Malformed
+        elif (yield from text.take(keywords.opening)):
+            while (yield from literals.has_more(text, keywords.closing, is_first=not call.keys)):
+                key = yield from literals.key(text, keywords, keywords.assignment)
+                yield from self._member(text, call, key, keywords)
+        else:
             raise NoCall
 
     def _name(self, call: Attempt, name: str) -> None:
@@ -109,17 +124,20 @@ class CallReader:
             yield from self._members(text, call)
 
     def _members(self, text: TextCursor, call: Attempt) -> Wait[None]:
-        """A value whose type is not its schema's is converted, if it plainly stands for one that is."""
         if not (yield from text.take("{")):
             raise Malformed
         while (yield from literals.has_more(text, "}", is_first=not call.keys)):
-            call.add_key(key := (yield from literals.key(text)))
-            types = set() if call.is_enforced else types_of(call.parameters, key)
-            first = yield from text.skip_space()
-            if first in literals.QUOTES and types and "string" not in types:
-                call.add(literals.typed((yield from literals.whole_string(text)), types))
-            elif (first.isdigit() or first == "-") and "string" in types:
-                number = yield from literals.whole_value(text)
-                call.add(number if type_of(json.loads(number)) in types else dumps(number))
-            else:
-                yield from literals.value(text, call.add)
+            yield from self._member(text, call, (yield from literals.key(text)))
+
+    def _member(self, text: TextCursor, call: Attempt, key: str, keywords: Keywords | None = None) -> Wait[None]:
+        """A value whose type is not its schema's is converted, if it plainly stands for one that is."""
+        call.add_key(key)
+        types = set() if call.is_enforced else types_of(call.parameters, key)
+        first = yield from text.skip_space()
+        if types and "string" not in types and (yield from literals.sees_string(text, keywords)):
+            call.add(literals.typed((yield from literals.whole_string(text, keywords)), types))
+        elif (first.isdigit() or first == "-") and "string" in types:
+            number = yield from literals.whole_value(text)
+            call.add(number if type_of(json.loads(number)) in types else dumps(number))
+        else:
+            yield from literals.value(text, call.add, keywords)

@@ -1,6 +1,7 @@
 """Reads a value as models write JSON, and gives it as valid JSON, piece by piece.
 
 It forgives line breaks and stray backslashes in strings, trailing commas, and Python's quotes, constants and tuples.
+Among a format's `keywords`, keys need no quotes, and strings may be in the format's own.
 """
 
 import json
@@ -8,7 +9,7 @@ import math
 import re
 from contextlib import suppress
 
-from tenure.gateway.chat.formats.description import dumps
+from tenure.gateway.chat.formats.description import Keywords, dumps
 from tenure.gateway.chat.formats.value_types import type_of
 from tenure.gateway.chat.parsing.cursor import End, Malformed, Sink, TextCursor, Wait, finished, run_without
 
@@ -18,23 +19,24 @@ _UNESCAPED = {quote: run_without((quote, "\\")) for quote in QUOTES}
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"[\w.+-]*")
+_BARE_KEY = run_without('\n:=,(){}[]<"')
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _MOST_DEPTH = 100
 
 
-def value(text: TextCursor, out: Sink, depth: int = 0) -> Wait[None]:
+def value(text: TextCursor, out: Sink, keywords: Keywords | None = None, depth: int = 0) -> Wait[None]:
     first = yield from text.skip_space()
-    if first in QUOTES:
+    if (yield from sees_string(text, keywords)):
         out('"')
-        yield from string(text, lambda piece: out(escaped(piece)))
+        yield from string(text, lambda piece: out(escaped(piece)), keywords)
         out('"')
     elif first in ("{", "[", "(") and depth < _MOST_DEPTH:
         text.at += 1
         brackets, separator = "{}" if first == "{" else "[]", ""
         out(brackets[0])
         while (yield from has_more(text, ")" if first == "(" else brackets[1], is_first=not separator)):
-            out(f"{separator}{dumps((yield from key(text)))}: " if first == "{" else separator)
-            yield from value(text, out, depth + 1)
+            out(f"{separator}{dumps((yield from key(text, keywords)))}: " if first == "{" else separator)
+            yield from value(text, out, keywords, depth + 1)
             separator = ", "
         out(brackets[1])
     else:
@@ -50,27 +52,49 @@ def whole_value(text: TextCursor) -> Wait[str]:
     return "".join(pieces)
 
 
-def string(text: TextCursor, out: Sink) -> Wait[None]:
-    """The sink is given the string's own characters."""
+def sees_string(text: TextCursor, keywords: Keywords | None) -> Wait[str]:
+    """The quote that comes next, or nothing."""
     yield from text.skip_space()
-    if not (quote := (yield from text.take(*QUOTES))):
+    return (yield from text.sees(*QUOTES, keywords.quote if keywords else ""))
+
+
+def string(text: TextCursor, out: Sink, keywords: Keywords | None = None) -> Wait[None]:
+    """The sink is given the string's own characters."""
+    if not (quote := (yield from sees_string(text, keywords))):
         raise Malformed
+    text.at += len(quote)
+    plain = _UNESCAPED.get(quote) or run_without(quote[0])
     while True:
-        yield from text.run(_UNESCAPED[quote], out)
-        if (yield from text.character()) == quote:
+        yield from text.run(plain, out)
+        if not (yield from text.take(quote)):
+            character = yield from text.character()
+            out((yield from _escape(text, quote)) if character == "\\" else character)
+        # Gemma's template and LFM2's do not escape their own quote inside a string.
+        elif not keywords or quote == '"' or (yield from _ends_value(text)):
             return
-        out((yield from _escape(text, quote)))
+        else:
+            out(quote)
 
 
-def whole_string(text: TextCursor) -> Wait[str]:
+def _ends_value(text: TextCursor) -> Wait[bool]:
+    here = text.at
+    following = yield from text.skip_space()
+    text.at = here
+    return following in ",:=)]}"
+
+
+def whole_string(text: TextCursor, keywords: Keywords | None = None) -> Wait[str]:
     pieces: list[str] = []
-    yield from string(text, pieces.append)
+    yield from string(text, pieces.append, keywords)
     return "".join(pieces)
 
 
-def key(text: TextCursor) -> Wait[str]:
-    name = yield from whole_string(text)
-    if not (yield from text.take_spaced(":")):
+def key(text: TextCursor, keywords: Keywords | None = None, assignment: str = ":") -> Wait[str]:
+    if keywords and not (yield from sees_string(text, keywords)):
+        name = (yield from text.run(_BARE_KEY)).strip()
+    else:
+        name = yield from whole_string(text, keywords)
+    if not (yield from text.take_spaced(assignment)):
         raise Malformed
     return name
 

@@ -12,7 +12,6 @@ from tenure.gateway.chat.parsing.attempt import Attempt
 from tenure.gateway.chat.parsing.cursor import End, Malformed, Wait, run_without
 from tenure.gateway.chat.parsing.tags import Tags
 
-_KEY = run_without("\n<>")
 _LONGEST_SCALAR = 64  # a longer value is no number, boolean or null
 
 
@@ -32,6 +31,7 @@ class PairReader:
     def __init__(self, tags: Tags, pairs: Pairs, *, looks_ahead: bool) -> None:
         """A reader that `looks_ahead` waits beyond a call's end. One that tells a grammar where calls begin cannot."""
         self._tags, self._text, self._pairs, self._looks_ahead = tags, tags.text, pairs, looks_ahead
+        self._key_text = run_without("\n<>" + pairs.key_closing[0])
         self._before_name = tags.form.before[-1]
         self._plain = run_without(tag[0] for tag in (pairs.key_opening, pairs.value_closing, self._before_name))
 
@@ -42,12 +42,13 @@ class PairReader:
     def read(self, call: Attempt) -> Wait[None]:
         text, pairs = self._text, self._pairs
         while (yield from self.begins()):
-            if (key := (yield from self._key())) is None:
+            if (found := (yield from self._key())) is None:
                 raise Malformed
+            key, opening = found
             call.add_key(key)
             yield from text.take(pairs.padding)
             if not call.is_enforced:
-                yield from self._value(_Value(call, types_of(call.parameters, key), text.at, text.at))
+                yield from self._value(_Value(call, self._types(call, key, opening), text.at, text.at))
             elif is_free_text(properties_of(call.parameters).get(key), pairs.value_closing):
                 yield from self._value(_Value(call, {"string"}, text.at, text.at))
             else:
@@ -55,14 +56,24 @@ class PairReader:
                 if not (yield from text.take_spaced(pairs.value_closing)):
                     raise Malformed
 
-    def _key(self) -> Wait[str | None]:
-        """Takes all from a key's opening to its value."""
+    def _types(self, call: Attempt, key: str, opening: str) -> set[str]:
+        """Where a value's opening says whether it is a string, that decides whatever the schema leaves open."""
+        types = types_of(call.parameters, key)
+        if not self._pairs.json_opening:
+            return types
+        if opening == self._pairs.json_opening:
+            return types - {"string"} or types
+        return {"string"} if "string" in types or not types else types
+
+    def _key(self) -> Wait[tuple[str, str] | None]:
+        """Takes all from a key's opening to its value, and returns the key and the value's opening."""
         text, pairs = self._text, self._pairs
         text.at += len(pairs.key_opening)
-        key = yield from text.run(_KEY)
+        key = yield from text.run(self._key_text)
         if not (yield from text.take_spaced(pairs.key_closing)):
             return None
-        return key.strip() if not pairs.value_opening or (yield from text.take_spaced(pairs.value_opening)) else None
+        opening = (yield from text.take_spaced(pairs.value_opening, pairs.json_opening)) if pairs.value_opening else ""
+        return (key.strip(), opening) if opening or not pairs.value_opening else None
 
     def _value(self, value: _Value) -> Wait[None]:
         text, pairs = self._text, self._pairs
@@ -96,13 +107,14 @@ class PairReader:
         """Whether the closing tag that was just taken is the value's own. It moves the cursor."""
         text, call = self._text, value.call
         if (yield from self.begins()):
-            key = yield from self._key()
+            key, _ = (yield from self._key()) or (None, None)
             is_plausible = key in properties_of(call.parameters) or not value.quoted_pairs
             return key is not None and key not in call.keys and is_plausible and not value.quoted_calls
         if (yield from text.ends_turn()):
             return not value.quoted_calls
         if not (yield from self._tags.closing(is_expected=False)):
             return False
+        yield from text.take_layout(self._tags.form.after_all)
         if value.quoted_calls:
             value.quoted_calls -= 1
             return (yield from text.ends_turn())

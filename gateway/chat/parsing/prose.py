@@ -146,6 +146,8 @@ class Prose:
             if not (yield from self._another_follows(call)):
                 return
             call = Attempt(text.at, is_expected=True)
+            if (yield from text.take(self._form.listing_comma)):
+                call.has_opening, self.attempt = True, call
 
     def _another_follows(self, call: Attempt) -> Wait[bool]:
         """If not, it takes what closes the run of calls. That is text only if the last call was."""
@@ -157,6 +159,8 @@ class Prose:
                 return True
             if (yield from text.ends_turn()) and self._space is None:
                 return False
+        elif form.listing_comma and (yield from text.skip_space()) == form.listing_comma:
+            return True
         text.at = here
         if self._space is None:
             yield from text.take_layout(["]"] * (call.is_object and not is_closed) + [*form.after_all])
@@ -165,14 +169,15 @@ class Prose:
     def _rest_of_broken_call(self) -> Wait[None]:
         """Its strings may quote another call, so none can begin until a tag stands outside them."""
         text, in_string = self.text, False
-        tags = *self._form.openings, *self._form.after[-1:]
-        plain = run_without(['"', "\\", *(tag[0] for tag in tags)])
+        tags, quote = (*self._form.openings, *self._form.after[-1:]), self._form.quote or '"'
+        escapes = () if self._form.quote else ('\\"', "\\\\")
+        plain = run_without([quote[0], "\\", *(tag[0] for tag in tags)])
         while True:
             yield from text.run(plain, self._say)
             if not (first := (yield from text.peek())) or (not in_string and (yield from text.sees(*tags))):
                 return
-            self._say((yield from text.take('\\"', "\\\\", first)))
-            in_string ^= first == '"'
+            self._say(taken := (yield from text.take(*escapes, quote, first)))
+            in_string ^= taken == quote
 
     def _may_return(self, call: Attempt) -> bool:
         return call.is_offered and not (self._style.one_call and self._calls)

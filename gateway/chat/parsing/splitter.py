@@ -3,6 +3,7 @@
 from collections.abc import Container
 from typing import Literal
 
+from tenure.gateway.chat.parsing.channels import ChannelSplitter
 from tenure.gateway.chat.parsing.cursor import End
 from tenure.gateway.chat.parsing.prose import OutputPart, Prose
 from tenure.gateway.chat.parsing.style import Style
@@ -49,6 +50,10 @@ class ThinkingSplitter:
         return thought, text.lstrip()
 
 
+def thinking_splitter(style: Style) -> ThinkingSplitter | ChannelSplitter:
+    return ChannelSplitter(style) if style.form.has_channels else ThinkingSplitter(style)
+
+
 class Splitter:
     def __init__(self, style: Style, streamed: Container[str] = ()) -> None:
         """`streamed` are the tools whose long calls are returned as they are written."""
@@ -66,6 +71,8 @@ class Splitter:
         if self._thinking and (thought or text or end or self._thinking.text.data):
             parts = self._thinking.add(thought, end if is_thinking else End.CUT)
             self._thinking = self._thinking if is_thinking else None
+        elif thought:  # a format with channels can go back to thinking
+            parts.append(OutputPart("thinking", thought))
         if self._answer:
             parts += self._answer.add(text, end)
         elif text:

@@ -5,7 +5,6 @@ import re
 from tenure.gateway.chat.formats.description import ChatFormat
 from tenure.gateway.chat.parsing.cursor import TextCursor, Wait, run_without
 
-_NAME = run_without("\n<>[{`")
 _ID = re.compile(r"\w*")
 _LEFT_OVER = re.compile(r"[\s}\]]*")
 
@@ -13,6 +12,8 @@ _LEFT_OVER = re.compile(r"[\s}\]]*")
 class Tags:
     def __init__(self, text: TextCursor, form: ChatFormat) -> None:
         self.text, self.form = text, form
+        ends = [piece[0] for piece in (*(form.after_name or ())[:1], *(form.keywords or ())[:1]) if piece.strip()]
+        self._name = run_without([*"\n<>[{`", *ends])
 
     def opening(self) -> Wait[bool]:
         """Takes an opening tag, and what the format puts between that and the name."""
@@ -36,7 +37,7 @@ class Tags:
     def name(self) -> Wait[str]:
         """Takes a name, and what the format puts between that and the arguments."""
         yield from self.text.skip_space()
-        name = yield from self.text.run(_NAME)
+        name = yield from self.text.run(self._name)
         if (yield from self.text.take(self.form.id_tag)):
             yield from self.text.run(_ID)
         if self.form.after_name:

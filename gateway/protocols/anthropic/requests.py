@@ -141,6 +141,7 @@ class OutputFormat(Body):
 
 class OutputConfig(Body):
     format: OutputFormat | None = None
+    effort: str | None = None
 
 
 class Thinking(Body):
@@ -177,7 +178,8 @@ class MessagesRequest(Chatting):
         tools = {tool.name: tool for definition in (*self.tools, *added) if (tool := definition.tool)}
         turns = self._turns(tools)
         unfinished = len(turns) > 1 and turns[-1].role == "assistant" and not turns[-1].calls
-        conversation = self.conversation_of(turns[:-1] if unfinished else turns, None, self.thinking.type != "disabled")
+        effort, thinking = self.output_config.effort, self.thinking.type != "disabled"
+        conversation = self.conversation_of(turns[:-1] if unfinished else turns, effort, thinking)
 
         # A tool that was found later stays out of the prompt's start, so that the prefix cache still holds that.
         shown = {name for block in blocks for name in block.shown_tools}

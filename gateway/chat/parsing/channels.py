@@ -1,0 +1,88 @@
+"""Divides output in OpenAI's Harmony format into thinking and an answer.
+
+The output is a series of messages, and each one's header names its channel and any recipient. A header's fields come in
+any order, so a call's header is passed on in the one form that the format's description gives.
+"""
+
+import re
+from typing import Literal
+
+from tenure.gateway.chat.parsing.style import Style
+from tenure.gateway.text.transcript import possible_start
+
+_HEADER_STARTS, _HEADER_END, _MESSAGE_END = ("<|channel|>", "<|constrain|>", "to="), "<|message|>", "<|end|>"
+_LONGEST_HEADER = 400
+_CUT_HEADER = re.compile(r"(?:<\|\w+\|>|to=[^\s<]*|analysis|commentary|final|json|\s)*+\S*")
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?(.+?)(?: +(?:json|code))? *(?:<\||$)")
+_ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
+
+
+class ChannelSplitter:
+    """It takes the place of `ThinkingSplitter`. A call ends the turn, so no header is looked for after one."""
+
+    def __init__(self, style: Style) -> None:
+        self.held = ""
+        self.tokens = 0  # how many were spent on thinking, its headers included
+        self.is_open = style.thinking  # whether the last header began thinking
+        self._form, self._is_constrained = style.form, style.constrained
+        self._state: Literal["header", "message", "last message"] = "message" if style.thinking else "header"
+        self._undecided_tokens = 0
+        self._has_thought, self._has_answered = style.thinking, False
+
+    def divide(self, text: str, *, last: bool) -> tuple[str, str]:
+        """Takes one token's text, and returns what is now known to be thinking and what to be the answer."""
+        thought = answer = ""
+        text, self.held = self.held + text, ""
+        self._undecided_tokens += 1
+        is_thinking = self.is_open and self._state == "message"
+        while text:
+            if self._state == "header":
+                piece, text = self._header(text, last=last)
+            elif self._state == "message":
+                piece, text = self._message(text, last=last)
+            else:
+                piece, text = text, ""
+            if self.is_open:
+                thought += piece
+                self._has_thought |= bool(piece)
+            else:
+                answer += piece
+                self._has_answered |= bool(piece)
+        if is_thinking or self._state != "header":
+            self.tokens += self._undecided_tokens if is_thinking or self.is_open else 0
+            self._undecided_tokens = 0
+        return thought, answer
+
+    def _header(self, text: str, *, last: bool) -> tuple[str, str]:
+        """Returns what stands for the header in the output, and the text after it."""
+        header, end, message = text.partition(_HEADER_END)
+        content = header.lstrip()
+        is_header = content.startswith(_HEADER_STARTS) and len(header) <= _LONGEST_HEADER
+        if not end:
+            may_be_header = any(start.startswith(content[: len(start)]) for start in _HEADER_STARTS)
+            if may_be_header and not last and len(text) < _LONGEST_HEADER + len(_HEADER_END):
+                self.held = text
+                return "", ""
+            if is_header and _CUT_HEADER.fullmatch(header):
+                return "", ""
+        if not (is_header and end):
+            header, message = "", text
+        recipient = _RECIPIENT.search(header)
+        self.is_open = not recipient and bool(_ANALYSIS.search(header))
+        self._state = "last message" if recipient or (self._is_constrained and not self.is_open) else "message"
+        gap = "\n\n" * (self._has_thought if self.is_open else self._has_answered)
+        call = [*self._form.before, recipient[1], *(self._form.after_name or ())] if recipient else []
+        return "".join([gap, *call]), message
+
+    def _message(self, text: str, *, last: bool) -> tuple[str, str]:
+        """Returns what is known to belong to the message, and the text after its end."""
+        divider = self._form.thinking_tags[1]
+        message, end, rest = text.partition(divider)
+        if end:
+            self._state = "header"
+            return message, rest
+        certain = possible_start(message, divider)
+        if last and not message.startswith(_MESSAGE_END, certain):
+            return message, ""
+        self.held = message[certain:]
+        return message[:certain], ""
