@@ -45,6 +45,7 @@ EVERYWHERE = {
         False,
     ),
     **refusing("kv_transfer_params ec_transfer_params prompt_embeds", "only Tenure writes into its KV cache", *_EMPTY),
+    **refusing("images image_data audio_data video_data multi_modal_data", "this server reads only text", *_EMPTY),
     **refusing("truncate_prompt_tokens", "a prompt is never shortened"),
     **refusing("chat_template", "only the model's own template is run", ""),
     **refusing("moderation", "this server moderates nothing"),

@@ -180,7 +180,7 @@ def test_lfm_may_put_a_forced_calls_strings_in_either_quotes(family):
 
 @pytest.mark.parametrize("thought", ["", "<|channel>thought\n"])
 def test_gemmas_turn_is_opened_if_its_template_forgets_to(chat_model, thought):
-    model = chat_model('{{ messages[0].content }}<turn|>\n' + thought + '{# <|tool_call> <|"|> #}')
+    model = chat_model("{{ messages[0].content }}<turn|>\n" + thought + '{# <|tool_call> <|"|> #}')
     assert prompt(model, HELLO) == "Hello<turn|>\n<|turn>model\n" + thought
 
 

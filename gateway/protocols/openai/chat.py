@@ -47,7 +47,11 @@ class ChatMessage(Body):
     @model_validator(mode="before")
     @classmethod
     def _as_text(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict) or fields.get("role") not in ("tool", "function"):
+        if not isinstance(fields, dict):
+            return fields
+        if media := next(filter(fields.get, ("audio", "images")), None):  # OpenAI's field, and Ollama's
+            raise ValueError(f"`{media}` is not supported, because this server reads only text")
+        if fields.get("role") not in ("tool", "function"):
             return fields
         return fields | {"content": "" if fields.get("content") is None else text_of_result(fields["content"])}
 
