@@ -20,6 +20,13 @@ def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0} | original | settings}
 
 
+def gemma_ropes(kind, **settings):
+    full, sliding = rope(kind, **settings), rope("default", rope_theta=90.0)
+    return {
+        "rope_parameters": {"full_attention": full["rope_parameters"], "sliding_attention": sliding["rope_parameters"]}
+    }
+
+
 W4A16 = compressed("pack", {"num_bits": 4, "strategy": "group", "group_size": 128})
 W4A16_ZEROS = compressed("pack", {"num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False})
 W8A16 = compressed("pack", {"num_bits": 8, "strategy": "channel"})
@@ -64,6 +71,26 @@ NEMOTRON |= {"num_experts_per_tok": 2, "moe_intermediate_size": 37, "moe_shared_
 GRANITE_HYBRID = ODD | MULTIPLIERS | {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"]}
 GRANITE_HYBRID |= {"mamba_expand": 2, "mamba_n_heads": 4, "mamba_d_head": 36, "mamba_n_groups": 1, "mamba_d_state": 16}
 GRANITE_HYBRID |= {"mamba_d_conv": 3, "mamba_proj_bias": True, "mamba_conv_bias": False, "shared_intermediate_size": 41}
+
+GPT_OSS = ODD | SECOND_SLIDES | {"model_type": "gpt_oss", "sliding_window": 9, "attention_bias": True}
+GPT_OSS |= {"num_local_experts": 6, "num_experts_per_tok": 3, "swiglu_limit": 2.2, "swiglu_alpha": 1.702}
+GEMMA = ODD | {"tie_word_embeddings": True, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+GEMMA3 = GEMMA | gemma_ropes("linear", factor=8) | {"model_type": "gemma3_text", "query_pre_attn_scalar": 30}
+GEMMA4 = GEMMA | gemma_ropes("proportional", partial_rotary_factor=0.25) | {"model_type": "gemma4_text"}
+GEMMA4 |= {"global_head_dim": 44, "attention_k_eq_v": False, "num_kv_shared_layers": 0, "use_double_wide_mlp": True}
+GEMMA4 |= {"hidden_size_per_layer_input": 0, "enable_moe_block": False, "final_logit_softcapping": 7.0}
+SHARED_KV = {"num_hidden_layers": 4, "layer_types": GEMMA["layer_types"] * 2, "num_kv_shared_layers": 2}
+SHARED_KV |= {"hidden_size_per_layer_input": 13, "vocab_size_per_layer_input": 211, "intermediate_size": 43}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 37}
+GEMMA_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 512}
+PARTIAL_ROPE = rope("default", partial_rotary_factor=0.5) | {"head_dim": 24}
+GLM4_MOE = ODD | PARTIAL_ROPE | {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True}
+GLM4_MOE |= {"first_k_dense_replace": 1, "n_routed_experts": 6, "num_experts_per_tok": 3, "n_shared_experts": 1}
+GLM4_MOE |= {"moe_intermediate_size": 37}
+MINIMAX = ODD | PARTIAL_ROPE | {"model_type": "minimax_m2", "num_local_experts": 6, "num_experts_per_tok": 3}
+DEEPSEEK_V32 = ODD | LATENT | {"model_type": "deepseek_v32", "index_n_heads": 5, "index_head_dim": 16, "index_topk": 8}
+GROWING_QUERIES = rope("yarn", factor=4, original_max_position_embeddings=7, llama_4_scaling_beta=0.1)
+
 LLAMA = ODD | {"model_type": "llama"}
 QWEN3_MOE = ODD | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 DEEPSEEK = ODD | LATENT | {"model_type": "deepseek_v3", "n_group": 4, "topk_group": 2}
@@ -114,4 +141,13 @@ MODELS = {
     "nemotron_h-latent": NEMOTRON | {"moe_latent_size": 30, "time_step_limit": [0.1, 1.1]},
     "granitemoehybrid": GRANITE_HYBRID | {"num_local_experts": 5, "num_experts_per_tok": 2},
     "granitemoehybrid-dense": GRANITE_HYBRID | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    "gpt_oss": GPT_OSS | rope("yarn", factor=4, truncate=False) | {"intermediate_size": 37},
+    "gemma3": GEMMA3,
+    "gemma4": GEMMA4 | SHARED_KV,
+    "gemma4-experts": GEMMA4 | GEMMA_EXPERTS,
+    "glm4_moe": GLM4_MOE,
+    "minimax_m2": MINIMAX | {"intermediate_size": 37},
+    "deepseek_v32": DEEPSEEK_V32 | rope("yarn", factor=4, mscale=1, mscale_all_dim=1),
+    "ministral3": ODD | GROWING_QUERIES | {"model_type": "ministral3"},
+    "olmo2": ODD | {"model_type": "olmo2"},
 }

@@ -1,23 +1,29 @@
 """The names and shapes of the tensors that a config.json calls for."""
 
 GATED = "gate_proj", "up_proj", "down_proj"
+NUMBERED = "w1", "w3", "w2"
+NORMS = "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
 
 
 def shapes(config):
     width, family = config["hidden_size"], config["model_type"].partition("_")[0]
-    layer, last_norm = {"lfm2": (_lfm2, "embedding_norm"), "nemotron": (_nemotron, "norm_f")}.get(
-        family, (_layer, "norm")
-    )
+    layer = {"lfm2": _lfm2, "nemotron": _nemotron, "gemma4": _gemma4}.get(family, _layer)
     yield from _linear("model.embed_tokens", config["vocab_size"], width)
+    if size := config.get("hidden_size_per_layer_input"):
+        inputs = size * config["num_hidden_layers"]
+        yield from _linear("model.embed_tokens_per_layer", config["vocab_size_per_layer_input"], inputs)
+        yield from _linear("model.per_layer_model_projection", inputs, width)
+        yield from _norms(size, "model.per_layer_projection_norm")
     for number in range(config["num_hidden_layers"]):
         yield from _under(f"model.layers.{number}", layer(config, number))
-    yield from _norms(width, f"model.{last_norm}")
+    yield from _norms(width, {"lfm2": "model.embedding_norm", "nemotron": "model.norm_f"}.get(family, "model.norm"))
     if not config["tie_word_embeddings"]:
         yield from _linear("lm_head", config["vocab_size"], width)
 
 
 def _layer(config, number):
-    yield from _norms(config["hidden_size"], "input_layernorm", "post_attention_layernorm")
+    norms = {"gemma3_text": NORMS, "olmo2": NORMS[1::2]}.get(config["model_type"], NORMS[:2])
+    yield from _norms(config["hidden_size"], *norms)
     match config.get("layer_types") and config["layer_types"][number]:
         case "linear_attention":
             yield from _under("linear_attn", _delta_rule(config))
@@ -32,7 +38,7 @@ def _layer(config, number):
 
 
 def _lfm2(config, number):
-    width, biased, names = config["hidden_size"], config["conv_bias"], ("w1", "w3", "w2")
+    width, biased = config["hidden_size"], config["conv_bias"]
     yield from _norms(width, "operator_norm", "ffn_norm")
     if config["layer_types"][number] == "conv":
         yield from _linear("conv.in_proj", 3 * width, width, biased)
@@ -42,10 +48,10 @@ def _lfm2(config, number):
         yield from _under("self_attn", _attention(config, "out_proj"))
         yield from _norms(config["head_dim"], "self_attn.q_layernorm", "self_attn.k_layernorm")
     if "num_experts" not in config or number < config["num_dense_layers"]:
-        yield from _network("feed_forward", config["intermediate_size"], width, names)
+        yield from _network("feed_forward", config["intermediate_size"], width, NUMBERED)
         return
     yield from _linear("feed_forward.gate", config["num_experts"], width)
-    yield from _experts("feed_forward", config["num_experts"], config["moe_intermediate_size"], width, names)
+    yield from _experts("feed_forward", config["num_experts"], config["moe_intermediate_size"], width, NUMBERED)
     if config["use_expert_bias"]:
         yield "feed_forward.expert_bias", (config["num_experts"],)
 
@@ -69,6 +75,34 @@ def _nemotron(config, number):
             yield from _network("mixer.shared_experts", config["moe_shared_expert_intermediate_size"], width, ungated)
             if latent:
                 yield from _network("mixer", latent, width, ("fc1_latent_proj", "fc2_latent_proj"))
+
+
+def _gemma4(config, number):
+    width, is_full = config["hidden_size"], config["layer_types"][number] == "full_attention"
+    shares = number >= config["num_hidden_layers"] - config["num_kv_shared_layers"]
+    size, has_values = (
+        config["global_head_dim" if is_full else "head_dim"],
+        not (is_full and config["attention_k_eq_v"]),
+    )
+    kv_heads = config["num_key_value_heads" if has_values else "num_global_key_value_heads"]
+    yield from [*_norms(width, *NORMS), ("layer_scalar", (1,))]
+    for part in "q" if shares else "qkv" if has_values else "qk":
+        heads = config["num_attention_heads"] if part == "q" else kv_heads
+        yield from _linear(f"self_attn.{part}_proj", heads * size, width)
+    yield from _norms(size, "self_attn.q_norm", *[] if shares else ["self_attn.k_norm"])
+    yield from _linear("self_attn.o_proj", width, config["num_attention_heads"] * size)
+    yield from _network("mlp", config["intermediate_size"] * (1 + (shares and config["use_double_wide_mlp"])), width)
+    if inner := config["hidden_size_per_layer_input"]:
+        yield from _linear("per_layer_input_gate", inner, width)
+        yield from _linear("per_layer_projection", width, inner)
+        yield from _norms(width, "post_per_layer_input_norm")
+    if config["enable_moe_block"]:
+        count, inner = config["num_experts"], config["moe_intermediate_size"]
+        yield from _norms(width, f"{NORMS[2]}_2", f"{NORMS[3]}_1", f"{NORMS[3]}_2")
+        yield from _under(
+            "router", [("scale", (width,)), ("per_expert_scale", (count,)), *_linear("proj", count, width)]
+        )
+        yield from [("experts.gate_up_proj", (count, 2 * inner, width)), ("experts.down_proj", (count, width, inner))]
 
 
 def _delta_rule(config):
@@ -95,12 +129,16 @@ def _mamba(config, heads, size, groups, state_size, taps, biased, convolution_bi
 def _attention(config, output="o_proj"):
     width, size, biased = config["hidden_size"], config["head_dim"], config.get("attention_bias")
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
-    gates = queries if "linear_key_head_dim" in config else 0
+    family, gates = config["model_type"], queries if "linear_key_head_dim" in config else 0
     for name, rows in (("q_proj", queries + gates), ("k_proj", keys), ("v_proj", keys)):
-        yield from _linear(name, rows, width, biased or config["model_type"] == "qwen2")
-    yield from _linear(output, width, queries, biased)
-    if config["model_type"].startswith("qwen3"):
+        yield from _linear(name, rows, width, biased or family == "qwen2")
+    yield from _linear(output, width, queries, biased and family != "glm4_moe")
+    if family in ("olmo2", "minimax_m2"):
+        yield from _norms(queries, "q_norm") + _norms(keys, "k_norm")
+    elif family.startswith(("qwen3", "gemma")) or config.get("use_qk_norm"):
         yield from _norms(size, "q_norm", "k_norm")
+    elif family == "gpt_oss":
+        yield "sinks", (config["num_attention_heads"],)
 
 
 def _latent_attention(config, number):
@@ -115,7 +153,7 @@ def _latent_attention(config, number):
     yield "kv_a_layernorm.weight", (rank,)
     yield from _linear("kv_b_proj", heads * (plain + value), rank)
     yield from _linear("o_proj", width, heads * value, biased)
-    if "index_topk" in config and config["indexer_types"][number] == "full":
+    if "index_topk" in config and ("indexer_types" not in config or config["indexer_types"][number] == "full"):
         heads, size = config["index_n_heads"], config["index_head_dim"]
         yield from _linear("indexer.wq_b", heads * size, query_rank)
         yield from _linear("indexer.wk", size, width)
@@ -126,7 +164,16 @@ def _latent_attention(config, number):
 def _feed_forward(config, number):
     width, inner = config["hidden_size"], config["intermediate_size"]
     is_dense = number < config.get("first_k_dense_replace", 0) or number in config.get("mlp_only_layers", ())
-    if count := config.get("num_local_experts"):
+    count = config.get("num_local_experts")
+    if config["model_type"] == "gpt_oss":
+        yield from _linear("mlp.router", count, width, biased=True)
+        for name, rows, depth in (("gate_up_proj", 2 * inner, width), ("down_proj", width, inner)):
+            yield from [(f"mlp.experts.{name}", (count, depth, rows)), (f"mlp.experts.{name}_bias", (count, rows))]
+    elif config["model_type"] == "minimax_m2":
+        yield from _linear("block_sparse_moe.gate", count, width)
+        yield "block_sparse_moe.e_score_correction_bias", (count,)
+        yield from _experts("block_sparse_moe", count, inner, width, NUMBERED)
+    elif count:
         yield from _linear("block_sparse_moe.router.layer", count, width)
         yield "block_sparse_moe.input_linear.weight", (count, 2 * inner, width)
         yield "block_sparse_moe.output_linear.weight", (count, width, inner)

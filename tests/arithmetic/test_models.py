@@ -40,6 +40,8 @@ CHANGES = {
     "states that forget at once": ("qwen3_next", {"A_log": 64, "dt_bias": 64}),
     "keys of no length": ("qwen3_5", {"in_proj_qkv": 2**-54, "in_proj_b": 64}),
     "subnormal states": ("nemotron_h", {"conv1d": 2**-66, "mixer.D": 0, "mixer.norm": 2**126}),
+    "sinks that take all or nothing": ("gpt_oss", {"sinks": 1024, "gate_up_proj": 64}),
+    "logits far beyond their cap": ("gemma4", {"model.norm": 256, "gate_proj": 2**50, "up_proj": 2**-50}),
     "nothing but zeros": ("llama", {"o_proj": 0, "up_proj": 0, "0.input_layernorm": 0}),
 }
 
@@ -134,6 +136,10 @@ class TorchsPart(TorchDispatchMode):
         ("llama-w8a8", None),
         ("glm_moe_dsa-fp8", None),
         ("qwen3_5", None),
+        ("gpt_oss", None),
+        ("gemma4", None),
+        ("gemma4-experts", None),
+        ("ministral3", None),
         ("nemotron_h-latent", "int8"),
     ],
 )

@@ -1,6 +1,6 @@
 """The layers that each `model_type` has."""
 
-from tests.arithmetic.plain import hybrids
+from tests.arithmetic.plain import hybrids, relatives
 from tests.arithmetic.plain.model import PlainModel
 from tests.arithmetic.plain.weights import Checkpoint
 
@@ -12,6 +12,11 @@ UNLIKE_LLAMA = {
     "lfm2_moe": hybrids.Lfm2,
     "granitemoehybrid": hybrids.GraniteHybrid,
     "nemotron_h": hybrids.NemotronH,
+    "gpt_oss": relatives.GptOss,
+    "gemma3_text": relatives.Gemma3,
+    "gemma4_text": relatives.Gemma4,
+    "minimax_m2": relatives.MiniMax,
+    "olmo2": relatives.Olmo2,
 }
 
 

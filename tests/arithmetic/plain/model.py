@@ -8,7 +8,7 @@ import numpy as np
 from tests.arithmetic.plain import operations as op
 from tests.arithmetic.plain.integers import Integers, groups, of_four_bits, quantised
 from tests.arithmetic.plain.numbers import narrow, sigmoid, silu
-from tests.arithmetic.plain.settings import gain, rotations, sqrt
+from tests.arithmetic.plain.settings import gain, query_scales, rotations, sqrt
 
 
 class PlainModel:
@@ -67,6 +67,8 @@ class PlainModel:
         if rope := self.rope_of(number):
             pairs = int(size * rope.get("partial_rotary_factor", 1)) // 2
             q, k = (op.rope(one, *rotations(rope, pairs, self.positions), False) for one in (q, k))
+        if "llama_4_scaling_beta" in self.rope:
+            q = q * query_scales(self.rope, self.positions)[:, None, None]
         scale = config.get("attention_multiplier") or 1 / sqrt(config.get("query_pre_attn_scalar", size))
         result = self.attend(q, k, v, number, scale, self.tensors.get(f"{name}.sinks")).reshape(len(x), -1)
         if rows.shape[1] == size:
@@ -110,8 +112,8 @@ class PlainModel:
 
         if "index_topk" not in config:
             self.listed = self.positions[None]
-        elif config["indexer_types"][number] == "full":  # the other layers take the latest lists
-            self.listed = self.indexer(f"{name}.indexer", x, spread, low, low_spread, turn)
+        elif f"{name}.indexer.wk.weight" in self.tensors:  # the other layers take the latest lists
+            self.listed = self.indexer(f"{name}.indexer", x, spread, low, low_spread, turn[:2])
         keys, seen = keys[self.listed][:, None], (self.listed <= self.positions[:, None])[:, None]
         g = gain(self.rope, self.rope.get("mscale_all_dim", 0))
         result = op.attention(q, keys, keys[..., :rank], seen, g * g / sqrt(plain + rotated), dtype)
@@ -120,7 +122,8 @@ class PlainModel:
     def indexer(self, name, x, spread, low, low_spread, turn):
         [q], [k] = self.linear([f"{name}.wq_b"], low, low_spread), self.linear([f"{name}.wk"], x, spread)
         k = op.layer_norm(k, self.tensors[f"{name}.k_norm.weight"], 1e-6, self.tensors[f"{name}.k_norm.bias"])
-        q, k = (op.rope(one.reshape(len(x), -1, k.shape[-1]), *turn) for one in (q, k))
+        interleaved = self.config["model_type"] == "glm_moe_dsa"
+        q, k = (op.rope(one.reshape(len(x), -1, k.shape[-1]), *turn, interleaved) for one in (q, k))
         weights = op.product(self.held(f"{name}.weights_proj"), x, self.dtype)
         return op.indexer(q, weights, narrow(k[:, 0], self.dtype), self.config["index_topk"], self.dtype)
 
@@ -128,7 +131,9 @@ class PlainModel:
         if f"{layer}.block_sparse_moe.router.layer.weight" in self.tensors:
             name = f"{layer}.block_sparse_moe"
             choice = self.routing(f"{name}.router.layer", x)
-            return stream + self.experts(choice, self.stacked(name, "input_linear", "output_linear"), x, spread)
+            return stream + self.experts(
+                choice, self.stacked(name, "input_linear.weight", "output_linear.weight"), x, spread
+            )
         if f"{layer}.mlp.gate.weight" not in self.tensors:
             return self.dense(f"{layer}.mlp", x, spread, stream)
         choice = self.routing(f"{layer}.mlp.gate", x, self.tensors.get(f"{layer}.mlp.gate.e_score_correction_bias"))
@@ -165,7 +170,7 @@ class PlainModel:
 
     def stacked(self, name, gate_and_up, down):
         """The same, where two tensors hold them all."""
-        both, downs = (self.tensors[f"{name}.{part}.weight"] for part in (gate_and_up, down))
+        both, downs = (self.tensors[f"{name}.{part}"] for part in (gate_and_up, down))
         return [[(w, None) for w in part] for part in (*np.split(both, 2, axis=1), downs)]
 
     def experts(self, choice, stored, x, spread):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.arithmetic.plain.integers import Integers
-from tests.arithmetic.plain.numbers import added, best, dot, exp, f32, fma, narrow, sigmoid, silu, softplus, total
+from tests.arithmetic.plain.numbers import added, best, dot, exp, f32, fma, gate, narrow, sigmoid, silu, softplus, total
 
 
 def squares(x):
@@ -34,6 +34,11 @@ def product(w, x, dtype):
 
 def gated_product(gate_matrix, up_matrix, x, dtype, f=silu):
     return f(product(gate_matrix, x, dtype)) * product(up_matrix, x, dtype)
+
+
+def clamped_gating(g, u, limit, alpha):
+    g, u = np.minimum(g, limit), np.clip(u, -limit, limit)
+    return gate(g * alpha, g) * (u + 1)
 
 
 def convolution(x, weight, bias):

@@ -40,7 +40,7 @@ def frequencies(rope, n):
     theta, original, i = rope["rope_theta"], rope.get("original_max_position_embeddings"), np.arange(n)
     powers = [float(DIGITS.power(Decimal(theta), Decimal(exponent))) for exponent in f32(i / n).tolist()]
     f = f64(f32(1 / f64(f32(powers))))
-    s = rope["rope_type"] == "linear"
+    s = rope["rope_type"] in ("linear", "proportional")
     if rope["rope_type"] == "llama3":
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
         s = (high - f * original / math.tau) / (high - low or 0.001)
@@ -52,7 +52,14 @@ def frequencies(rope, n):
         first, last = max(first, 0), min(last, 2 * n - 1)
         s = (i - first) / (last - first or 0.001)
     s = np.clip(f64(s), 0, 1)
+    if rope["rope_type"] == "proportional":
+        f[int(2 * n * rope["partial_rotary_factor"]) // 2 :] = 0
     return f32(f * (1 - s) + f / rope.get("factor", 1) * s)
+
+
+def query_scales(rope, positions):
+    periods = positions // rope["original_max_position_embeddings"]
+    return f32([1 + rope["llama_4_scaling_beta"] * ln(1 + count) for count in periods.tolist()])
 
 
 def rotations(rope, n, positions):
