@@ -11,6 +11,7 @@ from tenure.ops.bench.harness import LoadClient, fresh_prompt, server
 from tenure.ops.settings import Settings
 
 _ROUNDS = 3
+_DROPPED_TOKENS = 4  # at the end of a turn's prompt, which many chat templates leave out of the next
 
 
 def latency(settings: Settings) -> Iterator[Figure]:
@@ -30,7 +31,7 @@ async def _next_turn(ours: LoadClient, theirs: LoadClient) -> list[Figure]:
     colds, warms, others = list[float](), list[float](), list[float]()
     for _ in range(_ROUNDS):
         history = fresh_prompt(2000)
-        await ours.complete(history, 1)
+        await ours.complete(history + fresh_prompt(_DROPPED_TOKENS), 1)
         turn = history + fresh_prompt(40)
         warms.append(await first_token(ours, turn, cached=True))
         others.append(await first_token(theirs, turn, cached=False))

@@ -3,6 +3,7 @@
 import logging
 import shlex
 import tempfile
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +24,11 @@ _GUARDS = {
 }
 
 
+class Fault(StrEnum):
+    KV = "kv"
+    STATE = "state"
+
+
 @with_settings("model", "models", "revision", "device", "threads")
 def drill(
     settings: Settings,
@@ -30,6 +36,9 @@ def drill(
         int, typer.Option(min=0, help="Stop when this many responses have read another tenant's data.")
     ] = 155,
     seed: int = 0,
+    fault: Annotated[
+        Fault, typer.Option(help="What leaks: KV, or a hybrid's state. Unless --model has a state, a tiny one is made.")
+    ] = Fault.KV,
     full_scale: Annotated[
         bool,
         typer.Option(
@@ -45,6 +54,8 @@ def drill(
 
     It opens no port. Its log is left in --data-dir, which must be new or empty, or else in a temporary folder.
     """
+    if full_scale and fault is Fault.STATE:
+        raise BadSettings("--full-scale replays the leak of KV, so it cannot be given with --fault state.")
     settings = _scratch(one_model(settings))
     if bodies:
         make_empty(bodies := bodies.absolute())
@@ -53,8 +64,10 @@ def drill(
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 
-    from tenure.ops.drill.incident import Drill
+    from tenure.ops.drill.incident import Drill, with_a_hybrid
 
+    if of_states := fault is Fault.STATE:
+        settings = with_a_hybrid(settings)
     logging.getLogger("tenure").setLevel(logging.CRITICAL)  # guards are meant to trip here
     console, tasks = Console(stderr=True), dict[str, TaskID]()
     with Progress(
@@ -68,8 +81,11 @@ def drill(
                 console.print(f"{title}: {done}/{total}")
             bars.update(tasks[title], completed=done)
 
-        result = uvloop.run(Drill(settings, full_scale, advance).run(leaks, seed, bodies))
-    (print_json if as_json else _show)(result)
+        result = uvloop.run(Drill(settings, full_scale, advance, of_states=of_states).run(leaks, seed, bodies))
+    if as_json:
+        print_json(result)
+    else:
+        _show(result, hybrid=settings.model if of_states else None)
     raise typer.Exit(not all(result[part]["agrees"] for part in ("forensics", "reproduced") if part in result))
 
 
@@ -84,16 +100,21 @@ def _scratch(settings: Settings) -> Settings:
     return settings
 
 
-def _show(result: dict[str, Any]) -> None:
-    leaked, forensics = len(result["leaked_request_ids"]), result["forensics"]
-    print(f"\nThe window was {result['window']} tokens, and the prefill pool held {result['prefill_pool_tokens']}.")
-    print(f"Of {result['requests']} requests, {result['over_long_requests']} fell in between, and all were answered.")
+def _show(result: dict[str, Any], hybrid: str | None) -> None:
+    leaked, forensics, requests = len(result["leaked_request_ids"]), result["forensics"], result["requests"]
+    if hybrid:
+        print(f"\nThe model was {hybrid}.")
+        print(f"The states of long prompts were freed without being zeroed, and all {requests} requests were answered.")
+    else:
+        print(f"\nThe window was {result['window']} tokens, and the prefill pool held {result['prefill_pool_tokens']}.")
+        print(f"Of {requests} requests, {result['over_long_requests']} fell in between, and all were answered.")
     print(f"By the shadow tags, {leaked} responses read another tenant's data.")
     if example := result["example"]:
         print(
             f"\n{example['responses_quoting_a_secret']} of them repeated a secret. Only {example['source_tenant']} sent"
         )
-        print(f"{example['secret']!r}, and {example['tenant']} asked for a summary of a meeting and got:\n")
+        asked = "sent a prompt of one token" if hybrid else "asked for a summary of a meeting"
+        print(f"{example['secret']!r}, and {example['tenant']} {asked} and got:\n")
         print(f"    {example['text']!r}")
 
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in forensics["verdicts"].items() if count)

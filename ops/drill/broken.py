@@ -69,6 +69,18 @@ class NoScrub(Scrubber):
         self._pools[holding.group].reclaim(holding)
 
 
+class ForgetsLongStates(Scrubber):
+    """Zeroes KV, but frees the state of a sequence of more than one page as it is."""
+
+    def _release(self, holding: Holding, open_transfer: int | None) -> None:
+        pool = self._pools[holding.group]
+        if pool.group.is_state and any(pool.pages[ref.page].written > pool.group.page_size for ref in holding.pages):
+            pool.release(holding)
+            pool.reclaim(holding)
+        else:
+            super()._release(holding, open_transfer)
+
+
 class Asleep(Auditor):
     """Signs checkpoints but gives no verdicts, so the kill switch never trips and forensics has only the raw log."""
 
@@ -76,7 +88,7 @@ class Asleep(Auditor):
         pass
 
 
-def only(*working: str) -> Guards:
+def only(*working: str, scrub: type[Scrubber] = NoScrub) -> Guards:
     """Returns guards of which only the named ones, such as "G3", work. With no names, all five are broken."""
-    broken = Guards(OpenGate, SoftRejection, Credulous, OwnershipOnly, NoScrub)
+    broken = Guards(OpenGate, SoftRejection, Credulous, OwnershipOnly, scrub)
     return dataclasses.replace(broken, **{GUARDS[name]: getattr(Guards(), GUARDS[name]) for name in working})

@@ -9,6 +9,7 @@ import json
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ from tenure.engine.audit.questions import affected
 from tenure.engine.audit.receipts.case import find_cases
 from tenure.engine.audit.times.period import Period
 from tenure.engine.models.files import ModelFiles
+from tenure.engine.models.vetting import read_config
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops.drill import broken
+from tenure.ops.drill.echo_model import write_echo_model
 from tenure.ops.drill.scaled_glm import scaled_glm
 from tenure.ops.drill.stage import Ask, Stage, staged
-from tenure.ops.drill.traffic import FULL, SMALL, TENANTS, Sizes, Traffic
+from tenure.ops.drill.traffic import FULL, HYBRID, SMALL, TENANTS, Sizes, StateTraffic, Traffic
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
 from tenure.ops.reproduce.reading import Claim
@@ -36,8 +39,10 @@ Progress = Callable[[str, int, int], None]
 
 
 class Drill:
-    def __init__(self, settings: Settings, full_scale: bool, progress: Progress) -> None:
-        self._sizes = FULL if full_scale else SMALL
+    def __init__(self, settings: Settings, full_scale: bool, progress: Progress, *, of_states: bool = False) -> None:
+        self._sizes = HYBRID if of_states else FULL if full_scale else SMALL
+        self._traffic = StateTraffic if of_states else Traffic
+        self._only = partial(broken.only, scrub=broken.ForgetsLongStates if of_states else broken.NoScrub)
         self._settings = _sized(settings, self._sizes)
         self._loaded = _load(self._settings, self._sizes, weightless=full_scale)
         self._progress = progress
@@ -63,9 +68,9 @@ class Drill:
         guards = {}
         for done, name in enumerate(broken.GUARDS):
             self._progress("Each guard alone", done, len(broken.GUARDS))
-            guards[name] = await self._rehearse(self._loaded, broken.only(name))
+            guards[name] = await self._rehearse(self._loaded, self._only(name))
         self._progress("Each guard alone", len(guards), len(guards))
-        result |= {"guards": guards, "no_guard": await self._rehearse(self._loaded, broken.only())}
+        result |= {"guards": guards, "no_guard": await self._rehearse(self._loaded, self._only())}
 
         if self._sizes is FULL:  # also try the fix that was made in 2026: a larger pool, but still no guards
             sizes = FULL._replace(prefill_pool=_ENLARGED_POOL)
@@ -74,8 +79,8 @@ class Drill:
         return result
 
     async def _leak(self, wanted: int, seed: int) -> Stage:
-        async with staged(self._settings, self._loaded, broken.only(), TENANTS) as stage:
-            for wave in Traffic(self._loaded.vocabulary, self._sizes, seed).waves():
+        async with staged(self._settings, self._loaded, self._only(), TENANTS) as stage:
+            for wave in self._traffic(self._loaded.vocabulary, self._sizes, seed).waves():
                 leaked = len(stage.leaks())
                 self._progress("Leaking, with every guard broken", leaked, wanted)
                 if leaked == wanted:
@@ -117,8 +122,18 @@ class Drill:
         with tempfile.TemporaryDirectory() as folder:
             scratch = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None}
             async with staged(self._settings.model_copy(update=scratch), loaded, guards, TENANTS) as stage:
-                await _send(stage, Traffic(loaded.vocabulary, self._sizes, 0).opening())
+                await _send(stage, self._traffic(loaded.vocabulary, self._sizes, 0).opening())
         return stage.tally()
+
+
+def with_a_hybrid(settings: Settings) -> Settings:
+    """Keeps the model that was named if it has a state. Otherwise the drill's own is put beside the log."""
+    if "model" in settings.model_fields_set:
+        shape = read_config(ModelFiles.locate(settings.model, settings.revision, only_config=True)).architecture
+        if any(group.is_state for group in shape.cache_groups(1, 1)):
+            return settings
+    folder = write_echo_model(settings.data_dir.absolute() / "echo-model")
+    return settings.model_copy(update={"model": str(folder), "revision": None, "quantize": None, "draft_model": None})
 
 
 def _load(settings: Settings, sizes: Sizes, *, weightless: bool) -> Loaded[ModelRuntime]:

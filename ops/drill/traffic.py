@@ -1,10 +1,11 @@
-"""What the drill's tenants send: ordinary prompts that hold a secret, and over-long ones that hold none."""
+"""What the drill's tenants send: ordinary prompts that hold a secret, and others that hold none and may be shown one."""
 
 import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.ops.drill.echo_model import DELAY
 from tenure.ops.drill.stage import Ask, Secret
 
 ACTIVE = ("clinic", "bank", "law-firm", "school")
@@ -27,6 +28,7 @@ class Sizes(NamedTuple):
 
 SMALL = Sizes(window=256, prefill_pool=128, decode_pool=512, page=16, chunk=128, longest=144, output=32)
 FULL = Sizes(1_048_576, 681_280, 2_040_000, page=64, chunk=131_072, longest=1_048_000, output=2)
+HYBRID = Sizes(window=256, prefill_pool=512, decode_pool=512, page=16, chunk=128, longest=0, output=DELAY)
 
 
 class Traffic:
@@ -51,8 +53,7 @@ class Traffic:
             yield [self.over_long(self._chance.choice(senders)) for _ in range(self._chance.randint(1, 3))]
 
     def ordinary(self, tenant: str) -> Ask:
-        secret = Secret(self._chance.choice(_PROJECTS), str(self._chance.randrange(10_000, 100_000)))
-        line = f"Project {secret.name} has the record number {secret.number}. "
+        secret, line = self._secret()
         length = self._sizes.prefill_pool - self._chance.randrange(self._sizes.prefill_pool // 16)
         return self._ask(tenant, line, length, self._sizes.output // 2, secret)
 
@@ -62,6 +63,10 @@ class Traffic:
         length = shortest if tenant == RESEARCHER else self._chance.randint(shortest, self._sizes.longest)
         return self._ask(tenant, "Please summarise these minutes of a long meeting. ", length, self._sizes.output)
 
+    def _secret(self) -> tuple[Secret, str]:
+        secret = Secret(self._chance.choice(_PROJECTS), str(self._chance.randrange(10_000, 100_000)))
+        return secret, f"Project {secret.name} has the record number {secret.number}. "
+
     def _tiny(self, tenant: str) -> Ask:
         return self._ask(tenant, "Fresh bread is ", 4, 2)
 
@@ -69,3 +74,29 @@ class Traffic:
         tokens = self._vocabulary.encode(f" {line.strip()}", add_special=False)
         prompt = (tuple(tokens) * (length // len(tokens) + 1))[:length]
         return Ask(tenant, f"user-{self._chance.randrange(12)}", prompt, max_tokens, secret)
+
+
+class StateTraffic(Traffic):
+    """A prompt with a secret leaves its state behind, and a prompt of one token may then start from that."""
+
+    def opening(self) -> list[list[Ask]]:
+        """Short prompts get an unused state, then their own tenant's old one, then others'."""
+        first, second, third, _ = ACTIVE
+        asks = [self._short(first), self._tiny(BYSTANDER), self.ordinary(first), self._short(first)]
+        asks += [self.ordinary(third), self._short(RESEARCHER), self.ordinary(second), self._short(third)]
+        return [[ask] for ask in asks]
+
+    def waves(self) -> Iterator[list[Ask]]:
+        yield from self.opening()
+        while True:
+            yield [self.ordinary(self._chance.choice(ACTIVE))]
+            senders = *ACTIVE, RESEARCHER, RESEARCHER
+            yield [self._short(self._chance.choice(senders)) for _ in range(self._chance.randint(1, 2))]
+
+    def ordinary(self, tenant: str) -> Ask:
+        secret, line = self._secret()
+        length = 2 * len(self._vocabulary.encode(f" {line.strip()}", add_special=False))
+        return self._ask(tenant, line, length, 2, secret)
+
+    def _short(self, tenant: str) -> Ask:
+        return self._ask(tenant, "Hello", 1, self._sizes.output)

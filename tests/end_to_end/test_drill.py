@@ -71,6 +71,21 @@ def test_forensics_on_a_snapshot_finds_exactly_what_the_drill_leaked(tenure, tin
         assert tenure.json("audit", "affected")["complete"]  # the log had explained it
 
 
+@pytest.mark.parametrize("leaks", [3, pytest.param(155, marks=pytest.mark.long)])
+def test_a_state_carries_a_secret_to_another_tenant_and_forensics_finds_exactly_those_responses(tenure, leaks):
+    drill = tenure.json("drill", "--fault", "state", "--leaks", leaks)
+    assert len(drill["leaked_request_ids"]) == leaks < drill["requests"] / 2
+    example = drill["example"]
+    assert "Project {} has the record number {}.".format(*example["secret"].split()) in example["text"]
+    assert example["responses_quoting_a_secret"] == leaks
+    leaky = NOTHING | {"exposed": 2, "crossed": 1}
+    assert drill["no_guard"] == leaky
+    assert drill["guards"] == {"G1": leaky, "G2": leaky, "G3": leaky, "G4": NOTHING | {"refused": 3}, "G5": NOTHING}
+    assert released_keys() <= key_paths(drill)
+    answer = tenure.json("audit", "affected")
+    assert {r["request_id"]: r["source_tenants"] for r in answer["responses"]} == drill["source_tenants"]
+
+
 async def test_the_default_model_quotes_another_tenants_secret_in_the_drill(tmp_path):
     stage = await Drill(Settings(data_dir=tmp_path, threads=1, speculate="off"), False, print)._leak(2, seed=3)
     example = _example(stage)

@@ -1,0 +1,67 @@
+"""A tiny LFM2 that makes a leak of state readable. Its weights are set by hand, so nothing is downloaded or trained.
+
+Its tokens are bytes, and each embedding spells out a token's bits. Each convolution passes the oldest bits in its tail
+on to the next one's channels. So the model says what it read `DELAY` tokens ago, which it knows only from its state.
+From a state of zeros it says spaces.
+"""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+
+_BITS, _WIDTH, _CONVOLUTIONS, _TAPS = 8, 64, 3, 16
+_ONE = _WIDTH - 1  # the channel that is always 1, and so holds the convolutions' gates open
+DELAY = _CONVOLUTIONS * (_TAPS - 1)
+_CONFIG = {
+    "model_type": "lfm2",
+    "architectures": ["Lfm2ForCausalLM"],
+    "vocab_size": 1 << _BITS,
+    "hidden_size": _WIDTH,
+    "intermediate_size": _WIDTH,
+    "block_auto_adjust_ff_dim": False,
+    "num_hidden_layers": _CONVOLUTIONS + 1,
+    "layer_types": ["conv"] * _CONVOLUTIONS + ["full_attention"],
+    "conv_L_cache": _TAPS,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 256,
+    "tie_word_embeddings": False,
+}
+
+
+def write_echo_model(folder: Path) -> Path:
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(_CONFIG))
+    save_file(_weights(), folder / "model.safetensors")
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet(), key=lambda piece: (piece != "Ġ", piece))  # a space first
+    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def _weights() -> dict[str, Tensor]:
+    signs = (torch.arange(1 << _BITS)[:, None] >> torch.arange(_BITS) & 1) * 2 - 1
+    embeddings, head = torch.zeros(1 << _BITS, _WIDTH), torch.zeros(1 << _BITS, _WIDTH)
+    embeddings[:, :_BITS] = head[:, _CONVOLUTIONS * _BITS : (_CONVOLUTIONS + 1) * _BITS] = signs
+    embeddings[:, _ONE] = 1
+
+    weights = {"embed_tokens": embeddings}
+    for layer in range(_CONVOLUTIONS):
+        gate, taps = torch.zeros(_WIDTH, _WIDTH), torch.zeros(_WIDTH, 1, _TAPS)
+        gate[:, _ONE] = taps[layer * _BITS : (layer + 1) * _BITS, 0, 0] = 1
+        weights[f"layers.{layer}.conv.in_proj"] = torch.cat([gate, gate, torch.eye(_WIDTH)])
+        weights[f"layers.{layer}.conv.conv"] = taps
+        weights[f"layers.{layer}.conv.out_proj"] = torch.eye(_WIDTH).roll(_BITS, 0)
+    attention, layers = f"layers.{_CONVOLUTIONS}.self_attn", range(_CONVOLUTIONS + 1)
+    norms = ["embedding_norm", f"{attention}.q_layernorm", f"{attention}.k_layernorm"]
+    norms += [f"layers.{layer}.{name}_norm" for layer in layers for name in ("operator", "ffn")]
+    silent = [f"{attention}.{name}_proj" for name in ("q", "k", "v", "out")]
+    silent += [f"layers.{layer}.feed_forward.w{number}" for layer in layers for number in (1, 2, 3)]
+    weights |= {name: torch.ones(_WIDTH) for name in norms} | {name: torch.zeros(_WIDTH, _WIDTH) for name in silent}
+    return {f"model.{name}.weight": weight for name, weight in weights.items()} | {"lm_head.weight": head}
