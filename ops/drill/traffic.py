@@ -1,4 +1,4 @@
-"""What the drill's tenants send: ordinary prompts that hold a secret, and others that hold none and may be shown one."""
+"""What the drill's tenants send: ordinary prompts that hold a secret, and others that may be shown one."""
 
 import random
 from collections.abc import Iterator

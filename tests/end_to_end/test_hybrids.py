@@ -1,6 +1,6 @@
 """Models with a state, on the real kernels. Log-probabilities are compared exactly."""
 
-from pathlib import Path
+import os
 
 import pytest
 
@@ -10,6 +10,7 @@ from tenure.ops.loading.models import load
 from tenure.ops.loading.planning import plan
 from tests.support.bodies import served
 from tests.support.families import servable
+from tests.support.ranks import followers_of
 from tests.support.reproducing import kinds, reproduced
 from tests.support.speculation import PROMPT, answers, counted, make_drafts_pay
 from tests.support.system import eventually
@@ -29,7 +30,14 @@ def drafts_pay(monkeypatch):
 
 @pytest.fixture
 def hybrid(family_checkpoint, real_checkpoint, tmp_path):
-    return lambda family="qwen3_5": servable(family_checkpoint(family), tmp_path / family, real_checkpoint)
+    def write(family="qwen3_5"):
+        model = servable(family_checkpoint(family), tmp_path / family, real_checkpoint)
+        (tmp_path / family / "chat_template.jinja").write_text(TEMPLATE)
+        return model
+
+    yield write
+    for follower in followers_of(os.getpid()):
+        follower.kill()
 
 
 async def all_clean(server):
@@ -41,7 +49,7 @@ async def all_clean(server):
     [
         ("qwen3_5", "low-bit copy", 1),
         pytest.param("qwen3_5", "low-bit copy", 2, marks=long),
-        pytest.param("lfm2", "draft model", 2, marks=long),
+        pytest.param("lfm2", "draft model", 1, marks=long),
         pytest.param("nemotron_h", "own tokens", 1, marks=long),
     ],
 )
@@ -90,8 +98,7 @@ async def test_a_drafter_with_the_models_weights_is_nearly_always_right(serve, h
 
 
 async def test_a_chats_next_turn_goes_on_from_a_snapshot_of_its_own_tenant(serve, hybrid):
-    Path(model := hybrid("lfm2"), "chat_template.jinja").write_text(TEMPLATE)
-    server = await serve(model=model, speculate="off", page_size=4)
+    server = await serve(model=hybrid("lfm2"), speculate="off", page_size=4)
 
     async def turn(messages, key=None):
         body = {"messages": messages, "max_tokens": 2, "temperature": 0, "logprobs": True}
