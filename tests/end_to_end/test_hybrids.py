@@ -9,7 +9,8 @@ from tenure.ops.loading import drafting
 from tenure.ops.loading.models import load
 from tenure.ops.loading.planning import plan
 from tests.support.bodies import served
-from tests.support.families import servable
+from tests.support.families import CONVOLUTIONS, servable
+from tests.support.models import with_tokenizer, write_random_model
 from tests.support.ranks import followers_of
 from tests.support.reproducing import kinds, reproduced
 from tests.support.speculation import PROMPT, answers, counted, make_drafts_pay
@@ -30,14 +31,16 @@ def drafts_pay(monkeypatch):
 
 @pytest.fixture
 def hybrid(family_checkpoint, real_checkpoint, tmp_path):
-    def write(family="qwen3_5"):
-        model = servable(family_checkpoint(family), tmp_path / family, real_checkpoint)
-        (tmp_path / family / "chat_template.jinja").write_text(TEMPLATE)
-        return model
-
-    yield write
+    yield lambda family="qwen3_5": servable(family_checkpoint(family), tmp_path / family, real_checkpoint)
     for follower in followers_of(os.getpid()):
         follower.kill()
+
+
+@pytest.fixture
+def chat_model(real_checkpoint, tmp_path):
+    write_random_model(folder := tmp_path / "chat", "lfm2", vocab_size=49152, **CONVOLUTIONS)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return str(with_tokenizer(folder, real_checkpoint))
 
 
 async def all_clean(server):
@@ -97,8 +100,8 @@ async def test_a_drafter_with_the_models_weights_is_nearly_always_right(serve, h
     assert kept > 2 * rejected
 
 
-async def test_a_chats_next_turn_goes_on_from_a_snapshot_of_its_own_tenant(serve, hybrid):
-    server = await serve(model=hybrid("lfm2"), speculate="off", page_size=4)
+async def test_a_chats_next_turn_goes_on_from_a_snapshot_of_its_own_tenant(serve, chat_model):
+    server = await serve(model=chat_model, speculate="off", page_size=4)
 
     async def turn(messages, key=None):
         body = {"messages": messages, "max_tokens": 2, "temperature": 0, "logprobs": True}
