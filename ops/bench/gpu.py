@@ -1,6 +1,7 @@
 """Each Triton kernel beside torch's own, and beside the card's measured limits. It needs only torch and Triton."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,20 +15,23 @@ from tenure.engine.models.architecture import Architecture
 from tenure.engine.models.decoder import kv_layouts
 from tenure.engine.models.parts.attention import Attention
 from tenure.engine.models.parts.feed_forward import Dense
+from tenure.engine.models.parts.recurrent import DeltaRule
 from tenure.engine.models.rope import Rope
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
-from tenure.kernels.gpu import attention, product, rowwise
+from tenure.kernels.gpu import attention, product, recurrent, rowwise
 from tenure.kernels.gpu.batch import Batch
 from tenure.kernels.interface import Draw, Kernels, KvLayout, Pages, Span
 from tenure.kernels.loading import rotations
 from tenure.kernels.page_list import PageList
-from tenure.kernels.shapes import SILU, Heads
+from tenure.kernels.shapes import SILU, Heads, Recurrence
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.random_models import SHAPES, random_program
 
 _DTYPE = torch.bfloat16
 _PAGE_SIZE = 32
+_LARGEST_HEADS = Heads(32, 4, 512)
+_MAMBA = Recurrence(128, 8, 128, 64, delta_rule=False)
 
 Work = Callable[[], object]
 
@@ -59,7 +63,10 @@ class Bench:
         parts = [self._products(shape), self._steps(shape)]
         if attentions := shape.each(Attention):
             heads = attentions[0].heads
-            parts[1:1] = self._attention(heads), self._small_kernels(shape, heads)
+            parts[1:1] = self.attention(heads), self._small_kernels(shape, heads)
+        if scanners := shape.each(DeltaRule):
+            state = kv_layouts(shape, _DTYPE)[-1]
+            parts[-1:-1] = self.recurrence(scanners[0].shape), self._moves("state", self.kernels.memory(1, 1, state))
         yield from (figure if targets else figure._replace(at_least=None) for part in parts for figure in part)
 
     def _race(
@@ -95,7 +102,7 @@ class Bench:
             ours = functools.partial(product.multiply, x, gate, inner, activation=SILU, up=up)
             yield from self._race(f"gated product, {rows} rows", ours, gated, 2 * gate.nbytes, 2 * flops, of_torch=80)
 
-    def _attention(self, heads: Heads) -> Iterator[Figure]:
+    def attention(self, heads: Heads) -> Iterator[Figure]:
         memory, spans = self._decoding(KvLayout((1, 2, heads.kv), heads.size, _DTYPE), self.batch)
         for name, step in (("decode", spans), ("prefill", [spans[0]._replace(tokens=[0] * self.prompt, start=0)])):
             batch = self._batch(step, attention.tile_tokens(heads, _DTYPE))
@@ -117,6 +124,34 @@ class Bench:
                 of_limit=80 if decoding else None,
             )
 
+    def recurrence(self, shape: Recurrence) -> Iterator[Figure]:
+        wide, values = torch.float32, shape.heads * shape.value_size
+        width = 2 * shape.key_heads * shape.key_size + values
+        weight, constants = self.random(4, width, dtype=wide), self.random(3, shape.heads, dtype=wide).abs()
+        states = self.random(self.batch, shape.state_width + 3 * width, dtype=wide)
+        for spans, tokens in ((1, 1), (self.batch, 1), (1, self.prompt)):
+            batch, size = self._batch([Span([0] * tokens, 0, [[n]], 1) for n in range(spans)], 1), f"{spans} x {tokens}"
+            x, convolved = self.random(2, batch.rows, width, dtype=wide)
+            gates, out = (self.random(batch.rows, n, dtype=wide) for n in (2 * shape.heads, values))
+            tails = states[:, shape.state_width :]
+            convolve = functools.partial(recurrent.convolve, weight, None, SILU, x, tails, batch, 0, convolved)
+            yield from self._race(f"convolution, {size} tokens", convolve, None, 2 * (x.nbytes + tails[:spans].nbytes))
+            scan = functools.partial(
+                recurrent.scan, shape, constants, 1, (0, math.inf), x, gates, states, batch, 0, out
+            )
+            moved = x.nbytes + out.nbytes + 2 * spans * shape.state_width * wide.itemsize
+            yield from self._race(f"scan, {size} tokens", scan, None, moved)
+
+    def _moves(self, name: str, memory: Pages) -> Iterator[Figure]:
+        page, slots = memory.kv[0], memory.page_size
+        payload, copy = memory.gather(0, slots), page.clone()
+        yield from self._race(f"{name} gather", lambda: memory.gather(0, slots), page.clone, 2 * page.nbytes)
+        scatters = lambda: memory.scatter(0, slots, payload), lambda: page.copy_(copy)
+        yield from self._race(f"{name} scatter", *scatters, 2 * page.nbytes)
+        yield from self._race(f"{name} scrub", lambda: memory.zero(0), page.zero_, page.nbytes)
+        if not isinstance(payload, bytes):
+            yield from self._race(f"{name} checksum", payload.crc32c, None, page.nbytes)
+
     def _small_kernels(self, shape: Architecture, heads: Heads) -> Iterator[Figure]:
         width, rows, wide = shape.width, self.prompt, torch.float32
         x, weight, out = self.random(rows, width, dtype=wide), self.random(width, dtype=wide), self.random(rows, width)
@@ -125,6 +160,9 @@ class Bench:
             lambda: functional.rms_norm(x, [width], weight).to(_DTYPE),
         )
         yield from self._race(f"RMS norm, {rows} rows", *norms, x.nbytes + out.nbytes)
+        times = torch.rand_like(x)
+        gates = lambda: rowwise.activate(x, out, SILU, times), lambda: (functional.silu(x) * times).to(_DTYPE)
+        yield from self._race(f"gate, {rows} rows", *gates, 2 * x.nbytes + out.nbytes)
 
         memory, [span] = self._decoding(kv_layouts(shape, _DTYPE)[0], 1)
         batch = self._batch([span._replace(tokens=[0] * rows, start=0)], 1)
@@ -133,14 +171,7 @@ class Bench:
         store = functools.partial(rowwise.store_kv, qkv, turns, None, 0, heads, memory.kv[:, 0], batch)
         yield from self._race(f"rotation and KV write, {rows} rows", store, None, 2 * qkv.nbytes)
 
-        page, payload = memory.kv[0], memory.gather(0, _PAGE_SIZE)
-        copy = page.clone()
-        yield from self._race("page gather", lambda: memory.gather(0, _PAGE_SIZE), page.clone, 2 * page.nbytes)
-        scatters = lambda: memory.scatter(0, _PAGE_SIZE, payload), lambda: page.copy_(copy)
-        yield from self._race("page scatter", *scatters, 2 * page.nbytes)
-        yield from self._race("page scrub", lambda: memory.zero(0), page.zero_, page.nbytes)
-        if not isinstance(payload, bytes):
-            yield from self._race("page checksum", payload.crc32c, None, page.nbytes)
+        yield from self._moves("page", memory)
 
         logits, draws = self.random(self.batch, shape.vocabulary, dtype=wide), [Draw(0.7, 0, 0.9, 0, 0.5)] * self.batch
         samplers = lambda: self.kernels.sample(logits, draws), lambda: logits.softmax(1).sort(1).values.cumsum(1)
@@ -148,18 +179,21 @@ class Bench:
 
     def _steps(self, shape: Architecture) -> Iterator[Figure]:
         program = random_program(shape, self.kernels, _DTYPE, max(self.prompt, self.batch))
-        layout = kv_layouts(shape, _DTYPE)[0]
+        layout, *state_layouts = kv_layouts(shape, _DTYPE)
         read = shape.active_weights + shape.vocabulary * shape.width
         least_bytes = shape.step_bytes(_DTYPE.itemsize)
         memory, spans = self._decoding(layout, self.batch)
+        pools = [memory.kv, *(self.kernels.memory(self.batch, 1, own).kv for own in state_layouts)]
+        spans = [span._replace(tables=[*span.tables, PageList([n])]) for n, span in enumerate(spans)]
+        sequence_bytes = self.prompt * layout.token_bytes + 2 * sum(own.token_bytes for own in state_layouts)
         for rows in (1, self.batch):
 
             def step(rows: int = rows) -> None:
-                self.kernels.sample(program.run(spans[:rows], [memory.kv]), [Draw(0, 0, 1, 0, 0)] * rows)
+                self.kernels.sample(program.run(spans[:rows], pools), [Draw(0, 0, 1, 0, 0)] * rows)
 
-            moved = least_bytes + rows * self.prompt * layout.token_bytes
+            moved = least_bytes + rows * sequence_bytes
             yield from self._race(f"decode step, {rows} rows", step, None, moved, 2 * rows * read, of_limit=70)
-        prefill = functools.partial(program.run, [spans[0]._replace(tokens=[0] * self.prompt, start=0)], [memory.kv])
+        prefill = functools.partial(program.run, [spans[0]._replace(tokens=[0] * self.prompt, start=0)], pools)
         flops = 2 * self.prompt * shape.active_weights
         yield from self._race(f"prefill step, {self.prompt} tokens", prefill, None, 0, flops)
 
@@ -185,6 +219,9 @@ def main() -> None:
     bench = Bench(kernels, lambda work: triton.testing.do_bench(work, return_mode="median") / 1000)
     print(kernels.name, Figure("copy bandwidth", bench.bandwidth / 1e9, "GB/s"), sep="\n")
     print(Figure("bfloat16 products", bench.arithmetic / 1e12, "TFLOP/s"))
+    print("\nAttention with heads of 512, and Mamba-2.")
+    for figure in (*bench.attention(_LARGEST_HEADS), *bench.recurrence(_MAMBA)):
+        print(figure._replace(at_least=None))
     for name, shape in SHAPES.items():
         print(f"\nIn the shape of {name}. Torch's attention has its keys in one piece, not in pages.")
         try:

@@ -9,7 +9,9 @@ from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.runner import ModelRunner
 from tenure.engine.kv.transfer import PageFrame
 from tenure.engine.models.decoder import kv_layouts
-from tenure.ops.bench.random_models import SHAPES, random_program, shape_of
+from tenure.engine.models.parts.feed_forward import Dense
+from tenure.kernels.shapes import Heads
+from tenure.ops.bench.random_models import SHAPES, attention_of, random_program, shape_of
 from tests.support.stepping import Stepper
 
 SAMPLING = Sampling(0.9, seed=1, logprobs=2, repetition_penalty=1.3, frequency_penalty=0.1, logit_bias=((3, 1.0),))
@@ -17,7 +19,7 @@ SAMPLING = Sampling(0.9, seed=1, logprobs=2, repetition_penalty=1.3, frequency_p
 
 @pytest.fixture(scope="module")
 def engine(kernels):
-    tiny = shape_of("qwen3", 211, 40, 50, 1, 2, num_key_value_heads=1, head_dim=64, max_position_embeddings=64)
+    tiny = shape_of(211, 40, [(attention_of(Heads(2, 1, 64), head_norms=("q", "k")), Dense(50))], positions=64)
     shape = SHAPES["Qwen3-0.6B"] if kernels.device.type == "cuda" else tiny
     program, layout = random_program(shape, kernels, torch.bfloat16, 64), kv_layouts(shape, torch.bfloat16)[0]
 

@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from tenure.engine.models.decoder import kv_layouts
+from tenure.engine.models.parts.feed_forward import Dense, Mixture
+from tenure.engine.models.parts.latent_attention import LatentAttention
+from tenure.engine.models.parts.recurrent import DeltaRule
+from tenure.engine.models.rope import Rope
 from tenure.kernels.interface import Draw, KvLayout, Span
 from tenure.kernels.reference import ReferenceKernels
 from tenure.kernels.shapes import IDENTITY, SILU, WHOLE, Heads, Indexer, LatentHeads, Recurrence, Routing, Storage
 from tenure.kernels.trial import rehearse
-from tenure.ops.bench.random_models import SHAPES, random_program, shape_of
-from tests.support.families import LATENT
+from tenure.ops.bench.random_models import SHAPES, attention_of, random_program, shape_of
 from tests.support.trials import FP8, PUBLISHED, Needs, published
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -17,18 +20,13 @@ CPU = torch.device("cpu")
 
 
 def small(heads, **more):
-    sizes = {"num_key_value_heads": heads.kv, "head_dim": heads.size, "max_position_embeddings": 2048}
-    return shape_of("mistral", 211, 72, 101, 1, heads.query, **sizes | {"sliding_window": None} | more)
+    return shape_of(211, 72, [(attention_of(heads, **more), Dense(101))], positions=2048)
 
 
-SPARSE = shape_of(
-    "glm_moe_dsa",
-    *(211, 72, 101, 1, 3),
-    **LATENT | {"n_routed_experts": 4, "num_experts_per_tok": 2, "first_k_dense_replace": 0},
-    index_head_dim=16,
-    index_topk=70,
-    max_position_embeddings=2048,
-)
+LATENT = LatentAttention(LatentHeads(3, 20, 10), 34, 24, 28, 34**-0.5, Rope(10), indexer=Indexer(32, 16, 70))
+SPARSE = shape_of(211, 72, [(LATENT, Mixture(Routing(4, 2, "sigmoid"), 37), Dense(37))], positions=2048)
+DELTA_RULE = DeltaRule(Recurrence(1, 1, 4, 4, delta_rule=True), 4)
+HYBRID = shape_of(211, 72, [(DELTA_RULE, Dense(9)), (attention_of(Heads(1, 1, 16)), Dense(9))], positions=64)
 
 
 TINY, ROUTING = Heads(2, 2, 22), Routing(3, 2)
@@ -93,11 +91,7 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_tile_and_place(ke
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [
-        (small(Heads(4, 1, 128)), DTYPES[0]),
-        (small(Heads(3, 1, 64), sliding_window=500), DTYPES[2]),
-        (SPARSE, DTYPES[2]),
-    ],
+    [(small(Heads(4, 1, 128)), DTYPES[0]), (small(Heads(3, 1, 64), window=500), DTYPES[2]), (SPARSE, DTYPES[2])],
     ids=["dense", "window", "sparse"],
 )
 def test_logits_are_the_references_and_the_same_bits_however_a_sequence_is_cut_paged_and_batched(kernels, shape, dtype):
@@ -200,8 +194,8 @@ def test_the_sampler_chooses_as_the_reference_does(kernels):
 
 
 def test_a_model_has_the_same_bits_at_every_size_of_step(kernels):
-    shapes, rows = (SHAPES.values(), 2048) if kernels.device.type == "cuda" else ([small(Heads(1, 1, 64))], 34)
-    for shape in shapes:
+    tiny = (small(Heads(1, 1, 64)), 34), (HYBRID, 3)
+    for shape, rows in [(shape, 2048) for shape in SHAPES.values()] if kernels.device.type == "cuda" else tiny:
         rehearse(kernels, random_program(shape, kernels, DTYPES[0], rows), kv_layouts(shape, DTYPES[0]), 32, rows)
 
 
@@ -209,7 +203,5 @@ def test_the_benchmark_runs_each_kernel(kernels):
     from tenure.ops.bench.gpu import Bench
 
     bench = Bench(kernels, lambda work: (work(), 1e-6)[1], prompt=4, batch=2, limit_side=8)
-    timed = {
-        figure.name.partition(",")[0] for figure in bench.figures(small(Heads(1, 1, 16)), True) if figure.unit == "us"
-    }
-    assert len(timed) == 13
+    timed = {figure.name.partition(",")[0] for figure in bench.figures(HYBRID, True) if figure.unit == "us"}
+    assert len(timed) == 20

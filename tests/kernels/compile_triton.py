@@ -10,10 +10,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tenure.engine.models.decoder import kv_layouts
+from tenure.engine.models.parts.attention import Attention
+from tenure.engine.models.parts.feed_forward import Dense, Mixture
+from tenure.engine.models.parts.latent_attention import LatentAttention
 from tenure.kernels.gpu.backend import GpuKernels
 from tenure.kernels.interface import Draw, Span
-from tenure.kernels.shapes import WHOLE, Storage
-from tenure.ops.bench.random_models import random_program, shape_of
+from tenure.kernels.shapes import WHOLE, Routing, Storage
+from tenure.ops.bench.random_models import SHAPES, random_program, shape_of
+from tests.support.trials import GELU, PUBLISHED, published
 
 
 def main(capability, dtype):
@@ -27,13 +31,14 @@ def main(capability, dtype):
 
     triton.JITFunction.run = only_compile
     kernels = GpuKernels(torch.device("cpu"))
-    qwen = {"num_key_value_heads": 8, "use_sliding_window": True, "max_window_layers": 1}
-    glm = {"first_k_dense_replace": 1, "index_topk_pattern": "FS", "quantization_config": {"quant_method": "fp8"}}
-    grouped = {"n_routed_experts": 16, "n_group": 8, "topk_group": 4, "moe_intermediate_size": 256}
-    small = shape_of("qwen3", 1280, 1024, 1024, 1, 16, **qwen)
+    qwen, glm = SHAPES["Qwen3-0.6B"], SHAPES["GLM-5.3, two layers of it"]
+    [attention, *_], [latent, _] = qwen.each(Attention), glm.each(LatentAttention)
+    sliding = dataclasses.replace(attention, window=4096, qkv_bias=True)
+    grouped = Mixture(Routing(16, 8, "sigmoid", groups=8, chosen_groups=4), 256, choice_bias="bias")
+    small = shape_of(1280, 1024, [(attention, Dense(1024))])
     for shape in (
-        shape_of("qwen3", 12_800, 1024, 3072, 2, 16, **qwen, attention_bias=True),
-        shape_of("glm_moe_dsa", 1280, 1024, 1024, 2, 64, **glm, **grouped),
+        shape_of(12_800, 1024, [(attention, Dense(3072)), (sliding, Dense(3072, activation=GELU))]),
+        shape_of(1280, 1024, [(latent, Dense(1024)), (latent, grouped)], storage=glm.storage),
         dataclasses.replace(small, quantize="int4"),
         dataclasses.replace(small, storage=Storage("int8", (1, WHOLE), integer_products=True)),
         dataclasses.replace(small, storage=Storage("int4", (1, 128))),
@@ -46,6 +51,14 @@ def main(capability, dtype):
     [memory] = memories
     payload = memory.gather(0, 32)
     payload.crc32c(), memory.scatter(1, 32, payload), memory.zero(0)
+
+    for name in PUBLISHED:
+        trial = published(name, dtype).trial()
+        program = kernels.compile(trial.forward(), dtype, 4)
+        pools = [kernels.memory(1, 32, layout).kv for layout in trial.kv_layouts]
+        pools += [kernels.memory(1, 1, layout).kv for layout in trial.state_layouts]
+        for outputs in (1, 4):  # as a prompt, and as a decode step
+            program.run([Span([0] * 4, 0, [[0]] * len(pools), outputs)], pools)
     print(json.dumps(list(compiled.values())))
 
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 
+from tenure.ops.loading import sizing
 from tests.support.devices import triton_kernels
 from tests.support.models import with_tokenizer, write_random_model
 from tests.support.processes import environment
@@ -63,14 +64,23 @@ def test_a_gpus_arithmetic_names_what_decides_its_bits_and_no_build(monkeypatch)
     assert kernels(torch.device("cuda")).arithmetic == f"gpu-{REVIEWED[0]}/NVIDIA H100/triton-3.6.0/torch-2.11.0+cu128"
 
 
+def test_there_is_room_for_the_drafts_of_any_step_that_is_planned():
+    triton_kernels()
+    from tenure.kernels.gpu.translation import MOST_TENTATIVE
+
+    assert 2 * sizing.GPU.free_rows <= MOST_TENTATIVE
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits(capability, dtype, tmp_path):
     triton_kernels()
-    command = [sys.executable, ROOT / "tests/kernels/compile_triton.py", str(capability), dtype]
+    command = [sys.executable, "-m", "tests.kernels.compile_triton", str(capability), dtype]
     made = json.loads(
-        subprocess.check_output(command, env=environment(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)))
+        subprocess.check_output(
+            command, cwd=ROOT, env=environment(TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+        )
     )
 
     source = "".join(path.read_text() for path in (ROOT / "kernels/gpu").glob("*.py"))
