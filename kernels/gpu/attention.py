@@ -21,9 +21,7 @@ from tenure.kernels.shapes import Heads
 
 MAX_HEAD_SIZE = 512
 _KEY_BYTES = 128  # of one dimension of a block of keys, or half as many for heads of more than 128
-_QUERY_BYTES = (
-    32 << 10
-)  # of a tile's queries. With a block of keys and one of values they fit any card's shared memory.
+_QUERY_BYTES = 32 << 10  # of a tile's queries. With a block of keys and values, they fit any card's shared memory.
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _DECODE_PROGRAMS = 2048
 

@@ -22,7 +22,9 @@ from tenure.kernels.shapes import Heads, Indexer, LatentHeads, Recurrence, Routi
 from tenure.kernels.weights import Weight, rows_of, stored_as
 
 
-def shape_of(vocabulary: int, width: int, layers: Sequence[tuple[Part, ...]], positions: int = 8192, **more: Any) -> Architecture:
+def shape_of(
+    vocabulary: int, width: int, layers: Sequence[tuple[Part, ...]], positions: int = 8192, **more: Any
+) -> Architecture:
     """Each layer is a mixer, and then its feed-forward parts. No config is read, so this needs no pydantic."""
     blocks = ((Block("input_layernorm", own[:1]), Block("post_attention_layernorm", own[1:])) for own in layers)
     return Architecture(vocabulary, width, tuple(blocks), positions, **more)

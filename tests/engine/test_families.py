@@ -11,6 +11,7 @@ from tenure.engine.models.model import load_model
 from tenure.engine.models.parts.feed_forward import Mixture
 from tenure.engine.models.vetting import read_config
 from tenure.kernels.cpu.packing import Arena
+from tenure.kernels.trial import try_kernels
 from tests.support.families import FAMILIES, rewritten
 from tests.support.forward import logits_of, oracle, random_tokens
 from tests.support.models import FASTEST, NATIVE_NAMES, kernels_named
@@ -24,6 +25,13 @@ ON_TRITON = {"granitemoe", "deepseek_v3"}  # the interpreter is slow, so the oth
 @functools.cache
 def expected(folder, dtype=torch.float32):
     return oracle(folder / "dequantised" if (folder / "dequantised").exists() else folder, dtype, TOKENS)
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *IN_FP8])
+def test_each_family_passes_its_start_up_test(family_checkpoint, name):
+    model = load_model(family_checkpoint(name), kernels_named(FASTEST, 1), torch.bfloat16, 4)
+    try_kernels(model.kernels, model.trial, 32, storage=model.architecture.storage)
+    assert len(model.trial.state_layouts) == sum(group.is_state for group in model.architecture.cache_groups(2, 32))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tenure.engine.models.parts.feed_forward import Dense, Mixture
 from tenure.engine.models.parts.latent_attention import LatentAttention
 from tenure.kernels.gpu.backend import GpuKernels
 from tenure.kernels.interface import Draw, Span
-from tenure.kernels.shapes import WHOLE, Routing, Storage
+from tenure.kernels.shapes import MXFP4, WHOLE, Routing, Storage
 from tenure.ops.bench.random_models import SHAPES, random_program, shape_of
 from tests.support.trials import GELU, PUBLISHED, published
 
@@ -53,7 +53,7 @@ def main(capability, dtype):
     payload.crc32c(), memory.scatter(1, 32, payload), memory.zero(0)
 
     for name in PUBLISHED:
-        trial = published(name, dtype).trial()
+        trial = published(name, dtype, MXFP4 if name == "gpt-oss" else None).trial()
         program = kernels.compile(trial.forward(), dtype, 4)
         pools = [kernels.memory(1, 32, layout).kv for layout in trial.kv_layouts]
         pools += [kernels.memory(1, 1, layout).kv for layout in trial.state_layouts]
