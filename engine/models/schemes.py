@@ -30,16 +30,16 @@ def _unsupported(advice: str) -> PydanticCustomError:
 
 
 class Fp8Scheme(_Settings):
-    """Only the weights are FP8. Activations keep the precision of --dtype, so a dynamic scale is never needed."""
+    """Only the weights are FP8. Activations keep the precision of --dtype, so their scales are never needed."""
 
     quant_method: Literal["fp8"]
     fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
-    activation_scheme: Literal["dynamic"] = "dynamic"
-    weight_block_size: tuple[PositiveInt, PositiveInt] = (128, 128)
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = (128, 128)  # without it, a matrix has one scale
 
     @property
     def storage(self) -> Storage:
-        return Storage("e4m3", self.weight_block_size)
+        return Storage("e4m3", self.weight_block_size or (WHOLE, WHOLE))
 
 
 class Mxfp4Scheme(_Settings):

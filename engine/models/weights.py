@@ -20,7 +20,7 @@ from tenure.kernels.weights import Weight, rows_of
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # A checkpoint's own scales for activations and for KV. ActivationSettings says why they are not used.
 _UNUSED = re.compile(
-    r"\.(input_(global_)?scale|(input|q|k|v)_zero_point|(q|k|v|kv|prob)_scale|k_proj\.k_bias|v_proj\.v_bias)$"
+    r"\.(input_(global_)?scale|(input|q|k|v)_zero_point|(activation|q|k|v|kv|prob)_scale|k_proj\.k_bias|v_proj\.v_bias)$"
 )
 # Training wraps a model in torch.compile, DDP, FSDP, activation checkpointing or PEFT, and each adds to its names.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+|(_orig_mod|_\w+_wrapped_module)\.")

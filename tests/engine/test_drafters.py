@@ -18,14 +18,24 @@ from tests.support.models import FASTEST, kernels_named
 MEMORY_BOUND = [1 + rows / 100 for rows in range(33)]
 
 
-@pytest.mark.parametrize("kernels", [FASTEST, "reference", pytest.param("triton", marks=pytest.mark.long)])
-def test_the_next_token_layer_computes_what_its_definition_says(family_checkpoint, tmp_path, kernels):
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        ("glm_moe_dsa", FASTEST),
+        ("glm_moe_dsa", "reference"),
+        pytest.param("glm_moe_dsa", "triton", marks=pytest.mark.long),
+        pytest.param("glm4_moe", FASTEST, marks=pytest.mark.long),
+        pytest.param("deepseek_v32", FASTEST, marks=pytest.mark.long),
+    ],
+)
+def test_the_next_token_layer_computes_what_its_definition_says(family_checkpoint, tmp_path, family, kernels):
     from transformers import AutoModelForCausalLM
 
-    files, tokens = with_next_token_layer(family_checkpoint("glm_moe_dsa"), tmp_path), random_tokens(13)
+    files, tokens = with_next_token_layer(family_checkpoint(family), tmp_path, family), random_tokens(13)
     options = {"dtype": torch.float32, "experts_implementation": "eager"}
     whole, alone = (AutoModelForCausalLM.from_pretrained(path, **options) for path in (tmp_path, tmp_path / "layer"))
-    own = {name.removeprefix("model.layers.4."): value for name, value in load_file(files.weight_files()[0]).items()}
+    prefix = f"model.layers.{whole.config.num_hidden_layers}."
+    own = {name.removeprefix(prefix): value for name, value in load_file(files.weight_files()[0]).items()}
     with torch.no_grad():
         states = whole.model(torch.tensor([tokens[:-1]])).last_hidden_state
         parts = (whole.model.embed_tokens(torch.tensor([tokens[1:]])), "enorm"), (states, "hnorm")

@@ -14,11 +14,12 @@ from tenure.kernels.cpu.packing import Arena
 from tenure.kernels.trial import try_kernels
 from tests.support.families import FAMILIES, rewritten
 from tests.support.forward import logits_of, oracle, random_tokens
-from tests.support.models import FASTEST, NATIVE_NAMES, kernels_named
+from tests.support.models import FASTEST, NATIVE_NAMES, kernels_named, write_random_model
 
 TOKENS = random_tokens(21)  # more than any window here, and than the indexer's top-k
 IN_FP8 = ["qwen3_moe in FP8", "deepseek_v3 in FP8", "glm_moe_dsa in FP8"]
 REARRANGED = ["qwen3_next in FP8", "nemotron_h in FP8"]  # their matrices are cut up across the scales' blocks
+AS_PUBLISHED = ["gpt_oss in MXFP4", "ministral3 in static FP8"]
 ON_TRITON = {"granitemoe", "deepseek_v3"}  # the interpreter is slow, so the others are long tests
 
 
@@ -41,7 +42,7 @@ def test_each_family_passes_its_start_up_test(family_checkpoint, name):
         for name in [*FAMILIES, *IN_FP8]
         for kernels in [*NATIVE_NAMES, "reference", "triton"]
     ]
-    + [(name, FASTEST) for name in REARRANGED],
+    + [(name, FASTEST) for name in REARRANGED + AS_PUBLISHED],
 )
 def test_each_family_agrees_with_transformers_on_odd_sizes(family_checkpoint, name, kernels):
     checkpoint, kernels = family_checkpoint(name), kernels_named(kernels)
@@ -107,6 +108,25 @@ def test_the_layer_that_only_drafts_is_left_alone(family_checkpoint, tmp_path):
     )
     with pytest.raises(ModelError, match=r"have model\.layers\.4\.eh_proj"):
         load(rewritten(source, tmp_path, tensors, num_nextn_predict_layers=0))
+
+
+def test_a_layer_that_shares_kv_leaves_its_own_projections_alone(family_checkpoint, tmp_path):
+    source = family_checkpoint("gemma4")
+    load = functools.partial(load_model, kernels=kernels_named(FASTEST), dtype=torch.float32, max_rows=8)
+    tensors = load_file(source.file("model.safetensors"))
+    tensors |= {f"model.layers.2.self_attn.{name}.weight": torch.ones(3) for name in ("k_proj", "v_proj", "k_norm")}
+    assert load(rewritten(source, tmp_path, tensors)).fingerprint == load(source).fingerprint
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["minimax_m2", "glm4_moe", "deepseek_v32"])
+def test_experts_may_be_saved_under_the_names_that_transformers_has_in_memory(family_checkpoint, tmp_path, name):
+    family, options = FAMILIES[name]
+    both = family_checkpoint(name), write_random_model(tmp_path, family, save_original_format=False, **options)
+    first, second = (
+        logits_of(load_model(files, kernels_named(FASTEST), torch.float32, 64), [TOKENS]) for files in both
+    )
+    assert torch.equal(first[0], second[0])
 
 
 def test_fp8_weights_need_their_scales_and_their_config(family_checkpoint, tmp_path):

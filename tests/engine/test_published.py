@@ -21,11 +21,12 @@ PUBLISHED = {
 WRAPPED = "Qwen3.5-27B"
 # In billions, as the makers state them for the language model, where the name does not.
 STATED = {"gpt-oss-20b": 20.9, "gemma-3-4b": 3.88, "gemma-4-E2B": 4.65, "gemma-4-26B-A4B": 25.2}
-STATED |= {"GLM-4.5-Air": 106, "MiniMax-M2": 229, "DeepSeek-V3.2": 671, "Ministral-3-8B": 8.4}
+STATED |= {"GLM-4.5-Air": 106, "MiniMax-M2.5": 229, "DeepSeek-V3.2": 671, "Ministral-3-8B": 8.4}
 TOKENS = random_tokens(140)  # more than a chunk of any scan in transformers
 SMALL = {
     "vocab_size": 211,
     "hidden_size": 72,
+    "pad_token_id": 1,
     "intermediate_size": 101,
     "num_hidden_layers": 8,
     "num_attention_heads": 4,
@@ -44,6 +45,8 @@ SMALL = {
     "mamba_num_heads": 4,
     "n_groups": 2,
     "sliding_window": 50,
+    "q_lora_rank": 34,
+    "kv_lora_rank": 20,
     "index_topk": 50,
     "num_kv_shared_layers": 3,
     "vocab_size_per_layer_input": 211,
@@ -72,7 +75,10 @@ def write(folder, settings):
     kind = AutoModelForImageTextToText if "text_config" in settings else AutoModelForCausalLM
     torch.manual_seed(0)
     model = kind.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32, experts_implementation="eager")
-    randomised(model).eval().save_pretrained(folder)
+    for part in randomised(model).modules():
+        if getattr(part, "scaling", None) == 1:  # Gemma 4 learns the scores' scale, and a large one magnifies rounding
+            part.q_norm.weight.data *= part.head_dim**-0.5
+    model.eval().save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(settings))
     return ModelFiles(str(folder), folder), model
 

@@ -10,7 +10,7 @@ from tenure.engine.models.model import load_model
 from tenure.engine.models.vetting import read_config
 from tenure.kernels.cpu.packing import Arena
 from tests.support.compressed import compressed
-from tests.support.families import FAMILIES, KINDS, to_fp8, with_ties
+from tests.support.families import FAMILIES, KINDS, to_fp8, to_mxfp4, with_ties
 from tests.support.forward import logits_of, random_tokens
 from tests.support.models import FASTEST, NATIVE_NAMES, kernels_named, write_random_model
 from tests.support.ranks import HEADS, on_each_rank
@@ -88,6 +88,17 @@ def test_each_rank_rounds_its_part_to_the_integers_that_a_lone_rank_gets(checkpo
 )
 def test_so_do_the_ranks_of_a_hybrid(checkpoint, name):
     assert_same(checkpoint(name), FASTEST, [2], quantize="int4")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4", "gemma4 with experts", "minimax_m2", "olmo2"])
+def test_so_it_does_with_wide_norms_shared_kv_and_norms_after_blocks(checkpoint, name):
+    assert_same(checkpoint(name), FASTEST, [4], quantize="int4")
+
+
+@pytest.mark.long
+def test_the_alternating_rows_of_gpt_oss_are_split_in_mxfp4(checkpoint, tmp_path):
+    assert_same(to_mxfp4(checkpoint("gpt_oss"), tmp_path), FASTEST, [2])
 
 
 @pytest.mark.parametrize(("scheme", "options"), [("W8A8", {}), ("W4A16_ASYM", {"group_size": 16})])

@@ -169,12 +169,13 @@ KINDS = ["smollm3", "granitemoe", "deepseek_v3", "glm_moe_dsa in FP8", "glm_moe_
 
 @pytest.fixture(scope="session")
 def family_checkpoint(tmp_path_factory):
-    """Gives a checkpoint by its name in FAMILIES, which may be followed by "in FP8" or "with ties"."""
+    """Gives a checkpoint by its name in FAMILIES, which may be followed by one of the endings below."""
+    endings = {" in FP8": to_fp8, " in static FP8": to_static_fp8, " in MXFP4": to_mxfp4, " with ties": with_ties}
 
     @functools.cache
     def checkpoint(name):
         folder = tmp_path_factory.mktemp("family")
-        for ending, change in ((" in FP8", to_fp8), (" with ties", with_ties)):
+        for ending, change in endings.items():
             if name.endswith(ending):
                 return change(checkpoint(name.removesuffix(ending)), folder)
         family, options = FAMILIES[name]
@@ -207,6 +208,32 @@ def to_fp8(source, folder, block=(16, 24)):
     rewritten(source, folder / "dequantised", exact)
     scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
     return rewritten(source, folder, tensors, quantization_config=scheme)
+
+
+def to_static_fp8(source, folder):
+    """As Ministral 3 is published: each matrix has one scale for its weights, and one for its activations."""
+    blocked = to_fp8(source, folder, block=(999, 999))
+    tensors = load_file(blocked.file("model.safetensors"))
+    for name in [name for name in tensors if name.endswith("weight_scale_inv")]:
+        tensors |= {name: tensors[name].view(()), name.replace("weight_scale_inv", "activation_scale"): torch.ones(())}
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    return rewritten(source, folder, tensors, quantization_config=scheme)
+
+
+def to_mxfp4(source, folder):
+    """gpt-oss with new random experts, as it is published. The folder `dequantised` gets them in float32."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors, chance = load_file(source.file("model.safetensors")), torch.Generator().manual_seed(0)
+    exact = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, depth, columns = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, columns, -(-depth // 32), 16), dtype=torch.uint8, generator=chance)
+        scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8, generator=chance)
+        exact[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)[:, :depth].contiguous()
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    rewritten(source, folder / "dequantised", exact)
+    return rewritten(source, folder, tensors, quantization_config={"quant_method": "mxfp4"})
 
 
 def with_ties(source, folder):

@@ -148,7 +148,7 @@ class Gemma4(_Gemma):
             experts = Block("pre_feedforward_layernorm_2", (mixture,), "post_feedforward_layernorm_2")
             blocks[1] = Block(None, (dense, experts), "post_feedforward_layernorm")
         if inputs := self._layer_inputs:
-            blocks.append(Block(None, (LayerInputGate(inputs, number),), "post_per_layer_input_norm"))
+            blocks.append(Block(None, (LayerInputGate(number, inputs.size),), "post_per_layer_input_norm"))
         return *blocks[:-1], replace(blocks[-1], scalar="layer_scalar")
 
     def slides(self, number: int) -> bool:

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from tenure.kernels.interface import Buffer, Op
 
 
+def _inputs(build: Builder, size: int) -> Buffer:
+    return build.buffer("layer inputs", len(build.model.layers) * size)
+
+
 @dataclass(frozen=True)
 class LayerInputs(Part):
     """Makes every layer's input from a second table and the embedding. It adds nothing to the stream."""
@@ -27,7 +31,7 @@ class LayerInputs(Part):
         from tenure.kernels import interface as op
         from tenure.kernels.weights import dense
 
-        inputs, projected = self.buffer(build), build.buffer("projected embedding", self.layers * self.size)
+        inputs, projected = _inputs(build, self.size), build.buffer("projected embedding", self.layers * self.size)
         table = dense(build.matrix(f"{layer}.embed_tokens_per_layer", self.vocabulary, inputs.width))
         yield op.Embed(build.own_columns(table), build.part(inputs), sqrt(self.size))
         yield from build.gather(inputs)
@@ -36,9 +40,6 @@ class LayerInputs(Part):
         # This epsilon stands in for dividing the product by the root of the stream's width.
         weight, epsilon = build.norm_weight(f"{layer}.per_layer_projection_norm", self.size), build.epsilon * x.width
         yield op.RmsNorm(projected, weight.repeat(self.layers), epsilon, inputs, self.layers, add=True)
-
-    def buffer(self, build: Builder) -> Buffer:
-        return build.buffer("layer inputs", self.layers * self.size)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -54,16 +55,16 @@ class LayerInputs(Part):
 
 @dataclass(frozen=True)
 class LayerInputGate(Part):
-    inputs: LayerInputs
     number: int  # of its layer
+    size: int
 
     def forward(self, build: Builder, layer: str, x: Buffer, out: Buffer, *, add: bool) -> Iterator[Op]:
         from tenure.kernels import interface as op
 
-        size = self.inputs.size
+        size = self.size
         part, first, gated = build.ranks.part(size), self.number * size, build.input("gated layer input", size)
         own, gate = build.buffer("layer input", len(part)), build.buffer("layer input's gate", size)
-        yield op.Copy(self.inputs.buffer(build), range(first + part.start, first + part.stop), own)
+        yield op.Copy(_inputs(build, size), range(first + part.start, first + part.stop), own)
         yield build.output(f"{layer}.per_layer_input_gate", x, gate)
         yield op.Activate(build.part(gate), GELU, build.part(gated), times=own, scale=sqrt(0.5))
         yield from build.gather(gated)
@@ -71,7 +72,7 @@ class LayerInputGate(Part):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"layer_input_gate": (self.number, self.inputs.size)}
+        return {"layer_input_gate": (self.number, self.size)}
 
     def weights(self, width: int, ranks: int) -> WeightCount:
-        return WeightCount(2 * width * self.inputs.size // ranks)
+        return WeightCount(2 * width * self.size // ranks)

@@ -1,6 +1,5 @@
 """The families without a state that differ most from Llama, as transformers has them."""
 
-
 from tests.arithmetic.plain import operations as op
 from tests.arithmetic.plain.model import PlainModel
 from tests.arithmetic.plain.numbers import gelu, soft_cap
