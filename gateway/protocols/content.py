@@ -1,7 +1,6 @@
 """Turns the content of messages, tool calls and tool results into text, in the forms that clients really send."""
 
 import json
-import re
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -10,9 +9,7 @@ from pydantic_core import from_json
 from tenure.gateway.http.body import Body
 
 _TEXT_PARTS = "text", "input_text", "output_text", "refusal"
-# The last word in the type of a part that is not text, as in `input_image`, `image_url` or `container_upload`.
-_MEDIA = re.compile(r"(?:\w*_)?(image|audio|video|screenshot|file|document|upload)(?:_url|_pil|_embeds|_file)?")
-_FILE_CONTENTS = {"source", "data", "file", "file_id", "file_data", "file_url", "document_url"}
+_MEDIA_PARTS = "image", "audio", "video", "file", "document", "screenshot"  # a word in the type of each such part
 _BOOKKEEPING = {"type", "id", "call_id", "tool_use_id", "status", "cache_control", "caller", "signature", "citations"}
 
 
@@ -22,8 +19,7 @@ class TextPart(Body):
 
 
 def text_of_part(part: Any) -> str:
-    # vLLM lets a part leave out its type, and be told by its field.
-    kind = part.get("type", next(filter(_MEDIA.fullmatch, part), "text")) if isinstance(part, dict) else "text"
+    kind = part.get("type", _kind_by_field(part)) if isinstance(part, dict) else "text"
     if kind not in _TEXT_PARTS:
         return _text_of_document(kind, part)
     text = part.get("refusal" if kind == "refusal" else "text") if isinstance(part, dict) else part
@@ -32,34 +28,20 @@ def text_of_part(part: Any) -> str:
     return text
 
 
+def _kind_by_field(part: dict[str, Any]) -> str:
+    """vLLM lets a part leave out its type."""
+    return next((name for name in part if any(word in name for word in _MEDIA_PARTS)), "text")
+
+
 def _text_of_document(kind: object, part: dict[str, Any]) -> str:
     source = part.get("source")
     if kind == "search_result":
         pieces = [part.get("title"), source, _joined(part.get("content"))]
-    elif isinstance(source, dict) and _is_text_document(part):
+    elif kind == "document" and isinstance(source, dict) and source.get("type") in ("text", "content"):
         pieces = [part.get("title"), part.get("context"), source.get("data") or _joined(source.get("content"))]
     else:
-        raise _not_text(kind)
+        raise ValueError(f"parts of type {str(kind)[:50]!r} are not supported, because this server reads only text")
     return "\n".join(text_of_part(piece) for piece in pieces if piece)
-
-
-def _is_text_document(part: dict[str, Any]) -> bool:
-    source = part.get("source")
-    return part.get("type") == "document" and isinstance(source, dict) and source.get("type") in ("text", "content")
-
-
-def _not_text(kind: object) -> ValueError:
-    return ValueError(f"parts of type {str(kind)[:50]!r} are not supported, because this server reads only text")
-
-
-def refuse_media(value: Any) -> None:
-    """Raises if an image, a sound or a file lies anywhere in it. An entry in a listing of files is none of those."""
-    if isinstance(value, dict) and (media := _MEDIA.fullmatch(str(value.get("type")))):
-        is_only_named = media[1] in ("file", "document") and not value.keys() & _FILE_CONTENTS
-        if not (is_only_named or _is_text_document(value)):
-            raise _not_text(value["type"])
-    for member in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        refuse_media(member)
 
 
 def _joined(content: Any) -> Any:
@@ -67,7 +49,7 @@ def _joined(content: Any) -> Any:
 
 
 def text_of_result(output: Any) -> str:
-    """A tool's result may be any JSON, and a part of an unknown type is shown as it is."""
+    """A tool's result is never refused, since its agent could not take it back and would be stuck for good."""
     if isinstance(output, list):
         return "\n".join(map(text_of_result, output))
     if not isinstance(output, dict) or "type" not in output:
@@ -75,7 +57,8 @@ def text_of_result(output: Any) -> str:
     try:
         return text_of_part(output)
     except ValueError:
-        refuse_media(output)
+        if any(word in str(output["type"]) for word in _MEDIA_PARTS):
+            return f"[A part of type {output['type']} was left out, because this model reads only text.]"
         return described(output)
 
 

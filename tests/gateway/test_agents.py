@@ -138,39 +138,22 @@ async def test_what_cannot_be_done_is_refused_with_the_reason(server, route, bod
     assert (reply.status, named in reply.error["message"]) == (400, True), reply.text
 
 
-PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
-
-
-def from_user(*parts):
-    return {"role": "user", "content": list(parts)}
-
-
-MEDIA = [
-    ("v1/chat/completions", from_user({"type": "input_audio", "input_audio": {}}), "'input_audio'"),
-    ("v1/chat/completions", from_user({"image_url": "data:,"}), "'image_url'"),
-    ("v1/chat/completions", {"role": "system", "content": [{"type": "file", "file": {}}]}, "'file'"),
-    ("v1/chat/completions", {"role": "tool", "content": [{"type": "image_url"}]}, "'image_url'"),
-    ("v1/chat/completions", {"role": "assistant", "audio": {"id": "a"}}, "`audio`"),
-    ("v1/chat/completions", HELLO[0] | {"images": ["AAAA"]}, "`images`"),
-    ("tokenize", from_user({"type": "video_url"}), "'video_url'"),
-    ("v1/responses", {"type": "input_image", "image_url": "data:,"}, "'input_image'"),
-    (
-        "v1/responses",
-        {"type": "function_call_output", "output": [{"type": "input_file", "file_id": "a"}]},
-        "'input_file'",
-    ),
-    ("v1/responses", {"type": "computer_call_output", "output": {"type": "computer_screenshot"}}, "screenshot'"),
-    ("v1/responses", {"type": "image_generation_call", "result": "AAAA"}, "image_generation_call"),
-    ("v1/responses", {"type": "code_interpreter_call", "outputs": [{"type": "image", "url": "u"}]}, "'image'"),
-    ("v1/messages", from_user(PDF), "'document'"),
-    ("v1/messages", from_user({"type": "tool_result", "content": [IMAGE]}), "'image'"),
-    ("v1/messages", from_user({"type": "web_fetch_tool_result", "content": {"content": PDF}}), "'document'"),
-    ("v1/messages/count_tokens", from_user(PDF | {"source": {"type": "content", "content": [IMAGE]}}), "'image'"),
-]
-
-
 async def test_an_image_a_sound_or_a_file_is_refused_with_its_type_and_place(server):
-    for route, message, named in MEDIA:
+    def from_user(part):
+        return {"role": "user", "content": [part]}
+
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
+    for route, message, named in [
+        ("v1/chat/completions", from_user({"type": "input_audio", "input_audio": {}}), "'input_audio'"),
+        ("v1/chat/completions", from_user({"image_url": "data:,"}), "'image_url'"),
+        ("v1/chat/completions", {"role": "system", "content": [{"type": "file", "file": {}}]}, "'file'"),
+        ("v1/chat/completions", {"role": "assistant", "audio": {"id": "a"}}, "`audio`"),
+        ("v1/chat/completions", HELLO[0] | {"images": ["AAAA"]}, "`images`"),
+        ("tokenize", from_user({"type": "video_url"}), "'video_url'"),
+        ("v1/responses", from_user({"type": "input_image", "image_url": "data:,"}), "'input_image'"),
+        ("v1/messages", from_user(pdf), "'document'"),
+        ("v1/messages/count_tokens", from_user(pdf | {"source": {"type": "content", "content": [IMAGE]}}), "'image'"),
+    ]:
         field = "input" if route == "v1/responses" else "messages"
         reply = await server.call("POST", f"/{route}", json={field: [*HELLO, message]})
         said = reply.error["message"]
@@ -194,13 +177,13 @@ async def test_no_text_in_a_responses_history_is_dropped(server):
         {
             "type": "function_call_output",
             "call_id": "a",
-            "output": [{"type": "file", "name": "a.txt"}, {"type": "input_text", "text": "Text 6"}],
+            "output": [{"type": "input_image"}, {"type": "input_text", "text": "Text 6"}],
         },
         {"type": "current_time_reminder", "id": "3", "current_time": "Text 7"},
         {"type": "additional_tools", "role": "developer", "tools": [LOOK_UP | {"description": "Text 8"}]},
     ]
     assert (await server.call("POST", "/v1/responses", json={"input": items})).status == 200
-    assert not missing(server, "a.txt", *(f"Text {n}" for n in range(1, 9)))
+    assert not missing(server, "input_image was left out", *(f"Text {n}" for n in range(1, 9)))
     assert "gAAAA" not in prompt_of(server)
 
 
@@ -239,7 +222,7 @@ async def test_no_text_in_an_anthropic_history_is_dropped(server):
         "type": "tool_result",
         "tool_use_id": "t",
         "is_error": True,
-        "content": [{"type": "text", "text": "Text 9"}],
+        "content": [{"type": "text", "text": "Text 9"}, IMAGE],
     }
     messages = [
         {"role": "user", "content": [document, hit]},
@@ -248,7 +231,7 @@ async def test_no_text_in_an_anthropic_history_is_dropped(server):
         {"role": "user", "content": [failed]},
     ]
     assert (await server.call("POST", "/v1/messages", json={"messages": messages})).status == 200
-    assert not missing(server, "Error: Text 9", *(f"Text {n}" for n in range(1, 9)))
+    assert not missing(server, "Error: Text 9", "image was left out", *(f"Text {n}" for n in range(1, 9)))
     assert missing(server, "EqgfCi", "For one turn") == ["EqgfCi", "For one turn"]
 
 

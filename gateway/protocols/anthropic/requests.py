@@ -10,7 +10,7 @@ from tenure.gateway.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Call, Conv
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.body import Body
 from tenure.gateway.protocols import client_tools
-from tenure.gateway.protocols.content import Arguments, Result, Text, as_json, described, refuse_media, text_of_part
+from tenure.gateway.protocols.content import Arguments, Result, Text, as_json, described, text_of_part
 from tenure.gateway.protocols.fields import Chatting, Limit, Name, Stops, User
 from tenure.gateway.protocols.refused import STATELESS, refusing
 
@@ -76,10 +76,8 @@ class Block(Body):
             return fields
         if kind == "compaction":
             return {"type": "text", "text": parts or ""}
-        if not str(kind).endswith(_PROVIDERS_BLOCKS):
-            return {"type": "text", "text": text_of_part(fields)}
-        refuse_media(parts)
-        return {"type": "text", "text": described(fields)}
+        text = described(fields) if str(kind).endswith(_PROVIDERS_BLOCKS) else text_of_part(fields)
+        return {"type": "text", "text": text}
 
     @property
     def shown_tools(self) -> list[str]:

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from tenure.gateway.chat.conversation import Call, Turn
 from tenure.gateway.http.body import Body
-from tenure.gateway.protocols.content import Arguments, Result, Text, as_json, described, essentials, refuse_media
+from tenure.gateway.protocols.content import Arguments, Result, Text, as_json, described, essentials
 from tenure.gateway.protocols.openai.tools import OpenAITools, offers_of, qualified
 
 _NEEDS = {"message": {"role", "content"}, "function_call": {"name"}, "custom_tool_call": {"name"}}
@@ -15,11 +15,10 @@ _REFUSED = {
     "item_reference": "refers to stored content, and Tenure stores none. Set `store` to false, so that the client "
     "sends whole items",
     "compaction": "can be read only by the provider that encrypted it. Start a new conversation",
-    "image_generation_call": "holds an image, and this server reads only text",
     "compaction_trigger": "is not supported. Ask the model for a summary instead",
 }
 _ANSWERED_BY_PROVIDER = (
-    *("web_search_call", "file_search_call", "code_interpreter_call"),
+    *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
     *("mcp_call", "mcp_list_tools"),
 )
 
@@ -58,9 +57,9 @@ class Item(Body):
             raise ValueError(
                 "a configuration_update may change only `reasoning`. Set `text` and `tools` in the request"
             )
-        refuse_media([dict.fromkeys(fields) | {"type": kind}, fields.get("outputs")])
         if kind in _ANSWERED_BY_PROVIDER:
-            return {"role": "assistant", "content": described(fields)}
+            shown = fields | {"result": None} if kind == "image_generation_call" else fields
+            return {"role": "assistant", "content": described(shown)}
         return fields
 
     @model_validator(mode="after")
