@@ -41,8 +41,8 @@ def with_integers(
 
 
 def _adopted(step: Op) -> Op:
-    """A checkpoint's own numbers and scales are multiplied as they are."""
-    if not isinstance(step, op.Product | op.GatedProduct | op.Experts):
+    """A checkpoint's own numbers and scales are multiplied as they are, unless the product must not be of integers."""
+    if not isinstance(step, op.Product | op.GatedProduct | op.Experts) or getattr(step, "least_bits", 0) == 16:
         return step
     fields, changes = step._asdict(), dict[str, Any]()
     for names in (["weight"], ["gate"] if fields.get("up") is None else ["gate", "up"], ["down"]):
@@ -52,7 +52,7 @@ def _adopted(step: Op) -> Op:
             if weight.encoding == "int8":
                 numbers, scales = in_groups(weight.numbers).flatten(-2), weight.with_block(1, WHOLE).scales
                 changes[name] = Integers("int8", numbers, scales, None, weight.shape[-1])
-            elif _is_fast_as_integers(weight) and fields.get("least_bits") != 16:
+            elif _is_fast_as_integers(weight):
                 changes[name] = dataclasses.replace(weight, integer_products=True)
     return step._replace(**changes)
 

@@ -12,6 +12,7 @@ from tenure.engine.models.files import ModelFiles
 from tests.arithmetic.shapes import shapes
 
 NEVER_QUANTISED = "embed_tokens", "lm_head", "mlp.gate", "weights_proj"
+NORMS = "norm", "norm_f", "norm_1", "norm_2"
 
 
 def hashed(name, shape, kind):
@@ -41,14 +42,12 @@ def tensors_of(config):
     tensors, scheme = {}, config.get("quantization_config")
     for name, shape in shapes(config):
         module = name.removesuffix(".weight")
-        if len(shape) == 2 and scheme and not module.endswith(NEVER_QUANTISED):
+        if scheme and scheme["quant_method"] == "mxfp4" and len(shape) == 3:
+            tensors |= _stacked_mxfp4(name, *shape)
+        elif scheme and scheme["quant_method"] != "mxfp4" and len(shape) == 2 and not module.endswith(NEVER_QUANTISED):
             tensors |= {f"{module}.{part}": tensor for part, tensor in _quantised(module, shape, scheme)}
         else:
-            numbers = (
-                positive(name, shape, 0)
-                if module.endswith(("norm", "norm_f", "norm_1", "norm_2"))
-                else signed(name, shape, 0)
-            )
+            numbers = positive(name, shape, 0) if module.endswith(NORMS) else signed(name, shape, 0)
             tensors[name] = stored(numbers, config["dtype"])
     return tensors
 
@@ -109,6 +108,12 @@ def _small_floats(name, rows, depth, scheme):
     yield "weight_scale", torch.from_numpy(codes).view(torch.float8_e4m3fn)
     part, number = ("weight_scale_2", lone / 4096) if kind == "NVFP4" else ("weight_global_scale", [lone * 4096])
     yield part, torch.tensor(number, dtype=torch.float32)
+
+
+def _stacked_mxfp4(name, experts, depth, rows):
+    blocks = experts, rows, depth // 32
+    yield f"{name}_blocks", torch.from_numpy(hashed(name, (*blocks, 16), "u1"))
+    yield f"{name}_scales", torch.from_numpy(hashed(f"{name} scale", blocks, "u1") % 4 + 121)
 
 
 def _e4m3(name, shape):

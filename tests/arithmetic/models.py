@@ -60,6 +60,7 @@ DELTA_RULE |= {"head_dim": 24}
 ROUND_DELTA_RULE = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 128}
 ROUND_DELTA_RULE |= {"linear_value_head_dim": 128, "head_dim": 256, "num_hidden_layers": 2}
 SHARED_EXPERT = EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 41}
+QWEN3_NEXT = ODD | DELTA_RULE | SHARED_EXPERT | {"model_type": "qwen3_next", "mlp_only_layers": [1]}
 
 LFM2 = ODD | {"layer_types": ["full_attention", "conv"], "conv_L_cache": 3, "conv_bias": False, "head_dim": 18}
 LFM2 |= {"norm_eps": 1e-4}
@@ -132,16 +133,21 @@ MODELS = {
     "glm_moe_dsa-fp8": GLM_DSA | fp8(16, 24),
     "qwen3_5": ODD | DELTA_RULE | {"model_type": "qwen3_5_text", "attention_bias": True},
     "qwen3_5-round": ODD | DELTA_RULE | ROUND | ROUND_DELTA_RULE | {"model_type": "qwen3_5_text"},
+    "qwen3_5-awq": ODD | DELTA_RULE | scheme("awq", group_size=32) | {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": ODD | DELTA_RULE | SHARED_EXPERT | {"model_type": "qwen3_5_moe_text", "dtype": "float32"},
-    "qwen3_next": ODD | DELTA_RULE | SHARED_EXPERT | {"model_type": "qwen3_next", "mlp_only_layers": [1]},
+    "qwen3_next": QWEN3_NEXT,
+    "qwen3_next-fp8": QWEN3_NEXT | fp8(16, 24),
     "lfm2": LFM2 | {"model_type": "lfm2", "block_auto_adjust_ff_dim": False, "conv_bias": True},
     "lfm2_moe": LFM2_MOE | {"routed_scaling_factor": 1.5},
     "lfm2_moe-unbiased": LFM2_MOE | {"use_expert_bias": False, "norm_topk_prob": False},
     "nemotron_h": NEMOTRON | {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5},
     "nemotron_h-latent": NEMOTRON | {"moe_latent_size": 30, "time_step_limit": [0.1, 1.1]},
+    "nemotron_h-w8a8": NEMOTRON | W8A8,
+    "nemotron_h-gptq": NEMOTRON | scheme("gptq", bits=4, group_size=32, desc_act=True),
     "granitemoehybrid": GRANITE_HYBRID | {"num_local_experts": 5, "num_experts_per_tok": 2},
     "granitemoehybrid-dense": GRANITE_HYBRID | {"num_local_experts": 0, "position_embedding_type": "rope"},
     "gpt_oss": GPT_OSS | rope("yarn", factor=4, truncate=False) | {"intermediate_size": 37},
+    "gpt_oss-mxfp4": GPT_OSS | scheme("mxfp4") | {"hidden_size": 96, "intermediate_size": 32},
     "gemma3": GEMMA3,
     "gemma4": GEMMA4 | SHARED_KV,
     "gemma4-experts": GEMMA4 | GEMMA_EXPERTS,

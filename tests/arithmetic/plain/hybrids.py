@@ -21,11 +21,11 @@ class QwenHybrid(PlainModel):
             rows = np.arange(2 * keys + 2 * heads * size).reshape(key_heads, -1)
             q, k, v, z = map(np.ravel, np.split(rows, np.cumsum([key_size, key_size, heads * size // key_heads]), 1))
             [qkv], [z] = (self.linear([f"{name}.in_proj_qkvz"], x, spread, rows=own) for own in (np.r_[q, k, v], z))
-            ba = op.product(self.held(f"{name}.in_proj_ba"), x, self.dtype).reshape(len(x), key_heads, 2, -1)
+            ba = self.unquantised(f"{name}.in_proj_ba", x).reshape(len(x), key_heads, 2, -1)
             b, a = (ba[:, :, half].reshape(len(x), -1) for half in (0, 1))
         else:
             [qkv], [z] = (self.linear([f"{name}.in_proj_{part}"], x, spread) for part in ("qkv", "z"))
-            b, a = (op.product(self.held(f"{name}.in_proj_{part}"), x, self.dtype) for part in "ba")
+            b, a = (self.unquantised(f"{name}.in_proj_{part}", x) for part in "ba")
         q, k, v = np.split(silu(op.convolution(qkv, tensors[f"{name}.conv1d.weight"], 0)), [keys, 2 * keys], 1)
         qkv = in_heads(q, key_heads), in_heads(k, key_heads), in_heads(v, heads)
         y = op.scan(*qkv, a, *constants(tensors, name), b=b, scale=1 / sqrt(key_size))
@@ -36,7 +36,7 @@ class QwenHybrid(PlainModel):
         stream = super().feed_forward(layer, x, spread, stream)
         if f"{layer}.mlp.gate.weight" not in self.tensors:
             return stream
-        score = op.product(self.held(f"{layer}.mlp.shared_expert_gate"), x, self.dtype)
+        score = self.unquantised(f"{layer}.mlp.shared_expert_gate", x)
         return stream + sigmoid(score) * self.dense(f"{layer}.mlp.shared_expert", x, spread)
 
 
@@ -70,7 +70,7 @@ class MambaHybrid(PlainModel):
         heads, inner, channels = len(tensors[f"{name}.D"]), len(weight), len(tensors[f"{name}.conv1d.weight"])
         *rows, last = np.split(np.arange(inner + channels + heads), [inner, inner + channels])
         [z], [xbc] = (self.linear([f"{name}.in_proj"], x, spread, rows=own) for own in rows)
-        a = op.product(self.held(f"{name}.in_proj")[last], x, self.dtype) + self.bias(f"{name}.in_proj", last)
+        a = self.unquantised(f"{name}.in_proj", x, last)
         xbc = silu(op.convolution(xbc, tensors[f"{name}.conv1d.weight"], self.bias(f"{name}.conv1d")))
         x, b, c = np.split(xbc, [inner, (inner + channels) // 2], 1)
         qkv = in_heads(c, groups), in_heads(b, groups), in_heads(x, heads)

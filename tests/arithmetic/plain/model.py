@@ -124,7 +124,7 @@ class PlainModel:
         k = op.layer_norm(k, self.tensors[f"{name}.k_norm.weight"], 1e-6, self.tensors[f"{name}.k_norm.bias"])
         interleaved = self.config["model_type"] == "glm_moe_dsa"
         q, k = (op.rope(one.reshape(len(x), -1, k.shape[-1]), *turn, interleaved) for one in (q, k))
-        weights = op.product(self.held(f"{name}.weights_proj"), x, self.dtype)
+        weights = self.unquantised(f"{name}.weights_proj", x)
         return op.indexer(q, weights, narrow(k[:, 0], self.dtype), self.config["index_topk"], self.dtype)
 
     def feed_forward(self, layer, x, spread, stream=0):
@@ -153,7 +153,7 @@ class PlainModel:
     def routing(self, router, x, bias=None):
         config = self.config
         return op.routing(
-            logits=op.product(self.held(router), x, self.dtype) + self.tensors.get(f"{router}.bias", 0),
+            logits=self.unquantised(router, x),
             bias=bias,
             count=config.get("num_experts_per_tok") or config["top_k_experts"],
             normalise=config.get("norm_topk_prob", True),
@@ -190,6 +190,12 @@ class PlainModel:
         biases = [self.bias(*part) for part in parts]
         return [stream + op.product(w, x, self.dtype) + bias for w, bias in zip(matrices, biases, strict=True)]
 
+    def unquantised(self, name, x, rows=slice(None)):
+        """A product that is never one of integers."""
+        numbers, scales, *orders = self.stored(name, rows)
+        order = orders[0][0] if orders else slice(None)
+        return op.product(self.widened(numbers, scales)[:, order], x[:, order], self.dtype) + self.bias(name, rows)
+
     def bias(self, name, rows=slice(None)):
         return self.tensors[f"{name}.bias"][rows] if f"{name}.bias" in self.tensors else 0
 
@@ -210,11 +216,14 @@ class PlainModel:
         return op.Reordered(self.widened(*stored), orders[0])
 
     def stored(self, name, rows=slice(None)):
-        return [part if part is None else part[rows] for part in self.checkpoint.matrix(name)]
+        return rows_of(self.checkpoint.matrix(name), rows)
 
     def widened(self, numbers, scales, _order=None):
         return narrow(numbers if scales is None else numbers * scales, self.dtype)
 
     def held(self, name):
-        """A matrix that is never multiplied as integers."""
         return self.widened(*self.stored(name))
+
+
+def rows_of(stored, rows):
+    return [part if part is None else part[rows] for part in stored]

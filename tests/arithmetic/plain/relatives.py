@@ -1,34 +1,27 @@
 """The families without a state that differ most from Llama, as transformers has them."""
 
+import numpy as np
+
 from tests.arithmetic.plain import operations as op
-from tests.arithmetic.plain.model import PlainModel
+from tests.arithmetic.plain.model import PlainModel, rows_of
 from tests.arithmetic.plain.numbers import gelu, soft_cap
 from tests.arithmetic.plain.settings import rotations, sqrt
 
 
 class GptOss(PlainModel):
     def feed_forward(self, layer, x, spread, stream):
-        name, dtype, settings = (
-            f"{layer}.mlp.experts",
-            self.dtype,
-            map(self.config.get, ("swiglu_limit", "swiglu_alpha")),
-        )
-        (limit, alpha), both = settings, self.each_expert(f"{name}.gate_up_proj")
-        both = self.matrices(
-            [[part if part is None else part[first::2] for part in w] for w in both for first in (0, 1)], spread
-        )
-        downs = self.matrices(self.each_expert(f"{name}.down_proj"))
+        name, dtype, config = f"{layer}.mlp.experts", self.dtype, self.config
+        whole, downs = (self.checkpoint.experts(f"{name}.{part}_proj") for part in ("gate_up", "down"))
+        both = [rows_of(w, np.s_[first::2]) for w in whole for first in (0, 1)]  # rows of gate and up alternate
+        both, downs = self.matrices(both, spread), self.matrices(downs)
 
         def network(i, x):
             biases = self.tensors[f"{name}.gate_up_proj_bias"][i]
             g, u = (op.product(both[2 * i + first], x, dtype) + biases[first::2] for first in (0, 1))
-            inner = op.clamped_gating(g, u, limit, alpha)
+            inner = op.clamped_gating(g, u, config["swiglu_limit"], config["swiglu_alpha"])
             return op.product(downs[i], inner, dtype) + self.tensors[f"{name}.down_proj_bias"][i]
 
         return stream + op.experts(x, *self.routing(f"{layer}.mlp.router", x), network)
-
-    def each_expert(self, name):
-        return [(w.T, None) for w in self.tensors[name]]
 
 
 class MiniMax(PlainModel):

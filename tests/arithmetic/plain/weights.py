@@ -32,7 +32,7 @@ class Checkpoint:
         if f"{name}.qweight" in self.tensors:
             return self._awq_or_gptq(name)
         if (packed := find(f"{name}.weight_packed", find(f"{name}.weight"))) is not None and packed.dtype == np.uint8:
-            return self._fp4(name, packed)
+            return self._fp4(name, packed, self.tensors[f"{name}.weight_scale"])
         numbers, scales = find(f"{name}.weight"), find(f"{name}.weight_scale", find(f"{name}.weight_scale_inv"))
         if scales is None:
             return numbers, None
@@ -44,8 +44,17 @@ class Checkpoint:
             numbers = numbers - self._unpacked(points.T, len(numbers)).T[block]
         return f32(numbers), scales[block] if scales.size > 1 else np.full(numbers.shape, scales.item(), np.float32)
 
+    def experts(self, name):
+        """The matrices in one of gpt-oss's tensors. Unless they are MXFP4, they are stored transposed."""
+        if name in self.tensors:
+            return [(w.T, None) for w in self.tensors[name]]
+        each = zip(self.tensors[f"{name}_blocks"], self.tensors[f"{name}_scales"], strict=True)
+        return [self._fp4(name, blocks.reshape(len(blocks), -1), scales) for blocks, scales in each]
+
     @property
     def group_size(self):
+        if self._scheme["quant_method"] == "mxfp4":
+            return 32
         size = self._scheme.get("group_size", 16 if "quant_algo" in self._scheme else self._block[1])
         return size if size > 0 else 1 << 30
 
@@ -71,8 +80,8 @@ class Checkpoint:
         order = np.broadcast_to(group.argsort(kind="stable"), numbers.shape)
         return f32(numbers - points[group].T), scales[group].T, order
 
-    def _fp4(self, name, packed):
-        numbers, scales = E2M1[_fields(packed, 4)], self.tensors[f"{name}.weight_scale"]
+    def _fp4(self, name, packed, scales):
+        numbers = E2M1[_fields(packed, 4)]
         if scales.dtype == np.uint8:
             scales = f32(np.ldexp(1.0, scales.astype(int) - 127))
         scales = (
