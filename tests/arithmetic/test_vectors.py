@@ -9,7 +9,7 @@ from tests.arithmetic.models import MODELS
 from tests.support.models import NATIVE_NAMES, kernels_named
 
 VECTORS = golden.read()
-SLOW_IF_PUBLISHED = [pytest.param(v, marks=[pytest.mark.long] * (v.model in golden.PUBLISHED)) for v in VECTORS]
+SLOW_IF_LARGE = [pytest.param(v, marks=[pytest.mark.long] * (v.model not in MODELS or v.length > 24)) for v in VECTORS]
 
 
 @pytest.mark.parametrize("vector", VECTORS, ids=str)
@@ -18,7 +18,7 @@ def test_every_instruction_set_gives_the_vector(vector, tmp_path):
     assert dict(zip(NATIVE_NAMES, found, strict=True)) == dict.fromkeys(NATIVE_NAMES, VECTORS[vector])
 
 
-@pytest.mark.parametrize("vector", SLOW_IF_PUBLISHED, ids=str)
+@pytest.mark.parametrize("vector", SLOW_IF_LARGE, ids=str)
 def test_the_plain_implementation_gives_the_vector(vector, tmp_path):
     found = vector.by_plain_implementation(vector.files(tmp_path))
     assert found == {part: digest for part, digest in VECTORS[vector].items() if part != "fingerprint"}

@@ -222,6 +222,7 @@ class PlainModel:
         return narrow(numbers if scales is None else numbers * scales, self.dtype)
 
     def held(self, name):
+        """A table, or a matrix that is neither reordered nor multiplied as integers."""
         return self.widened(*self.stored(name))
 
 
