@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import shutil
 import sys
 
 import pytest
@@ -14,12 +15,16 @@ from tenure.engine.models.files import ModelError
 from tenure.engine.models.model import load_model
 from tenure.engine.models.vetting import read_config
 from tenure.engine.models.weights import Weights
+from tenure.kernels import shapes
 from tenure.kernels.cpu.packing import Arena
+from tenure.kernels.weights import stored_as, two_to_a_byte
+from tenure.ops.bench.quality import Judge
 from tenure.ops.loading.sizing import choose_dtype
 from tests.arithmetic import checkpoints
 from tests.arithmetic.models import LLAMA, MODELS, MXFP4, NVFP4, W4A16, scheme
 from tests.engine.test_quantised import error, logits
 from tests.engine.test_ranks import assert_same
+from tests.support.families import rewritten
 from tests.support.models import FASTEST, kernels_named
 
 FORMATS = [name for name in MODELS if any(part in name for part in ("awq", "gptq", "fp4", "modelopt"))]
@@ -179,6 +184,38 @@ def test_a_refusal_names_the_file_that_has_the_scheme(written):
     (files.folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4_AWQ"}}))
     with pytest.raises(ModelError, match=r"in hf_quant_config\.json, quant_algo is 'NVFP4_AWQ'"):
         read_config(files)
+
+
+def test_modelopt_may_mix_fp8_and_nvfp4_and_leave_modules_out(written):
+    """Its FP8 and its NVFP4 are each read as in a checkpoint of their own."""
+    config = MODELS["llama-modelopt-nvfp4"]
+    kinds = {"self_attn": config | scheme("modelopt", quant_algo="FP8"), "0.mlp": config}
+    tensors, exact = checkpoints.tensors_of(plain := config | {"quantization_config": None}), {}
+    for part, own in kinds.items():
+        files = written(own, quantised := checkpoints.tensors_of(own))
+        weights = Weights(files, torch.float32, read_config(files))
+        exact |= {name: weights.matrix(name[:-7], *tensors[name].shape).dense() for name in tensors if part in name}
+        tensors |= {name: tensor for name, tensor in quantised.items() if part in name}
+    expected = logits(written(plain, checkpoints.tensors_of(plain) | exact), FASTEST)
+    assert torch.equal(
+        logits(written(config | scheme("modelopt", quant_algo="MIXED_PRECISION"), tensors), FASTEST), expected
+    )
+
+
+@pytest.mark.long
+def test_rounding_the_activations_costs_little_quality(real_checkpoint, tmp_path):
+    """The judge compares with float32, where the same weights are widened."""
+    tensors = load_file(real_checkpoint.file("model.safetensors"))
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        weight = stored_as(tensors.pop(name), shapes.MXFP4)
+        tensors[f"{name}_packed"] = two_to_a_byte(weight.numbers, 1)
+        tensors[f"{name}_scale"] = (weight.scales.view(torch.int16) >> 7).to(torch.uint8)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(real_checkpoint.file(name), tmp_path)
+    judge = Judge(rewritten(real_checkpoint, tmp_path, tensors, **MXFP4), kernels_named(FASTEST))
+    divergence = judge.divergence(judge.tenure(torch.bfloat16, None))
+    print("KL", divergence)
+    assert 1e-4 < divergence < 0.01
 
 
 def test_the_two_formats_of_gptq_have_different_fingerprints(written):
