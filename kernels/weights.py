@@ -21,7 +21,7 @@ _E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6  # the fourth bit is the sign
 class Scaled:
     """It stands for `dense()`: each number times its block's scale, rounded to `dtype`. An edge may cut a block.
 
-    An unsigned number first loses its block's zero point. Such scales come from sixteen bits, which leaves the lowest
+    An unsigned number first loses its block's zero point. Such scales are published in sixteen bits, which leaves the lowest
     byte of their float32 free, and the zero point lies there.
     """
 
@@ -105,8 +105,8 @@ def stored_as(matrices: Tensor, storage: Storage) -> Scaled:
 
 
 def with_zero_points(scales: Tensor, zeros: Tensor) -> Tensor:
-    """The scales of unsigned numbers, as `Scaled` keeps them. Those that are given have sixteen bits."""
-    return (scales.float().view(torch.int32) | zeros.int()).view(torch.float32)
+    """The scales of unsigned numbers, as `Scaled` keeps them. Only a float32 has bits to lose."""
+    return (scales.float().view(torch.int32) & ~255 | zeros.int()).view(torch.float32)
 
 
 def two_to_a_byte(numbers: Tensor, run: int) -> Tensor:

@@ -59,6 +59,7 @@ class Architecture:
             "logit_cap": self.logit_cap,
             "storage": storage and {storage.encoding: storage.block, "integer_products": storage.integer_products},
             "storage_variant": storage and storage.variant,
+            "only_experts_quantised": storage and storage.only_experts,
         }
 
     @property

@@ -108,7 +108,7 @@ class StoredMatrix:
         """Both store the transposed matrix. AWQ fills a word with neighbouring columns, and GPTQ with depths."""
         storage, bits, (*stack, columns, depth) = scheme.storage, scheme.bits, self.shape
         groups, words_across = self._blocks(storage)[-1], -(-columns * bits // 32)
-        scales = self._take(".scales", (*stack, groups, columns), torch.float16, torch.bfloat16)
+        scales = self._take(".scales", (*stack, groups, columns), *FLOATS)
         zeros = _fields(self._take(".qzeros", (*stack, groups, words_across), torch.int32), bits)
         if isinstance(scheme, AwqScheme):
             numbers = _fields(self._take(".qweight", (*stack, depth, words_across), torch.int32), bits)

@@ -213,9 +213,7 @@ def test_rounding_the_activations_costs_little_quality(real_checkpoint, tmp_path
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(real_checkpoint.file(name), tmp_path)
     judge = Judge(rewritten(real_checkpoint, tmp_path, tensors, **MXFP4), kernels_named(FASTEST))
-    divergence = judge.divergence(judge.tenure(torch.bfloat16, None))
-    print("KL", divergence)
-    assert 1e-4 < divergence < 0.01
+    assert 1e-4 < judge.divergence(judge.tenure(torch.bfloat16, None)) < 0.01
 
 
 def test_the_two_formats_of_gptq_have_different_fingerprints(written):

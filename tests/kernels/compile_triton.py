@@ -15,7 +15,7 @@ from tenure.engine.models.parts.feed_forward import Dense, Mixture
 from tenure.engine.models.parts.latent_attention import LatentAttention
 from tenure.kernels.gpu.backend import GpuKernels
 from tenure.kernels.interface import Draw, Span
-from tenure.kernels.shapes import MXFP4, WHOLE, Routing, Storage
+from tenure.kernels.shapes import MXFP4, NVFP4, WHOLE, Routing, Storage
 from tenure.ops.bench.random_models import SHAPES, random_program, shape_of
 from tests.support.trials import GELU, PUBLISHED, published
 
@@ -42,6 +42,7 @@ def main(capability, dtype):
         dataclasses.replace(small, quantize="int4"),
         dataclasses.replace(small, storage=Storage("int8", (1, WHOLE), integer_products=True)),
         dataclasses.replace(small, storage=Storage("int4", (1, 128))),
+        *(dataclasses.replace(small, storage=storage) for storage in (Storage("uint4", (1, 128)), NVFP4)),
     ):
         program = random_program(shape, kernels, dtype, 2048)
         memories = [kernels.memory(64, 32, layout) for layout in kv_layouts(shape, dtype)]

@@ -10,6 +10,8 @@ from tenure.kernels.choice import choose_kernels
 from tenure.kernels.memory import PageMemory
 from tenure.kernels.shapes import (
     IDENTITY,
+    MXFP4,
+    NVFP4,
     SILU,
     WHOLE,
     Activation,
@@ -38,6 +40,8 @@ def sound(dtype):
         yield from ((published("GLM-5.3", dtype, FP8, bits), 32), (published("Granite 3.1", dtype, quantize=bits), 32))
     yield published("Granite 3.1", dtype, Storage("int8", (1, WHOLE), integer_products=True)), 32
     yield published("DeepSeek-V3", dtype, Storage("int4", (1, 32))), 32
+    for storage in (MXFP4, NVFP4, Storage("uint4", (1, 128), integer_products=True), Storage("uint8", (1, 32))):
+        yield Needs(dtype, storage).attention(Heads(1, 1, 2)).products().experts(Routing(8, 2)), 32
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
