@@ -144,3 +144,13 @@ def test_ranks_that_cannot_work_are_refused_at_start(tiny_model):
         load(Settings(model=str(tiny_model), decode_tensor_parallel=2))
     with pytest.raises(BadSettings, match="needs the native or the Triton kernels"):
         load(Settings(model=str(tiny_model), tensor_parallel=2, kernels="reference"))
+
+
+@pytest.mark.long
+async def test_ranks_serve_cache_groups_whose_heads_differ(serve, family_checkpoint, real_checkpoint, tmp_path):
+    """Two ranks divide the sliding layers' two KV heads, and each keeps a copy of the full layers' one."""
+    model = servable(family_checkpoint("gemma4 with experts"), tmp_path / "model", real_checkpoint)
+    servers = [await serve(model=model, data_dir=tmp_path / str(ranks), tensor_parallel=ranks) for ranks in (1, 2)]
+    alone, split = [await server.complete(list(range(40)), **LONG_ANSWER) for server in servers]
+    assert split.json["choices"] == alone.json["choices"]
+    await all_clean(servers[1])
