@@ -1,18 +1,27 @@
 """Models with a state, on the real kernels. Log-probabilities are compared exactly."""
 
+import asyncio
 import os
 
 import pytest
 
+from tenure.engine.audit.queries.affected import affected
+from tenure.engine.audit.times.period import Period
 from tenure.engine.scheduling.speculation import Draft, Speculator
+from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops.loading import drafting
 from tenure.ops.loading.models import load
 from tenure.ops.loading.planning import plan
+from tenure.ops.settings import Settings
+from tenure.ops.storage.opening import open_database
+from tests.support.archives import archive, ask, problems, use_small_segments
 from tests.support.bodies import served
+from tests.support.databases import query
 from tests.support.families import CONVOLUTIONS, servable
 from tests.support.models import with_tokenizer, write_random_model
 from tests.support.ranks import followers_of
 from tests.support.reproducing import kinds, reproduced
+from tests.support.servers import serving
 from tests.support.speculation import PROMPT, answers, counted, make_drafts_pay
 from tests.support.system import eventually
 
@@ -79,7 +88,7 @@ async def test_chunks_hits_preemption_drafts_and_ranks_change_no_bit(
     await eventually(lambda: not len(server.engine.rechecks))
     assert min(await counted(server)) > 0
     await all_clean(server)
-    assert not server.sql("SELECT 1 FROM audit_notes WHERE kind = 'recheck_differed'")
+    assert list(+server.service.metrics.recheck_results) == ["matched"]
     events = server.sql("SELECT DISTINCT kind, attempt > 0 FROM page_events WHERE cache_group = 'state'")
     assert {("share", False), ("receive", True)} <= set(events)  # a hit, and an attempt after preemption
     await eventually(
@@ -137,3 +146,25 @@ async def test_a_cluster_serves_a_hybrid_and_plan_and_reproduce_know_it(serve, c
     assert planned["pool_bytes"] == sum(one.pool_bytes for one in workers)
     response = await served(server, "/v1/completions", {"prompt": PROMPT, "seed": 1, "n": 2, "max_tokens": 9})
     assert kinds(await reproduced(server, [response])) == ["identical"]
+
+
+@long
+async def test_canaries_match_and_the_archive_keeps_a_hybrids_history(chat_model, monkeypatch, tmp_path):
+    use_small_segments(monkeypatch, 40)
+    settings = Settings(
+        model=chat_model, data_dir=tmp_path / "data", threads=1, drain_seconds=0, decode_pool_tokens=1024
+    )
+    async with serving(settings, [load(settings)]) as server:
+        for _ in range(2):
+            await server.complete(PROMPT, seed=1, max_tokens=3)
+            await Canaries(server.service, server.service.models.find()).round()
+        assert +server.service.metrics.canary_results == {"matched": 4}
+    before = await asyncio.to_thread(ask, settings, affected, Period())
+    events = "SELECT count(*) FROM page_events WHERE cache_group = 'state'"
+    await asyncio.to_thread(archive, settings)
+    with open_database(settings, create=False) as database:
+        assert query(database, events) == [(0,)]
+    assert await asyncio.to_thread(problems, settings) == []
+    after = await asyncio.to_thread(ask, settings, affected, Period())
+    assert (after["complete"], after["verdicts"]) == (True, before["verdicts"])
+    assert after["verdicts"]["clean"] >= 2

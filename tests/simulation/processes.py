@@ -252,7 +252,7 @@ class SimulatedWorker:
     @contextmanager
     def _faulty_scrubs(self):
         world = self.world
-        is_faulty = self.step.scrubs and not self.process.ranks and world.chance.random() < world.fault_rate
+        is_faulty = self.step.scrubs and not self.process.ranks and world.chance.random() < 4 * world.fault_rate
         faulty = [self.memories[group] for group in self.step.state_groups if is_faulty]
         for memory in faulty:
             memory.zero = partial(faults.zero_all_but_the_tail, memory)
