@@ -10,7 +10,20 @@ from tenure.engine.models.parts.recurrent import DeltaRule
 from tenure.engine.models.rope import Rope
 from tenure.kernels.interface import Draw, KvLayout, Span
 from tenure.kernels.reference import ReferenceKernels
-from tenure.kernels.shapes import IDENTITY, SILU, WHOLE, Heads, Indexer, LatentHeads, Recurrence, Routing, Storage
+from tenure.kernels.shapes import (
+    IDENTITY,
+    MXFP4,
+    NVFP4,
+    SILU,
+    WHOLE,
+    Activation,
+    Heads,
+    Indexer,
+    LatentHeads,
+    Recurrence,
+    Routing,
+    Storage,
+)
 from tenure.kernels.trial import rehearse
 from tenure.ops.bench.random_models import SHAPES, attention_of, random_program, shape_of
 from tests.support.trials import FP8, PUBLISHED, Needs, published
@@ -57,6 +70,13 @@ NEEDS = {
 def test_every_kernel_passes_the_start_up_test(kernels, name):
     needs, page_size = NEEDS[name]
     needs.try_on(kernels, page_size)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("storage", [MXFP4, NVFP4, Storage("uint4", (1, 32)), Storage("uint8", (1, 64))], ids=str)
+def test_every_encoding_passes_the_start_up_test(kernels, storage):
+    clamped = Activation("clamped_silu", 7, 1.702)
+    Needs(storage=storage).attention(TINY).products().experts(ROUTING, biases=True, activation=clamped).try_on(kernels)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="these sizes take the interpreter too long")

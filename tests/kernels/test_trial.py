@@ -30,7 +30,8 @@ from tests.support.trials import FP8, GELU, PUBLISHED, Needs, published
 
 
 def sound(dtype):
-    yield from ((published(name, dtype), 32) for name in PUBLISHED)
+    yield from ((published(name, dtype, FP8), 32) for name in ("GLM-5.3", "DeepSeek-V3"))
+    yield from ((published(name, dtype), 32) for name in ("Granite 3.1", "Qwen3.5"))
     yield Needs(dtype).attention(Heads(1, 1, 2)), 1
     yield Needs(dtype).attention(Heads(14, 2, 64)), 4096
     yield Needs(dtype, FP8).attention(Heads(32, 4, 128)).experts(Routing(128, 8, normalise=False)), 32
@@ -49,6 +50,11 @@ def sound(dtype):
 def test_sound_kernels_pass(kernels, dtype):
     for needs, page_size in sound(dtype):
         needs.try_on(kernels_named(kernels), page_size)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_sound_kernels_pass_at_published_sizes(name):
+    published(name, storage=MXFP4 if name == "gpt-oss" else None).try_on(kernels_named(NATIVE_NAMES[0]))
 
 
 def small(**more):
