@@ -16,6 +16,7 @@ from tenure.ops.settings import Settings
 
 COUNTERPARTS = {None: "bfloat16", "int8": "Q8_0", "int4": "Q4_0"}  # of each --quantize
 _EXPORTED = "SmolLM2", "granite-3.1-1b-a400m"
+RANDOM = "random-hybrid"  # the folder of a model that `tenure bench hybrids` writes
 
 
 class LlamaPeer(NamedTuple):
@@ -33,8 +34,8 @@ class LlamaPeer(NamedTuple):
 @contextmanager
 def peer_of(settings: Settings) -> Iterator[LlamaPeer | None]:
     installed = all(map(importlib.util.find_spec, ("llama_cpp", "gguf")))
-    if not installed or not any(name in settings.model for name in _EXPORTED):
-        needs = f"the `bench` extra, and {' or '.join(_EXPORTED)}"
+    if not installed or not any(name in settings.model for name in (*_EXPORTED, RANDOM)):
+        needs = " or ".join(_EXPORTED) if installed else "the `bench` extra"
         print(f"Timing Tenure alone. The race with llama.cpp needs {needs}.", file=sys.stderr)
         yield None
         return

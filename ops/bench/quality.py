@@ -37,8 +37,12 @@ class Judge:
 
     def tenure(self, dtype: torch.dtype, quantize: Precision | None) -> Logits:
         model = load_model(self._files, self._kernels, dtype, _TOKENS, quantize)
-        pools = [memory.kv for memory in model.scratch(_TOKENS, _TOKENS)]
-        return lambda tokens: model.program.run([Span(tokens, 0, [[0]] * len(pools), len(tokens))], pools).cpu()
+
+        def logits_of(tokens: Sequence[int]) -> Tensor:
+            pools = [memory.kv for memory in model.scratch(_TOKENS, _TOKENS)]  # each text's state must start from zero
+            return model.program.run([Span(tokens, 0, [[0]] * len(pools), len(tokens))], pools).cpu()
+
+        return logits_of
 
     @functools.cached_property
     def _exact(self) -> list[Tensor]:

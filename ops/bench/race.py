@@ -18,18 +18,21 @@ from tenure.kernels.shapes import Precision
 from tenure.ops import host
 from tenure.ops.bench.figure import Figure, median_ratio
 from tenure.ops.bench.harness import BenchServer, LoadClient, fresh_prompt, server
-from tenure.ops.bench.peer import LlamaPeer, peer_of
+from tenure.ops.bench.peer import RANDOM, LlamaPeer, peer_of
 from tenure.ops.bench.quality import Judge
-from tenure.ops.bench.workloads import WORKLOADS, Conversations, Workload
+from tenure.ops.bench.workloads import TOKEN_IDS, WORKLOADS, Conversations, Workload
 from tenure.ops.loading import sizing
 from tenure.ops.settings import BadSettings, Settings
 
-_ROUNDS, _ENOUGH_SECONDS = 3, 60  # a workload gets no further round once it has taken that long
+_ROUNDS = 3
+_MOST_DIFFERENCE = 5  # in percent, between the logits of two engines that round one model to bfloat16 in their own ways
 _TARGETS: dict[tuple[str, Precision | None], dict[str, float]] = {  # for AVX-512
     ("SmolLM2", None): {"chat": 1.5, "editing": 2.5, "crowd": 2, "prefill": 2, "solo": 1.15, "long": 2.5},
     ("SmolLM2", "int8"): {"chat": 1.25, "editing": 2, "crowd": 3, "prefill": 3},
     ("SmolLM2", "int4"): {"chat": 1.15, "editing": 2, "crowd": 2.5, "prefill": 2.5},
     ("granite-3.1-1b-a400m", None): {"solo": 1.1, "crowd": 1.5, "prefill": 1.5},
+    (RANDOM, None): {"solo": 1, "crowd": 1, "prefill": 1},
+    (RANDOM, "int4"): {"solo": 1, "crowd": 1, "prefill": 1},
 }
 
 
@@ -45,7 +48,9 @@ class Lap(NamedTuple):
 class Race:
     """A figure of a quantised row has the precision before its name."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, enough_seconds: float = 60) -> None:
+        """A workload gets no further round once it has taken `enough_seconds`."""
+        self._enough_seconds = enough_seconds
         self._settings, self._threads = settings, settings.threads or host.usable_cores()
         files = ModelFiles.locate(settings.model, settings.revision)
         try:
@@ -64,6 +69,8 @@ class Race:
                 yield from (own._replace(name=f"{quantize} {own.name}") if quantize else own for own in figures)
 
     def _row(self, settings: Settings, names: Sequence[str], peer: LlamaPeer | None) -> Iterator[Figure]:
+        if "agreement" in names and peer:
+            yield self._agreement(peer)
         if workloads := [name for name in names if name in WORKLOADS]:
             with server(settings, "--prefix-cache-seconds", "0") as target:
                 _lap(target, Workload(streams=2, prompt=16, output=4))
@@ -76,11 +83,21 @@ class Race:
             if theirs is not None:
                 yield Figure("quality, llama.cpp", theirs, "nats of KL")
 
+    def _agreement(self, peer: LlamaPeer) -> Figure:
+        """A race means nothing unless both engines run the same model."""
+        tokens = list(TOKEN_IDS[::400])
+        ours, theirs = self._judge.tenure(self._dtype, None)(tokens), torch.from_numpy(peer.logits(tokens))
+        difference = 100 * float((ours - theirs).norm() / ours.norm())
+        figure = Figure("logits, from llama.cpp's", difference, "% apart", at_most=_MOST_DIFFERENCE)
+        if not figure.met:
+            raise OSError(f"llama.cpp's logits are {figure.shown}% from Tenure's, so the two run different models.")
+        return figure
+
     def _workload(
         self, name: str, quantize: Precision | None, target: BenchServer, peer: LlamaPeer | None
     ) -> Iterator[Figure]:
         ours, theirs, start = list[float](), list[float](), time.perf_counter()
-        while len(ours) < _ROUNDS and time.perf_counter() - start < _ENOUGH_SECONDS:
+        while len(ours) < _ROUNDS and time.perf_counter() - start < self._enough_seconds:
             lap = _lap(target, WORKLOADS[name], speculate=name != "solo")  # random tokens say nothing about drafts
             ours.append(lap.tokens / lap.seconds)
             theirs += [lap.tokens / peer.seconds(lap.done)] if peer else []
