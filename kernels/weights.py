@@ -21,8 +21,8 @@ _E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6  # the fourth bit is the sign
 class Scaled:
     """It stands for `dense()`: each number times its block's scale, rounded to `dtype`. An edge may cut a block.
 
-    An unsigned number first loses its block's zero point. Such scales are published in sixteen bits, which leaves the lowest
-    byte of their float32 free, and the zero point lies there.
+    An unsigned number first loses its block's zero point. Such scales are published in sixteen bits, which leaves the
+    lowest byte of their float32 free, and the zero point lies there.
     """
 
     numbers: Tensor  # int8 [..., columns, depth]: the bits of each. A back end packs four bits two to a byte.

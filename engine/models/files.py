@@ -125,7 +125,7 @@ class ModelFiles:
         shards = self._shards()
         if shards and _WHOLE not in shards and self._has([*shards, _WHOLE]):
             log.warning("%s has both shards and %s. The shards are served, so delete the older.", self.name, _WHOLE)
-        for names in filter(None, (shards, [_WHOLE])):
+        for names in filter(None, (shards, [_WHOLE], self._autogptq_file())):
             if self.commit and not self._has(names) and not self._has([_WHOLE]):
                 _download(self.name, names, self.commit)
             if self._has(names):
@@ -153,6 +153,13 @@ class ModelFiles:
             return []
         [count] = counts
         return [f"model-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)]
+
+    def _autogptq_file(self) -> list[str]:
+        """That library names its file after its settings, unless it is given a name."""
+        if not (settings := self.read_json("quantize_config.json", required=False)):
+            return []
+        usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        return [Path(f"{settings.get('model_file_base_name') or usual}.safetensors").name]
 
     def _has(self, names: list[str]) -> bool:
         return all((self.folder / name).is_file() for name in names)

@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveInt,
     ValidationInfo,
     field_validator,
@@ -123,7 +124,7 @@ class ModelOptLayer(_Settings):
 class ModelOptScheme(_Settings):
     quant_method: Literal["modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"]
     quant_algo: str
-    group_size: PositiveInt | None = None
+    group_size: NonNegativeInt | None = None
     quantized_layers: dict[str, ModelOptLayer] | None = None  # under MIXED_PRECISION
 
     @field_validator("quant_algo")
@@ -135,9 +136,9 @@ class ModelOptScheme(_Settings):
 
     @property
     def storage(self) -> Storage:
-        storage = _ALGORITHMS[self.quant_algo]
-        is_square = self.quant_algo == "FP8_PB_WO"
-        return storage._replace(block=(self.group_size, self.group_size)) if is_square and self.group_size else storage
+        if self.quant_algo == "FP8_PB_WO" and (side := self.group_size):
+            return Storage("e4m3", (side, side))
+        return _ALGORITHMS[self.quant_algo]
 
     def storage_of(self, *, is_fp8: bool) -> Storage:
         """That of one matrix."""
@@ -284,6 +285,8 @@ def read_scheme(settings: Any) -> Scheme | None:
     if isinstance(settings, dict) and isinstance(inner := settings.get("quantization"), dict):
         settings = inner  # as ModelOpt's own file has them
     if isinstance(settings, dict) and "quant_algo" in settings:
+        if settings["quant_algo"] is None:  # only its KV cache is quantised
+            return None
         settings = {"quant_method": "modelopt"} | settings
     method = _Method.model_validate(settings).quant_method
     return _SCHEMES[method].model_validate(settings | {"quant_method": method})

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import json
+import math
 import shutil
 import sys
 
@@ -177,6 +178,31 @@ def test_a_checkpoint_loads_as_its_library_saves_it(written, name, file, setting
     written(MODELS[name] | {"quantization_config": None}, {name: tensor.clone() for name, tensor in tensors.items()})
     (files.folder / file).write_text(json.dumps(settings))
     assert torch.equal(logits(files, FASTEST), expected)
+
+
+def test_autogptqs_own_name_for_its_file_is_found(written):
+    expected = logits(files := written(MODELS["llama-gptq-8-bits"]), FASTEST)
+    (files.folder / "quantize_config.json").write_text(json.dumps({"bits": 8, "group_size": 32}))
+    files.file("model.safetensors").rename(files.folder / "gptq_model-8bit-32g.safetensors")
+    assert torch.equal(logits(files, FASTEST), expected)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "shape", "block"),
+    [("FP8_PER_CHANNEL_PER_TOKEN", (64,), (1, 256)), ("FP8_PB_WO", (2, 1, 8, 1), (32, 32))],
+)
+def test_modelopt_may_have_a_scale_for_each_row_or_block(read, algorithm, shape, block):
+    numbers, scales = WEIGHT.to(torch.float8_e4m3fn), WEIGHT.flatten()[: math.prod(shape)].view(shape)
+    expected = numbers.float() * torch.kron(scales.view(64 // block[0], -1), torch.ones(block))
+    settings = scheme("modelopt", quant_algo=algorithm, group_size=32)
+    assert torch.equal(read(settings, {"weight": numbers, "weight_scale": scales}), expected)
+
+
+def test_weights_are_not_quantised_if_modelopt_quantised_only_the_kv_cache(written):
+    files = written(
+        LLAMA | scheme("modelopt", quant_algo=None, kv_cache_quant_algo="FP8"), checkpoints.tensors_of(LLAMA)
+    )
+    assert read_config(files).architecture.storage is None
 
 
 def test_a_refusal_names_the_file_that_has_the_scheme(written):
