@@ -85,13 +85,13 @@ class ModelRunner:
     def _abandon(self, runs: Sequence[Run], spans: Sequence[Span], error: Exception) -> Results:
         """A program has stopped halfway, and no state can be trusted. Those runs fail that raise alone too.
 
-        The others are preempted. If none raises alone, the longest is blamed once it has been tried before, or the
-        same step could raise for ever.
+        The others are preempted, so it does no harm that their states take in the same tokens again. If none raises
+        alone, the longest is blamed once it has been tried before, or the same step could raise for ever.
         """
-        tentative = {run.holder: s._replace(tentative=len(s.tokens)) for run, s in zip(runs, spans, strict=True)}
+        span_of = {run.holder: span for run, span in zip(runs, spans, strict=True)}
 
         def probe(own: Sequence[Run]) -> Results:
-            self._program.run([tentative[run.holder] for run in own], self._pools)
+            self._program.run([span_of[run.holder] for run in own], self._pools)
             return {}
 
         failures = {holder: failure for run in runs for holder, failure in failing_only_culprits(probe, [run]).items()}

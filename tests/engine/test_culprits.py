@@ -1,4 +1,4 @@
-"""An error in a step fails only the run that caused it, and no state takes in a token twice."""
+"""An error in a step fails only the run that caused it, and no answer comes from a state that it has spoilt."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 from tenure.engine.api import ROLES, Sampling
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.models.model import load_model
+from tenure.engine.scheduling.speculation import MOST_DRAFTS
 from tenure.ops.loading import drafting
 from tests.support.forward import random_tokens
 from tests.support.models import FASTEST, kernels_named
@@ -16,7 +17,7 @@ PROMPT, POISON = [token % 200 for token in random_tokens(9)], 205
 
 class Engine(Stepper):
     def __init__(self, files):
-        self.model = model = load_model(files, kernels_named(FASTEST, 1), torch.float32, 32)
+        self.model = model = load_model(files, kernels_named(FASTEST, 1), torch.float32, 64)
         executors = {role: drafting.executor(model, None, [32, 4], 4, 211, None) for role in ROLES}
         super().__init__(ModelRuntime("m", 64, 211, frozenset(), model.architecture.cache_groups(4, 4), executors))
 
@@ -34,6 +35,8 @@ class Engine(Stepper):
 
     def raise_after_running(self, is_bad):
         def run(spans, pools, real=self.model.program.run):
+            if any(span.tentative > MOST_DRAFTS for span in spans):  # a GPU has no room to set a whole prompt aside
+                raise ValueError
             logits = real(spans, pools)
             if is_bad(spans):
                 raise RuntimeError
@@ -72,11 +75,11 @@ def test_a_grammar_that_raises_costs_its_neighbour_nothing(engine):
 
 @pytest.mark.parametrize("role", ROLES)
 def test_a_program_that_raises_after_changing_states_fails_the_culprit_and_preempts_the_rest(engine, role):
-    expected = engine.answer(engine.ask())
+    expected = engine.answer(engine.ask(prompt := PROMPT[:8] * 2))
     engine.raise_after_running(
-        lambda spans: any(POISON in s.tokens if role == "prefill" else s.start == 22 for s in spans)
+        lambda spans: any(POISON in s.tokens if role == "prefill" else s.start == 23 for s in spans)
     )
-    bystander, culprit = engine.ask(), engine.ask([POISON] * 20)
+    bystander, culprit = engine.ask(prompt), engine.ask([POISON] * 20)
     assert (engine.answer(bystander), engine.attempts(bystander)) == (expected, 2)
     assert engine.failure(culprit).code == "model_error"
     engine.assert_spotless()
