@@ -14,8 +14,9 @@ from pydantic import (
     field_validator,
 )
 from pydantic_core import PydanticCustomError
+from safetensors import SafetensorError, safe_open
 
-from tenure.engine.models.files import SCHEME_FILES, ModelFiles
+from tenure.engine.models.files import SCHEME_FILES, ModelError, ModelFiles
 from tenure.kernels.shapes import MXFP4, NVFP4, WHOLE, Encoding, Storage
 
 _LOWER_CASE = BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
@@ -295,6 +296,17 @@ def read_scheme(settings: Any) -> Scheme | None:
 def scheme_beside_config(files: ModelFiles) -> tuple[str, dict[str, Any]] | None:
     """Some libraries save the scheme in a file of their own. This gives that file's name and its settings."""
     for name, method in SCHEME_FILES.items():
-        if settings := files.read_json(name, required=False):
+        if (settings := files.read_json(name, required=False)) and not _is_unquantised(files):
             return name, {"quant_method": method} | settings
     return None
+
+
+def _is_unquantised(files: ModelFiles) -> bool:
+    """Merging an adapter into 16 bits can leave a scheme's file in the folder. A hub's weights are not yet at hand."""
+    if files.commit:
+        return False
+    try:
+        names = [name for path in files.weight_files() for name in safe_open(path, "numpy").offset_keys()]
+    except (ModelError, OSError, SafetensorError):  # loading says what is wrong, and `plan` needs no weights
+        return False
+    return not any(name.endswith((".qweight", ".weight_scale", ".weight_scale_inv")) for name in names)

@@ -180,6 +180,13 @@ def test_a_checkpoint_loads_as_its_library_saves_it(written, name, file, setting
     assert torch.equal(logits(files, FASTEST), expected)
 
 
+def test_a_schemes_file_beside_unquantised_weights_is_ignored(written):
+    expected = read_config(files := written(MODELS["llama"]))
+    (files.folder / "quant_config.json").write_text(json.dumps({"w_bit": 4, "q_group_size": 128, "version": "GEMM"}))
+    assert read_config(files) == expected
+    assert expected.quantization_config is None
+
+
 def test_autogptqs_own_name_for_its_file_is_found(written):
     expected = logits(files := written(MODELS["llama-gptq-8-bits"]), FASTEST)
     (files.folder / "quantize_config.json").write_text(json.dumps({"bits": 8, "group_size": 32}))
@@ -206,7 +213,7 @@ def test_weights_are_not_quantised_if_modelopt_quantised_only_the_kv_cache(writt
 
 
 def test_a_refusal_names_the_file_that_has_the_scheme(written):
-    files = written(LLAMA)
+    files = written(LLAMA, checkpoints.tensors_of(MODELS["llama-modelopt-nvfp4"]))
     (files.folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4_AWQ"}}))
     with pytest.raises(ModelError, match=r"in hf_quant_config\.json, quant_algo is 'NVFP4_AWQ'"):
         read_config(files)
