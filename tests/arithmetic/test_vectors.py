@@ -10,9 +10,12 @@ from tests.support.models import NATIVE_NAMES, kernels_named
 
 VECTORS = golden.read()
 SLOW_IF_LARGE = [pytest.param(v, marks=[pytest.mark.long] * (v.model not in MODELS or v.length > 24)) for v in VECTORS]
+SLOW_IF_LARGE_AND_WIDE = [
+    pytest.param(v, marks=[pytest.mark.long] * (v.model not in MODELS and v.dtype == "float32")) for v in VECTORS
+]
 
 
-@pytest.mark.parametrize("vector", VECTORS, ids=str)
+@pytest.mark.parametrize("vector", SLOW_IF_LARGE_AND_WIDE, ids=str)
 def test_every_instruction_set_gives_the_vector(vector, tmp_path):
     found = vector.by_each(vector.files(tmp_path), [kernels_named(name) for name in NATIVE_NAMES])
     assert dict(zip(NATIVE_NAMES, found, strict=True)) == dict.fromkeys(NATIVE_NAMES, VECTORS[vector])

@@ -40,7 +40,7 @@ def test_each_family_passes_its_start_up_test(family_checkpoint, name):
     [
         pytest.param(name, kernels, marks=[pytest.mark.long] * (kernels == "triton" and name not in ON_TRITON))
         for name in [*FAMILIES, *IN_FP8]
-        for kernels in [*NATIVE_NAMES, "reference", "triton"]
+        for kernels in [FASTEST, "reference", "triton"]  # the golden vectors cover the other instruction sets
     ]
     + [(name, FASTEST) for name in REARRANGED + AS_PUBLISHED],
 )

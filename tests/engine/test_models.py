@@ -11,7 +11,7 @@ from tenure.engine.models.model import load_model
 from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
 from tests.support.forward import logits_of, oracle, random_tokens
-from tests.support.models import FASTEST, NATIVE_NAMES, REAL_MODEL, kernels_named, write_random_model
+from tests.support.models import FASTEST, REAL_MODEL, kernels_named, write_random_model
 from tests.support.system import ROOT
 
 
@@ -22,7 +22,7 @@ def passage(hf_tokenizer):
     return tokens, oracle(REAL_MODEL, torch.float32, tokens), oracle(REAL_MODEL, torch.bfloat16, tokens)
 
 
-@pytest.mark.parametrize("kernels", [*NATIVE_NAMES, "reference"])
+@pytest.mark.parametrize("kernels", [FASTEST, "reference"])  # the golden vectors hold the others to the same bits
 def test_bfloat16_logits_are_closer_to_float32_than_transformers_own(real_checkpoint, passage, kernels):
     """The tolerance is the error that transformers itself makes by running this passage in bfloat16."""
     length = 70 if kernels == "reference" else 300

@@ -1,6 +1,7 @@
 """Tools, thinking and streams in all three chat protocols, through their SDKs with strict validation."""
 
 import json
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -177,7 +178,8 @@ async def test_anthropics_errors_have_its_shape(server):
 @pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
 async def test_a_failure_in_mid_stream_raises_in_the_sdk(server, protocol):
     server.says("one two three")
-    server.runtime.executors["decode"].runner = None  # so the first token, which is prefill's, is the last
+    # Decoding raises, so the first token, which is prefill's, is the last.
+    server.runtime.executors["decode"].runner = SimpleNamespace(run=lambda runs: 1 / 0)
     async with server.sdk() as oai, server.anthropic() as claude:
         create, arguments = {
             "chat": (oai.chat.completions.create, {"messages": HELLO}),

@@ -96,7 +96,8 @@ def test_released_data_verifies_and_gives_the_released_answers(stored, tmp_path)
             status, told = run("reproduce", "--receipt", tmp_path / "receipt.json", *bodies)
             assert (status, told["result"], told["differing_parts"]) == (1, "other_fingerprint", ["arithmetic"])
             assert "format 2" in told["explanation"]
-        if bodies and receipt["request_id"] not in getattr(stored, "expired", []):
+        is_snapshot = stored.name.endswith("snapshot")  # it has no secrets, with which to open a binding
+        if bodies and not is_snapshot and receipt["request_id"] not in getattr(stored, "expired", []):
             told = run("reproduce", receipt["request_id"], *bodies, *stored.flags)[1]
             build = run("audit", "request", receipt["request_id"], *stored.flags)[1]["server"]["build"]
             assert all(word in told["explanation"] for word in (build, "native/avx", "torch", receipt["fingerprint"]))
