@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 ROLES = "prefill", "decode"
 
 FinishReason = Literal["stop", "length"]
+Task = Literal["generate", "embed", "rerank"]  # what a model does
 
 
 class Holder(NamedTuple):
@@ -67,6 +68,19 @@ class Sampling:
     speculate: bool = True  # it changes no bit of the output, but only when tokens arrive
 
 
+class Adapter(NamedTuple):
+    """A LoRA adapter as the engine knows it: by its owner and its content, and never by its name."""
+
+    tenant: str | None  # its owner, or None if it is offered to all
+    pseudonym: str | None  # of its owner, as the log has it
+    digest: str
+    rank: int  # the highest of any of its layers
+
+
+# Returns an adapter's stored bytes, or raises LookupError if it has been removed. It blocks, so it runs on a thread.
+AdapterSource = Callable[[Adapter], bytes]
+
+
 @dataclass(frozen=True, slots=True)
 class Submission:
     """One sequence: one choice for one prompt."""
@@ -79,6 +93,8 @@ class Submission:
     cache_salt: str | None = None  # None keeps the request away from the prefix cache
     sequence: int = 0
     choice: int = 0
+    adapter: Adapter | None = None
+    second_text: int | None = None  # for a reranker: the position at which the tokens of the second type begin
 
 
 class Sample(NamedTuple):
@@ -86,6 +102,7 @@ class Sample(NamedTuple):
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
     prompt: tuple["Sample", ...] = ()  # the prompt's scores from its second token on, sent with the first output
+    vector: bytes = b""  # little-endian float32: the prompt's embedding, or a reranker's one score
 
 
 @dataclass(frozen=True, slots=True)

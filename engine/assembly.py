@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from tenure.engine.api import ROLES
+from tenure.engine.api import ROLES, Task
 from tenure.engine.audit.records.core_notes import PoolDeclared
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import DurableJournal, PoolFact, note
@@ -83,6 +83,8 @@ class ModelRuntime:
     draft: str = ""  # the fingerprint of a draft model that keeps KV of its own, in cache groups after the model's
     weights: str = "none"  # a digest of the checkpoint's tensors, by which a kill switch knows the model
     plans_ahead: bool = False  # for a GPU, whose steps leave the processor free to plan the next one
+    task: Task = "generate"
+    bidirectional: bool = False  # every token attends to its whole prompt, which must therefore go in one step
 
     def __post_init__(self) -> None:
         if len({group.name for group in self.groups}) < len(self.groups):

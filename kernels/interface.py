@@ -265,11 +265,14 @@ class Span(NamedTuple):
     tables: Sequence[Sequence[int]]  # its pages in each cache group. Only a PageList can begin after position 0.
     outputs: int  # how many of the last tokens need logits
     tentative: int = 0  # how many of the last tokens the states do not take in, until `Program.settle` says so
+    adapter: Sequence[int] = ()  # the pages of its LoRA adapter, in order
+    second_text: int | None = None  # the position from which an encoder gives its tokens the second type
 
     def rest(self, kept: int) -> "Span":
         """Its tentative tokens, of which the first `kept` stand."""
         settled = len(self.tokens) - self.tentative
-        return Span(self.tokens[settled:], self.start + settled, self.tables, 0, self.tentative - kept)
+        tokens, start = self.tokens[settled:], self.start + settled
+        return self._replace(tokens=tokens, start=start, outputs=0, tentative=self.tentative - kept)
 
 
 class Draw(NamedTuple):

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from tenure.engine.api import Holder, Rejected, Sampling, Submission
+from tenure.engine.api import Adapter, Holder, Rejected, Sampling, Submission
 from tenure.engine.guards import GuardTripped
 from tenure.engine.kv.transfer import Manifest
 
@@ -26,6 +26,8 @@ class Admitted:
     choice: int
     is_watched: bool = False  # it will be rechecked
     model: str | None = None  # set if the server has several
+    adapter: Adapter | None = None
+    second_text: int | None = None
 
     @property
     def ends_at_prefill(self) -> bool:
@@ -108,9 +110,19 @@ class Admission:
             )
         max_tokens = room if wanted is None else min(wanted, room)
         seed = self._mint_seed() if sampling.seed is None else sampling.seed
-        place = submission.cache_salt, submission.sequence, submission.choice
         return Admitted(
-            submission.request, submission.tenant, prompt, max_tokens, sampling, seed, *place, model=self.model
+            request=submission.request,
+            tenant=submission.tenant,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            seed=seed,
+            cache_salt=submission.cache_salt,
+            sequence=submission.sequence,
+            choice=submission.choice,
+            model=self.model,
+            adapter=submission.adapter,
+            second_text=submission.second_text,
         )
 
     def confirm(self, assignment: Assignment, pool_tokens: int) -> Assignment:
