@@ -41,6 +41,11 @@ class Bounds:
             case op.Embed(table, out):
                 self._check_weight(table, len(table), out.width)
                 self._vocabulary = min(self._vocabulary, len(table))
+            case op.EmbedPlaces(out, positions, types, padding):
+                fits = positions.shape[1:] == (out.width,) and (types is None or types.shape == (2, out.width))
+                require(fits and not self.picks, "the places' tables do not fit their row, or come after the pick")
+                require(padding is None or padding >= 0, "the padding token is negative")
+                self.positions = min(self.positions, len(positions) - (0 if padding is None else padding + 1))
             case op.RmsNorm(x, weight, _, out, parts, add):
                 require(weight.shape == (x.width,) == (out.width,), "a norm's widths differ")
                 require(x.width % parts == 0 < parts, "a norm's parts do not divide its row")
@@ -91,6 +96,7 @@ class Bounds:
                 self._windows[group] = max(self._windows[group], sliding_window or sys.maxsize)
                 require(out.width == heads.query * heads.size, "attention's output does not fit the heads")
                 require(sliding_window is None or sliding_window > 0, "a sliding window is empty")
+                require(not (step.bidirectional and sliding_window), "a sliding window looks only backwards")
             case op.Normalise(x, weight, _, bias):
                 require(weight.ndim == 1 and len(weight) <= x.width, "a norm is wider than its row")
                 require(bias is None or bias.shape == weight.shape, "a bias does not fit its norm")
@@ -118,7 +124,7 @@ class Bounds:
 
     def check(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> None:
         require(len(pools) == self.groups, "the program needs one pool for each of its cache groups")
-        for own, start, _, outputs, tentative in spans:
+        for own, start, _, outputs, tentative, *_ in spans:
             if not (0 <= outputs <= len(own) > 0 and 0 <= tentative <= len(own)):
                 raise ValueError("a span needs tokens, and no more outputs or tentative tokens than tokens")
             if start < 0 or start + len(own) > self.positions:
@@ -148,7 +154,7 @@ class Bounds:
             fits = kv.shape[1] >= self._layers[group] and kv.shape[2:] == (2, heads.kv, page_size, heads.size)
         require(fits, "the pool's shape is not this program's")
         pages, window = len(kv), self._windows[group] or sys.maxsize
-        for own, start, tables, _, _ in spans:
+        for own, start, tables, *_ in spans:
             table = PageList.of(tables[group])
             is_late = table.first and table.first * page_size > start + 1 - window
             if is_late or start + len(own) > (table.first + len(table.numbers)) * page_size:

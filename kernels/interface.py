@@ -11,7 +11,7 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from tenure.kernels.shapes import IDENTITY, SILU, Activation, Heads, Indexer, La
 from tenure.kernels.weights import Weight
 
 Matrix = Weight | Integers
+Take = Literal["own", "first", "mean"]  # a row's own numbers, or its span's first row, or the mean of its span's rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,19 @@ class Embed(NamedTuple):
     table: Tensor  # [vocabulary, out.width]
     out: Buffer
     scale: float = 1
+
+
+class EmbedPlaces(NamedTuple):
+    """In place: adds the row of each token's type, and then that of its position. See `Span.second_text`.
+
+    With `padding`, positions are RoBERTa's. A token of that number takes that row, and is not counted in its span.
+    The others take the rows that follow it.
+    """
+
+    out: Buffer
+    positions: Tensor  # float32 [positions, out.width]
+    types: Tensor | None = None  # float32 [2, out.width]
+    padding: int | None = None
 
 
 class RmsNorm(NamedTuple):
@@ -151,6 +165,7 @@ class Attend(NamedTuple):
     sliding_window: int | None = None  # how many positions a token sees, counting its own. No other is loaded.
     group: int = 0
     sinks: Tensor | None = None  # [heads.query]: the score of one more key in each softmax, whose value is zero
+    bidirectional: bool = False  # it reaches to the last token of the span, which must therefore be a whole prompt
 
 
 class Convolve(NamedTuple):
@@ -240,6 +255,7 @@ class Pick(NamedTuple):
 
     x: Buffer
     out: Buffer
+    take: Take = "own"
 
 
 class Gather(NamedTuple):
@@ -251,7 +267,7 @@ class Gather(NamedTuple):
 
 
 Op = (
-    Embed | RmsNorm | Activate | Copy | Product | GatedProduct | HeadProduct | Experts | Pick | Gather
+    Embed | EmbedPlaces | RmsNorm | Activate | Copy | Product | GatedProduct | HeadProduct | Experts | Pick | Gather
     | StoreKv | Attend | Convolve | Scan
     | Normalise | Rotate | StoreRow | ChooseKeys | AttendLatent
 )  # fmt: skip

@@ -16,7 +16,7 @@ from tenure.kernels import loading, torch_logits
 from tenure.kernels.interface import Buffer, Draw, Op, Span
 from tenure.kernels.memory import PageMemory
 from tenure.kernels.page_list import PageList
-from tenure.kernels.reference_operations import ReferenceRow, convolve, evaluate, scan
+from tenure.kernels.reference_operations import ReferenceRow, convolve, evaluate, pick, scan
 from tenure.kernels.weights import Scaled, dense
 
 
@@ -55,10 +55,11 @@ class ReferenceProgram:
 
     def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
         rows = [
-            ReferenceRow(token, start + i, tables, len(tokens) - i <= outputs, number, len(tokens) - i <= tentative, {})
-            for number, (tokens, start, given, outputs, tentative) in enumerate(spans)
-            for tables in [list(map(PageList.of, given))]
-            for i, token in enumerate(tokens)
+            ReferenceRow(token, span.start + i, tables, left <= span.outputs, number, left <= span.tentative, {}, span)
+            for number, span in enumerate(spans)
+            for tables in [list(map(PageList.of, span.tables))]
+            for i, token in enumerate(span.tokens)
+            for left in [len(span.tokens) - i]
         ]
         self._tentative.clear()
         for number, row in enumerate(rows):
@@ -66,10 +67,12 @@ class ReferenceProgram:
         for stored in self._ops:
             step = _widened(stored, Scaled)  # only now, so that quantised weights stay small
             if isinstance(step, op.Pick):
-                rows = [row for row in rows if row.picked]
+                before, rows = rows, [row for row in rows if row.picked]
             for number, row in enumerate(rows):
                 if isinstance(step, op.Convolve | op.Scan):
                     result = self._recur(step, row, pools)
+                elif isinstance(step, op.Pick):
+                    result = pick(step, row, before)
                 else:
                     result = evaluate(step, row, pools)
                 row.values[step.out] = result.to(step.out.dtype).float()

@@ -24,6 +24,7 @@ class ReferenceRow(NamedTuple):
     span: int
     is_tentative: bool
     values: dict[Buffer, Tensor]
+    whole: op.Span
 
 
 def evaluate(step: Op, row: ReferenceRow, pools: Sequence[Tensor]) -> Tensor:
@@ -31,6 +32,8 @@ def evaluate(step: Op, row: ReferenceRow, pools: Sequence[Tensor]) -> Tensor:
     match step:
         case op.Embed(table, _, scale):
             return table[row.token].float() * scale
+        case op.EmbedPlaces():
+            return _embed_places(step, row)
         case op.RmsNorm(x, weight, epsilon, out, parts, add):
             normed = _normalised(values[x].view(parts, -1), weight.view(parts, -1), epsilon).flatten()
             return values[out] + normed if add else normed
@@ -50,8 +53,6 @@ def evaluate(step: Op, row: ReferenceRow, pools: Sequence[Tensor]) -> Tensor:
             return (dense(matrices) @ values[x].view(matrices.shape[0], -1, 1)).flatten()
         case op.Experts():
             return (values[step.out] if step.add else 0) + _experts(step, values[step.x], values[step.logits])
-        case op.Pick(x):
-            return values[x]
         case op.StoreKv():
             return _store_kv(step, row, pools)
         case op.Attend():
@@ -80,6 +81,23 @@ def evaluate(step: Op, row: ReferenceRow, pools: Sequence[Tensor]) -> Tensor:
     raise TypeError(f"{type(step).__name__} needs more than one row.")
 
 
+def pick(step: op.Pick, row: ReferenceRow, rows: Sequence[ReferenceRow]) -> Tensor:
+    if step.take == "own":
+        return row.values[step.x]
+    own = torch.stack([other.values[step.x] for other in rows if other.span == row.span])
+    return own[0] if step.take == "first" else own.mean(0)
+
+
+def _embed_places(step: op.EmbedPlaces, row: ReferenceRow) -> Tensor:
+    span, position = row.whole, row.position
+    is_second = span.second_text is not None and position >= span.second_text
+    if row.token == step.padding:
+        position = step.padding
+    elif step.padding is not None:
+        position += step.padding + 1 - list(span.tokens[: position - span.start]).count(step.padding)
+    return row.values[step.out] + (0 if step.types is None else step.types[int(is_second)]) + step.positions[position]
+
+
 def _activated(activation: Activation, x: Tensor) -> Tensor:
     function, limit, slope = activation
     match function:
@@ -91,6 +109,8 @@ def _activated(activation: Activation, x: Tensor) -> Tensor:
             return x.sigmoid()
         case "gelu":
             return gelu(x, approximate="tanh")
+        case "erf_gelu":
+            return gelu(x)
         case "relu_squared":
             return x.relu().square()
         case "clamped_silu":
@@ -198,7 +218,7 @@ def _store_kv(step: op.StoreKv, row: ReferenceRow, pools: Sequence[Tensor]) -> T
 
 
 def _attend(step: op.Attend, row: ReferenceRow, kv: Tensor) -> Tensor:
-    heads, end = step.heads, row.position + 1
+    heads, end = step.heads, row.whole.start + len(row.whole.tokens) if step.bidirectional else row.position + 1
     queries = row.values[step.qkv][: heads.query * heads.size].view(heads.kv, -1, heads.size)
     positions = torch.arange(max(0, end - (step.sliding_window or end)), end)
     stored = _slots(row.tables[step.group], kv[:, step.layer], positions)

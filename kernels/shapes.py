@@ -61,19 +61,19 @@ class Recurrence(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """`gelu` is the form with tanh. `soft_cap` is `limit * tanh(x / limit)`.
+    """`gelu` is the form with tanh, and `erf_gelu` the exact one. `soft_cap` is `limit * tanh(x / limit)`.
 
     `clamped_silu` is gpt-oss's: `g * sigmoid(slope * g)` with g at most `limit`. What it gates is kept within the limit
     too, and then has 1 added.
     """
 
-    function: Literal["silu", "identity", "sigmoid", "gelu", "relu_squared", "clamped_silu", "soft_cap"]
+    function: Literal["silu", "identity", "sigmoid", "gelu", "relu_squared", "clamped_silu", "soft_cap", "erf_gelu"]
     limit: float = 0
     slope: float = 1
 
 
 SILU, IDENTITY, SIGMOID = Activation("silu"), Activation("identity"), Activation("sigmoid")
-GELU = Activation("gelu")
+GELU, ERF_GELU, TANH = Activation("gelu"), Activation("erf_gelu"), Activation("soft_cap", 1)
 
 
 class Routing(NamedTuple):

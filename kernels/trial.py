@@ -40,10 +40,11 @@ def try_kernels(
         _demand(kernels, is_close, "differ from the reference in the KV that they store")
 
     ours.restart()
-    drafted = ours.run([*tokens[:2], 0], PAST, 3, rejected=1)
-    steps = [[rows[1:2] for rows in drafted], *(ours.run([token], PAST + token, 1) for token in tokens[2:])]
-    is_same = all(map(torch.equal, map(torch.cat, zip(*steps, strict=True)), together))
-    _demand(kernels, is_same, "give a token other bits when decoding than in a prompt")
+    if not model.is_bidirectional:  # an encoder never decodes
+        drafted = ours.run([*tokens[:2], 0], PAST, 3, rejected=1)
+        steps = [[rows[1:2] for rows in drafted], *(ours.run([token], PAST + token, 1) for token in tokens[2:])]
+        is_same = all(map(torch.equal, map(torch.cat, zip(*steps, strict=True)), together))
+        _demand(kernels, is_same, "give a token other bits when decoding than in a prompt")
 
     logits = torch.randn(5, 112, generator=torch.Generator().manual_seed(0))
     draws = [Draw(n / 2, 9 * (n % 2), 1 - n / 10, n / 50, 0.4) for n in range(len(logits))]
@@ -84,7 +85,7 @@ class _Runner:
 
     def run(self, tokens: Sequence[int], start: int, outputs: int, rejected: int = 0) -> list[Tensor]:
         """Each outcome of the last few tokens, and the program's result. One draft stands before any `rejected`."""
-        span = Span(tokens, start, self.tables, outputs, tentative=rejected and rejected + 1)
+        span = Span(tokens, start, self.tables, outputs, tentative=rejected and rejected + 1, second_text=PAST + 2)
         pools = [memory.kv for memory in (*self.kv, *self.states)]
         result = self._program.run([span], pools)
         outcomes = [rows[len(tokens) - outputs : len(tokens)] for rows in self._outcomes]

@@ -56,6 +56,7 @@ class TrialModel:
         self._latent_offsets: dict[int, int] = {}  # by width
         self._latent_width = self._state_width = 0
         self._chosen = Buffer(_SEEN, torch.int32)
+        self._take: op.Take = "own"
 
     def following(self, ops: Iterable[Op]) -> Iterator[Op]:
         """Passes the real model's operations on, and keeps none of their weights."""
@@ -64,6 +65,10 @@ class TrialModel:
                 self._kinds.add(kind)
                 self._add(step)
             yield step
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return any(isinstance(step, op.Attend) and step.bidirectional for step in self._ops)
 
     @property
     def kv_layouts(self) -> list[KvLayout]:
@@ -81,7 +86,7 @@ class TrialModel:
         for step in self._ops:
             yield step._replace(group=len(self._layers) or 1) if isinstance(step, op.Convolve | op.Scan) else step
         last = self.outcomes[0].buffer
-        yield op.Pick(last, Buffer(last.width))
+        yield op.Pick(last, Buffer(last.width), self._take)
 
     def _add(self, real: Op) -> None:
         step = self._specimen(real)
@@ -104,8 +109,15 @@ class TrialModel:
         """An `out` is filled too, so that adding to it cannot be mistaken for replacing it."""
         filled, near_one, like = self._filled, self._near_one, self._like
         match step:
-            case op.Pick() | op.Gather():  # the trial ends with a pick, and runs on one rank
+            case op.Pick():  # the trial ends with one
+                self._take = step.take
                 return None
+            case op.Gather():  # the trial runs on one rank
+                return None
+            case op.EmbedPlaces(out, _, types, padding):
+                positions = self._random(PAST + 2 * TOKENS, _WIDTH)
+                types = None if types is None else self._random(2, _WIDTH)
+                return op.EmbedPlaces(filled(out, _WIDTH), positions, types, None if padding is None else 1)
             case op.Embed():
                 return op.Embed(self._random(TOKENS, _WIDTH).to(self.dtype), Buffer(_WIDTH), _SCALE)
             case op.RmsNorm(x, _, _, out, parts):

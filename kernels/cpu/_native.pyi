@@ -9,6 +9,7 @@ MAX_HEAD_SIZE: int
 MAX_EXPERTS: int
 MAX_TAPS: int
 MAX_STATE_SIDE: int
+NO_TOKEN: int
 OP_BYTES: int
 ROUNDED_GROUP_BYTES: int
 PROBE_PRODUCTS: int
@@ -23,6 +24,7 @@ MXFP4: int
 NVFP4: int
 
 EMBED: int
+EMBED_PLACES: int
 RMS_NORM: int
 ADD_BIAS: int
 PICK: int

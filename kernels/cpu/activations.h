@@ -7,11 +7,22 @@ INLINE floats sigmoid_times(floats x, floats factor) {
 
 INLINE floats at_most(floats x, float limit) { return choose(x > limit, splat(limit), x); }
 
+/* x times the normal distribution's function, by formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8. */
+INLINE floats erf_gelu(floats x) {
+    const float coefficients[] = {-0x1.7401c6p-1f, 0x1.6be1c6p-1f, -0x1.23531cp-3f, 0x1.04f20cp-3f};
+    const floats t = 1 / (1 + magnitude(x) * 0x1.da6712p-3f);
+    floats series = splat(0x1.0fb844p-1f);
+    UNROLLED for (int i = 0; i < 4; i++) series = series * t + coefficients[i];
+    const floats tail = series * t * exp_negative(x * x * -0.5f);
+    return x * choose(x > 0, 1 - tail, tail);
+}
+
 INLINE floats activated(const struct activation *f, floats x) {
     switch (f->function) {
     case SILU: return sigmoid_times(x, x);
     case SIGMOID: return sigmoid_times(x, splat(1));
     case GELU: return sigmoid_times(x * (0x1.988454p0f + 0x1.2444f2p-4f * x * x), x);
+    case ERF_GELU: return erf_gelu(x);
     case RELU_SQUARED: return choose(x < 0, splat(0), x * x);
     case CLAMPED_SILU: return x = at_most(x, f->limit), sigmoid_times(x * (float)f->slope, x);
     case SOFT_CAP: {

@@ -8,6 +8,8 @@
  * Latent attention is the same, with one vector as the key and the value of every head. Where an indexer has chosen
  * the keys, each row is alone in its group, and its blocks are of its own list.
  *
+ * In bidirectional attention, every query sees as far as the last of its span.
+ *
  * Slots past the last query, or behind the first one's window, are never loaded: they could hold anything, and
  * 0 * NaN is NaN. */
 
@@ -120,7 +122,9 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
     const int32_t *chosen = op->chosen.data ? row_of(&op->chosen, group[0]) : NULL;
     const int64_t sharing = op->query_heads / op->kv_heads, queries = (group[1] - group[0]) * sharing;
     const int64_t position = step->rows[group[0]].position;
-    const int64_t first = chosen ? smaller(position, op->chosen.width - 1) : position, end = first + group[1] - group[0];
+    const int64_t first = chosen ? smaller(position, op->chosen.width - 1) : position;
+    const struct span_rows *span = step->rows[group[0]].span;
+    const int64_t end = first + (op->bidirectional ? span->first + span->count : group[1]) - group[0];
     const int64_t size = op->head_size, depth = depth_in_cells(paired, size), sliding = op->sliding_window;
     const int64_t value_size = op->value_size, width = divide_up(value_size, PANEL) * PANEL, rest = size - value_size;
 
@@ -148,9 +152,9 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
         stage_keys(keys, values, count, depth, s->keys);
         stage_values(paired, values, depth_in_cells(paired, count), value_size, s->values);
 
-        for (int64_t q = larger(start - first, 0) * sharing; q < queries; q += TILE_ROWS) {
+        for (int64_t q = op->bidirectional ? 0 : larger(start - first, 0) * sharing; q < queries; q += TILE_ROWS) {
             const int rows = smaller(queries - q, TILE_ROWS);
-            const int64_t reach = smaller(first + (q + rows - 1) / sharing + 1 - start, KEY_BLOCK);
+            const int64_t reach = op->bidirectional ? count : smaller(first + (q + rows - 1) / sharing + 1 - start, KEY_BLOCK);
 
             for (int64_t key = 0; key < reach; key += PANEL)
                 multiply(paired, rows, &(struct tile){
@@ -159,8 +163,8 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
                     .out = (char *)&s->scores[0][key / LANES], .out_row_bytes = sizeof s->scores[0]});
 
             for (int r = 0; r < rows; r++) {
-                const bool sees_all = !sliding && start + KEY_BLOCK <= first;
-                const int64_t visible = sees_all ? KEY_BLOCK : first + (q + r) / sharing + 1 - start;
+                const bool sees_all = op->bidirectional || (!sliding && start + KEY_BLOCK <= first);
+                const int64_t visible = sees_all ? count : first + (q + r) / sharing + 1 - start;
                 fold_scores(paired, s->scores[r], sliding ? visible - sliding : 0, visible, &s->peak[q + r],
                             &s->total[q + r], s->sums + (q + r) * width, width, s->weights[r]);
             }

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+import sys
 from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -128,12 +129,14 @@ class CpuProgram:
         """The step as the C kernels take it, and how many rows it has before the pick and after."""
         self._bounds.check(spans, pools)
         numbers, rows, picked = array("q"), 0, 0
-        for tokens, start, own_tables, outputs, tentative in spans:
+        for tokens, start, own_tables, outputs, tentative, _, second_text in spans:
             tables = array("q")
             for table in map(PageList.of, own_tables[: len(pools)]):
                 tables.extend((table.first, len(table.numbers)))  # `struct table` in program.h
                 tables += table.numbers
-            numbers.extend((len(tokens), len(tables), start, outputs, tentative, *tokens))  # `struct span` in module.c
+            second = sys.maxsize if second_text is None else second_text
+            numbers.extend((len(tokens), len(tables), start, outputs, tentative, second))  # `struct span` in module.c
+            numbers.extend(tokens)
             numbers += tables
             rows, picked = rows + len(tokens), picked + outputs
         places = b"".join([_POOL.pack(kv.data_ptr(), kv.stride(0) * kv.itemsize) for kv in pools])

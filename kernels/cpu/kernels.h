@@ -54,6 +54,7 @@ static void work(const struct op *op, const struct step *step, int64_t rows, int
     for (int64_t row = item * SMALL_OP_ROWS; row < smaller((item + 1) * SMALL_OP_ROWS, rows); row++)
         switch (op->kind) {
         case EMBED: embed(op, step, row); break;
+        case EMBED_PLACES: embed_places(op, step, row); break;
         case RMS_NORM: rms_norm(op, step->paired, row); break;
         case ACTIVATE: activate(op, step->paired, row); break;
         case COPY: copy_columns(op, row); break;

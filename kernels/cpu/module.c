@@ -89,18 +89,19 @@ static void forward_item(const void *context, int64_t stage, int64_t item, void 
 
 /* A span as backend.py lays it out: this header, then its tokens, then its tables. */
 struct span {
-    int64_t token_count, table_numbers, start, outputs, tentative, numbers[];
+    int64_t token_count, table_numbers, start, outputs, tentative, second_text, numbers[];
 };
 
 /* Lays out the step's spans, rows, picks and groups, and returns how many rows are picked. */
 static int64_t lay_out(const struct span *span, int64_t row_count, int64_t group_rows, struct step *step) {
     int64_t picked = 0, aside = 0;
     for (int64_t row = 0; row < row_count; span = (const void *)(span->numbers + span->token_count + span->table_numbers)) {
-        step->spans[step->span_count++] = (struct span_rows){row, span->token_count, span->token_count - span->tentative, aside};
+        struct span_rows *own = &step->spans[step->span_count++];
+        *own = (struct span_rows){row, span->token_count, span->token_count - span->tentative, aside, span->second_text};
         aside += span->tentative;
         for (int64_t i = 0; i < span->token_count; i++, row++) {
             const struct table *tables = (const void *)(span->numbers + span->token_count);
-            step->rows[row] = (struct row){span->numbers[i], span->start + i, tables};
+            step->rows[row] = (struct row){span->numbers[i], span->start + i, tables, own};
             if (span->token_count - i <= span->outputs) step->picks[picked++] = row;
             if (i % group_rows == 0) step->groups[step->group_count++] = row;
         }
@@ -254,6 +255,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     EXPORT(PANEL); EXPORT(QUERY_ROWS); EXPORT(MAX_HEAD_SIZE); EXPORT(MAX_EXPERTS); EXPORT(OP_BYTES);
     EXPORT(ROUNDED_GROUP_BYTES); EXPORT(PROBE_PRODUCTS); EXPORT(FLOATS); EXPORT(E4M3); EXPORT(INT8); EXPORT(INT4);
     EXPORT(UINT8); EXPORT(UINT4); EXPORT(MXFP4); EXPORT(NVFP4); EXPORT(REORDER);
+    EXPORT(EMBED_PLACES); EXPORT(NO_TOKEN);
     EXPORT(EMBED); EXPORT(RMS_NORM); EXPORT(ADD_BIAS); EXPORT(PICK); EXPORT(ROUND); EXPORT(PRODUCT);
     EXPORT(STORE_KV); EXPORT(HEAD_NORM); EXPORT(ATTEND);
     EXPORT(NORMALISE); EXPORT(ROTATE); EXPORT(STORE_ROW); EXPORT(CHOOSE_KEYS); EXPORT(ATTEND_LATENT);

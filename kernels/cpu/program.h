@@ -48,9 +48,11 @@ enum op_kind {
     NORMALISE, ROTATE, STORE_ROW, CHOOSE_KEYS, ATTEND_LATENT,
     ROUTE, GROUP_BY_EXPERT, EXPERT_PRODUCT, ADD_EXPERTS,
     CONVOLVE, SCAN, SET_ASIDE,
+    EMBED_PLACES,
 };
 
-enum function { IDENTITY, SILU, SIGMOID, GELU, RELU_SQUARED, CLAMPED_SILU, SOFT_CAP };
+enum function { IDENTITY, SILU, SIGMOID, GELU, RELU_SQUARED, CLAMPED_SILU, SOFT_CAP, ERF_GELU };
+enum take { OWN_ROW, FIRST_ROW, MEAN_OF_ROWS };
 
 struct activation {
     int64_t function;
@@ -112,6 +114,7 @@ struct op {
     int64_t query_heads, kv_heads, head_size, value_size, cache_group, layer, sliding_window;
     int64_t offset, width, interleaved; /* a part of a head, of a row, or of a token's latent vector */
     int64_t normed_heads, taps, delta_rule, gathers;
+    int64_t bidirectional, take, padding; /* `padding` is a token, or NO_TOKEN */
     double epsilon, scale, least_step, most_step;
 };
 
@@ -134,11 +137,13 @@ struct table {
 struct row {
     int64_t token, position;
     const struct table *tables;
+    const struct span_rows *span;
 };
 
 /* The rows of one span. Its states take in the first `settled`, and the rest are set aside from row `aside` on. */
 struct span_rows {
     int64_t first, count, settled, aside;
+    int64_t second_text; /* the position from which its tokens have the second type */
 };
 
 struct pool {

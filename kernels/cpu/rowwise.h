@@ -13,6 +13,20 @@ static void embed(const struct op *op, const struct step *step, int64_t row) {
     for (int64_t i = 0; i < op->out.width; i += LANES) store(out + i, load(out + i) * (float)op->scale);
 }
 
+/* In place. `weight` has a row of float32 for each position, and `bias` one for each of the two types. */
+static void embed_places(const struct op *op, const struct step *step, int64_t row) {
+    const struct row *own = &step->rows[row];
+    int64_t place = own->position;
+    if (op->padding != NO_TOKEN) {
+        for (int64_t earlier = own->span->first; earlier < row; earlier++) place -= step->rows[earlier].token == op->padding;
+        place = own->token == op->padding ? op->padding : op->padding + 1 + place;
+    }
+    const int64_t width = op->out.width, type = own->position >= own->span->second_text;
+    float *x = row_of(&op->out, row);
+    for (int64_t i = 0; op->bias && i < width; i++) x[i] += op->bias[type * width + i];
+    for (int64_t i = 0; i < width; i++) x[i] += ((const float *)op->weight)[place * width + i];
+}
+
 /* The result is numbers `first` on of the row `out`. */
 INLINE void normalise(const struct op *op, const float *x, const float *weight, int64_t width, bool paired, void *out,
                       int64_t first) {
@@ -122,5 +136,13 @@ static void reorder(const struct op *op, bool paired, int64_t row) {
 }
 
 static void pick(const struct op *op, const struct step *step, int64_t row) {
-    memcpy(row_of(&op->out, row), row_of(&op->x, step->picks[row]), op->x.row_bytes);
+    const struct span_rows *span = step->rows[step->picks[row]].span;
+    float *out = row_of(&op->out, row);
+    memcpy(out, row_of(&op->x, op->take == OWN_ROW ? step->picks[row] : span->first), op->x.row_bytes);
+    if (op->take != MEAN_OF_ROWS) return;
+    for (int64_t later = 1; later < span->count; later++) {
+        const float *x = row_of(&op->x, span->first + later);
+        for (int64_t i = 0; i < op->x.width; i += LANES) store(out + i, load(out + i) + load(x + i));
+    }
+    for (int64_t i = 0; i < op->x.width; i += LANES) store(out + i, load(out + i) / (float)span->count);
 }

@@ -48,6 +48,7 @@ class NativeOp(Structure):
         + [("activation", Function), ("matrices", Matrices), ("routing", Choices)]
         + _fields(c_int64, "add narrow query_heads kv_heads head_size value_size cache_group layer sliding_window")
         + _fields(c_int64, "offset width interleaved normed_heads taps delta_rule gathers")
+        + _fields(c_int64, "bidirectional take padding")
         + _fields(c_double, "epsilon scale least_step most_step")
     )
 

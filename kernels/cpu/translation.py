@@ -20,7 +20,9 @@ from tenure.kernels.weights import Scaled
 
 # At most this many heads read a latent vector together, so that one token keeps several cores busy.
 _LATENT_SHARING = 32
-_FUNCTIONS = "identity", "silu", "sigmoid", "gelu", "relu_squared", "clamped_silu", "soft_cap"  # `enum function`
+# `enum function` and `enum take`
+_FUNCTIONS = "identity", "silu", "sigmoid", "gelu", "relu_squared", "clamped_silu", "soft_cap", "erf_gelu"
+_TAKES = "own", "first", "mean"
 
 
 class RankExchange(NamedTuple):
@@ -55,6 +57,10 @@ class CpuTranslator:
         match step:
             case op.Embed(table, out, scale):
                 yield NativeOp(native.EMBED, out=wide(out), weight=self._weights.matrices(table).address, scale=scale)
+            case op.EmbedPlaces(out, positions, types, padding):
+                places = {"weight": floats(positions), "bias": floats(types)}
+                token = native.NO_TOKEN if padding is None else padding
+                yield NativeOp(native.EMBED_PLACES, out=wide(out), padding=token, **places)
             case op.RmsNorm(x, weight, epsilon, out, parts, add):
                 norm = {"weight": floats(weight), "epsilon": epsilon, "width": x.width // parts}
                 yield NativeOp(native.RMS_NORM, wide(x), **self._output(out, add), **norm)
@@ -78,8 +84,8 @@ class CpuTranslator:
                 yield from self._product(native.PRODUCT, narrow(x), *self._either(out), matrices)
             case op.Experts():
                 yield from self._experts(step)
-            case op.Pick(x, out):
-                yield NativeOp(native.PICK, wide(x), wide(out))
+            case op.Pick(x, out, take):
+                yield NativeOp(native.PICK, wide(x), wide(out), take=_TAKES.index(take))
             case op.Gather(x, ranks, out):
                 yield self._exchange(ranks, x, out)
             case op.StoreKv(qkv, rotations, (query, kv, size), layer, norms, epsilon, group, query_scales):
@@ -92,7 +98,7 @@ class CpuTranslator:
                 yield NativeOp(native.STORE_KV, wide(qkv), width=turned, cache_group=group, **tables, **heads)
             case op.Attend(qkv, (query, kv, size), layer, scale, out, sliding_window, group, sinks):
                 more = {"value_size": size, "layer": layer, "scale": scale, "sliding_window": sliding_window or 0}
-                heads = _heads(query, kv, size)
+                heads = _heads(query, kv, size) | {"bidirectional": step.bidirectional}
                 output = self._output(out, add=False)
                 yield NativeOp(
                     native.ATTEND, wide(qkv), bias=floats(sinks), cache_group=group, **output, **heads, **more

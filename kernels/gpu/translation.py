@@ -52,6 +52,8 @@ class GpuTranslator:
             case op.Embed(table, _, scale):
                 table = self._place(table)
                 return lambda n, s: rowwise.take_rows(table, s.batch.tokens, out[:n], scale)
+            case op.EmbedPlaces():
+                raise Unsupported("The Triton kernels cannot run encoders. Use --device cpu.")
             case op.Pick():
                 x = memory_of(step.x)
                 return lambda n, s: rowwise.take_rows(x, s.batch.picks, out[:n])
@@ -112,7 +114,7 @@ class GpuTranslator:
         return torch.zeros(shape, dtype=buffer.dtype, device=self._device)[:, : buffer.width]
 
     def _attention(self, step: op.Attend, out: Tensor) -> Launch:
-        _, heads, layer, scale, _, window, group, _ = step
+        _, heads, layer, scale, _, window, group, *_ = step
         qkv, sinks = self.memory_of(step.qkv), self._floats(step.sinks)
         if heads.size > attention.MAX_HEAD_SIZE:
             raise Unsupported(
