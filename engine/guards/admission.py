@@ -30,6 +30,10 @@ class Admitted:
     second_text: int | None = None
 
     @property
+    def adapter_digest(self) -> str | None:
+        return self.adapter.digest if self.adapter else None
+
+    @property
     def ends_at_prefill(self) -> bool:
         """It generates nothing, so it needs no decode worker and no transfer. Its one output describes the prompt."""
         return not self.max_tokens
@@ -64,7 +68,7 @@ class Assignment:
 
     def manifest(self, fingerprint: str) -> Manifest:
         digest = hashlib.blake2b(array("i", self.context), digest_size=16).digest()
-        return Manifest(self.request.tenant, self.holder, fingerprint, self.tokens, digest)
+        return Manifest(self.request.tenant, self.holder, fingerprint, self.tokens, digest, self.request.adapter_digest)
 
 
 class Admission:

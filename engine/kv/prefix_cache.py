@@ -18,12 +18,13 @@ from tenure.engine.kv.tables import Holding, PageRef, PageTable, PageTables
 
 STATES_FOR_CACHING = 3  # a prompt's own, the snapshot that it started from, and the one that it leaves
 
-KeyMaker = Callable[[str, str, Hashable, tuple[int, ...]], Hashable]  # see the guard `Namespace`
+KeyMaker = Callable[[str, str, str | None, Hashable, tuple[int, ...]], Hashable]  # see the guard `Namespace`
 
 
 class CacheablePrompt(NamedTuple):
     tenant: str
     salt: str
+    adapter: str | None  # its digest
     tokens: tuple[int, ...]
 
 
@@ -90,7 +91,7 @@ class PrefixCache:
         path: list[Prefix] = []
         hit, last_missing = 0, [-1 for _ in self._pools]
         for index, tokens in enumerate(self._pages_of(prompt, limit)):
-            key = self._key(prompt.tenant, prompt.salt, path[-1] if path else None, tokens)
+            key = self._key(prompt.tenant, prompt.salt, prompt.adapter, path[-1] if path else None, tokens)
             if not (prefix := self._prefixes.get(key)):
                 break
             path.append(prefix)
@@ -109,14 +110,14 @@ class PrefixCache:
         pages, path = list(self._pages_of(prompt, len(prompt.tokens))), list[Prefix]()
         for tokens in pages:
             parent = path[-1] if path else None
-            if (key := self._key(prompt.tenant, prompt.salt, parent, tokens)) not in self._prefixes:
+            if (key := self._key(prompt.tenant, prompt.salt, prompt.adapter, parent, tokens)) not in self._prefixes:
                 self._prefixes[key] = Prefix(key, parent)
                 if parent:
                     parent.dependants += 1
             path.append(self._prefixes[key])
         if path:
             path[-1].dependants += 1
-        digests = self._digests.prefixes(prompt.tenant, prompt.salt, pages)
+        digests = self._digests.prefixes(prompt.tenant, prompt.salt, prompt.adapter, pages)
         visit = self._visits[holder] = _Visit(prompt.tenant, path, digests, [])
         return tuple(self._share(pool, holder, visit, len(found)) for pool in self._pools)
 

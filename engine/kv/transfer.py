@@ -22,6 +22,7 @@ class Manifest(NamedTuple):
     model: str
     tokens: int
     prompt_digest: bytes
+    adapter: str | None  # the digest of the one that computed the KV
 
 
 @dataclass(frozen=True, slots=True)

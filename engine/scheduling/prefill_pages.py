@@ -59,7 +59,7 @@ class PrefillPages:
         request, holder, size = assignment.request, assignment.holder, self._pools.page_size
         prompt, found, places = None, list[Prefix](), list[int]()
         if most_cached is not None and request.cache_salt is not None and self._cache.is_on:
-            prompt = CacheablePrompt(request.tenant, request.cache_salt, request.prompt)
+            prompt = CacheablePrompt(request.tenant, request.cache_salt, request.adapter_digest, request.prompt)
             found, shared_tokens = self._cache.find(prompt, most_cached)
             places = self._snapshot_places(len(request.prompt), len(found) * size, shared_tokens)
         start = len(found) * size

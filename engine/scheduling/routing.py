@@ -122,5 +122,8 @@ class Router:
         tokens = self._page_size
         while request.cache_salt is not None and tokens < len(request.prompt):
             digest = hash(request.prompt[:tokens])
-            yield self._namespace.key(request.tenant, request.cache_salt, None, (digest,)), tokens
+            yield (
+                self._namespace.key(request.tenant, request.cache_salt, request.adapter_digest, None, (digest,)),
+                tokens,
+            )
             tokens *= 2

@@ -28,7 +28,7 @@ from tenure.ops.settings import Settings
 _LAYOUT = KvLayout((30, 2, 3), 64, torch.bfloat16)  # the default model's
 _SLOTS, _POOL_PAGES, _PAGES = 32, 256, 2000
 _GROUP = CacheGroup("full_attention", Rule.ALL, _LAYOUT.token_bytes, _SLOTS)
-_MANIFEST = Manifest("bench", Holder(1, 0, 0), "model", _PAGES * _SLOTS, bytes(16))
+_MANIFEST = Manifest("bench", Holder(1, 0, 0), "model", _PAGES * _SLOTS, bytes(16), adapter=None)
 
 End = Callable[[socket.socket, bytes], float]
 

@@ -60,7 +60,7 @@ def test_the_flags_and_a_file_set_the_same_and_tenants_of_an_older_format_get_th
 
 async def test_a_share_between_two_users_is_judged_crossed(serve):
     class WithoutSalt(Namespace):
-        def key(self, tenant, salt, parent, tokens):
+        def key(self, tenant, salt, adapter, parent, tokens):
             return tenant, parent, tokens
 
     server = await serve({"guards": Guards(namespace=WithoutSalt)})

@@ -38,12 +38,12 @@ class Unchecked(AccessChecker):
 
 
 class NoTenant(Namespace):
-    def key(self, tenant, salt, parent, tokens):
+    def key(self, tenant, salt, adapter, parent, tokens):
         return parent, tokens
 
 
 class ConstantHash(Namespace):
-    def key(self, tenant, salt, parent, tokens):
+    def key(self, tenant, salt, adapter, parent, tokens):
         return tenant, parent
 
 

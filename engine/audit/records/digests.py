@@ -22,12 +22,14 @@ class Digests:
         """
         return self._digest(b"user", f"{tenant}\0{user}".encode(errors="surrogatepass")).hex()
 
-    def prefixes(self, tenant: str, cache_salt: str | None, pages: Iterable[Sequence[int]]) -> list[str]:
+    def prefixes(
+        self, tenant: str, cache_salt: str | None, adapter: str | None, pages: Iterable[Sequence[int]]
+    ) -> list[str]:
         """For each page, returns a digest of all tokens up to the page's end.
 
-        The digests differ between tenants and between salts, so replay notices a share that crosses either.
+        The digests differ between tenants, salts and adapters, so replay notices a share that crosses any of those.
         """
-        digest, digests = self._digest(b"namespace", ascii((tenant, cache_salt)).encode()), []
+        digest, digests = self._digest(b"namespace", ascii((tenant, cache_salt, adapter)).encode()), []
         for tokens in pages:
             digest = self._digest(b"prefix", digest + struct.pack(f"<{len(tokens)}I", *tokens))
             digests.append(digest.hex())
