@@ -11,6 +11,11 @@ FinishReason = Literal["stop", "length"]
 Task = Literal["generate", "embed", "rerank"]  # what a model does
 
 
+def roles_of(task: Task) -> tuple[str, ...]:
+    """A model that generates nothing has no decode worker."""
+    return ROLES if task == "generate" else ("prefill",)
+
+
 class Holder(NamedTuple):
     """One attempt at one sequence of a request: the unit that holds pages."""
 

@@ -85,6 +85,8 @@ class ModelRuntime:
     plans_ahead: bool = False  # for a GPU, whose steps leave the processor free to plan the next one
     task: Task = "generate"
     bidirectional: bool = False  # every token attends to its whole prompt, which must therefore go in one step
+    dimensions: int = 0  # of each vector, if the model gives vectors
+    is_normalized: bool = False  # each vector has length 1
 
     def __post_init__(self) -> None:
         if len({group.name for group in self.groups}) < len(self.groups):

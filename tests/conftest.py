@@ -30,6 +30,7 @@ pytest_plugins = [
     "tests.support.chance",
     "tests.support.forks",
     "tests.support.families",
+    "tests.support.vector_models",
     "tests.support.databases",
     "tests.support.servers",
     "tests.support.chat",

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from tenure.engine.api import Task
 from tenure.engine.kv.groups import CacheGroup
+from tenure.engine.models.parts.attention import Attention
 from tenure.engine.models.parts.feed_forward import Mixture
 from tenure.engine.models.parts.latent_attention import LatentAttention
 from tenure.engine.models.parts.part import STATE, Block, Cache, Part, WeightCount
+from tenure.engine.models.pooling import Pooling
 from tenure.kernels.shapes import GROUP, Precision, Storage
 
 HEAD_BITS = 8  # under --quantize. With four, the head would add half as much error again as all the layers together.
@@ -36,9 +39,10 @@ class Architecture:
     tied: bool = False
     norms_add_one: bool = False  # to their weights
     multipliers: Multipliers = field(default_factory=Multipliers)
-    layer_inputs: Part | None = None  # before the first layer, it makes a further input for each from the embedding
+    layer_inputs: Part | None = None  # before the first layer, it adds to the embedding or makes further inputs from it
     logit_cap: float | None = None  # a soft one
-    last_norm: str = "model.norm"
+    last_norm: str = "model.norm"  # it is empty for an encoder, whose last block ends with a norm
+    pooling: Pooling | None = None  # it takes the place of the head
     storage: Storage | None = None  # of the layers' matrices, in a quantised checkpoint
     quantize: Precision | None = None  # what they and the head are rounded to at load
 
@@ -57,10 +61,19 @@ class Architecture:
             "multipliers": (multipliers.embedding, multipliers.residual, multipliers.logits),
             "layer_inputs": self.layer_inputs and self.layer_inputs.settings,
             "logit_cap": self.logit_cap,
+            "pooling": self.pooling and self.pooling.settings,
             "storage": storage and {storage.encoding: storage.block, "integer_products": storage.integer_products},
             "storage_variant": storage and storage.variant,
             "only_experts_quantised": storage and storage.only_experts,
         }
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
+
+    @property
+    def is_encoder(self) -> bool:
+        return any(attention.bidirectional for attention in self.each(Attention))
 
     @property
     def parts(self) -> list[Part]:
@@ -119,8 +132,8 @@ class Architecture:
     @property
     def weights(self) -> int:
         """The numbers in all matrices."""
-        count = self._count(1)
-        return count.quantisable + count.unquantised + (1 if self.tied else 2) * self.vocabulary * self.width
+        count, tables = self._count(1), 1 if self.tied or self.pooling else 2
+        return count.quantisable + count.unquantised + tables * self.vocabulary * self.width
 
     @property
     def active_weights(self) -> int:
@@ -134,7 +147,7 @@ class Architecture:
     def rank_weight_bytes(self, number_bytes: int, ranks: int) -> int:
         """The head cannot share a tied table if it is rounded at load, or split, which is done along its other side."""
         count, is_shared = self._count(ranks), self.tied and ranks == 1 and not self.quantize
-        head = 0 if is_shared else _HEAD_BYTES if self.quantize else number_bytes
+        head = 0 if is_shared or self.pooling else _HEAD_BYTES if self.quantize else number_bytes
         layers = self._layer_bytes(count.quantisable, number_bytes, ranks) + count.unquantised * number_bytes
         return math.ceil(layers + self.vocabulary * self.width * (number_bytes + head) / ranks)
 
@@ -160,4 +173,6 @@ class Architecture:
         return 2 / 3 * self.active_weights / growth if growth else math.inf
 
     def _count(self, ranks: int) -> WeightCount:
-        return WeightCount(*map(sum, zip(*(part.weights(self.width, ranks) for part in self.parts), strict=True)))
+        pooled = WeightCount(unquantised=self.pooling.weights(self.width) if self.pooling else 0)
+        counts = (part.weights(self.width, ranks) for part in self.parts)
+        return WeightCount(*map(sum, zip(pooled, *counts, strict=True)))

@@ -78,6 +78,11 @@ class Builder:
         weight = loading.rounded(self.norm_weight(module, x.width), torch.float32, factor)
         return op.RmsNorm(x, weight, self.epsilon, out)
 
+    def layer_norm(self, module: str, x: Buffer) -> op.Normalise:
+        """In place."""
+        weight, bias = (self.vector(f"{module}.{name}", x.width) for name in ("weight", "bias"))
+        return op.Normalise(x, weight, self.epsilon, bias)
+
     def output(self, module: str, x: Buffer, out: Buffer, *, add: bool = False, biased: bool = False) -> op.Product:
         """This rank's columns of a product. It needs the whole of `x`."""
         bias = self.own_columns(self.vector(f"{module}.bias", out.width)) if biased else None

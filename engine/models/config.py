@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from pydantic.functional_validators import PlainValidator
@@ -12,7 +12,9 @@ from tenure.engine.models.exact import ln, sqrt
 from tenure.engine.models.parts.attention import Attention
 from tenure.engine.models.parts.feed_forward import Dense
 from tenure.engine.models.parts.part import Block, Part
+from tenure.engine.models.pooling import Pooling
 from tenure.engine.models.rope import Rope
+from tenure.engine.models.saved_modules import SavedModules
 from tenure.engine.models.schemes import Scheme, read_scheme
 from tenure.engine.models.wrappers import unwrapped_name
 from tenure.kernels.shapes import Heads
@@ -21,6 +23,8 @@ Even = Annotated[int, Field(gt=0, multiple_of=2)]
 Problem = tuple[str, str]  # a setting's name, and advice
 
 _STACKED_EXPERTS = re.compile(r"(\.experts\.(?:gate_up|up|down)_proj)(?=$|_scale_inv$)")  # these lack the usual ending
+
+_UNPREFIXED = re.compile(r"^(?!(model|backbone|lm_head)\.)")  # a model without a head has no prefix to its names
 
 
 class RopeConfig(BaseModel):
@@ -102,18 +106,36 @@ class Config(BaseModel):
     quantization_config: Annotated[Scheme | None, PlainValidator(read_scheme)] = None
     dtype: str | None = None
 
+    _pooling: Pooling | None = None  # it comes from other files than config.json
+
+    @classmethod
+    def class_names(cls, *, has_pooling: bool) -> list[str]:
+        """What `architectures` may say. A decoder without its head is served only for embeddings."""
+        stem = cls.class_name.removesuffix("ForCausalLM")
+        return [cls.class_name, *[f"{stem}Model", f"{stem}TextModel"] * has_pooling]
+
+    def read_pooling(self, saved: SavedModules) -> Pooling | None:
+        return saved.embedder(is_encoder=False) if saved.has_pooling else None
+
+    def with_pooling(self, saved: SavedModules) -> Self:
+        config = self.model_copy()
+        config._pooling = self.read_pooling(saved)
+        return config
+
     @property
     def architecture(self) -> Architecture:
         rope = self.rope_parameters
         stretched = int(rope.factor * rope.original_max_position_embeddings) if rope.rope_type == "yarn" else 0
+        positions, pooling = max(self.max_position_embeddings, stretched), self._pooling
         return Architecture(
             vocabulary=self.vocab_size,
             width=self.hidden_size,
             layers=tuple(map(self.layer, range(self.num_hidden_layers))),
-            positions=max(self.max_position_embeddings, stretched),
+            positions=min(positions, pooling.longest_input or positions) if pooling else positions,
             epsilon=self.rms_norm_eps,
             tied=self.tie_word_embeddings,
             storage=self.quantization_config.storage if self.quantization_config else None,
+            pooling=pooling,
         )
 
     def layer(self, number: int) -> Layer:
@@ -150,6 +172,8 @@ class Config(BaseModel):
     def tensor_name(self, stored: str) -> str:
         """The name by which the parts ask for a tensor of the checkpoint."""
         name = _STACKED_EXPERTS.sub(r"\1.weight", unwrapped_name(stored))
+        if self._pooling:
+            name = _UNPREFIXED.sub("model.", name)
         for pattern, own in self.renamed.items():
             name = re.sub(pattern, own, name)
         return name

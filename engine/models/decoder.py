@@ -10,11 +10,16 @@ from torch import Tensor
 
 from tenure.engine.models.architecture import HEAD_BITS, Architecture, Layer
 from tenure.engine.models.builder import Builder
+from tenure.engine.models.exact import sqrt
 from tenure.engine.models.parts.part import STATE
+from tenure.engine.models.pooling import Mode, Pooling
 from tenure.kernels import interface as op
 from tenure.kernels.interface import Buffer, KvLayout, Op
-from tenure.kernels.shapes import Activation
+from tenure.kernels.shapes import IDENTITY, Activation
 from tenure.kernels.weights import dense, rows_of
+
+_TAKES: dict[Mode, op.Take] = {"cls": "first", "mean": "mean", "lasttoken": "own"}
+_LEAST_SQUARE = 1e-24  # of a length that is divided by, so that a vector of zeros stays one
 
 
 def kv_layouts(model: Architecture, dtype: torch.dtype) -> list[KvLayout]:
@@ -33,7 +38,7 @@ def forward(build: Builder) -> Iterator[Op]:
         yield from model.layer_inputs.forward(build, "model", build.hidden, build.hidden, add=True)
     for number, layer in enumerate(model.layers):
         yield from _layer(build, f"model.layers.{number}", layer)
-    yield from _head(build, model.last_norm, embedding)
+    yield from _pooled(build, model.pooling) if model.pooling else _head(build, model.last_norm, embedding)
 
 
 def next_token_layer(build: Builder, own: str) -> Iterator[Op]:
@@ -60,6 +65,24 @@ def _embed(build: Builder, table: Tensor, out: Buffer, scale: float = 1) -> Iter
 def _layer(build: Builder, own: str, layer: Layer) -> Iterator[Op]:
     for block in layer:
         yield from block.forward(build, own, build.hidden, build.hidden, add=True)
+
+
+def _pooled(build: Builder, pooling: Pooling) -> Iterator[Op]:
+    """Every rank computes all of it. Only the last token's row can meet a `last_norm`, so that follows the pick."""
+    model, vector = build.model, Buffer(build.model.width)
+    yield op.Pick(build.hidden, vector, _TAKES[pooling.mode])
+    if model.last_norm:
+        yield build.norm(model.last_norm, vector, vector := Buffer(model.width))
+    for layer in pooling.layers:
+        x, result = build.input("pooled", vector.width), Buffer(layer.width)
+        yield op.Activate(vector, IDENTITY, x)
+        yield build.small_product(layer.module, x, result, biased=layer.biased, unquantised=True)
+        yield op.Activate(result, layer.activation, vector := result)
+    if pooling.normalised:  # the root of the mean square is the length over the root of the width
+        weight = torch.tensor([1 / sqrt(vector.width)] * vector.width, dtype=torch.float32)
+        yield op.RmsNorm(vector, weight, _LEAST_SQUARE / vector.width, vector := Buffer(vector.width))
+    if (kept := pooling.dimensions(model.width)) < vector.width:
+        yield op.Copy(vector, range(kept), Buffer(kept))
 
 
 def _head(build: Builder, norm: str, embedding: Tensor) -> Iterator[Op]:

@@ -18,10 +18,18 @@ _WHOLE, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", 
 _SHARD = re.compile(r"model-\d{5}-of-(\d{5})\.safetensors")
 _MOST_LISTED = 20_000  # a mistyped folder may hold a whole disk
 SCHEME_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-_FILES = [
-    _ADAPTER,
+_CONFIGS = [
     *SCHEME_FILES,
     "config.json",
+    "tokenizer_config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "[0-9]*_*/config.json",  # of the modules that sentence-transformers saves, as in 1_Pooling
+]
+_FILES = [
+    _ADAPTER,
+    *_CONFIGS,
     "generation_config.json",
     "tokenizer*.json",
     "special_tokens_map.json",
@@ -53,7 +61,7 @@ class ModelFiles:
         if not (folder := Path(name).expanduser()).is_dir():
             if folder.is_file() or folder.suffix.lower() == ".gguf":
                 raise ModelError(diagnosis.of_a_file(name))
-            folder = _download(name, ["config.json", *SCHEME_FILES] if only_config else _FILES, revision)
+            folder = _download(name, _CONFIGS if only_config else _FILES, revision)
             return cls(name, folder, commit=folder.name)
         if revision:
             raise ModelError(f"--revision is {revision}, but {name} is a folder. Only a hub model has revisions.")
@@ -74,13 +82,21 @@ class ModelFiles:
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         if not required and not os.path.lexists(self.folder / name):
             return {}
-        try:
-            content = json.loads(self.file(name).read_bytes())
-        except (OSError, ValueError) as error:
-            raise ModelError(f"Cannot read {self.folder / name}: {error}") from error
-        if not isinstance(content, dict):
+        if not isinstance(content := self._parsed(name), dict):
             raise ModelError(f"{self.folder / name} should hold a JSON object.")
         return content
+
+    def read_json_list(self, name: str) -> list[Any]:
+        """It is empty if there is no such file."""
+        if not isinstance(content := self._parsed(name) if os.path.lexists(self.folder / name) else [], list):
+            raise ModelError(f"{self.folder / name} should hold a JSON list.")
+        return content
+
+    def _parsed(self, name: str) -> object:
+        try:
+            return json.loads(self.file(name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read {self.folder / name}: {error}") from error
 
     def end_tokens(self) -> frozenset[int]:
         """Every token that any file names as an end. Often only one of the files names the end of a chat turn."""
@@ -141,6 +157,18 @@ class ModelFiles:
         _refuse_stand_in(self.folder / (first := (shards or [_WHOLE])[0]))
         advice = diagnosis.of_missing_weights(self._listing())
         raise ModelError(f"{lacks} safetensors weights: there is no {first} in {self.folder}. {advice}")
+
+    def module_weights(self, folder: str) -> Path:
+        """Of a module that sentence-transformers saved in a folder of its own."""
+        name = f"{folder}/{_WHOLE}"
+        if self.commit and not self._has([name]):
+            _download(self.name, [name], self.commit)
+        if not self._has([name]):
+            raise ModelError(
+                f"The model {self.name} has no {name}. Tenure reads only safetensors, since a pickle can run code. "
+                "If you trust the model, load it with sentence-transformers, and call save_pretrained(FOLDER)."
+            )
+        return self.file(name)
 
     def _shards(self) -> list[str]:
         """From the index, or without one from the shards' own names, which say how many there are."""

@@ -12,6 +12,7 @@ from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.parts.attention import Attention
 from tenure.engine.models.parts.feed_forward import Mixture
 from tenure.engine.models.parts.part import STATE
+from tenure.engine.models.saved_modules import SavedModules
 from tenure.engine.models.schemes import scheme_beside_config
 from tenure.kernels.shapes import Routing
 
@@ -28,17 +29,24 @@ _BITSANDBYTES = (
     "Weights that bitsandbytes rounded, as for QLoRA, are not supported. Merge the adapter into the base model in 16 "
     "bits, as Unsloth's merged_16bit does. To save memory, serve that with --quantize int4"
 )
+_OTHER_CLASSES = "A decoder gives embeddings if it has sentence-transformers' modules.json, and only an encoder reranks"
+_REMOTE_CODE = (
+    "Tenure runs no code from a model's repository, and that code may attend or pool in its own way. "
+    "If transformers' own class gives the same vectors, remove auto_map"
+)
 _BY_LAYER = "layer_types", "no_rope_layers", "mlp_layer_types", "indexer_types", "index_topk_pattern"
 
 
 def read_config(files: ModelFiles) -> Config:
-    fields = files.read_json("config.json")
+    fields, saved = files.read_json("config.json"), SavedModules(files)
     if fields.get("quantization_config") or not (beside := scheme_beside_config(files)):
-        return vetted(files.name, fields)
-    return vetted(files.name, fields | {"quantization_config": beside[1]}, scheme_file=beside[0])
+        return vetted(files.name, fields, saved)
+    return vetted(files.name, fields | {"quantization_config": beside[1]}, saved, scheme_file=beside[0])
 
 
-def vetted(model: str, fields: dict[str, Any], scheme_file: str | None = None) -> Config:
+def vetted(
+    model: str, fields: dict[str, Any], saved: SavedModules | None = None, scheme_file: str | None = None
+) -> Config:
     """`fields` is what a config.json holds. Its quantization_config may have come from another file."""
 
     def refuse(name: str, value: object, advice: str) -> NoReturn:
@@ -54,7 +62,8 @@ def vetted(model: str, fields: dict[str, Any], scheme_file: str | None = None) -
     if not (family := FAMILIES.get(str(fields.get("model_type")))):
         supported = dict.fromkeys(name.removesuffix("_text") for name in (*FAMILIES, *WRAPPERS))
         refuse("model_type", fields.get("model_type"), f"The supported ones are {', '.join(supported)}")
-    for name, advice in _unimplemented(family, wrapper.class_name if wrapper else family.class_name, fields):
+    class_names = family.class_names(has_pooling=bool(saved and saved.has_pooling))
+    for name, advice in _unimplemented(family, [wrapper.class_name, *class_names] if wrapper else class_names, fields):
         refuse(name, fields[name], advice)
 
     settings = family.with_present_names(fields)
@@ -66,17 +75,18 @@ def vetted(model: str, fields: dict[str, Any], scheme_file: str | None = None) -
         value = None if first["type"] == "missing" else first["input"]
         setting, *inside = name.split(".")
         refuse(".".join([family.spelling(setting, fields), *inside]), value, _advice(first["type"], first["msg"]))
+    config = config.with_pooling(saved) if saved else config
     for name, advice in _contradictions(config, settings):
         values = dict(config.rope_parameters) | dict(config) | settings
         refuse(family.spelling(name, fields), values.get(name), advice)
     return config
 
 
-def _unimplemented(family: type[Config], class_name: str, fields: dict[str, Any]) -> Iterator[Problem]:
+def _unimplemented(family: type[Config], class_names: list[str], fields: dict[str, Any]) -> Iterator[Problem]:
     # FSDP renames the class of a model that it shards, and the name gets saved.
-    known = [[prefix + name] for name in (class_name, family.class_name) for prefix in ("", "FSDP")]
+    known = [[prefix + name] for name in class_names for prefix in ("", "FSDP")]
     if fields.get("architectures") not in (None, *known):
-        yield "architectures", f"Only {class_name} is supported"
+        yield "architectures", f"Only {' or '.join(class_names)} is supported. {_OTHER_CLASSES}"
     if isinstance(scheme := fields.get("quantization_config"), dict) and _is_bitsandbytes(scheme):
         yield "quantization_config", _BITSANDBYTES
     if isinstance(scheme := fields.get("quantization"), dict) and {"bits", "group_size"} <= scheme.keys():
@@ -98,6 +108,8 @@ def _contradictions(config: Config, settings: dict[str, Any]) -> Iterator[Proble
             yield name, f"It needs an entry for each of the {config.num_hidden_layers} layers"
     yield from config.contradictions()
     model, rope, window = config.architecture, config.rope_parameters, settings.get("sliding_window")
+    if model.pooling and any(name.startswith("AutoModel") for name in settings.get("auto_map") or ()):
+        yield "auto_map", _REMOTE_CODE
     if not model.caches.keys() - {STATE}:
         yield "layer_types", "At least one layer must be an attention layer"
     if not hasattr(config, "sliding_window") and isinstance(window, int) and window < model.positions:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ _UNUSED = re.compile(
 )
 # Training wraps a model in torch.compile, DDP, FSDP, activation checkpointing or PEFT, and each adds to its names.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+|(_orig_mod|_\w+_wrapped_module)\.")
+_COUNTERS = "model.embeddings.position_ids", "model.embeddings.token_type_ids"  # older encoders saved these
 _VALUE_HEAD = "v_head."  # TRL saves it beside a policy, and only training uses it
 
 
@@ -34,6 +36,15 @@ class _Stored(NamedTuple):
     def read(self) -> Tensor:
         tensor: Tensor = self.file.get_tensor(self.name)
         return tensor
+
+
+def _opened(path: Path) -> safe_open:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise ModelError(
+            f"{path} is damaged or cut short ({error}). Delete {path.resolve()}, and save, copy or download it again."
+        ) from error
 
 
 class Weights:
@@ -51,15 +62,15 @@ class Weights:
         self._taken: set[str] = set()
         self._files: dict[str, _Stored] = {}
         for path in files.weight_files():
-            try:
-                file = safe_open(path, framework="pt")
-            except (OSError, SafetensorError) as error:
-                raise ModelError(
-                    f"{path} is damaged or cut short ({error}). "
-                    f"Delete {path.resolve()}, and save, copy or download it again."
-                ) from error
+            file = _opened(path)
             names = file.keys()
             self._files |= {config.tensor_name(_WRAPPERS.sub("", name)): _Stored(file, name) for name in names}
+        pooling = config.architecture.pooling
+        for layer in pooling.layers if pooling else ():
+            if layer.folder:
+                file = _opened(files.module_weights(layer.folder))
+                names = file.keys()
+                self._files |= {f"{layer.module}.{name.removeprefix('linear.')}": _Stored(file, name) for name in names}
         if unmerged := next((name for name in sorted(self._files) if ".lora_" in name), None):
             raise ModelError(
                 f"The weights of {files.name} have {unmerged}, so they were saved with a LoRA adapter that is not "
@@ -90,7 +101,7 @@ class Weights:
         return not torch.equal(*(self._files[name].read() for name in (_HEAD, _EMBEDDING)))
 
     def require_all_taken(self, unused_modules: list[str]) -> None:
-        unused = _HEAD, _VALUE_HEAD, *OTHER_MODELS, *(f"{module}." for module in unused_modules)
+        unused = _HEAD, _VALUE_HEAD, *_COUNTERS, *OTHER_MODELS, *(f"{module}." for module in unused_modules)
         untaken = [name for name in self._files.keys() - self._taken if not _UNUSED.search(name)]
         if left := sorted(name for name in untaken if not name.startswith(unused) and "rotary_emb" not in name):
             raise ModelError(f"The weights of {self._name} have {left[0]}, for which config.json leaves no place.")

@@ -32,7 +32,7 @@ def plan(
     devices: Annotated[int | None, typer.Option(min=1, help="How many to split it over, as --tensor-parallel.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what would fit: the weights, the pools and the largest context window. Only config.json is read.
+    """Say what would fit: the weights, the pools and the largest context window. No weights are read.
 
     The exit status is 1 if a server would refuse to start.
     """

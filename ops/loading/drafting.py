@@ -11,6 +11,7 @@ import numpy as np
 
 from tenure.engine.execution.drafters import Drafter, DraftModel, NextTokenLayer
 from tenure.engine.execution.executor import Executor
+from tenure.engine.execution.pooling import PoolingRunner
 from tenure.engine.execution.runner import ModelRunner
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.files import ModelError, ModelFiles
@@ -70,6 +71,8 @@ def _draft_model(device: Device, own: ModelFiles, files: ModelFiles, model: Mode
     """It sees every token, drafted or not. So it is rounded to int8, which halves that cost and changes few drafts."""
     ours, theirs = (some.read_json("tokenizer.json").get("model", {}).get("vocab") for some in (own, files))
     shape, dtype = read_config(own).architecture, model.dtype
+    if shape.pooling:
+        raise ModelError(f"--draft-model {own.name} gives vectors and not tokens, so it cannot draft.")
     if ours != theirs or shape.vocabulary < min(len(theirs or ()), model.architecture.vocabulary):
         raise ModelError(
             f"--draft-model {own.name} has another vocabulary than {files.name}, so it cannot draft for it."
@@ -169,7 +172,7 @@ def executor(
             drafter = NextTokenLayer(*parts, model_hidden=states[0], hidden=states[1])
         else:
             drafter = (DraftModel if source.kind == "the draft model" else Drafter)(*parts)
-    runner = ModelRunner(
+    runner = (PoolingRunner if model.architecture.pooling else ModelRunner)(
         model.program, model.kernels, pools[: len(model.layouts)], vocabulary, drafter, has_states=_has_states(model)
     )
     return Executor(memories, runner, rank_group)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tenure.engine.api import ROLES
+from tenure.engine.api import ROLES, roles_of
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.config import Config
@@ -37,22 +37,27 @@ def load(
     settings: Settings, pools: Sequence[str] = ROLES, gpu_share: float = 1, models_left: int = 1
 ) -> Loaded[ModelRuntime]:
     """Pools of no given size take their part of the memory that is free for this model and those still to load."""
+    files = ModelFiles.locate(settings.model, settings.revision)
+    config = read_config(files)
+    if config.architecture.pooling:  # it drafts nothing, though it may share its settings with a model that does
+        settings = settings.model_copy(update={"speculate": "off", "draft_model": None})
+    if not (pools := [pool for pool in pools if pool in roles_of(config.architecture.task)]):
+        raise BadSettings(f"{settings.model} generates no tokens, so it needs no decode worker.")
     ranks, *others = {settings.ranks_of(pool) for pool in pools}
     if others:
         raise BadSettings(
             "In one server, prefill and decode share their ranks. For different numbers, add --ray local."
         )
-    files = ModelFiles.locate(settings.model, settings.revision)
-    config = read_config(files)
     require_splittable(files.name, config.architecture, ranks)
     vocabulary = Vocabulary(files)
     template = ChatTemplate(files, vocabulary)
     sampling_defaults = read_sampling_defaults(settings, files)
     try:
         devices = _devices(settings, ranks)
-        device = sizing.GPU if devices.first.kernels.device.type == "cuda" else sizing.CPU
+        on_gpu = devices.first.kernels.device.type == "cuda"
+        device = sizing.profile(config.architecture, on_gpu=on_gpu)
         chunk = settings.chunk_tokens or device.chunk_tokens
-        max_rows = max(chunk, settings.max_batch)
+        max_rows = max(chunk, settings.max_batch, config.architecture.positions * config.architecture.is_encoder)
         model = _tested_model(settings, files, config, devices, max_rows)
         source, costs = drafting.given_source(settings, files, devices, model, max_rows), None
         shape, kernels = model.architecture, model.kernels
@@ -104,7 +109,11 @@ def load(
         step_costs=costs,
         draft=source.model.fingerprint.digest if source and source.cache_groups(settings.page_size) else "",
         weights=model.fingerprint.weights,
-        plans_ahead=device is sizing.GPU,
+        plans_ahead=on_gpu,
+        task=shape.task,
+        bidirectional=shape.is_encoder,
+        dimensions=shape.pooling.dimensions(shape.width) if shape.pooling else 0,
+        is_normalized=bool(shape.pooling and shape.pooling.normalised),
     )
     drafts = "each request's own tokens" + (f", and {source.kind}" if source else "") if costs else None
     return Loaded(
@@ -125,10 +134,12 @@ def load(
 
 
 def load_all(settings: Settings) -> list[Loaded[ModelRuntime]]:
-    models = settings.each_model().values()
+    models = list(settings.each_model().values())
     if sum(own.ranks_of("decode") > 1 for own in models) > 1:  # a process can lead only one NCCL group
         raise BadSettings("In one server, only one model can be split over ranks. For more, add --ray local.")
-    return [load(own, models_left=len(models) - done) for done, own in enumerate(models)]
+    order = sizing.loading_order(models)
+    loaded = {number: load(models[number], models_left=len(models) - done) for done, number in enumerate(order)}
+    return [loaded[number] for number in sorted(loaded)]
 
 
 def _cache_groups(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tenure.engine.api import ROLES
+from tenure.engine.api import ROLES, roles_of
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.architecture import Architecture
@@ -19,23 +19,28 @@ _NUMBER_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 def plan_all(models: Sequence[Settings], memory: int | None) -> list[dict[str, Any]]:
-    """One server loads its models in order, and each has what those before it left. `memory` is that of one device."""
-    plans, taken = [], Counter[bool]()  # on the first GPU, and on the CPU
-    for done, settings in enumerate(models):
+    """One server loads its models in turn, and each has what those before it left. `memory` is that of one device."""
+    plans, taken = {}, Counter[bool]()  # on the first GPU, and on the CPU
+    for done, number in enumerate(sizing.loading_order(models)):
+        settings = models[number]
         on_gpu, ranks = memory is not None and settings.device != "cpu", settings.tensor_parallel
         sharers = 1 if memory else ranks  # on this machine, all ranks draw on one memory
         size = (memory or host.free_memory()) // sharers
         one = plan(settings, size, on_gpu=on_gpu, taken=taken[on_gpu] // sharers, models_left=len(models) - done)
         taken[on_gpu] += sharers * (one["per_device"]["weight_bytes"] + one["pool_bytes"])
-        plans.append(one)
-    return plans
+        plans[number] = one
+    return [plans[number] for number in sorted(plans)]
 
 
 def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, models_left: int = 1) -> dict[str, Any]:
     """`memory` is what each rank has free, of which the server's earlier models have `taken` a part."""
     files = ModelFiles.locate(settings.model, settings.revision, only_config=True)
     config = read_config(files)
-    model, device = replace(config.architecture, quantize=settings.quantize), sizing.GPU if on_gpu else sizing.CPU
+    model = replace(config.architecture, quantize=settings.quantize)
+    device, own_roles = sizing.profile(model, on_gpu=on_gpu), roles_of(model.task)
+    window = settings.context_window
+    if window and model.pooling:  # a longer one is meant for another model
+        window = min(window, model.positions)
     possible = list(_NUMBER_BYTES) if on_gpu else ["bfloat16", "float32"]
     dtype = sizing.choose_dtype(settings.dtype, config, possible)
     number_bytes, devices = _NUMBER_BYTES[dtype], settings.tensor_parallel
@@ -65,7 +70,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
                     longest[role] = min(map(CacheGroup.longest_sequence, groups, group_pages))
                     taken += sizing.pool_bytes(settings, groups, role, pages)
             largest = LaunchGate().choose_window(None, model.positions, longest)
-            LaunchGate().choose_window(settings.context_window, model.positions, longest)
+            LaunchGate().choose_window(window, model.positions, longest)
         except (BadSettings, LaunchRefused, ModelError) as error:
             refusal = str(error)
         sizes = {"pool_tokens": tokens, "pool_states": states, "pool_bytes": taken}
@@ -77,6 +82,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
         "name": settings.names[0],
         "revision": files.commit,
         "family": config.model_type,
+        "task": model.task,
         "parameters": model.weights,
         "model_window": model.positions,
         "dtype": dtype,
@@ -96,6 +102,6 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
             "kv_bytes_per_token": own.token_bytes(number_bytes),
         },
         "weights_fit": own_weights <= memory - taken,
-        **launch([(ROLES, devices)], memory - taken, device._replace(share=device.share / models_left)),
-        "cluster": launch([([role], settings.ranks_of(role)) for role in ROLES], memory, device),
+        **launch([(own_roles, devices)], memory - taken, device._replace(share=device.share / models_left)),
+        "cluster": launch([([role], settings.ranks_of(role)) for role in own_roles], memory, device),
     }

@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from tenure.engine.api import ROLES
 from tenure.engine.kv.groups import CacheGroup
+from tenure.engine.models.architecture import Architecture
 from tenure.engine.models.config import Config
+from tenure.engine.models.files import ModelFiles
+from tenure.engine.models.vetting import read_config
 from tenure.kernels.shapes import FOUR_BITS
 from tenure.ops.settings import BadSettings, Settings, flag
 
@@ -17,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _LONG_REQUEST_TOKENS = 8192
 _TOKENS_FOR_A_STATE = 1024  # of a pool of KV: about one chat
+_VECTOR_WINDOWS = 2
 _LEAST_STATES = 4
 _STATES_BEYOND_MOST_BYTES = 16  # or a large model's states would leave a CPU's pools no room for KV
 
@@ -36,6 +40,22 @@ CPU = DeviceProfile(2e9, 0.6, 0, {"prefill": 2, "decode": 4}, 1 / 2, chunk_token
 GPU = DeviceProfile(
     math.inf, 0.95, 2 << 30, {"prefill": 64, "decode": 128}, 1 / 3, 2048, timed_tokens=1024, free_rows=128
 )
+
+
+def profile(model: Architecture, *, on_gpu: bool) -> DeviceProfile:
+    """A model that gives vectors keeps a prompt only while it computes it, so it needs room for few."""
+    device = GPU if on_gpu else CPU
+    return device._replace(windows={"prefill": _VECTOR_WINDOWS}) if model.pooling else device
+
+
+def loading_order(models: Sequence[Settings]) -> list[int]:
+    """Those that give vectors come first. They take less than their share of memory, and the others get the rest."""
+
+    def generates(number: int) -> bool:
+        files = ModelFiles.locate(models[number].model, models[number].revision, only_config=True)
+        return read_config(files).architecture.task == "generate"
+
+    return sorted(range(len(models)), key=generates) if len(models) > 1 else [0]
 
 
 def choose_dtype(wanted: str, config: Config, possible: Sequence[str]) -> str:

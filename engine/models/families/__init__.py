@@ -2,6 +2,7 @@
 
 from tenure.engine.models.config import Config
 from tenure.engine.models.families import (
+    bert,
     deepseek,
     gemma,
     gpt_oss,
@@ -44,6 +45,11 @@ FAMILIES: dict[str, type[Config]] = {
     "gemma3_text": gemma.Gemma3,
     "gemma4_text": gemma.Gemma4,
     "olmo2": olmo.Olmo2,
+    "bert": bert.Bert,
+    "roberta": bert.Roberta,
+    "xlm-roberta": bert.XlmRoberta,
+    "camembert": bert.Camembert,
+    "distilbert": bert.DistilBert,
 }
 
 WRAPPERS = {

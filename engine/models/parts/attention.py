@@ -33,6 +33,8 @@ class Attention(Part):
     shares_kv: bool = False  # it keeps none, and attends to that of the last layer in its cache group
     sinks: bool = False  # each head's softmax has one more score, which is learnt and has no value
     gated: bool = False  # q_proj follows each head's query with a gate for its result
+    bidirectional: bool = False  # each token sees the whole prompt, so no later step reads this layer's KV
+    overwrites_kv: bool = False  # it stores its KV over that of the last layer in its cache group
     name: str = "self_attn"
     output: str = "o_proj"
 
@@ -49,12 +51,12 @@ class Attention(Part):
             yield from self._normalise_across_heads(build, own, qkv)
 
         group, place = build.keep(self.cache, self.kept[self.cache])
-        place -= self.shares_kv
+        place -= self.shares_kv or self.overwrites_kv
         rotations, scales = (build.rotations(rope), build.query_scales(rope)) if rope else (None, None)
         yield op.StoreKv(qkv, rotations, stored, place, self._norms(build, own), build.model.epsilon, group, scales)
         sinks = build.own_columns(build.vector(f"{own}.sinks", self.heads.query)) if self.sinks else None
         result = build.buffer("ungated", gates.width) if self.gated else build.part(attended)
-        yield op.Attend(qkv, heads, place, self.scale, result, self.window, group, sinks)
+        yield op.Attend(qkv, heads, place, self.scale, result, self.window, group, sinks, self.bidirectional)
         if self.gated:
             yield op.Activate(gates, SIGMOID, build.part(attended), times=result)
         yield from build.gather(attended)
@@ -137,6 +139,7 @@ class Attention(Part):
             "shares_kv": self.shares_kv,
             "sinks": self.sinks,
             "gated": self.gated,
+            "bidirectional": self.bidirectional,
         }
 
     def weights(self, width: int, ranks: int) -> WeightCount:
@@ -153,7 +156,7 @@ class Attention(Part):
 
     @property
     def kept(self) -> dict[Cache, int]:
-        return {self.cache: 0 if self.shares_kv else 1}
+        return {self.cache: 0 if self.shares_kv or self.overwrites_kv else 1}
 
     @property
     def growth(self) -> int:

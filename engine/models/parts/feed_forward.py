@@ -45,6 +45,7 @@ class Dense(Part):
     projections: Projections = _USUAL
     activation: Activation = SILU
     output_gate: str | None = None  # a matrix of one row. The result is multiplied by the sigmoid of its product.
+    biased: bool = False  # only where nothing is gated
 
     def forward(self, build: Builder, layer: str, x: Buffer, out: Buffer, *, add: bool) -> Iterator[Op]:
         from tenure.kernels import interface as op
@@ -55,11 +56,14 @@ class Dense(Part):
             yield op.GatedProduct(x, gate, up[0], build.part(gated), self.activation)
         else:
             raw = build.buffer("inner", gate.shape[0])
-            yield op.Product(x, gate, raw)
+            bias = build.vector(f"{own}.{self.projections.gate}.bias", self.inner) if self.biased else None
+            yield op.Product(x, gate, raw, bias=None if bias is None else build.own_columns(bias))
             yield op.Activate(raw, self.activation, build.part(gated))
         yield from build.gather(gated)
         result = build.buffer("ungated result", out.width) if self.output_gate else out
-        yield build.output(f"{own}.{self.projections.down}", gated, result, add=add and result is out)
+        yield build.output(
+            f"{own}.{self.projections.down}", gated, result, add=add and result is out, biased=self.biased
+        )
         if self.output_gate:
             score = build.buffer("output gate", 1)
             yield build.small_product(f"{layer}.{self.output_gate}", x, score, unquantised=True)
@@ -72,6 +76,7 @@ class Dense(Part):
             "activation": _described(self.activation),
             "ungated": not self.projections.up,
             "output_gate": bool(self.output_gate),
+            "biased": self.biased,
         }
 
     def weights(self, width: int, ranks: int) -> WeightCount:

@@ -77,6 +77,7 @@ class Block:
     parts: tuple[Part | Block, ...]
     norm_after: str | None = None
     scalar: str | None = None  # names one number, by which the whole stream is multiplied at the end
+    norm_of_sum: str | None = None  # a LayerNorm of the whole stream at the end, as encoders have
 
     def forward(self, build: Builder, layer: str, x: Buffer, out: Buffer, *, add: bool) -> Iterator[Op]:
         """Unlike a part, it also leaves the whole of `out` on every rank."""
@@ -96,7 +97,9 @@ class Block:
             yield build.norm(f"{layer}.{self.norm_after}", result, out)._replace(add=add)
         if self.scalar:
             yield op.Activate(out, IDENTITY, out, scale=float(build.vector(f"{layer}.{self.scalar}", 1)))
-        if self.norm_after or self.scalar:
+        if self.norm_of_sum:
+            yield build.layer_norm(f"{layer}.{self.norm_of_sum}", out)
+        if self.norm_after or self.scalar or self.norm_of_sum:
             yield from build.scatter(out)
 
     @property
@@ -107,6 +110,7 @@ class Block:
             "sum_of": parts,
             "norm_after": bool(self.norm_after),
             "scalar": bool(self.scalar),
+            "norm_of_sum": bool(self.norm_of_sum),
         }
 
     @property
