@@ -69,13 +69,16 @@ class RandomCheckpoint:
 
     def matrix(self, module: str, *shape: int, rows: range | None = None) -> Weight:
         values = self._random(*shape).to(self._dtype)
-        return rows_of(stored_as(values, self._storage) if self._storage and ".layers." in module else values, rows)
+        if self._storage and (".experts" if self._storage.only_experts else ".layers.") in module:
+            return rows_of(stored_as(values, self._storage), rows)
+        return rows_of(values, rows)
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self._random(*shape) + ("norm.weight" in name)
 
     def __contains__(self, name: str) -> bool:
-        return False
+        """Only the experts of gpt-oss ask, since their layout depends on how they are stored."""
+        return name.endswith("_blocks")
 
     def _random(self, *shape: int) -> Tensor:
         scale: float = shape[-1] ** -0.5
