@@ -9,10 +9,12 @@ from torch import Tensor
 
 from tenure.kernels import interface as op
 from tenure.kernels.integers import Integers
-from tenure.kernels.interface import Buffer, Matrix, Op, Span
+from tenure.kernels.interface import LORA_RANK, Buffer, Matrix, Op, Span
 from tenure.kernels.page_list import PageList
 from tenure.kernels.shapes import GROUP, Heads
 from tenure.kernels.weights import Scaled
+
+MOST_ADAPTER_PAGES = 8  # of one span
 
 
 class Unsupported(Exception):
@@ -34,9 +36,12 @@ class Bounds:
         self._layers = Counter[int]()  # by cache group
         self._windows = Counter[int]()  # the most positions that any of a group's layers sees
         self._latent_width = 0  # how far into a token's vector the operations reach
+        self._adapter_width = 0  # how far into an adapter's page they reach
         self._chosen_keys: set[Buffer] = set()
 
     def admit(self, step: Op) -> None:
+        if isinstance(step, op.Product | op.GatedProduct | op.HeadProduct):
+            self._admit_lora(step.lora, step.x.width, step.out.width, halves=isinstance(step, op.GatedProduct))
         match step:
             case op.Embed(table, out):
                 self._check_weight(table, len(table), out.width)
@@ -122,8 +127,11 @@ class Bounds:
     def groups(self) -> int:
         return max((*self._layers, *self.state_widths), default=0) + 1
 
-    def check(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> None:
+    def check(self, spans: Sequence[Span], pools: Sequence[Tensor], adapters: Tensor | None = None) -> None:
         require(len(pools) == self.groups, "the program needs one pool for each of its cache groups")
+        if adapter_pages := [page for span in spans for page in span.adapter]:
+            self._check_adapters(adapter_pages, adapters)
+            require(all(len(span.adapter) <= MOST_ADAPTER_PAGES for span in spans), "an adapter has too many pages")
         for own, start, _, outputs, tentative, *_ in spans:
             if not (0 <= outputs <= len(own) > 0 and 0 <= tentative <= len(own)):
                 raise ValueError("a span needs tokens, and no more outputs or tentative tokens than tokens")
@@ -137,6 +145,13 @@ class Bounds:
         tokens = [token for span in spans for token in span.tokens]
         require(0 < len(tokens) <= self.max_rows, "a step has no rows, or more than the program was compiled for")
         require(min(tokens) >= 0 and max(tokens) < self._vocabulary, "a token is outside the vocabulary")
+
+    def _check_adapters(self, pages: Sequence[int], pool: Tensor | None) -> None:
+        if pool is None or not self._adapter_width:
+            raise ValueError("a span has an adapter, and the program has no pool of them or no layer to adapt")
+        fits = pool.ndim == 3 and pool.shape[1] == 1 and pool.shape[2] >= self._adapter_width
+        require(fits and pool.dtype == self._dtype and pool.is_contiguous(), "the adapters are not this program's")
+        require(min(pages) >= 0 and max(pages) < len(pool), "an adapter's page is outside the pool")
 
     def _check_states(self, spans: Sequence[Span], group: int, states: Tensor) -> None:
         fits = states.ndim == 3 and states.shape[1] == 1 and states.shape[2] >= self.state_widths[group]
@@ -184,6 +199,17 @@ class Bounds:
         self._check_weight(up, *shape)
         roundings = {(w.precision, id(w.balance)) if isinstance(w, Integers) else None for w in (gate, up)}
         require(len(roundings) == 1, "a gated product's two weights need their input rounded alike")
+
+    def _admit_lora(self, updates: Sequence[op.Lora], depth: int, width: int, *, halves: bool) -> None:
+        free = 0  # the first column that no earlier update has
+        for flag, a, inputs, b, at in updates:
+            end = 2 * width if halves and at >= width else width
+            require(free <= at < at + len(b) <= end, "an adapter's columns overlap, or are outside their product")
+            fits = 0 <= inputs.start < inputs.stop <= depth and inputs.step == 1 and inputs.start % 2 == a % 2 == 0
+            require(fits and min(flag, min(b), a) >= 0, "an adapter's inputs or vectors are outside their bounds")
+            vectors = max(flag // LORA_RANK + 1, a + len(inputs), max(b) + 1)
+            self._adapter_width = max(self._adapter_width, -(-vectors // LORA_RANK) * LORA_RANK * LORA_RANK)
+            free = at + len(b)
 
     def _admit_experts(self, step: op.Experts) -> None:
         routing, inner = step.routing, step.down.shape[2]

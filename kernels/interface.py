@@ -24,6 +24,7 @@ from tenure.kernels.weights import Weight
 
 Matrix = Weight | Integers
 Take = Literal["own", "first", "mean"]  # a row's own numbers, or its span's first row, or the mean of its span's rows
+LORA_RANK = 16  # of one page of an adapter
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +85,21 @@ class Copy(NamedTuple):
     at: int = 0
 
 
+class Lora(NamedTuple):
+    """Where an adapter's page has its update to some of a product's columns. A page is a list of vectors, each of
+    LORA_RANK numbers in the model's dtype.
+
+    For each of a row's pages whose flag is not zero, `x[inputs] @ vectors[a:]` is rounded to that dtype. Its product
+    with `vectors[b[i]]` is then added to the sum of column `at + i`, before any bias or activation.
+    """
+
+    flag: int  # counted in numbers, and not in vectors
+    a: int  # the first input's vector. Those of the others follow it.
+    inputs: range
+    b: Sequence[int]
+    at: int = 0
+
+
 class Product(NamedTuple):
     """`out = x @ weight.T + bias`, or `out += ...` with `add`."""
 
@@ -94,6 +110,7 @@ class Product(NamedTuple):
     bias: Tensor | None = None  # [out.width]
     least_bits: int = 4  # that quantising at load must leave a weight. With 16 it is left alone.
     repeated: int = 0  # how many of its last columns an earlier rank computes too
+    lora: Sequence[Lora] = ()  # in the order of their columns
 
 
 class GatedProduct(NamedTuple):
@@ -104,6 +121,7 @@ class GatedProduct(NamedTuple):
     up: Matrix  # [out.width, x.width]
     out: Buffer
     activation: Activation = SILU
+    lora: Sequence[Lora] = ()  # the columns of `up` are counted after those of `gate`
 
 
 class HeadProduct(NamedTuple):
@@ -112,6 +130,7 @@ class HeadProduct(NamedTuple):
     x: Buffer
     weight: Weight  # [heads, out.width / heads, x.width / heads]
     out: Buffer
+    lora: Sequence[Lora] = ()
 
 
 class ExpertBiases(NamedTuple):
@@ -344,7 +363,7 @@ class Pages(Memory, Protocol):
 
 
 class Program(Protocol):
-    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor], adapters: Tensor | None = None) -> Tensor:
         """Runs one step, and returns the last operation's buffer, which the next step overwrites.
 
         Each cache group's pool is [pages, layers, 2 (keys, values), kv heads, slots, head size].
@@ -352,6 +371,7 @@ class Program(Protocol):
         A pool of states is float32 [pages, 1, width], and is never the first. A sequence starts from what its page
         holds, which must be zeros at position 0.
         A span may have more tables than there are pools, for a draft model.
+        The pool of adapters is [pages, 1, numbers], and is only read.
         """
 
     def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
@@ -376,6 +396,11 @@ class Kernels(Protocol):
         """Names the very code that runs, for an investigation."""
 
     def memory(self, pages: int, page_size: int, layout: KvLayout) -> Pages: ...
+
+    def arrange_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's vectors, in the order in which this back end wants their numbers in a page. Both matrices are
+        [a multiple of LORA_RANK, LORA_RANK], and begin at such a multiple.
+        """
 
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> Program: ...
 

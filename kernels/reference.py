@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tenure.kernels import interface as op
 from tenure.kernels import loading, torch_logits
+from tenure.kernels.bounds import require
 from tenure.kernels.interface import Buffer, Draw, Op, Span
 from tenure.kernels.memory import PageMemory
 from tenure.kernels.page_list import PageList
@@ -37,6 +38,9 @@ class ReferenceKernels:
 
     arithmetic = build  # torch orders each sum as it likes
 
+    def arrange_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return a, b
+
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> "ReferenceProgram":
         return ReferenceProgram([_widened(step, Tensor) for step in ops], max_rows)
 
@@ -53,13 +57,22 @@ class ReferenceProgram:
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._shown.setdefault(buffer, torch.zeros(self._max_rows, buffer.width))
 
-    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor], adapters: Tensor | None = None) -> Tensor:
         rows = [
-            ReferenceRow(token, span.start + i, tables, left <= span.outputs, number, left <= span.tentative, {}, span)
+            ReferenceRow(
+                token=token,
+                position=span.start + i,
+                tables=tables,
+                picked=len(span.tokens) - i <= span.outputs,
+                span=number,
+                is_tentative=len(span.tokens) - i <= span.tentative,
+                values={},
+                whole=span,
+                adapter=_adapter_pages(span, adapters),
+            )
             for number, span in enumerate(spans)
             for tables in [list(map(PageList.of, span.tables))]
             for i, token in enumerate(span.tokens)
-            for left in [len(span.tokens) - i]
         ]
         self._tentative.clear()
         for number, row in enumerate(rows):
@@ -96,6 +109,12 @@ class ReferenceProgram:
         else:
             stored[: len(after)] = after
         return result
+
+
+def _adapter_pages(span: Span, pool: Tensor | None) -> list[Tensor]:
+    pages = [pool[page, 0] for page in span.adapter if pool is not None and 0 <= page < len(pool)]
+    require(len(pages) == len(span.adapter), "an adapter's page is outside the pool")
+    return pages
 
 
 def _widened(step: Op, kind: type) -> Op:

@@ -25,6 +25,7 @@ class ReferenceRow(NamedTuple):
     is_tentative: bool
     values: dict[Buffer, Tensor]
     whole: op.Span
+    adapter: Sequence[Tensor] = ()  # its pages
 
 
 def evaluate(step: Op, row: ReferenceRow, pools: Sequence[Tensor]) -> Tensor:
@@ -45,12 +46,13 @@ def evaluate(step: Op, row: ReferenceRow, pools: Sequence[Tensor]) -> Tensor:
             result[at : at + len(columns)] = values[x][columns.start : columns.stop]
             return result
         case op.Product(x, matrix, out, add, bias):
-            product = _times(matrix, values[x]) + (0 if bias is None else bias)
+            product = _adapted(_times(matrix, values[x]), step, row) + (0 if bias is None else bias)
             return values[out] + product if add else product
         case op.GatedProduct(x, gate, up, _, activation):
-            return _gated(activation, _times(gate, values[x]), _times(up, values[x]))
+            both = torch.cat([_times(gate, values[x]), _times(up, values[x])])
+            return _gated(activation, *_adapted(both, step, row).chunk(2))
         case op.HeadProduct(x, matrices):
-            return (dense(matrices) @ values[x].view(matrices.shape[0], -1, 1)).flatten()
+            return _adapted((dense(matrices) @ values[x].view(matrices.shape[0], -1, 1)).flatten(), step, row)
         case op.Experts():
             return (values[step.out] if step.add else 0) + _experts(step, values[step.x], values[step.logits])
         case op.StoreKv():
@@ -96,6 +98,16 @@ def _embed_places(step: op.EmbedPlaces, row: ReferenceRow) -> Tensor:
     elif step.padding is not None:
         position += step.padding + 1 - list(span.tokens[: position - span.start]).count(step.padding)
     return row.values[step.out] + (0 if step.types is None else step.types[int(is_second)]) + step.positions[position]
+
+
+def _adapted(sums: Tensor, step: op.Product | op.GatedProduct | op.HeadProduct, row: ReferenceRow) -> Tensor:
+    for page in row.adapter:
+        vectors = page.view(-1, op.LORA_RANK)
+        for flag, a, inputs, b, at in step.lora:
+            if page[flag]:
+                low = row.values[step.x][inputs.start : inputs.stop] @ vectors[a : a + len(inputs)].float()
+                sums[at : at + len(b)] += vectors[list(b)].float() @ low.to(page.dtype).float()
+    return sums
 
 
 def _activated(activation: Activation, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ scores come from small whole numbers. Every back end computes those exactly, and
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -34,6 +35,7 @@ _EPSILON, _SCALE = 0.5, 1.5  # large enough to be missed
 
 _PLACES = "layer", "group", "offset", "columns", "at", "repeated", "ranks", "scale"  # these make no new kind
 _Shrunk = op.Embed | op.RmsNorm | op.Activate | op.Copy | op.Product | op.GatedProduct | op.HeadProduct | op.Experts
+_Adaptable = op.Product | op.GatedProduct | op.HeadProduct
 
 
 class Outcome(NamedTuple):
@@ -49,6 +51,8 @@ class TrialModel:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.outcomes: list[Outcome] = []
+        self.adapter_vectors = 0  # in a page
+        self._updates: list[tuple[op.Lora, bool]] = []  # and whether the trial's adapter has each
         self._generator = torch.Generator().manual_seed(1)
         self._kinds: set[tuple[object, ...]] = set()
         self._ops: list[Op] = []
@@ -92,6 +96,8 @@ class TrialModel:
         step = self._specimen(real)
         if step is None:
             return
+        if isinstance(step, _Adaptable):
+            step = step._replace(lora=self._lora(step) if isinstance(real, _Adaptable) and real.lora else ())
         self._ops.append(step)
         if isinstance(step, op.ChooseKeys):  # its choice shows in the attention that follows
             return
@@ -176,6 +182,34 @@ class TrialModel:
                 return op.AttendLatent(filled(queries), filled(rotated), heads, *where, Buffer(out.width, out.dtype))
             case _:
                 assert_never(step)
+
+    def _lora(self, step: _Adaptable) -> list[op.Lora]:
+        """Each third of the outputs has an update: one in the order of its vectors, one backwards, and one unused."""
+        width, depth, updates = step.out.width, step.x.width, []
+        halves = range(0, width * (1 + isinstance(step, op.GatedProduct)), width)
+        for half, third in itertools.product(halves, range(3)):
+            columns, inputs = range(width * third // 3, width * (third + 1) // 3), range(2 * third, depth)
+            flag = self.adapter_vectors * op.LORA_RANK
+            a = self.adapter_vectors + op.LORA_RANK
+            b = a + _in_blocks(depth)
+            self.adapter_vectors = b + _in_blocks(len(columns))
+            vectors = range(b, b + len(columns))
+            updates.append(op.Lora(flag, a, inputs, vectors[::-1] if third == 1 else vectors, half + columns.start))
+            self._updates.append((updates[-1], third < 2))
+        return updates
+
+    def adapter_pages(self, kernels: op.Kernels) -> Tensor:
+        """Two pages, which are the same for every back end but for their arrangement."""
+        generator = torch.Generator().manual_seed(2)
+        pages = torch.zeros(2, self.adapter_vectors, op.LORA_RANK, dtype=self.dtype)
+        for page, (update, is_used) in itertools.product(pages, self._updates):
+            first = min(update.b)
+            a, b = page[update.a : first], page[first : first + _in_blocks(len(update.b))]
+            a[: len(update.inputs)].normal_(std=len(update.inputs) ** -0.5, generator=generator)
+            b.normal_(std=0.15, generator=generator)
+            a[:], b[:] = kernels.arrange_lora(a.clone(), b.clone())
+            page.view(-1)[update.flag] = is_used
+        return pages.flatten(1)
 
     def _experts(self, step: op.Experts) -> op.Experts:
         routing, count, bias = step.routing, step.routing.experts, None
@@ -301,11 +335,15 @@ def _kind(step: Op) -> tuple[object, ...]:
                 return value.encoding, value.block, value.order is None
             case Tensor():
                 return () if isinstance(step, _Shrunk) else value.shape
-            case op.ExpertBiases():
-                return ()
+            case op.ExpertBiases() | [op.Lora(), *_]:
+                return True
         return value
 
     return type(step), *(outline(value) for name, value in step._asdict().items() if name not in _PLACES)
+
+
+def _in_blocks(vectors: int) -> int:
+    return -(-vectors // op.LORA_RANK) * op.LORA_RANK
 
 
 def _within_reach(activation: Activation) -> Activation:

@@ -13,6 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from tenure.engine.models.adapter_pages import AdapterPlaces, part_of
 from tenure.engine.models.architecture import Architecture
 from tenure.engine.models.parts.part import Cache
 from tenure.engine.models.rope import Rope
@@ -21,6 +22,8 @@ from tenure.kernels import loading
 from tenure.kernels.interface import Buffer, Op
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.weights import Scaled, Weight, concatenated, rows_of
+
+_MOST_LAYERS_IN_A_PART = 16  # linear ones
 
 
 class WeightSource(Protocol):
@@ -46,6 +49,7 @@ class Builder:
             lambda rope: loading.rotations(rope.frequencies, model.positions, rope.magnitude)
         )
         self.query_scales = functools.cache(self._query_scales)
+        self.adapters = AdapterPlaces(_MOST_LAYERS_IN_A_PART * (len(model.parts) + 1))
         self._buffers: dict[tuple[Hashable, int, torch.dtype], Buffer] = {}
         self._caches, self._taken = list(model.caches), Counter[Cache]()
 
@@ -86,7 +90,13 @@ class Builder:
     def output(self, module: str, x: Buffer, out: Buffer, *, add: bool = False, biased: bool = False) -> op.Product:
         """This rank's columns of a product. It needs the whole of `x`."""
         bias = self.own_columns(self.vector(f"{module}.bias", out.width)) if biased else None
-        return op.Product(x, self.own_matrix(module, out.width, x.width), self.part(out), add=add, bias=bias)
+        matrix = self.own_matrix(module, out.width, x.width)
+        lora = self.lora(module, x, out.width, [self.ranks.part(out.width)])
+        return op.Product(x, matrix, self.part(out), add=add, bias=bias, lora=[lora])
+
+    def lora(self, module: str, x: Buffer, outputs: int, rows: Sequence[range] | None = None, at: int = 0) -> op.Lora:
+        """Lets adapters change the module. Those of its rows, or all, give a product's columns from `at` on."""
+        return part_of(self.adapters.take(module, x.width, outputs), rows or [range(outputs)], at)
 
     def product(self, module: str, x: Buffer, out: Buffer) -> Iterator[Op]:
         """A product that the ranks split, and of which each then has the whole."""
@@ -109,11 +119,12 @@ class Builder:
         for out, ranges in outputs.items():
             weight = concatenated([rows_of(matrix, own) for own in ranges])
             bias = None if biases is None else biases[[row for own in ranges for row in own]]
+            lora = self.lora(module, x, rows, ranges)
             if out is unquantised:
-                yield op.Product(x, weight, out, bias=bias, least_bits=self.UNQUANTISED)
+                yield op.Product(x, weight, out, bias=bias, least_bits=self.UNQUANTISED, lora=[lora])
                 continue
-            bias = None if bias is None else self.own_columns(bias)
-            yield op.Product(x, rows_of(weight, self.ranks.part(out.width)), self.part(out), bias=bias)
+            bias, part = None if bias is None else self.own_columns(bias), self.ranks.part(out.width)
+            yield op.Product(x, rows_of(weight, part), self.part(out), bias=bias, lora=[part_of(lora, [part])])
             yield from self.gather(out)
 
     def small_product(
@@ -122,7 +133,7 @@ class Builder:
         """Every rank makes it in full."""
         bias = self.vector(f"{module}.bias", out.width) if biased else None
         matrix, repeated = self.matrix(module, out.width, x.width), out.width if self.ranks.number else 0
-        product = op.Product(x, matrix, out, bias=bias, repeated=repeated)
+        product = op.Product(x, matrix, out, bias=bias, repeated=repeated, lora=[self.lora(module, x, out.width)])
         return product._replace(least_bits=self.UNQUANTISED) if unquantised else product
 
     def own_matrix(self, module: str, *shape: int) -> Weight:
@@ -150,6 +161,11 @@ class Builder:
         """Each head has `first` rows of one kind and then `second` of another. Returns each kind, by head."""
         if isinstance(weight, Scaled):  # a back end picks its method by the blocks, so they must be alike on every rank
             weight = weight.with_block(math.gcd(weight.block[0], first, second), weight.block[1])
-        starts = range(0, weight.shape[0], first + second)
-        firsts = [rows_of(weight, range(at, at + first)) for at in starts]
-        return firsts, [rows_of(weight, range(at + first, at + first + second)) for at in starts]
+        firsts, seconds = Builder.split_rows(range(weight.shape[0]), first, second)
+        return [rows_of(weight, rows) for rows in firsts], [rows_of(weight, rows) for rows in seconds]
+
+    @staticmethod
+    def split_rows(rows: range, first: int, second: int) -> tuple[list[range], list[range]]:
+        """The same for the numbers of those rows."""
+        starts = rows[:: first + second]
+        return [range(at, at + first) for at in starts], [range(at + first, at + first + second) for at in starts]

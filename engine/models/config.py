@@ -16,7 +16,7 @@ from tenure.engine.models.pooling import Pooling
 from tenure.engine.models.rope import Rope
 from tenure.engine.models.saved_modules import SavedModules
 from tenure.engine.models.schemes import Scheme, read_scheme
-from tenure.engine.models.wrappers import unwrapped_name
+from tenure.engine.tensor_names import unwrapped_name
 from tenure.kernels.shapes import Heads
 
 Even = Annotated[int, Field(gt=0, multiple_of=2)]

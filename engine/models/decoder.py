@@ -91,7 +91,8 @@ def _head(build: Builder, norm: str, embedding: Tensor) -> Iterator[Op]:
     yield build.norm(norm, picked, build.normed, model.multipliers.logits)
     rows = build.ranks.part(model.vocabulary)
     head = rows_of(embedding, rows) if model.tied else build.own_matrix("lm_head", *embedding.shape)
-    yield op.Product(build.normed, head, build.part(logits), least_bits=HEAD_BITS)
+    lora = build.lora("lm_head", build.normed, model.vocabulary, [rows])
+    yield op.Product(build.normed, head, build.part(logits), least_bits=HEAD_BITS, lora=[lora])
     if model.logit_cap:
         yield op.Activate(build.part(logits), Activation("soft_cap", model.logit_cap), build.part(logits))
     yield from build.gather(logits)

@@ -10,10 +10,11 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tenure.engine.adapters.head import CHUNK_NUMBERS, head_digest
 from tenure.engine.models.config import Config
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.unpacking import FLOATS, StoredMatrix
-from tenure.engine.models.wrappers import OTHER_MODELS
+from tenure.engine.tensor_names import OTHER_MODELS, name_before_training
 from tenure.kernels.loading import rounded
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.weights import Weight, rows_of
@@ -23,8 +24,6 @@ _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _UNUSED = re.compile(
     r"\.(input_(global_)?scale|(input|q|k|v)_zero_point|(activation|q|k|v|kv|prob)_scale|k_proj\.k_bias|v_proj\.v_bias)$"
 )
-# Training wraps a model in torch.compile, DDP, FSDP, activation checkpointing or PEFT, and each adds to its names.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+|(_orig_mod|_\w+_wrapped_module)\.")
 _COUNTERS = "model.embeddings.position_ids", "model.embeddings.token_type_ids"  # older encoders saved these
 _VALUE_HEAD = "v_head."  # TRL saves it beside a policy, and only training uses it
 
@@ -64,7 +63,7 @@ class Weights:
         for path in files.weight_files():
             file = _opened(path)
             names = file.keys()
-            self._files |= {config.tensor_name(_WRAPPERS.sub("", name)): _Stored(file, name) for name in names}
+            self._files |= {config.tensor_name(name_before_training(name)): _Stored(file, name) for name in names}
         pooling = config.architecture.pooling
         for layer in pooling.layers if pooling else ():
             if layer.folder:
@@ -99,6 +98,13 @@ class Weights:
         if self._has_quantised_head or not self._files.keys() >= {_HEAD, _EMBEDDING}:
             return self._has_quantised_head
         return not torch.equal(*(self._files[name].read() for name in (_HEAD, _EMBEDDING)))
+
+    def head_digest(self, *, tied: bool) -> str | None:
+        """To compare with an adapter's copy. No copy can be that of a quantised head."""
+        name = _EMBEDDING if tied else _HEAD
+        if name not in self or (head := self.peek(name)).dtype not in FLOATS:
+            return None
+        return head_digest(chunk.float().numpy() for chunk in head.flatten().split(CHUNK_NUMBERS))
 
     def require_all_taken(self, unused_modules: list[str]) -> None:
         unused = _HEAD, _VALUE_HEAD, *_COUNTERS, *OTHER_MODELS, *(f"{module}." for module in unused_modules)

@@ -1,12 +1,7 @@
 """Many language models are published inside a model for images or sound. Only the language model is loaded."""
 
-import re
 from typing import Any, NamedTuple
 
-_ENCODERS = "visual", "vision_tower", "audio_tower", "multi_modal_projector", "embed_vision", "embed_audio"
-# The tensors that no answer to a text depends on begin with one of these. A model under `mtp` only drafts.
-OTHER_MODELS = tuple(f"{prefix}{name}." for name in (*_ENCODERS, "mtp") for prefix in ("", "model."))
-_PREFIX = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")
 _OUTER = "architectures", "dtype", "torch_dtype", "quantization_config", "quantization"
 
 
@@ -23,8 +18,3 @@ class Wrapper(NamedTuple):
         said = [tied for level in (fields, inner) if (tied := level.get("tie_word_embeddings")) is not None]
         tied = any(said) if said else self.tied
         return own if tied is None else own | {"tie_word_embeddings": tied}
-
-
-def unwrapped_name(tensor: str) -> str:
-    """The name that a tensor of the language model would have without a wrapper."""
-    return _PREFIX.sub(lambda found: found[1] or "model.", tensor)

@@ -11,11 +11,11 @@ from tenure.kernels.interface import Pages, Program, Span
 from tenure.kernels.page_list import PageList
 from tenure.kernels.shapes import is_first_to_hold
 
-_ZERO, _SCATTER, _GATHER, _RUN, _SETTLE = range(5)
+_ZERO, _SCATTER, _GATHER, _RUN, _SETTLE, _ADAPT = range(6)
 
 # These are plain tuples, because hundreds are sent for each step.
 SentTable = tuple[int, int, Sequence[int]]  # its key, its first index, and the pages that have not been sent yet
-SentSpan = tuple[Sequence[int], int, Sequence[SentTable], int, int]  # as in a Span
+SentSpan = tuple[Sequence[int], int, Sequence[SentTable], int, int, Sequence[int]]  # as in a Span
 
 
 class Part(NamedTuple):
@@ -61,10 +61,13 @@ class Rank:
         self._did(_GATHER, pool, page, slots)
         return Part(payload if is_first_to_hold(heads, self.number, self.count) else None, checksum(payload))
 
-    def run(self, program: int, pools: Sequence[int], sent: Sequence[SentSpan]) -> Tensor:
-        spans = self._spans(sent)
-        logits = self._program(program).run(spans, [self._pool(pool).kv for pool in pools])
+    def run(self, program: int, pools: Sequence[int], sent: Sequence[SentSpan], adapters: int | None) -> Tensor:
+        spans, adapter_pool = self._spans(sent), None if adapters is None else self._pool(adapters).kv
+        logits = self._program(program).run(spans, [self._pool(pool).kv for pool in pools], adapter_pool)
         self._did_spans(_RUN, program, pools, spans)  # a GPU works meanwhile
+        for number, span in enumerate(spans):
+            if span.adapter and adapters is not None:
+                self._did(_ADAPT, adapters, number, len(span.adapter), *span.adapter)
         return logits
 
     def settle(self, program: int, pools: Sequence[int], sent: Sequence[SentSpan], kept: Sequence[int]) -> None:
@@ -79,8 +82,8 @@ class Rank:
 
     def _spans(self, sent: Sequence[SentSpan]) -> list[Span]:
         return [
-            Span(tokens, start, [self._table(*one) for one in tables], outputs, tentative)
-            for tokens, start, tables, outputs, tentative in sent
+            Span(tokens, start, [self._table(*one) for one in tables], outputs, tentative, adapter)
+            for tokens, start, tables, outputs, tentative, adapter in sent
         ]
 
     def _table(self, key: int, first: int, new_pages: Sequence[int]) -> PageList:

@@ -69,8 +69,8 @@ class SplitProgram:
     def __init__(self, group: RankGroup, key: int, own: Program) -> None:
         self._group, self._key, self._own = group, group.handle(self, key).key, own
 
-    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
-        logits: Tensor = self._tell("run", spans, pools)
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor], adapters: Tensor | None = None) -> Tensor:
+        logits: Tensor = self._tell("run", spans, pools, None if adapters is None else self._group.handle(adapters).key)
         return logits
 
     def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
@@ -83,7 +83,7 @@ class SplitProgram:
         """The ranks keep each page table, so a step sends only its new entries."""
         tables = [list(map(PageList.of, span.tables[: len(pools)])) for span in spans]  # alive until the step is sent
         sent: list[SentSpan] = [
-            (span.tokens, span.start, list(map(self._news_of, own)), span.outputs, span.tentative)
+            (span.tokens, span.start, list(map(self._news_of, own)), span.outputs, span.tentative, span.adapter)
             for span, own in zip(spans, tables, strict=True)
         ]
         return self._group.tell(method, self._key, [self._group.handle(kv).key for kv in pools], sent, *more)

@@ -36,6 +36,9 @@ class CpuKernels:
         self.name = f"native ({instruction_set}, {threads} thread{'s' * (threads > 1)})"
         self.build = f"native/{instruction_set}/{xxhash.xxh3_64_hexdigest(Path(native.__file__).read_bytes())}"
 
+    def arrange_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return a, b
+
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> "CpuProgram":
         return CpuProgram(self._machine, ops, dtype, max_rows)
 
@@ -110,7 +113,7 @@ class CpuProgram:
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._translator.memory_of(buffer)[:, : buffer.width]
 
-    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor], adapters: Tensor | None = None) -> Tensor:
         step, rows, picked = self._laid_out(spans, pools)
         for stage in self._stages:
             native.run(self._machine, stage.ops, stage.begins_after_pick, *step)

@@ -42,6 +42,9 @@ class GpuKernels:
         # Triton's compiler orders the sums inside a tile, and torch computes log-probabilities and penalties.
         self.arithmetic = f"gpu-{ARITHMETIC_VERSION}/{card}/triton-{triton.__version__}/torch-{torch.__version__}"
 
+    def arrange_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return a, b
+
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> "GpuProgram":
         return GpuProgram(self.device, ops, dtype, max_rows)
 
@@ -71,7 +74,7 @@ class GpuProgram:
     def memory_of(self, buffer: Buffer) -> Tensor:
         return self._translator.memory_of(buffer)
 
-    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor], adapters: Tensor | None = None) -> Tensor:
         self._bounds.check(spans, [kv[:-1] for kv in pools])  # each pool's last page is scratch, for padding rows
         batch, has_states, rows = self._batch, bool(self._translator.settling), sum(len(span.tokens) for span in spans)
         if has_states:

@@ -39,7 +39,7 @@ class Batch:
 
     def load(self, spans: Sequence[Span], tile_tokens: Sequence[int], span_count: int = 0) -> None:
         """`tile_tokens` is by cache group. Empty spans are added until there are `span_count`."""
-        own_tokens, own_firsts, tables, own_outputs, own_tentative = zip(*spans, strict=True)
+        own_tokens, own_firsts, tables, own_outputs, own_tentative, *_ = zip(*spans, strict=True)
         listed = [PageList.of(own[group]) for group in range(len(self.tables)) for own in tables]
         starts = (np.array(self._tables.place(listed)) - [table.first for table in listed]).reshape(-1, len(spans))
         tokens = list(itertools.chain.from_iterable(own_tokens))

@@ -46,7 +46,7 @@ class _Device:
         self._bounds, self._batch = Bounds(torch.float32, most_rows), Batch(most_rows, 1 << 20, torch.device("cpu"))
         self._logits = torch.zeros(most_rows, 1)
 
-    def run(self, spans: Sequence[Span], pools: Sequence[Tensor]) -> Tensor:
+    def run(self, spans: Sequence[Span], pools: Sequence[Tensor], adapters: Tensor | None = None) -> Tensor:
         self._bounds.check(spans, pools)
         self._batch.load(spans, [1])
         now = time.perf_counter()

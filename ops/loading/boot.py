@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from tenure.engine.adapters.layers import AdaptableLayers
 from tenure.engine.assembly import Limits, ModelRuntime
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.engine.audit.records.actions import ComputedWith, ModelSetup
@@ -34,6 +35,7 @@ class Loaded(Generic[B]):
     fingerprint: Fingerprint = _WEIGHTLESS  # the parts of the runtime's
     instruction_set: str | None = None
     torch: str | None = None  # its version. A gateway does not use it
+    adaptable: AdaptableLayers | None = None  # None if the model takes no adapters
 
 
 def engine_limits(settings: Settings, runtime: ModelRuntime, **more: int) -> Limits:

@@ -74,8 +74,8 @@ class SimulatedFollower:
 class _TokenProgram:
     """Stores the tokens of each span as they are."""
 
-    def run(self, spans, pools):
-        [(values, start, [table], _, _)], [kv] = spans, pools
+    def run(self, spans, pools, adapters=None):
+        [(values, start, [table], *_)], [kv] = spans, pools
         for position, value in enumerate(values, start):
             kv[table[position // kv.shape[1] - table.first], position % kv.shape[1]] = value
 

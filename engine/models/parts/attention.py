@@ -69,10 +69,16 @@ class Attention(Part):
         from tenure.kernels.weights import concatenated
 
         ranks, size, matrices, biases = build.ranks, self.heads.size, [], []
+        lora: list[op.Lora] = []
         for name in self._projections:
             (count, share), each = self._share(build, name), size * (1 + (self.gated and name == "q"))
             module, rows = f"{own}.{name}_proj", range(share.start * each, share.stop * each)
             matrices.append(build.matrix(module, count * each, x.width, rows=rows))
+            kept = [rows]
+            if each > size:
+                kept, gate_rows = build.split_rows(rows, size, size)
+                gate_lora = build.lora(module, x, count * each, gate_rows)
+            lora.append(build.lora(module, x, count * each, kept, at=sum(len(earlier.b) for earlier in lora)))
             if self.qkv_bias:
                 biases.append(build.vector(f"{module}.bias", count * each)[rows.start : rows.stop])
         if self.gated:
@@ -80,12 +86,12 @@ class Attention(Part):
             gate_bias = None
             if biases:
                 biases[0], gate_bias = (half.flatten() for half in biases[0].view(-1, 2, size).unbind(1))
-            yield op.Product(x, gate, gates, bias=gate_bias)
+            yield op.Product(x, gate, gates, bias=gate_bias, lora=[gate_lora])
 
         projection, is_copy = concatenated(matrices), not is_first_to_hold(self.heads.kv, ranks.number, ranks.count)
         projected = build.buffer("qkv", projection.shape[0])
         bias, repeated = torch.cat(biases) if biases else None, (len(matrices) - 1) * size * is_copy
-        yield op.Product(x, projection, projected, bias=bias, repeated=repeated)
+        yield op.Product(x, projection, projected, bias=bias, repeated=repeated, lora=lora)
         if projected is not qkv:  # the keys serve as the values too
             yield op.Copy(projected, range(projected.width), qkv)
             yield op.Copy(projected, range(gates.width, projected.width), qkv, projected.width)

@@ -11,7 +11,7 @@ from tenure.kernels.shapes import SIGMOID, SILU, Activation, Routing
 
 if TYPE_CHECKING:
     from tenure.engine.models.builder import Builder
-    from tenure.kernels.interface import Buffer, Experts, Op
+    from tenure.kernels.interface import Buffer, Experts, Lora, Op
     from tenure.kernels.weights import Weight
 
 
@@ -29,6 +29,16 @@ class Projections(NamedTuple):
         rows = build.ranks.part(inner)
         halves = rows, range(inner + rows.start, inner + rows.stop)
         return [build.matrix(f"{own}.{self.gate}", *stack, 2 * inner, width, rows=half) for half in halves]
+
+    def lora(self, build: Builder, own: str, x: Buffer, inner: int) -> list[Lora]:
+        """For the same rows, counted on from one matrix to the next."""
+        rows, is_fused = build.ranks.part(inner), self.gate == self.up
+        outputs, first = (2 * inner, inner) if is_fused else (inner, 0)
+        lora = [build.lora(f"{own}.{self.gate}", x, outputs, [rows])]
+        if self.up:
+            up_rows = range(first + rows.start, first + rows.stop)
+            lora.append(build.lora(f"{own}.{self.up}", x, outputs, [up_rows], at=len(rows)))
+        return lora
 
 
 _USUAL, _STACKED = Projections(), Projections("gate_up_proj", "gate_up_proj")
@@ -52,12 +62,13 @@ class Dense(Part):
 
         own, gated = f"{layer}.{self.name}", build.input("gated", self.inner)
         gate, *up = self.projections.read(build, own, inner=self.inner, width=x.width)
+        lora = self.projections.lora(build, own, x, self.inner)
         if up:
-            yield op.GatedProduct(x, gate, up[0], build.part(gated), self.activation)
+            yield op.GatedProduct(x, gate, up[0], build.part(gated), self.activation, lora)
         else:
             raw = build.buffer("inner", gate.shape[0])
             bias = build.vector(f"{own}.{self.projections.gate}.bias", self.inner) if self.biased else None
-            yield op.Product(x, gate, raw, bias=None if bias is None else build.own_columns(bias))
+            yield op.Product(x, gate, raw, bias=None if bias is None else build.own_columns(bias), lora=lora)
             yield op.Activate(raw, self.activation, build.part(gated))
         yield from build.gather(gated)
         result = build.buffer("ungated result", out.width) if self.output_gate else out

@@ -13,7 +13,7 @@ from tenure.kernels.shapes import Indexer, LatentHeads
 
 if TYPE_CHECKING:
     from tenure.engine.models.builder import Builder
-    from tenure.kernels.interface import Buffer, Op
+    from tenure.kernels.interface import Buffer, Lora, Op
 
 _EPSILON = 1e-6  # transformers uses this for the norms inside latent attention, whatever config.json says
 _CACHE = Cache("full_attention", Rule.ALL)  # one vector for all layers, the indexers' keys included
@@ -57,9 +57,13 @@ class LatentAttention(Part):
 
         plain_queries, queries = build.input("plain", heads.query * plain), build.buffer("queries", heads.query * rank)
         rotated_queries = build.buffer("rotated", heads.query * rotated)
-        yield op.Product(source, concatenated(plain_rows), plain_queries)
-        yield op.HeadProduct(plain_queries, transposed(stacked(key_rows)), queries)
-        yield op.Product(source, concatenated(rotated_rows), rotated_queries)
+        outputs = all_heads * (plain + rotated)
+        kinds = build.split_rows(build.ranks.part(outputs), plain, rotated)
+        plain_lora, rotated_lora = ([build.lora(query_module, source, outputs, rows)] for rows in kinds)
+        key_lora, value_lora = self._lora_by_head(build, f"{own}.kv_b_proj")
+        yield op.Product(source, concatenated(plain_rows), plain_queries, lora=plain_lora)
+        yield op.HeadProduct(plain_queries, transposed(stacked(key_rows)), queries, key_lora)
+        yield op.Product(source, concatenated(rotated_rows), rotated_queries, lora=rotated_lora)
         yield op.Rotate(rotated_queries, rotations, heads.query, 0, self.interleaved)
 
         vector, (_, offset) = build.buffer("latent", rank + rotated), build.keep(_CACHE, rank + rotated)
@@ -73,9 +77,28 @@ class LatentAttention(Part):
             yield from self._choose(build, f"{own}.indexer", self._own_indexer, x, source, chosen)
         attended, values = build.input("attended", heads.query * rank), build.input("values", all_heads * value)
         yield op.AttendLatent(queries, rotated_queries, heads, offset, self.scale, chosen, attended)
-        yield op.HeadProduct(attended, stacked(value_rows), build.part(values))
+        yield op.HeadProduct(attended, stacked(value_rows), build.part(values), value_lora)
         yield from build.gather(values)
         yield build.output(f"{own}.o_proj", values, out, add=add, biased=self.biased)
+
+    def _lora_by_head(self, build: Builder, module: str) -> tuple[list[Lora], list[Lora]]:
+        """For the key matrices, which are used transposed, and for the value matrices."""
+        rank, plain, value = self.heads.rank, self.plain, self.value
+        outputs = self.heads.query * (plain + value)
+        backwards = build.adapters.take(module, outputs, rank, transposed=True)
+        forwards = build.adapters.take(module, rank, outputs)
+        key_rows, value_rows = build.split_rows(build.ranks.part(outputs), plain, value)
+        keys = [
+            backwards._replace(a=backwards.a + rows.start, inputs=range(n * plain, (n + 1) * plain), at=n * rank)
+            for n, rows in enumerate(key_rows)
+        ]
+        values = [
+            forwards._replace(
+                inputs=range(n * rank, (n + 1) * rank), b=forwards.b[rows.start : rows.stop], at=n * value
+            )
+            for n, rows in enumerate(value_rows)
+        ]
+        return keys, values
 
     def _choose(
         self, build: Builder, own: str, indexer: Indexer, x: Buffer, source: Buffer, chosen: Buffer

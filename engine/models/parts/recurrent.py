@@ -123,11 +123,14 @@ class DeltaRule(_Scanner):
             outputs = {mixed: [*rows[0::4], *rows[1::4], *rows[2::4]], gate: rows[3::4]}
             yield from build.products(f"{own}.in_proj_qkvz", x, mixed.width + gate.width, outputs)
             b, a = build.split_heads(build.matrix(f"{own}.in_proj_ba", 2 * heads, x.width), served, served)
+            b_rows, a_rows = build.split_rows(range(2 * heads), served, served)
+            lora = [build.lora(f"{own}.in_proj_ba", x, 2 * heads, a_rows + b_rows)]
         else:
             yield from build.product(f"{own}.in_proj_qkv", x, mixed)
             yield from build.product(f"{own}.in_proj_z", x, gate)
             b, a = ([build.matrix(f"{own}.in_proj_{name}", heads, x.width)] for name in "ba")
-        yield op.Product(x, concatenated(a + b), steps, least_bits=build.UNQUANTISED)
+            lora = [build.lora(f"{own}.in_proj_a", x, heads), build.lora(f"{own}.in_proj_b", x, heads, at=heads)]
+        yield op.Product(x, concatenated(a + b), steps, least_bits=build.UNQUANTISED, lora=lora)
 
         yield _convolve(build, f"{own}.conv1d", self.taps, mixed, convolved, SILU)
         place = build.keep(STATE, self.shape.state_width)

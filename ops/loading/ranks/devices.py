@@ -80,6 +80,9 @@ class _SplitKernels:
         sizes = self._group.ask("allocate", key := self._group.new_key(), pages, page_size, layout)
         return SplitMemory(self._group, key, self._leader.held[key].kv, sizes, page_size, layout)
 
+    def arrange_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return self._own.arrange_lora(a, b)
+
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> Program:
         return self._own.compile(ops, dtype, max_rows)
 

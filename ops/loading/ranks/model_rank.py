@@ -44,11 +44,11 @@ class ModelRank(Rank):
         self.held[key] = memory = self.device.kernels.memory(pages, page_size, layout.of_one(self.count))
         return memory.pages
 
-    def run(self, program: int, pools: Sequence[int], sent: Sequence[SentSpan]) -> Tensor:
+    def run(self, program: int, pools: Sequence[int], sent: Sequence[SentSpan], adapters: int | None) -> Tensor:
         if program in self._next_token_layers:  # the drafter, which runs at the leader, has put its input there
             states = self._program(program).memory_of(self.held[program].hidden)
             self.device.ranks.copy_from_first(states[: sum(len(span[0]) for span in sent)])
-        return super().run(program, pools, sent)
+        return super().run(program, pools, sent, adapters)
 
     def _program(self, key: int) -> Program:
         model: Model = self.held[key]
