@@ -130,7 +130,7 @@ def load(
         model.fingerprint,
         instruction_set=kernels.instruction_set,
         torch=str(torch.__version__),
-        adaptable=model.adapters and model.adapters.layers,
+        adaptable=model.adapters.layers if model.adapters else None,
     )
 
 
