@@ -1,6 +1,6 @@
 """All that the gateway sees of the engine. Every message is plain data, except for a compiled grammar."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
@@ -84,6 +84,10 @@ class Adapter(NamedTuple):
 
 # Returns an adapter's stored bytes, or raises LookupError if it has been removed. It blocks, so it runs on a thread.
 AdapterSource = Callable[[Adapter], bytes]
+
+
+def no_adapters(adapter: Adapter) -> bytes:
+    raise LookupError(adapter.digest)
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,6 +178,7 @@ class TenantPolicy(NamedTuple):
     cache_tokens: int | None = None  # the most that the tenant may leave in the prefix cache
     kv_tokens: int | None = None  # the most that its running sequences may hold in a decode pool, in whole pages
     speculation: bool = True
+    is_suspended: bool = False  # or erased, so none of its adapters may stay in memory
 
 
 class WorkerStatus(NamedTuple):
@@ -216,7 +221,10 @@ class Engine(Protocol):
     def set_policies(self, policies: Mapping[str, TenantPolicy]) -> None: ...
 
     def purge(self) -> None:
-        """Evicts every cached page that is not in use."""
+        """Evicts every cached page that is not in use, and every adapter as soon as it is not in use."""
+
+    def forget_adapters(self, adapters: Collection[Adapter]) -> None:
+        """Has every worker scrub these adapters' pages, as soon as the sequences that already use them have ended."""
 
     def obstacle(self) -> str | None:
         """Returns why a request that fills the context window could not be served now, or None if it could."""

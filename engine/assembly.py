@@ -7,19 +7,25 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from tenure.engine.api import ROLES, Task
 from tenure.engine.audit.records.core_notes import PoolDeclared
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import DurableJournal, PoolFact, note
 from tenure.engine.execution.executor import Executor
+from tenure.engine.execution.step import AdapterPacker
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.launch import LaunchGate
 from tenure.engine.guards.namespace import Namespace
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
-from tenure.engine.kv.groups import CacheGroup
+from tenure.engine.kv.groups import CacheGroup, adapter_group
+from tenure.engine.kv.adapter_recorder import AdapterRecorder
+from tenure.engine.kv.recorder import Recorder
+from tenure.engine.scheduling.adapter_cache import AdapterCache
+from tenure.engine.scheduling.adapter_loading import AdapterLoader
 from tenure.engine.kv.pages import PagePool
 from tenure.engine.kv.pools import Pools
 from tenure.engine.kv.prefix_cache import PrefixCache
@@ -40,6 +46,7 @@ from tenure.engine.scheduling.speculation import StepCosts
 from tenure.engine.scheduling.worker import Scheduler, Worker
 
 _POOL_NUMBERS_APART = 1 << 24  # a worker's first pool has the worker's own number, and its others follow this far apart
+_ADAPTER_POOL = 127  # the place of its pool of adapters among those
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,13 @@ class Limits:
     patience_seconds: int = 120  # how long decode waits for a transfer whose sender has gone silent
 
 
+class AdapterFormat(NamedTuple):
+    """How a model's adapters lie in pages."""
+
+    page_bytes: int
+    pack: AdapterPacker
+
+
 @dataclass(frozen=True)
 class ModelRuntime:
     """A loaded model and its pools, as far as the core needs to know them."""
@@ -87,6 +101,7 @@ class ModelRuntime:
     bidirectional: bool = False  # every token attends to its whole prompt, which must therefore go in one step
     dimensions: int = 0  # of each vector, if the model gives vectors
     is_normalized: bool = False  # each vector has length 1
+    adapters: AdapterFormat | None = None  # given if each executor has memory for adapters
 
     def __post_init__(self) -> None:
         if len({group.name for group in self.groups}) < len(self.groups):
@@ -136,21 +151,32 @@ class WorkerFactory:
         A worker that is dedicated to `tenant` logs that under the tenant's `pseudonym`, if it has one.
         """
         runtime, journal, pools = self.runtime, self.outbox.journal, list[PagePool]()
-        generations = itertools.count(1)
-        for index, (group, memory) in enumerate(zip(runtime.groups, runtime.executors[role].memories, strict=True)):
-            pool = number + index * _POOL_NUMBERS_APART
-            journal.append(
-                PoolFact(pool, name, role, memory.pages, group.slots, runtime.fingerprint, pseudonym or tenant)
-            )
+        executor, generations, adapters = runtime.executors[role], itertools.count(1), None
+
+        def logged_pool(group: CacheGroup, pages: int, recorder: type[Recorder], place: int) -> PagePool:
+            pool = number + place * _POOL_NUMBERS_APART
+            journal.append(PoolFact(pool, name, role, pages, group.slots, runtime.fingerprint, pseudonym or tenant))
             journal.append(note(PoolDeclared(pool, group.name, group.rule, group.window)))
-            recorder = (StateRecorder if group.is_state else SlotRecorder)(journal, group, index=index, pool=pool)
-            pools.append(PagePool(group, index, memory.pages, recorder, generations))
-        own = Pools(pools, journal, number)
+            return PagePool(group, len(pools), pages, recorder(journal, group, index=len(pools), pool=pool), generations)
+
+        for group, memory in zip(runtime.groups, executor.memories, strict=True):
+            pools.append(logged_pool(group, memory.pages, StateRecorder if group.is_state else SlotRecorder, len(pools)))
+        if runtime.adapters and executor.adapter_memory:
+            group = adapter_group(runtime.adapters.page_bytes)
+            adapters = logged_pool(group, executor.adapter_memory.pages, AdapterRecorder, _ADAPTER_POOL)
+        own = Pools(pools, journal, number, adapters)
         admission = self.guards.admission(runtime.positions, runtime.vocabulary, mint_seed, self.model)
         guards = admission, self.guards.access(), self.guards.scrub(own)
         resources = WorkerResources(name, number, tenant, role, runtime.fingerprint, own, *guards)
         make_scheduler = partial(self._prefill, load) if role == "prefill" else self._decode
-        return Worker(resources, make_scheduler, self.outbox, self.connect)
+        return Worker(resources, make_scheduler, self._adapters, self.outbox, self.connect)
+
+    def _adapters(self, worker: Worker) -> AdapterCache | None:
+        if not (pool := worker.resources.pools.adapters):
+            return None
+        loader = AdapterLoader(lambda *wanted: worker.read_adapter(*wanted), pool.group.page_bytes)
+        key = self.guards.namespace().adapter_key
+        return AdapterCache(worker.resources, pool, key, loader, worker.scheduler.receive, worker.report)
 
     def _prefill(self, load: Callable[[], int] | None, worker: Worker) -> Scheduler:
         runtime, limits, resources = self.runtime, self.limits, worker.resources

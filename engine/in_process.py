@@ -2,6 +2,8 @@
 
 import asyncio
 
+from tenure.engine.api import AdapterSource, no_adapters
+from tenure.engine.execution.adapter_reader import AdapterReader
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, build_in_process
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Head, note
@@ -25,6 +27,7 @@ class InProcessTransport:
         log: LogWriter,
         turns: Turns,
         model: str | None,
+        adapters: AdapterSource = no_adapters,
     ) -> None:
         """A server has one of these for each model. They share nothing but `log` and `turns`."""
         self.dispatcher: Dispatcher
@@ -32,6 +35,9 @@ class InProcessTransport:
         self.dispatcher, self._workers = build_in_process(
             runtime, window, limits, guards, log, Digests.temporary(), log.mint_id, model, self._thread.index
         )
+        for worker in self._workers.values():
+            if runtime.adapters:
+                worker.read_adapter = AdapterReader(adapters, runtime.adapters.pack, worker.post)
         self._loops = [
             StepLoop(worker, runtime.executors[role], log.room, plans_ahead=runtime.plans_ahead)
             for role, worker in self._workers.items()

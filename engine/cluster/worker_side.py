@@ -5,6 +5,8 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+from tenure.engine.api import AdapterSource, no_adapters
+from tenure.engine.execution.adapter_reader import AdapterReader
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, WorkerFactory
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import note
@@ -35,6 +37,7 @@ class WorkerServer:
         writer: LogWriter,
         trust: Trust,
         grammars: RequestGrammars,
+        adapters: AdapterSource = no_adapters,
     ) -> None:
         self._log = writer
         self._trust = trust
@@ -48,9 +51,11 @@ class WorkerServer:
         factory = WorkerFactory(runtime, limits, guards, self._sender.outbox, digests, self._connect, entry.model)
         self.worker = factory.build(entry.pool, entry.name, writer.head.chain, entry.tenant, pseudonym=entry.pseudonym)
         self.worker.when_ready = self._compile_grammar
+        if runtime.adapters:
+            self.worker.read_adapter = AdapterReader(adapters, runtime.adapters.pack, self.worker.post)
         own = runtime.executors[entry.pool]
         self._group = own.rank_group
-        executor = Executor(own.memories, own.runner, own.rank_group, frames_leave=True)
+        executor = Executor(own.memories, own.runner, own.rank_group, frames_leave=True, adapter_memory=own.adapter_memory)
         self._loop = StepLoop(self.worker, executor, self._room, plans_ahead=runtime.plans_ahead)
         self._most_frames = max(2, limits.sent_bytes // max(group.page_bytes for group in runtime.groups))
 

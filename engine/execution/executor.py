@@ -32,20 +32,24 @@ class Executor:
         rank_group: RankGroup | None = None,
         *,
         frames_leave: bool = False,
+        adapter_memory: Memory | None = None,
     ) -> None:
         """`frames_leave` says that frames go to another process, so their payloads must be copied off the device."""
         self._frames_leave = frames_leave
         self.memories = list(memories)  # one for each cache group
+        self.adapter_memory = adapter_memory
         self.runner = runner
         self.rank_group = rank_group  # given if the memories and the model are split over several ranks
 
     def execute(self, step: Step, previous: StepResult | None = None) -> StepResult:
         """`previous` is the result of the step before, if this one was planned while that ran."""
         runs = _with_their_tokens(step, previous) if previous else step.runs
-        memories = self.memories
+        memories = [*self.memories, self.adapter_memory] if self.adapter_memory else self.memories
         for holding in step.scrubs:
             for ref in holding.pages:
                 memories[holding.group].zero(ref.page)
+        for write, part in step.loads:
+            memories[len(self.memories)].scatter(write.ref.page, 1, part)
 
         received = []
         for holder, ref, position, frame in step.arrivals:
@@ -73,7 +77,8 @@ class Executor:
         for memory in memories:
             memory.finish()
         ranks = self.rank_group.digests if self.rank_group else ()
-        facts = StepFacts(scrubbed, received, step.copies, runs, sent, rejected, ranks, unscrubbed)
+        loaded = [write for write, _ in step.loads]
+        facts = StepFacts(scrubbed, received, step.copies, runs, sent, rejected, ranks, unscrubbed, loaded)
         return StepResult(facts, samples, frames, errors)
 
     def _read_back(self, step: Step) -> tuple[list[Holding], list[Holding]]:

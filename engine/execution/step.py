@@ -1,16 +1,19 @@
 """What passes between a scheduler, which plans and applies a step, and the executor, which runs it in between."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tenure.engine.api import Failure, Holder, Preempted, Sample
+from tenure.engine.api import Adapter, Failure, Holder, Preempted, Sample
 from tenure.engine.guards.admission import Admitted
-from tenure.engine.kv.tables import Access, Holding, PageRef, PageTables, StateCopy, StepFacts
+from tenure.engine.kv.tables import Access, AdapterWrite, Holding, PageRef, PageTables, StateCopy, StepFacts
 from tenure.engine.kv.transfer import Manifest, PageFrame
 
 # A run is preempted if another's error may have spoilt its state, which must then be computed again.
 RunResult = list[Sample] | Failure | Preempted
+
+# Turns an adapter's stored bytes into a payload for each page, or raises if they do not have its digest.
+AdapterPacker = Callable[[bytes, Adapter], Sequence[bytes]]
 
 
 class Memo:
@@ -81,11 +84,21 @@ class Arrival(NamedTuple):
     frame: PageFrame
 
 
+@dataclass(frozen=True, slots=True)
+class AdapterRead:
+    """What came of reading an adapter for the pages of that generation. It never leaves its worker's process."""
+
+    generation: int
+    payloads: Sequence[bytes] = field(default=(), repr=False)  # one for each page, or none if it could not be read
+    is_removed: bool = False
+
+
 @dataclass(slots=True)
 class Step:
     """The parts are executed in this order."""
 
     scrubs: list[Holding] = field(default_factory=list)
+    loads: list[tuple[AdapterWrite, bytes]] = field(default_factory=list, repr=False)
     arrivals: list[Arrival] = field(default_factory=list)
     copies: list[StateCopy] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
@@ -94,7 +107,7 @@ class Step:
     state_groups: frozenset[int] = frozenset()  # their pages are read back after a scrub
 
     def __bool__(self) -> bool:
-        return bool(self.scrubs or self.arrivals or self.copies or self.runs or self.departures)
+        return bool(self.scrubs or self.loads or self.arrivals or self.copies or self.runs or self.departures)
 
 
 @dataclass(slots=True)

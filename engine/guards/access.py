@@ -5,11 +5,12 @@ than its cache group's rule demands, or start from a state that stands at anothe
 
 A sequence's first step has all of its pages checked. The pool then notes each of those pages that changes, so later
 steps check only the changed pages and the ones that the sequence has advanced through. A step that brings a different
-page table is checked in full.
+page table is checked in full. So are the pages of a row's adapter, in every step.
 """
 
 from collections.abc import Iterable
 
+from tenure.engine.adapters.stored import pages_for
 from tenure.engine.api import Holder
 from tenure.engine.guards import GuardTripped
 from tenure.engine.kv.pages import CheckedTable, Page, PagePool
@@ -25,6 +26,8 @@ class AccessChecker:
                 _check_state(pool, table, access)
             else:
                 _check_slots(pool, table, access)
+        if access.adapter or access.adapter_pages:
+            _check_adapter(pools.adapters, access)
 
     def check_copy(self, pools: Pools, tenant: str, copy: StateCopy) -> None:
         pool = pools[copy.group]
@@ -37,6 +40,21 @@ class AccessChecker:
     def check_source(self, pool: PagePool, holder: Holder, tenant: str, ref: PageRef) -> None:
         """A page is copied into a frame only while its sender holds it. G3 cannot tell whose bytes a frame has."""
         _held_page(pool, holder, tenant, ref)
+
+
+def _check_adapter(pool: PagePool | None, access: Access) -> None:
+    adapter, refs = access.adapter, access.adapter_pages
+    needed = pages_for(adapter.rank) if adapter else 0
+    if not (pool and adapter) or len(refs) != needed:
+        raise GuardTripped("G4", f"a step has {len(refs)} pages of an adapter, and its request needs {needed}")
+    if adapter.tenant not in (None, access.tenant):
+        raise GuardTripped("G4", "a step was to use another tenant's adapter")
+    for part, ref in enumerate(refs):
+        if not pool.holds(access.holder, ref):
+            raise GuardTripped("G4", f"adapter page {ref.page}, generation {ref.generation}, is not this request's")
+        page = pool.pages[ref.page]
+        if page.adapter != adapter or page.index != part:
+            raise GuardTripped("G4", f"adapter page {ref.page} does not hold part {part} of this request's adapter")
 
 
 def _check_state(pool: PagePool, table: PageTable, access: Access) -> None:

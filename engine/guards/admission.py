@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from tenure.engine.adapters.stored import ADAPTER_PAGE_RANK, pages_for
 from tenure.engine.api import Adapter, Holder, Rejected, Sampling, Submission
 from tenure.engine.guards import GuardTripped
 from tenure.engine.kv.transfer import Manifest
@@ -128,6 +129,17 @@ class Admission:
             adapter=submission.adapter,
             second_text=submission.second_text,
         )
+
+    def check_adapter(self, adapter: Adapter, tenant: str, pool_pages: int) -> None:
+        """The dispatcher checks this against the smallest pool of adapters, and each worker against its own."""
+        if adapter.tenant not in (None, tenant):
+            raise Rejected("model_not_found", "There is no such adapter.")
+        if pages_for(adapter.rank) > pool_pages:
+            raise Rejected(
+                "adapter_too_large",
+                f"The adapter has rank {adapter.rank}, and this server has room for ranks up to "
+                f"{pool_pages * ADAPTER_PAGE_RANK}. Its operator can raise --adapter-pages.",
+            )
 
     def confirm(self, assignment: Assignment, pool_tokens: int) -> Assignment:
         """A worker's own check that the request is for its model and fits its pool. Failing it is final."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+from tenure.engine.api import Adapter
+
 
 class Namespace:
     def key(self, tenant: str, salt: str, adapter: str | None, parent: Hashable, tokens: tuple[int, ...]) -> Hashable:
@@ -11,3 +13,7 @@ class Namespace:
         on the adapter that computed it, so `adapter` is that one's digest, or None for the base model.
         """
         return tenant, salt, adapter, parent, tokens
+
+    def adapter_key(self, adapter: Adapter) -> Hashable:
+        """A loaded adapter is found by its owner and its digest, so two tenants' equal bytes never share a page."""
+        return adapter

@@ -51,6 +51,10 @@ class Scrubber:
         """Lets the transfer's pages be zeroed, once the writer has confirmed that it stopped or has been fenced off."""
         self._in_turn(partial(self._make_due, transfer))
 
+    def unshare(self, holding: Holding) -> None:
+        """The holder stops sharing these pages, once no step that was planned with them is on its way."""
+        self._in_turn(partial(self._leave, holding))
+
     def applied(self, step: object) -> None:
         """Call this once the step's facts are in the log, so that no page is logged as used after its release."""
         if self.unapplied is step:
@@ -88,6 +92,10 @@ class Scrubber:
             self._due.append(holding)
         else:
             self._awaiting.setdefault(open_transfer, []).append(holding)
+
+    def _leave(self, holding: Holding) -> None:
+        self._pools[holding.group].unshare(holding)
+        self._pools[holding.group].take_all(holding.holder)
 
     def _quarantine(self, transfer: int) -> None:
         for holding in self._awaiting.get(transfer, ()):

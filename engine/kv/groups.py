@@ -66,3 +66,8 @@ class CacheGroup:
         """What a sequence of that many tokens needs to go on, as the first position of each page."""
         first = tokens - 1 if self.is_state else self.first_page(tokens) * self.page_size
         return range(first, tokens, self.slots)
+
+
+def adapter_group(page_bytes: int) -> CacheGroup:
+    """Adapters' pages are pooled and logged as a cache group's are, though no model declares it."""
+    return CacheGroup("adapters", Rule.ADAPTER, page_bytes, page_size=1)

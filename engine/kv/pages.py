@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from tenure.engine.api import Holder
+from tenure.engine.api import Adapter, Holder
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.kv.recorder import Recorder
-from tenure.engine.kv.tables import Holding, PageRef, PageTable
+from tenure.engine.kv.tables import AdapterWrite, Holding, PageRef, PageTable
 
 _MAP_PAGES = 2048
 
@@ -36,6 +36,7 @@ class Page:
     written: int = 0  # its slots that are written, or the tokens that its state sums up
     is_zero: bool = True  # it is known to hold nothing, as a state must when its sequence starts
     sharers: frozenset[Holder] = frozenset()
+    adapter: Adapter | None = None  # in a pool of adapters, the one of which a step has written a part here
 
 
 @dataclass(slots=True)
@@ -143,10 +144,22 @@ class PagePool:
         copy = self.pages[target.page]
         copy.written, copy.is_zero = self.pages[source.page].written, False
 
+    def mark_loaded(self, write: AdapterWrite) -> None:
+        """This follows what a step really did, so G4 knows what a page holds whoever it was meant for."""
+        page = self.pages[write.ref.page]
+        page.adapter, page.index = write.adapter, write.part
+
     def mark_zeroed(self, holding: Holding) -> None:
         """This follows what a step really did, and not what the scrubber says, so G4 can refuse a stale state."""
         for ref in holding.pages:
             self.pages[ref.page].is_zero = True
+            self.pages[ref.page].adapter = None
+
+    def allocate_cached(self, holder: Holder, tenant: str, count: int) -> Holding:
+        """New pages that may outlive their holder, and that it can only share like any other."""
+        self.extend(holder, tenant, PageTable(), count)
+        self._move(holding := self.take_all(holder), PageState.CACHED, PageState.HELD)
+        return holding
 
     def share(self, holder: Holder, pages: Collection[PageRef]) -> None:
         for ref in pages:

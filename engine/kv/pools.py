@@ -15,9 +15,11 @@ _STEPS_BETWEEN_PROOFS = 256
 
 
 class Pools:
-    def __init__(self, pools: Sequence[PagePool], journal: Journal, worker: int) -> None:
+    def __init__(self, pools: Sequence[PagePool], journal: Journal, worker: int, adapters: PagePool | None = None) -> None:
         self.page_size = pools[0].group.page_size
         self.each = pools
+        self.adapters = adapters  # its index follows those of the cache groups, and no sequence has a table in it
+        self.with_adapters = [*pools, adapters] if adapters else pools
         self.state_groups = frozenset(pool.index for pool in pools if pool.group.is_state)
         self._journal = journal
         self._worker = worker
@@ -28,7 +30,7 @@ class Pools:
         return iter(self.each)
 
     def __getitem__(self, group: int) -> PagePool:
-        return self.each[group]
+        return self.with_adapters[group]
 
     @property
     def longest_sequence(self) -> int:
@@ -41,7 +43,7 @@ class Pools:
 
     @property
     def are_empty(self) -> bool:
-        return all(pool.free == len(pool.pages) for pool in self.each)
+        return all(pool.free == len(pool.pages) for pool in self.with_adapters)
 
     def have_free(self, counts: PageCounts) -> bool:
         return all(count <= pool.free for pool, count in zip(self.each, counts, strict=True))
@@ -81,7 +83,7 @@ class Pools:
 
     def evidence(self, holder: Holder) -> int:
         """The record that must be durable before output from the holder's latest step may leave (A3)."""
-        seq = 0
+        seq = self.adapters.recorder.evidence(holder) if self.adapters else 0
         for pool in self.each:
             if (own := pool.recorder.evidence(holder)) > seq:
                 seq = own
@@ -93,7 +95,11 @@ class Pools:
         if facts.ranks and (len(set(facts.ranks)) > 1 or self._step % _STEPS_BETWEEN_PROOFS == 1):
             self.note_ranks()
         for holding in facts.scrubbed:
-            self.each[holding.group].mark_zeroed(holding)
+            self[holding.group].mark_zeroed(holding)
+        if self.adapters:  # first, because what a step writes is computed from the adapters that it reads
+            for write in facts.loaded:
+                self.adapters.mark_loaded(write)
+            self.adapters.recorder.executed(facts)
         for pool in self.each:
             pool.recorder.executed(facts)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tenure.engine.api import Holder
 from tenure.engine.audit.records.facts import MAX_RUN_PAGES, Journal, Kind, PageFact, logged_attempt
 from tenure.engine.kv.groups import CacheGroup
-from tenure.engine.kv.tables import Access, Holding, Move, PageRef, StepFacts
+from tenure.engine.kv.tables import Access, AdapterWrite, Holding, Move, PageRef, StepFacts
 
 
 class Recorder(ABC):
@@ -47,6 +47,7 @@ class Recorder(ABC):
             if group == self._index:
                 self._disturb(pages)
                 self._whole_pages(Kind.SCRUB, holder, pages)
+        self._loads(facts.loaded)
         received, sent = (
             [move for move in moves if move.group == self._index] for moves in (facts.received, facts.sent)
         )
@@ -82,6 +83,9 @@ class Recorder(ABC):
     @abstractmethod
     def _let_go(self, holding: Holding) -> None:
         """The holder is about to give these pages up."""
+
+    def _loads(self, writes: Sequence[AdapterWrite]) -> None:  # noqa: B027
+        """Only a pool of adapters logs these."""
 
     def _whole_pages(self, kind: Kind, holder: Holder, pages: Sequence[PageRef]) -> None:
         for index, count in runs_of(pages):

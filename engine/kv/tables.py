@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tenure.engine.api import Holder
+from tenure.engine.api import Adapter, Holder
 
 
 class PageRef(NamedTuple):
@@ -58,6 +58,8 @@ class Access:
     end: int
     # How many of the last positions hold speculative tokens. The next step may begin at any of them and rewrite them.
     tentative: int = field(default=0, kw_only=True)
+    adapter: Adapter | None = field(default=None, kw_only=True)  # the one that the request asked for
+    adapter_pages: tuple[PageRef, ...] = field(default=(), kw_only=True)  # those that the step reads, in order
 
 
 class Holding(NamedTuple):
@@ -91,6 +93,15 @@ class StateCopy(NamedTuple):
     tokens: int  # how many the state sums up
 
 
+class AdapterWrite(NamedTuple):
+    """One page of an adapter is put in its place."""
+
+    holder: Holder  # the first that wanted the adapter, to which its pages were allocated
+    ref: PageRef
+    adapter: Adapter
+    part: int  # the page's index in the adapter
+
+
 class StepFacts(NamedTuple):
     """What a step did, in the order in which it did it."""
 
@@ -102,3 +113,4 @@ class StepFacts(NamedTuple):
     rejected: Mapping[Holder, int] = {}  # how many of an access's last positions hold drafts that were not kept
     ranks: Sequence[str] = ()  # if there are several: each one's own digest of all that it has done to its pages
     unscrubbed: Sequence[Holding] = ()  # states that were to be zeroed, and still hold something
+    loaded: Sequence[AdapterWrite] = ()  # these were written right after the scrubs

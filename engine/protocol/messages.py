@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tenure.engine.api import Event, Holder, Preempted, TenantPolicy, WorkerStatus
+from tenure.engine.api import Adapter, Event, Holder, Preempted, TenantPolicy, WorkerStatus
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.transfer import Frame
@@ -66,7 +66,14 @@ class Tick:
 
 @dataclass(frozen=True, slots=True)
 class Purge:
-    """Empty the prefix cache."""
+    """Empty the prefix cache, and evict each adapter as soon as it is not in use."""
+
+
+@dataclass(frozen=True, slots=True)
+class ForgetAdapters:
+    """Evict each of these as soon as it is not in use."""
+
+    adapters: tuple[Adapter, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,8 +119,9 @@ class Status:
     usable_tokens: int
     others_tokens: int  # the tokens that other dispatchers have assigned to this worker
     draining: bool
+    adapter_room: int  # the pages of its pool of adapters
 
 
-Order = Assignment | Withdraw | Tick | Purge | Policies  # what a scheduler is given
+Order = Assignment | Withdraw | Tick | Purge | ForgetAdapters | Policies  # what a scheduler is given
 Report = Event | Reserved | Preempted | Recomputed  # what a scheduler says about an attempt
 Message = Hello | Ping | Head | Prefill | Drain | Disconnected | Status | Order | Report | Frame

@@ -113,6 +113,9 @@ class DecodeScheduler:
             )
             if sequence.awaits_token:
                 run.follows = len(output)
+            if request.adapter:
+                run.adapter = request.adapter
+                run.adapter_pages = self._resources.adapter_pages[holder]
             try:
                 self._resources.access.check(self._pools, run)
             except GuardTripped as error:

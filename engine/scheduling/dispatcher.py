@@ -5,12 +5,13 @@ a transfer against (G3). Losing a worker is treated like preemption: a new attem
 far. That gives the same bits (G8), so the client sees only a pause.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from tenure.engine.api import (
     ROLES,
+    Adapter,
     Event,
     Failure,
     Output,
@@ -88,6 +89,8 @@ class Dispatcher:
         on_recheck: Callable[[Rechecked], None] | None = None,
     ) -> bool:
         admitted = self._admission.admit_all(submissions)
+        for adapter, tenant in {(sequence.adapter, sequence.tenant) for sequence in admitted if sequence.adapter}:
+            self._admission.check_adapter(adapter, tenant, self.router.adapter_room(tenant))
         if is_due := any(sequence.max_tokens or sequence.sampling.score_prompt for sequence in admitted):
             self._enqueue(admitted, notify, on_recheck)
         return is_due
@@ -109,6 +112,9 @@ class Dispatcher:
 
     def purge(self) -> None:
         self._tell(self.router.reachable(), messages.Purge())
+
+    def forget_adapters(self, adapters: Collection[Adapter]) -> None:
+        self._tell(self.router.reachable(), messages.ForgetAdapters(tuple(adapters)))
 
     def obstacle(self) -> str | None:
         for pool in ROLES:
@@ -306,7 +312,7 @@ class Dispatcher:
         if peer.channel:
             self._outbox.send(peer.channel, message)
 
-    def _tell(self, peers: Sequence[Peer], message: Policies | messages.Purge) -> None:
+    def _tell(self, peers: Sequence[Peer], message: Policies | messages.Purge | messages.ForgetAdapters) -> None:
         """These messages depend on nothing that this process logs, so they do not wait in the outbox."""
         for channel in filter(None, (peer.channel for peer in peers)):
             channel.send([message])

@@ -8,7 +8,7 @@ contexts than it can hold at their widest.
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from tenure.engine.api import Holder
+from tenure.engine.api import Adapter, Holder
 from tenure.engine.execution.step import Run, Step
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.pages import PagePool
@@ -31,6 +31,7 @@ class PagedContext:
     computed: int
     widths: PageCounts  # the most pages that each of its tables will have at a time
     tables: PageTables = ()
+    adapter: Adapter | None = None
     copies: list[StateCopy] = field(default_factory=list)  # each is due when that many tokens are computed
 
 
@@ -85,6 +86,7 @@ class PrefillPages:
             return None
 
         context = self._contexts[holder] = PagedContext(holder, request.tenant, assignment.tokens, start, start, widths)
+        context.adapter = request.adapter
         shared = self._cache.share(holder, prompt, found) if prompt else self._pools.empty_tables(0)
         for pool, table, count, others in zip(self._pools, shared, needed, avoided, strict=True):
             own = pool.extend(holder, request.tenant, PageTable() if pool.group.is_state else table, count, others)
@@ -107,6 +109,9 @@ class PrefillPages:
 
     def add_run(self, context: PagedContext, run: Run, step: Step) -> None:
         """Adds the run to the step, with the copies that are due before it. Raises if G4 refuses any of that."""
+        if context.adapter:
+            run.adapter = context.adapter
+            run.adapter_pages = self._resources.adapter_pages[context.holder]
         due = [copy for copy in context.copies if copy.tokens == run.start]
         for copy in due:
             self._resources.access.check_copy(self._pools, context.tenant, copy)

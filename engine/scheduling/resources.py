@@ -3,11 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tenure.engine.api import WorkerStatus
+from tenure.engine.api import Holder, WorkerStatus
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.kv.pools import Pools
+from tenure.engine.kv.tables import PageRef
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,11 @@ class WorkerResources:
     access: AccessChecker
     scrubber: Scrubber
     counts: Counter[str] = field(default_factory=Counter)
+    adapter_pages: dict[Holder, tuple[PageRef, ...]] = field(default_factory=dict)  # of the sequences that have any
 
     def status(self) -> WorkerStatus:
-        census = {pool.group.name: {state.value: n for state, n in pool.census.items()} for pool in self.pools}
+        pools = self.pools.with_adapters
+        census = {pool.group.name: {state.value: n for state, n in pool.census.items()} for pool in pools}
         first = self.pools[0]
         return WorkerStatus(
             name=self.name,

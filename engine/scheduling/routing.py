@@ -6,9 +6,10 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from tenure.engine.api import WorkerStatus
+from tenure.engine.api import ROLES, WorkerStatus
 from tenure.engine.guards.admission import Admitted
 from tenure.engine.guards.namespace import Namespace
+from tenure.engine.kv.groups import UNLIMITED
 from tenure.engine.protocol.channel import Channel
 from tenure.engine.protocol.messages import Address
 
@@ -30,6 +31,9 @@ class PeerStatus(Protocol):
 
     @property
     def draining(self) -> bool: ...
+
+    @property
+    def adapter_room(self) -> int: ...
 
 
 class Processor(NamedTuple):
@@ -80,6 +84,11 @@ class Router:
         """A tenant with dedicated workers waits for those, and never falls back on shared ones."""
         owner = tenant if (tenant, pool) in self.dedicated else None
         return [peer for peer in self.peers.values() if peer.pool == pool and peer.tenant == owner and peer.takes_work]
+
+    def adapter_room(self, tenant: str) -> int:
+        """The pages of the smallest pool of adapters that the tenant's sequences may be sent to."""
+        peers = (peer for pool in ROLES for peer in self.open_to(tenant, pool))
+        return min((peer.status.adapter_room for peer in peers if peer.status), default=UNLIMITED)
 
     def choose_decode(self, request: Admitted) -> Peer | None:
         """Returns None unless both kinds of worker can be reached, so that no sequence holds pages while it waits."""

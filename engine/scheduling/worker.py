@@ -5,14 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from tenure.engine.api import Failure, Holder, Output, Preempted, WorkerStatus
-from tenure.engine.execution.step import Step, StepResult
+from tenure.engine.api import Adapter, Failure, Holder, Output, Preempted, Rejected, WorkerStatus
+from tenure.engine.execution.step import AdapterRead, Step, StepResult
+from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
-from tenure.engine.kv.transfer import Frame, Halted, Seal
+from tenure.engine.kv.transfer import Frame, Halted, Seal, Waiting
 from tenure.engine.protocol import messages
 from tenure.engine.protocol.channel import Channel
 from tenure.engine.protocol.messages import Address, Message, Order, Report, Withdraw
 from tenure.engine.protocol.outbox import Outbox
+from tenure.engine.scheduling.adapter_cache import AdapterCache
+from tenure.engine.scheduling.adapter_loading import ReadAdapter
 from tenure.engine.scheduling.resources import WorkerResources
 
 
@@ -43,22 +46,26 @@ class Worker:
         self,
         resources: WorkerResources,
         make_scheduler: Callable[["Worker"], Scheduler],
+        make_adapters: Callable[["Worker"], AdapterCache | None],
         outbox: Outbox,
         connect: Callable[[Address], Channel],
     ) -> None:
         self.resources = resources
-        self.inbox = deque[Order | Frame]()
+        self.inbox = deque[Order | Frame | AdapterRead]()
         self.attempts: dict[Holder, _Attempt] = {}
         self.draining = False
         self.on_post: Callable[[], None] = lambda: None
         # A transport replaces this if an assignment needs slow work first, such as compiling its grammar.
         self.when_ready: Callable[[Assignment, Callable[[], None]], None] = lambda assignment, go_on: go_on()
+        # A transport replaces this too, with something that reads the adapter and then posts what came of it.
+        self.read_adapter: ReadAdapter = lambda adapter, generation: self.post(AdapterRead(generation))
         self._outbox = outbox
         self._connect = connect
         self._dispatchers: list[Channel] = []
         self._destinations: dict[Address, Channel] = {}
         self._transfers: dict[int, Channel] = {}  # a transfer keeps one channel, so it cannot resume after lost frames
         self.scheduler = make_scheduler(self)
+        self._adapters = make_adapters(self)
 
     @property
     def summary(self) -> WorkerStatus:
@@ -68,17 +75,25 @@ class Worker:
     def usable_tokens(self) -> int:
         return self.resources.pools.usable_tokens
 
+    @property
+    def adapter_room(self) -> int:
+        pool = self.resources.pools.adapters
+        return len(pool.pages) if pool else 0
+
     def accept(self, channel: Channel) -> None:
         channel.on_message, channel.on_close = partial(self._greet, channel), partial(self._forget, channel)
 
-    def post(self, message: Order | Frame) -> None:
+    def post(self, message: Order | Frame | AdapterRead) -> None:
         """Queues a message for the scheduler. A running step cannot be stopped, so even an abort waits for its end."""
         self.inbox.append(message)
         self.on_post()
 
     def plan(self) -> Step:
         self._read_inbox()
-        return self.scheduler.plan()
+        step = self.scheduler.plan()
+        if self._adapters:
+            step.loads = self._adapters.take_writes()
+        return step
 
     def plan_ahead(self, running: Step) -> Step:
         """The step to follow one that is running, if it can be known yet. All earlier steps must have been applied."""
@@ -87,6 +102,8 @@ class Worker:
     def apply(self, step: Step, result: StepResult) -> None:
         self.resources.pools.executed(result.facts)
         self.scheduler.apply(step, result)
+        if self._adapters and step.loads:
+            self._adapters.written(result.facts.loaded)
         if self.inbox:
             self._read_inbox()
             self.scheduler.prepare()
@@ -102,11 +119,11 @@ class Worker:
             return
         if isinstance(report, Output):
             if report.finish:
-                del self.attempts[report.holder]
+                self._finish(report.holder)
             if not attempt.dispatcher.is_local:
                 report.evidence = 0  # the seq is of this worker's chain, and the outbox already waits for it
         elif isinstance(report, messages.Recomputed):
-            del self.attempts[report.holder]
+            self._finish(report.holder)
         self._outbox.send(attempt.dispatcher, report)
         if isinstance(report, (Failure, Preempted)) and report.holder in self.attempts:
             self._withdraw(attempt.dispatcher, Withdraw(report.holder, attempt.transfer))
@@ -118,11 +135,57 @@ class Worker:
         if channel and (channel.is_local or not isinstance(frame, Halted)):  # see `_withdraw`
             self._outbox.send(channel, frame)
         if isinstance(frame, Seal):
-            self.attempts.pop(frame.manifest.holder, None)
+            self._finish(frame.manifest.holder)
+
+    def _finish(self, holder: Holder) -> None:
+        self.attempts.pop(holder, None)
+        if self._adapters:
+            self._adapters.release(holder)
 
     def _read_inbox(self) -> None:
         while self.inbox:
-            self.scheduler.receive(self.inbox.popleft())
+            message = self.inbox.popleft()
+            if isinstance(message, Assignment) and message.request.adapter:
+                self._hold_back(message, message.request.adapter)
+                continue
+            if not isinstance(message, AdapterRead):
+                self.scheduler.receive(message)
+            if self._adapters:
+                self._tell_adapters(self._adapters, message)
+        if self._adapters:
+            self._adapters.serve()
+
+    def _hold_back(self, assignment: Assignment, adapter: Adapter) -> None:
+        """The scheduler hears of the sequence once its adapter is loaded. None is loaded for one that G2 refuses."""
+        admission = self.resources.admission
+        try:
+            admission.confirm(assignment, self.resources.pools.longest_sequence)
+            admission.check_adapter(adapter, assignment.request.tenant, self.adapter_room)
+        except GuardTripped as error:
+            self.report(error.failure(assignment.holder))
+        except Rejected as error:
+            self.report(Failure(assignment.holder, error.code, str(error), "G2"))
+        else:
+            if self._adapters:
+                self._adapters.acquire(assignment, adapter)
+
+    def _tell_adapters(self, adapters: AdapterCache, message: Order | Frame | AdapterRead) -> None:
+        match message:
+            case AdapterRead():
+                adapters.receive(message)
+            case Withdraw(holder):
+                adapters.release(holder)
+            case messages.Tick():
+                adapters.tick()
+                for assignment in adapters.held_back():  # or its decode worker would take this one for dead
+                    self.send_frame(Waiting(assignment.transfer))
+            case messages.Purge():
+                adapters.forget(lambda adapter: True)
+            case messages.ForgetAdapters(gone):
+                adapters.forget(lambda adapter: adapter in gone)
+            case messages.Policies(policies):
+                suspended = {tenant for tenant, policy in policies.items() if policy.is_suspended}
+                adapters.forget(lambda adapter: adapter.tenant in suspended)
 
     def _greet(self, channel: Channel, hello: Message) -> None:
         if not isinstance(hello, messages.Hello) or hello.worker != self.resources.number:
@@ -142,7 +205,7 @@ class Worker:
                 self._take(dispatcher, assignment, destination)
             case Withdraw():
                 self._withdraw(dispatcher, message)
-            case messages.Purge() | messages.Policies():
+            case messages.Purge() | messages.ForgetAdapters() | messages.Policies():
                 self.post(message)
             case messages.Drain():
                 self.drain()
@@ -209,4 +272,5 @@ class Worker:
         summary = self.summary._replace(log_lag=journal.lag_seconds)
         for dispatcher in remote:
             others = sum(attempt.tokens for attempt in self.attempts.values() if attempt.dispatcher is not dispatcher)
-            dispatcher.send([journal.head, messages.Status(summary, self.usable_tokens, others, self.draining)])
+            status = messages.Status(summary, self.usable_tokens, others, self.draining, self.adapter_room)
+            dispatcher.send([journal.head, status])

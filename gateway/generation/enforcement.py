@@ -28,7 +28,7 @@ class Enforcement:
         for model in self._models:
             if controls.policies is not self._policies:
                 # An erased tenant counts as suspended. With no policy at all, its pages would stay in the cache.
-                uncached = dict.fromkeys(controls.suspended, TenantPolicy(cache_tokens=0))
+                uncached = dict.fromkeys(controls.suspended, TenantPolicy(cache_tokens=0, is_suspended=True))
                 model.engine.set_policies(uncached | controls.policies)
             if model.switch.reason:
                 model.engine.interrupt("model_disabled", "by the kill switch")

@@ -18,6 +18,7 @@ from tenure.ops.settings import BadSettings, Settings, flag
 
 log = logging.getLogger(__name__)
 
+ADAPTER_PAGES = 32  # of each worker, unless memory is short or a setting says otherwise
 _LONG_REQUEST_TOKENS = 8192
 _TOKENS_FOR_A_STATE = 1024  # of a pool of KV: about one chat
 _VECTOR_WINDOWS = 2

@@ -2,16 +2,21 @@
 
 A token's KV is the token itself, and a state is a hash of the tokens so far. The next token is a hash of every slot
 that was read, in every cache group. So, as with a real model, one wrong or misplaced slot changes the answer.
+
+A page of an adapter is a number that stands for the adapter and the page's place in it. The pages that a row reads give
+a shift, which is added to each token that the row takes in.
 """
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import xxhash
 
-from tenure.engine.api import Holder, Sample
-from tenure.engine.assembly import ModelRuntime
+from tenure.engine.adapters.stored import AdapterError, pages_for
+from tenure.engine.api import Adapter, Holder, Sample
+from tenure.engine.assembly import AdapterFormat, ModelRuntime
 from tenure.engine.audit.records.facts import Rule
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import Run
@@ -21,6 +26,7 @@ from tenure.engine.models.files import ModelFiles
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.kernels.pool import Payload
+from tenure.ops.loading import sizing
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.settings import Settings
 
@@ -50,7 +56,8 @@ class TokenMemory:
 
 
 class WeightlessRunner:
-    def __init__(self, groups: Sequence[CacheGroup], memories: Sequence[TokenMemory], vocabulary: int) -> None:
+    def __init__(self, groups: Sequence[CacheGroup], memories: Sequence[TokenMemory], vocabulary: int, adapters: TokenMemory | None = None) -> None:
+        self._adapters = adapters
         self._groups = groups
         self._pages = [[page.data for page in memory.kv] for memory in memories]  # views, which are quicker to index
         self._vocabulary = vocabulary
@@ -85,10 +92,18 @@ class WeightlessRunner:
             samples.append(Sample(self._next_token(run, tokens[:count]), 0.0))
         return samples
 
+    def _shift(self, run: Run) -> int:
+        """A zeroed page does nothing, as in a real model."""
+        if not (self._adapters and run.adapter_pages):
+            return 0
+        parts = (int(self._adapters.kv[ref.page, 0]) for ref in run.adapter_pages)
+        return sum(place * part for place, part in enumerate(parts, 1))
+
     def _write_tokens(self, run: Run, start: int, tokens: Sequence[int]) -> None:
+        shift = 1 + self._shift(run)
         for index, group in enumerate(self._groups):
             if not group.is_state:
-                self._store(index, run.tables[index], start, [token + 1 for token in tokens])
+                self._store(index, run.tables[index], start, [token + shift for token in tokens])
 
     def _store(self, group: int, table: PageTable, start: int, values: Sequence[int]) -> None:
         pages, size = self._pages[group], self._groups[group].slots
@@ -98,7 +113,8 @@ class WeightlessRunner:
     def _state(self, group: int, run: Run, tokens: Sequence[int]) -> int:
         """What the run's state is after those of its tokens."""
         state = self._pages[group][run.tables[group][0].page][0]
-        return functools.reduce(lambda state, token: (state * 48_271 + token + 1) % (2**31 - 1), tokens, state)
+        shift = 1 + self._shift(run)
+        return functools.reduce(lambda state, token: (state * 48_271 + token + shift) % (2**31 - 1), tokens, state)
 
     def _next_token(self, run: Run, tokens: Sequence[int]) -> int:
         """`tokens` are those of the run that come before it."""
@@ -117,15 +133,26 @@ def weightless_group(rule: Rule, page_size: int, window: int = 0, name: str = "w
     return CacheGroup(name, rule, _SLOT.itemsize, page_size, window)
 
 
+def _packed(stored: bytes, adapter: Adapter) -> list[bytes]:
+    """Any bytes are an adapter, of whatever rank they are said to have."""
+    if hashlib.sha256(stored).hexdigest() != adapter.digest:
+        raise AdapterError("The adapter's bytes do not have its digest.")
+    parts = (xxhash.xxh3_64_intdigest(stored, seed=part) % 2**20 + 1 for part in range(pages_for(adapter.rank)))
+    return [part.to_bytes(_SLOT.itemsize, "little") for part in parts]
+
+
 def weightless_runtime(
-    groups: Sequence[CacheGroup], pages: Mapping[str, Sequence[int]], positions: int, vocabulary: int
+    groups: Sequence[CacheGroup], pages: Mapping[str, Sequence[int]], positions: int, vocabulary: int, adapter_pages: int = 0
 ) -> ModelRuntime:
     """`pages` has, for each role, the size of each cache group's pool."""
     executors = {}
     for role, sizes in pages.items():
         memories = [TokenMemory(size, group.slots) for group, size in zip(groups, sizes, strict=True)]
-        executors[role] = Executor(memories, WeightlessRunner(groups, memories, vocabulary))
-    return ModelRuntime("weightless", positions, vocabulary, frozenset(), tuple(groups), executors)
+        adapters = TokenMemory(adapter_pages, 1) if adapter_pages else None
+        runner = WeightlessRunner(groups, memories, vocabulary, adapters)
+        executors[role] = Executor(memories, runner, adapter_memory=adapters)
+    adapter_format = AdapterFormat(_SLOT.itemsize, _packed) if adapter_pages else None
+    return ModelRuntime("weightless", positions, vocabulary, frozenset(), tuple(groups), executors, adapters=adapter_format)
 
 
 def load_weightless(settings: Settings, positions: int) -> Loaded[ModelRuntime]:
@@ -134,5 +161,6 @@ def load_weightless(settings: Settings, positions: int) -> Loaded[ModelRuntime]:
     vocabulary, size = Vocabulary(files), settings.page_size
     prefill, decode = (tokens or positions for tokens in (settings.prefill_pool_tokens, settings.decode_pool_tokens))
     pages = {"prefill": [prefill // size], "decode": [decode // size]}
-    runtime = weightless_runtime([weightless_group(Rule.ALL, size)], pages, positions, len(vocabulary))
+    adapter_pages = sizing.ADAPTER_PAGES if settings.adapter_pages is None else settings.adapter_pages
+    runtime = weightless_runtime([weightless_group(Rule.ALL, size)], pages, positions, len(vocabulary), adapter_pages)
     return Loaded(runtime, vocabulary, ChatTemplate(files, vocabulary), "none", "weightless", "weightless")

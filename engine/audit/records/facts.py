@@ -25,6 +25,7 @@ class Rule(StrEnum):
     ALL = "all"  # every position up to its own
     WINDOW = "window"  # a fixed number of positions, which end with its own
     STATE = "state"  # one slot, which sums up all the positions before its own
+    ADAPTER = "adapter"  # all the pages of its request's adapter, in order. Each has one slot, which no step writes.
 
 
 class Kind(IntEnum):
@@ -51,6 +52,10 @@ class PageFact(NamedTuple):
     """An event on `slot_count` slots of `page_count` neighbouring pages, from `first_slot` of `page`.
 
     The position of a state is the last one that it sums up. The state from which a sequence starts has none.
+
+    The position of an adapter's page is its index in the adapter, and a WRITE or READ counts its slots up to the
+    adapter's end. A WRITE has the adapter's digest, and its owner's pseudonym as `source_digest`. A READ has the
+    digest that the worker meant to use, and the step's first position as `source`. It holds for later steps too.
     """
 
     kind: int

@@ -7,10 +7,12 @@ at whether a prompt was too long.
 from typing import NamedTuple
 
 from tenure.engine.audit.replay.state import (
+    ADAPTER,
     ANY_READ,
     DIFFERED,
     NOBODY_KNOWS,
     RANK,
+    AdapterPage,
     Content,
     Exposure,
     Ranges,
@@ -19,6 +21,7 @@ from tenure.engine.audit.replay.state import (
     Taint,
     Verdict,
     Writer,
+    adapter_source,
     union,
 )
 
@@ -37,8 +40,7 @@ def judge_read(response: Response, reader: Writer, writers: dict[int, Writer], r
     pool, content, slots, base, is_state = read
 
     def borrow(who: object, start: int, end: int) -> None:
-        positions = response.borrowed.setdefault(f"{pool} {reader.sequence} {reader.attempt}", {})
-        positions[str(who)] = union(positions.get(str(who), []), [(base + start, base + end)])
+        _borrow(response, reader, pool, str(who), (base + start, base + end))
 
     edges = [slots.start, *(edge for extent in content for edge in extent[:2]), slots.stop]
     for start, end in zip(edges[::2], edges[1::2], strict=True):
@@ -73,6 +75,36 @@ def judge_read(response: Response, reader: Writer, writers: dict[int, Writer], r
             for verdict, since in writer.flaws.items():
                 if since < written_base + end:
                     _flaw(response, reader, verdict)
+
+
+class AdapterUse(NamedTuple):
+    """A step's use of one page of a pool of adapters."""
+
+    pool: int
+    page: AdapterPage | None  # None if it was never written, or has been scrubbed
+    part: int  # its place among those that the step used
+    parts: int
+    is_known: bool  # False if the records of what it holds are lost
+
+
+def judge_adapter_use(response: Response, reader: Writer, asked: str | None, use: AdapterUse) -> None:
+    """`asked` is the digest of the right adapter. One that is offered to all is nobody's data, but may be wrong."""
+    page, place = use.page, (use.part, use.part + 1)
+    if page is None:
+        _borrow(response, reader, use.pool, "nobody" if use.is_known else "unknown", place)
+        _flaw(response, reader, Verdict.BLANK if use.is_known else Verdict.UNKNOWN)
+        return
+    _borrow(response, reader, use.pool, " ".join(filter(None, (ADAPTER, page.digest, page.owner))), place)
+    if page.owner is not None and (page.owner, page.digest) != (reader.tenant, asked):
+        source = adapter_source(page.owner, page.digest)
+        _expose(response, reader, source, Taint(page.owner, 0, [], page.digest), [], direct=True)
+    elif (page.digest, page.part, page.parts) != (asked, use.part, use.parts):
+        _flaw(response, reader, Verdict.BLANK)
+
+
+def judge_without_adapter(response: Response, writer: Writer) -> None:
+    """A step used no adapter, though the request asked for one."""
+    _misplace(response, writer)
 
 
 def judge_first_state(response: Response, reader: Writer, writers: dict[int, Writer], read: Read) -> None:
@@ -142,7 +174,7 @@ def judge_end(response: Response, writers: dict[int, Writer]) -> None:
 def inherit(writer: Writer, earlier: Writer, prompt_tokens: int) -> None:
     """A new attempt inherits an earlier one's taints, since it starts from output that may quote what was read."""
     for source, taint in earlier.taints.items():
-        writer.taints[source] = Taint(taint.tenant, max(taint.since, prompt_tokens), taint.tokens)
+        writer.taints[source] = Taint(taint.tenant, max(taint.since, prompt_tokens), taint.tokens, taint.adapter)
 
 
 def prompt_length(response: Response, sequence: int) -> int:
@@ -159,6 +191,11 @@ def doubt(response: Response) -> None:
 def worsen(response: Response, verdict: Verdict) -> None:
     if RANK[verdict] < RANK[response.verdict]:
         response.verdict = verdict
+
+
+def _borrow(response: Response, reader: Writer, pool: int, who: str, positions: tuple[int, int]) -> None:
+    by_writer = response.borrowed.setdefault(f"{pool} {reader.sequence} {reader.attempt}", {})
+    by_writer[who] = union(by_writer.get(who, []), [positions])
 
 
 def _misplace(response: Response, reader: Writer) -> None:
@@ -184,6 +221,9 @@ def _expose(
     exposure.direct |= direct
     exposure.slots = union(exposure.slots, slots)
     exposure.tokens = union(exposure.tokens, taint.tokens)
+    if taint.adapter:
+        exposure.adapter, exposure.owner = taint.adapter, taint.tenant
     if reader:
         own = reader.taints.get(source) or Taint(taint.tenant, reader.writing_from, [])
-        reader.taints[source] = Taint(own.tenant, min(own.since, reader.writing_from), union(own.tokens, taint.tokens))
+        since = min(own.since, reader.writing_from)
+        reader.taints[source] = Taint(own.tenant, since, union(own.tokens, taint.tokens), taint.adapter)

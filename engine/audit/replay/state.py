@@ -3,6 +3,7 @@
 These classes are stored, and signed at expiry. stored.py says what a change to any of them needs.
 """
 
+import hashlib
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -17,6 +18,7 @@ Content = tuple[Extent, ...]  # in order. A slot in no extent is unwritten or sc
 
 NOBODY_KNOWS = 0  # the writer of slots whose history is missing
 ANY_READ = "*"  # as a key of `Response.borrowed`, this says that some of the response's reads may be missing
+ADAPTER = "adapter"  # in `Response.borrowed`, a writer "adapter DIGEST OWNER". One that is offered to all has no owner.
 DIFFERED = "differed"  # under ANY_READ, this says that the output was not what its logged reads give
 
 
@@ -36,11 +38,15 @@ RANK = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 @dataclass(slots=True)
 class Taint:
-    """The writer's slots from position `since` on were computed from these `tokens` of another request."""
+    """The writer's slots from position `since` on were computed from these `tokens` of another request.
+
+    The source may be an adapter instead, which has no tokens.
+    """
 
     tenant: str | None
     since: int
     tokens: Ranges
+    adapter: str | None = None  # its digest
 
 
 @dataclass(slots=True)
@@ -68,6 +74,7 @@ class Writer:
     flaws: dict[Verdict, int] = field(default_factory=dict)  # the first position that is blank, or unknown
     shares: dict[int, int] = field(default_factory=dict)  # by writer: the position up to which it shares its slots
     discarded: Ranges = field(default_factory=list)  # the positions whose slots it left holding rejected drafts
+    adapted: set[bool] = field(default_factory=set)  # `Pool.decodes` of each pool of adapters that it has read
 
     @property
     def holder(self) -> tuple[int, int, int]:
@@ -79,6 +86,8 @@ class Exposure:
     direct: bool = False
     slots: Ranges = field(default_factory=list)  # the reader's positions
     tokens: Ranges = field(default_factory=list)  # the source's positions
+    adapter: str | None = None  # set if the source is an adapter, to its digest
+    owner: str | None = None  # of that adapter
 
 
 @dataclass(slots=True)
@@ -96,9 +105,18 @@ class Response:
     producers: list[int] = field(default_factory=list)  # other requests' writers whose output it was sent
     holding: set[tuple[int, int]] = field(default_factory=set)  # each (pool, writer) that still holds pages
     transfers: set[int] = field(default_factory=set)
-    exposures: dict[int, Exposure] = field(default_factory=dict)  # by source request
+    exposures: dict[int, Exposure] = field(default_factory=dict)  # by source request, or by `adapter_source`
     # The positions that the response read but had not written: by "POOL SEQUENCE ATTEMPT", then by who wrote them.
     borrowed: dict[str, dict[str, Ranges]] = field(default_factory=dict)
+    adapter: str | None = None  # the digest of the one that it asked for
+
+
+@dataclass(slots=True)
+class AdapterPage:
+    owner: str | None  # None if the adapter is offered to all
+    digest: str
+    part: int
+    parts: int
 
 
 @dataclass(slots=True)
@@ -118,6 +136,7 @@ class Pool:
     step: int = 0  # of the pool's latest record
     content: dict[int, Content] = field(default_factory=dict)
     before_open: dict[int, Content] = field(default_factory=dict)  # each page before its OPEN, for a CUT to restore
+    adapter_pages: dict[int, AdapterPage] = field(default_factory=dict)  # what a pool of adapters holds
 
     def first_read(self, position: int) -> int:
         """The first position that a step which starts at `position` must read."""
@@ -149,6 +168,11 @@ class ReplayState:
         needed = {extent[2] for content in contents for extent in content}
         needed.update(self.lately_tainted, *(r.writers + r.producers for _, r in self.running))
         self.writers = {key: writer for key, writer in self.writers.items() if key in needed}
+
+
+def adapter_source(owner: str, digest: str) -> int:
+    """The key under which an adapter stands among a response's sources. It is negative, so no request has it."""
+    return -1 - (int.from_bytes(hashlib.sha256(ascii((owner, digest)).encode()).digest()[:8]) >> 2)
 
 
 def overwrite(content: Content, start: int, end: int, new: Content) -> Content:

@@ -1,0 +1,32 @@
+"""Reads and packs a worker's adapters on threads of their own, so that neither the event loop nor a step waits."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from tenure.engine.api import Adapter, AdapterSource
+from tenure.engine.execution.step import AdapterPacker, AdapterRead
+
+log = logging.getLogger(__name__)
+
+
+class AdapterReader:
+    def __init__(self, source: AdapterSource, pack: AdapterPacker, post: Callable[[AdapterRead], None]) -> None:
+        self._source = source
+        self._pack = pack
+        self._post = post
+
+    def __call__(self, adapter: Adapter, generation: int) -> None:
+        reading = asyncio.get_running_loop().run_in_executor(None, self._read, adapter, generation)
+        reading.add_done_callback(lambda done: self._post(done.result()))
+
+    def _read(self, adapter: Adapter, generation: int) -> AdapterRead:
+        try:
+            try:
+                stored = self._source(adapter)
+            except LookupError:
+                return AdapterRead(generation, is_removed=True)
+            return AdapterRead(generation, self._pack(stored, adapter))
+        except Exception as error:  # whatever is wrong with one adapter fails only its own requests
+            log.error("The adapter with the digest %s cannot be loaded: %s", adapter.digest, error)
+            return AdapterRead(generation)
