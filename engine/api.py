@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 ROLES = "prefill", "decode"
+ADAPTER_PAGE_RANK = 16  # a page holds this many ranks of every adaptable layer
 
 FinishReason = Literal["stop", "length"]
 Task = Literal["generate", "embed", "rerank"]  # what a model does
@@ -80,6 +81,10 @@ class Adapter(NamedTuple):
     pseudonym: str | None  # of its owner, as the log has it
     digest: str
     rank: int  # the highest of any of its layers
+
+
+def pages_for(rank: int) -> int:
+    return -(-rank // ADAPTER_PAGE_RANK)
 
 
 # Returns an adapter's stored bytes, or raises LookupError if it has been removed. It blocks, so it runs on a thread.

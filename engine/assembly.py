@@ -21,19 +21,19 @@ from tenure.engine.guards.launch import LaunchGate
 from tenure.engine.guards.namespace import Namespace
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
-from tenure.engine.kv.groups import CacheGroup, adapter_group
 from tenure.engine.kv.adapter_recorder import AdapterRecorder
-from tenure.engine.kv.recorder import Recorder
-from tenure.engine.scheduling.adapter_cache import AdapterCache
-from tenure.engine.scheduling.adapter_loading import AdapterLoader
+from tenure.engine.kv.groups import CacheGroup, adapter_group
 from tenure.engine.kv.pages import PagePool
 from tenure.engine.kv.pools import Pools
 from tenure.engine.kv.prefix_cache import PrefixCache
+from tenure.engine.kv.recorder import Recorder
 from tenure.engine.kv.slot_recorder import SlotRecorder
 from tenure.engine.kv.state_recorder import StateRecorder
 from tenure.engine.protocol.channel import Channel, LocalChannel
 from tenure.engine.protocol.messages import Address
 from tenure.engine.protocol.outbox import Outbox
+from tenure.engine.scheduling.adapter_cache import AdapterCache
+from tenure.engine.scheduling.adapter_loading import AdapterLoader
 from tenure.engine.scheduling.chunks import ChunkBudget
 from tenure.engine.scheduling.decode import BatchLimits, DecodeScheduler
 from tenure.engine.scheduling.dispatcher import Dispatcher
@@ -157,10 +157,14 @@ class WorkerFactory:
             pool = number + place * _POOL_NUMBERS_APART
             journal.append(PoolFact(pool, name, role, pages, group.slots, runtime.fingerprint, pseudonym or tenant))
             journal.append(note(PoolDeclared(pool, group.name, group.rule, group.window)))
-            return PagePool(group, len(pools), pages, recorder(journal, group, index=len(pools), pool=pool), generations)
+            return PagePool(
+                group, len(pools), pages, recorder(journal, group, index=len(pools), pool=pool), generations
+            )
 
         for group, memory in zip(runtime.groups, executor.memories, strict=True):
-            pools.append(logged_pool(group, memory.pages, StateRecorder if group.is_state else SlotRecorder, len(pools)))
+            pools.append(
+                logged_pool(group, memory.pages, StateRecorder if group.is_state else SlotRecorder, len(pools))
+            )
         if runtime.adapters and executor.adapter_memory:
             group = adapter_group(runtime.adapters.page_bytes)
             adapters = logged_pool(group, executor.adapter_memory.pages, AdapterRecorder, _ADAPTER_POOL)

@@ -3,12 +3,12 @@
 import asyncio
 
 from tenure.engine.api import AdapterSource, no_adapters
-from tenure.engine.execution.adapter_reader import AdapterReader
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, build_in_process
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Head, note
 from tenure.engine.audit.records.notes import WorkerStopped
 from tenure.engine.audit.writing import LogWriter
+from tenure.engine.execution.adapter_reader import AdapterReader
 from tenure.engine.execution.loop import ModelThread, StepLoop, record_failure
 from tenure.engine.execution.turns import Turns
 from tenure.engine.ranks.group import GroupFailed

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tenure.engine.api import AdapterSource, no_adapters
-from tenure.engine.execution.adapter_reader import AdapterReader
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, WorkerFactory
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import note
@@ -17,6 +16,7 @@ from tenure.engine.cluster.grammars import GrammarSource, RequestGrammars
 from tenure.engine.cluster.roster import RosterEntry
 from tenure.engine.cluster.sender import Sender
 from tenure.engine.cluster.trust import Trust
+from tenure.engine.execution.adapter_reader import AdapterReader
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.loop import ModelThread, StepLoop, record_failure
 from tenure.engine.guards.admission import Assignment
@@ -55,7 +55,9 @@ class WorkerServer:
             self.worker.read_adapter = AdapterReader(adapters, runtime.adapters.pack, self.worker.post)
         own = runtime.executors[entry.pool]
         self._group = own.rank_group
-        executor = Executor(own.memories, own.runner, own.rank_group, frames_leave=True, adapter_memory=own.adapter_memory)
+        executor = Executor(
+            own.memories, own.runner, own.rank_group, frames_leave=True, adapter_memory=own.adapter_memory
+        )
         self._loop = StepLoop(self.worker, executor, self._room, plans_ahead=runtime.plans_ahead)
         self._most_frames = max(2, limits.sent_bytes // max(group.page_bytes for group in runtime.groups))
 

@@ -17,16 +17,16 @@ class AdapterReader:
         self._post = post
 
     def __call__(self, adapter: Adapter, generation: int) -> None:
-        reading = asyncio.get_running_loop().run_in_executor(None, self._read, adapter, generation)
+        reading = asyncio.get_running_loop().run_in_executor(None, read_adapter, self._source, self._pack, adapter, generation)
         reading.add_done_callback(lambda done: self._post(done.result()))
 
-    def _read(self, adapter: Adapter, generation: int) -> AdapterRead:
-        try:
-            try:
-                stored = self._source(adapter)
-            except LookupError:
-                return AdapterRead(generation, is_removed=True)
-            return AdapterRead(generation, self._pack(stored, adapter))
-        except Exception as error:  # whatever is wrong with one adapter fails only its own requests
-            log.error("The adapter with the digest %s cannot be loaded: %s", adapter.digest, error)
-            return AdapterRead(generation)
+
+def read_adapter(source: AdapterSource, pack: AdapterPacker, adapter: Adapter, generation: int) -> AdapterRead:
+    stored = None
+    try:
+        return AdapterRead(generation, pack(stored := source(adapter), adapter))
+    except Exception as error:  # whatever is wrong with one adapter fails only its own requests
+        if stored is None and isinstance(error, LookupError):
+            return AdapterRead(generation, is_removed=True)
+        log.error("The adapter with the digest %s cannot be loaded: %s", adapter.digest, error)
+        return AdapterRead(generation)

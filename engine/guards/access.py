@@ -10,8 +10,7 @@ page table is checked in full. So are the pages of a row's adapter, in every ste
 
 from collections.abc import Iterable
 
-from tenure.engine.adapters.stored import pages_for
-from tenure.engine.api import Holder
+from tenure.engine.api import Holder, pages_for
 from tenure.engine.guards import GuardTripped
 from tenure.engine.kv.pages import CheckedTable, Page, PagePool
 from tenure.engine.kv.pools import Pools

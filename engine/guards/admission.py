@@ -8,8 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from tenure.engine.adapters.stored import ADAPTER_PAGE_RANK, pages_for
-from tenure.engine.api import Adapter, Holder, Rejected, Sampling, Submission
+from tenure.engine.api import ADAPTER_PAGE_RANK, Adapter, Holder, Rejected, Sampling, Submission, pages_for
 from tenure.engine.guards import GuardTripped
 from tenure.engine.kv.transfer import Manifest
 

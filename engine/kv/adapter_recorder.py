@@ -7,8 +7,7 @@ every executed step against that, and logs a new READ if the step used other pag
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tenure.engine.adapters.stored import pages_for
-from tenure.engine.api import Holder
+from tenure.engine.api import Holder, pages_for
 from tenure.engine.audit.records.facts import Journal, Kind
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.kv.recorder import Recorder, runs_of
@@ -35,16 +34,20 @@ class AdapterRecorder(Recorder):
         for holder, ref, adapter, part in writes:
             self._disturb([ref])
             fact = self._fact(Kind.WRITE, holder, ref, 1, 0, pages_for(adapter.rank) - part, part)
-            self._journal.append(fact._replace(digest=adapter.digest, source_digest=adapter.pseudonym or adapter.tenant))
+            self._journal.append(
+                fact._replace(digest=adapter.digest, source_digest=adapter.pseudonym or adapter.tenant)
+            )
 
     def _accesses(self, accesses: Sequence[Access], rejected: Mapping[Holder, int]) -> None:
         for access in accesses:
-            read = self._reads.get(access.holder) if self._reads else None
-            if not (read.is_current and read.pages == access.adapter_pages if read else not access.adapter_pages):
+            if self._reads and (read := self._reads.get(access.holder)):
+                if not read.is_current or read.pages != access.adapter_pages:
+                    self._read(access)
+            elif access.adapter or access.adapter_pages:
                 self._read(access)
 
     def _read(self, access: Access) -> None:
-        """A step that no longer uses any adapter logs a READ of no pages."""
+        """A step that should use an adapter and does not logs a READ of no pages."""
         pages, digest = access.adapter_pages, access.adapter.digest if access.adapter else None
         for index, count in runs_of(pages) if pages else [(0, 0)]:
             first = pages[index] if pages else PageRef(0, 0)

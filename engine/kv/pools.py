@@ -15,7 +15,9 @@ _STEPS_BETWEEN_PROOFS = 256
 
 
 class Pools:
-    def __init__(self, pools: Sequence[PagePool], journal: Journal, worker: int, adapters: PagePool | None = None) -> None:
+    def __init__(
+        self, pools: Sequence[PagePool], journal: Journal, worker: int, adapters: PagePool | None = None
+    ) -> None:
         self.page_size = pools[0].group.page_size
         self.each = pools
         self.adapters = adapters  # its index follows those of the cache groups, and no sequence has a table in it

@@ -11,8 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from tenure.engine.adapters.stored import pages_for
-from tenure.engine.api import Adapter, Failure, Holder, Preempted
+from tenure.engine.api import Adapter, Failure, Holder, Preempted, pages_for
 from tenure.engine.execution.step import AdapterRead
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.pages import PagePool

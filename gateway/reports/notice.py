@@ -15,6 +15,11 @@ _DIFFERED = (
     "and may hold data that is not yours."
 )
 
+_ADAPTERS = (
+    "Responses to other customers were computed with these adapters of yours. Their files were not handed out, but a "
+    "model can repeat what it was trained on. So replace any secret that was in their training data."
+)
+
 _SECTIONS = {
     "disclosed": (
         "Your data reached others",
@@ -30,19 +35,21 @@ _SECTIONS = {
     ),
     "crossed": (
         "Your requests reached each other",
-        "The responses to {requests} were computed in part from other requests of your own. No other customer was "
-        "involved, but one of your users may have seen another's data.",
+        "The responses to {requests} were computed in part from other requests or adapters of your own. No other "
+        "customer was involved, but one of your users may have seen another's data.",
     ),
     "blank": (
         "Faulty responses",
-        "The responses to {requests} were computed without a part of the prompt. They held nobody else's data, but "
-        "should not be relied on.",
+        "The responses to {requests} were computed without a part of the prompt, or without the right adapter. They "
+        "held nobody else's data, but should not be relied on.",
     ),
 }
 
 
 def markdown(report: Answer) -> str:
     blocks = [f"# Data isolation notice for {_escaped(report['tenant'])}", _finding(report), *_period(report)]
+    if adapters := report["disclosed_adapters"]["adapters"]:
+        blocks += ["## Your adapters reached others", _ADAPTERS, "\n".join(_adapter_table(adapters))]
     for name, (title, explanation) in _SECTIONS.items():
         if (section := report[name])["count"]:
             blocks += [f"## {title}", explanation.format(requests=f"{section['count']} of your requests")]
@@ -54,7 +61,7 @@ def markdown(report: Answer) -> str:
 
 def _finding(report: Answer) -> str:
     """The notice's opening statement, which gives the worst finding."""
-    if report["disclosed"]["count"] or report["received"]["count"]:
+    if any(report[name]["count"] for name in ("disclosed", "disclosed_adapters", "received")):
         return "**You were affected.** The details follow."
     if report["crossed"]["count"]:
         return "**You were affected: data from some of your requests reached others of your own.** The details follow."
@@ -114,6 +121,13 @@ def _table(requests: list[Answer]) -> Iterator[str]:
     for request in requests:
         more = f" {request['first_read_at']} | {token_ranges(request['tokens'])} |" if detailed else ""
         yield f"| `{request['request_id']}` | {request['started_at']} |{more}"
+
+
+def _adapter_table(adapters: list[Answer]) -> Iterator[str]:
+    yield "| Adapter's digest | First used | Last used |"
+    yield "|---|---|---|"
+    for one in adapters:
+        yield f"| `{one['adapter']}` | {one['first_read_at']} | {one['last_read_at']} |"
 
 
 def _evidence(report: Answer) -> Iterator[str]:

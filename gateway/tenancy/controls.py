@@ -202,7 +202,13 @@ class Controls:
         cached = {row.name for row in rows if row.prefix_cache and not row.suspended}
         speculating = {row.name for row in rows if row.speculation}
         policies = {
-            name: TenantPolicy(own.weight, own.kv_tokens if name in cached else 0, own.kv_tokens, name in speculating, name in self.suspended)
+            name: TenantPolicy(
+                own.weight,
+                own.kv_tokens if name in cached else 0,
+                own.kv_tokens,
+                name in speculating,
+                name in self.suspended,
+            )
             for name, own in limits.items()
         }
         if policies != self.policies:  # keep the same object otherwise, because Enforcement detects a change with `is`

@@ -22,6 +22,7 @@ def upgrade() -> None:
     _doubt()
     _responses()
     _page_events()
+    _exposures()
     expired = "EXISTS (SELECT 1 FROM audit_expired x WHERE x.chain = {0}.chain AND x.through >= {0}.seq)"
     deletable_unless("audit_notes", f"NOT ({{0}}.kind = 'binding' AND {expired})")
 
@@ -109,6 +110,24 @@ def _responses() -> None:
         FROM audit_requests r
         LEFT JOIN audit_outcomes o ON o.request = r.request
         LEFT JOIN replay_verdicts v ON v.request = r.request
+        """,
+    )
+
+
+def _exposures() -> None:
+    """A response's source may be an adapter, which has a digest and an owner, and no request."""
+    for name in ("adapter", "adapter_tenant"):
+        op.add_column("replay_exposures", Column(name, Text))
+    source = "COALESCE(s.tenant, x.adapter_tenant)"
+    replace_view(
+        "exposures",
+        f"""
+        SELECT r.request_id, {_TENANT} AS tenant, s.request_id AS source_request_id,
+               COALESCE((SELECT t.name FROM tenants t WHERE t.pseudonym = {source}), {source}) AS source_tenant,
+               x.slots, x.direct = 1 AS direct, x.tokens AS source_tokens, x.adapter AS source_adapter
+        FROM replay_exposures x
+        JOIN audit_requests r ON r.request = x.request
+        LEFT JOIN audit_requests s ON s.request = x.source
         """,
     )
 

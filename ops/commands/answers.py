@@ -53,7 +53,7 @@ def show_request(answer: Answer) -> None:
     course = "tenant", "model", "outcome", "code", "started_at", "ended_at", "prompt_tokens", "delivered_tokens"
     _fields({name: answer[name] for name in (*judgement, *course, "key_id", "trace_id")})
     for title, name in (("It read the data of", "sources"), ("Its data was read by", "reached")):
-        _section(title, [row | {"source_tokens": token_ranges(row["source_tokens"])} for row in answer[name]])
+        _section(title, [row | {"source_tokens": _source_tokens(row)} for row in answer[name]])
     _section("Timeline", answer["timeline"])
 
     def writer(entry: Answer) -> str:
@@ -72,6 +72,10 @@ def show_request(answer: Answer) -> None:
     _evidence(answer)
 
 
+def _source_tokens(row: Answer) -> str | None:
+    return None if row.get("source_adapter") else token_ranges(row["source_tokens"])
+
+
 def show_page(answer: Answer) -> None:
     empty = f"The log shows nobody holding page {answer['page']} of {answer['worker']} in this period."
     print_records(answer["holders"], empty)
@@ -88,7 +92,10 @@ def show_reached(answer: Answer) -> None:
             f"{crossed} of its responses were crossed: they read other requests of its own. `audit find` lists them.\n"
         )
     nothing = "is known to have reached" if not answer["complete"] else "reached"
-    print_records(rows, f"None of {printable(answer['tenant'])}'s data {nothing} another tenant.")
+    if rows or not answer["adapters"]:
+        print_records(rows, f"None of {printable(answer['tenant'])}'s data {nothing} another tenant.")
+    adapters = [row | {"recipients": sorted({to["tenant"] for to in row["recipients"]})} for row in answer["adapters"]]
+    _section("Its adapters that were used for other tenants", adapters)
     _evidence(answer)
 
 

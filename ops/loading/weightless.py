@@ -14,8 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import xxhash
 
-from tenure.engine.adapters.stored import AdapterError, pages_for
-from tenure.engine.api import Adapter, Holder, Sample
+from tenure.engine.api import Adapter, Holder, Sample, pages_for
 from tenure.engine.assembly import AdapterFormat, ModelRuntime
 from tenure.engine.audit.records.facts import Rule
 from tenure.engine.execution.executor import Executor
@@ -56,7 +55,13 @@ class TokenMemory:
 
 
 class WeightlessRunner:
-    def __init__(self, groups: Sequence[CacheGroup], memories: Sequence[TokenMemory], vocabulary: int, adapters: TokenMemory | None = None) -> None:
+    def __init__(
+        self,
+        groups: Sequence[CacheGroup],
+        memories: Sequence[TokenMemory],
+        vocabulary: int,
+        adapters: TokenMemory | None = None,
+    ) -> None:
         self._adapters = adapters
         self._groups = groups
         self._pages = [[page.data for page in memory.kv] for memory in memories]  # views, which are quicker to index
@@ -136,13 +141,17 @@ def weightless_group(rule: Rule, page_size: int, window: int = 0, name: str = "w
 def _packed(stored: bytes, adapter: Adapter) -> list[bytes]:
     """Any bytes are an adapter, of whatever rank they are said to have."""
     if hashlib.sha256(stored).hexdigest() != adapter.digest:
-        raise AdapterError("The adapter's bytes do not have its digest.")
+        raise ValueError("The adapter's bytes do not have its digest.")
     parts = (xxhash.xxh3_64_intdigest(stored, seed=part) % 2**20 + 1 for part in range(pages_for(adapter.rank)))
     return [part.to_bytes(_SLOT.itemsize, "little") for part in parts]
 
 
 def weightless_runtime(
-    groups: Sequence[CacheGroup], pages: Mapping[str, Sequence[int]], positions: int, vocabulary: int, adapter_pages: int = 0
+    groups: Sequence[CacheGroup],
+    pages: Mapping[str, Sequence[int]],
+    positions: int,
+    vocabulary: int,
+    adapter_pages: int = 0,
 ) -> ModelRuntime:
     """`pages` has, for each role, the size of each cache group's pool."""
     executors = {}
@@ -152,7 +161,9 @@ def weightless_runtime(
         runner = WeightlessRunner(groups, memories, vocabulary, adapters)
         executors[role] = Executor(memories, runner, adapter_memory=adapters)
     adapter_format = AdapterFormat(_SLOT.itemsize, _packed) if adapter_pages else None
-    return ModelRuntime("weightless", positions, vocabulary, frozenset(), tuple(groups), executors, adapters=adapter_format)
+    return ModelRuntime(
+        "weightless", positions, vocabulary, frozenset(), tuple(groups), executors, adapters=adapter_format
+    )
 
 
 def load_weightless(settings: Settings, positions: int) -> Loaded[ModelRuntime]:

@@ -117,6 +117,11 @@ class Settings(BaseSettings):
     decode_pool_states: Annotated[int, Field(ge=1)] | None = Field(
         None, description="A hybrid's states in the decode pool, one for each running sequence. Default: likewise."
     )
+    adapter_pages: Annotated[int, Field(ge=0, le=4096)] | None = Field(
+        None,
+        description="Each worker's room for loaded adapters. One takes a page for every 16 of its rank. "
+        "Default: 32, or as many as free memory allows.",
+    )
     page_size: int = Field(32, ge=1, le=4096, description="Tokens in a page.")
     device: Annotated[Literal["auto", "cpu", "cuda"], spellings.word(gpu="cuda")] = Field(
         "auto", description="auto takes a GPU if there is one."

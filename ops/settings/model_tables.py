@@ -12,7 +12,7 @@ from tenure.ops.settings.spellings import by_setting
 IDENTIFYING = "model", "revision", "served_model_name"
 _OVERRIDABLE = (
     *("context_window", "prefill_pool_tokens", "decode_pool_tokens", "page_size", "prefix_cache_seconds"),
-    *("prefill_pool_states", "decode_pool_states"),
+    *("prefill_pool_states", "decode_pool_states", "adapter_pages"),
     *("device", "dtype", "quantize", "speculate", "draft_model"),
     *("kernels", "instruction_set", "threads", "tensor_parallel"),
     *("max_requests", "max_batch", "min_batch", "chunk_tokens", "recheck_share", "generation_config"),

@@ -23,11 +23,14 @@ FORMAT_2 = _REST | {
     "responses": {"3": _RESPONSE, "-1": _RESPONSE},
     "in_flight": {"9": {"0": [[0, 4, 7, 0]]}},
 }
+_TAINTS_2 = {"2": _WRITER["taints"]["2"] | {"adapter": None}}
+_EXPOSURES_2 = {"2": _RESPONSE["exposures"]["2"] | {"adapter": None, "owner": None}}
+_RESPONSE_2 = _RESPONSE | {"adapter": None, "exposures": _EXPOSURES_2}
 VERSION_2 = _REST | {
-    "pools": {"0": _POOL | {"group": "full_attention", "rule": "all", "window": 0}},
-    "writers": {"7": _WRITER | {"readings": {"full_attention": _READING}}},
-    "responses": {"3": _RESPONSE},
-    "rechecks": {"1": _RESPONSE},
+    "pools": {"0": _POOL | {"group": "full_attention", "rule": "all", "window": 0, "adapter_pages": {}}},
+    "writers": {"7": _WRITER | {"readings": {"full_attention": _READING}, "taints": _TAINTS_2, "adapted": []}},
+    "responses": {"3": _RESPONSE_2},
+    "rechecks": {"1": _RESPONSE_2},
     "in_flight": {"9": {"full_attention": {"0": [[0, 4, 7, 0]]}}},
 }
 

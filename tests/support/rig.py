@@ -11,13 +11,15 @@ from tests.support.stepping import Stepper
 VOCABULARY = 49_152  # the default model's
 
 
-def expected_output(prompt, count, groups=None):
-    """What the weightless model with those cache groups says after `prompt`, worked out with no pages at all."""
-    values = [token + 1 for token in prompt]
+def expected_output(prompt, count, groups=None, stored=b"", rank=0):
+    """What the weightless model with those cache groups and that adapter says after `prompt`, with no pages at all."""
+    parts = [xxhash.xxh3_64_intdigest(stored, seed=first // 16) % 2**20 + 1 for first in range(0, rank, 16)]
+    shift = 1 + sum(place * part for place, part in enumerate(parts, 1))
+    values = [token + shift for token in prompt]
     for _ in range(count):
         read = [value for group in groups for value in _read_in(group, values)] if groups else values
-        values.append(xxhash.xxh3_64_intdigest(struct.pack(f"<{len(read)}i", *read)) % VOCABULARY + 1)
-    return [value - 1 for value in values[len(prompt) :]]
+        values.append(xxhash.xxh3_64_intdigest(struct.pack(f"<{len(read)}i", *read)) % VOCABULARY + shift)
+    return [value - shift for value in values[len(prompt) :]]
 
 
 def _read_in(group, values):
@@ -36,13 +38,13 @@ def groups_of(rules, page_size=4, window=6):
     ]
 
 
-def plain_runtime(prefill_pages, decode_pages, page_size, positions, vocabulary, groups=None):
+def plain_runtime(prefill_pages, decode_pages, page_size, positions, vocabulary, groups=None, adapter_pages=0):
     """The weightless model, with pools of one size for all of its cache groups."""
     groups = groups or groups_of(["all"], page_size)
     pages = {"prefill": [prefill_pages] * len(groups), "decode": [decode_pages] * len(groups)}
-    return weightless_runtime(groups, pages, positions, vocabulary)
+    return weightless_runtime(groups, pages, positions, vocabulary, adapter_pages)
 
 
 class Rig(Stepper):
-    def __init__(self, prefill_pages=8, decode_pages=8, page_size=4, groups=None, **options):
-        super().__init__(plain_runtime(prefill_pages, decode_pages, page_size, 10**6, VOCABULARY, groups), **options)
+    def __init__(self, prefill_pages=8, decode_pages=8, page_size=4, groups=None, adapter_pages=0, **options):
+        super().__init__(plain_runtime(prefill_pages, decode_pages, page_size, 10**6, VOCABULARY, groups, adapter_pages), **options)

@@ -1,12 +1,15 @@
 """The engine's core, stepped by hand."""
 
+import hashlib
 import itertools
 from collections import defaultdict
+from functools import partial
 
-from tenure.engine.api import Failure, Output, Progress, Sampling, State, Submission
+from tenure.engine.api import Adapter, Failure, Output, Progress, Sampling, State, Submission
 from tenure.engine.assembly import Guards, Limits, build_in_process
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Kind, PageFact
+from tenure.engine.execution.adapter_reader import read_adapter
 from tenure.engine.kv.transfer import Frame
 from tenure.engine.protocol.messages import Purge
 
@@ -27,6 +30,14 @@ class ListJournal(list):
         return [(f.worker, f.page + i, f.generation) for f in facts for i in range(f.page_count)]
 
 
+class Shelf(dict):
+    """The stored bytes of some adapters of the weightless model. Its `__getitem__` is an `AdapterSource`."""
+
+    def add(self, tenant, stored, rank=16):
+        self[adapter := Adapter(tenant, tenant, hashlib.sha256(stored).hexdigest(), rank)] = stored
+        return adapter
+
+
 class Stepper:
     def __init__(self, runtime, window=None, guards=None, **limits):
         self.journal, self.events = ListJournal(), defaultdict(list)
@@ -41,10 +52,14 @@ class Stepper:
         self.workers["decode"].post = self._to_decode
         self.inboxes = {name: worker.inbox for name, worker in self.workers.items()}
         self.pools = {name: worker.resources.pools[0] for name, worker in self.workers.items()}  # of the first group
+        self.shelf, self.reads = Shelf(), []  # each read of an adapter that has begun, with what ends it
+        self.finishes_reads = True
+        for worker in self.workers.values():
+            worker.read_adapter = partial(self._read, worker)
 
-    def submit(self, prompt, max_tokens=4, tenant="acme", salt=None, sampling=None):
+    def submit(self, prompt, max_tokens=4, tenant="acme", salt=None, sampling=None, adapter=None):
         key = next(self._ids)
-        submission = Submission(key, tenant, tuple(prompt), max_tokens, sampling or Sampling(), salt)
+        submission = Submission(key, tenant, tuple(prompt), max_tokens, sampling or Sampling(), salt, adapter=adapter)
         self.dispatcher.submit([submission], self.events[key].append)
         return key
 
@@ -68,7 +83,8 @@ class Stepper:
             self.run()
 
     def empty_cache(self):
-        self.inboxes["prefill"].append(Purge())
+        for inbox in self.inboxes.values():
+            inbox.append(Purge())
         self.run()
 
     def tokens(self, key):
@@ -84,10 +100,18 @@ class Stepper:
     def assert_spotless(self):
         for name, worker in self.workers.items():
             assert worker.resources.pools.are_empty
-            assert not any(memory.kv[: memory.pages].any() for memory in self.runtime.executors[name].memories)
+            executor = self.runtime.executors[name]
+            memories = filter(None, [*executor.memories, executor.adapter_memory])
+            assert not any(memory.kv[: memory.pages].any() for memory in memories)
         released = self.journal.pages(Kind.RELEASE) + self.journal.pages(Kind.RELEASE_SOME)
         allocated = sorted(self.journal.pages(Kind.ALLOCATE))
         assert allocated == sorted(released) == sorted(self.journal.pages(Kind.SCRUB))
+
+    def _read(self, worker, adapter, generation):
+        read = partial(read_adapter, self.shelf.__getitem__, self.runtime.adapters.pack, adapter, generation)
+        self.reads.append((adapter, lambda: worker.post(read())))
+        if self.finishes_reads:
+            worker.post(read())
 
     def _to_decode(self, message):
         self.inboxes["decode"].extend(self.network(message) if isinstance(message, Frame) else [message])

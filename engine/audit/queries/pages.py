@@ -13,12 +13,13 @@ from sqlalchemy import Connection, Row, select, text
 from tenure.engine.audit.archive.formats import EVENT_COLUMNS
 from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.evidence.coverage import life
+from tenure.engine.audit.log.pseudonyms import known_name
 from tenure.engine.audit.log.store import removed_through
 from tenure.engine.audit.log.tables import archived, columns_of, expired, pages, pools, requests
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.records.facts import MAX_RUN_PAGES, Kind
 from tenure.engine.audit.replay.results import verdicts
-from tenure.engine.audit.replay.state import ANY_READ, Verdict, union
+from tenure.engine.audit.replay.state import ADAPTER, ANY_READ, Verdict, union
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
 
@@ -60,6 +61,11 @@ def pages_read(connection: Connection, response: Row[Any], events: Sequence[Even
 
     @functools.cache
     def identify(who: str) -> Answer:
+        if who.startswith(ADAPTER):
+            _, digest, *owner = who.split(" ", 2)
+            return {"writer": ADAPTER, "adapter": digest} | (
+                {"tenant": known_name(connection, *owner)} if owner else {}
+            )
         if not who.isdigit():
             return {"writer": who}
         row = connection.execute(select(requests).where(requests.c.request == int(who))).first()

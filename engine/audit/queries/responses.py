@@ -21,6 +21,7 @@ from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
 
 sources = requests.alias("sources")
+ADAPTER_OWNER = tables.name_of(exposures.c.adapter_tenant)  # where a response's source is an adapter
 
 JUDGED = requests.outerjoin(outcomes, outcomes.c.request == requests.c.request).outerjoin(
     verdicts, verdicts.c.request == requests.c.request
@@ -87,11 +88,14 @@ def concerning(period: Period, tenant: str | None = None) -> list[ColumnElement[
     """Selects the responses that ran in the period, and the responses that read the data of a request that ran in it.
 
     With a tenant, it selects that tenant's responses in the period, and anyone's responses that read the tenant's data
-    where either the reader or the source ran in the period.
+    where either the reader or the source ran in the period. An adapter does not run, so only its reader counts.
     """
     if tenant is None:
         return [sa.or_(sa.and_(*ran), read_during(period))] if (ran := during(period)) else []
-    involved = sa.or_(requests.c.tenant == tenant, read_during(Period(), tenant))
+    used_its_adapter = requests.c.request.in_(
+        select(exposures.c.request).where(ADAPTER_OWNER.in_([tenant])).correlate(None)
+    )
+    involved = sa.or_(requests.c.tenant == tenant, read_during(Period(), tenant), used_its_adapter)
     return [sa.or_(sa.and_(involved, *during(period)), read_during(period, tenant))]
 
 
@@ -134,13 +138,18 @@ def _count_each(connection: Connection, *conditions: ColumnElement[bool]) -> dic
 
 
 def with_sources(*conditions: ColumnElement[bool]) -> Select[Any]:
-    """A row for each response and each request whose data it read, in order of time."""
-    columns = (sources.c[name].label(f"source_{name}") for name in ("request_id", "tenant", "user_digest"))
+    """A row for each response and each request or adapter whose data it read, in order of time."""
+    columns = (
+        *(sources.c[name].label(f"source_{name}") for name in ("request_id", "user_digest")),
+        sa.func.coalesce(sources.c.tenant, ADAPTER_OWNER).label("source_tenant"),
+        exposures.c.adapter.label("source_adapter"),
+    )
     started = tables.as_integer(sources.c.started).label("source_started")
     query = RESPONSES.add_columns(*columns, started, exposures.c.slots, exposures.c.direct, exposures.c.tokens)
     query = query.join(exposures, exposures.c.request == requests.c.request)
-    query = query.join(sources, sources.c.request == exposures.c.source)
-    return query.where(*conditions).order_by(requests.c.started, requests.c.request, sources.c.request)
+    query = query.outerjoin(sources, sources.c.request == exposures.c.source)
+    query = query.where(sa.or_(sources.c.request.is_not(None), exposures.c.adapter.is_not(None)))
+    return query.where(*conditions).order_by(requests.c.started, requests.c.request, exposures.c.source)
 
 
 def count_readers(connection: Connection) -> dict[int, int]:
@@ -164,6 +173,7 @@ def shown_source(row: Row[Any]) -> dict[str, Any]:
     return {
         "source_request_id": row.source_request_id,
         "source_tenant": row.source_tenant,
+        "source_adapter": row.source_adapter,
         "slots": row.slots,
         "direct": bool(row.direct),
         "source_tokens": json.loads(row.tokens),

@@ -22,15 +22,21 @@ _SHOWN_IN_A_NOTICE = *COVERAGE, "since", "until", "as_of", "last_checkpoint", "c
 
 
 def reached(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
-    """Which of the tenant's requests, and which of their tokens, were read for a response to someone else."""
+    """Which of the tenant's requests, tokens and adapters were read for a response to someone else."""
     with inquiry.about("reached", period, tenant=tenant) as evidence:
-        disclosed = []
-        for reads in _reads_of(evidence, tenant):
-            recipients = [{"request_id": r.request_id, "tenant": r.tenant, "direct": bool(r.direct)} for r in reads]
-            disclosed.append(_disclosure(reads) | {"recipients": recipients})
+        disclosed = [_disclosure(reads) | {"recipients": _recipients(reads)} for reads in _reads_of(evidence, tenant)]
         own = [requests.c.tenant == tenant, *sql.concerning(evidence.period, tenant), UNCLEAN]
         crossed = sql.count_verdicts(evidence.connection, *own)["crossed"]
-        return evidence.answer(clears=not disclosed, tenant=tenant, requests=disclosed, crossed_responses=crossed)
+        adapters = [
+            _adapter_disclosure(reads) | {"recipients": _recipients(reads)} for reads in _uses_of(evidence, tenant)
+        ]
+        return evidence.answer(
+            clears=not (disclosed or adapters),
+            tenant=tenant,
+            requests=disclosed,
+            adapters=adapters,
+            crossed_responses=crossed,
+        )
 
 
 def report(inquiry: Inquiry, period: Period, tenant: str) -> Answer:
@@ -68,7 +74,7 @@ def shown_to_tenant(answer: Answer, names: Sequence[str]) -> Answer:
 
 
 def findings_for(evidence: Evidence, tenant: str) -> dict[str, Answer]:
-    """The four ways in which a tenant can be affected, each with those of its own requests that were."""
+    """The ways in which a tenant can be affected, each with those of its own requests or adapters that were."""
     mine = [requests.c.tenant == tenant, *sql.concerning(evidence.period, tenant)]
 
     def own(verdict: str) -> Answer:
@@ -80,7 +86,14 @@ def findings_for(evidence: Evidence, tenant: str) -> dict[str, Answer]:
     sources = _reads_of(evidence, tenant)
     times = [(read.started, read.ended) for reads in sources for read in reads]
     disclosed = _section(list(map(_disclosure, sources)), times, [reads[0].source_user_digest for reads in sources])
-    return {"disclosed": disclosed, "received": own("exposed"), "crossed": own("crossed"), "blank": own("blank")}
+    adapters = list(map(_adapter_disclosure, _uses_of(evidence, tenant)))
+    return {
+        "disclosed": disclosed,
+        "disclosed_adapters": {"count": len(adapters), "adapters": adapters},
+        "received": own("exposed"),
+        "crossed": own("crossed"),
+        "blank": own("blank"),
+    }
 
 
 def status_of(*, touched: bool, complete: bool) -> str:
@@ -101,6 +114,28 @@ def _reads_of(evidence: Evidence, tenant: str) -> list[list[Row[Any]]]:
     for row in evidence.connection.execute(query.outerjoin(ending, ending.c.request == sql.sources.c.request)):
         by_source[row.source_started, row.source_request_id].append(row)
     return [reads for _, reads in sorted(by_source.items())]
+
+
+def _uses_of(evidence: Evidence, tenant: str) -> list[list[Row[Any]]]:
+    """For each of the tenant's adapters that reached another tenant, the affected responses of the period."""
+    foreign = sql.ADAPTER_OWNER.in_([tenant]), requests.c.tenant != tenant
+    by_adapter = defaultdict(list)
+    for row in evidence.connection.execute(sql.with_sources(sql.AFFECTED, *foreign, *sql.during(evidence.period))):
+        by_adapter[row.source_adapter].append(row)
+    return list(by_adapter.values())
+
+
+def _recipients(reads: list[Row[Any]]) -> list[Answer]:
+    return [{"request_id": read.request_id, "tenant": read.tenant, "direct": bool(read.direct)} for read in reads]
+
+
+def _adapter_disclosure(reads: list[Row[Any]]) -> Answer:
+    return {
+        "adapter": reads[0].source_adapter,
+        "first_read_at": iso(reads[0].started),
+        "last_read_at": iso(max(read.ended or read.started for read in reads)),
+        "responses": len(reads),
+    }
 
 
 def _disclosure(reads: list[Row[Any]]) -> Answer:

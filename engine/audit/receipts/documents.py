@@ -69,3 +69,4 @@ class Statement(Signed, frozen=True):
     complete: bool
     evidence: dict[str, Any]
     issued_at: str
+    disclosed_adapters: tuple[str, ...] = ()  # their digests

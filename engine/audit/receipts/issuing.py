@@ -114,6 +114,7 @@ def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
         verdicts = sql.count_verdicts(connection, own)
         answer = evidence.answer(clears=not touched)
         disclosed = [request["request_id"] for request in findings["disclosed"]["requests"]]
+        adapters = [one["adapter"] for one in findings["disclosed_adapters"]["adapters"]]
         may_clear = evidence.coverage.is_complete(period, clears=True)
         return Statement(
             tenant=tenant,
@@ -123,8 +124,9 @@ def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
             verdicts=verdicts,
             differed_request_ids=sql.differed(connection, own),
             status=status_of(touched=touched, complete=answer["complete"]),
-            data_reached_others=True if disclosed else False if may_clear else None,
+            data_reached_others=True if disclosed or adapters else False if may_clear else None,
             disclosed_request_ids=disclosed,
+            disclosed_adapters=tuple(adapters),
             cleared=[] if touched else list(map(inclusive, evidence.coverage.covered(period))),
             complete=answer["complete"],
             evidence=shown_to_tenant(answer, COVERAGE),

@@ -31,6 +31,13 @@ class RefusalCount(Stored, frozen=True):
     since: int
 
 
+class AdapterRequested(Stored, frozen=True):
+    """The adapter that the request's `model` named."""
+
+    digest: str
+    tenant: str | None  # its owner, or None if it is offered to all
+
+
 class RequestFailed(Stored, frozen=True):
     guard: str | None
     detail: str

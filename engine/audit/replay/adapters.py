@@ -21,7 +21,7 @@ def read(fact: PageFact, pool: Pool, response: Response, reader: Writer) -> None
     if asked and not fact.page_count:
         judge.judge_without_adapter(response, reader)
     for part, page in enumerate(range(fact.page, fact.page + fact.page_count), first):
-        is_known = page not in pool.content  # damage leaves a content in every page, until it is scrubbed
+        is_known = page not in pool.content  # damage gives every page a content, which nobody knows
         use = judge.AdapterUse(fact.worker, pool.adapter_pages.get(page), part, first + fact.slot_count, is_known)
         judge.judge_adapter_use(response, reader, asked, use)
     reader.writing_from = earlier_step

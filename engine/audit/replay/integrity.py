@@ -21,7 +21,7 @@ from tenure.engine.audit.records.actions import BackupRestored, ChainClosed, Cha
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.signing import PublicKeys, check_signature, key_id_of, sign
 from tenure.engine.audit.records.stored import Signed
-from tenure.engine.audit.replay.results import UNCLEAN, Cursor, Tally, exposures, verdicts
+from tenure.engine.audit.replay.results import EXPOSURE_COLUMNS, UNCLEAN, Cursor, Tally, exposures, verdicts
 from tenure.engine.audit.replay.state import DIFFERED
 
 _ALTERED = "Chain {}: its stored verdicts were altered. Run `verify`, then `affected --rebuild`."
@@ -46,13 +46,16 @@ def _tally_queries(lead: int, chains: tuple[int, ...]) -> _TallyQueries:
 
     # One unknown verdict already keeps its group from clearing anyone, so unknown verdicts are counted but not hashed.
     bad = select(verdicts).where(*unclean, verdicts.c.verdict != "unknown")
-    reads = select(exposures).where(exposures.c.chain == lead)
+    reads = select(*exposures.c[EXPOSURE_COLUMNS]).where(exposures.c.chain == lead)
+    of_adapters = select(exposures).where(
+        exposures.c.chain == lead, func.coalesce(exposures.c.adapter, exposures.c.adapter_tenant).is_not(None)
+    )
     involved = union(bad.with_only_columns(verdicts.c.request), reads.with_only_columns(exposures.c.source))
     records = [select(facts).where(facts.c.request.in_(involved)) for facts in _ABOUT_A_REQUEST]
     coverage = [select(notes).where(notes.c.chain.in_(chains), notes.c.kind.in_(FAULT_KINDS))]
     if lead == CONTROL_CHAIN:
         coverage.append(select(notes).where(notes.c.chain == lead, or_(notes.c.seq == 1, notes.c.kind.in_(_BOUNDS))))
-    return _TallyQueries(counts.group_by(verdicts.c.verdict), [bad, reads], records, coverage)
+    return _TallyQueries(counts.group_by(verdicts.c.verdict), [bad, reads, of_adapters], records, coverage)
 
 
 def tally(connection: Connection, lead: int, ends: Mapping[int, int]) -> Tally:

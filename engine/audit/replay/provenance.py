@@ -21,9 +21,15 @@ from tenure.engine.audit.records.facts import (
     Rule,
     is_recheck,
 )
-from tenure.engine.audit.records.notes import CanaryMismatched, ChainFenced, RecheckDiffered, WorkerStopped
+from tenure.engine.audit.records.notes import (
+    AdapterRequested,
+    CanaryMismatched,
+    ChainFenced,
+    RecheckDiffered,
+    WorkerStopped,
+)
 from tenure.engine.audit.records.older import FIRST_CACHE_GROUP
-from tenure.engine.audit.replay import judge
+from tenure.engine.audit.replay import adapters, judge
 from tenure.engine.audit.replay.state import (
     NOBODY_KNOWS,
     Pool,
@@ -45,6 +51,8 @@ _FACT = itemgetter(2)  # of a record
 _EVENT = itemgetter(slice(6))  # of a page fact: its kind, pool, holder and step
 # Looking up a member of an enum for each of millions of records is slow.
 _STATE, _SCRUB, _LOST = Rule.STATE, Kind.SCRUB.value, Kind.LOST.value
+_ADAPTER = Rule.ADAPTER
+_WRITING = {Kind.WRITE.value, Kind.OPEN.value}
 _LEAVING = {Kind.RELEASE.value, Kind.UNSHARE.value, Kind.LOST.value}
 _UNSEEN = {Kind.QUARANTINE.value, Kind.RELEASE_SOME.value, Kind.UNSHARE_SOME.value}  # they change no slot and no hold
 
@@ -102,6 +110,9 @@ class Provenance:
             declared = PoolDeclared.parse(fact.detail)
             pool = self.state.pools[declared.pool]
             pool.group, pool.rule, pool.window = declared.name, declared.rule, declared.window
+        elif type(fact) is Note and fact.kind == AdapterRequested.kind and fact.request:
+            if response := self.state.responses.get(fact.request):
+                response.adapter = AdapterRequested.of(json.loads(fact.detail)).digest
         elif type(fact) is Note and fact.kind in (ChainFenced.kind, WorkerStopped.kind):
             self._close(chain)
         elif type(fact) is Note and fact.kind in (RecheckDiffered.kind, CanaryMismatched.kind) and fact.request:
@@ -122,6 +133,7 @@ class Provenance:
         for pool in self.state.pools.values():
             pool.content = dict.fromkeys(range(pool.pages), ((0, pool.page_size, NOBODY_KNOWS, 0),))
             pool.before_open.clear()
+            pool.adapter_pages.clear()
 
     def doubt_running(self) -> None:
         for _, response in self.state.running:
@@ -206,17 +218,17 @@ class Provenance:
         for run in runs:
             if run.page_count > MAX_RUN_PAGES:
                 raise ValueError("a run is longer than any that is written")
-        if handle := (self._by_state_holder if pool.rule is _STATE else self._by_holder).get(kind):
-            response = self._response(fact.request, is_recheck=fact.is_recheck)
-            if pool.tenant != response.tenant:
-                pool.tenant = None
-            response.dedicated = pool.tenant is not None and response.dedicated is not False
-            key = self._keys.get(fact[2:5]) or self._new_writer(seq, fact, response)
+        if pool.rule is _ADAPTER and kind in (Kind.ALLOCATE, Kind.WRITE, Kind.SHARE, Kind.READ):
+            self._adapter_event(seq, runs, pool)
+        elif handle := (self._by_state_holder if pool.rule is _STATE else self._by_holder).get(kind):
+            response, key = self._holder(seq, fact, pool)
             readings = self.state.writers[key].readings
             if (readings.get(pool.group) or readings.setdefault(pool.group, Reading())).read_short:
                 self._end_step(fact, pool, response, key)
             for run in runs:
                 handle(run, pool, response, key)
+            if response.adapter and kind in _WRITING and pool.decodes not in self.state.writers[key].adapted:
+                judge.judge_without_adapter(response, self.state.writers[key])
             if response.ended:
                 self._finish_if_done(fact.request, response)
         elif kind == _SCRUB:
@@ -225,6 +237,7 @@ class Provenance:
                     pool.content.pop(page, None)
                     pool.before_open.pop(page, None)
                     pool.unscrubbed.pop(page, None)
+                    pool.adapter_pages.pop(page, None)
         elif kind in _LEAVING:  # these events change no slot
             if key := self._keys.get(fact[2:5], 0):
                 response = self._response(fact.request, is_recheck=fact.is_recheck)
@@ -234,6 +247,28 @@ class Provenance:
                 self._finish_if_done(fact.request, response)
         elif kind not in _UNSEEN:
             raise ValueError(f"no page event has kind {kind}")
+
+    def _holder(self, seq: int, fact: PageFact, pool: Pool) -> tuple[Response, int]:
+        """The response that has touched the pool, and the key of its writer."""
+        response = self._response(fact.request, is_recheck=fact.is_recheck)
+        if pool.tenant != response.tenant:
+            pool.tenant = None
+        response.dedicated = pool.tenant is not None and response.dedicated is not False
+        return response, self._keys.get(fact[2:5]) or self._new_writer(seq, fact, response)
+
+    def _adapter_event(self, seq: int, runs: list[PageFact], pool: Pool) -> None:
+        for run in runs:
+            if run.kind == Kind.WRITE:
+                adapters.write(run, pool)
+                continue
+            response, key = self._holder(seq, run, pool)
+            if run.kind == Kind.ALLOCATE:
+                self._allocate(run, pool, response, key)
+            elif run.kind == Kind.SHARE:
+                response.holding.add((run.worker, key))
+            else:
+                adapters.read(run, pool, response, self.state.writers[key])
+            self._finish_if_done(run.request, response)
 
     def _end_step(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         """Ends the writer's latest step, unless `fact` is one more read of that step or is from another pool."""

@@ -24,7 +24,9 @@ from tenure.migrations import schema
 _CURSOR_COLUMNS = "chain", "heads", "basis", "tally", "problems", "clean", "signature", "state"
 cursors = sa.table("replay_cursors", *map(sa.column, _CURSOR_COLUMNS))
 verdicts = sa.table("replay_verdicts", *map(sa.column, ("request", "chain", "verdict", "borrowed", "dedicated")))
-exposures = sa.table("replay_exposures", *map(sa.column, ("request", "source", "chain", "slots", "direct", "tokens")))
+EXPOSURE_COLUMNS = "request", "source", "chain", "slots", "direct", "tokens"
+# Where the source is an adapter, no request has its key, and two more columns give its digest and its owner.
+exposures = sa.table("replay_exposures", *map(sa.column, (*EXPOSURE_COLUMNS, "adapter", "adapter_tenant")))
 waypoints = sa.table("replay_waypoints", *map(sa.column, ("chain", "records", "heads", "state")))
 DERIVED = cursors, verdicts, exposures, waypoints
 
@@ -46,8 +48,8 @@ _SAVE_VERDICT = sa.text(f"""
     WHERE CASE excluded.verdict {_RANKS} END <= CASE replay_verdicts.verdict {_RANKS} END
 """)
 _SAVE_EXPOSURE = sa.text("""
-    INSERT INTO replay_exposures (request, source, chain, slots, direct, tokens)
-    VALUES (:request, :source, :chain, :slots, :direct, :tokens)
+    INSERT INTO replay_exposures (request, source, chain, slots, direct, tokens, adapter, adapter_tenant)
+    VALUES (:request, :source, :chain, :slots, :direct, :tokens, :adapter, :adapter_tenant)
     ON CONFLICT (request, source) DO UPDATE
     SET chain = excluded.chain, slots = excluded.slots, direct = excluded.direct, tokens = excluded.tokens
     WHERE excluded.slots >= replay_exposures.slots
@@ -131,6 +133,7 @@ def save_findings(connection: Connection, chain: int, findings: Findings) -> Non
         {"request": key, "source": source, "chain": chain, "direct": int(exposure.direct)}
         | {"slots": sum(end - start for start, end in exposure.slots)}
         | {"tokens": json.dumps([[start, end - 1] for start, end in exposure.tokens])}
+        | {"adapter": exposure.adapter, "adapter_tenant": exposure.owner}
         for key, response in findings
         for source, exposure in response.exposures.items()
     ]:

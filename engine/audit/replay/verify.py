@@ -102,6 +102,7 @@ def misnamed(connection: Connection, erased: Collection[str], *, thorough: bool)
     if not thorough:
         bad = select(verdicts.c.request).where(UNCLEAN)
         logged = logged.where(stored_requests.c.request.in_(union(bad, select(exposures.c.source))))
-    for pseudonym in sorted(map(str, connection.scalars(logged))):
+    owners = select(exposures.c.adapter_tenant).where(exposures.c.adapter_tenant.is_not(None))
+    for pseudonym in sorted(map(str, connection.scalars(union(logged, owners)))):
         if pseudonym.startswith(PREFIX) and pseudonym not in named:
             yield f"No tenant has the pseudonym {pseudonym}, and no signed act erased it."

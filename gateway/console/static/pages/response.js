@@ -68,8 +68,11 @@ function Exchanges({ reached, sources }) {
   ];
   const sourceColumns = [
     fieldColumn("Tenant", "source_tenant", tenant),
-    { title: "Request", show: (row) => responseLink(row.source_request_id) },
-    { title: "Their tokens", show: (row) => ranges(row.source_tokens) },
+    {
+      title: "Source",
+      show: (row) => (row.source_adapter ? `adapter ${row.source_adapter}` : responseLink(row.source_request_id)),
+    },
+    { title: "Their tokens", show: (row) => (row.source_adapter ? null : ranges(row.source_tokens)) },
     { title: "How", show: (row) => (row.direct ? "directly" : "through another response") },
     numberColumn("Slots", "slots"),
   ];
@@ -118,8 +121,9 @@ function Server({ model, server }) {
 }
 
 function History({ request_id, tenant: owner, pages, timeline }) {
-  function writer({ writer, tenant: name, slots }) {
-    const other = name ? [tenant(name), responseLink(writer)] : badge(writer, "warn");
+  function writer({ writer, tenant: name, slots, adapter }) {
+    const source = adapter ? html`<span>adapter ${adapter.slice(0, 12)}</span>` : name && responseLink(writer);
+    const other = source ? [name && tenant(name), source] : badge(writer, "warn");
     const isForeign = name && name !== owner;
     return html`
       <div class="row">

@@ -21,8 +21,8 @@ const STATUSES = {
 const SECTIONS = {
   disclosed: "Its requests whose data reached other tenants",
   received: "Responses to it that read other tenants' data",
-  crossed: "Responses to it that read its other requests",
-  blank: "Responses to it that lacked a part of their prompt",
+  crossed: "Responses to it that read its other requests or adapters",
+  blank: "Responses to it that lacked a part of their prompt, or their adapter",
 };
 
 export function TenantNotice({ query }) {
@@ -43,6 +43,7 @@ export function TenantNotice({ query }) {
       <${Notice} when=${differed.length} tone="bad" lead="These responses differed when they were computed again.">
         ${differed.map((id) => [responseLink(id), " "])}
       <//>
+      ${report.disclosed_adapters.count > 0 && html`<${Adapters} ...${report.disclosed_adapters} />`}
       ${Object.entries(SECTIONS).map(
         ([name, title]) => report[name].count > 0 && html`<${Section} title=${title} ...${report[name]} />`,
       )}
@@ -54,6 +55,15 @@ export function TenantNotice({ query }) {
     ${tenant && html`<${Loaded} answer=${answer} fields=${FIELDS}>${show}<//>`}
     ${!tenant && html`<${Empty}>Name a tenant to see its notice.<//>`}
   `;
+}
+
+function Adapters({ adapters }) {
+  const columns = [
+    fieldColumn("Digest", "adapter", typed),
+    fieldColumn("First used (UTC)", "first_read_at", time),
+    numberColumn("Used by responses", "responses"),
+  ];
+  return html`<${TableCard} title="Its adapters that were used for other tenants" rows=${adapters} columns=${columns} />`;
 }
 
 function Section({ title, count, end_users, requests }) {
