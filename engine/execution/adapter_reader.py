@@ -17,7 +17,9 @@ class AdapterReader:
         self._post = post
 
     def __call__(self, adapter: Adapter, generation: int) -> None:
-        reading = asyncio.get_running_loop().run_in_executor(None, read_adapter, self._source, self._pack, adapter, generation)
+        reading = asyncio.get_running_loop().run_in_executor(
+            None, read_adapter, self._source, self._pack, adapter, generation
+        )
         reading.add_done_callback(lambda done: self._post(done.result()))
 
 

@@ -89,7 +89,7 @@ class Worker:
         self.on_post()
 
     def plan(self) -> Step:
-        self._read_inbox()
+        self.read_inbox()
         step = self.scheduler.plan()
         if self._adapters:
             step.loads = self._adapters.take_writes()
@@ -105,7 +105,7 @@ class Worker:
         if self._adapters and step.loads:
             self._adapters.written(result.facts.loaded)
         if self.inbox:
-            self._read_inbox()
+            self.read_inbox()
             self.scheduler.prepare()
 
     def tick(self) -> None:
@@ -142,7 +142,7 @@ class Worker:
         if self._adapters:
             self._adapters.release(holder)
 
-    def _read_inbox(self) -> None:
+    def read_inbox(self) -> None:
         while self.inbox:
             message = self.inbox.popleft()
             if isinstance(message, Assignment) and message.request.adapter:

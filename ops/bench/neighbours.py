@@ -90,8 +90,7 @@ def _planning_seconds(tenants: int, requests: int) -> Iterator[float]:
             dispatcher.submit([submission], lambda event: None)
         seconds = 0.0
         for pool, worker in workers.items():
-            while worker.inbox:
-                worker.scheduler.receive(worker.inbox.popleft())
+            worker.read_inbox()
             start = time.perf_counter()
             step = worker.plan()
             seconds += time.perf_counter() - start

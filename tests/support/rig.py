@@ -47,4 +47,6 @@ def plain_runtime(prefill_pages, decode_pages, page_size, positions, vocabulary,
 
 class Rig(Stepper):
     def __init__(self, prefill_pages=8, decode_pages=8, page_size=4, groups=None, adapter_pages=0, **options):
-        super().__init__(plain_runtime(prefill_pages, decode_pages, page_size, 10**6, VOCABULARY, groups, adapter_pages), **options)
+        super().__init__(
+            plain_runtime(prefill_pages, decode_pages, page_size, 10**6, VOCABULARY, groups, adapter_pages), **options
+        )
