@@ -5,14 +5,14 @@ import math
 import secrets
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from tenure.engine.api import ROLES, Task
+from tenure.engine.api import ROLES, Task, roles_of
 from tenure.engine.audit.records.core_notes import PoolDeclared
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.audit.records.facts import DurableJournal, PoolFact, note
+from tenure.engine.audit.records.facts import DurableJournal, PoolFact, Rule, note
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.step import AdapterPacker
 from tenure.engine.guards.access import AccessChecker
@@ -121,7 +121,7 @@ class ModelRuntime:
         return min(group.longest_sequence(memory.pages) for group, memory in zip(self.groups, memories, strict=True))
 
     def window(self, configured: int | None, guards: Guards) -> int:
-        pools = {role: self.longest_sequence(role) for role in self.executors}
+        pools = {role: self.longest_sequence(role) for role in roles_of(self.task) if role in self.executors}
         return guards.launch().choose_window(configured, self.positions, pools)
 
 
@@ -162,6 +162,7 @@ class WorkerFactory:
             )
 
         for group, memory in zip(runtime.groups, executor.memories, strict=True):
+            group = replace(group, rule=Rule.WHOLE) if runtime.bidirectional else group
             pools.append(
                 logged_pool(group, memory.pages, StateRecorder if group.is_state else SlotRecorder, len(pools))
             )
@@ -215,9 +216,10 @@ def build_dispatcher(
     outbox: Outbox,
     mint_id: Callable[[], int],
     model: str | None = None,
+    task: Task = "generate",
 ) -> Dispatcher:
     admission = guards.admission(window, vocabulary, mint_seed, model)
-    return Dispatcher(admission, Router(guards.namespace(), page_size), outbox, mint_id, max_requests)
+    return Dispatcher(admission, Router(guards.namespace(), page_size), outbox, mint_id, max_requests, task)
 
 
 def build_in_process(
@@ -245,13 +247,14 @@ def build_in_process(
         outbox=outbox,
         mint_id=mint_id,
         model=model,
+        task=runtime.task,
     )
 
     def connect(_: Address) -> Channel:
         return LocalChannel(workers["decode"].accept)
 
     factory = WorkerFactory(runtime, limits, guards, outbox, digests, connect, model)
-    roles = dict(enumerate(ROLES, start=index * len(ROLES)))  # by the worker's number
+    roles = dict(enumerate(roles_of(runtime.task), start=index * len(ROLES)))  # by the worker's number
     workers = {role: factory.build(role, f"{role}-{index}", n, load=dispatcher.__len__) for n, role in roles.items()}
     dispatcher.router.peers = {n: Peer(Address(n), role, status=workers[role]) for n, role in roles.items()}
     for peer in dispatcher.router.peers.values():

@@ -42,7 +42,7 @@ class InProcessTransport:
             StepLoop(worker, runtime.executors[role], log.room, plans_ahead=runtime.plans_ahead)
             for role, worker in self._workers.items()
         ]
-        self._log, self._group = log, runtime.executors["decode"].rank_group
+        self._log, self._group = log, runtime.executors["prefill"].rank_group
 
     def heads(self) -> list[Head]:
         return [self._log.head]

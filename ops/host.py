@@ -78,6 +78,7 @@ def settle() -> None:
     """Tunes the interpreter for serving. Call it once the model has loaded."""
     # The event loop releases the GIL at every system call, and a busy thread may then hold it for this long.
     sys.setswitchinterval(0.0005)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a batch stays on the thread whose time its tenant is charged for
     keep_freed_memory()
     gc.freeze()  # otherwise each full collection would walk all of torch's objects, and stall every stream
     gc.set_threshold(50_000)  # more objects than a full step keeps alive, so steps alone never trigger a collection

@@ -53,6 +53,7 @@ class NetworkTransport:
             outbox=self._sender.outbox,
             mint_id=writer.mint_id,
             model=membership.requirements.model,
+            task=traits["task"],
         )
         self._router = self.dispatcher.router
 

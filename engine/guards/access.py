@@ -28,6 +28,13 @@ class AccessChecker:
         if access.adapter or access.adapter_pages:
             _check_adapter(pools.adapters, access)
 
+    def check_whole(self, access: Access, tokens: int) -> None:
+        """Each of an encoder's positions must see all of the prompt's `tokens`, so a part of it is never a step."""
+        if (access.start, access.end) != (0, tokens):
+            raise GuardTripped(
+                "G4", f"a step has positions {access.start} to {access.end - 1} of an encoder's {tokens}"
+            )
+
     def check_copy(self, pools: Pools, tenant: str, copy: StateCopy) -> None:
         pool = pools[copy.group]
         source, target = (_held_page(pool, copy.holder, tenant, ref) for ref in (copy.source, copy.target))

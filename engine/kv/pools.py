@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tenure.engine.api import Holder
 from tenure.engine.audit.records.core_notes import RankDigests
-from tenure.engine.audit.records.facts import Journal, note
+from tenure.engine.audit.records.facts import Journal, Rule, note
 from tenure.engine.kv.groups import UNLIMITED
 from tenure.engine.kv.pages import PagePool
 from tenure.engine.kv.tables import Holding, PageTable, PageTables, StepFacts
@@ -23,6 +23,7 @@ class Pools:
         self.adapters = adapters  # its index follows those of the cache groups, and no sequence has a table in it
         self.with_adapters = [*pools, adapters] if adapters else pools
         self.state_groups = frozenset(pool.index for pool in pools if pool.group.is_state)
+        self.is_bidirectional = any(pool.group.rule is Rule.WHOLE for pool in pools)
         self._journal = journal
         self._worker = worker
         self._step = 0

@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tenure.engine.api import Adapter, Event, Holder, Preempted, TenantPolicy, WorkerStatus
+from tenure.engine.api import Adapter, Event, Holder, Preempted, Sample, TenantPolicy, WorkerStatus
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.transfer import Frame
@@ -93,7 +93,11 @@ class Reserved:
     holder: Holder
 
 
-Score = tuple[int, float | None]  # a token and its log-probability
+Score = tuple[int, float | None, bytes]  # what a recheck compares
+
+
+def score_of(sample: Sample) -> Score:
+    return sample.token, sample.logprob, sample.vector
 
 
 @dataclass(frozen=True, slots=True)

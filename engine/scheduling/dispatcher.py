@@ -5,7 +5,7 @@ a transfer against (G3). Losing a worker is treated like preemption: a new attem
 far. That gives the same bits (G8), so the client sees only a pause.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,6 +14,7 @@ from tenure.engine.api import (
     Adapter,
     Event,
     Failure,
+    Holder,
     Output,
     Overloaded,
     Preempted,
@@ -22,21 +23,25 @@ from tenure.engine.api import (
     Rejected,
     State,
     Submission,
+    Task,
     TenantPolicy,
     WorkerStatus,
+    roles_of,
 )
 from tenure.engine.audit.records.facts import AfterFact
-from tenure.engine.guards.admission import Admission, Admitted, Assignment
+from tenure.engine.guards.admission import Admission, Assignment
 from tenure.engine.protocol import messages
 from tenure.engine.protocol.channel import Channel
 from tenure.engine.protocol.messages import Message, Policies, Report
 from tenure.engine.protocol.outbox import Outbox
+from tenure.engine.scheduling.backlog import Backlog, Queued
 from tenure.engine.scheduling.lifecycle import Lifecycle
 from tenure.engine.scheduling.rechecks import Recheck, RecheckQueue, watched
 from tenure.engine.scheduling.routing import Peer, Router
 
 _PATIENCE_SECONDS = 90  # how long a sequence may wait for a reachable worker before it fails
 _MOST_LOSSES = 5  # a sequence fails once it has lost this many workers in a row, since it may be what kills them
+_LEAST_PARTS = 4  # one tenant's inputs to an embedding model take at most one of these parts of `max_requests`
 
 _Key = tuple[int, int]  # a request, and one of its sequences
 
@@ -60,7 +65,13 @@ class Dispatcher:
     """This is the `Engine` that the gateway sees. A transport gives it channels to workers, and a tick each second."""
 
     def __init__(
-        self, admission: Admission, router: Router, outbox: Outbox, mint_id: Callable[[], int], max_requests: int
+        self,
+        admission: Admission,
+        router: Router,
+        outbox: Outbox,
+        mint_id: Callable[[], int],
+        max_requests: int,
+        task: Task,
     ) -> None:
         self.window = admission.window
         self.router = router
@@ -69,6 +80,8 @@ class Dispatcher:
         self._outbox = outbox
         self._mint_id = mint_id
         self._max_requests = max_requests
+        self._task = task
+        self._backlog = Backlog()
         self._policies = Policies({})
         self._sequences: dict[_Key, _Sequence] = {}
         self._by_tenant: dict[str, dict[_Key, _Sequence]] = {}  # the same, for each tenant that has any
@@ -91,17 +104,25 @@ class Dispatcher:
         admitted = self._admission.admit_all(submissions)
         for adapter, tenant in {(sequence.adapter, sequence.tenant) for sequence in admitted if sequence.adapter}:
             self._admission.check_adapter(adapter, tenant, self.router.adapter_room(tenant))
+        queued = [Queued(sequence, notify, on_recheck) for sequence in admitted]
+        if self._task != "generate":
+            self._add_to_backlog(queued)
+            return True
         if is_due := any(sequence.max_tokens or sequence.sampling.score_prompt for sequence in admitted):
-            self._enqueue(admitted, notify, on_recheck)
+            self._enqueue(queued)
         return is_due
 
     def cancel(self, request: int, sequence: int) -> None:
         if found := self._sequences.get((request, sequence)):
             self._withdraw(found)
             self._end(found, State.CANCELLED)
+        else:
+            self._backlog.remove(request, sequence)
 
     def interrupt(self, code: str, detail: str, tenants: frozenset[str] | None = None) -> None:
         for tenant in [tenant for tenant in self._by_tenant if tenants is None or tenant in tenants]:
+            while queued := self._backlog.take(tenant):
+                queued.notify(Failure(Holder(queued.admitted.request, queued.admitted.sequence, 0), code, detail))
             for sequence in list(self._by_tenant[tenant].values()):
                 self._fail(sequence, Failure(sequence.assignment.holder, code, detail))
         self.rechecks.forget(tenants)
@@ -117,7 +138,7 @@ class Dispatcher:
         self._tell(self.router.reachable(), messages.ForgetAdapters(tuple(adapters)))
 
     def obstacle(self) -> str | None:
-        for pool in ROLES:
+        for pool in roles_of(self._task):
             sizes = [peer.status.usable_tokens for peer in self.router.open_to(None, pool) if peer.status]
             if not sizes:
                 return f"no {pool} worker can be reached"
@@ -167,35 +188,50 @@ class Dispatcher:
             else:
                 self._give_up(sequence, f"no worker could be reached for {_PATIENCE_SECONDS} s")
 
-    def _enqueue(
-        self,
-        sequences: Sequence[Admitted],
-        notify: Callable[[Event], None],
-        on_recheck: Callable[[Rechecked], None] | None,
-    ) -> None:
+    def _enqueue(self, sequences: Sequence[Queued]) -> None:
         """Every worker's queue holds only sequences that are counted here, so this limit bounds all of those queues."""
         if len(sequences) > self._max_requests:
             raise Rejected("too_many_choices", f"This server runs at most {self._max_requests} sequences at once.")
-        tenant = sequences[0].tenant
-        if not self._has_room(tenant, len(sequences)):
-            raise Overloaded(f"The server already has its limit of {self._max_requests} requests.")
-        for admitted in map(watched, sequences) if on_recheck else sequences:
-            key = admitted.request, admitted.sequence
-            sequence = _Sequence(Assignment(admitted, 0, self._mint_id()), notify)
-            sequence.recheck = Recheck(admitted, on_recheck) if on_recheck else None
-            self._sequences[key] = self._by_tenant.setdefault(tenant, {})[key] = sequence
-            self._begin_attempt(sequence)
+        tenant = sequences[0].admitted.tenant
+        if not self._has_room(tenant, len(sequences), len(self._sequences), self._by_tenant):
+            raise self._overloaded()
+        for queued in sequences:
+            self._start(queued)
 
-    def _has_room(self, tenant: str, more: int) -> bool:
-        """Whether the tenant may add `more` sequences. No tenant is refused because of another tenant's backlog.
+    def _add_to_backlog(self, inputs: Sequence[Queued]) -> None:
+        """A request that waits there counts once against the limit, however many inputs it has."""
+        first = inputs[0].admitted
+        if not self._has_room(first.tenant, 1, len(self._backlog), self._backlog.by_tenant):
+            raise self._overloaded()
+        self._backlog.add(first.tenant, first.request, inputs)
+        self._start_from_backlog(first.tenant)
+
+    def _start_from_backlog(self, tenant: str) -> None:
+        """A tenant with a backlog always has an input running, whose end starts the next."""
+        most = self._max_requests / max(_LEAST_PARTS, len(self._by_tenant))
+        while len(self._by_tenant.get(tenant, ())) < most and (queued := self._backlog.take(tenant)):
+            self._start(queued)
+
+    def _start(self, queued: Queued) -> None:
+        admitted = watched(queued.admitted) if queued.on_recheck else queued.admitted
+        key = admitted.request, admitted.sequence
+        sequence = _Sequence(Assignment(admitted, 0, self._mint_id()), queued.notify)
+        sequence.recheck = Recheck(admitted, queued.on_recheck) if queued.on_recheck else None
+        self._sequences[key] = self._by_tenant.setdefault(admitted.tenant, {})[key] = sequence
+        self._begin_attempt(sequence)
+
+    def _has_room(self, tenant: str, more: int, total: int, by_tenant: Mapping[str, Sized]) -> bool:
+        """Whether the tenant may add `more` to the `total`. No tenant is refused because of another tenant's backlog.
 
         A tenant that stays within an even part of the limit is admitted past the limit, up to twice the limit in all.
         """
-        total = len(self._sequences) + more
-        if total <= self._max_requests:
+        if total + more <= self._max_requests:
             return True
-        even_part = self._max_requests / (len(self._by_tenant) + (tenant not in self._by_tenant))
-        return len(self._by_tenant.get(tenant, ())) + more <= even_part and total <= 2 * self._max_requests
+        even_part = self._max_requests / (len(by_tenant) + (tenant not in by_tenant))
+        return len(by_tenant.get(tenant, ())) + more <= even_part and total + more <= 2 * self._max_requests
+
+    def _overloaded(self) -> Overloaded:
+        return Overloaded(f"The server already has its limit of {self._max_requests} requests.")
 
     def _follow(self, sequence: _Sequence, peer: Peer, report: Report) -> None:
         if peer is (sequence.decode or sequence.prefill) and peer.channel and peer.channel.head:
@@ -307,6 +343,8 @@ class Dispatcher:
             del self._by_tenant[tenant]
         if sequence.recheck and sequence.generated and state is not State.FAILED:
             self.rechecks.add(sequence.recheck)
+        if tenant in self._backlog.by_tenant:
+            self._start_from_backlog(tenant)
 
     def _send(self, peer: Peer, message: Message) -> None:
         if peer.channel:

@@ -141,6 +141,8 @@ class PrefillScheduler:
             sent_bytes = sum(self._pools[one.group].group.page_bytes for one in step.departures)
             if budget < 1 or sent_bytes >= self._chunk.sent_bytes:
                 break
+            if self._pages.is_bidirectional and step.runs and len(sequence.context) > budget:
+                break  # it goes first in a later step, where it may take more than the budget
             if paged := sequence.paged or self._begin(sequence, step):
                 try:
                     budget -= self._advance(sequence, paged, step, budget)
@@ -158,7 +160,7 @@ class PrefillScheduler:
             return 0
         request, start = sequence.assignment.request, paged.computed
         cost = self._chunk.cost(start, scored=sequence.scoring)
-        tokens = sequence.context[start : start + min(room, max(1, int(budget / cost)))]
+        tokens = sequence.context[start : start + self._pages.next_chunk(room, budget / cost)]
         last = start + len(tokens) == len(sequence.context)
         wants = request if last else None, sequence.assignment.generated, request if sequence.scoring else None
         run = Run(paged.holder, request.tenant, paged.tables, start, tokens, *wants)
@@ -208,7 +210,7 @@ class PrefillScheduler:
 
     def _follows_a_twin(self, sequence: _Prompt, step: Step) -> bool:
         """A request's other choices wait for the first, and then share the pages that it leaves in the prefix cache."""
-        if not step.runs:
+        if not step.runs or self._pages.is_bidirectional:
             return False
         ahead = self._sequences[step.runs[-1].holder]
         same_request = ahead.manifest.holder.request == sequence.manifest.holder.request

@@ -39,6 +39,7 @@ class PrefillPages:
     def __init__(self, resources: WorkerResources, cache: PrefixCache, step_tokens: int) -> None:
         self._resources = resources
         self._pools = resources.pools
+        self.is_bidirectional = resources.pools.is_bidirectional
         self._cache = cache
         self._step_pages = -(-step_tokens // self._pools.page_size)
         self._sliding = [pool for pool in self._pools if pool.group.window]
@@ -59,7 +60,8 @@ class PrefillPages:
         """
         request, holder, size = assignment.request, assignment.holder, self._pools.page_size
         prompt, found, places = None, list[Prefix](), list[int]()
-        if most_cached is not None and request.cache_salt is not None and self._cache.is_on:
+        may_cache = self._cache.is_on and not self.is_bidirectional  # an encoder's KV depends on what follows it
+        if most_cached is not None and request.cache_salt is not None and may_cache:
             prompt = CacheablePrompt(request.tenant, request.cache_salt, request.adapter_digest, request.prompt)
             found, shared_tokens = self._cache.find(prompt, most_cached)
             places = self._snapshot_places(len(request.prompt), len(found) * size, shared_tokens)
@@ -107,6 +109,10 @@ class PrefillPages:
         snapshots = (copy.tokens for copy in context.copies if copy.tokens > context.computed)
         return min(context.length, self._pools.reach(context.tables), *snapshots) - context.computed
 
+    def next_chunk(self, room: int, affordable: float) -> int:
+        """How many tokens a run gets, of the `room` that `prepare` gave. An encoder's prompt is never divided."""
+        return room if self.is_bidirectional else min(room, max(1, int(affordable)))
+
     def add_run(self, context: PagedContext, run: Run, step: Step) -> None:
         """Adds the run to the step, with the copies that are due before it. Raises if G4 refuses any of that."""
         if context.adapter:
@@ -116,6 +122,8 @@ class PrefillPages:
         for copy in due:
             self._resources.access.check_copy(self._pools, context.tenant, copy)
             self._pools[copy.group].mark_copied(copy.source, copy.target)
+        if self.is_bidirectional:
+            self._resources.access.check_whole(run, context.length)
         self._resources.access.check(self._pools, run)
         step.copies += due
         step.runs.append(run)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from tenure.engine.api import Failure, Holder, Preempted, Rechecked, Sample
 from tenure.engine.guards.admission import Admitted, Assignment
-from tenure.engine.protocol.messages import Message, Recomputed, Report, Score, Withdraw
+from tenure.engine.protocol.messages import Message, Recomputed, Report, Score, Withdraw, score_of
 from tenure.engine.scheduling.routing import Peer, Processor, Router
 
 _LONGEST_WAIT_SECONDS = 300  # a recheck that no worker has taken by then is skipped, and its content is forgotten
@@ -33,7 +33,7 @@ class Recheck:
     since: int = 0
 
     def note(self, sample: Sample) -> None:
-        self.served += [(each.token, each.logprob) for each in (*sample.prompt, sample)]
+        self.served += map(score_of, (*sample.prompt, sample))
         self.output_tokens += 1
 
     def likeness(self, peer: Peer) -> int:
@@ -152,7 +152,7 @@ class RecheckQueue:
 
 def _assignment(recheck: Recheck) -> Assignment:
     """The last token is left out, since nothing was computed from it."""
-    output = tuple(token for token, _ in recheck.served[-recheck.output_tokens : -1])
+    output = tuple(token for token, _, _ in recheck.served[-recheck.output_tokens : -1])
     return Assignment(recheck.request, recheck.attempt, transfer=0, generated=output, is_recheck=True)
 
 

@@ -13,7 +13,7 @@ from tenure.engine.execution.step import Memo, Run, Step, StepResult
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.tables import PageTables
-from tenure.engine.protocol.messages import Recomputed, Report, Score
+from tenure.engine.protocol.messages import Recomputed, Report, Score, score_of
 from tenure.engine.scheduling.chunks import LOGITS_COST, ChunkBudget
 from tenure.engine.scheduling.prefill_pages import PagedContext, PrefillPages
 
@@ -77,7 +77,7 @@ class Recomputer:
         recheck, samples = self._rechecks[run.holder], result.samples.get(run.holder, [])
         self._pages.ran(run)
         found = [*(samples[0].prompt if run.score_for else ()), *(samples if run.sample_for else ())]
-        recheck.scores += [(sample.token, sample.logprob) for sample in found]
+        recheck.scores += map(score_of, found)
         has_diverged = run.sample_for and len(samples) <= run.resampled
         if has_diverged or run.end == len(recheck.context):
             self._end(Recomputed(run.holder, tuple(recheck.scores)))
@@ -102,7 +102,7 @@ class Recomputer:
         if not scoring and start + count > last_of_prompt:  # each position from there on has logits to compute
             plain = max(0, last_of_prompt - start)
             count = plain + (count - plain) / (1 + LOGITS_COST)
-        tokens = recheck.context[start : start + min(room, max(1, int(count)))]
+        tokens = recheck.context[start : start + self._pages.next_chunk(room, count)]
         first_sampled = max(start, last_of_prompt)
         sampled = start + len(tokens) - first_sampled
         place = assignment.holder, request.tenant, paged.tables, start, tokens

@@ -9,6 +9,8 @@ from tenure.gateway.generation.request import Generation
 from tenure.gateway.text.transcript import Transcript
 from tenure.gateway.text.vocabulary import Vocabulary
 
+_VECTOR_TOKENS = 100  # rendering a vector costs about as much as rendering this many tokens
+
 
 class Delta(NamedTuple):
     choice: int  # the sequence's number. With several prompts, the numbering continues from one prompt to the next.
@@ -19,10 +21,13 @@ class Delta(NamedTuple):
     scores: Sequence[Sample] = ()  # the prompt's log-probabilities, if requested. Only the first delta has them.
     thought: str = ""  # the thinking, which comes before any text
     is_thinking: bool = False  # the thinking is still open after this delta
+    vector: bytes = b""  # from an embedding or reranking model, as in a Sample
 
     @property
     def size(self) -> int:
         """How many tokens a reply must render for this delta, counting their log-probability alternatives."""
+        if self.vector:
+            return _VECTOR_TOKENS
         example = self.samples[0][1] if self.samples else self.scores[0] if self.scores else None
         return (len(self.samples) + len(self.scores)) * (1 + len(example.alternatives)) if example else 0
 
@@ -60,9 +65,9 @@ class Choice:
     def take(self, output: Output) -> Delta:
         sample, transcript, offset = output.sample, self._transcript, self._transcript.length
         number = self.submission.sequence
-        if self.submission.max_tokens == 0:  # it ran only to score the prompt
+        if self.submission.max_tokens == 0:  # it ran only to score the prompt, or for its vector
             self.finish = "length"
-            return Delta(number, "", [], "length", scores=sample.prompt)
+            return Delta(number, "", [], "length", scores=sample.prompt, vector=sample.vector)
         is_hidden = self._vocabulary.is_hidden(sample.token, self._tag_tokens)
         spelling = b""
         if output.finish != "stop" and not is_hidden:

@@ -24,7 +24,7 @@ class RunningChoices:
     ) -> None:
         self.unfinished = 0  # how many choices are still generating
         self.prompt_tokens = self.generated_tokens = 0
-        self.output_tokens = 0  # a prompt's scores count as output too
+        self.output_tokens = 0  # a prompt's scores count as output too, and a vector counts as one token
         self._gate = gate
         self._lease = lease
         self._observer = observer
@@ -67,7 +67,7 @@ class RunningChoices:
             raise unavailable("overloaded", str(error)) from error
 
     def cancel(self) -> None:
-        for sequence in range(len(self._choices)):
+        for sequence in reversed(range(len(self._choices))):  # or each that ends would start one that is waiting
             self._cancel(sequence)
 
     async def gather(self) -> AsyncIterator[int]:
@@ -123,7 +123,7 @@ class RunningChoices:
 
         self._observer.generated(len(delta.samples))
         self.generated_tokens += len(delta.samples)
-        self.output_tokens += len(delta.samples) or len(delta.scores)
+        self.output_tokens += len(delta.samples) or len(delta.scores) or bool(delta.vector)
         if delta.finish:
             self.unfinished -= 1
             self._cancel(number)

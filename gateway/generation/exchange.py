@@ -1,4 +1,4 @@
-"""The life of one authenticated request for generation, whichever API it arrived through.
+"""The life of one authenticated request to a model, whichever API it arrived through.
 
 Routes can reach the engine only through an `Exchange`, so no route can skip limits, admission, the delivery gate or
 the audit log.
@@ -11,7 +11,7 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-from tenure.engine.api import Sampling, Submission, TenantPolicy
+from tenure.engine.api import Sampling, Submission, Task, TenantPolicy
 from tenure.engine.audit.errors import LogUnavailable
 from tenure.engine.audit.receipts.binder import Binder
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
@@ -115,13 +115,15 @@ class Exchange:
             raise refusal
         self._lease.enter()
 
-    def choose_model(self, name: str | None) -> None:
+    def choose_model(self, name: str | None, task: Task) -> None:
         if self._first_run:  # its server has only this model, and does not know the names that it had then
             self.model = dataclasses.replace(self.model, name=self._first_run.model)
         else:
-            self.model = self._service.models.find(name, self.tenant)
+            self.model = self._service.models.find(name, self.tenant, task)
         self._observer.name_model(self.model.name, self.model.label)
         self._record.note_model(self.model.name)
+        if self.model.task != task:
+            raise self.model.unfit_for(task)
 
     async def prepare(self, conversation: Conversation, sampling: Sampling) -> Prepared:
         """The template is given the logged time of the request, so that its prompt can be made again."""
@@ -163,7 +165,9 @@ class Exchange:
         """Reserves tokens against the tenant's limits. With no maximum, a choice gets one now, and more as it goes."""
         wanted, window, prompts = generation.max_tokens, self.model.engine.window, list(map(len, generation.prompts))
         outputs = [max(0, min(1 if wanted is None else wanted, window - length)) for length in prompts]
-        self._lease.reserve(prompts, generation.choices, outputs, self.model.prices)
+        self._lease.reserve(
+            prompts, generation.choices, outputs, self.model.prices, in_turn=self.model.task != "generate"
+        )
 
     def _submissions(self, generation: Generation, seed: int) -> list[Submission]:
         controls, digests, tenant = self._service.controls, self._service.audit.digests, self.tenant

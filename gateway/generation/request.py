@@ -25,6 +25,7 @@ class Generation(NamedTuple):
     choices: int = 1  # how many completions to generate for each prompt
     echo: bool = False  # the reply repeats the prompt in each choice
     style: Style = Style(BARE_JSON)  # how the output divides into parts. By default it is all text.
+    second_texts: Sequence[int | None] = ()  # for a reranker: where each prompt's tokens of the second type begin
 
 
 class FirstRun(NamedTuple):
@@ -75,4 +76,14 @@ def submissions_of(
         own_seed = seed + number if asked.seed is None else asked.seed
         sampling = dataclasses.replace(asked, seed=own_seed, speculate=asked.speculate and may_speculate)
         for choice in range(generation.choices):
-            yield Submission(request, tenant, prompt, generation.max_tokens, sampling, salt, next(sequences), choice)
+            yield Submission(
+                request,
+                tenant,
+                prompt,
+                generation.max_tokens,
+                sampling,
+                salt,
+                next(sequences),
+                choice,
+                second_text=generation.second_texts[number] if generation.second_texts else None,
+            )

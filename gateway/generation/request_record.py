@@ -63,7 +63,9 @@ class RequestRecord:
         if self.binder:
             for delta in deltas:
                 samples = (sample for _, sample in delta.samples)
-                self.binder.trails[delta.choice].add(samples, delta.scores, hit_limit=delta.finish == "length")
+                self.binder.trails[delta.choice].add(
+                    samples, delta.scores or delta.vector, hit_limit=delta.finish == "length"
+                )
             self.binder.add(events)
 
     def end(self, ending: Ending, delivered_tokens: int) -> None:

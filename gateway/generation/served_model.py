@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tenure.engine.api import Engine, Sampling
+from tenure.engine.api import Engine, Sampling, Task
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.gateway.chat.conversation import Conversation
 from tenure.gateway.chat.prompting import Prepared, Prompter
@@ -11,9 +11,12 @@ from tenure.gateway.errors import ApiError
 from tenure.gateway.http.cpu_budget import CpuBudget
 from tenure.gateway.tenancy.controls import Controls, KillSwitch
 from tenure.gateway.tenancy.prices import Prices
+from tenure.gateway.text.inputs import InputEncoder
 from tenure.gateway.text.vocabulary import Vocabulary
 
 _INLINE_CHARACTERS = 1000  # a longer conversation is worth a thread
+_KINDS: dict[Task, str] = {"generate": "a chat model", "embed": "an embedding model", "rerank": "a reranking model"}
+_ROUTES: dict[Task, str] = {"generate": "/v1/chat/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,10 @@ class ServedModel:
     vocabulary: Vocabulary
     end_tokens: frozenset[int]
     sampling_defaults: SamplingDefaults
-    prompter: Prompter  # its template, its grammars, and how it writes thinking and tool calls
+    task: Task
+    encoder: Prompter | InputEncoder  # makes its prompts. Each task has its own kind.
+    dimensions: int  # of its vectors
+    is_normalized: bool  # its vectors have a length of 1
     switch: KillSwitch
     prices: Prices
     recheck_share: float
@@ -37,6 +43,26 @@ class ServedModel:
     @property
     def names(self) -> tuple[str, ...]:
         return self.name, *self.aliases
+
+    @property
+    def prompter(self) -> Prompter:
+        """Its template, its grammars, and how it writes thinking and tool calls."""
+        if not isinstance(self.encoder, Prompter):
+            raise self.unfit_for("generate")
+        return self.encoder
+
+    @property
+    def inputs(self) -> InputEncoder:
+        if not isinstance(self.encoder, InputEncoder):
+            raise self.unfit_for("embed")
+        return self.encoder
+
+    def unfit_for(self, task: Task) -> ApiError:
+        message = (
+            f"{self.name!r} is {_KINDS[self.task]}, which is used with {_ROUTES[self.task]}. This request needs "
+            f"{_KINDS[task]}. /v1/models gives the `task` of each model that is served here."
+        )
+        return ApiError(400, "wrong_task", message, param="model")
 
     async def prepare(self, budget: CpuBudget, conversation: Conversation, sampling: Sampling) -> Prepared:
         turns = conversation.turns
@@ -50,14 +76,13 @@ class ServedModel:
 
     def require_chance_to_fit(self, characters: int) -> None:
         """Spares tokenising a text that could not fit even if every token were the longest."""
-        if (least := characters // self.vocabulary.longest) > self.engine.window:
+        if self.task == "generate" and (least := characters // self.vocabulary.longest) > self.engine.window:
             problem = f"it has at least {least} tokens, and this model's maximum context length is {self.engine.window}"
             raise ApiError(400, "context_length_exceeded", f"The prompt is too long: {problem} tokens.")
 
 
 class ServedModels:
     def __init__(self, models: Sequence[ServedModel], controls: Controls) -> None:
-        """The first of `models` is the default."""
         self._models = models
         self._controls = controls
 
@@ -70,8 +95,9 @@ class ServedModels:
             return self._models
         return [model for model in self._models if allowed.intersection(model.names)]
 
-    def find(self, name: str | None = None, tenant: str | None = None) -> ServedModel:
-        models = self.of(tenant)
+    def find(self, name: str | None = None, tenant: str | None = None, task: Task = "generate") -> ServedModel:
+        """With no name, it is the first model that has this task, or failing that the first of all."""
+        models = sorted(self.of(tenant), key=lambda model: model.task != task)
         for model in models:
             if name is None or name in model.names:
                 return model

@@ -7,14 +7,12 @@ from tenure.gateway.errors import ApiError, as_api_error
 from tenure.gateway.http.auth import CALLER
 
 _BASE_URLS = "The base URL is http://HOST:PORT/v1 for an OpenAI client, and http://HOST:PORT for an Anthropic client."
-# The routes that other servers have for other kinds of model. A client that calls one has the right base URL.
-_OTHER_MODELS = {
-    "an embedding": {"embeddings", "embedding", "embed", "pooling"},
-    "a reranking": {"rerank", "reranking", "score"},
-    "a classifying": {"classify", "moderations"},
-    "a speech": {"audio"},
-    "an image": {"images"},
+_OTHER_NAMES = {
+    "/v1/embeddings": {"embeddings", "embedding", "embed", "pooling"},
+    "/v1/rerank": {"rerank", "reranking", "score"},
 }
+# The routes that other servers have for other kinds of model. A client that calls one has the right base URL.
+_OTHER_MODELS = {"a classifying": {"classify", "moderations"}, "a speech": {"audio"}, "an image": {"images"}}
 
 
 @web.middleware
@@ -32,12 +30,12 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
 
 
 def _advice(path: str) -> str:
+    for route, names in _OTHER_NAMES.items():
+        if names.intersection(path.split("/")):
+            return f"This server does that at {route}."
     for kind, names in _OTHER_MODELS.items():
         if names.intersection(path.split("/")):
-            return (
-                f"That route needs {kind} model, and this server has only chat models, which generate text. "
-                "Send it to a server that has one. For text, use /v1/chat/completions."
-            )
+            return f"That route needs {kind} model, and Tenure serves only chat, embedding and reranking models."
     return _BASE_URLS
 
 

@@ -1,4 +1,4 @@
-"""`answer` takes every request for generation from its route to the engine, and writes the response.
+"""`answer` takes every request for a model from its route to the engine, and writes the response.
 
 Each API supplies only a `Route`, whose function translates the request's body into a `Generation` and an `ApiReply`.
 """
@@ -6,11 +6,12 @@ Each API supplies only a `Route`, whose function translates the request's body i
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from aiohttp import web
 from pydantic_core import to_json
 
+from tenure.engine.api import Task
 from tenure.engine.audit.receipts.binder import Binder
 from tenure.engine.audit.receipts.canonical import canonical_event
 from tenure.gateway.errors import as_api_error
@@ -21,7 +22,7 @@ from tenure.gateway.generation.service import SERVICE
 from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.body import read_json, validated
 from tenure.gateway.http.response_writer import REQUEST_ID, ResponseWriter, large_json
-from tenure.gateway.protocols.fields import Generating
+from tenure.gateway.protocols.fields import ModelRequest
 from tenure.gateway.protocols.framing import Framing
 
 Json = dict[str, Any]
@@ -32,11 +33,15 @@ KEEP_ALIVE_SECONDS = 8  # streams promise 10 s, and the rest is a margin for a b
 _INLINE_TOKENS = 500
 
 
-class ApiReply(Protocol):
+class WholeReply(Protocol):
     """Renders one request's output in one API's format."""
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
-        """Returns the body of a response that is not streamed. Each delta is the whole output of one choice."""
+    def whole(self, deltas: Sequence[Delta]) -> Json | bytes:
+        """Returns the body of a response that is not streamed, or its canonical form. Each delta is a whole choice."""
+
+
+class ApiReply(WholeReply, Protocol):
+    """The reply of a route that can also stream."""
 
     def events(self, delta: Delta, *, last: bool) -> list[Json]: ...
 
@@ -44,9 +49,10 @@ class ApiReply(Protocol):
 class Route(NamedTuple):
     path: str
     operation: str  # its name in OpenTelemetry's conventions
-    wire: type[Generating]
-    translate: Callable[[Exchange, Any], Awaitable[tuple[Generation, ApiReply]]]
+    wire: type[ModelRequest]
+    translate: Callable[[Exchange, Any], Awaitable[tuple[Generation, WholeReply]]]
     framing: Framing
+    task: Task = "generate"
 
 
 class Recipient(Protocol):
@@ -102,12 +108,12 @@ class Answer:
     def __init__(self, route: Route, document: Json, salt: bytes | None = None) -> None:
         self._route = route
         self._body = validated(document, route.wire)
-        self.is_streamed = self._body.stream
+        self.is_streamed = self._body.is_streamed
         self.binder = Binder(route.path, document, salt, streamed=self.is_streamed)
         self._bound_error: Json | None = None  # set if a stream fails after its first output
 
     async def send(self, exchange: Exchange, recipient: Recipient) -> None:
-        exchange.choose_model(self._body.model)
+        exchange.choose_model(self._body.model, self._route.task)
         self._body = self._body.with_defaults(exchange.sampling_defaults)
         generation, reply = await self._route.translate(exchange, self._body)
         await exchange.admit(generation, self.binder)
@@ -116,7 +122,7 @@ class Answer:
         async def rendered(deltas: Sequence[Delta]) -> _Rendered:
             is_small = echoed + sum(delta.size for delta in deltas) <= _INLINE_TOKENS
             if self.is_streamed:
-                render = partial(self._burst, reply, deltas, not exchange.choices.unfinished)
+                render = partial(self._burst, cast(ApiReply, reply), deltas, not exchange.choices.unfinished)
             else:
                 render = partial(_document, reply, deltas, is_small)
             return render() if is_small else await exchange.budget.run(render)
@@ -153,6 +159,7 @@ class Answer:
         return frames + self._route.framing.end if last else frames, list(map(canonical_event, events))
 
 
-def _document(reply: ApiReply, deltas: Sequence[Delta], is_small: bool) -> _Rendered:
-    body = reply.whole(deltas)
+def _document(reply: WholeReply, deltas: Sequence[Delta], is_small: bool) -> _Rendered:
+    if isinstance(body := reply.whole(deltas), bytes):
+        return body, [body]
     return to_json(body, ensure_ascii=True) if is_small else large_json(body), [canonical_event(body)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 from msgspec.structs import asdict
-from pydantic import AliasChoices, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation, TypeAdapter, field_validator, model_validator
 
 from tenure.engine.api import Sampling
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
@@ -34,6 +34,23 @@ Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]],
     Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
+]
+
+
+def _listed(prompt: Any) -> list[str | list[int]]:
+    def is_one(item: Any) -> bool:
+        return isinstance(item, str) or (isinstance(item, list) and all(type(token) is int for token in item))
+
+    if is_one(prompt):
+        return [prompt]
+    if not (isinstance(prompt, list) and all(map(is_one, prompt))):
+        raise ValueError("Input should be a string, a list of token ids, or a list of either")
+    return prompt
+
+
+Prompts = Annotated[
+    SkipValidation[list[str | list[int]]],
+    BeforeValidator(_listed, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
 ]
 
 
@@ -79,10 +96,31 @@ class StructuredOutputs(Body):
         return {"type": "object"} if self.definition is None else self.definition
 
 
-class Generating(Body):
+class ModelRequest(Body):
+    """A request that a model answers."""
+
     REFUSED: ClassVar[dict[str, Refusal]] = EVERYWHERE
 
     model: str | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        return False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name, value in fields.items():
+            if value is not None and (refusal := cls.REFUSED.get(name)) and value not in refusal.harmless:
+                raise ValueError(f"`{name}` is not supported: {refusal.reason}")
+        return fields
+
+    def with_defaults(self, defaults: SamplingDefaults) -> Self:
+        """Only a request that samples has any use for them."""
+        return self
+
+
+class Generating(ModelRequest):
     stream: bool = False
     temperature: float = Field(1, ge=0)
     top_p: float = Field(1, ge=0, le=1)
@@ -98,13 +136,9 @@ class Generating(Body):
     cache_salt: str = Field("", max_length=1000)
     structured_outputs: StructuredOutputs | None = None  # as in vLLM
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        for name, value in fields.items():
-            if value is not None and (refusal := cls.REFUSED.get(name)) and value not in refusal.harmless:
-                raise ValueError(f"`{name}` is not supported: {refusal.reason}")
-        return fields
+    @property
+    def is_streamed(self) -> bool:
+        return self.stream
 
     def with_defaults(self, defaults: SamplingDefaults) -> Self:
         """Fills in the sampling fields that the client left out, or sent as null."""

@@ -29,6 +29,7 @@ async def get_model(request: web.Request) -> web.Response:
 
 
 def _described(model: ServedModel) -> dict[str, Any]:
-    openai = {"object": "model", "created": model.started // 1000, "owned_by": "tenure"}
+    openai: dict[str, Any] = {"object": "model", "created": model.started // 1000, "owned_by": "tenure"}
+    openai |= {"task": model.task} | ({"dimensions": model.dimensions} if model.task == "embed" else {})
     anthropic = {"type": "model", "display_name": model.name, "created_at": iso(model.started), "lifecycle": "active"}
     return {"id": model.name, "aliases": model.aliases, "max_model_len": model.engine.window, **openai, **anthropic}

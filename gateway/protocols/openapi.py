@@ -71,7 +71,7 @@ def _operation(path: str, handler: Any, references: dict[Any, Json]) -> Json:
     body, is_open = getattr(handler, "body", None), getattr(handler, "open_to_all", False)
     fields, parameters = list(getattr(handler, "answer_fields", ())), re.findall(r"{(\w+)}", path)
     content: Json = {"application/json": {"schema": {"type": "object", "required": fields}}}
-    if "id" in fields:
+    if "id" in fields and body and "stream" in body.model_fields:
         content["text/event-stream"] = {}
     if path.endswith("keys"):
         content = {"application/x-pem-file": {}}

@@ -35,6 +35,7 @@ class Observer:
         self._label = metrics.label(tenant)
         self._model: str | None = None
         self._canary = tenant.startswith("_")
+        self._generates = operation not in ("embeddings", "rerank")
         self._gen_ai = {"gen_ai.operation.name": operation, "gen_ai.provider.name": "tenure"}
         names = self._gen_ai | {"gen_ai.response.id": request_id, "tenure.tenant": tenant}
         self._tracer = tracer
@@ -59,15 +60,18 @@ class Observer:
     def admitted(self, sampling: Sampling, max_tokens: int | None, choices: int) -> None:
         self._is_admitted = True
         self._queued = time.monotonic()
+        if not self._generates:
+            return
         asked = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": float(sampling.top_k)}
         asked |= {"choice.count": choices} | ({} if max_tokens is None else {"max_tokens": min(max_tokens, 1 << 62)})
         self._root.set_attributes({f"gen_ai.request.{name}": value for name, value in asked.items()})
 
     def progressed(self, progress: Progress) -> None:
         sequence, stage = progress.holder.sequence, _SPAN_NAMES[progress.state]
-        self._stages.get(sequence, INVALID_SPAN).end()
-        attributes = {"tenure.sequence": sequence, "tenure.attempt": progress.holder.attempt}
-        self._stages[sequence] = self._tracer.start_span(stage, self._context, attributes=attributes)
+        if self._generates or not sequence:  # the first of a request's inputs stands for all, which may be thousands
+            self._stages.get(sequence, INVALID_SPAN).end()
+            attributes = {"tenure.sequence": sequence, "tenure.attempt": progress.holder.attempt}
+            self._stages[sequence] = self._tracer.start_span(stage, self._context, attributes=attributes)
         if progress.state is not State.QUEUED and self._queued is not None:
             self._metrics.queue_wait.record(self._label.name, time.monotonic() - self._queued)
             self._queued = None
@@ -82,6 +86,8 @@ class Observer:
         self._metrics.cache["miss"] += tokens - cached
 
     def generated(self, tokens: int) -> None:
+        if not self._generates:
+            return
         self._metrics.tokens[self._label.name, "output", self._model] += tokens
         if self._first_output is None:
             self._first_output = time.monotonic()
@@ -101,7 +107,8 @@ class Observer:
     def ended(self, outcome: str, code: str | None, usage: Usage, finishes: Sequence[str]) -> None:
         metrics, now = self._metrics, time.monotonic()
         self._root.set_attribute("tenure.log_wait", self._log_wait_ns / 1e9)
-        self._root.set_attribute("gen_ai.response.finish_reasons", finishes)
+        if self._generates:
+            self._root.set_attribute("gen_ai.response.finish_reasons", finishes)
         self._root.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
         self._root.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
         self._root.set_attribute("gen_ai.usage.output_tokens", usage.completion_tokens)

@@ -194,10 +194,15 @@ class Lease:
         self._account.starts.add(self._entered, 1)
         self._account.hold(1, 0, 0)
 
-    def reserve(self, prompts: Sequence[int], choices: int, outputs: Sequence[int], prices: Prices) -> None:
-        """Takes token counts for each prompt. A prompt is charged once, but each choice holds a copy of its KV."""
+    def reserve(
+        self, prompts: Sequence[int], choices: int, outputs: Sequence[int], prices: Prices, *, in_turn: bool = False
+    ) -> None:
+        """Takes token counts for each prompt. A prompt is charged once, but each choice holds a copy of its KV.
+
+        The inputs of an embedding model run `in_turn`, and keep no KV afterwards, so only the longest counts as held.
+        """
         prompt, output, self.prices = sum(prompts), choices * sum(outputs), prices
-        self._take(prompt + output, choices * prompt + output, prices.most(prompt, output))
+        self._take(prompt + output, max(prompts) if in_turn else choices * prompt + output, prices.most(prompt, output))
 
     def extend(self) -> bool:
         """Tries to reserve one more token. Requests without max_tokens reserve as they go, so they block no others."""

@@ -1,13 +1,14 @@
 """A model's tokenizer: text to token ids, and each id back to its bytes."""
 
 import hashlib
+import itertools
 import json
 import re
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, models
 
 from tenure.engine.models.files import ModelError, ModelFiles
 
@@ -33,6 +34,11 @@ class Vocabulary:
         for piece, number in pieces.items():
             self._bytes[number] = piece.encode() if number in added else spell(piece)
         self.longest = max(map(len, self._bytes))
+        # The token for a character that the tokenizer cannot spell. Byte-level and byte-fallback ones need none.
+        model = source["model"]
+        is_wordpiece = isinstance(self._tokenizer.model, models.WordPiece)
+        self.unknown: int | None = pieces.get(model["unk_token"]) if is_wordpiece else model.get("unk_id")
+        self.prompts = _prompts(files)
 
     def __len__(self) -> int:
         return len(self._bytes)
@@ -41,11 +47,22 @@ class Vocabulary:
         """Encodes any control token in `text` as that token. It uses the batch call because that releases the GIL."""
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
 
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """Like `encode`, and adds no special tokens."""
+        return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
     def with_special(self, tokens: Sequence[int]) -> list[int]:
         """Surrounds `tokens` with those that the tokenizer adds to any text, such as BOS."""
-        sample = self._tokenizer.encode("a")
-        text = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        return [*sample.ids[: text[0]], *tokens, *sample.ids[text[-1] + 1 :]]
+        (before, after), _ = self.special_tokens_around(texts=1)
+        return [*before, *tokens, *after]
+
+    def special_tokens_around(self, *, texts: int) -> tuple[list[tuple[int, ...]], list[list[int]]]:
+        """The tokens that the tokenizer adds before, between and after one text or two, and their types."""
+        sample = self._tokenizer.encode("a", "a" if texts == 2 else None)
+        places = [[place for place, own in enumerate(sample.sequence_ids) if own == text] for text in range(texts)]
+        edges = [0, *itertools.chain.from_iterable((own[0], own[-1] + 1) for own in places), len(sample.ids)]
+        gaps = list(map(slice, edges[::2], edges[1::2]))
+        return [tuple(sample.ids[gap]) for gap in gaps], [sample.type_ids[gap] for gap in gaps]
 
     def decode(self, tokens: Sequence[int]) -> str:
         """It uses the batch call because that releases the GIL."""
@@ -75,7 +92,8 @@ class Vocabulary:
         swaps = {tokenizer.token_to_id(alias): [self.added_tokens[tag]] for tag, alias in aliases.items()}
         # Merges can also build a tag out of its characters. It is then given as those characters.
         for tag in aliases:
-            swaps[self.added_tokens[tag]] = [part.id for each in tag for part in tokenizer.model.tokenize(each)]
+            if (token := self.added_tokens[tag]) != self.unknown:
+                swaps[token] = [part.id for each in tag for part in tokenizer.model.tokenize(each)]
 
         def encode(pieces: Sequence[str]) -> list[int]:
             text = "".join(aliases[piece] if index % 2 else piece for index, piece in enumerate(pieces))
@@ -119,7 +137,25 @@ def _definition(files: ModelFiles) -> dict[str, Any]:
         steps = [step for step in source["decoder"].get("decoders", []) if step["type"] != "Strip"]
         strip = {"type": "Strip", "content": " ", "start": int(scheme != "never"), "stop": 0}
         source["decoder"] = {"type": "Sequence", "decoders": [*steps, strip]}
+    normalizer = source.get("normalizer") or {}
+    if normalizer.get("type") == "BertNormalizer" and "do_lower_case" in config:
+        normalizer["lowercase"] = bool(config["do_lower_case"])
+        normalizer["strip_accents"] = config.get("strip_accents")
+        normalizer["handle_chinese_chars"] = config.get("tokenize_chinese_chars", True)
+    if files.read_json("sentence_bert_config.json", required=False).get("do_lower_case"):
+        source["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *filter(None, [normalizer])]}
     return source
+
+
+def _prompts(files: ModelFiles) -> dict[str | None, str]:
+    """The texts that sentence-transformers can put before an input, by name. The default one is also under None."""
+    config = files.read_json("config_sentence_transformers.json", required=False)
+    prompts: dict[str | None, str] = {name: text or "" for name, text in (config.get("prompts") or {}).items()}
+    if (default := config.get("default_prompt_name")) is None:
+        return prompts
+    if default not in prompts:
+        raise ModelError(f"In config_sentence_transformers.json of {files.name}, the default prompt is not listed.")
+    return prompts | {None: prompts[default]}
 
 
 def _speller(decoder: str, model: str) -> Callable[[str], bytes]:
@@ -133,4 +169,6 @@ def _speller(decoder: str, model: str) -> Callable[[str], bytes]:
         return lambda piece: (
             bytes.fromhex(m[1]) if (m := single_byte.fullmatch(piece)) else piece.replace("▁", " ").encode()
         )
-    raise ModelError(f"The tokenizer of {model} is neither byte-level nor SentencePiece, so it is not supported.")
+    if '"WordPiece"' in decoder:
+        return lambda piece: (piece[2:] if piece.startswith("##") else f" {piece}").encode()
+    raise ModelError(f"The tokenizer of {model} is not byte-level, SentencePiece or WordPiece, so it is not supported.")

@@ -81,17 +81,19 @@ class Canaries:
 
     async def _probe(self, tenant: str, text: str) -> None:
         service, model = self._service, self._model
-        prompt = model.vocabulary.encode(text, add_special=True)[-max(1, model.engine.window - _OUTPUT_TOKENS) :]
-        length = min(_OUTPUT_TOKENS, model.engine.window - len(prompt))
+        most, operation = (_OUTPUT_TOKENS, "text_completion") if model.task == "generate" else (0, "embeddings")
+        prompt = model.vocabulary.encode(text, add_special=True)[-max(1, model.engine.window - most) :]
+        length = min(most, model.engine.window - len(prompt))
         generation = Generation([prompt], length, Sampling(**_SAMPLING), cache_salt=None)
-        with Exchange(service, Caller("canary", tenant), "text_completion", {}) as exchange:
-            exchange.choose_model(model.name)
+        with Exchange(service, Caller("canary", tenant), operation, {}) as exchange:
+            exchange.choose_model(model.name, model.task)
             await exchange.admit(generation)
-            samples = (await exchange.outlet.whole(unrendered))[0].samples
+            [output] = await exchange.outlet.whole(unrendered)
 
         # Logits beyond the tokenizer's last token are dropped, so its size is part of every log-probability.
         given = [model.fingerprint, len(model.vocabulary), prompt, length, _SAMPLING]
-        computed = [[sample.token, sample.logprob, sample.alternatives] for _, sample in samples]
+        computed: list[object] = [[sample.token, sample.logprob, sample.alternatives] for _, sample in output.samples]
+        computed += [output.vector.hex()] if output.vector else []
         question, answer = (service.audit.digests.canary(json.dumps(it, sort_keys=True)) for it in (given, computed))
         chain = service.audit.log.head.chain
         own = CanaryBaseline(model.fingerprint, question=question, answer=answer, chain=chain)

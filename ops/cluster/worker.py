@@ -86,6 +86,9 @@ async def work(
         "page_size": runtime.page_size,
         "vocabulary": runtime.vocabulary,
         "end_tokens": sorted(runtime.end_tokens),
+        "task": runtime.task,
+        "dimensions": runtime.dimensions,
+        "is_normalized": runtime.is_normalized,
     }
     sizes = runtime.executors[entry.pool].memories[0].pages * runtime.page_size, runtime.positions, runtime.token_bytes
     host, port = listener.getsockname()[:2]
@@ -104,7 +107,8 @@ async def work(
         runtime.longest_sequence(entry.pool),
     )
     grammars = Grammars(loaded.vocabulary, runtime.end_tokens)
-    grammars.warm_up()
+    if runtime.task == "generate":
+        grammars.warm_up()
 
     def register() -> Head:
         database.watch()

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from tenure.engine.api import ROLES
+from tenure.engine.api import Task, roles_of
 from tenure.engine.assembly import Guards
 from tenure.engine.audit import control
 from tenure.engine.audit.records.actions import Member
@@ -72,6 +72,19 @@ class Remote:
     def end_tokens(self) -> frozenset[int]:
         return frozenset(self.traits["end_tokens"])
 
+    @property
+    def task(self) -> Task:
+        task: Task = self.traits["task"]
+        return task
+
+    @property
+    def dimensions(self) -> int:
+        return int(self.traits["dimensions"])
+
+    @property
+    def is_normalized(self) -> bool:
+        return bool(self.traits["is_normalized"])
+
     def window(self, configured: int | None, guards: Guards) -> int:
         """Chooses a context window that fits the smallest pool.
 
@@ -79,7 +92,7 @@ class Remote:
         refused when they join.
         """
         pools = {}
-        for pool in ROLES:
+        for pool in roles_of(self.task):
             sizes = [member.longest_sequence for member in self.members if member.pool == pool]
             if not sizes:
                 raise LaunchRefused(

@@ -7,6 +7,7 @@ import sys
 
 from msgspec.structs import asdict
 
+from tenure.engine.api import Task
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit import control
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
@@ -19,12 +20,22 @@ from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.remote import Remote
 from tenure.ops.serving.server import Parts
 
+_QUESTION = "What is the capital of France?"
+_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
+    "generate": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "stream": True},
+    ),
+    "embed": ("/v1/embeddings", {"input": _QUESTION}),
+    "rerank": ("/v1/rerank", {"query": _QUESTION, "documents": ["Rome is in Italy.", "Paris is France's capital."]}),
+}
+
 
 def show(parts: Parts, service: Service, url: str, admin_url: str, quickstart: bool) -> None:
     blocks = [_model_rows(parts, *pair) for pair in zip(service.models, parts.loaded, strict=True)]
     blocks[-1] |= {"audit log": str(parts.database), "admin": admin_url, "console": f"{admin_url}/console"}
     lines = [line for rows in blocks for line in ("", *_aligned(rows))]
-    keys = _keys(parts, service.models.find().name, url, quickstart)
+    keys = _keys(parts, service.models.find(), url, quickstart)
     print("\n".join([*lines, "", *keys, f"Tenure is ready at {url}"]), flush=True)
 
 
@@ -46,7 +57,7 @@ def _model_rows(parts: Parts, model: ServedModel, loaded: Loaded[ModelRuntime | 
     return rows | {"window": f"{model.engine.window} tokens"}
 
 
-def _keys(parts: Parts, model: str, url: str, quickstart: bool) -> list[str]:
+def _keys(parts: Parts, model: ServedModel, url: str, quickstart: bool) -> list[str]:
     with control.change(parts.database, actor()) as change:
         tenants = accounts.list_tenants(change.connection)
         if tenants:
@@ -58,10 +69,10 @@ def _keys(parts: Parts, model: str, url: str, quickstart: bool) -> list[str]:
         key = accounts.create_tenant(change, "default").api_key
         admin_key = accounts.create_admin(change, "admin", Role.OPERATOR).api_key
 
-    question = {"role": "user", "content": "What is the capital of France?"}
-    body = json.dumps({"model": model, "messages": [question], "temperature": 0, "stream": True})
+    path, fields = _EXAMPLES[model.task]
+    body = json.dumps({"model": model.name, **fields})
     headers = ["-H", f"Authorization: Bearer {key}", "-H", "Content-Type: application/json"]
-    curl = shlex.join(["curl", "-N", f"{url}/v1/chat/completions", *headers, "-d", body])
+    curl = shlex.join(["curl", "-N", f"{url}{path}", *headers, "-d", body])
     rows = _aligned({"tenant key": key, "admin key": admin_key})
     return [*rows, "", "These keys are shown only once. Try:", "", curl, ""]
 

@@ -14,6 +14,7 @@ import uvloop
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit.custody import prepare_to_serve
 from tenure.engine.audit.writing import Database
+from tenure.gateway.text import openai_tokens
 from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops import host
 from tenure.ops.file_limit import raise_file_limit
@@ -81,7 +82,10 @@ async def _serve(
     async with running(parts) as service:
         canaries = [Canaries(service, model) for model in service.models]
         for model, own in zip(service.models, canaries, strict=True):
-            model.prompter.grammars.warm_up()
+            if model.task == "generate":
+                model.prompter.grammars.warm_up()
+            elif model.task == "embed":
+                openai_tokens.tokenizer()
             await asyncio.create_task(own.round())  # in its own task, so later log lines do not carry its ids
         async with listening(parts, service, tenants, admins, tls), asyncio.TaskGroup() as group:
             watching = [group.create_task(own.run()) for own in canaries]

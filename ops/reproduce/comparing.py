@@ -12,7 +12,7 @@ from tenure.gateway.protocols.framing import Framing
 # These parts of a response are not computed by the model. They depend on chance, the prefix cache or timing.
 _INCIDENTAL = {"id", "call_id", "item_id", "usage"}
 # Under these, the keys are the model's or the client's own words, so one may be spelt like any of those.
-_VERBATIM = {"input", "top_logprobs", "tools"}
+_VERBATIM = {"input", "top_logprobs", "tools", "document"}
 
 
 def without_error(events: list[Any], framing: Framing) -> list[Any]:

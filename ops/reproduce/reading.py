@@ -16,10 +16,11 @@ from tenure.engine.audit.times.clock import from_iso
 from tenure.gateway.generation.request import FirstRun
 from tenure.gateway.protocols.answering import Json, Route
 from tenure.gateway.protocols.anthropic.routes import MESSAGES
-from tenure.gateway.protocols.openai.routes import CHAT, COMPLETIONS, RESPONSES
+from tenure.gateway.protocols.openai.routes import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
+from tenure.gateway.protocols.reranking import RERANK
 from tenure.ops.loading.sampling_defaults import as_in_a_request
 
-_ROUTES = {route.path: route for route in (CHAT, COMPLETIONS, RESPONSES, MESSAGES)}
+_ROUTES = {route.path: route for route in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, RERANK)}
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]* [0-9a-f]{40}", re.ASCII)  # a repository and a commit
 
 

@@ -159,6 +159,9 @@ class FreshServer:
             if index is None and len(trail.tokens) > served.tokens:
                 unfinished.append(choice)
                 index = None if is_cut and not served.hit_limit else served.tokens
+            if index is not None and claim.route.task != "generate":
+                explanation = f"The result for input {choice} is not what the request gives alone, from {model}."
+                return result_of(receipt, "differs", explanation, first_difference=0, choice=choice, expected=events)
             if index is not None:
                 spell = self._service.models.find().vocabulary.spelling
                 token = b"".join(map(spell, trail.tokens[index : index + 1])).decode(errors="replace")
@@ -182,9 +185,9 @@ class FreshServer:
             explanation = "The response is the same, but it has no token, so it shows nothing about the model."
             return result_of(receipt, "identical", explanation, compared="nothing")
         else:
+            size = f"of {tokens} tokens" if claim.route.task == "generate" else f"for {len(binder.trails)} inputs"
             explanation = (
-                f"Alone, the request gives the same response, of {tokens} tokens, from {model}. "
-                "So no neighbour touched it."
+                f"Alone, the request gives the same response, {size}, from {model}. So no neighbour touched it."
             )
         return result_of(receipt, "identical", explanation, compared=compared)
 

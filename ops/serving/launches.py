@@ -19,6 +19,7 @@ from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.tenancy.controls import KillSwitch
 from tenure.gateway.tenancy.prices import Prices
+from tenure.gateway.text.inputs import InputEncoder
 from tenure.ops.loading.boot import Loaded, engine_limits, model_setup
 from tenure.ops.loading.remote import Remote
 from tenure.ops.settings import Settings
@@ -62,12 +63,21 @@ class Launch:
             vocabulary=loaded.vocabulary,
             end_tokens=runtime.end_tokens,
             sampling_defaults=loaded.sampling_defaults,
-            prompter=Prompter(loaded.template, loaded.vocabulary, Grammars(loaded.vocabulary, runtime.end_tokens)),
+            task=runtime.task,
+            encoder=self._encoder(),
+            dimensions=runtime.dimensions,
+            is_normalized=runtime.is_normalized,
             switch=KillSwitch(identity),
             prices=Prices.of(settings.model_dump()),
             recheck_share=settings.recheck_share,
             ranks={pool: settings.ranks_of(pool) for pool in ("prefill", "decode")},
         )
+
+    def _encoder(self) -> Prompter | InputEncoder:
+        loaded, runtime = self.loaded, self.loaded.runtime
+        if runtime.task != "generate":
+            return InputEncoder(loaded.vocabulary)
+        return Prompter(loaded.template, loaded.vocabulary, Grammars(loaded.vocabulary, runtime.end_tokens))
 
 
 def pass_launch_gate(

@@ -30,6 +30,9 @@ class Unchecked(AccessChecker):
     def check(self, pools, run):
         pass
 
+    def check_whole(self, run, tokens):
+        pass
+
     def check_copy(self, pools, tenant, copy):
         pass
 

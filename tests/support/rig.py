@@ -1,5 +1,6 @@
 """The engine's core, stepped by hand on the weightless model."""
 
+import hashlib
 import struct
 
 import xxhash
@@ -20,6 +21,14 @@ def expected_output(prompt, count, groups=None, stored=b"", rank=0):
         read = [value for group in groups for value in _read_in(group, values)] if groups else values
         values.append(xxhash.xxh3_64_intdigest(struct.pack(f"<{len(read)}i", *read)) % VOCABULARY + shift)
     return [value - shift for value in values[len(prompt) :]]
+
+
+def expected_vector(prompt, dimensions=8, second_text=None, groups=None):
+    """What the weightless embedding model gives for `prompt`."""
+    values = [token + 1 for token in prompt]
+    read = [value for group in groups for value in _read_in(group, values)] if groups else values
+    hashed = hashlib.shake_128(struct.pack(f"<{len(read)}i", *read) + str(second_text).encode()).digest(2 * dimensions)
+    return struct.pack(f"<{dimensions}f", *(number / 2**15 for number in struct.unpack(f"<{dimensions}h", hashed)))
 
 
 def _read_in(group, values):

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import json
 import socket
 import threading
@@ -20,10 +21,14 @@ from prometheus_client import CollectorRegistry
 
 from tenure.engine.api import Sample
 from tenure.engine.audit.log import control
+from tenure.engine.models.files import ModelFiles
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
+from tenure.gateway.text.template import ChatTemplate
+from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
+from tenure.ops.loading.weightless import as_vector_model
 from tenure.ops.process.listening import listening
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
@@ -35,6 +40,13 @@ from tests.support.system import eventually
 
 END_TOKEN = 2
 HELLO = [{"role": "user", "content": "Hello"}]
+WEIGHTLESS_ENCODERS = {"weightless-embedder": ("embed", 8), "weightless-reranker": ("rerank", 1)}
+
+
+@functools.cache
+def wordpiece():
+    """Its tokenizer.json switches truncation and padding on."""
+    return ModelFiles.locate("sentence-transformers/all-MiniLM-L6-v2")
 
 
 class Script:
@@ -137,6 +149,12 @@ class Server:
     async def chat(self, messages=HELLO, **body):
         return await self.call("POST", "/v1/chat/completions", json={"messages": messages, "max_tokens": 50} | body)
 
+    async def embed(self, inputs="Hello", key=None, **body):
+        return await self.call("POST", "/v1/embeddings", key=key, json={"input": inputs} | body)
+
+    async def rerank(self, documents, query="heron", key=None, **body):
+        return await self.call("POST", "/v1/rerank", key=key, json={"query": query, "documents": documents} | body)
+
     def sql(self, statement, **parameters):
         return query(self.database, statement, **parameters)
 
@@ -203,9 +221,14 @@ async def serve(tmp_path, vocabulary, template):
         settings = Settings(**defaults | ({} if "models" in options else {"model": "weightless"}) | options)
 
         def load_one(own):
-            if own.model != "weightless":
+            if own.model not in ("weightless", *WEIGHTLESS_ENCODERS):
                 return load(own)
             pages = [tokens // own.page_size for tokens in (own.prefill_pool_tokens, own.decode_pool_tokens)]
+            if own.model in WEIGHTLESS_ENCODERS:
+                files, (task, dimensions) = wordpiece(), WEIGHTLESS_ENCODERS[own.model]
+                runtime = plain_runtime(*pages, own.page_size, 64, len(words := Vocabulary(files)))
+                runtime = dataclasses.replace(as_vector_model(runtime, task, dimensions), is_normalized=True)
+                return Loaded(runtime, words, ChatTemplate(files, words), "none", "none", "none")
             runtime = plain_runtime(*pages, own.page_size, 1 << 20, len(vocabulary))
             runtime = dataclasses.replace(runtime, end_tokens=frozenset({END_TOKEN}))
             return Loaded(runtime, vocabulary, template, "none", "none", "none")

@@ -18,7 +18,7 @@ class Trail:
     def __init__(self, key: bytes, *, with_logprobs: bool) -> None:
         self.tokens = array("i")
         self.hit_limit = False
-        self.has_scores = False  # of the prompt
+        self.has_scores = False  # of the prompt, or else its vector
         self._digests = bytearray()
         self._state = hashlib.blake2b(key=key, digest_size=DIGEST_BYTES)
         self._with_logprobs = with_logprobs
@@ -45,7 +45,9 @@ class Trail:
             mark = served.marks[index * MARK_BYTES : (index + 1) * MARK_BYTES]
             if not self._digests.startswith(mark, index * DIGEST_BYTES):
                 return index
-        if not length:  # either the prompt was only scored, or the stream was cut before this choice's first token
+        if (
+            not length
+        ):  # either the prompt was only scored or embedded, or the stream was cut before this choice's first token
             return 0 if served.hit_limit and self._state.digest() != served.digest else None
         return None if self._digests[: length * DIGEST_BYTES].endswith(served.digest) else length - 1
 

@@ -38,7 +38,8 @@ def _prepared(value: Any, keep_nulls: bool) -> object:
             if keep_nulls or value[key] is not None
         }
     if kind is list:
-        return [_prepared(item, keep_nulls) for item in value]
+        # Nearly all of a vector's numbers are in this range, in which msgspec writes them as RFC 8785 does.
+        return [x if type(x) is float and 1e-4 < abs(x) < 1 else _prepared(x, keep_nulls) for x in value]
     if kind is int or kind is float:
         if not abs(value) < _EXACT_BELOW:
             return str(value) if kind is int else f"{value:.0f}"

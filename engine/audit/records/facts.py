@@ -24,6 +24,7 @@ class Rule(StrEnum):
 
     ALL = "all"  # every position up to its own
     WINDOW = "window"  # a fixed number of positions, which end with its own
+    WHOLE = "whole"  # every position of the prompt, later ones too, so that one step must write them all
     STATE = "state"  # one slot, which sums up all the positions before its own
     ADAPTER = "adapter"  # all the pages of its request's adapter, in order. Each has one slot, which no step writes.
 

@@ -150,6 +150,12 @@ def judge_decode_write(response: Response, writer: Writer, position: int) -> Non
         _misplace(response, writer)
 
 
+def judge_whole_write(response: Response, writer: Writer, position: int) -> None:
+    """An encoder reads its prompt in one step. If a step starts later, earlier positions missed the ones it writes."""
+    if position:
+        _misplace(response, writer)
+
+
 def judge_delivery(response: Response, request: int, producer: Writer) -> None:
     """Output of `producer`, another request's writer, went to the socket of `request`."""
     for source, taint in [(producer.request, Taint(producer.tenant, 0, [])), *producer.taints.items()]:

@@ -53,6 +53,7 @@ _EVENT = itemgetter(slice(6))  # of a page fact: its kind, pool, holder and step
 _STATE, _SCRUB, _LOST = Rule.STATE, Kind.SCRUB.value, Kind.LOST.value
 _ADAPTER = Rule.ADAPTER
 _WRITING = {Kind.WRITE.value, Kind.OPEN.value}
+_WHOLE = Rule.WHOLE
 _LEAVING = {Kind.RELEASE.value, Kind.UNSHARE.value, Kind.LOST.value}
 _UNSEEN = {Kind.QUARANTINE.value, Kind.RELEASE_SOME.value, Kind.UNSHARE_SOME.value}  # they change no slot and no hold
 
@@ -280,7 +281,7 @@ class Provenance:
 
     def _new_writer(self, key: int, fact: PageFact, response: Response) -> int:
         writer = self.state.writers[key] = Writer(fact.request, fact.sequence, fact.attempt, response.tenant)
-        earlier_keys = response.writers
+        earlier_keys = response.writers if fact.attempt else []  # a request may have thousands of first attempts
         if fact.is_recheck:  # the log does not say here where the prompt ends, so all of its slots inherit
             checked = self.state.responses.get(fact.request)
             earlier_keys = [*self.state.lately_tainted, *(checked.writers if checked else ())]
@@ -307,6 +308,8 @@ class Provenance:
             reading.step, writer.writing_from = (fact.worker, fact.step), fact.position or 0
             if pool.decodes:
                 judge.judge_decode_write(response, writer, writer.writing_from)
+            elif pool.rule is _WHOLE:
+                judge.judge_whole_write(response, writer, writer.writing_from)
         reading.writing_to = (fact.position or 0) + fact.slot_count
         for page, start, end, base in _pages(fact, size):
             old = content.get(page)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, SkipValidation, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tenure.engine.api import Sample
 from tenure.gateway.errors import ApiError
@@ -12,6 +12,7 @@ from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
 from tenure.gateway.protocols.answering import ApiReply, Json
+from tenure.gateway.protocols.fields import Prompts
 from tenure.gateway.protocols.openai.common import Alternatives, ChoicesReply, Completing
 from tenure.gateway.protocols.refused import refusing
 from tenure.gateway.text.transcript import Transcript
@@ -23,17 +24,6 @@ _DEFAULT_TOKENS = 16  # OpenAI's default `max_tokens` for this route
 _INLINE_CHARACTERS = 1000
 
 
-def _listed(prompt: Any) -> list[str | list[int]]:
-    def is_one(item: Any) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and all(type(token) is int for token in item))
-
-    if is_one(prompt):
-        return [prompt]
-    if not (isinstance(prompt, list) and all(map(is_one, prompt))):
-        raise ValueError("Input should be a string, a list of token ids, or a list of either")
-    return prompt
-
-
 class CompletionRequest(Completing):
     REFUSED: ClassVar = {
         **Completing.REFUSED,
@@ -41,10 +31,7 @@ class CompletionRequest(Completing):
         **refusing("response_format", "use /v1/chat/completions", {"type": "text"}),
     }
 
-    prompt: Annotated[
-        SkipValidation[list[str | list[int]]],
-        BeforeValidator(_listed, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
-    ]
+    prompt: Prompts
     logprobs: Annotated[Alternatives | None, BeforeValidator(lambda value: None if value is False else value)] = None
     echo: bool = Field(False, description="With `logprobs`, the prompt is scored too.")
     add_special_tokens: bool = Field(True, description="Whether the tokenizer adds its own, such as BOS, to a text.")

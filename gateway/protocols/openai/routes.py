@@ -1,10 +1,10 @@
-"""OpenAI's routes for generation."""
+"""OpenAI's routes."""
 
 from aiohttp import web
 
 from tenure.gateway.protocols.answering import Route, answer
 from tenure.gateway.protocols.framing import CHUNKS, RESPONSE_EVENTS
-from tenure.gateway.protocols.openai import chat, completions, responses
+from tenure.gateway.protocols.openai import chat, completions, embeddings, responses
 from tenure.gateway.protocols.openapi import takes
 
 routes = web.RouteTableDef()
@@ -12,6 +12,7 @@ routes = web.RouteTableDef()
 CHAT = Route("/v1/chat/completions", "chat", chat.ChatRequest, chat.translate, CHUNKS)
 COMPLETIONS = Route("/v1/completions", "text_completion", completions.CompletionRequest, completions.translate, CHUNKS)
 RESPONSES = Route("/v1/responses", "chat", responses.ResponseRequest, responses.translate, RESPONSE_EVENTS)
+EMBEDDINGS = Route("/v1/embeddings", "embeddings", embeddings.EmbeddingRequest, embeddings.translate, CHUNKS, "embed")
 
 
 @routes.post(CHAT.path)
@@ -33,3 +34,10 @@ async def text_completions(request: web.Request) -> web.StreamResponse:
 async def create_response(request: web.Request) -> web.StreamResponse:
     """The next turn of a conversation, in OpenAI's Responses protocol. Nothing is stored."""
     return await answer(request, RESPONSES)
+
+
+@routes.post(EMBEDDINGS.path)
+@takes(embeddings.EmbeddingRequest, "id", "object", "model", "data", "usage")
+async def create_embeddings(request: web.Request) -> web.StreamResponse:
+    """A vector for each text, or each list of token ids."""
+    return await answer(request, EMBEDDINGS)
