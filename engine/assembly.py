@@ -122,7 +122,14 @@ class ModelRuntime:
 
     def window(self, configured: int | None, guards: Guards) -> int:
         pools = {role: self.longest_sequence(role) for role in roles_of(self.task) if role in self.executors}
-        return guards.launch().choose_window(configured, self.positions, pools)
+        return guards.launch().choose_window(
+            wanted_window(configured, self.task, self.positions), self.positions, pools
+        )
+
+
+def wanted_window(configured: int | None, task: Task, positions: int) -> int | None:
+    """One setting often stands for all of a server's models, and an encoder has few positions."""
+    return min(configured, positions) if configured and task != "generate" else configured
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenure.engine.api import Task, roles_of
-from tenure.engine.assembly import Guards
+from tenure.engine.assembly import Guards, wanted_window
 from tenure.engine.audit import control
 from tenure.engine.audit.records.actions import Member
 from tenure.engine.audit.writing import Database, LogWriter
@@ -99,7 +99,9 @@ class Remote:
                     f"No {pool} worker has the same fingerprint as the others. See `tenure workers list`."
                 )
             pools[pool] = min((size for size in sizes if size >= (self.agreed_window or 0)), default=max(sizes))
-        return guards.launch().choose_window(configured or self.agreed_window, self.members[0].positions, pools)
+        positions = self.members[0].positions
+        wanted = wanted_window(configured, self.task, positions) or self.agreed_window
+        return guards.launch().choose_window(wanted, positions, pools)
 
     def transport(self, window: int, guards: Guards, max_requests: int, writer: LogWriter) -> NetworkTransport:
         requirements = Requirements(window, self.traits, self.model)

@@ -9,10 +9,11 @@ from decimal import Decimal, localcontext
 import pytest
 from tokenizers import Tokenizer
 
+from tenure.engine.models.files import ModelFiles
 from tenure.gateway.protocols.openai.embeddings import shortened
 from tenure.gateway.text import openai_tokens
 from tests.support.rig import expected_vector
-from tests.support.servers import wordpiece
+from tests.support.vector_models import REAL_EMBEDDER
 
 EMBEDDER, RERANKER = "weightless-embedder", "weightless-reranker"
 CLS, SEP, WINDOW = 101, 102, 64
@@ -22,7 +23,7 @@ LONG = " ".join(f"word {number}" for number in range(80))
 
 def tokenizer(most=None, direction="right"):
     """The library's own way with special tokens, pairs and cutting."""
-    own = Tokenizer.from_file(str(wordpiece().file("tokenizer.json")))
+    own = Tokenizer.from_file(str(ModelFiles.locate(REAL_EMBEDDER).file("tokenizer.json")))
     own.no_padding()
     own.enable_truncation(most or 10**6, direction=direction)
     return own
@@ -97,10 +98,8 @@ async def test_a_long_input_is_refused_by_its_place_unless_the_caller_has_it_cut
     error = (await embedder.embed(["short", LONG])).error
     assert (error["code"], error["param"]) == ("context_length_exceeded", "input[1]")
     assert "it has 162 tokens, and this model's maximum context length is 64" in error["message"]
-    assert (
-        vectors(await embedder.embed("a " * (WINDOW - 2)))
+    assert vectors(await embedder.embed("a " * (WINDOW - 2)))
     assert (await embedder.embed("a " * (WINDOW - 1))).status == 400
-    )
 
     for asked, most, side in [
         ({"truncate_prompt_tokens": -1}, WINDOW, "right"),

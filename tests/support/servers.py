@@ -37,6 +37,7 @@ from tenure.ops.telemetry.export import Telemetry
 from tests.support.databases import query
 from tests.support.rig import plain_runtime
 from tests.support.system import eventually
+from tests.support.vector_models import REAL_EMBEDDER
 
 END_TOKEN = 2
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -44,9 +45,10 @@ WEIGHTLESS_ENCODERS = {"weightless-embedder": ("embed", 8), "weightless-reranker
 
 
 @functools.cache
-def wordpiece():
+def bert_text():
     """Its tokenizer.json switches truncation and padding on."""
-    return ModelFiles.locate("sentence-transformers/all-MiniLM-L6-v2")
+    vocabulary = Vocabulary(files := ModelFiles.locate(REAL_EMBEDDER))
+    return vocabulary, ChatTemplate(files, vocabulary)
 
 
 class Script:
@@ -225,10 +227,10 @@ async def serve(tmp_path, vocabulary, template):
                 return load(own)
             pages = [tokens // own.page_size for tokens in (own.prefill_pool_tokens, own.decode_pool_tokens)]
             if own.model in WEIGHTLESS_ENCODERS:
-                files, (task, dimensions) = wordpiece(), WEIGHTLESS_ENCODERS[own.model]
-                runtime = plain_runtime(*pages, own.page_size, 64, len(words := Vocabulary(files)))
+                task, dimensions = WEIGHTLESS_ENCODERS[own.model]
+                runtime = plain_runtime(*pages, own.page_size, 64, len(bert_text()[0]))
                 runtime = dataclasses.replace(as_vector_model(runtime, task, dimensions), is_normalized=True)
-                return Loaded(runtime, words, ChatTemplate(files, words), "none", "none", "none")
+                return Loaded(runtime, *bert_text(), "none", "none", "none")
             runtime = plain_runtime(*pages, own.page_size, 1 << 20, len(vocabulary))
             runtime = dataclasses.replace(runtime, end_tokens=frozenset({END_TOKEN}))
             return Loaded(runtime, vocabulary, template, "none", "none", "none")

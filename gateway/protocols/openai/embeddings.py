@@ -18,10 +18,9 @@ from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.protocols.answering import WholeReply
 from tenure.gateway.protocols.fields import Prompts
 from tenure.gateway.protocols.inputs import INLINE_CHARACTERS, MAX_INPUTS, InputsRequest, fitting, usage_of
+from tenure.gateway.protocols.openai.token_ids import Input, as_meant
 from tenure.gateway.protocols.refused import refusing
 from tenure.gateway.text import openai_tokens
-
-Input = str | list[int]
 
 _FLOAT_BYTES = 4
 
@@ -53,38 +52,12 @@ async def translate(exchange: Exchange, body: EmbeddingRequest) -> tuple[Generat
         raise ApiError(400, "invalid_parameter", message, param="dimensions")
 
     def encode() -> tuple[list[Sequence[int]], bool]:
-        inputs = body.input if body.add_special_tokens is not None else _as_meant(body.input, model)
+        inputs = body.input if body.add_special_tokens is not None else as_meant(body.input, model)
         return _encoded(inputs, body, model, exchange.window), inputs is not body.input
 
     is_small = sum(len(each) + 20 for each in body.input) <= INLINE_CHARACTERS
     prompts, was_decoded = await exchange.budget.run(encode, inline=is_small)
     return body.generation(prompts), EmbeddingReply(exchange, body, was_decoded=was_decoded)
-
-
-def _as_meant(inputs: list[Input], model: ServedModel) -> list[Input]:
-    """Returns `inputs` itself if its token ids are the model's, and their texts if they are OpenAI's.
-
-    Either kind would give a wrong vector if it were taken for the other. The model's have its special tokens around
-    them. OpenAI's have none, and are exactly what its tokenizer makes of their text.
-    """
-    encoder, lists = model.inputs, {index: each for index, each in enumerate(inputs) if each and type(each) is list}
-    if not lists or (encoder.special_tokens and all(map(encoder.is_whole, lists.values()))):
-        return inputs
-    texts = {index: openai_tokens.text_of(tokens) for index, tokens in lists.items()}
-    are_openais = None not in texts.values()
-    if not encoder.special_tokens:
-        if not are_openais:
-            return inputs
-        problem = f"they could be this model's or those of OpenAI's {openai_tokens.ENCODING}"
-    elif are_openais:
-        return [texts.get(index) or each for index, each in enumerate(inputs)]
-    else:
-        problem = f"they lack this model's special tokens, and are not those of OpenAI's {openai_tokens.ENCODING}"
-    message = (
-        f"It is not clear whose token ids these are: {problem}. Send text, as LangChain does with "
-        "check_embedding_ctx_length=False. If they are this model's ids, say so with `add_special_tokens`."
-    )
-    raise ApiError(400, "invalid_token_id", message, param="input")
 
 
 def _encoded(inputs: list[Input], body: EmbeddingRequest, model: ServedModel, window: int) -> list[Sequence[int]]:
