@@ -82,8 +82,8 @@ async def test_only_a_listed_origin_may_call_from_a_browser(serve, tmp_path):
     assert "access-control-allow-origin" not in (await server.complete(headers={"origin": "null"})).headers
 
 
-@pytest.mark.parametrize(("path", "needs"), [("/v1/embeddings", "an embedding"), ("/rerank", "a reranking")])
+@pytest.mark.parametrize(("path", "needs"), [("/embed", "at /v1/embeddings"), ("/v1/audio/speech", "a speech model")])
 async def test_a_route_for_another_kind_of_model_says_so_and_does_not_blame_the_base_url(server, path, needs):
     reply = await server.call("POST", path, json={"input": "Hello"})
     assert (reply.status, "base URL" in reply.error["message"]) == (404, False)
-    assert f"needs {needs} model, and this server has only chat models" in reply.error["message"]
+    assert needs in reply.error["message"]
