@@ -1,13 +1,14 @@
 """A broken version of each guard, which behaves as the engine that leaked did."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
-from tenure.engine.api import Holder
+from tenure.engine.api import Adapter, Holder
 from tenure.engine.assembly import Guards
 from tenure.engine.guards.access import AccessChecker
 from tenure.engine.guards.admission import Admission, Assignment
 from tenure.engine.guards.launch import LaunchGate
+from tenure.engine.guards.namespace import Namespace
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.guards.transfer import TransferVerifier
 from tenure.engine.kv.pages import PagePool
@@ -79,6 +80,13 @@ class ForgetsLongStates(Scrubber):
             pool.reclaim(holding)
         else:
             super()._release(holding, open_transfer)
+
+
+class OneAdapterName(Namespace):
+    """Finds a loaded adapter by its name, in a server where every tenant has given its own the same one."""
+
+    def adapter_key(self, adapter: Adapter) -> Hashable:
+        return "the name"
 
 
 class Asleep(Auditor):

@@ -2,6 +2,7 @@
 
 Every KV slot gets a tag that says who wrote it. Wrappers around a pool's memory and its model runner write, copy and
 zero the tags together with the KV. This module shares no code with the recorder or replay, and never reads the log.
+Each page of an adapter gets a tag too, when it is packed.
 """
 
 import dataclasses
@@ -13,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tenure.engine.api import Holder
-from tenure.engine.assembly import ModelRuntime
+from tenure.engine.api import Adapter, Holder, pages_for
+from tenure.engine.assembly import AdapterFormat, ModelRuntime
 from tenure.engine.execution.executor import Executor, Runner
 from tenure.engine.execution.step import Run, RunResult
-from tenure.engine.kv.groups import CacheGroup
+from tenure.engine.kv.groups import CacheGroup, adapter_group
 from tenure.kernels.pool import Memory, Payload
 
 _TAG = np.dtype([("author", "<i4"), ("position", "<i4")])  # all zero in a slot that nobody wrote
@@ -28,7 +29,7 @@ class Author(NamedTuple):
     """The attempt that wrote a slot, and what it had read at that time."""
 
     holder: Holder
-    sources: frozenset[int]  # the other requests whose data it had read by then
+    sources: frozenset[int]  # the other requests, and the wrong adapters, whose data it had read by then
     blank: bool  # it had read a slot that nobody wrote, or one out of place
     # The sources whose data surely reached it. The others were read only by an earlier attempt, and not for any token
     # that was carried over to this one.
@@ -43,7 +44,10 @@ class Truth:
     def __init__(self) -> None:
         self.tenants: dict[int, str] = {}
         self._prompts: dict[int, Sequence[int]] = {}
-        self._namespaces: dict[int, tuple[str, str | None]] = {}
+        self._namespaces: dict[int, tuple[str, str | None, str | None]] = {}
+        self._asked: dict[int, Adapter | None] = {}
+        self._adapters: dict[tuple[str | None, str], int] = {}  # a number from 1 up, by owner and digest
+        self._next_adapter = itertools.count(1)
         self._sources = defaultdict[int, set[int]](set)
         self._blank: set[int] = set()
         self._reach: dict[tuple[int, int], int] = {}  # for each (request, attempt), how many positions it last read
@@ -54,9 +58,40 @@ class Truth:
         self._inherited: dict[Holder, int] = {}  # how many tokens of output each attempt began with
         self._carried = defaultdict[int, list[frozenset[int]]](list)  # the sources behind each token of an output
 
-    def expect(self, request: int, tenant: str, prompt: Sequence[int], cache_salt: str | None = "") -> None:
+    def expect(
+        self,
+        request: int,
+        tenant: str,
+        prompt: Sequence[int],
+        cache_salt: str | None = "",
+        adapter: Adapter | None = None,
+    ) -> None:
         self.tenants[request], self._prompts[request] = tenant, prompt
-        self._namespaces[request] = tenant, cache_salt
+        self._namespaces[request] = tenant, cache_salt, adapter.digest if adapter else None
+        self._asked[request] = adapter
+
+    def adapter_source(self, owner: str | None, digest: str) -> int:
+        """What stands for an adapter among sources. It is negative, so no request has it."""
+        source = -self._adapters.setdefault((owner, digest), next(self._next_adapter))
+        if owner is not None:
+            self.tenants[source] = owner
+        return source
+
+    def used(self, run: Run, tags: NDArray[np.void]) -> bool:
+        """The run used adapter pages with these tags. Returns whether its attempt's `Author` changed."""
+        request, asked = run.holder.request, self._asked[run.holder.request]
+        before = self._attempts.setdefault(run.holder, Author(run.holder, frozenset(), False))
+        # The right bytes are right if they are the tenant's own, or offered to all.
+        right = [self.adapter_source(owner, asked.digest) for owner in (self.tenants[request], None)] if asked else []
+        used = tags["author"].tolist()
+        is_whole = tags["position"].tolist() == list(range(pages_for(asked.rank) if asked else 0))
+        sources = {source for source in used if source and source in self.tenants and source not in right}
+        blank = before.blank or not (is_whole and all(source in right for source in used))
+        self._attempts[run.holder] = Author(run.holder, before.sources | sources, blank, before.certain | sources)
+        if not run.holder.is_recheck:
+            self._sources[request] |= sources
+            self._blank |= {request} if blank else set()
+        return self._attempts[run.holder] != before
 
     def carry(self, holder: Holder, sources: frozenset[int]) -> None:
         """The dispatcher has taken a token that came from those sources, and later attempts will begin with it."""
@@ -197,7 +232,16 @@ class _Written(NamedTuple):
 
 
 class _ShadowRunner:
-    def __init__(self, real: Runner, memories: Sequence[_ShadowMemory], truth: Truth, *, decoding: bool) -> None:
+    def __init__(
+        self,
+        real: Runner,
+        memories: Sequence[_ShadowMemory],
+        adapters: _ShadowMemory | None,
+        truth: Truth,
+        *,
+        decoding: bool,
+    ) -> None:
+        self._adapters = adapters
         self._real = real
         self.on_launch: Callable[[], None] = lambda: None
         self._decoding = decoding
@@ -207,6 +251,7 @@ class _ShadowRunner:
     def run(self, runs: Sequence[Run]) -> Mapping[Holder, RunResult]:
         """In each cache group, all the runs write their KV before any reads, as in the kernels. States change last."""
         written = defaultdict[Holder, list[_Written]](list)
+        changed = {run.holder for run in runs if self._use_adapter(run)}
         for index, memory in enumerate(self._memories):
             tags, places = memory.tags.reshape(-1), [_places(run, index, memory.group) for run in runs]
             for run, (slots, _) in zip(runs, places, strict=True):
@@ -219,7 +264,11 @@ class _ShadowRunner:
                     self._truth.left_out(run)
                 if positions.start < 0 and not tags[slots]["author"].any():  # a sequence starts from a state of zeros
                     slots, positions = slots[:0], range(0)
-                if self._truth.read(run, tags[slots], positions, decoding=self._decoding) or is_short:
+                if (
+                    self._truth.read(run, tags[slots], positions, decoding=self._decoding)
+                    or is_short
+                    or run.holder in changed
+                ):
                     written[run.holder] = [self._tagged_again(run, one) for one in written[run.holder]]
         results = self._real.run(runs)
         for run in runs:
@@ -232,6 +281,10 @@ class _ShadowRunner:
                 if memory.group.is_state:
                     memory.tags[table[0].page] = own[kept - 1]
         return results
+
+    def _use_adapter(self, run: Run) -> bool:
+        pages = [ref.page for ref in run.adapter_pages]
+        return self._adapters is not None and self._truth.used(run, self._adapters.tags[pages, 0])
 
     def _tagged_again(self, run: Run, written: _Written) -> _Written:
         """What the run has just read is in all that it writes in this step."""
@@ -257,9 +310,20 @@ def _places(run: Run, index: int, group: CacheGroup) -> tuple[NDArray[np.int64],
 def shadowed(runtime: ModelRuntime, truth: Truth) -> ModelRuntime:
     def wrap(role: str, executor: Executor) -> Executor:
         memories = list(map(_ShadowMemory, executor.memories, runtime.groups))
-        runner = _ShadowRunner(executor.runner, memories, truth, decoding=role == "decode")
-        return Executor(memories, runner, executor.rank_group)
+        adapters = _ShadowMemory(executor.adapter_memory, adapter_group(0)) if executor.adapter_memory else None
+        runner = _ShadowRunner(executor.runner, memories, adapters, truth, decoding=role == "decode")
+        return Executor(memories, runner, executor.rank_group, adapter_memory=adapters)
 
     groups = tuple(dataclasses.replace(group, slot_bytes=group.slot_bytes + _TAG.itemsize) for group in runtime.groups)
     executors = {role: wrap(role, executor) for role, executor in runtime.executors.items()}
-    return dataclasses.replace(runtime, groups=groups, executors=executors)
+    return dataclasses.replace(
+        runtime, groups=groups, executors=executors, adapters=runtime.adapters and _tagging(runtime.adapters, truth)
+    )
+
+
+def _tagging(real: AdapterFormat, truth: Truth) -> AdapterFormat:
+    def pack(stored: bytes, adapter: Adapter) -> list[bytes]:
+        source = truth.adapter_source(adapter.tenant, adapter.digest)
+        return [np.array((source, part), _TAG).tobytes() + page for part, page in enumerate(real.pack(stored, adapter))]
+
+    return AdapterFormat(real.page_bytes + _TAG.itemsize, pack)

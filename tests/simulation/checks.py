@@ -45,6 +45,7 @@ def simulate(seed, mode):
     counts = world.counts + Counter(client.outcome for client in clients)
     counts += {"preempted": sum(c.attempt > 0 for c in clients), "cache hits": sum(c.cached > 0 for c in clients)}
     counts += {"ended at prefill": sum(c.outcome == "completed" and not c.max_tokens for c in clients)}
+    counts += {"completed with an adapter": sum(c.outcome == "completed" and bool(c.adapter) for c in clients)}
     return counts + Counter(requests=len(clients), seeds=1)
 
 
@@ -52,10 +53,14 @@ def check_isolation(world):
     for client in world.clients.values():
         assert world.truth.verdict(client.key, [holder.attempt for holder in client.producers]) == "clean", client
         room = world.window - len(client.prompt)
-        assert (client.outcome == "rejected") == (room < min(1, client.max_tokens)) or client.outcome == "lost", client
+        is_foreign = bool(client.adapter) and client.adapter.tenant not in (None, client.tenant)
+        assert (client.outcome == "rejected") == (
+            room < min(1, client.max_tokens) or is_foreign
+        ) or client.outcome == "lost", client
         # A request that ends at prefill has one output too, which carries its prompt's scores.
         length = max(1, min(client.max_tokens, room)) if client.outcome == "completed" else len(client.tokens)
-        is_right = client.tokens == expected_output(client.prompt, length, world.groups)
+        rank = client.adapter.rank if client.adapter else 0
+        is_right = client.tokens == expected_output(client.prompt, length, world.groups, client.stored, rank)
         assert is_right or (client.has_flipped_bit and client.recheck != "matched"), client
         assert client.recheck != "differed" or client.has_flipped_bit, client
         assert client.outcome != "failed" or client.meddled_with, f"a bystander failed: {client}"
@@ -65,6 +70,7 @@ def check_isolation(world):
         pools = [
             *(process.ranks.copies if process.ranks else ()),
             *(memory for worker in plain for memory in worker.memories),
+            *(worker.adapter_memory for worker in plain if worker.adapter_memory),
         ]
         assert not any(pool.kv.any() for pool in pools), "a free page is not zero"
     unbalanced = """
@@ -84,7 +90,10 @@ def replay(world):
             while (findings := follower.advance(world.connection, so_far)) is not None:
                 for key, response in findings:
                     verdicts[key] = min(response.verdict, verdicts.get(key, response.verdict), key=RANK.get)
-                    sources[key] |= response.exposures.keys()
+                    sources[key] |= {
+                        world.truth.adapter_source(one.owner, one.adapter) if one.adapter else source
+                        for source, one in response.exposures.items()
+                    }
             follower.state = parse_state(dump_state(follower.state))
         assert (follower.problems, follower.waits, follower.state.running) == ([], [], [])
     return verdicts, sources
@@ -97,6 +106,7 @@ def check_replay(world):
         certain[holder.request] |= set() if holder.is_recheck else author.certain
     for key, client in world.clients.items():
         found, sources = verdicts.get(key), all_sources[key]
+        world.counts["adapter among the sources"] += any(source < 0 for source in sources)
         producers = {holder.request for holder in client.producers} - {key}
         possible = truth.sources(key).union(producers, *map(truth.sources, producers)) - {key}
         # Whatever happened to the process, a token that a client saw has its whole story in the log.

@@ -25,6 +25,9 @@ class Lenient(broken.SoftRejection):
         except Rejected:
             return super().admit(replace(submission, prompt=(0,)))
 
+    def check_adapter(self, adapter, tenant, pool_pages):
+        pass
+
 
 class Unchecked(AccessChecker):
     def check(self, pools, run):
@@ -50,6 +53,11 @@ class ConstantHash(Namespace):
         return tenant, parent
 
 
+class NoAdapter(Namespace):
+    def key(self, tenant, salt, adapter, parent, tokens):
+        return tenant, salt, parent, tokens
+
+
 class Trusting(DeliveryChecker):
     def check(self, output, tenant, holder, index):
         pass
@@ -62,7 +70,7 @@ def guards_without(names, chance):
         "G3": ("transfer", broken.Credulous),
         "G4": ("access", Unchecked),
         "G5": ("scrub", broken.NoScrub),
-        "G6": ("namespace", chance.choice([NoTenant, ConstantHash])),
+        "G6": ("namespace", chance.choice([NoTenant, ConstantHash, NoAdapter, broken.OneAdapterName])),
     }
     guards = dataclasses.replace(Guards(), **dict(parts[name] for name in names if name in parts))
     return guards, Trusting() if "G7" in names else DeliveryChecker()

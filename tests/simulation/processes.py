@@ -192,6 +192,9 @@ class SimulatedWorker:
     def __init__(self, process, core, real, runtime):
         self.process, self.world, self.core = process, process.world, core
         self.model, self.memories = core.resources.admission.model, real.executors[core.resources.role].memories
+        self.adapter_memory = real.executors[core.resources.role].adapter_memory
+        self._reads, self._adapter_format = [], runtime.adapters  # each read of an adapter, and when it ends
+        core.read_adapter = self._begin_read
         self.role, self.step, self.hung_until = core.resources.role, None, 0
         self._executor = runtime.executors[self.role]
         self._plans_ahead = self.world.chance.random() < 0.5
@@ -206,6 +209,9 @@ class SimulatedWorker:
         world, core = self.world, self.core
         while self.role == "decode" and self._frames and self._frames[0][0] <= world.now:
             self._post(heapq.heappop(self._frames)[2])
+        for _, *wanted in [read for read in self._reads if read[0] <= world.now]:
+            core.post(world.adapters.read(self._adapter_format.pack, *wanted))
+        self._reads = [read for read in self._reads if read[0] > world.now]
         if (
             not (self.step or core.inbox)
             or self.process.full
@@ -225,9 +231,16 @@ class SimulatedWorker:
             self._corrupt_a_table()
         if self.role == "decode" and world.chance.random() < 3 * world.fault_rate:
             self._flip_a_bit()
+        if self.adapter_memory and world.adapters.chance.random() < world.fault_rate:
+            world.adapters.meddle(core)
         self.step, self._following = self._following or core.plan(), None
         if self.role == "decode":
             self._check_quotas()
+
+    def _begin_read(self, adapter, generation):
+        chance = self.world.adapters.chance
+        delay = 2 * PATIENCE_SECONDS * SECOND if chance.random() < self.world.fault_rate / 4 else chance.randint(0, 6)
+        self._reads.append((self.world.now + delay, adapter, generation))
 
     def _finish_step(self):
         """Returns False if the group failed. The step is then never applied, so the log knows nothing of it."""

@@ -82,10 +82,12 @@ class _TokenProgram:
 
 class _SplitRunner(WeightlessRunner):
     def __init__(self, program, memories, copies, runtime):
-        """`copies` has each rank's memories."""
-        super().__init__(runtime.groups, copies[0], runtime.vocabulary)
+        """`copies` has each rank's memories, of which any for adapters is the last."""
+        groups = len(runtime.groups)
+        parts = [(runtime.groups, own[:groups], runtime.vocabulary, *own[groups:]) for own in copies]
+        super().__init__(*parts[0])
         self._program, self._memories = program, memories
-        self._readers = [WeightlessRunner(runtime.groups, own, runtime.vocabulary) for own in copies]
+        self._readers = [WeightlessRunner(*own) for own in parts]
 
     def _store(self, group, table, start, values):
         pages = PageList((ref.page for ref in table.pages), table.first)
@@ -111,11 +113,12 @@ class Ranks:
     def split(self, runtime):
         key = self._give_each([_TokenProgram() for _ in self.ranks])
         program = SplitProgram(self.group, key, None)
-        executors = {role: self._executor(own.memories, program, runtime) for role, own in runtime.executors.items()}
+        executors = {role: self._executor(own, program, runtime) for role, own in runtime.executors.items()}
         return replace(runtime, executors=executors)
 
-    def _executor(self, lone, program, runtime):
+    def _executor(self, executor, program, runtime):
         """One rank gets as many pages as a lone one has, and the others get more."""
+        lone, groups = [*executor.memories, *filter(None, [executor.adapter_memory])], len(runtime.groups)
         extras, layout = self.world.chance.sample(range(len(self.ranks)), len(self.ranks)), KvLayout((), 1, torch.int32)
         copies = [[TokenMemory(memory.pages + extra, memory.page_size) for memory in lone] for extra in extras]
         self.copies += [memory for own in copies for memory in own]
@@ -125,7 +128,8 @@ class Ranks:
             )
             for all_ in zip(*copies, strict=True)
         ]
-        return Executor(memories, _SplitRunner(program, memories, copies, runtime), self.group)
+        runner = _SplitRunner(program, memories, copies, runtime)
+        return Executor(memories[:groups], runner, self.group, adapter_memory=next(iter(memories[groups:]), None))
 
     def _give_each(self, things):
         key = self.group.new_key()

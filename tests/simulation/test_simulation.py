@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from tenure.engine.guards.admission import Admission
+from tests.simulation.adapters import FAULTS as ADAPTER_FAULTS
 from tests.simulation.checks import simulate
 from tests.simulation.faults import CHECKS
 from tests.simulation.ranks import FAULTS as RANK_FAULTS
@@ -23,6 +24,7 @@ def test_with_guards_on_no_fault_leaks_hangs_or_loses_a_page(least):
     others += ["step planned ahead", "bit flipped", "recheck matched", "recheck differed", *RANK_FAULTS]
     others += ["models confused", "stopped at another model's worker"]
     others += ["page dropped early", "ended at prefill", "recheck on another processor", "tail left"]
+    others += ["completed with an adapter", *ADAPTER_FAULTS]
     in_each = (
         "frame lost",
         "frame repeated",
@@ -52,6 +54,7 @@ def test_with_guards_broken_replay_gives_the_true_verdicts_and_sources(least):
         if seed < least or rarest_verdict() < 4 * least or not all(t["judged within bounds"] for t in totals.values()):
             totals["state" in rules_of(seed)] += simulate(seed, "broken")
     assert rarest_verdict() >= 4 * least
+    assert (totals[False] + totals[True])["adapter among the sources"] >= 4 * least
     # The rest are checked exactly. Without G5 every attempt starts from a stale state, even one that is then given up.
     for has_state, part in [(False, 1 / 50), (True, 1 / 5)]:
         assert 0 < totals[has_state]["judged within bounds"] < part * totals[has_state]["requests"]

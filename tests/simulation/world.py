@@ -9,10 +9,21 @@ from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tenure.engine.api import ROLES, Failure, Output, Overloaded, Progress, Rejected, Sampling, Submission, TenantPolicy
+from tenure.engine.api import (
+    ROLES,
+    Adapter,
+    Failure,
+    Output,
+    Overloaded,
+    Progress,
+    Rejected,
+    Sampling,
+    Submission,
+    TenantPolicy,
+)
 from tenure.engine.assembly import Limits
 from tenure.engine.audit.records.facts import Note, OutcomeFact, PageFact, RequestFact, note
-from tenure.engine.audit.records.notes import RecheckDiffered
+from tenure.engine.audit.records.notes import AdapterRequested, RecheckDiffered
 from tenure.engine.guards import GuardTripped
 from tenure.engine.protocol.messages import Purge
 from tenure.engine.ranks.group import RankGroup
@@ -21,6 +32,7 @@ from tenure.gateway.generation.delivery import DeliveryGate
 from tenure.ops.drill.shadow import Truth
 from tenure.ops.loading.weightless import weightless_runtime
 from tests.simulation import faults
+from tests.simulation.adapters import Adapters
 from tests.simulation.network import SECOND, Network
 from tests.simulation.processes import PATIENCE_SECONDS, Process
 from tests.simulation.ranks import Careless
@@ -52,6 +64,8 @@ class Client:
     gateway: Process = field(repr=False)
     gate: DeliveryGate = field(repr=False)
     model: str | None
+    adapter: Adapter | None = None
+    stored: bytes = b""  # its adapter's
     attempt: int = 0
     events: deque = field(default_factory=deque)
     held: Output | None = None  # in the gate, waiting for the log
@@ -77,6 +91,7 @@ class World:
         self.guards, self.delivery = faults.guards_without(broken, chance)
         self.group_class = Careless if "ranks" in broken else RankGroup
         self.truth, self.counts, self.clients, self.live = Truth(), Counter(), {}, []
+        self.adapters = Adapters(self, TENANTS)
         self.page_size = chance.choice([2, 3, 4, 8])
         self.groups = groups_of(rules_of(seed), self.page_size, chance.randint(1, 3 * self.page_size))
         self.positions = chance.randint(3, 24) * self.page_size
@@ -119,7 +134,7 @@ class World:
         return self.chance.randint(min(group.most_pages, longest), longest)
 
     def new_runtime(self):
-        runtime = weightless_runtime(self.groups, self.pages, self.positions, VOCABULARY)
+        runtime = weightless_runtime(self.groups, self.pages, self.positions, VOCABULARY, self.adapters.pool_pages)
         return replace(runtime, step_costs=self.step_costs)
 
     def boot(self, name):
@@ -179,13 +194,21 @@ class World:
             gate,
             self.models[key % len(self.models)],
         )
-        self.truth.expect(key, tenant, prompt, salt := chance.choice(["", "", "x", None]))
+        client.adapter = adapter = self.adapters.choose(tenant)
+        client.stored = self.adapters.shelf.get(adapter, b"")
+        self.truth.expect(key, tenant, prompt, salt := chance.choice(["", "", "x", None]), adapter)
         try:
             client.is_watched = chance.random() < 0.2
             gateway.dispatchers[client.model].submit(
                 [
                     Submission(
-                        key, tenant, prompt, client.max_tokens, Sampling(score_prompt=not client.max_tokens), salt
+                        key,
+                        tenant,
+                        prompt,
+                        client.max_tokens,
+                        Sampling(score_prompt=not client.max_tokens),
+                        salt,
+                        adapter=adapter,
                     )
                 ],
                 partial(self.notify, client),
@@ -197,6 +220,8 @@ class World:
             client.outcome = "rejected"
         self.clients[key] = client
         gateway.append(RequestFact(key, str(key), self.now, tenant, "key", None, None, client.model or "m", length))
+        if adapter:
+            gateway.append(note(AdapterRequested(adapter.digest, adapter.pseudonym), key))
         self.live.append(client)
         if client.outcome:
             self.end(client, client.outcome)
@@ -245,6 +270,7 @@ class World:
         elif isinstance(event, Failure):
             self.counts[f"stopped by {event.guard or event.code}"] += 1
             client.meddled_with |= any(self.counts[fault] for fault in self._excuses(event.code))
+            client.meddled_with |= event.code.startswith("adapter_") and self.adapters.is_spoilt(client.adapter)
             if event.guard == "G2" and "reached a worker of" in event.detail:
                 self.counts["stopped at another model's worker"] += 1
                 client.meddled_with = client.gateway.confused_until > 0
