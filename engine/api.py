@@ -91,10 +91,6 @@ def pages_for(rank: int) -> int:
 AdapterSource = Callable[[Adapter], bytes]
 
 
-def no_adapters(adapter: Adapter) -> bytes:
-    raise LookupError(adapter.digest)
-
-
 @dataclass(frozen=True, slots=True)
 class Submission:
     """One sequence: one choice for one prompt."""

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tenure.engine.api import AdapterSource, no_adapters
+from tenure.engine.api import AdapterSource
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, build_in_process
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Head, note
@@ -27,7 +27,7 @@ class InProcessTransport:
         log: LogWriter,
         turns: Turns,
         model: str | None,
-        adapters: AdapterSource = no_adapters,
+        adapters: AdapterSource,
     ) -> None:
         """A server has one of these for each model. They share nothing but `log` and `turns`."""
         self.dispatcher: Dispatcher

@@ -47,6 +47,10 @@ def suspended() -> ApiError:
     return ApiError(403, "tenant_suspended", "This account is suspended. Ask the server's operator.")
 
 
+def adapter_unavailable() -> ApiError:
+    return unavailable("adapter_unavailable", "The adapter has just been replaced or removed, or cannot be loaded.")
+
+
 def model_disabled() -> ApiError:
     return ApiError(503, "model_disabled", "This model has been taken out of service.", headers={"retry-after": "60"})
 

@@ -38,7 +38,7 @@ def grant(connection: Connection, serving: str, forensic: str, *, may_archive: b
         f"GRANT SELECT ON {_LOG}, {_READ_ONLY}, tenants TO {server}, {reader}",
         f"GRANT INSERT ON {_LOG} TO {server}",
         f"GRANT SELECT, INSERT, UPDATE ON tenants, api_keys TO {server}",
-        f"GRANT SELECT, INSERT, UPDATE, DELETE ON limits, {', '.join(_DERIVED)} TO {server}",
+        f"GRANT SELECT, INSERT, UPDATE, DELETE ON limits, adapters, adapter_chunks, {', '.join(_DERIVED)} TO {server}",
         f"GRANT SELECT ON {', '.join(_DERIVED_VIEWS)} TO {server}",
     ]
     if may_archive:

@@ -4,7 +4,7 @@ from tenure.engine.audit.archive.catalog import Segment
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder, CheckpointWriter
 from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.locations import logged_checkpoints
-from tenure.engine.audit.evidence.losses import LostPart, database_is_lost, prepare_to_serve
+from tenure.engine.audit.evidence.losses import LostPart, database_is_lost, prepare_to_serve, require_nothing_lost
 from tenure.engine.audit.evidence.restrictions import Restriction, Revision
 from tenure.engine.audit.evidence.secret_keys import Signer, create_data_dir, load_public_keys
 from tenure.engine.audit.log.place import record_place
@@ -16,4 +16,4 @@ from tenure.engine.audit.retention.renaming import use_pseudonym
 from tenure.engine.audit.retention.replacing import accept_losses, rotate_key
 from tenure.engine.audit.retention.restoring import Restoring
 from tenure.engine.audit.retention.snapshot import MARKER, back_up, move_log, take_snapshot
-from tenure.engine.audit.retention.space import give_back
+from tenure.engine.audit.retention.space import give_back, in_turn

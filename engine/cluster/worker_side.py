@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from tenure.engine.api import AdapterSource, no_adapters
+from tenure.engine.api import AdapterSource
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, WorkerFactory
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import note
@@ -37,7 +37,7 @@ class WorkerServer:
         writer: LogWriter,
         trust: Trust,
         grammars: RequestGrammars,
-        adapters: AdapterSource = no_adapters,
+        adapters: AdapterSource,
     ) -> None:
         self._log = writer
         self._trust = trust

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tenure.engine.api import TenantPolicy
+from tenure.engine.api import Adapter, TenantPolicy
 from tenure.gateway.generation.served_model import ServedModels
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.tenancy.controls import Controls
@@ -16,6 +16,7 @@ class Enforcement:
         self._meter = meter
         self._metrics = metrics
         self._policies: Mapping[str, TenantPolicy] = {}
+        self._adapters = frozenset[Adapter]()
 
     def enforce(self) -> None:
         """Runs after every poll, not once per change, because a request that was running may still add to the cache."""
@@ -25,7 +26,12 @@ class Enforcement:
             self._metrics.forget([name])
         if erased := {name for name in self._metrics.tenants.labels if not controls.may_name(name)}:
             self._metrics.forget(erased)
+        offered = controls.catalog.adapters
+        withdrawn = () if offered is self._adapters else self._adapters - offered
+        self._adapters = offered
         for model in self._models:
+            if withdrawn:
+                model.engine.forget_adapters(withdrawn)
             if controls.policies is not self._policies:
                 # An erased tenant counts as suspended. With no policy at all, its pages would stay in the cache.
                 uncached = dict.fromkeys(controls.suspended, TenantPolicy(cache_tokens=0, is_suspended=True))

@@ -18,7 +18,7 @@ from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.engine.audit.records.facts import Outcome, RequestFact
 from tenure.gateway.chat.conversation import Conversation
 from tenure.gateway.chat.prompting import Prepared
-from tenure.gateway.errors import ApiError, log_unavailable, model_disabled, suspended, too_many
+from tenure.gateway.errors import ApiError, adapter_unavailable, log_unavailable, model_disabled, suspended, too_many
 from tenure.gateway.generation.choice import Choice, Delta
 from tenure.gateway.generation.choices import RunningChoices
 from tenure.gateway.generation.delivery import DeliveryGate
@@ -115,13 +115,16 @@ class Exchange:
             raise refusal
         self._lease.enter()
 
-    def choose_model(self, name: str | None, task: Task) -> None:
+    async def choose_model(self, name: str | None, task: Task) -> None:
         if self._first_run:  # its server has only this model, and does not know the names that it had then
-            self.model = dataclasses.replace(self.model, name=self._first_run.model)
+            adapter = self._first_run.adapter
+            self.model = dataclasses.replace(
+                self.model, name=self._first_run.model, adapter=adapter, adapter_name=name if adapter else None
+            )
         else:
-            self.model = self._service.models.find(name, self.tenant, task)
+            self.model = await self._service.models.look_up(name, self.tenant, task)
         self._observer.name_model(self.model.name, self.model.label)
-        self._record.note_model(self.model.name)
+        self._record.note_model(self.model.name, self.model.adapter)
         if self.model.task != task:
             raise self.model.unfit_for(task)
 
@@ -135,6 +138,7 @@ class Exchange:
         if refusal := self._service.intake.refusal(self.model):
             raise refusal
         self._check_allowed()
+        self._check_adapter()
         minted = self._first_run.seed if self._first_run else secrets.randbits(_SEED_BITS)
         seed = minted if generation.sampling.seed is None else generation.sampling.seed
         with self.budget.uninterrupted():
@@ -175,7 +179,13 @@ class Exchange:
         caches = controls.user_caches.get(tenant, UserCaches.DIVIDED)
         salt = cache_salt(generation, caches, self._identity, digests) if policy.cache_tokens != 0 else None
         each = submissions_of(
-            generation, self.key, tenant=tenant, salt=salt, seed=seed, may_speculate=policy.speculation
+            generation,
+            self.key,
+            tenant=tenant,
+            salt=salt,
+            seed=seed,
+            may_speculate=policy.speculation,
+            adapter=self.model.adapter,
         )
         return self._first_run.limited(list(each)) if self._first_run else list(each)
 
@@ -183,6 +193,12 @@ class Exchange:
         self._lease.settle(None)
         self._service.intake.refusals.count(self._identity.pseudonym, code)
         self._observer.refused(code)
+
+    def _check_adapter(self) -> None:
+        """The engine is told of a removal once. A request that came after that would bring the adapter back."""
+        adapter = self.model.adapter
+        if adapter and not self._first_run and adapter not in self._service.controls.catalog.adapters:
+            raise adapter_unavailable()
 
     def _check_allowed(self) -> None:
         if self.model.switch.reason:

@@ -6,7 +6,7 @@ from tenure.engine.api import Failure
 from tenure.engine.audit.records.facts import Outcome, note
 from tenure.engine.audit.records.notes import GuardTrip, RequestFailed
 from tenure.engine.audit.writing import LogWriter
-from tenure.gateway.errors import ApiError, model_disabled, suspended, unavailable
+from tenure.gateway.errors import ApiError, adapter_unavailable, model_disabled, suspended, unavailable
 from tenure.gateway.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,8 @@ def reported(writer: LogWriter, metrics: Metrics, request: int, request_id: str,
         return suspended()
     if failure.code == "shutting_down":
         return unavailable(failure.code, "The server shut down before this request was finished.")
+    if failure.code == "adapter_removed":
+        return adapter_unavailable()
     if failure.code == "unsupported_schema":
         return ApiError(400, failure.code, f"The schema cannot be enforced: {failure.detail}")
     kind = GuardTrip if failure.guard else RequestFailed
@@ -28,6 +30,8 @@ def reported(writer: LogWriter, metrics: Metrics, request: int, request_id: str,
     metrics.transfers["failed"] += failure.guard == "G3" or failure.code == "transfer_halted"
     if failure.code == "worker_unavailable":
         return unavailable(failure.code, f"This request could not go on: {failure.detail}.")
+    if failure.code == "adapter_unavailable":
+        return adapter_unavailable()
     if failure.guard:
         metrics.guard_trips[failure.guard] += 1
         return ApiError(500, failure.code, "An isolation check stopped this request. It is safe to send it again.")

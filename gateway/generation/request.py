@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tenure.engine.api import Sampling, Submission
+from tenure.engine.api import Adapter, Sampling, Submission
 from tenure.engine.audit.receipts.bindings import ChoiceTrail, SamplingDefaults
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.identity import Identity
@@ -37,6 +37,7 @@ class FirstRun(NamedTuple):
     seed: int
     choices: Sequence[ChoiceTrail]
     sampling_defaults: SamplingDefaults  # the checkpoint's file or the server's setting may have changed since
+    adapter: Adapter | None = None
 
     def limited(self, submissions: Sequence[Submission]) -> list[Submission]:
         """Each may go one token further than it was served, which shows whether it really ended there.
@@ -68,7 +69,14 @@ def cache_salt(generation: Generation, caches: UserCaches, identity: Identity, d
 
 
 def submissions_of(
-    generation: Generation, request: int, *, tenant: str, salt: str | None, seed: int, may_speculate: bool
+    generation: Generation,
+    request: int,
+    *,
+    tenant: str,
+    salt: str | None,
+    seed: int,
+    may_speculate: bool,
+    adapter: Adapter | None,
 ) -> Iterator[Submission]:
     """One for each choice. A minted seed grows by one from prompt to prompt, so that equal prompts can differ."""
     asked, sequences = generation.sampling, itertools.count()
@@ -85,5 +93,6 @@ def submissions_of(
                 salt,
                 next(sequences),
                 choice,
+                adapter=adapter,
                 second_text=generation.second_texts[number] if generation.second_texts else None,
             )

@@ -4,11 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tenure.engine.api import Submission
+from tenure.engine.api import Adapter, Submission
 from tenure.engine.audit.receipts.binder import Binder
 from tenure.engine.audit.receipts.bindings import SamplingDefaults, sealed
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.audit.records.facts import Outcome, OutcomeFact, RequestFact
+from tenure.engine.audit.records.facts import Outcome, OutcomeFact, RequestFact, note
+from tenure.engine.audit.records.notes import AdapterRequested
 from tenure.engine.audit.writing import LogWriter
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.request import Generation
@@ -33,8 +34,10 @@ class RequestRecord:
         self._digests = digests
         self._salt = tenant_salt
         self._fact = fact
+        self._adapter: Adapter | None = None
 
-    def note_model(self, name: str) -> None:
+    def note_model(self, name: str, adapter: Adapter | None) -> None:
+        self._adapter = adapter
         self._fact = self._fact._replace(model=name)
 
     def note_generation(self, generation: Generation) -> None:
@@ -49,6 +52,8 @@ class RequestRecord:
         if not self.has_begun:
             self.has_begun = True
             self._log.append(self._fact)
+            if adapter := self._adapter:
+                self._log.append(note(AdapterRequested(digest=adapter.digest, tenant=adapter.pseudonym), self.key))
 
     def begin_binding(
         self, binder: Binder, generation: Generation, model: ServedModel, seed: int, defaults: SamplingDefaults
@@ -57,6 +62,7 @@ class RequestRecord:
         given = generation.prompts, grammar and grammar.source, sorted(tag_tokens), sorted(model.end_tokens)
         choices, logprobs = len(generation.prompts) * generation.choices, generation.sampling.logprobs is not None
         binder.begin(given, model.fingerprint, seed, defaults, choices=choices, logprobs=logprobs)
+        binder.adapter = model.adapter.digest if model.adapter else None
         self.binder = binder
 
     def bind(self, deltas: Sequence[Delta], events: Sequence[bytes]) -> None:

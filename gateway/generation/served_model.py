@@ -1,14 +1,17 @@
 """Everything that belongs to a model that is being served, and which of those models a tenant may use."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from tenure.engine.api import Engine, Sampling, Task
+from tenure.engine.api import Adapter, Engine, Sampling, Task
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
+from tenure.engine.audit.records.actions import ModelIdentity
 from tenure.gateway.chat.conversation import Conversation
 from tenure.gateway.chat.prompting import Prepared, Prompter
 from tenure.gateway.errors import ApiError
 from tenure.gateway.http.cpu_budget import CpuBudget
+from tenure.gateway.tenancy.adapters.store import EVERYONE, Registered
 from tenure.gateway.tenancy.controls import Controls, KillSwitch
 from tenure.gateway.tenancy.prices import Prices
 from tenure.gateway.text.inputs import InputEncoder
@@ -25,6 +28,7 @@ class ServedModel:
     aliases: tuple[str, ...]
     # The name again if the server has several models, and otherwise None. Metrics and the watchdog go by it.
     label: str | None
+    identity: ModelIdentity
     fingerprint: str  # of its weights and kernels
     started: int
     engine: Engine  # its weights, its pools and its context window
@@ -39,6 +43,14 @@ class ServedModel:
     prices: Prices
     recheck_share: float
     ranks: dict[str, int]  # for each pool, how many devices one of its workers is split over
+    # These two are set in the copy that stands for an adapter. All else, from the log to the prices, is the base's.
+    adapter: Adapter | None = None
+    adapter_name: str | None = None
+
+    @property
+    def reply_name(self) -> str:
+        """Only the tenant is shown this, because it may be an adapter's name."""
+        return self.adapter_name or self.name
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -59,7 +71,7 @@ class ServedModel:
 
     def unfit_for(self, task: Task) -> ApiError:
         message = (
-            f"{self.name!r} is {_KINDS[self.task]}, which is used with {_ROUTES[self.task]}. This request needs "
+            f"{self.reply_name!r} is {_KINDS[self.task]}, which is used with {_ROUTES[self.task]}. This request needs "
             f"{_KINDS[task]}. /v1/models gives the `task` of each model that is served here."
         )
         return ApiError(400, "wrong_task", message, param="model")
@@ -95,12 +107,34 @@ class ServedModels:
             return self._models
         return [model for model in self._models if allowed.intersection(model.names)]
 
+    def adapters_of(self, tenant: str) -> dict[str, ServedModel]:
+        """The base model of each adapter that the tenant can name."""
+        models, own = self.of(tenant), self._own_adapters(tenant)
+        taken = {name for model in models for name in model.names} | own.keys()
+        shared = [each for name, each in self._controls.catalog.of(EVERYONE).items() if name not in taken]
+        return {each.name: base for each in (*own.values(), *shared) if (base := _base_of(each, models))}
+
+    async def look_up(self, name: str | None, tenant: str, task: Task = "generate") -> ServedModel:
+        """Like `find`, but it also finds an adapter that was added since the last reload."""
+        with suppress(ApiError):
+            return self.find(name, tenant, task)
+        await self._controls.refreshed()
+        return self.find(name, tenant, task)
+
     def find(self, name: str | None = None, tenant: str | None = None, task: Task = "generate") -> ServedModel:
-        """With no name, it is the first model that has this task, or failing that the first of all."""
+        """With no name, it is the first model that has this task, or failing that the first of all.
+
+        A tenant's own adapter keeps its name even if a later server gives that name to a model.
+        """
         models = sorted(self.of(tenant), key=lambda model: model.task != task)
-        for model in models:
+        registered = self._own_adapters(tenant).get(name) if name and tenant else None
+        for model in () if registered else models:
             if name is None or name in model.names:
                 return model
+        if name and tenant:
+            registered = registered or self._controls.catalog.of(EVERYONE).get(name)
+        if registered and (base := _base_of(registered, models)):
+            return replace(base, adapter=registered.adapter, adapter_name=name)
         served = ", ".join(repr(model.name) for model in models)
         message = f"The model {str(name)[:200]!r} is not served here. This server has {served}."
         message = message if models else "This server has no model for you."
@@ -112,3 +146,14 @@ class ServedModels:
         if None in obstacles or not obstacles:
             return None
         return obstacles[0] if len(self._models) == 1 else "no model has its workers and their pools"
+
+    def _own_adapters(self, tenant: str) -> Mapping[str, Registered]:
+        return self._controls.catalog.of(self._controls.identity(tenant).pseudonym)
+
+
+def _base_of(registered: Registered, models: Sequence[ServedModel]) -> ServedModel | None:
+    """An adapter follows its base model's weights, under whichever name they are served (A10)."""
+    if not (base := registered.description.base):
+        return None
+    same = [model for model in models if base.is_served_as(model.identity)]
+    return min(same, key=lambda model: model.name != base.name, default=None)

@@ -113,7 +113,7 @@ class Answer:
         self._bound_error: Json | None = None  # set if a stream fails after its first output
 
     async def send(self, exchange: Exchange, recipient: Recipient) -> None:
-        exchange.choose_model(self._body.model, self._route.task)
+        await exchange.choose_model(self._body.model, self._route.task)
         self._body = self._body.with_defaults(exchange.sampling_defaults)
         generation, reply = await self._route.translate(exchange, self._body)
         await exchange.admit(generation, self.binder)

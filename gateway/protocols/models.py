@@ -6,30 +6,41 @@ from aiohttp import web
 
 from tenure.engine.audit.times.clock import iso
 from tenure.gateway.generation.served_model import ServedModel
-from tenure.gateway.generation.service import MODELS
+from tenure.gateway.generation.service import CONTROLS, MODELS
 from tenure.gateway.http.auth import CALLER
+from tenure.gateway.http.cpu_budget import BUDGET
 
 routes = web.RouteTableDef()
 
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    """The models that are served. `max_model_len` is the context window."""
-    models = request.app[MODELS].of(request[CALLER].tenant)
-    names: list[str | None] = [model.name for model in models] or [None]
-    paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-    return web.json_response({"object": "list", "data": list(map(_described, models)), **paging})
+    """The models that are served, and then the caller's adapters. `max_model_len` is the context window."""
+    served, tenant = request.app[MODELS], request[CALLER].tenant
+    await request.app[CONTROLS].refreshed()
+    with request[BUDGET].uninterrupted():
+        adapters = {name: _described(base, name) for name, base in served.adapters_of(tenant).items()}
+        data = [
+            *(_described(model, None) for model in served.of(tenant) if model.name not in adapters),
+            *adapters.values(),
+        ]
+        names = [model["id"] for model in data] or [None]
+        paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return web.json_response({"object": "list", "data": data, **paging})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def get_model(request: web.Request) -> web.Response:
-    """The model, by its name or an alias."""
-    model = request.app[MODELS].find(request.match_info["name"], request[CALLER].tenant)
-    return web.json_response(_described(model))
+    """The model or the adapter, by its name or an alias."""
+    model = await request.app[MODELS].look_up(request.match_info["name"], request[CALLER].tenant)
+    return web.json_response(_described(model, model.adapter_name))
 
 
-def _described(model: ServedModel) -> dict[str, Any]:
+def _described(model: ServedModel, adapter_name: str | None) -> dict[str, Any]:
+    """An adapter has its base model as `parent`. vLLM gives its folder as `root`, which a tenant has no use for."""
+    name = adapter_name or model.name
     openai: dict[str, Any] = {"object": "model", "created": model.started // 1000, "owned_by": "tenure"}
     openai |= {"task": model.task} | ({"dimensions": model.dimensions} if model.task == "embed" else {})
-    anthropic = {"type": "model", "display_name": model.name, "created_at": iso(model.started), "lifecycle": "active"}
-    return {"id": model.name, "aliases": model.aliases, "max_model_len": model.engine.window, **openai, **anthropic}
+    anthropic = {"type": "model", "display_name": name, "created_at": iso(model.started), "lifecycle": "active"}
+    vllm = {"max_model_len": model.engine.window, "root": name, "parent": model.name if adapter_name else None}
+    return {"id": name, "aliases": () if adapter_name else model.aliases, **vllm, **openai, **anthropic}

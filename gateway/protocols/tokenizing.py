@@ -47,7 +47,7 @@ class DetokenizeRequest(Body):
 async def tokenize(request: web.Request) -> web.Response:
     """The tokens that /v1/completions would make of `prompt`, or /v1/chat/completions of `messages`."""
     body, budget = await read_body(request, TokenizeRequest), request[BUDGET]
-    model = request.app[MODELS].find(body.model, request[CALLER].tenant)
+    model = await request.app[MODELS].look_up(body.model, request[CALLER].tenant)
     vocabulary = model.vocabulary
     if (text := body.prompt) is not None:
         model.require_chance_to_fit(len(text))
@@ -69,7 +69,7 @@ async def tokenize(request: web.Request) -> web.Response:
 async def detokenize(request: web.Request) -> web.Response:
     """The text of some tokens, with any control tokens written out."""
     body = await read_body(request, DetokenizeRequest)
-    model = request.app[MODELS].find(body.model, request[CALLER].tenant)
+    model = await request.app[MODELS].look_up(body.model, request[CALLER].tenant)
     vocabulary = model.vocabulary
 
     def respond() -> web.Response:

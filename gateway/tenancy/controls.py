@@ -1,4 +1,4 @@
-"""An in-memory copy of the keys, limits and kill switches, so that requests do not wait for the database."""
+"""An in-memory copy of the keys, limits, adapters and kill switches, so that no request waits for the database."""
 
 import asyncio
 import json
@@ -23,6 +23,8 @@ from tenure.engine.audit.records.identity import PREFIX, Identity
 from tenure.engine.audit.times.clock import monotonic_ms, now_ms
 from tenure.engine.audit.writing import Database, read_head
 from tenure.gateway.tenancy.accounts import UserCaches
+from tenure.gateway.tenancy.adapters.catalog import AdapterCatalog
+from tenure.gateway.tenancy.adapters.store import AdapterStore
 from tenure.gateway.tenancy.keys import NOT_ENDED, Role, api_keys, key_digest
 from tenure.gateway.tenancy.limits import LimitBook, TenantLimits
 from tenure.gateway.threads import on_own_thread
@@ -95,15 +97,19 @@ class KillSwitch:
 
 
 class Controls:
-    def __init__(self, database: Database, switches: Sequence[KillSwitch] = ()) -> None:
+    def __init__(
+        self, database: Database, switches: Sequence[KillSwitch] = (), adapters: AdapterStore | None = None
+    ) -> None:
         self._database = database
         self._switches = switches
+        self._adapters = adapters
         self._loaded: Head | None = None
         self._keys: dict[str, _Key] = {}  # by digest
         self._temporary_admins: dict[str, Admin] = {}
         self._limits: dict[str, TenantLimits] = {}
         self._reload_wanted = asyncio.Event()
         self._next_reload = asyncio.Event()
+        self._has_just_reloaded = False
         self._identities: dict[str, Identity] = {}  # with those of erased tenants, whose requests may still be ending
         self.reused_names: list[str] = []  # those that have passed to a new tenant, until the meter has been told
         self.readable = True
@@ -111,6 +117,7 @@ class Controls:
         self.user_caches: dict[str, UserCaches] = {}
         self.allowed_models: dict[str, frozenset[str]] = {}  # their names, for each tenant that may not use all
         self.policies: dict[str, TenantPolicy] = {}
+        self.catalog = AdapterCatalog()
 
     def limits(self, tenant: str) -> TenantLimits:
         return self._limits.get(tenant, _NO_LIMITS)  # the canary tenants have no entry, and so no limits
@@ -150,6 +157,12 @@ class Controls:
         self._reload_wanted.set()
         await self._next_reload.wait()
 
+    async def refreshed(self) -> None:
+        """Like `reloaded`, but a reload that has only just ended will do, and a slow database is not waited for."""
+        if not self._has_just_reloaded:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.reloaded(), _POLL_SECONDS)
+
     async def run(self, enforce: Callable[[], None], moved: Callable[[], None] = lambda: None) -> None:
         """Polls the database. Calls `enforce` after every poll, and `moved` whenever the control chain has grown."""
         while True:
@@ -167,7 +180,9 @@ class Controls:
             if self._loaded != before:
                 moved()
             reloaded.set()
+            self._has_just_reloaded = True
             await asyncio.sleep(_SHORTEST_GAP_SECONDS)
+            self._has_just_reloaded = False
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
                     await self._reload_wanted.wait()
@@ -180,6 +195,8 @@ class Controls:
                 self._load_tenants(connection)  # before the keys, so that no key works before its limits apply
                 rows = connection.execute(select(api_keys).where(NOT_ENDED))
                 self._keys = {row.digest: _Key.of(row, self._keys.get(row.digest)) for row in rows}
+                if self._adapters:  # after the keys, so that an erased tenant's key never sees its successor's
+                    self.catalog = AdapterCatalog(self._adapters.offered(connection))
                 for kill_switch in self._switches:
                     kill_switch.load(connection)
             self._loaded = head

@@ -11,6 +11,7 @@ from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.cluster import roster
 from tenure.gateway.tenancy import keys
 from tenure.gateway.tenancy.accounts import require_tenant
+from tenure.gateway.tenancy.adapters.store import adapters, sweep
 from tenure.gateway.tenancy.keys import AccountError, api_keys
 from tenure.gateway.tenancy.limits import limits
 
@@ -54,9 +55,11 @@ def erase_tenant(keeper: Keeper, name: str, carried: str | None = None) -> Erase
             _require_no_hold(change.connection)
         for table in (api_keys, limits):
             change.connection.execute(delete(table).where(table.c.tenant == name))
+        change.connection.execute(delete(adapters).where(adapters.c.owner == pseudonym))
         change.connection.execute(delete(tenants).where(tenants.c.name == name))
         keeper.remember_name(change, name)
         keeper.sign(change, TenantErased(pseudonym, restriction=carried))
+    sweep(keeper.database)
     left = []
     if why := give_back(keeper.database, erased_from=(api_keys, limits, tenants)):
         left.append(f"The database's files may still hold the deleted rows. {why}")

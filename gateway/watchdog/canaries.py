@@ -86,7 +86,7 @@ class Canaries:
         length = min(most, model.engine.window - len(prompt))
         generation = Generation([prompt], length, Sampling(**_SAMPLING), cache_salt=None)
         with Exchange(service, Caller("canary", tenant), operation, {}) as exchange:
-            exchange.choose_model(model.name, model.task)
+            await exchange.choose_model(model.name, model.task)
             await exchange.admit(generation)
             [output] = await exchange.outlet.whole(unrendered)
 

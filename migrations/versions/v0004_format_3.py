@@ -1,9 +1,9 @@
-"""Format 3: the log's home, erased tenants' names, doubt after a fault, bindings that expire, and cache groups."""
+"""Format 3: the log's home, erased tenants' names, doubt after a fault, expiring bindings, cache groups, adapters."""
 
 import time
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Text
+from sqlalchemy import BigInteger, Column, Integer, LargeBinary, Text
 
 from tenure.migrations.dialects import deletable_unless, iso_time, json_field, replace_view
 
@@ -19,6 +19,7 @@ def upgrade() -> None:
     op.execute("ALTER TABLE tenants RENAME COLUMN isolate_users TO user_caches")
     op.create_table("former_names", Column("digest", Text, primary_key=True), sqlite_with_rowid=False)
     _home()
+    _adapters()
     _doubt()
     _responses()
     _page_events()
@@ -31,6 +32,24 @@ def _home() -> None:
     op.create_table("log_home", Column("place", Text), Column("upgraded", BigInteger, nullable=False))
     has_records = op.get_bind().exec_driver_sql("SELECT 1 FROM audit_links LIMIT 1").first()
     op.execute(f"INSERT INTO log_home (upgraded) VALUES ({time.time_ns() // 1_000_000 if has_records else 0})")
+
+
+def _adapters() -> None:
+    op.create_table(
+        "adapters",
+        Column("adapter_id", Text, primary_key=True),
+        Column("owner", Text, nullable=False),
+        Column("digest", Text, nullable=False),
+        Column("description", LargeBinary),
+        Column("unused_since", BigInteger),
+    )
+    op.create_index("ix_adapters_digest", "adapters", ["digest", "owner"])
+    op.create_table(
+        "adapter_chunks",
+        Column("adapter_id", Text, primary_key=True),
+        Column("number", Integer, primary_key=True),
+        Column("sealed", LargeBinary, nullable=False),
+    )
 
 
 def _doubt() -> None:
@@ -95,6 +114,7 @@ def _doubt() -> None:
 def _responses() -> None:
     matched = "EXISTS (SELECT 1 FROM audit_notes m WHERE m.request = r.request AND m.kind = 'recheck_matched')"
     expired = "EXISTS (SELECT 1 FROM audit_expired x WHERE x.chain = r.chain AND x.through >= r.seq)"
+    adapter = "FROM audit_notes a WHERE a.request = r.request AND a.kind = 'adapter_requested'"
     replace_view(
         "responses",
         f"""
@@ -106,7 +126,8 @@ def _responses() -> None:
                     WHEN v.verdict IS NULL THEN 'pending'
                     WHEN r.chain IN (SELECT d.boot FROM doubted_boots d) THEN 'unknown' ELSE v.verdict END AS verdict,
                CASE WHEN r.request_id IN (SELECT d.request_id FROM audit_differences d) THEN 'differed'
-                    WHEN {matched} THEN 'matched' END AS recheck
+                    WHEN {matched} THEN 'matched' END AS recheck,
+               (SELECT max({json_field("a.detail", "digest")}) {adapter}) AS adapter
         FROM audit_requests r
         LEFT JOIN audit_outcomes o ON o.request = r.request
         LEFT JOIN replay_verdicts v ON v.request = r.request

@@ -169,7 +169,10 @@ async def _serve_traffic(settings: Settings, database: Database, cell: str) -> i
             with control.change(database, "bench") as change:
                 roster.set_count(change, pool, 1, cell)
                 *_, place = roster.read_roster(change.connection).values()
-            spec, started = WorkerSpec(settings, str(settings.database_url), place, secret, "bench"), asyncio.Event()
+            spec, started = (
+                WorkerSpec(settings, str(settings.database_url), place, secret, "bench", secret),
+                asyncio.Event(),
+            )
             listener = socket.create_server(("127.0.0.1", 0))
             tasks.create_task(work(spec, loaded, listener, NoOpMeter("bench"), started.set))
             await started.wait()

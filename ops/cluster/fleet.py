@@ -30,12 +30,21 @@ _STRAGGLER_SECONDS = 120
 
 class Fleet:
     def __init__(
-        self, settings: Settings, database: Database, secret: bytes, cluster: str, owner: str, model: str | None
+        self,
+        settings: Settings,
+        database: Database,
+        secret: bytes,
+        cluster: str,
+        owner: str,
+        model: str | None,
+        *,
+        adapters_key: bytes,
     ) -> None:
         self._settings = settings
         self._model = model
         self._database = database
         self._secret = secret
+        self._adapters_key = adapters_key
         self._cluster = cluster
         self._owner = owner
         self._starting: dict[str, Any] = {}  # by worker name, the pending result of its actor's `problem` call
@@ -151,7 +160,15 @@ class Fleet:
         own = {"threads": cpus // settings.ranks_of(entry.pool)}
         own |= {f"{entry.pool}_pool_tokens": entry.pool_tokens} if entry.pool_tokens else {}
         url = self._database.url.render_as_string(hide_password=False)
-        spec = WorkerSpec(settings.model_copy(update=own), url, entry, self._secret, self._owner, min(gpus or 1, 1))
+        spec = WorkerSpec(
+            settings=settings.model_copy(update=own),
+            database_url=url,
+            entry=entry,
+            secret=self._secret,
+            owner=self._owner,
+            adapters_key=self._adapters_key,
+            gpu_share=min(gpus or 1, 1),
+        )
         options = ray.remote(WorkerActor).options(
             name=entry.name,
             get_if_exists=True,

@@ -38,6 +38,7 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Remot
     templates = {label: ChatTemplate(files[label], vocabularies[label]) for label in models}
 
     instance = home.instance()
+    digests = home.keys.digests()
     with control.change(database, "server") as change:
         fence_dead_chains(change, instance, and_workers=True)  # a local Ray dies with its gateway
         if local:
@@ -66,9 +67,10 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Remot
             # A worker that starts later must load the same commit, even if the branch has moved on.
             commit = files[label].commit
             pinned = own.model_copy(update={"revision": commit} | ({"threads": threads[label]} if local else {}))
-            fleet = Fleet(pinned, database, secret, trust.cluster, instance if local else trust.cluster, label)
+            owner = instance if local else trust.cluster
+            fleet = Fleet(pinned, database, secret, trust.cluster, owner, label, adapters_key=digests.adapters_key())
             fleet.start()
-            remote = Remote.found(own, database, trust, home.keys.digests().instance(), label)
+            remote = Remote.found(own, database, trust, digests.instance(), label)
             tending.enter_context(fleet.tended())
             dtype, quantization, kernels = remote.traits["dtype"], remote.traits["quantization"], remote.kernels
             defaults = read_sampling_defaults(own, files[label])

@@ -5,7 +5,7 @@ import logging
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from msgspec.structs import asdict, replace
@@ -26,6 +26,7 @@ from tenure.engine.cluster.worker_side import WorkerServer
 from tenure.engine.scheduling.worker import Worker
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.telemetry.metrics import observed, watch_pools
+from tenure.gateway.tenancy.adapters.store import AdapterStore
 from tenure.kernels.cpu import instruction_sets
 from tenure.ops.loading.boot import Loaded, engine_limits, model_setup
 from tenure.ops.loading.build import build_id
@@ -51,6 +52,7 @@ class WorkerSpec:
     entry: RosterEntry
     secret: bytes
     owner: str  # together with the worker's name, this identifies any chain that an earlier run of it left open
+    adapters_key: bytes = field(repr=False)
     gpu_share: float = 1  # the part of its card's memory that it may use
 
 
@@ -127,7 +129,10 @@ async def work(
     try:
         writer = LogWriter(database, await _in_the_end(database, register))
         limits = engine_limits(settings, runtime, patience_seconds=_PATIENCE_SECONDS)
-        server = WorkerServer(entry, runtime, limits, guards, writer, trust, RequestGrammars(grammars.from_source))
+        adapters = AdapterStore(database, spec.adapters_key).load
+        server = WorkerServer(
+            entry, runtime, limits, guards, writer, trust, RequestGrammars(grammars.from_source), adapters
+        )
         watch_pools(meter, lambda: [server.worker.summary])
         meter.create_observable_gauge(
             "tenure.log.lag", observed(lambda: {entry.name: writer.lag_seconds}, "worker"), "s"

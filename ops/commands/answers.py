@@ -51,7 +51,8 @@ def show_request(answer: Answer) -> None:
         answer = answer | {"affected": "not known"}
     judgement = "request_id", "verdict", "affected", "recheck"
     course = "tenant", "model", "outcome", "code", "started_at", "ended_at", "prompt_tokens", "delivered_tokens"
-    _fields({name: answer[name] for name in (*judgement, *course, "key_id", "trace_id")})
+    adapter = ["adapter"] if answer["adapter"] else []
+    _fields({name: answer[name] for name in (*judgement, *course, *adapter, "key_id", "trace_id")})
     for title, name in (("It read the data of", "sources"), ("Its data was read by", "reached")):
         _section(title, [row | {"source_tokens": _source_tokens(row)} for row in answer[name]])
     _section("Timeline", answer["timeline"])

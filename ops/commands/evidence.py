@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from sqlalchemy import true
 
 from tenure.engine.audit.custody import LostPart, accept_losses, rotate_key, take_snapshot
 from tenure.engine.audit.errors import BadSignature
@@ -14,6 +15,7 @@ from tenure.engine.audit.receipts import bodies
 from tenure.engine.audit.receipts.documents import Receipt, Statement
 from tenure.engine.audit.records import signing
 from tenure.engine.audit.records.stored import Signed
+from tenure.gateway.tenancy.adapters.store import sweep
 from tenure.ops.commands import answers
 from tenure.ops.commands.access import copying, inquiring
 from tenure.ops.commands.flags import AsJson, Commands, Partial, PublicKeys, Ray, Reason
@@ -66,6 +68,8 @@ def accept_loss(
         server_lock(settings),
     ):
         costs = accept_losses(home_of(settings, database), parts, actor(), reason)
+        if LostPart.DIGEST_KEY in parts:  # no adapter can be decrypted any more
+            sweep(database, true())
     result = {"lost": list(dict.fromkeys(parts)), "costs": costs}
     print_result(result, as_json, "The loss is recorded in the log.", *costs)
 

@@ -63,6 +63,7 @@ def _show(result: dict[str, Any]) -> None:
     rows = [("tenant", name, "") for name in live["tenants"]]
     rows += [("key", key["key_id"], key["tenant"]) for key in live["keys"]]
     rows += [("admin key", key["key_id"], f"{key['name']} ({key['role']})") for key in live["admins"]]
+    rows += [("adapter", each["adapter_id"], each["tenant"]) for each in live["adapters"]]
     rows += [("model", name, "") for name in live["models"]]
     print_table(("what", "name", "of"), [*rows, ("signing key", live["signing_key"] or "a new one", "")])
     print(f"\nLegal holds: {printable(live['holds']) or 'none'}.", *map(printable, result["warnings"]), sep="\n")

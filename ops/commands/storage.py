@@ -9,6 +9,7 @@ import typer
 from tenure.engine.audit.custody import back_up, move_log
 from tenure.engine.audit.records.actions import BackupTaken, RolesGranted
 from tenure.engine.audit.writing import Database
+from tenure.gateway.tenancy.adapters.store import adapter_chunks, adapters
 from tenure.gateway.tenancy.keys import api_keys
 from tenure.gateway.tenancy.limits import limits
 from tenure.migrations import roles
@@ -23,7 +24,7 @@ from tenure.ops.storage.opening import open_database, server_lock
 
 database = Commands("Move to PostgreSQL, and set up its roles.")
 
-_ACCOUNTS = api_keys, limits
+_ACCOUNTS = api_keys, limits, adapters, adapter_chunks
 
 
 @with_settings()

@@ -135,7 +135,7 @@ def erase(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask first. Only a terminal is asked.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Close a tenant, and destroy its name and the key of its digests. This cannot be undone."""
+    """Close a tenant, and destroy its name, its adapters and the key of its digests. This cannot be undone."""
     if sys.stdin.isatty() and not yes:
         typer.confirm(f"Erase {name!r}? It can never be sent a notice afterwards.", abort=True, err=True)
     with open_keeper(settings, actor()) as keeper:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import msgspec
+
 from tenure.engine.adapters.layers import AdaptableLayers
 from tenure.engine.assembly import Limits, ModelRuntime
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
@@ -72,4 +74,5 @@ def model_setup(settings: Settings, loaded: Loaded[ModelRuntime | Remote]) -> Mo
         kernel=place["kernel"],
         settings=shown,
         computed_with=computed_with(settings, loaded),
+        adaptable=msgspec.to_builtins(loaded.adaptable),
     )

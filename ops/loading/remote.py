@@ -31,6 +31,7 @@ class Remote:
     agreed_window: int | None  # the context window of another gateway that is already serving, if there is one
     owned: bool  # the workers are this gateway's alone, and stop with it
     model: str | None = None  # its label
+    adaptable: dict[str, Any] | None = None  # as the workers logged it
 
     @classmethod
     def found(
@@ -57,8 +58,10 @@ class Remote:
         # A worker that was refused before must not shrink the window now, so leave it out if its kind has another.
         members = [m for m in members if m.name not in refused or m.pool not in sound]
         window = gateways[-1].window if gateways else None
-        kernels = ", ".join(sorted({boot.detail.kernels for boot in boots if boot.detail.worker in members}))
-        return cls(database, trust, traits, members, kernels, window, settings.ray == "local", model)
+        workers = [boot.detail for boot in boots if boot.detail.worker in members]
+        kernels = ", ".join(sorted({worker.kernels for worker in workers}))
+        adaptable = next((worker.adaptable for worker in workers), None)
+        return cls(database, trust, traits, members, kernels, window, settings.ray == "local", model, adaptable)
 
     @property
     def fingerprint(self) -> str:

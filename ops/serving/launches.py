@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
+from tenure.engine.api import AdapterSource
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit.records.actions import ChainOpened, ModelSetup
 from tenure.engine.audit.switch import identities
@@ -40,13 +41,13 @@ class Launch:
     def setup(self) -> ModelSetup:
         setup = replace(model_setup(self.settings, self.loaded), window=self.window)
         if isinstance(runtime := self.loaded.runtime, Remote):
-            return replace(setup, cluster=runtime.trust.cluster, traits=runtime.traits)
+            return replace(setup, cluster=runtime.trust.cluster, traits=runtime.traits, adaptable=runtime.adaptable)
         return setup
 
-    def transport(self, guards: Guards, writer: LogWriter, turns: Turns) -> Transport:
+    def transport(self, guards: Guards, writer: LogWriter, turns: Turns, adapters: AdapterSource) -> Transport:
         if isinstance(runtime := self.loaded.runtime, ModelRuntime):
             limits = engine_limits(self.settings, runtime)
-            return InProcessTransport(runtime, self.window, limits, guards, writer, turns, self.label)
+            return InProcessTransport(runtime, self.window, limits, guards, writer, turns, self.label, adapters)
         return runtime.transport(self.window, guards, self.settings.max_requests, writer)
 
     def served(self, transport: Transport, launches: Sequence["Launch"]) -> ServedModel:
@@ -57,6 +58,7 @@ class Launch:
             name=settings.names[0],
             aliases=settings.names[1:],
             label=self.label,
+            identity=identity,
             fingerprint=runtime.fingerprint,
             started=now_ms(),
             engine=transport.dispatcher,

@@ -7,7 +7,9 @@ import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
+from tenure.engine.api import AdapterSource
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit import control
 from tenure.engine.audit.custody import Home, prepare_to_serve
@@ -28,6 +30,8 @@ from tenure.gateway.generation.service import Service
 from tenure.gateway.generation.tally import UsageTally
 from tenure.gateway.http.cpu_budget import CpuBudgets
 from tenure.gateway.telemetry.metrics import Metrics
+from tenure.gateway.tenancy.adapters.registering import Registry
+from tenure.gateway.tenancy.adapters.store import AdapterStore
 from tenure.gateway.tenancy.controls import Controls
 from tenure.gateway.tenancy.meter import Meter
 from tenure.gateway.tenancy.remote_usage import RemoteUsage
@@ -57,6 +61,7 @@ class Parts:
     delivery: DeliveryChecker = field(default_factory=DeliveryChecker)
     auditor: type[Auditor] = Auditor
     catch_up: Callable[[int], ReplayRound] | None = None  # runs a round of live replay. By default a thread does.
+    adapter_source: AdapterSource | None = None  # by default, the workers load adapters from the database
 
 
 @asynccontextmanager
@@ -68,8 +73,11 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     launches = pass_launch_gate(settings, parts.loaded, parts.guards)
     digests, loop = home.keys.digests(), asyncio.get_running_loop()
     writer = _open_log(parts, home, launches)
+    adapters = AdapterStore(parts.database, digests.adapters_key())
+    Registry(adapters, partial(home.change, "server")).bind_waiting()
     turns = Turns()
-    transports = [launch.transport(parts.guards, writer, turns) for launch in launches]
+    source = parts.adapter_source or adapters.load
+    transports = [launch.transport(parts.guards, writer, turns, source) for launch in launches]
 
     def heads() -> list[Head]:
         return [writer.head, *(head for transport in transports for head in transport.heads()[1:])]
@@ -81,7 +89,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     checkpoints = home.checkpoint_writer(writer.head.chain)
     auditor = parts.auditor(inquiry, heads, checkpoints, parts.catch_up or inquiry.replay_round)
     models = [launch.served(transport, launches) for launch, transport in zip(launches, transports, strict=True)]
-    controls = Controls(parts.database, [model.switch for model in models])
+    controls = Controls(parts.database, [model.switch for model in models], adapters)
     meter = Meter(controls.limits)
     remote_usage = RemoteUsage(parts.database, meter, writer.head.chain)
     remote_usage.restore()
@@ -106,7 +114,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     # Before anything is served: a leak just before a crash must trip the switch, and checkpoints must be writable.
     auditor.judge()
     auditor.sign()
-    running_parts = writer, auditor, rechecks, service.intake.refusals, remote_usage, clock
+    running_parts = writer, auditor, rechecks, service.intake.refusals, remote_usage, clock, adapters
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(part.run()) for part in running_parts]
         tasks += [group.create_task(transport.run()) for transport in transports]

@@ -52,7 +52,8 @@ class Cluster:
         runtime = loaded.runtime if loaded else runtime
         runtime = runtime or dataclasses.replace(plain_runtime(pages, pages, 16, 1 << 20, VOCABULARY), **changes)
         own = self.settings.model_copy(update={"cell": place.cell}).each_model()[place.model]
-        spec = WorkerSpec(own, self.settings.database_url, place, secret_of(place.cell), "cluster")
+        adapters_key = home_of(self.settings, self.database).keys.digests().adapters_key()
+        spec = WorkerSpec(own, self.settings.database_url, place, secret_of(place.cell), "cluster", adapters_key)
         self.cells[name] = place.cell
         loaded, started = loaded or Loaded(runtime, *self.text, "none", "none", "none"), asyncio.Event()
         listener, self.runtimes[name] = socket.create_server(("127.0.0.1", 0)), runtime

@@ -169,7 +169,7 @@ class Deployment:
     def new_path(self, name):
         return self.root / f"{name}-{next(self._numbers)}"
 
-    def start(self, *, leaky=False, name="chat", weights="first", fingerprint="weightless"):
+    def start(self, *, leaky=False, name="chat", weights="first", fingerprint="weightless", adaptable=None):
         places = {"checkpoint_dir": self.checkpoint_dir, "archive_dir": self.archive_dir and str(self.archive_dir)}
         settings = small_pools(self.folder, self.database_url).model_copy(
             update=places | {"served_model_name": (name,)}
@@ -177,7 +177,7 @@ class Deployment:
         vocabulary, template = self._text
         runtime = plain_runtime(8, 32, 16, SMALL.window, len(vocabulary))
         runtime = dataclasses.replace(runtime, weights=weights, fingerprint=fingerprint)
-        loaded = Loaded(runtime, vocabulary, template, "none", "none", "none")
+        loaded = Loaded(runtime, vocabulary, template, "none", "none", "none", adaptable=adaptable)
         self.server = Server(settings, loaded, broken.only() if leaky else Guards())
         return self.server
 

@@ -13,7 +13,10 @@ from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
 
 COSTS = {
-    "digest.key": "`find --user` cannot find the requests from before then, and their receipts bind no bodies.",
+    "digest.key": (
+        "`find --user` cannot find the requests from before then, and their receipts bind no bodies. "
+        "Any adapters were lost with it."
+    ),
     "signing.key": "Whoever has the lost key can sign checkpoints and receipts, so pin the keys with --public-key.",
     "checkpoints": "Nobody can be cleared for the time that they vouched for, unless they are put back.",
     "database": "The requests that were lost with it are in no count, and nobody can be cleared for their time.",

@@ -43,7 +43,7 @@ _ALARMS = {
     CanaryUnanswered.kind: (_Severity.LOW, "A canary got no answer"),
 }
 _ACTIVITIES = {"created": _CREATE, "added": _CREATE, "placed": _CREATE, "query": _READ, "taken": _READ}
-_ACTIVITIES |= {"revoked": _DELETE, "erased": _DELETE, "expired": _DELETE, "released": _DELETE}
+_ACTIVITIES |= {"revoked": _DELETE, "erased": _DELETE, "expired": _DELETE, "released": _DELETE, "removed": _DELETE}
 _SUBJECTS = "tenant", "admin", "name", "model", "segment", "request_id", "key_id"
 
 

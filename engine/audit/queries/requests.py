@@ -20,7 +20,14 @@ from tenure.engine.audit.queries.pages import Event, events_of, pages_read
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import is_recheck
-from tenure.engine.audit.records.notes import GuardTrip, RecheckDiffered, RecheckMatched, RequestFailed, SealedBinding
+from tenure.engine.audit.records.notes import (
+    AdapterRequested,
+    GuardTrip,
+    RecheckDiffered,
+    RecheckMatched,
+    RequestFailed,
+    SealedBinding,
+)
 from tenure.engine.audit.replay.results import exposures
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.times.clock import iso
@@ -157,7 +164,7 @@ def _timeline(evidence: Evidence, response: Row[Any], events: Sequence[Event]) -
         whose = "" if row.producer == key else "of another's output"
         entries.append(((row.attempt, 3), row.seq, iso(row.time), "delivery began", whose))
     noted = select(*columns_of(notes)).where(notes.c.request == key, notes.c.chain != CONTROL_CHAIN)
-    for row in connection.execute(noted.where(notes.c.kind != SealedBinding.kind)):
+    for row in connection.execute(noted.where(notes.c.kind.not_in([SealedBinding.kind, AdapterRequested.kind]))):
         place = (math.inf, math.inf) if row.kind in (RecheckMatched.kind, RecheckDiffered.kind) else last
         entries.append((place, row.seq, iso(row.time), row.kind, _noted(row.kind, row.detail)))
     for row in connection.execute(select(*columns_of(outcomes)).where(outcomes.c.request == key)):

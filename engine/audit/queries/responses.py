@@ -15,7 +15,7 @@ from tenure.engine.audit.log.pseudonyms import logged_name
 from tenure.engine.audit.log.tables import deliveries, expired, notes, outcomes, requests, stored_requests, tenants
 from tenure.engine.audit.records.actions import ChainClosed
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
-from tenure.engine.audit.records.notes import RecheckMatched
+from tenure.engine.audit.records.notes import AdapterRequested, RecheckMatched
 from tenure.engine.audit.replay.results import UNCLEAN, exposures, verdicts
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
@@ -41,6 +41,10 @@ DIFFERED = requests.c.request_id.in_(select(differences.c.request_id))
 _MATCHED = sa.exists().where(notes.c.request == requests.c.request, notes.c.kind == RecheckMatched.kind)
 RECHECK = sa.case((DIFFERED, sa.literal_column("'differed'")), (_MATCHED, sa.literal_column("'matched'")))
 
+_ADAPTER_NOTE = select(sa.func.max(notes.c.detail)).where(
+    notes.c.request == requests.c.request, notes.c.kind == AdapterRequested.kind
+)
+
 # A response has no token count while it runs or if its server died. It may then have had tokens if delivery began.
 DELIVERED = sa.or_(
     outcomes.c.delivered_tokens > 0,
@@ -55,6 +59,7 @@ RESPONSES: Select[Any] = select(
     VERDICT.label("verdict"),
     RECHECK.label("recheck"),
     verdicts.c.dedicated,
+    _ADAPTER_NOTE.scalar_subquery().label("adapter_note"),
 ).select_from(JUDGED)
 
 
@@ -166,7 +171,14 @@ def shown(row: Row[Any]) -> dict[str, Any]:
         "ended_at": None if row.ended is None else iso(row.ended),
         **{name: getattr(row, name) for name in ("model", "key_id", "user_digest", "trace_id")},
         "boot": row.chain,
+        "adapter": adapter_of(row),
     }
+
+
+def adapter_of(row: Row[Any]) -> str | None:
+    """The digest of the adapter that a response was asked of."""
+    requested = AdapterRequested.read(row.adapter_note) if row.adapter_note else None
+    return requested.digest if requested else None
 
 
 def shown_source(row: Row[Any]) -> dict[str, Any]:

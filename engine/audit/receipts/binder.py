@@ -63,6 +63,7 @@ class Binder:
         self.trails: list[Trail] = []
         self.input_digest = b""
         self.events = 0
+        self.adapter: str | None = None  # its digest
         self._route = route
         self._streamed = streamed
         self._salt = salt or secrets.token_bytes(DIGEST_BYTES)
@@ -105,4 +106,5 @@ class Binder:
             self.input_digest,
             [trail.summary() for trail in self.trails],
             self._defaults,
+            self.adapter,
         )

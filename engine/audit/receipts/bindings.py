@@ -60,6 +60,7 @@ class Binding(msgspec.Struct, array_like=True, frozen=True):
     input_digest: bytes  # of what the model was given, which also depends on its tokenizer and its template
     choices: list[ChoiceTrail]
     sampling_defaults: SamplingDefaults = SamplingDefaults()
+    adapter: str | None = None  # its digest
 
 
 def sealed(binding: Binding, digests: Digests, *, tenant_salt: str, request: int, request_id: str) -> Note:

@@ -51,6 +51,7 @@ class Receipt(Signed, frozen=True):
     computed_with: ComputedWith | None  # this and `conditions` are also empty for a response of format 2
     conditions: Conditions | None
     issued_at: str
+    adapter: Hex | None = None  # its digest. `model` is then its base model
 
 
 class Statement(Signed, frozen=True):

@@ -77,6 +77,7 @@ def receipts_of(connection: Connection, digests: Digests | None, rows: Iterable[
             computed_with=setup.computed_with if setup else None,
             conditions=_conditions(row, bound, setup) if bound and setup and setup.computed_with else None,
             issued_at=iso(now_ms()),
+            adapter=(bound and bound.adapter) or sql.adapter_of(row),
         )
 
 

@@ -69,6 +69,7 @@ class ModelSetup(Stored, frozen=True, kw_only=True):
     window: int | None = None  # a worker has none
     cluster: str | None = None
     traits: dict[str, Any] | None = None  # what a gateway requires of its workers
+    adaptable: dict[str, Any] | None = None  # the `AdaptableLayers` that an adapter is checked against
 
     @property
     def arithmetic(self) -> str | None:
@@ -195,6 +196,27 @@ class KeyExpirySet(Action, frozen=True):
 
 class KeyExpired(Action, frozen=True):
     key_id: str
+
+
+# Adapters. A record has no adapter's name, which erasure must be able to destroy.
+
+
+class AdapterAdded(Action, frozen=True):
+    tenant: str
+    adapter_id: str
+    digest: str
+    weights: str | None  # of its base model. None if no server had started
+
+
+class AdapterBound(AdapterAdded, frozen=True):
+    """A server has started, and has the base model of an adapter that was waiting for one."""
+
+
+class AdapterRemoved(Action, frozen=True):
+    subject, effect = "adapter_id", "The adapter {adapter_id} of {tenant!r} is removed."
+    tenant: str
+    adapter_id: str
+    digest: str
 
 
 # The kill switch, and faults

@@ -41,6 +41,9 @@ class Digests:
     def binding_key(self, tenant_salt: str, request_id: str) -> bytes:
         return self._digest(b"binding", f"{tenant_salt}\0{request_id}".encode(), size=32)
 
+    def adapters_key(self) -> bytes:
+        return self._digest(b"adapters", b"", size=32)
+
     def former_name(self, name: str, holder: int) -> str:
         """`holder` counts the erased tenants that had this name, from 0."""
         return self._digest(b"former name", f"{holder}\0{name}".encode()).hex()

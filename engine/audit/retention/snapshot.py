@@ -141,7 +141,7 @@ def _copy_tables(source: Connection, out: Connection, also: Sequence[TableClause
     """
     schema.upgrade(out)
     for table in (tenants, *also, links, *TABLES.values(), archived, expired, *results.DERIVED):
-        at_once = 10 if table in (results.cursors, results.waypoints) else 10_000  # those rows hold whole states
+        at_once = 10 if table in (*also, results.cursors, results.waypoints) else 10_000  # some rows have megabytes
         for rows in source.execute(select(table), execution_options={"yield_per": at_once}).partitions():
             insert_rows(out, table, list(map(tuple, rows)))
     out.execute(update(log_home).values(place=NOWHERE, upgraded=source.scalar(select(log_home.c.upgraded))))

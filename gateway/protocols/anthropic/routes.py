@@ -53,7 +53,7 @@ async def create_message(request: web.Request) -> web.StreamResponse:
 async def count_tokens(request: web.Request) -> web.Response:
     """The length of the prompt that /v1/messages would make of this."""
     body = await read_body(request, MessagesRequest)
-    model = request.app[MODELS].find(body.model, request[CALLER].tenant)
+    model = await request.app[MODELS].look_up(body.model, request[CALLER].tenant)
     prepared = await model.prepare(request[BUDGET], body.conversation(), body.sampling())
     return web.json_response({"input_tokens": len(prepared.prompt)})
 
@@ -63,7 +63,7 @@ class MessageReply:
         self._exchange = exchange
         self._max_tokens = max_tokens
         self._blocks = Blocks(style, style.tools if streamed else ())
-        self._fixed = {"id": exchange.id, "type": "message", "role": "assistant", "model": exchange.model.name}
+        self._fixed = {"id": exchange.id, "type": "message", "role": "assistant", "model": exchange.model.reply_name}
         self._begun = False
 
     def whole(self, deltas: Sequence[Delta]) -> Json:

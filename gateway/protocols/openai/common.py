@@ -54,7 +54,7 @@ class ChoicesReply(ABC):
         self._vocabulary = exchange.model.vocabulary
         self._exchange = exchange
         self._include_usage = body.stream_options.include_usage
-        self._envelope = {"id": exchange.id, "created": exchange.started // 1000, "model": exchange.model.name}
+        self._envelope = {"id": exchange.id, "created": exchange.started // 1000, "model": exchange.model.reply_name}
         self._begun: set[int] = set()
 
     def whole(self, deltas: Sequence[Delta]) -> Json:

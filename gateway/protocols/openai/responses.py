@@ -107,7 +107,7 @@ class ResponseReply:
             "id": exchange.id,
             "object": "response",
             "created_at": exchange.started // 1000,
-            "model": exchange.model.name,
+            "model": exchange.model.reply_name,
             "parallel_tool_calls": body.parallel_tool_calls,
             "tool_choice": {"type": choice.type, "name": choice.name} if choice.name else choice.use,
             "store": False,
