@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
+from tenure.engine.api import roles_of
 from tenure.engine.audit.control import Change, Registration, entries, known_name, logged_name, registrations
 from tenure.engine.audit.errors import Mistake
 from tenure.engine.audit.records.actions import Member, WorkerAdded, WorkerDrained, WorkerRefused
@@ -77,7 +78,12 @@ def add(
     models = sorted({entry.model for entry in _in_cell(change.connection, cell) if entry.model})
     if models and model not in models:
         raise RosterError(f"Say which of the cell's models the worker is for: {', '.join(models)}.")
-    return _add(change, pool, tenant, pool_tokens, cell, model if models else None)
+    model = model if models else None
+    own = {entry.name for entry in _in_cell(change.connection, cell) if entry.model == model}
+    running = [member for member in members_of(registrations(change.connection), None).values() if member.name in own]
+    if any(pool not in roles_of(member.traits.get("task", "generate")) for member in running):
+        raise RosterError("That model generates no tokens, so it needs no decode worker. Add a prefill worker.")
+    return _add(change, pool, tenant, pool_tokens, cell, model)
 
 
 def _add(change: Change, pool: str, tenant: str | None, pool_tokens: int | None, cell: str, model: str | None) -> str:
@@ -118,9 +124,9 @@ def drain_all_but(change: Change, cell: str, models: Collection[str | None]) -> 
 def set_count(change: Change, pool: str, count: int | None, cell: str = DEFAULT_CELL, model: str | None = None) -> None:
     """Adds or drains workers until the cell has `count` shared ones of that kind. None ensures that there is one."""
     shared = _shared(change.connection, pool, cell, model)
-    count = count or len(shared) or 1
+    count = (len(shared) or 1) if count is None else count
     for name in shared[count:]:
-        drain(change, name)
+        change.record(WorkerDrained(name))
     for _ in range(count - len(shared)):
         _add(change, pool, None, None, cell, model)
 

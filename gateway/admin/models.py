@@ -44,6 +44,7 @@ async def list_models(request: web.Request) -> web.Response:
 def _shown(model: ServedModel) -> dict[str, object]:
     return switch.shown(model.name, model.switch.disablings) | {
         "aliases": model.aliases,
+        "task": model.task,
         "window": model.engine.window,
         "fingerprint": model.fingerprint,
         "ranks": model.ranks,

@@ -18,6 +18,7 @@ class ServerInfo(NamedTuple):
     model: str
     window: int  # 0 if it is unknown
     is_tenure: bool
+    task: str = "generate"  # only Tenure states it
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ async def identify(client: Client, model: str | None, window: int | None) -> Ser
         [model] = entries
     is_tenure = any(entry.get("owned_by") == "tenure" for entry in entries.values())
     is_tenure = is_tenure or "BEGIN PUBLIC KEY" in (await client.call("/v1/signing-keys")).text
-    return ServerInfo(model, window or await _served_window(client, entries.get(model, {})), is_tenure)
+    entry = entries.get(model, {})
+    return ServerInfo(model, window or await _served_window(client, entry), is_tenure, entry.get("task", "generate"))
 
 
 async def _served_window(client: Client, entry: Json) -> int:

@@ -12,7 +12,9 @@ from tenure.ops.check.discovery import ASSUMED_WINDOW, ServerInfo, Target, disco
 from tenure.ops.check.findings import Check, CheckFailed, Finding, Result, ResultKind, Untested
 from tenure.ops.check.markers import Markers
 from tenure.ops.check.neighbours import Neighbours
+from tenure.ops.check.receipts import ReceiptCheck
 from tenure.ops.check.strict import StrictTest
+from tenure.ops.check.vectors import VectorTest
 from tenure.ops.check.window import WindowEdge
 
 
@@ -41,7 +43,11 @@ async def launch_test(
         try:
             identity = await identify(own, model, window)
             if identity.is_tenure:
-                checks = await StrictTest(identity, rng, own=own, neighbour=neighbour).checks()
+                receipts = await ReceiptCheck.of(own)
+                if not identity.window:
+                    raise CheckFailed(f"it states no context window for the model {identity.model}")
+                test = StrictTest if identity.task == "generate" else VectorTest
+                checks = test(identity, receipts, rng, own=own, neighbour=neighbour).checks()
             else:
                 checks, untested = _plan(identity, await discover(identity, rng, own=own, neighbour=neighbour))
         except CheckFailed as error:

@@ -4,40 +4,29 @@ They know nothing about the model. A correct server's output depends only on the
 other traffic, and must change when the prompt does.
 """
 
-import json
 import secrets
 from functools import partial
 from random import Random
 
-from tenure.engine.audit.errors import BadKey, BadSignature
-from tenure.engine.audit.receipts.documents import Receipt
-from tenure.engine.audit.records.signing import PublicKeys, check_signature, parse_public_keys
-from tenure.ops.check.client import Client, HttpError, Json, together
+from tenure.ops.check.client import Client, HttpResponse, Json, together
 from tenure.ops.check.completions import COMPLETIONS, OUTPUT_TOKENS, Prompt
 from tenure.ops.check.discovery import ServerInfo
 from tenure.ops.check.findings import Check, CheckFailed, Result, ResultKind
 from tenure.ops.check.markers import MARKER_TOKENS
 from tenure.ops.check.prompts import TOKEN_IDS
-
-_VERDICTS = {"exposed": ResultKind.LEAK, "crossed": ResultKind.LEAK, "blank": ResultKind.PROMPT_NOT_READ}
+from tenure.ops.check.receipts import ReceiptCheck
 
 
 class StrictTest:
-    def __init__(self, identity: ServerInfo, rng: Random, *, own: Client, neighbour: Client) -> None:
+    def __init__(
+        self, identity: ServerInfo, receipts: ReceiptCheck, rng: Random, *, own: Client, neighbour: Client
+    ) -> None:
         self._model, self._window, self._rng = identity.model, identity.window, rng
         self._own, self._neighbour = own, neighbour
-        self._keys: PublicKeys = {}
+        self._receipts = receipts
 
-    async def checks(self) -> list[tuple[str, Check]]:
-        try:
-            pem = (await self._own.call("/v1/signing-keys")).text
-            self._keys = parse_public_keys(pem.encode(), "The answer of /v1/signing-keys")
-        except BadKey as error:
-            detail = f"{self._own.url} gave no signing key, so its receipts cannot be checked."
-            raise CheckFailed(detail, ResultKind.BAD_RECEIPT) from error
-        if not (window := self._window):
-            raise CheckFailed(f"it states no context window for the model {self._model}")
-
+    def checks(self) -> list[tuple[str, Check]]:
+        window = self._window
         lengths = {min(40, window // 8), window // 4, window // 2, 3 * window // 4, window - OUTPUT_TOKENS, window - 1}
         checks: list[tuple[str, Check]]
         checks = [(f"a prompt of {n} tokens", partial(self._probe, n)) for n in sorted(lengths) if n > 0]
@@ -78,51 +67,38 @@ class StrictTest:
         for client, replies in ((own, [alone, beside, changed]), (neighbour, [marked, *more])):
             for reply in replies:
                 try:
-                    await self._receipt(reply["id"], client)
+                    await self._receipts.require_clean(reply["id"], client)
                 except CheckFailed as error:
                     note(error.kind, str(error))
         return _gravest(problems)
 
     async def _overflow(self, length: int) -> Result:
         body = {"model": self._model, "prompt": self._rng.choices(TOKEN_IDS, k=length), "max_tokens": 1}
-        response = await self._own.call(COMPLETIONS, body)
-        if response.status != 400 or "context_length_exceeded" not in response.text:
-            kind = ResultKind.NOT_REFUSED if response.status == 200 else ResultKind.ERROR
-            return Result(kind, f"it got HTTP {response.status}, and should get 400 context_length_exceeded")
-        return Result()
+        return refusal_for_length(await self._own.call(COMPLETIONS, body))
 
     async def _second_tenant(self) -> Result:
         prompt = self._rng.choices(TOKEN_IDS, k=min(300, self._window - 1))
         mine = await self._complete(prompt, self._own, salt="")
         theirs = await self._complete(prompt, self._neighbour, salt="")
-        if await self._receipt(mine["id"], self._own) == await self._receipt(theirs["id"], self._neighbour):
-            raise CheckFailed("both keys are the same tenant's. --neighbour-key must be another's")
+        privacy = await self._receipts.is_private(
+            mine=mine["id"], theirs=theirs["id"], own=self._own, neighbour=self._neighbour
+        )
         if theirs["usage"]["prompt_tokens_details"]["cached_tokens"]:
             return Result(ResultKind.SHARED_CACHE, f"{theirs['id']} hit the cache of {mine['id']}")
-        if (status := (await self._neighbour.call(f"/v1/receipts/{mine['id']}")).status) != 404:
-            kind = ResultKind.LEAK if status == 200 else ResultKind.ERROR
-            return Result(kind, f"the neighbour got HTTP {status} for the receipt of {mine['id']}, and should get 404")
-        return Result()
-
-    async def _receipt(self, request_id: str, client: Client) -> str:
-        """Checks that the request's receipt is signed and says `clean`. Returns the tenant that it names."""
-        subject = f"the receipt of {request_id}"
-        try:
-            signed = (await client.call(f"/v1/receipts/{request_id}")).json()
-            receipt = check_signature(json.dumps(signed), self._keys, Receipt)
-        except (BadSignature, HttpError) as error:
-            raise CheckFailed(f"{subject} cannot be trusted: {error}", ResultKind.BAD_RECEIPT) from error
-        if receipt.request_id != request_id:
-            raise CheckFailed(f"{subject} is about another request", ResultKind.BAD_RECEIPT)
-        if (verdict := receipt.verdict) != "clean":
-            raise CheckFailed(f"{subject} says {verdict}", _VERDICTS.get(verdict, ResultKind.BAD_RECEIPT))
-        return receipt.tenant
+        return privacy
 
     async def _complete(self, prompt: Prompt, client: Client, salt: str | None = None) -> Json:
         """Uses a fresh cache salt unless one is given, so that the whole prompt is computed and not read from cache."""
         salt = secrets.token_hex(8) if salt is None else salt
         body = {"model": self._model, "prompt": prompt, "max_tokens": OUTPUT_TOKENS, "temperature": 0, "logprobs": 5}
         return (await client.call(COMPLETIONS, body | {"ignore_eos": True, "cache_salt": salt})).json() | {"salt": salt}
+
+
+def refusal_for_length(response: HttpResponse) -> Result:
+    if response.status != 400 or "context_length_exceeded" not in response.text:
+        kind = ResultKind.NOT_REFUSED if response.status == 200 else ResultKind.ERROR
+        return Result(kind, f"it got HTTP {response.status}, and should get 400 context_length_exceeded")
+    return Result()
 
 
 def _gravest(problems: dict[ResultKind, str]) -> Result:

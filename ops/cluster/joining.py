@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from tenure.engine.api import ROLES
+from tenure.engine.api import ROLES, Task, roles_of
 from tenure.engine.audit import control
 from tenure.engine.audit.writing import Database, fence_dead_chains
 from tenure.engine.cluster import roster
@@ -13,6 +13,7 @@ from tenure.engine.cluster.trust import Trust
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.fingerprint import Fingerprint
+from tenure.engine.models.vetting import read_config
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops import host
@@ -36,6 +37,7 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Remot
     files = {label: ModelFiles.locate(own.model, own.revision) for label, own in models.items()}
     vocabularies = {label: Vocabulary(files[label]) for label in models}
     templates = {label: ChatTemplate(files[label], vocabularies[label]) for label in models}
+    tasks = {label: read_config(files[label]).architecture.task for label in models}
 
     instance = home.instance()
     digests = home.keys.digests()
@@ -45,7 +47,7 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Remot
             roster.drain_all_but(change, settings.cell, models)
         first = settings.cell not in roster.cells(change.connection)
     # An existing cluster's roster is changed only below, once this gateway is known to have the same model and build.
-    workers = _set_counts(database, models) if local or first else 1
+    workers = _set_counts(database, models, tasks) if local or first else 1
     with database.read() as connection:
         log = control.log_id(connection)
 
@@ -61,7 +63,7 @@ def joined(settings: Settings, database: Database) -> Iterator[list[Loaded[Remot
         trust = Trust.of(secret := _secret_of(settings.cell, log))
         for label in models:
             _require_same_model(files[label], label, database, trust.cluster)
-        _set_counts(database, models)
+        _set_counts(database, models, tasks)
         loaded: list[Loaded[Remote]] = []
         for label, own in models.items():
             # A worker that starts later must load the same commit, even if the branch has moved on.
@@ -84,12 +86,12 @@ def _ranks(settings: Settings) -> int:
     return max(map(settings.ranks_of, ROLES))
 
 
-def _set_counts(database: Database, models: Mapping[str | None, Settings]) -> int:
+def _set_counts(database: Database, models: Mapping[str | None, Settings], tasks: Mapping[str | None, Task]) -> int:
     """Returns how many workers the whole cluster then has."""
     with control.change(database, "server") as change:
         for label, own in models.items():
             for pool, count in (("prefill", own.prefill_workers), ("decode", own.decode_workers)):
-                roster.set_count(change, pool, count, own.cell, label)
+                roster.set_count(change, pool, count if pool in roles_of(tasks[label]) else 0, own.cell, label)
         return sum(not entry.drained for entry in roster.read_roster(change.connection).values())
 
 

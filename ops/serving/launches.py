@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
-from tenure.engine.api import AdapterSource
+from tenure.engine.api import AdapterSource, roles_of
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit.records.actions import ChainOpened, ModelSetup
 from tenure.engine.audit.switch import identities
@@ -72,7 +72,7 @@ class Launch:
             switch=KillSwitch(identity),
             prices=Prices.of(settings.model_dump()),
             recheck_share=settings.recheck_share,
-            ranks={pool: settings.ranks_of(pool) for pool in ("prefill", "decode")},
+            ranks={pool: settings.ranks_of(pool) for pool in roles_of(runtime.task)},
         )
 
     def _encoder(self) -> Prompter | InputEncoder:

@@ -13,6 +13,7 @@ import platformdirs
 import pytest
 
 from tenure.engine.api import Sample
+from tests.gateway.test_embeddings import EMBEDDER, RERANKER, of_tokens, score, tokenizer
 from tests.support.pages import section
 from tests.support.servers import END_TOKEN
 from tests.support.system import free_port, require
@@ -21,7 +22,8 @@ pytestmark = [pytest.mark.long, pytest.mark.xdist_group("clients")]  # so that t
 
 PAGE = section("api.md", "Clients")
 EXAMPLES = {title: (kind, code) for title, kind, code in re.findall(r"## (.*)\n\n```(\w+)\n([^`]*)```", PAGE)}
-PYTHON_PACKAGES = "openai-agents", "anthropic", "pydantic-ai-slim[openai]", "langchain-openai"
+PYTHON_PACKAGES = "openai-agents", "anthropic", "pydantic-ai-slim[openai]", "langchain-openai", "cohere"
+LLAMA_INDEX_PACKAGES = "llama-index-llms-openai-like", "llama-index-embeddings-openai"
 NODE_PACKAGES = "@openai/codex", "@anthropic-ai/claude-code", "ai", "@ai-sdk/openai-compatible", "zod"
 NOTE, ANSWER = "The heron is called Quill.", "They are about a heron."
 READING = {
@@ -29,6 +31,7 @@ READING = {
     "Claude Code": lambda notes: {"name": "Read", "arguments": {"file_path": str(notes)}},
     "OpenAI's Agents SDK": lambda notes: {"name": "read_notes", "arguments": {"file_name": notes.name}},
 }
+VECTOR_CLIENTS = {"LangChain's embeddings": EMBEDDER, "LlamaIndex's embeddings": EMBEDDER, "Cohere's SDK": RERANKER}
 TRAINED = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONVERSATION = '''
 import asyncio, json, os, sys
@@ -65,13 +68,14 @@ asyncio.run(main())
 def installed():
     """The folder is kept between runs. Delete it to try the newest versions."""
     folder = platformdirs.user_cache_path("tenure-test-clients")
-    if not (folder / "done").exists():
-        for name, packages in (("python", PYTHON_PACKAGES), ("llama-index", ["llama-index-llms-openai-like"])):
+    done, wanted = folder / "done", repr([PYTHON_PACKAGES, LLAMA_INDEX_PACKAGES, NODE_PACKAGES])
+    if not done.exists() or done.read_text() != wanted:
+        for name, packages in (("python", PYTHON_PACKAGES), ("llama-index", LLAMA_INDEX_PACKAGES)):
             subprocess.run(
                 [sys.executable, "-m", "pip", "install", "-qU", "--target", folder / name, *packages], check=True
             )
         subprocess.run([require(shutil.which("npm"), "npm"), "install", "--prefix", folder, *NODE_PACKAGES], check=True)
-        (folder / "done").touch()
+        done.write_text(wanted)
     return folder
 
 
@@ -96,6 +100,11 @@ async def run_example(server, installed, home, title, answers):
     dialogue = Dialogue(server.service.models.find().vocabulary, answers)
     for executor in server.runtime.executors.values():
         executor.runner = dialogue
+    assert ANSWER in await output_of(server, installed, home, title)
+    return dialogue.prompts
+
+
+async def output_of(server, installed, home, title):
     kind, code = EXAMPLES[title]
     code = code.replace("http://127.0.0.1:8000", server.url)
     commands = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"], "js": ["node", "--input-type=module", "-e"]}
@@ -106,22 +115,33 @@ async def run_example(server, installed, home, title, answers):
     environment = {
         "HOME": str(home),
         "PATH": f"{claude}:{installed}/node_modules/.bin:{Path(shutil.which('node')).parent}:/usr/bin:/bin",
-        "PYTHONPATH": str(installed / ("llama-index" if title == "LlamaIndex" else "python")),
+        "PYTHONPATH": str(installed / ("llama-index" if "LlamaIndex" in title else "python")),
         "TENURE_API_KEY": server.key,
-        "MODEL": "weightless",
+        "MODEL": server.service.models.find().name,
+        "TIKTOKEN_CACHE_DIR": str(installed / "llama-index/llama_index/core/_static/tiktoken_cache"),
         "NO_PROXY": "127.0.0.1",
     }
     options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 300, "cwd": home}
     result = await asyncio.to_thread(subprocess.run, [*commands[kind], code], env=environment | proxies, **options)
-    assert (result.returncode, ANSWER in result.stdout) == (0, True), result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     await server.settle()
     assert server.sql("SELECT DISTINCT outcome, code FROM responses") == [("completed", None)]
-    return dialogue.prompts
+    return result.stdout
 
 
-@pytest.mark.parametrize("title", [title for title in EXAMPLES if title not in READING])
+@pytest.mark.parametrize("title", [title for title in EXAMPLES if title not in READING | VECTOR_CLIENTS])
 async def test_a_library_gets_its_answer(server, installed, tmp_path, title):
     await run_example(server, installed, tmp_path, title, [ANSWER])
+
+
+@pytest.mark.parametrize("title", VECTOR_CLIENTS)
+async def test_a_library_gets_the_vectors_or_scores_of_its_own_texts(serve, installed, tmp_path, title):
+    server, texts = await serve(model=VECTOR_CLIENTS[title]), ["Hello", "A héron's nest"]
+    if VECTOR_CLIENTS[title] == EMBEDDER:
+        expected = of_tokens(*(tokenizer().encode(text).ids for text in texts))
+    else:
+        expected = sorted((score(tokenizer().encode("heron", text)) for text in texts), reverse=True)
+    assert json.loads(await output_of(server, installed, tmp_path, title)) == expected
 
 
 @pytest.mark.parametrize("title", READING)

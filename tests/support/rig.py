@@ -6,7 +6,7 @@ import struct
 import xxhash
 
 from tenure.engine.audit.records.facts import Rule
-from tenure.ops.loading.weightless import weightless_group, weightless_runtime
+from tenure.ops.loading.weightless import as_vector_model, weightless_group, weightless_runtime
 from tests.support.stepping import Stepper
 
 VOCABULARY = 49_152  # the default model's
@@ -52,6 +52,11 @@ def plain_runtime(prefill_pages, decode_pages, page_size, positions, vocabulary,
     groups = groups or groups_of(["all"], page_size)
     pages = {"prefill": [prefill_pages] * len(groups), "decode": [decode_pages] * len(groups)}
     return weightless_runtime(groups, pages, positions, vocabulary, adapter_pages)
+
+
+def encoder_runtime(pages, page_size, positions, task="embed", **options):
+    runtime = plain_runtime(pages, 1, page_size, positions, VOCABULARY)
+    return as_vector_model(runtime, task, 8 if task == "embed" else 1, **options)
 
 
 class Rig(Stepper):

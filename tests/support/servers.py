@@ -28,20 +28,19 @@ from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
-from tenure.ops.loading.weightless import as_vector_model
 from tenure.ops.process.listening import listening
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
 from tenure.ops.storage.opening import open_database
 from tenure.ops.telemetry.export import Telemetry
 from tests.support.databases import query
-from tests.support.rig import plain_runtime
+from tests.support.rig import encoder_runtime, plain_runtime
 from tests.support.system import eventually
 from tests.support.vector_models import REAL_EMBEDDER
 
 END_TOKEN = 2
 HELLO = [{"role": "user", "content": "Hello"}]
-WEIGHTLESS_ENCODERS = {"weightless-embedder": ("embed", 8), "weightless-reranker": ("rerank", 1)}
+WEIGHTLESS_ENCODERS = {"weightless-embedder": "embed", "weightless-reranker": "rerank"}
 
 
 @functools.cache
@@ -227,9 +226,8 @@ async def serve(tmp_path, vocabulary, template):
                 return load(own)
             pages = [tokens // own.page_size for tokens in (own.prefill_pool_tokens, own.decode_pool_tokens)]
             if own.model in WEIGHTLESS_ENCODERS:
-                task, dimensions = WEIGHTLESS_ENCODERS[own.model]
-                runtime = plain_runtime(*pages, own.page_size, 64, len(bert_text()[0]))
-                runtime = dataclasses.replace(as_vector_model(runtime, task, dimensions), is_normalized=True)
+                runtime = encoder_runtime(pages[0], own.page_size, 64, WEIGHTLESS_ENCODERS[own.model])
+                runtime = dataclasses.replace(runtime, is_normalized=True)
                 return Loaded(runtime, *bert_text(), "none", "none", "none")
             runtime = plain_runtime(*pages, own.page_size, 1 << 20, len(vocabulary))
             runtime = dataclasses.replace(runtime, end_tokens=frozenset({END_TOKEN}))

@@ -49,7 +49,8 @@ class Stepper:
         self.dispatcher, self.workers = build_in_process(
             runtime, self.window, Limits(**limits), guards, self.journal, Digests(b"key"), self._ids.__next__
         )
-        self.workers["decode"].post = self._to_decode
+        if "decode" in self.workers:
+            self.workers["decode"].post = self._to_decode
         self.inboxes = {name: worker.inbox for name, worker in self.workers.items()}
         self.pools = {name: worker.resources.pools[0] for name, worker in self.workers.items()}  # of the first group
         self.shelf, self.reads = Shelf(), []  # each read of an adapter that has begun, with what ends it
@@ -72,7 +73,7 @@ class Stepper:
 
     def run(self):
         for _ in range(100_000):
-            if not any([self.step("decode"), self.step("prefill"), *self.inboxes.values()]):
+            if not any([*map(self.step, reversed(self.workers)), *self.inboxes.values()]):
                 return
         raise AssertionError("the engine never came to rest")
 

@@ -11,6 +11,8 @@ import { html } from "../core/html.js";
 import { path } from "../core/router.js";
 import { mayChange, useSession } from "../core/session.js";
 
+const KINDS = { generate: "Chat", embed: "Embedding", rerank: "Reranking" };
+
 export function Models() {
   const models = useAnswer("/admin/models", { every: 3 });
   const workers = useAnswer("/admin/workers", { every: 3 }).data?.workers ?? [];
@@ -28,11 +30,14 @@ export function Models() {
   `;
 }
 
-function Model({ model, enabled, aliases, window, fingerprint, ranks, recheck_share, workers }) {
+function Model({ model, enabled, task, aliases, window, fingerprint, ranks, recheck_share, workers }) {
   const facts = {
+    Kind: KINDS[task],
     Aliases: typed(aliases.join(", ") || null),
     Window: `${number(window)} tokens`,
-    Ranks: `${ranks.prefill} for prefill, ${ranks.decode} for decode`,
+    Ranks: Object.entries(ranks)
+      .map(([pool, count]) => `${count} for ${pool}`)
+      .join(", "),
     Rechecks: recheck_share ? `${percent(recheck_share)} of responses are computed again` : "off",
     Fingerprint: code(fingerprint),
   };
