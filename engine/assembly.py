@@ -101,7 +101,7 @@ class ModelRuntime:
     bidirectional: bool = False  # every token attends to its whole prompt, which must therefore go in one step
     dimensions: int = 0  # of each vector, if the model gives vectors
     is_normalized: bool = False  # each vector has length 1
-    adapters: AdapterFormat | None = None  # given if each executor has memory for adapters
+    adapters: AdapterFormat | None = None  # given if the model takes adapters
 
     def __post_init__(self) -> None:
         if len({group.name for group in self.groups}) < len(self.groups):

@@ -343,6 +343,7 @@ class KvLayout(NamedTuple):
     planes: tuple[int, ...]
     width: int
     dtype: torch.dtype
+    is_lazy: bool = False  # on a CPU, a page of such a pool takes up memory only once it has been written
 
     @property
     def token_bytes(self) -> int:

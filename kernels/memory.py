@@ -25,8 +25,8 @@ class PageMemory:
         self.pages = pages
         self.page_size = page_size
         memory = map_zeros(pages * page_size * layout.token_bytes)
-        # The launch gate trusts this pool's size, so it must be memory and not a promise of memory.
-        memory[:: mmap.PAGESIZE] = 0
+        if not layout.is_lazy:  # the launch gate trusts the pool's size, so it must be memory and not a promise of it
+            memory[:: mmap.PAGESIZE] = 0
         self.kv = memory.view(layout.dtype).view(pages, *layout.planes, page_size, layout.width)
         self._bytes = memory.numpy().reshape(pages, math.prod(layout.planes), page_size, -1)
 

@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-ADAPTER_PAGE_RANK = 16  # a page holds this many ranks of every adaptable layer
 MOST_RANK = 128
 _VERSION = 1
 _NUMBER_BYTES = {"bfloat16": 2, "float32": 4}
@@ -73,7 +72,3 @@ class AdapterContent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-def pages_for(rank: int) -> int:
-    return -(-rank // ADAPTER_PAGE_RANK)

@@ -74,7 +74,9 @@ class Executor:
             frames.append(PageFrame(transfer, manifest, group, position, slots, payload, digest))
             sent.append(Move(manifest.holder, group, ref, slots, position, transfer))
         scrubbed, unscrubbed = self._read_back(step)
-        for memory in memories:
+        # Finishing waits for a device or for other ranks, so a step that changes no adapter's page spares that pool.
+        changes_adapters = step.loads or any(holding.group == len(self.memories) for holding in step.scrubs)
+        for memory in memories if changes_adapters else self.memories:
             memory.finish()
         ranks = self.rank_group.digests if self.rank_group else ()
         loaded = [write for write, _ in step.loads]

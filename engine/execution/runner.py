@@ -29,10 +29,12 @@ class ModelRunner:
         drafter: Drafter | None = None,
         *,
         has_states: bool,
+        adapters: Tensor | None = None,
     ) -> None:
         self._program = program
         self._kernels = kernels
         self._pools = pools  # of the model's own cache groups
+        self._adapters = adapters  # their pool
         self._vocabulary = vocabulary
         self._drafter = drafter
         self._has_states = has_states
@@ -40,7 +42,7 @@ class ModelRunner:
         self.on_launch: Callable[[], None] = lambda: None
 
     def run(self, runs: Sequence[Run]) -> Results:
-        spans = [Span(run.tokens, run.start, _pages(run), _outputs(run), run.tentative) for run in runs]
+        spans = [Span(run.tokens, run.start, _pages(run), _outputs(run), run.tentative, _adapter(run)) for run in runs]
         if self._drafter and any(run.by_model for run in runs):
             spans = self._drafter.extended(runs, spans)
         try:
@@ -52,7 +54,7 @@ class ModelRunner:
 
     def _step(self, runs: Sequence[Run], spans: Sequence[Span]) -> Results:
         """States change in place, so if sampling raises, only the sampling is repeated."""
-        logits = self._program.run(spans, self._pools)
+        logits = self._program.run(spans, self._pools, self._adapters)
         self.on_launch()
         if logits.shape[1] > self._vocabulary:  # the rest of the table is padding
             logits = logits[:, : self._vocabulary]
@@ -91,7 +93,7 @@ class ModelRunner:
         span_of = {run.holder: span for run, span in zip(runs, spans, strict=True)}
 
         def probe(own: Sequence[Run]) -> Results:
-            self._program.run([span_of[run.holder] for run in own], self._pools)
+            self._program.run([span_of[run.holder] for run in own], self._pools, self._adapters)
             return {}
 
         failures = {holder: failure for run in runs for holder, failure in failing_only_culprits(probe, [run]).items()}
@@ -110,6 +112,10 @@ def _pages(run: Run) -> list[PageList]:
         memo.tables, memo.pages = run.tables, [_listed(*each) for each in known]
     pages: list[PageList] = memo.pages
     return pages
+
+
+def _adapter(run: Run) -> Sequence[int]:
+    return [ref.page for ref in run.adapter_pages] if run.adapter_pages else ()
 
 
 def _listed(table: PageTable, earlier: PageTable | None, listed: PageList | None) -> PageList:

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass, field
 
+from tenure.engine.api import ADAPTER_GROUP
 from tenure.engine.audit.records.facts import Rule
 
 UNLIMITED = sys.maxsize
@@ -70,4 +71,4 @@ class CacheGroup:
 
 def adapter_group(page_bytes: int) -> CacheGroup:
     """Adapters' pages are pooled and logged as a cache group's are, though no model declares it."""
-    return CacheGroup("adapters", Rule.ADAPTER, page_bytes, page_size=1)
+    return CacheGroup(ADAPTER_GROUP, Rule.ADAPTER, page_bytes, page_size=1)

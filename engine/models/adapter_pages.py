@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from tenure.engine.adapters.layers import AdaptableLayers
-from tenure.engine.adapters.stored import AdapterContent, AdapterError, Factor, LayerUpdate, digest_of, pages_for
+from tenure.engine.adapters.stored import AdapterContent, AdapterError, Factor, LayerUpdate, digest_of
+from tenure.engine.api import pages_for
 from tenure.kernels import loading
 from tenure.kernels.interface import LORA_RANK, Kernels, KvLayout, Lora
 

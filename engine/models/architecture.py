@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from tenure.engine.api import Task
+from tenure.engine.api import ADAPTER_PAGE_RANK, Task
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.parts.attention import Attention
 from tenure.engine.models.parts.feed_forward import Mixture
@@ -17,6 +17,7 @@ from tenure.kernels.shapes import GROUP, Precision, Storage
 
 HEAD_BITS = 8  # under --quantize. With four, the head would add half as much error again as all the layers together.
 _HEAD_BYTES = HEAD_BITS / 8 + 2 / GROUP
+_MATRICES_OF_A_PART = 3.5  # attention has four, and a feed-forward part three
 _STATE_BYTES = 4  # of each number in a state, whatever the model's dtype
 
 Layer = tuple[Block, ...]  # each adds to the residual stream in turn. Most layers have a mixer and a feed-forward part.
@@ -150,6 +151,12 @@ class Architecture:
         head = 0 if is_shared or self.pooling else _HEAD_BYTES if self.quantize else number_bytes
         layers = self._layer_bytes(count.quantisable, number_bytes, ranks) + count.unquantised * number_bytes
         return math.ceil(layers + self.vocabulary * self.width * (number_bytes + head) / ranks)
+
+    def rough_adapter_page_bytes(self, number_bytes: int) -> int:
+        """Each matrix outside the experts has a vector for each input and output. One side is usually the width."""
+        parts = [part for part in self.parts if not isinstance(part, Mixture)]
+        other_sides = sum(part.weights(self.width, 1).quantisable for part in parts) / self.width
+        return int(ADAPTER_PAGE_RANK * number_bytes * (other_sides + _MATRICES_OF_A_PART * len(parts) * self.width))
 
     def step_bytes(self, number_bytes: int) -> float:
         """What one token's step reads of the weights."""

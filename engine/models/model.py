@@ -1,6 +1,5 @@
 """A model's files, compiled for a back end."""
 
-import collections
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ from tenure.kernels.quantising import with_integers
 from tenure.kernels.ranks import ALONE, Ranks
 from tenure.kernels.shapes import Precision
 from tenure.kernels.trial_model import TrialModel
-from tenure.kernels.weights import Weight, rows_of
 
 
 @dataclass(frozen=True)
@@ -76,24 +74,6 @@ def load_model(
         return AdaptableLayers.of(shapes, config.renamed, config.unused_modules, head)
 
     return dataclasses.replace(model, adapters=AdapterLayout(build.adapters, dtype, kernels, describe))
-
-
-def adapter_page_bytes(architecture: Architecture, dtype: torch.dtype) -> int:
-    """Before the model is loaded. Its operations are made from weights that have only a shape."""
-    build = Builder(dataclasses.replace(architecture, positions=1), _ShapesOnly(), dtype)
-    collections.deque(forward(build), maxlen=0)
-    return build.adapters.page(dtype).token_bytes
-
-
-class _ShapesOnly:
-    def matrix(self, module: str, *shape: int, rows: range | None = None) -> Weight:
-        return rows_of(torch.empty(shape, device="meta"), rows)
-
-    def vector(self, name: str, *shape: int) -> torch.Tensor:
-        return torch.zeros(shape)
-
-    def __contains__(self, name: str) -> bool:
-        return True  # so the experts come stacked, and not one by one
 
 
 def load_next_token_layer(files: ModelFiles, model: Model, max_rows: int, ranks: Ranks = ALONE) -> Model | None:

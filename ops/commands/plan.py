@@ -18,7 +18,7 @@ _POOLS = "page_size", "max_batch", "context_window", "prefill_pool_tokens", "dec
 _STATES = "prefill_pool_states", "decode_pool_states"
 
 
-@with_settings(*_WEIGHTS, *_RANKS, *_POOLS, *_STATES)
+@with_settings(*_WEIGHTS, *_RANKS, *_POOLS, *_STATES, "adapter_pages")
 def plan(
     settings: Settings,
     memory: Annotated[
@@ -99,6 +99,12 @@ def _show(result: dict[str, Any]) -> None:
         print()
         rows = [[name, *(f"{n:,}" for n in x["pool_states"].values())] for name, x in layouts.items()]
         print_table(["in states", "prefill pool", "decode pool"], rows)
+    if page_bytes := result["adapter_page_bytes"]:
+        print()
+        rows = [[name, *(f"{n:,}" for n in x["adapter_pages"].values())] for name, x in layouts.items()]
+        print_table(
+            [f"in adapters of rank 16, of about {page_bytes / 1e6:,.0f} MB", "prefill pool", "decode pool"], rows
+        )
     print()
     if result["refusal"]:
         print(f"A server would refuse to start. {result['refusal']}")

@@ -153,6 +153,7 @@ def executor(
     page_size: int,
     vocabulary: int,
     rank_group: RankGroup | None,
+    adapter_pages: int = 0,
 ) -> Executor:
     """Makes a worker's pools, with that many pages for each cache group, and what runs steps on them."""
     owners = [model, source.model] if source and source.cache_groups(page_size) else [model]
@@ -172,10 +173,19 @@ def executor(
             drafter = NextTokenLayer(*parts, model_hidden=states[0], hidden=states[1])
         else:
             drafter = (DraftModel if source.kind == "the draft model" else Drafter)(*parts)
+    adapters = None
+    if model.adapters and adapter_pages:
+        adapters = model.kernels.memory(adapter_pages, 1, model.adapters.page._replace(is_lazy=True))
     runner = (PoolingRunner if model.architecture.pooling else ModelRunner)(
-        model.program, model.kernels, pools[: len(model.layouts)], vocabulary, drafter, has_states=_has_states(model)
+        model.program,
+        model.kernels,
+        pools[: len(model.layouts)],
+        vocabulary,
+        drafter,
+        has_states=_has_states(model),
+        adapters=adapters.kv if adapters else None,
     )
-    return Executor(memories, runner, rank_group)
+    return Executor(memories, runner, rank_group, adapter_memory=adapters)
 
 
 def _groups(model: Model, page_size: int) -> tuple[CacheGroup, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tenure.engine.api import ROLES, roles_of
-from tenure.engine.assembly import ModelRuntime
+from tenure.engine.assembly import AdapterFormat, ModelRuntime
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.config import Config
 from tenure.engine.models.files import ModelError, ModelFiles
@@ -63,11 +63,11 @@ def load(
         shape, kernels = model.architecture, model.kernels
         # The first rank has the most of each token, if there is a draft model.
         own_groups = _cache_groups(model, source, settings.page_size, ranks)
+        own_part = device._replace(share=device.share / models_left)
 
-        def pool_pages(taken: int = 0) -> dict[str, int]:
+        def pool_pages(taken: int) -> dict[str, int]:
             free = devices.free_memory(gpu_share) - taken
-            own = device._replace(share=device.share / models_left)
-            return sizing.pool_pages(settings, shape.positions, own_groups, free, own, pools)
+            return sizing.pool_pages(settings, shape.positions, own_groups, free, own_part, pools)
 
         if settings.speculate == "auto" and "decode" in pools:
             has_room = functools.partial(sizing.leaves_enough, pool_pages, -(-shape.positions // settings.page_size))
@@ -83,6 +83,18 @@ def load(
 
     brief = _brief_chunk(model, settings.page_size, min(device.timed_tokens, chunk, shape.positions))
     tokens = min(len(vocabulary), shape.vocabulary)
+    adapters = None
+    if (layout := model.adapters) and not shape.pooling:
+        adapters = AdapterFormat(layout.page.token_bytes, lambda stored, adapter: layout.pack(stored, adapter.digest))
+    sizes, adapter_pages = sizing.pools_and_adapters(
+        settings,
+        shape.positions,
+        own_groups,
+        devices.free_memory(gpu_share),
+        own_part,
+        pools,
+        adapter_page_bytes=adapters.page_bytes if adapters else 0,
+    )
     executors = {
         pool: drafting.executor(
             model,
@@ -91,8 +103,9 @@ def load(
             settings.page_size,
             tokens,
             devices.group,
+            adapter_pages,
         )
-        for pool, pages in pool_pages().items()
+        for pool, pages in sizes.items()
     }
 
     runtime = ModelRuntime(
@@ -114,6 +127,7 @@ def load(
         bidirectional=shape.is_encoder,
         dimensions=shape.pooling.dimensions(shape.width) if shape.pooling else 0,
         is_normalized=bool(shape.pooling and shape.pooling.normalised),
+        adapters=adapters,
     )
     drafts = "each request's own tokens" + (f", and {source.kind}" if source else "") if costs else None
     return Loaded(

@@ -44,6 +44,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
     possible = list(_NUMBER_BYTES) if on_gpu else ["bfloat16", "float32"]
     dtype = sizing.choose_dtype(settings.dtype, config, possible)
     number_bytes, devices = _NUMBER_BYTES[dtype], settings.tensor_parallel
+    page_bytes = 0 if model.pooling else model.rough_adapter_page_bytes(number_bytes)
 
     def own_part(ranks: int) -> tuple[int, Architecture]:
         """The bytes of one rank's weights, and the model with only that rank's heads."""
@@ -54,7 +55,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
     def launch(workers: Sequence[tuple[Sequence[str], int]], free: int, device: sizing.DeviceProfile) -> dict[str, Any]:
         """Each process has the pools that are listed for it, and that many devices to itself."""
         tokens, longest, taken, largest, refusal = dict.fromkeys(ROLES, 0), {}, 0, 0, None
-        states = dict.fromkeys(ROLES, 0)
+        states, adapter_pages = dict.fromkeys(ROLES, 0), dict.fromkeys(ROLES, 0)
         try:
             for roles, ranks in workers:
                 require_splittable(settings.model, model, ranks)
@@ -62,8 +63,12 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
                 if weights > free:
                     raise LaunchRefused(f"The weights need {weights / 1e9:,.1f} GB on each device.")
                 groups = part.cache_groups(number_bytes, settings.page_size)
-                sized = sizing.pool_pages(settings, model.positions, groups, free - weights, device, roles)
+                sized, room = sizing.pools_and_adapters(
+                    settings, model.positions, groups, free - weights, device, roles, adapter_page_bytes=page_bytes
+                )
+                taken += room * page_bytes * len(roles) * on_gpu  # a CPU's take up no memory until they are used
                 for role, pages in sized.items():
+                    adapter_pages[role] = room
                     tokens[role] = pages * settings.page_size
                     group_pages = sizing.group_pages(settings, groups, role, pages)
                     states[role] = min((n for n, g in zip(group_pages, groups, strict=True) if g.is_state), default=0)
@@ -73,7 +78,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
             LaunchGate().choose_window(window, model.positions, longest)
         except (BadSettings, LaunchRefused, ModelError) as error:
             refusal = str(error)
-        sizes = {"pool_tokens": tokens, "pool_states": states, "pool_bytes": taken}
+        sizes = {"pool_tokens": tokens, "pool_states": states, "pool_bytes": taken, "adapter_pages": adapter_pages}
         return sizes | {"largest_window": largest, "refusal": refusal}
 
     own_weights, own = own_part(devices)
@@ -93,6 +98,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
             {"name": group.name, "rule": group.rule, "window": group.window or None, "slot_bytes": group.slot_bytes}
             for group in model.cache_groups(number_bytes, settings.page_size)
         ],
+        "adapter_page_bytes": page_bytes,
         "device": "cuda" if on_gpu else "cpu",
         "devices": devices,
         "possible_ranks": model.possible_ranks,

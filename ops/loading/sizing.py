@@ -147,8 +147,43 @@ def pool_pages(
     return pages
 
 
+def pools_and_adapters(
+    settings: Settings,
+    positions: int,
+    groups: Sequence[CacheGroup],
+    free_bytes: int,
+    device: DeviceProfile,
+    pools: Sequence[str],
+    *,
+    adapter_page_bytes: int,
+) -> tuple[dict[str, int], int]:
+    """As `pool_pages`, and each worker's pages for adapters.
+
+    By default those take half of the memory that the pools leave, or else what the pools can do without.
+    """
+
+    def pools_after(taken: int) -> dict[str, int]:
+        return pool_pages(settings, positions, groups, free_bytes - taken, device, pools)
+
+    alone, each_bytes = pools_after(0), adapter_page_bytes * len(pools)
+    if not each_bytes:
+        return alone, 0
+    kv_bytes = sum(pool_bytes(settings, groups, pool, pages) for pool, pages in alone.items())
+    spare = min(device.share, 1 / 2) * (free_bytes - device.reserve_bytes - kv_bytes)
+    for count in range(ADAPTER_PAGES, 0, -1) if settings.adapter_pages is None else [settings.adapter_pages]:
+        taken = count * each_bytes
+        if taken <= spare:
+            return alone, count
+        if settings.adapter_pages or leaves_enough(pools_after, -(-positions // settings.page_size), taken):
+            try:
+                return pools_after(taken), count
+            except BadSettings as error:
+                raise BadSettings(f"--adapter-pages {count} needs {taken / 1e6:.0f} MB, which is too much.") from error
+    return alone, 0
+
+
 def leaves_enough(pools_after: Callable[[int], dict[str, int]], window_pages: int, taken_bytes: int) -> bool:
-    """Whether that much memory can go to speed. It may cost no pool a tenth of its pages, or any of the window."""
+    """Whether that much memory can go elsewhere. It may cost no pool a tenth of its pages, or any of the window."""
     before = pools_after(0)
     try:
         after = pools_after(taken_bytes)

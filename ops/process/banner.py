@@ -7,7 +7,7 @@ import sys
 
 from msgspec.structs import asdict
 
-from tenure.engine.api import Task
+from tenure.engine.api import ADAPTER_GROUP, ADAPTER_PAGE_RANK, Task
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit import control
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
@@ -49,11 +49,14 @@ def _model_rows(parts: Parts, model: ServedModel, loaded: Loaded[ModelRuntime | 
     for worker in model.engine.workers():
         pages = sum(worker.pages.values())
         tokens = pages * worker.page_size
-        _, *groups = worker.cache_groups.items()
+        _, *groups = ((name, census) for name, census in worker.cache_groups.items() if name != ADAPTER_GROUP)
         others = "".join(f"{sum(census.values())} for {name}, " for name, census in groups)
         rows[worker.name if parts.settings.ray else f"{worker.pool} pool"] = (
             f"{tokens} tokens ({pages} pages of {worker.page_size}, {others}{worker.pool_bytes / 1e6:.0f} MB)"
         )
+    pools = [worker.cache_groups.get(ADAPTER_GROUP, {}) for worker in model.engine.workers()]
+    if room := min((sum(census.values()) for census in pools), default=0):
+        rows["adapters"] = f"{room} of rank {ADAPTER_PAGE_RANK} can be loaded at a time"
     return rows | {"window": f"{model.engine.window} tokens"}
 
 

@@ -12,7 +12,7 @@ from tenure.engine.kv.tables import PageRef, PageTable
 def test_the_kernels_get_exactly_each_steps_table_and_the_same_list_while_it_only_grows():
     seen, memo = [], Memo()
 
-    def run(spans, pools):
+    def run(spans, pools, adapters):
         [table] = spans[0].tables
         seen.append((table, (table.first, list(table))))
         return torch.zeros(0, 1)
