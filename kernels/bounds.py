@@ -40,7 +40,7 @@ class Bounds:
         self._chosen_keys: set[Buffer] = set()
 
     def admit(self, step: Op) -> None:
-        if isinstance(step, op.Product | op.GatedProduct | op.HeadProduct):
+        if isinstance(step, op.Adaptable):
             self._admit_lora(step.lora, step.x.width, step.out.width, halves=isinstance(step, op.GatedProduct))
         match step:
             case op.Embed(table, out):
@@ -208,7 +208,7 @@ class Bounds:
             fits = 0 <= inputs.start < inputs.stop <= depth and inputs.step == 1 and inputs.start % 2 == a % 2 == 0
             require(fits and min(flag, min(b), a) >= 0, "an adapter's inputs or vectors are outside their bounds")
             vectors = max(flag // LORA_RANK + 1, a + len(inputs), max(b) + 1)
-            self._adapter_width = max(self._adapter_width, -(-vectors // LORA_RANK) * LORA_RANK * LORA_RANK)
+            self._adapter_width = max(self._adapter_width, op.whole_blocks(vectors) * LORA_RANK)
             free = at + len(b)
 
     def _admit_experts(self, step: op.Experts) -> None:

@@ -100,6 +100,11 @@ class Lora(NamedTuple):
     at: int = 0
 
 
+def whole_blocks(vectors: int) -> int:
+    """A and B each take a whole number of blocks in a page. A block is LORA_RANK vectors."""
+    return -(-vectors // LORA_RANK) * LORA_RANK
+
+
 class Product(NamedTuple):
     """`out = x @ weight.T + bias`, or `out += ...` with `add`."""
 
@@ -285,6 +290,7 @@ class Gather(NamedTuple):
     out: Buffer
 
 
+Adaptable = Product | GatedProduct | HeadProduct
 Op = (
     Embed | EmbedPlaces | RmsNorm | Activate | Copy | Product | GatedProduct | HeadProduct | Experts | Pick | Gather
     | StoreKv | Attend | Convolve | Scan
@@ -304,10 +310,10 @@ class Span(NamedTuple):
     second_text: int | None = None  # the position from which an encoder gives its tokens the second type
 
     def rest(self, kept: int) -> "Span":
-        """Its tentative tokens, of which the first `kept` stand."""
+        """Its tentative tokens, of which the first `kept` stand. Their products are made, so it needs no adapter."""
         settled = len(self.tokens) - self.tentative
         tokens, start = self.tokens[settled:], self.start + settled
-        return self._replace(tokens=tokens, start=start, outputs=0, tentative=self.tentative - kept)
+        return self._replace(tokens=tokens, start=start, outputs=0, tentative=self.tentative - kept, adapter=())
 
 
 class Draw(NamedTuple):
@@ -399,9 +405,7 @@ class Kernels(Protocol):
     def memory(self, pages: int, page_size: int, layout: KvLayout) -> Pages: ...
 
     def arrange_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        """A layer's vectors, in the order in which this back end wants their numbers in a page. Both matrices are
-        [a multiple of LORA_RANK, LORA_RANK], and begin at such a multiple.
-        """
+        """A layer's vectors, with their numbers in this back end's order. Both fill whole blocks."""
 
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> Program: ...
 

@@ -100,7 +100,7 @@ def _embed_places(step: op.EmbedPlaces, row: ReferenceRow) -> Tensor:
     return row.values[step.out] + (0 if step.types is None else step.types[int(is_second)]) + step.positions[position]
 
 
-def _adapted(sums: Tensor, step: op.Product | op.GatedProduct | op.HeadProduct, row: ReferenceRow) -> Tensor:
+def _adapted(sums: Tensor, step: op.Adaptable, row: ReferenceRow) -> Tensor:
     for page in row.adapter:
         vectors = page.view(-1, op.LORA_RANK)
         for flag, a, inputs, b, at in step.lora:

@@ -39,12 +39,10 @@ def try_kernels(
         is_close = torch.allclose(own.kv[: own.pages].cpu(), other.kv, 0, _TOLERANCE[model.dtype], equal_nan=True)
         _demand(kernels, is_close, "differ from the reference in the KV that they store")
 
-    ours.restart()
-    if not model.is_bidirectional:  # an encoder never decodes
-        drafted = ours.run([*tokens[:2], 0], PAST, 3, rejected=1)
-        steps = [[rows[1:2] for rows in drafted], *(ours.run([token], PAST + token, 1) for token in tokens[2:])]
-        is_same = all(map(torch.equal, map(torch.cat, zip(*steps, strict=True)), together))
-        _demand(kernels, is_same, "give a token other bits when decoding than in a prompt")
+    if not model.is_bidirectional:  # an encoder never decodes, and takes no adapters
+        _try_decoding(kernels, ours, together)
+    if not model.is_bidirectional and model.adapted:
+        _try_adapter(kernels, model, ours, ops, loose)
 
     logits = torch.randn(5, 112, generator=torch.Generator().manual_seed(0))
     draws = [Draw(n / 2, 9 * (n % 2), 1 - n / 10, n / 50, 0.4) for n in range(len(logits))]
@@ -55,6 +53,31 @@ def try_kernels(
         _demand(kernels, payload.crc32c() == _crc32c(bytes(payload)), "get a checksum wrong")
     for memory, table in zip([*ours.kv, *ours.states], ours.tables, strict=True):
         _try_moving(kernels, memory, source=table[0], target=memory.pages - 1)
+
+
+def _try_decoding(kernels: Kernels, ours: "_Runner", together: Sequence[Tensor]) -> None:
+    ours.restart()
+    drafted = ours.run([0, 1, 0], PAST, 3, rejected=1)
+    steps = [[rows[1:2] for rows in drafted], *(ours.run([token], PAST + token, 1) for token in range(2, TOKENS))]
+    is_same = all(map(torch.equal, map(torch.cat, zip(*steps, strict=True)), together))
+    _demand(kernels, is_same, "give a token other bits when decoding than in a prompt")
+
+
+def _try_adapter(kernels: Kernels, model: TrialModel, ours: "_Runner", ops: Sequence[Op], tolerance: float) -> None:
+    """The reference is slow, so it repeats only the operations that the adapter changes."""
+    reference, changed = ReferenceKernels(), {step.out for step in model.adapted}
+    program = reference.compile([step for step in ops if step.out in changed], model.dtype, TOKENS)
+    expected = {one: program.memory_of(one.buffer)[1:] for one in model.outcomes if one.buffer in changed}
+    span = Span(range(TOKENS), 0, [], TOKENS, adapter=model.adapter.pages)
+    program.run([span], [torch.empty(0)], model.adapter.pool(reference, model.dtype))
+
+    ours.restart()
+    ours.adapter, ours.adapters = model.adapter.pages, model.adapter.pool(kernels, model.dtype)
+    together = ours.run(list(range(TOKENS)), PAST, TOKENS - 1)
+    for one, got in zip(model.outcomes, together, strict=False):
+        is_close = one not in expected or torch.allclose(got, expected[one], tolerance / 4, tolerance)
+        _demand(kernels, is_close, f"differ from the reference in an adapter's update to {one.operation}")
+    _try_decoding(kernels, ours, together)
 
 
 class _Runner:
@@ -68,6 +91,8 @@ class _Runner:
         self.states = [kernels.memory(3, 1, layout) for layout in model.state_layouts]
         self.tables = [random.Random(n).sample(range(count), count) for n in range(len(self.kv))]
         self.tables += [[1]] * len(self.states)
+        self.adapter: Sequence[int] = ()
+        self.adapters: Tensor | None = None
         self._pasts = pasts
         self._program = kernels.compile(ops, model.dtype, TOKENS)
         self._outcomes = [self._program.memory_of(one.buffer)[:, : one.width] for one in model.outcomes]
@@ -87,7 +112,7 @@ class _Runner:
         """Each outcome of the last few tokens, and the program's result. One draft stands before any `rejected`."""
         span = Span(tokens, start, self.tables, outputs, tentative=rejected and rejected + 1, second_text=PAST + 2)
         pools = [memory.kv for memory in (*self.kv, *self.states)]
-        result = self._program.run([span], pools)
+        result = self._program.run([span._replace(adapter=self.adapter)], pools, self.adapters)
         outcomes = [rows[len(tokens) - outputs : len(tokens)] for rows in self._outcomes]
         copies = [rows.to("cpu", copy=True) for rows in (*outcomes, result)]
         if rejected:

@@ -10,7 +10,6 @@ scores come from small whole numbers. Every back end computes those exactly, and
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -23,6 +22,7 @@ from tenure.kernels import interface as op
 from tenure.kernels.interface import Buffer, KvLayout, Matrix, Op
 from tenure.kernels.ranks import ALONE
 from tenure.kernels.shapes import Activation, Heads, Storage
+from tenure.kernels.trial_adapter import TrialAdapter
 from tenure.kernels.weights import Scaled, Weight, stored_as
 
 PAST, TOKENS = 510, 4  # so that the tokens straddle the edge of a block and of a split. They are also the vocabulary.
@@ -35,7 +35,6 @@ _EPSILON, _SCALE = 0.5, 1.5  # large enough to be missed
 
 _PLACES = "layer", "group", "offset", "columns", "at", "repeated", "ranks", "scale"  # these make no new kind
 _Shrunk = op.Embed | op.RmsNorm | op.Activate | op.Copy | op.Product | op.GatedProduct | op.HeadProduct | op.Experts
-_Adaptable = op.Product | op.GatedProduct | op.HeadProduct
 
 
 class Outcome(NamedTuple):
@@ -51,8 +50,8 @@ class TrialModel:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.outcomes: list[Outcome] = []
-        self.adapter_vectors = 0  # in a page
-        self._updates: list[tuple[op.Lora, bool]] = []  # and whether the trial's adapter has each
+        self.adapter = TrialAdapter()
+        self.adapted: list[Op] = []  # the specimens that the adapter changes, with all that their outcomes need
         self._generator = torch.Generator().manual_seed(1)
         self._kinds: set[tuple[object, ...]] = set()
         self._ops: list[Op] = []
@@ -93,11 +92,11 @@ class TrialModel:
         yield op.Pick(last, Buffer(last.width), self._take)
 
     def _add(self, real: Op) -> None:
-        step = self._specimen(real)
+        first, step = len(self._ops), self._specimen(real)
         if step is None:
             return
-        if isinstance(step, _Adaptable):
-            step = step._replace(lora=self._lora(step) if isinstance(real, _Adaptable) and real.lora else ())
+        if isinstance(step, op.Adaptable) and step.lora:
+            step = step._replace(lora=self.adapter.updates_for(step))
         self._ops.append(step)
         if isinstance(step, op.ChooseKeys):  # its choice shows in the attention that follows
             return
@@ -110,6 +109,8 @@ class TrialModel:
         self.outcomes.append(
             Outcome(type(step).__name__, out, width, out is not step.out or isinstance(step, multiplies))
         )
+        if isinstance(step, op.Adaptable) and step.lora:
+            self.adapted += self._ops[first:]
 
     def _specimen(self, step: Op) -> Op | None:
         """An `out` is filled too, so that adding to it cannot be mistaken for replacing it."""
@@ -141,13 +142,13 @@ class TrialModel:
                     x=filled(x, _WIDTH), weight=like(weight), out=filled(out, _WIDTH), bias=bias, repeated=0
                 )
             case op.GatedProduct(x, gate, up, out, activation):
-                matrices = like(gate), like(up)
-                return op.GatedProduct(filled(x, _WIDTH), *matrices, filled(out, _WIDTH), _within_reach(activation))
+                matrices, activation = (like(gate), like(up)), _within_reach(activation)
+                return op.GatedProduct(filled(x, _WIDTH), *matrices, filled(out, _WIDTH), activation, step.lora)
             case op.HeadProduct(x, weight, out):
                 count, columns, depth = weight.shape
                 columns, depth = (columns, _HEAD_SIZE) if columns > depth else (_HEAD_SIZE, depth)
                 stack = like(weight, (count, columns, depth))
-                return op.HeadProduct(filled(x, count * depth), stack, Buffer(count * columns, out.dtype))
+                return op.HeadProduct(filled(x, count * depth), stack, Buffer(count * columns, out.dtype), step.lora)
             case op.Experts():
                 return self._experts(step)
             case op.StoreKv():
@@ -182,34 +183,6 @@ class TrialModel:
                 return op.AttendLatent(filled(queries), filled(rotated), heads, *where, Buffer(out.width, out.dtype))
             case _:
                 assert_never(step)
-
-    def _lora(self, step: _Adaptable) -> list[op.Lora]:
-        """Each third of the outputs has an update: one in the order of its vectors, one backwards, and one unused."""
-        width, depth, updates = step.out.width, step.x.width, []
-        halves = range(0, width * (1 + isinstance(step, op.GatedProduct)), width)
-        for half, third in itertools.product(halves, range(3)):
-            columns, inputs = range(width * third // 3, width * (third + 1) // 3), range(2 * third, depth)
-            flag = self.adapter_vectors * op.LORA_RANK
-            a = self.adapter_vectors + op.LORA_RANK
-            b = a + _in_blocks(depth)
-            self.adapter_vectors = b + _in_blocks(len(columns))
-            vectors = range(b, b + len(columns))
-            updates.append(op.Lora(flag, a, inputs, vectors[::-1] if third == 1 else vectors, half + columns.start))
-            self._updates.append((updates[-1], third < 2))
-        return updates
-
-    def adapter_pages(self, kernels: op.Kernels) -> Tensor:
-        """Two pages, which are the same for every back end but for their arrangement."""
-        generator = torch.Generator().manual_seed(2)
-        pages = torch.zeros(2, self.adapter_vectors, op.LORA_RANK, dtype=self.dtype)
-        for page, (update, is_used) in itertools.product(pages, self._updates):
-            first = min(update.b)
-            a, b = page[update.a : first], page[first : first + _in_blocks(len(update.b))]
-            a[: len(update.inputs)].normal_(std=len(update.inputs) ** -0.5, generator=generator)
-            b.normal_(std=0.15, generator=generator)
-            a[:], b[:] = kernels.arrange_lora(a.clone(), b.clone())
-            page.view(-1)[update.flag] = is_used
-        return pages.flatten(1)
 
     def _experts(self, step: op.Experts) -> op.Experts:
         routing, count, bias = step.routing, step.routing.experts, None
@@ -340,10 +313,6 @@ def _kind(step: Op) -> tuple[object, ...]:
         return value
 
     return type(step), *(outline(value) for name, value in step._asdict().items() if name not in _PLACES)
-
-
-def _in_blocks(vectors: int) -> int:
-    return -(-vectors // op.LORA_RANK) * op.LORA_RANK
 
 
 def _within_reach(activation: Activation) -> Activation:

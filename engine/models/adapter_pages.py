@@ -16,7 +16,9 @@ from tenure.engine.adapters.layers import AdaptableLayers
 from tenure.engine.adapters.stored import AdapterContent, AdapterError, Factor, LayerUpdate, digest_of
 from tenure.engine.api import pages_for
 from tenure.kernels import loading
-from tenure.kernels.interface import LORA_RANK, Kernels, KvLayout, Lora
+from tenure.kernels.interface import LORA_RANK, Kernels, KvLayout, Lora, whole_blocks
+
+_BITS = {2: np.int16, 4: np.int32}  # by a number's bytes, since NumPy has no bfloat16
 
 
 class _Place(NamedTuple):
@@ -29,7 +31,7 @@ class AdapterPlaces:
     """A model's parts take places as they make their products, in the same order on every rank."""
 
     def __init__(self, most_layers: int) -> None:
-        self.vectors = _padded(-(-most_layers // LORA_RANK))
+        self.vectors = whole_blocks(-(-most_layers // LORA_RANK))
         self.taken: dict[tuple[str, bool], _Place] = {}  # by module, and whether it is transposed
         self._most_layers = most_layers
 
@@ -38,9 +40,9 @@ class AdapterPlaces:
         if (module, transposed) not in self.taken:
             if len(self.taken) == self._most_layers:
                 raise ValueError(f"An adapter's page has no flag left for {module}.")
-            a, b = self.vectors, self.vectors + _padded(inputs)
+            a, b = self.vectors, self.vectors + whole_blocks(inputs)
             self.taken[module, transposed] = _Place(len(self.taken), range(a, a + inputs), range(b, b + outputs))
-            self.vectors = b + _padded(outputs)
+            self.vectors = b + whole_blocks(outputs)
         flag, a_vectors, b_vectors = self.taken[module, transposed]
         return Lora(flag, a_vectors.start, range(inputs), b_vectors)
 
@@ -83,7 +85,8 @@ class AdapterLayout:
             if (update := updates.get(module)) is None or update.rank <= first_rank:
                 continue
             ranks = slice(first_rank, first_rank + LORA_RANK)
-            a = loading.rounded(_vectors(_numbers(update.a, update.rank)[ranks].T, update.a), dtype)
+            a = _vectors(_numbers(update.a, update.rank)[ranks].T, update.a)
+            a = loading.rounded(a, dtype, torch.ones((), dtype=torch.float32))  # which keeps bfloat16 in its range
             b = _vectors(_numbers(update.b, update.outputs)[:, ranks], update.b)
             b = loading.rounded(b, dtype, torch.tensor(update.scale, dtype=torch.float32))
             arranged = self._kernels.arrange_lora(b, a) if transposed else self._kernels.arrange_lora(a, b)
@@ -91,9 +94,6 @@ class AdapterLayout:
                 page[own.start : own.start + len(vectors)] = _bits(vectors)
             page.flat[place.flag] = _bits(torch.ones(1, dtype=dtype))[0]
         return page.tobytes()
-
-
-_BITS = {2: np.int16, 4: np.int32}
 
 
 def part_of(lora: Lora, rows: Sequence[range], at: int = 0) -> Lora:
@@ -108,14 +108,10 @@ def _numbers(factor: Factor, rows: int) -> np.ndarray:
 
 def _vectors(bits: np.ndarray, factor: Factor) -> Tensor:
     """Padded with zeros on both sides."""
-    padded = np.zeros((_padded(len(bits)), LORA_RANK), bits.dtype)
+    padded = np.zeros((whole_blocks(len(bits)), LORA_RANK), bits.dtype)
     padded[: len(bits), : bits.shape[1]] = bits
     return torch.from_numpy(padded).view(getattr(torch, factor.dtype))
 
 
 def _bits(values: Tensor) -> np.ndarray:
     return values.contiguous().view(torch.uint8).numpy().view(_BITS[values.itemsize])
-
-
-def _padded(vectors: int) -> int:
-    return -(-vectors // LORA_RANK) * LORA_RANK

@@ -25,6 +25,7 @@ NVFP4: int
 
 EMBED: int
 EMBED_PLACES: int
+SHRINK: int
 RMS_NORM: int
 ADD_BIAS: int
 PICK: int
@@ -62,6 +63,7 @@ def run(
     rows: int,
     pools: bytes,
     page_size: int,
+    adapters: bytes,
     /,
 ) -> None: ...
 def sample(machine: object, logits: int, stride: int, width: int, draws: bytes, /) -> list[int | None]: ...

@@ -14,6 +14,8 @@ from torch import Tensor
 
 import tenure.kernels.cpu._native as native
 from tenure.kernels.bounds import Bounds, require
+from tenure.kernels.cpu.lora import adapters_of, arranged
+from tenure.kernels.cpu.structs import NativeOp
 from tenure.kernels.cpu.translation import CpuTranslator, RankExchange
 from tenure.kernels.interface import Buffer, Draw, Logprobs, Op, Penalties, Span
 from tenure.kernels.memory import PageMemory
@@ -37,7 +39,7 @@ class CpuKernels:
         self.build = f"native/{instruction_set}/{xxhash.xxh3_64_hexdigest(Path(native.__file__).read_bytes())}"
 
     def arrange_lora(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        return a, b
+        return arranged(a, b)
 
     def compile(self, ops: Iterable[Op], dtype: torch.dtype, max_rows: int) -> "CpuProgram":
         return CpuProgram(self._machine, ops, dtype, max_rows)
@@ -76,9 +78,14 @@ class _Stage(NamedTuple):
     """One call of the C kernels, and the exchange that follows it. A lone rank's whole step is one stage."""
 
     ops: bytes
+    adapted_ops: bytes  # for a step in which some span has an adapter
     begins_after_pick: bool
     exchange: RankExchange | None = None
     ends_after_pick: bool = False
+
+
+def _both_lists(ops: Sequence[NativeOp]) -> tuple[bytes, bytes]:
+    return b"".join(bytes(one) for one in ops if one.kind != native.SHRINK), b"".join(map(bytes, ops))
 
 
 class CpuProgram:
@@ -94,18 +101,18 @@ class CpuProgram:
             signed_weights=native.signed_weights(machine),
         )
         self._stages: list[_Stage] = []
-        pending, began_after_pick = list[bytes](), False
+        pending, began_after_pick = list[NativeOp](), False
         for op in ops:
             self._bounds.admit(op)
             for translated in self._translator.translate(op):
                 if isinstance(translated, RankExchange):
-                    self._stages.append(_Stage(b"".join(pending), began_after_pick, translated, self._bounds.picks))
+                    self._stages.append(_Stage(*_both_lists(pending), began_after_pick, translated, self._bounds.picks))
                     pending, began_after_pick = [], self._bounds.picks
                 else:
-                    pending.append(bytes(translated))
+                    pending.append(translated)
             result = self.memory_of(op.out)
         if pending:
-            self._stages.append(_Stage(b"".join(pending), began_after_pick))
+            self._stages.append(_Stage(*_both_lists(pending), began_after_pick))
         self._settling = b"".join(map(bytes, self._translator.settling))
         # The weights leave every cache cold, and slicing a tensor then takes a hundredth of a lone token's step.
         self._first_rows = functools.cache(lambda count: result[:count])
@@ -114,9 +121,11 @@ class CpuProgram:
         return self._translator.memory_of(buffer)[:, : buffer.width]
 
     def run(self, spans: Sequence[Span], pools: Sequence[Tensor], adapters: Tensor | None = None) -> Tensor:
+        self._bounds.check(spans, pools, adapters)
         step, rows, picked = self._laid_out(spans, pools)
+        pages = adapters_of(spans, adapters)
         for stage in self._stages:
-            native.run(self._machine, stage.ops, stage.begins_after_pick, *step)
+            native.run(self._machine, stage.adapted_ops if pages else stage.ops, stage.begins_after_pick, *step, pages)
             if stage.exchange:
                 stage.exchange.make(picked if stage.ends_after_pick else rows)
         return self._first_rows(picked if self._bounds.picks else rows)
@@ -124,13 +133,13 @@ class CpuProgram:
     def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
         if self._settling and any(kept):
             rests = [span.rest(count) for span, count in zip(spans, kept, strict=True) if span.tentative]
-            native.run(self._machine, self._settling, False, *self._laid_out(rests, pools)[0])
+            self._bounds.check(rests, pools)
+            native.run(self._machine, self._settling, False, *self._laid_out(rests, pools)[0], b"")
 
     def _laid_out(
         self, spans: Sequence[Span], pools: Sequence[Tensor]
     ) -> tuple[tuple[bool, bytes, int, bytes, int], int, int]:
         """The step as the C kernels take it, and how many rows it has before the pick and after."""
-        self._bounds.check(spans, pools)
         numbers, rows, picked = array("q"), 0, 0
         for tokens, start, own_tables, outputs, tentative, _, second_text in spans:
             tables = array("q")

@@ -22,6 +22,7 @@
 #include "rowwise.h"
 #include "widening.h"
 #include "integers.h"
+#include "lora.h"
 #include "product.h"
 #include "experts.h"
 #include "attention.h"
@@ -40,7 +41,8 @@ union scratch {
 static void work(const struct op *op, const struct step *step, int64_t rows, int64_t item, void *scratch) {
     switch (op->kind) {
     case PRODUCT:
-    case EXPERT_PRODUCT: product(op, step->paired, rows, item, scratch); return;
+    case EXPERT_PRODUCT: product(op, step, rows, item, scratch); return;
+    case SHRINK: step->paired ? shrink(true, op, step, rows, item) : shrink(false, op, step, rows, item); return;
     case GROUP_BY_EXPERT: group_by_expert(&op->routing, rows); return;
     case CHOOSE_KEYS: choose_keys(op, step, item, scratch, (ints *)((union scratch *)scratch + 1)); return;
     case CONVOLVE: convolve(op, step, item); return;

@@ -112,12 +112,12 @@ static int64_t lay_out(const struct span *span, int64_t row_count, int64_t group
 
 static PyObject *run(PyObject *module, PyObject *args) {
     PyObject *capsule;
-    const char *op_bytes, *spans, *pools;
-    Py_ssize_t op_size, span_size, pools_size;
+    const char *op_bytes, *spans, *pools, *adapters;
+    Py_ssize_t op_size, span_size, pools_size, adapters_size;
     long long row_count, page_size;
     int after_pick, paired;
-    if (!PyArg_ParseTuple(args, "Oy#ppy#Ly#L", &capsule, &op_bytes, &op_size, &after_pick, &paired, &spans, &span_size,
-                          &row_count, &pools, &pools_size, &page_size))
+    if (!PyArg_ParseTuple(args, "Oy#ppy#Ly#Ly#", &capsule, &op_bytes, &op_size, &after_pick, &paired, &spans, &span_size,
+                          &row_count, &pools, &pools_size, &page_size, &adapters, &adapters_size))
         return NULL;
     struct machine *machine = PyCapsule_GetPointer(capsule, NULL);
     if (!machine) return NULL;
@@ -136,6 +136,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
     int64_t *op_rows = groups + row_count + 1, *items = op_rows + op_count;
 
     struct step step = {paired, rows, picks, groups, 0, (const void *)pools, page_size, span_rows, 0};
+    step.adapters = adapters_size ? (const void *)adapters : NULL;
     const int64_t picked = lay_out((const void *)spans, row_count, QUERY_ROWS / sharing, &step);
     for (int64_t i = 0, live = after_pick ? picked : row_count; i < op_count; i++) {
         if (ops[i].kind == PICK) live = picked;
@@ -255,7 +256,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     EXPORT(PANEL); EXPORT(QUERY_ROWS); EXPORT(MAX_HEAD_SIZE); EXPORT(MAX_EXPERTS); EXPORT(OP_BYTES);
     EXPORT(ROUNDED_GROUP_BYTES); EXPORT(PROBE_PRODUCTS); EXPORT(FLOATS); EXPORT(E4M3); EXPORT(INT8); EXPORT(INT4);
     EXPORT(UINT8); EXPORT(UINT4); EXPORT(MXFP4); EXPORT(NVFP4); EXPORT(REORDER);
-    EXPORT(EMBED_PLACES); EXPORT(NO_TOKEN);
+    EXPORT(SHRINK); EXPORT(EMBED_PLACES); EXPORT(NO_TOKEN);
     EXPORT(EMBED); EXPORT(RMS_NORM); EXPORT(ADD_BIAS); EXPORT(PICK); EXPORT(ROUND); EXPORT(PRODUCT);
     EXPORT(STORE_KV); EXPORT(HEAD_NORM); EXPORT(ATTEND);
     EXPORT(NORMALISE); EXPORT(ROTATE); EXPORT(STORE_ROW); EXPORT(CHOOSE_KEYS); EXPORT(ATTEND_LATENT);

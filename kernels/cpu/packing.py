@@ -52,7 +52,7 @@ class Arena:
     def floats(self, values: Tensor | None) -> int | None:
         """The address of a flat float32 copy, which whole vectors can be loaded from."""
         if values is not None and values not in self._placed:
-            self._placed[values] = self._place(pad(values.float().flatten(), (0, PANEL)))
+            self._placed[values] = self.place(pad(values.float().flatten(), (0, PANEL)))
         return None if values is None else int(self._placed[values])
 
     def matrices(self, weight: Matrix, up: Matrix | None = None) -> Packed:
@@ -67,7 +67,7 @@ class Arena:
         weights = [part for part in both if not isinstance(part, Integers)]
         scaled = in_equal_blocks(weights)
         integers = all(part.integer_products for part in scaled)
-        order = self._place(scaled[0].order) if scaled and scaled[0].order is not None else None
+        order = self.place(scaled[0].order) if scaled and scaled[0].order is not None else None
         if scaled and (integers or all(map(_can_stay_small, scaled))):
             first = scaled[0]
             described.encoding = ENCODINGS[first.encoding]
@@ -77,7 +77,7 @@ class Arena:
                 parts = [_scales_among_numbers(part, span) for part in scaled]
             else:
                 described.block_columns, described.block_depth = first.block
-                described.scales = self._place(torch.stack([part.scales.float() for part in scaled]))
+                described.scales = self.place(torch.stack([part.scales.float() for part in scaled]))
                 parts = [two_to_a_byte(w.numbers, 4) if w.encoding in FOUR_BITS else w.numbers for w in scaled]
             return Packed(self._panels(parts), described, order)
         if order:  # the sum has one order, whether the weights stay small or not
@@ -91,7 +91,7 @@ class Arena:
         """Of a stack of matrices, or of their gates and up matrices, in the order of the panels' columns."""
         width = PANEL // len(parts)
         panels = [pad(part.float(), (0, -part.shape[-1] % width)).unflatten(-1, (-1, width)) for part in parts]
-        return self._place(torch.cat(panels, -1))
+        return self.place(torch.cat(panels, -1))
 
     def _panels(self, weights: list[Tensor]) -> int:
         """[matrices, panels, cells of depth, PANEL]. A panel takes an equal part of its columns from each weight."""
@@ -106,7 +106,8 @@ class Arena:
             limit_weights(packed.data_ptr(), 2 * packed.numel())
         return packed.data_ptr()
 
-    def _place(self, values: Tensor) -> int:
+    def place(self, values: Tensor) -> int:
+        """The address of a copy."""
         return self.zeros(*values.shape, dtype=values.dtype).copy_(values).data_ptr()
 
 

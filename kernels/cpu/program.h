@@ -26,6 +26,8 @@ enum {
     MAX_TAPS = 16,
     STATE_COLUMNS = 32,  /* values of a scan's state that lie together */
     MAX_STATE_SIDE = 512,
+    LORA_RANK = 16,
+    MOST_ADAPTER_PAGES = 8,
     PROBE_PRODUCTS = 1 << 26,
     NO_TOKEN = -1,
     LOWEST_LOGPROB = -9999, /* JSON has no infinity */
@@ -48,7 +50,7 @@ enum op_kind {
     NORMALISE, ROTATE, STORE_ROW, CHOOSE_KEYS, ATTEND_LATENT,
     ROUTE, GROUP_BY_EXPERT, EXPERT_PRODUCT, ADD_EXPERTS,
     CONVOLVE, SCAN, SET_ASIDE,
-    EMBED_PLACES,
+    EMBED_PLACES, SHRINK,
 };
 
 enum function { IDENTITY, SILU, SIGMOID, GELU, RELU_SQUARED, CLAMPED_SILU, SOFT_CAP, ERF_GELU };
@@ -101,12 +103,38 @@ struct routing {
     struct row_block *blocks; /* of places. Those that are left over are empty. */
 };
 
+/* As `Lora` in interface.py. */
+struct lora_update {
+    int32_t flag, a, first_input, inputs;
+};
+
+/* Some neighbouring columns of a panel, and where they lie in a block of LORA_RANK outputs of their update's B. */
+struct lora_piece {
+    int32_t update, block, lane, column, count;
+};
+
+/* What adapters may add to one product. */
+struct adaptation {
+    int64_t update_count, picked; /* the latter if the product comes after PICK */
+    const struct lora_update *updates;
+    const struct lora_piece *pieces;
+    const int32_t *first_pieces; /* by panel, with one more for the end */
+    struct buffer shrunk;
+};
+
+/* A span's adapter. */
+struct adapter {
+    int64_t count;
+    const char *pages[MOST_ADAPTER_PAGES];
+};
+
 /* structs.py mirrors these and `struct draw`. Each kind of operation uses only some of the fields. */
 struct op {
     int64_t kind;
     struct buffer x, out, second, chosen; /* `second` is a second input, and `chosen` has positions from CHOOSE_KEYS */
     const void *weight;
     const float *bias, *factors; /* the latter for each position's queries, or for each expert */
+    const struct adaptation *lora;
     struct activation activation;
     struct matrices matrices;
     struct routing routing;
@@ -161,6 +189,7 @@ struct step {
     int64_t page_size;
     struct span_rows *spans;
     int64_t span_count;
+    const struct adapter *adapters; /* by span, or NULL if none has an adapter */
 };
 
 struct instruction_set {
@@ -203,6 +232,7 @@ static inline int64_t item_count(const struct op *op, const struct step *step, i
     case PRODUCT: return panel_count(&op->matrices) * op->matrices.count * divide_up(rows, BLOCK_ROWS);
     case EXPERT_PRODUCT: return panel_count(&op->matrices) * expert_block_count(&op->routing, rows);
     case GROUP_BY_EXPERT: return 1;
+    case SHRINK: return op->lora->update_count * rows;
     case ATTEND:
     case ATTEND_LATENT: return op->kv_heads * (op->chosen.data ? rows : step->group_count);
     case CHOOSE_KEYS: return rows;

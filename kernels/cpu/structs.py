@@ -38,13 +38,21 @@ class Function(Structure):
     _fields_ = _fields(c_int64, "function") + _fields(c_double, "limit slope")
 
 
+class Adaptation(Structure):
+    _fields_ = (
+        _fields(c_int64, "update_count picked")
+        + _fields(c_void_p, "updates pieces first_pieces")
+        + _fields(Rows, "shrunk")
+    )
+
+
 class NativeOp(Structure):
     """`struct op`."""
 
     _fields_ = (
         _fields(c_int64, "kind")
         + _fields(Rows, "x out second chosen")
-        + _fields(c_void_p, "weight bias factors")
+        + _fields(c_void_p, "weight bias factors lora")
         + [("activation", Function), ("matrices", Matrices), ("routing", Choices)]
         + _fields(c_int64, "add narrow query_heads kv_heads head_size value_size cache_group layer sliding_window")
         + _fields(c_int64, "offset width interleaved normed_heads taps delta_rule gathers")

@@ -9,7 +9,8 @@ from torch import Tensor
 
 import tenure.kernels.cpu._native as native
 from tenure.kernels import interface as op
-from tenure.kernels.bounds import Unsupported, require
+from tenure.kernels.bounds import MOST_ADAPTER_PAGES, Unsupported, require
+from tenure.kernels.cpu.lora import placed
 from tenure.kernels.cpu.packing import Arena, padded
 from tenure.kernels.cpu.structs import Choices, Function, NativeOp, Rows
 from tenure.kernels.integers import Integers
@@ -51,6 +52,9 @@ class CpuTranslator:
         self._for_experts = functools.cache(self._allocate_for_experts)  # all layers share these
         self._rounded = functools.cache(self._allocate_rounded)
         self._reordered = functools.cache(self._allocate_reordered)
+        self._adaptations = Arena()
+        self._shrunk = functools.cache(self._allocate_shrunk)
+        self._has_picked = False
 
     def translate(self, step: Op) -> Iterator[NativeOp | RankExchange]:
         wide, narrow, floats = self._wide, self._narrow, self._weights.floats
@@ -72,19 +76,20 @@ class CpuTranslator:
             case op.Convolve() | op.Scan():
                 yield from self._recurrent(step)
             case op.Product(x, matrix, out, add, bias):
-                yield from self._product(native.PRODUCT, narrow(x), *self._either(out), matrix, add=add)
+                yield from self._product(native.PRODUCT, narrow(x), *self._either(out), matrix, lora=step.lora, add=add)
                 if bias is not None:
                     yield NativeOp(native.ADD_BIAS, wide(out), bias=floats(bias))
             case op.GatedProduct(x, gate, up, out, activation):
-                gating = _function(activation)
-                yield from self._product(native.PRODUCT, narrow(x), *self._either(out), gate, up, activation=gating)
+                gating: dict[str, Any] = {"activation": _function(activation), "lora": step.lora}
+                yield from self._product(native.PRODUCT, narrow(x), *self._either(out), gate, up, **gating)
             case op.HeadProduct(x, matrices, out):
                 if isinstance(matrices, Scaled) and matrices.order is not None:  # REORDER knows nothing of heads
                     matrices = matrices.dense()
-                yield from self._product(native.PRODUCT, narrow(x), *self._either(out), matrices)
+                yield from self._product(native.PRODUCT, narrow(x), *self._either(out), matrices, lora=step.lora)
             case op.Experts():
                 yield from self._experts(step)
             case op.Pick(x, out, take):
+                self._has_picked = True
                 yield NativeOp(native.PICK, wide(x), wide(out), take=_TAKES.index(take))
             case op.Gather(x, ranks, out):
                 yield self._exchange(ranks, x, out)
@@ -133,6 +138,10 @@ class CpuTranslator:
         self, kind: int, x: Rows, out: Rows, narrow: bool, weight: Matrix, up: Matrix | None = None, **more: Any
     ) -> Iterator[NativeOp]:
         address, matrices, order = self._weights.matrices(weight, up)
+        if updates := more.pop("lora", None):
+            shrunk = self._shrunk(len(updates))
+            more["lora"] = placed(self._adaptations, updates, matrices, shrunk, picked=self._has_picked)
+            yield NativeOp(native.SHRINK, x, lora=more["lora"])
         if order:
             routing, gathers = more.get("routing", Choices()), more.pop("gathers", False)
             ordered = self._reordered(x.width, routing.chosen or 1)
@@ -151,6 +160,10 @@ class CpuTranslator:
         row_bytes = padded(-(-width // GROUP) * native.ROUNDED_GROUP_BYTES)
         memory = self._activations.zeros(self._max_rows * rows_for_a_token, row_bytes, dtype=torch.uint8)
         return Rows(memory.data_ptr(), width, row_bytes)
+
+    def _allocate_shrunk(self, updates: int) -> Rows:
+        width = MOST_ADAPTER_PAGES * updates * op.LORA_RANK
+        return Rows(self._adaptations.zeros(self._max_rows, width, dtype=torch.float32).data_ptr(), width, 4 * width)
 
     def _allocate_reordered(self, width: int, rows_for_a_token: int) -> Rows:
         self.memory_of(buffer := Buffer(width, self._dtype), rows_for_a_token)
