@@ -36,17 +36,21 @@ class AdaptableLayers(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         layers = tuple(AlikeLayers(*kind, blocks=tuple(blocks)) for kind, blocks in alike.items())
         return cls(layers, tuple(renamed.items()), tuple(unused), head)
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        return {
+            alike.name.replace("*", str(block)): (alike.inputs, alike.outputs)
+            for alike in self.layers
+            for block in alike.blocks or [0]
+        }
+
     def check(self, data: bytes) -> None:
         """Raises AdapterError unless the model can compute with all of the stored adapter."""
         self.match(AdapterContent.decode(data))
 
     def match(self, adapter: AdapterContent) -> dict[str, LayerUpdate]:
         """The adapter's updates, by the model's own names for their layers."""
-        shapes = {
-            alike.name.replace("*", str(block)): (alike.inputs, alike.outputs)
-            for alike in self.layers
-            for block in alike.blocks or [0]
-        }
+        shapes = self.shapes
         matched: dict[str, LayerUpdate] = {}
         for update in adapter.updates:
             name = update.name

@@ -9,14 +9,7 @@ import numpy as np
 
 from tenure.engine.adapters.head import head_digest
 from tenure.engine.adapters.peft_config import MERGE, PeftConfig
-from tenure.engine.adapters.stored import (
-    MOST_RANK,
-    AdapterContent,
-    AdapterError,
-    Factor,
-    LayerUpdate,
-    StoredAdapter,
-)
+from tenure.engine.adapters.stored import MOST_RANK, AdapterContent, AdapterError, Factor, LayerUpdate, StoredAdapter
 from tenure.engine.adapters.tensors import FileTensor, tensors_in
 from tenure.engine.tensor_names import OTHER_MODELS, name_before_training, unwrapped_name
 
@@ -83,7 +76,9 @@ def _content(config: PeftConfig, tensors: list[FileTensor]) -> AdapterContent:
             "gather its weights and save it again."
         )
     if sum(math.prod(tensor.shape) for both in factors.values() for tensor in both.values()) > _MOST_NUMBERS:
-        raise AdapterError(f"The adapter has more than {_MOST_NUMBERS:,} numbers, which is the most that can be served.")
+        raise AdapterError(
+            f"The adapter has more than {_MOST_NUMBERS:,} numbers, which is the most that can be served."
+        )
     updates = (_update(config, module, both) for module, both in factors.items())
     return AdapterContent(tuple(sorted(updates, key=lambda update: update.name)), head)
 
@@ -129,4 +124,8 @@ def _factor(tensor: FileTensor) -> Factor:
     if not np.isfinite(values).all():
         raise AdapterError(f"The adapter's tensor {tensor.name} holds NaN or infinity, so its training diverged.")
     lower, upper = values.view(np.uint16).reshape(-1, 2).T
-    return Factor("float32", memoryview(values.tobytes())) if lower.any() else Factor("bfloat16", memoryview(upper.tobytes()))
+    return (
+        Factor("float32", memoryview(values.tobytes()))
+        if lower.any()
+        else Factor("bfloat16", memoryview(upper.tobytes()))
+    )

@@ -26,12 +26,8 @@ _REFUSED = {
     "arrow_config": "Arrow",
     "layer_replication": "replicated layers",
 }
-# These matter only in training, or to a method that another key turns on. With `fan_in_fan_out`, PEFT warns and goes on.
-_WITHOUT_EFFECT = frozenset(
-    """auto_mapping base_model_name_or_path revision peft_version inference_mode lora_dropout fan_in_fan_out
-    megatron_config megatron_core qalora_group_size runtime_config ensure_weight_tying loftq_config eva_config
-    corda_config astra_config lora_ga_config unsloth_fixed lorapro_config""".split()
-)
+# These matter only in training, or to a method that another key turns on.
+_WITHOUT_EFFECT = {f"{name}_config" for name in ("megatron", "runtime", "loftq", "eva", "corda", "astra", "lora_ga")}
 # PEFT ignores a key that it does not know. So does Tenure, unless it is named as PEFT names those of LoRA's variants.
 _VARIANT = re.compile(r"use_\w+|\w+_config")
 _KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"  # the values of `init_lora_weights`
@@ -74,7 +70,9 @@ class PeftConfig(msgspec.Struct, frozen=True):
 
     def scale_of(self, module: str) -> float:
         rank = self.rank_of(module)
-        return _first_match(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+        return _first_match(self.alpha_pattern, module, self.lora_alpha) / (
+            math.sqrt(rank) if self.use_rslora else rank
+        )
 
     def targets(self, module: str) -> bool:
         """Without `target_modules`, PEFT picks by the model's family, and so saved only what it would pick again."""

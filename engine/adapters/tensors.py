@@ -35,7 +35,11 @@ class FileTensor(NamedTuple):
                     raise AdapterError(f"{self.path} was cut short while it was being read.")
                 values = np.frombuffer(data, dtype)
                 with np.errstate(over="ignore"):
-                    wide = (values.astype(np.uint32) << 16).view(np.float32) if self.dtype == "BF16" else values.astype(np.float32)
+                    wide = (
+                        (values.astype(np.uint32) << 16).view(np.float32)
+                        if self.dtype == "BF16"
+                        else values.astype(np.float32)
+                    )
                 yield wide
 
 

@@ -1,7 +1,8 @@
-"""Writes a model with random weights, in a folder that the server can serve."""
+"""Writes a model with random weights, in a folder that the server can serve, or an adapter."""
 
 import itertools
 import json
+import re
 import string
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
+from tenure.engine.adapters.layers import AdaptableLayers
 from tenure.engine.models.architecture import Architecture
 from tenure.engine.models.builder import Builder
 from tenure.engine.models.decoder import forward
@@ -51,6 +53,22 @@ def write_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
     save_file(checkpoint.tensors, folder / "model.safetensors")
     _tokenizer(shape.vocabulary).save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": shape.vocabulary - 1}))
+
+
+def write_random_adapter(
+    layers: AdaptableLayers, folder: Path, *, rank: int, seed: int, only: str = "", spread: float = 0.05
+) -> None:
+    """As PEFT saves one, for the layers whose names match `only`. `spread` is that of an update to inputs of size 1."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, (inputs, outputs) in layers.shapes.items():
+        if re.search(only, name):
+            a = torch.randn(rank, inputs, generator=generator) * inputs**-0.5
+            b = torch.randn(outputs, rank, generator=generator) * rank**-0.5 * spread
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a.bfloat16()
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b.bfloat16()
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
 
 
 def _tokenizer(size: int) -> Tokenizer:

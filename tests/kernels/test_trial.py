@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -73,6 +74,10 @@ FAULTS = {
     "values' norm": (SMALL, op.StoreKv, lambda step: {"norms": step.norms[:2]}),
     "query scales": (SMALL, op.StoreKv, lambda step: {"query_scales": None}),
     "gate's activation": (SMALL, op.GatedProduct, lambda step: {"activation": SILU}),
+    "adapter's update": (SMALL, op.Product, lambda step: {"lora": ()}),
+    "adapter's update to up": (SMALL, op.GatedProduct, lambda step: {"lora": step.lora[:3]}),
+    "adapter's flags": (SMALL, op.Product, lambda step: {"lora": [one._replace(flag=0) for one in step.lora]}),
+    "adapter's heads": (SPARSE, op.HeadProduct, lambda step: {"lora": step.lora[1:]}),
     "activation": (SMALL, op.Activate, lambda step: {"activation": IDENTITY}),
     "activation's scale": (SMALL, op.Activate, lambda step: {"scale": 1}),
     "norm's sum": (SMALL, op.RmsNorm, lambda step: {"add": False}),
@@ -161,7 +166,7 @@ def bent(change):
         def compile(self, ops, dtype, max_rows):
             program = super().compile(ops, dtype, max_rows)
             run = program.run
-            program.run = lambda spans, kv: change(run, spans, kv)
+            program.run = lambda spans, kv, adapters=None: change(partial(run, adapters=adapters), spans, kv)
             return program
 
     return Bent()

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import chain
 
 import torch
 
@@ -9,8 +10,11 @@ from tenure.kernels.interface import Span
 from tenure.kernels.page_list import PageList
 
 
-def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1):
-    """Every position's logits, for each sequence. They share each step, in a new order, cut by `chunks` in turn."""
+def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1, adapters=()):
+    """Every position's logits, for each sequence. They share each step, in a new order, cut by `chunks` in turn.
+
+    `adapters` has a stored adapter for each, or None.
+    """
     chance = random.Random(seed)
     counts = [-(-len(tokens) // page_size) for tokens in sequences]
     size = sum(counts) + 3
@@ -22,6 +26,8 @@ def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1):
     free = [chance.sample(range(size), size) for _ in pools]
     tables = [[[own.pop() for _ in range(count)] for own in free] for count in counts]
 
+    adapter_pool, adapter_pages = _adapter_pool(model, adapters, chance) if adapters else (None, [()] * len(sequences))
+
     rows, turn = [[] for _ in sequences], 0
     while live := [i for i, tokens in enumerate(sequences) if len(rows[i]) < len(tokens)]:
         chance.shuffle(live)
@@ -30,11 +36,22 @@ def logits_of(model, sequences, page_size=16, chunks=(37,), seed=0, ranks=1):
             start, turn = len(rows[i]), turn + 1
             tokens = sequences[i][start : start + chunks[turn % len(chunks)]]
             kept = map(partial(_from_window, start), pools, tables[i], groups)
-            spans.append(Span(tokens, start, list(kept), len(tokens)))
-        logits = model.program.run(spans, pools).cpu().clone().split([span.outputs for span in spans])
+            spans.append(Span(tokens, start, list(kept), len(tokens), adapter=adapter_pages[i]))
+        logits = model.program.run(spans, pools, adapter_pool).cpu().clone().split([span.outputs for span in spans])
         for i, part in zip(live, logits, strict=True):
             rows[i] += part
     return [torch.stack(sequence) for sequence in rows]
+
+
+def _adapter_pool(model, adapters, chance):
+    payloads = [model.adapters.pack(one.data, one.digest) if one else [] for one in adapters]
+    size = sum(map(len, payloads)) + 2
+    memory, free = model.kernels.memory(size, 1, model.adapters.page), chance.sample(range(size), size)
+    memory.kv.fill_(torch.nan)
+    pages = [[free.pop() for _ in own] for own in payloads]
+    for page, payload in zip(chain(*pages), chain(*payloads), strict=True):
+        memory.scatter(page, 1, payload)
+    return memory.kv, pages
 
 
 def _from_window(start, kv, table, group):

@@ -10,6 +10,7 @@ from tenure.kernels.trial_model import TrialModel
 from tenure.kernels.weights import stored_as
 
 FP8 = Storage("e4m3", (128, 128))
+LORA = [op.Lora(0, 0, range(2), range(2))]
 GELU, SIGMOID = Activation("gelu"), Activation("sigmoid")
 
 
@@ -38,8 +39,8 @@ class Needs:
 
     def products(self, activation=SILU):
         return self.more(
-            op.Product(self.narrow, self.matrix(), self.wide, add=True, bias=self.vector),
-            op.GatedProduct(self.narrow, self.matrix(), self.matrix(), Buffer(2, self.dtype), activation),
+            op.Product(self.narrow, self.matrix(), self.wide, add=True, bias=self.vector, lora=LORA),
+            op.GatedProduct(self.narrow, self.matrix(), self.matrix(), Buffer(2, self.dtype), activation, LORA),
         )
 
     def attention(
@@ -59,7 +60,7 @@ class Needs:
         queries, rotated, vector = Buffer(count * rank), Buffer(count * rest), Buffer(rank + rest)
         rotations, weights = torch.empty(1, 2, rest // 2), torch.empty(rank)
         self.more(
-            op.HeadProduct(self.narrow, self.matrix(count, rank, 2), queries),
+            op.HeadProduct(self.narrow, self.matrix(count, rank, 2), queries, LORA),
             op.Rotate(rotated, rotations, count, 0, interleaved=True),
             op.Normalise(vector, weights, 0),
             op.Rotate(vector, rotations, 1, rank, interleaved=False),
