@@ -75,21 +75,21 @@ INLINE void stage_values(const bool paired, const char *values[], int64_t depth,
 }
 
 /* Turns one query's scores for a block into weights, and rescales what it has summed so far. The query sees the
- * block's keys from `hidden` up to `visible`. */
-INLINE void fold_scores(const bool paired, floats *scores, int64_t hidden, int64_t visible, floats *peak,
+ * block's keys from `hidden` up to `visible`, and only the first `keys` get a weight. */
+INLINE void fold_scores(const bool paired, const int keys, floats *scores, int64_t hidden, int64_t visible, floats *peak,
                         struct running_sums *total, float *sums, int64_t width, cell *weights) {
-    if (hidden >= KEY_BLOCK) { /* its sliding window has passed the block, which another query of the group needs */
+    if (hidden >= keys) { /* its sliding window has passed the block, which another query of the group needs */
         memset(weights, 0, KEY_BLOCK * sizeof(cell));
         return;
     }
-    if (hidden > 0 || visible < KEY_BLOCK)
-        UNROLLED for (int v = 0; v < KEY_BLOCK / LANES; v++) {
+    if (hidden > 0 || visible < keys)
+        UNROLLED for (int v = 0; v < keys / LANES; v++) {
             const ints key = lane_numbers() + v * LANES;
             scores[v] = choose((key >= (int32_t)hidden) & (key < (int32_t)visible), scores[v], splat(-INFINITY));
         }
 
     floats highest = *peak;
-    UNROLLED for (int v = 0; v < KEY_BLOCK / LANES; v++) highest = maximum(highest, scores[v]);
+    UNROLLED for (int v = 0; v < keys / LANES; v++) highest = maximum(highest, scores[v]);
     highest = max_lanes(highest);
 
     struct running_sums sum = *total;
@@ -99,7 +99,7 @@ INLINE void fold_scores(const bool paired, floats *scores, int64_t hidden, int64
         UNROLLED for (int v = 0; v < SUM_VECTORS; v++) sum.lanes[v] *= shrink;
         *peak = highest;
     }
-    UNROLLED for (int first = 0; first < KEY_BLOCK / LANES; first += SUM_VECTORS)
+    UNROLLED for (int first = 0; first < keys / LANES; first += SUM_VECTORS)
         UNROLLED for (int v = 0; v < SUM_VECTORS; v++) {
             floats weight = exp_negative(scores[first + v] - highest);
             sum.lanes[v] += weight;
@@ -157,7 +157,7 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
             const int64_t reach = op->bidirectional ? count : smaller(first + (q + rows - 1) / sharing + 1 - start, KEY_BLOCK);
 
             for (int64_t key = 0; key < reach; key += PANEL)
-                multiply(paired, rows, &(struct tile){
+                multiply_first(paired, rows, reach - key, &(struct tile){
                     .x = (char *)(s->queries + q * size), .x_row_bytes = size * sizeof(cell),
                     .panel = s->keys + key * divide_up(depth, LANES) * LANES, .depth = depth,
                     .out = (char *)&s->scores[0][key / LANES], .out_row_bytes = sizeof s->scores[0]});
@@ -165,12 +165,14 @@ INLINE void attend(const bool paired, const struct op *op, const struct step *st
             for (int r = 0; r < rows; r++) {
                 const bool sees_all = op->bidirectional || (!sliding && start + KEY_BLOCK <= first);
                 const int64_t visible = sees_all ? count : first + (q + r) / sharing + 1 - start;
-                fold_scores(paired, s->scores[r], sliding ? visible - sliding : 0, visible, &s->peak[q + r],
-                            &s->total[q + r], s->sums + (q + r) * width, width, s->weights[r]);
+#define FOLD(keys) fold_scores(paired, keys, s->scores[r], sliding ? visible - sliding : 0, visible, &s->peak[q + r], \
+                               &s->total[q + r], s->sums + (q + r) * width, width, s->weights[r])
+                reach <= KEY_BLOCK / 2 ? FOLD(KEY_BLOCK / 2) : FOLD(KEY_BLOCK);
+#undef FOLD
             }
 
             for (int64_t i = 0; i < width; i += PANEL)
-                multiply(paired, rows, &(struct tile){
+                multiply_first(paired, rows, value_size - i, &(struct tile){
                     .x = (char *)s->weights, .x_row_bytes = sizeof s->weights[0],
                     .panel = s->values + i * KEY_BLOCK, .depth = depth_in_cells(paired, reach),
                     .out = (char *)(s->sums + q * width + i), .out_row_bytes = width * sizeof(float), .add = true});

@@ -75,9 +75,9 @@ INLINE int vectors_at_once(const int rows) {
     return smaller(room >= 16 ? 16 : room >= 8 && rows < 3 ? 8 : room >= 4 ? 4 : 2, PANEL / LANES);
 }
 
-INLINE void multiply_rows(const bool paired, const int rows, const struct tile *tile) {
+INLINE void multiply_rows(const bool paired, const int rows, const int columns, const struct tile *tile) {
     if (rows > TILE_ROWS) __builtin_unreachable();
-    const int vectors = vectors_at_once(rows), passes = PANEL / LANES / vectors;
+    const int vectors = smaller(vectors_at_once(rows), columns / LANES), passes = columns / LANES / vectors;
     for (int pass = 0, fetched = 0; pass < passes; pass++) {
         const int lines = (pass + 1) * tile->upcoming_lines / passes - fetched;
         const char *upcoming = tile->upcoming + fetched * tile->depth * CACHE_LINE;
@@ -88,7 +88,13 @@ INLINE void multiply_rows(const bool paired, const int rows, const struct tile *
 
 /* Up to TILE_ROWS rows. Each case is compiled with its shape as constants. */
 static __attribute__((noinline)) void multiply(bool paired, int rows, const struct tile *tile) {
-#define SHAPE(n) case n: paired ? multiply_rows(true, n, tile) : multiply_rows(false, n, tile); break
+#define SHAPE(n) case n: paired ? multiply_rows(true, n, PANEL, tile) : multiply_rows(false, n, PANEL, tile); break
     switch (rows) { SHAPE(1); SHAPE(2); SHAPE(3); SHAPE(4); SHAPE(5); SHAPE(6); }
 #undef SHAPE
+}
+
+/* The same where only the first `columns` are wanted. A full tile then leaves out a half that has none of them. */
+INLINE void multiply_first(bool paired, int rows, int64_t columns, const struct tile *tile) {
+    if (rows < TILE_ROWS || columns > PANEL / 2) multiply(paired, rows, tile);
+    else multiply_rows(paired, TILE_ROWS, PANEL / 2, tile);
 }

@@ -115,6 +115,12 @@ class LoadClient:
             usage: dict[str, Any] = (await reply.json())["usage"]
         return usage
 
+    async def embed(self, model: str, texts: Sequence[str]) -> list[str]:
+        """Returns each vector in base64, which OpenAI's clients ask for."""
+        body = {"model": model, "input": texts, "encoding_format": "base64"}
+        async with self._http.post(f"{self._url}/v1/embeddings", json=body, headers=self._headers) as reply:
+            return [one["embedding"] for one in (await reply.json())["data"]]
+
     async def stream(self, prompt: Sequence[int], tokens: int) -> AsyncIterator[bytes]:
         """The bytes, as they arrive, without keep-alives, which would be timed as tokens."""
         async with self._post(prompt, tokens, stream=True) as reply:
