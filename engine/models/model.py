@@ -67,6 +67,8 @@ def load_model(
     build = Builder(architecture, weights, dtype, ranks)
     model = _compiled(build, forward(build), weights, kernels, max_rows)
     weights.require_all_taken(config.unused_modules)
+    if architecture.pooling:  # only a model that generates takes adapters
+        return model
     shapes = build.adapters.shapes
 
     def describe() -> AdaptableLayers:

@@ -15,7 +15,7 @@ _ZERO, _SCATTER, _GATHER, _RUN, _SETTLE, _ADAPT = range(6)
 
 # These are plain tuples, because hundreds are sent for each step.
 SentTable = tuple[int, int, Sequence[int]]  # its key, its first index, and the pages that have not been sent yet
-SentSpan = tuple[Sequence[int], int, Sequence[SentTable], int, int, Sequence[int]]  # as in a Span
+SentSpan = tuple[Sequence[int], int, Sequence[SentTable], int, int, Sequence[int], int | None]  # as in a Span
 
 
 class Part(NamedTuple):
@@ -82,8 +82,8 @@ class Rank:
 
     def _spans(self, sent: Sequence[SentSpan]) -> list[Span]:
         return [
-            Span(tokens, start, [self._table(*one) for one in tables], outputs, tentative, adapter)
-            for tokens, start, tables, outputs, tentative, adapter in sent
+            Span(tokens, start, [self._table(*one) for one in tables], outputs, tentative, adapter, second_text)
+            for tokens, start, tables, outputs, tentative, adapter, second_text in sent
         ]
 
     def _table(self, key: int, first: int, new_pages: Sequence[int]) -> PageList:

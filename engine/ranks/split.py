@@ -83,7 +83,15 @@ class SplitProgram:
         """The ranks keep each page table, so a step sends only its new entries."""
         tables = [list(map(PageList.of, span.tables[: len(pools)])) for span in spans]  # alive until the step is sent
         sent: list[SentSpan] = [
-            (span.tokens, span.start, list(map(self._news_of, own)), span.outputs, span.tentative, span.adapter)
+            (
+                span.tokens,
+                span.start,
+                list(map(self._news_of, own)),
+                span.outputs,
+                span.tentative,
+                span.adapter,
+                span.second_text,
+            )
             for span, own in zip(spans, tables, strict=True)
         ]
         return self._group.tell(method, self._key, [self._group.handle(kv).key for kv in pools], sent, *more)

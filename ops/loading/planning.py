@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tenure.engine.api import ROLES, roles_of
+from tenure.engine.assembly import wanted_window
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.architecture import Architecture
@@ -38,9 +39,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
     config = read_config(files)
     model = replace(config.architecture, quantize=settings.quantize)
     device, own_roles = sizing.profile(model, on_gpu=on_gpu), roles_of(model.task)
-    window = settings.context_window
-    if window and model.pooling:  # a longer one is meant for another model
-        window = min(window, model.positions)
+    window = wanted_window(settings.context_window, model.task, model.positions)
     possible = list(_NUMBER_BYTES) if on_gpu else ["bfloat16", "float32"]
     dtype = sizing.choose_dtype(settings.dtype, config, possible)
     number_bytes, devices = _NUMBER_BYTES[dtype], settings.tensor_parallel

@@ -15,6 +15,7 @@ from tenure.engine.guards.admission import Admitted
 from tenure.engine.models.model import load_model
 from tests.arithmetic.plain import families, sampling
 from tests.support.forward import logits_of
+from tests.support.vector_models import vectors_of
 
 CHUNKS = 1, 3, 1, 2, 5, 4, 9, 70  # steps of these sizes take every path that depends on the number of rows
 
@@ -30,17 +31,31 @@ class Question(NamedTuple):
     logprobs: int = 5
 
 
-def engine_logits(all_kernels, files, dtype, quantize, tokens):
-    """For each of the kernels, every position's logits and the fingerprint.
-
-    Reading and quantising the weights use no instruction set, so they are done once, and the operations are kept.
-    """
+def _on_each(all_kernels, files, dtype, quantize, max_rows):
+    """Reading and quantising the weights use no instruction set, so they are done once, and the operations are kept."""
     keeper = SimpleNamespace(arithmetic=all_kernels[0].arithmetic, compile=lambda ops, *rest: (list(ops), *rest))
-    loaded = load_model(files, keeper, getattr(torch, dtype), max(CHUNKS), quantize)
+    loaded = load_model(files, keeper, getattr(torch, dtype), max_rows, quantize)
     for kernels in all_kernels:
-        model = replace(loaded, kernels=kernels, program=kernels.compile(*loaded.program))
-        logits = logits_of(model, [tokens], chunks=CHUNKS)[0].numpy()
-        yield logits, model.fingerprint._replace(arithmetic=kernels.arithmetic)
+        fingerprint = loaded.fingerprint._replace(arithmetic=kernels.arithmetic)
+        yield replace(loaded, kernels=kernels, program=kernels.compile(*loaded.program), fingerprint=fingerprint)
+
+
+def engine_logits(all_kernels, files, dtype, quantize, tokens):
+    """For each of the kernels, every position's logits and the fingerprint."""
+    for model in _on_each(all_kernels, files, dtype, quantize, max(CHUNKS)):
+        yield logits_of(model, [tokens], chunks=CHUNKS)[0].numpy(), model.fingerprint
+
+
+def engine_vectors(all_kernels, files, dtype, quantize, prompts):
+    """The same for a model that gives each prompt a vector. A prompt's second half is its second text."""
+    for model in _on_each(all_kernels, files, dtype, quantize, sum(map(len, prompts))):
+        yield vectors_of(model, prompts, [len(tokens) // 2 for tokens in prompts]).numpy(), model.fingerprint
+
+
+def plain_vectors(files, dtype, quantize, prompts):
+    model = families.load(files.folder, dtype, quantize)
+    with np.errstate(all="ignore"):
+        return np.stack([model.vector(tokens, len(tokens) // 2) for tokens in prompts])
 
 
 def plain_logits(files, dtype, quantize, tokens):

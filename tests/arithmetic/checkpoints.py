@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 
 from tenure.engine.models.files import ModelFiles
 from tests.arithmetic.shapes import shapes
+from tests.support.vector_models import with_modules
 
 NEVER_QUANTISED = "embed_tokens", "lm_head", "mlp.gate", "weights_proj"
-NORMS = "norm", "norm_f", "norm_1", "norm_2"
+NORMS = "norm", "LayerNorm", "norm_f", "norm_1", "norm_2"
 
 
 def hashed(name, shape, kind):
@@ -56,7 +57,8 @@ def write(folder, config, tensors=None):
     folder.mkdir(exist_ok=True)
     save_file(tensors or tensors_of(config), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
-    return ModelFiles(str(folder), folder)
+    files = ModelFiles(str(folder), folder)
+    return with_modules(files, **config["pooling"]) if "pooling" in config else files
 
 
 def _quantised(name, shape, scheme):

@@ -9,7 +9,15 @@ import numpy as np
 
 from tenure.engine.models.files import ModelFiles
 from tests.arithmetic import checkpoints
-from tests.arithmetic.answers import Question, engine_logits, engine_sample, plain_logits, plain_sample
+from tests.arithmetic.answers import (
+    Question,
+    engine_logits,
+    engine_sample,
+    engine_vectors,
+    plain_logits,
+    plain_sample,
+    plain_vectors,
+)
 from tests.arithmetic.models import MODELS
 
 FILE = Path(__file__).with_name("vectors.txt")
@@ -47,11 +55,20 @@ class Vector(NamedTuple):
     def tokens(self):
         return (checkpoints.hashed("tokens", (self.length,), "<u2") % 211).tolist()
 
+    @property
+    def prompts(self):
+        """Only for a model that gives vectors, which then stand in the place of its logits."""
+        config = MODELS.get(self.model, {})
+        return (
+            [self.tokens[: self.length // n] for n in (1, 3, 7)] if config.keys() & {"pooling", "num_labels"} else None
+        )
+
     def by_engine(self, files, kernels):
         return self.by_each(files, [kernels])[0]
 
     def by_each(self, files, all_kernels):
-        found = engine_logits(all_kernels, files, self.dtype, self.quantize, self.tokens)
+        compute = engine_vectors if self.prompts else engine_logits
+        found = compute(all_kernels, files, self.dtype, self.quantize, self.prompts or self.tokens)
         return [
             self._digests(logits, partial(engine_sample, kernels)) | {"fingerprint": fingerprint.digest}
             for kernels, (logits, fingerprint) in zip(all_kernels, found, strict=True)
@@ -59,10 +76,14 @@ class Vector(NamedTuple):
 
     def by_plain_implementation(self, files):
         """It knows nothing of fingerprints."""
-        return self._digests(plain_logits(files, self.dtype, self.quantize, self.tokens), plain_sample)
+        compute = plain_vectors if self.prompts else plain_logits
+        return self._digests(compute(files, self.dtype, self.quantize, self.prompts or self.tokens), plain_sample)
 
     def _digests(self, logits, sample):
         """The first half of the tokens so far counts as the prompt, and the rest as the output."""
+        if self.prompts:
+            assert np.isfinite(logits).all()
+            return {"logits": _digest(logits), "tokens": "-" * 12, "logprobs": "-" * 12}
         tokens, samples, logprobs = self.tokens, [], []
         for last, row in enumerate(logits):
             prompt, output = tokens[: last // 2 + 1], tokens[last // 2 + 1 : last + 1]

@@ -92,6 +92,13 @@ MINIMAX = ODD | PARTIAL_ROPE | {"model_type": "minimax_m2", "num_local_experts":
 DEEPSEEK_V32 = ODD | LATENT | {"model_type": "deepseek_v32", "index_n_heads": 5, "index_head_dim": 16, "index_topk": 8}
 GROWING_QUERIES = rope("yarn", factor=4, original_max_position_embeddings=7, llama_4_scaling_beta=0.1)
 
+# `pooling` stands for the files of sentence-transformers. An encoder without it is a reranker.
+ENCODER = {"vocab_size": 211, "hidden_size": 72, "intermediate_size": 101, "num_hidden_layers": 2}
+ENCODER |= {"num_attention_heads": 4, "max_position_embeddings": 512, "layer_norm_eps": 1e-12, "dtype": "float32"}
+BERT = ENCODER | {"model_type": "bert", "type_vocab_size": 2}
+ROBERTA = ENCODER | {"type_vocab_size": 1, "layer_norm_eps": 1e-5, "pad_token_id": 117}  # each prompt's third token
+MEAN = {"pooling": {"mode": "mean", "normalised": True}}
+
 LLAMA = ODD | {"model_type": "llama"}
 QWEN3_MOE = ODD | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 DEEPSEEK = ODD | LATENT | {"model_type": "deepseek_v3", "n_group": 4, "topk_group": 2}
@@ -156,4 +163,13 @@ MODELS = {
     "deepseek_v32": DEEPSEEK_V32 | rope("yarn", factor=4, mscale=1, mscale_all_dim=1),
     "ministral3": ODD | GROWING_QUERIES | {"model_type": "ministral3"},
     "olmo2": ODD | {"model_type": "olmo2"},
+    "bert": BERT | MEAN,
+    "bert-round": BERT | MEAN | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1},
+    "bert-reranker": BERT | {"architectures": ["BertForSequenceClassification"], "num_labels": 1},
+    "roberta-reranker": ROBERTA
+    | {"model_type": "roberta", "architectures": ["RobertaForSequenceClassification"], "num_labels": 1},
+    "xlm-roberta": ROBERTA | {"model_type": "xlm-roberta", "pooling": {"mode": "cls", "normalised": True}},
+    "camembert": ROBERTA | {"model_type": "camembert", "pooling": {"mode": "mean", "normalised": False}},
+    "distilbert": ENCODER | MEAN | {"model_type": "distilbert"},
+    "qwen3-embedding": ODD | {"model_type": "qwen3", "pooling": {"mode": "lasttoken", "normalised": True}},
 }

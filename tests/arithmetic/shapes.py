@@ -1,11 +1,37 @@
 """The names and shapes of the tensors that a config.json calls for."""
 
+from tests.arithmetic.plain import encoders
+
 GATED = "gate_proj", "up_proj", "down_proj"
 NUMBERED = "w1", "w3", "w2"
 NORMS = "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
 
 
 def shapes(config):
+    return _encoder(config) if "bert" in config["model_type"] else _decoder(config)
+
+
+def _encoder(config):
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    layers, *attention, first_norm, up, down, second_norm = encoders.names(config)
+    tables = {"word": "vocab_size", "position": "max_position_embeddings", "token_type": "type_vocab_size"}
+    norms, matrices = ["embeddings.LayerNorm"], []
+    for number in range(config["num_hidden_layers"]):
+        own = f"{layers}.{number}"
+        norms += f"{own}.{first_norm}", f"{own}.{second_norm}"
+        matrices += [(f"{own}.{name}", width, width) for name in attention]
+        matrices += (f"{own}.{up}", inner, width), (f"{own}.{down}", width, inner)
+    if "pooling" not in config:
+        matrices += zip(encoders.classifier(config), (width, 1), (width, width), strict=True)
+    yield from (
+        (f"embeddings.{name}_embeddings.weight", (config[n], width)) for name, n in tables.items() if n in config
+    )
+    yield from ((f"{name}.{part}", (width,)) for name in norms for part in ("weight", "bias"))
+    for matrix in matrices:
+        yield from _linear(*matrix, biased=True)
+
+
+def _decoder(config):
     width, family = config["hidden_size"], config["model_type"].partition("_")[0]
     layer = {"lfm2": _lfm2, "nemotron": _nemotron, "gemma4": _gemma4}.get(family, _layer)
     yield from _linear("model.embed_tokens", config["vocab_size"], width)

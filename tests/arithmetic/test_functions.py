@@ -11,7 +11,7 @@ from tenure.engine.models.config import RopeConfig
 from tenure.kernels.loading import rotations
 from tests.arithmetic.awkward import assert_same, awkward
 from tests.arithmetic.plain import settings
-from tests.arithmetic.plain.numbers import bf16, exp, f32, f64, fma, log
+from tests.arithmetic.plain.numbers import bf16, erf_gelu, exp, f32, f64, fma, log
 from tests.support.models import NATIVE
 from tests.support.system import require
 
@@ -43,6 +43,11 @@ def test_exp_is_as_close_as_the_rounding_of_its_argument_allows():
     x = f32(np.concatenate([np.linspace(-38, 0, 200_001), -np.geomspace(1e-45, 1, 2000)]))
     assert (abs(exp(x) / np.exp(f64(x)) - 1) < (2 - x) * 2**-23).all()
     assert exp(x).max() == exp(f32([0])) == 1
+
+
+def test_the_exact_gelu_is_within_a_few_last_bits_of_its_argument():
+    x = f32(np.linspace(-12, 12, 200_001))
+    assert (abs(erf_gelu(x) - torch.nn.functional.gelu(torch.from_numpy(f64(x))).numpy()) <= abs(x) * 2**-21).all()
 
 
 def test_the_logarithm_is_the_nearest_float32_or_almost():

@@ -140,6 +140,8 @@ class TorchsPart(TorchDispatchMode):
         ("gemma4", None),
         ("gemma4-experts", None),
         ("ministral3", None),
+        ("bert", None),
+        ("roberta-reranker", "int8"),
         ("nemotron_h-latent", "int8"),
     ],
 )

@@ -1,6 +1,6 @@
 """The layers that each `model_type` has."""
 
-from tests.arithmetic.plain import hybrids, relatives
+from tests.arithmetic.plain import encoders, hybrids, relatives
 from tests.arithmetic.plain.model import PlainModel
 from tests.arithmetic.plain.weights import Checkpoint
 
@@ -17,9 +17,11 @@ UNLIKE_LLAMA = {
     "gemma4_text": relatives.Gemma4,
     "minimax_m2": relatives.MiniMax,
     "olmo2": relatives.Olmo2,
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert", "distilbert"], encoders.Encoder),
 }
 
 
 def load(folder, dtype, quantize=None):
     checkpoint = Checkpoint(folder)
-    return UNLIKE_LLAMA.get(checkpoint.config["model_type"], PlainModel)(checkpoint, dtype, quantize)
+    usual = encoders.Pooled if "pooling" in checkpoint.config else PlainModel
+    return UNLIKE_LLAMA.get(checkpoint.config["model_type"], usual)(checkpoint, dtype, quantize)

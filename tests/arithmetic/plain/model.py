@@ -27,13 +27,17 @@ class PlainModel:
         self.tensors, self.config = checkpoint.tensors, checkpoint.config
         self.rope = self.config.get("rope_parameters") or {"rope_type": "default"} | self.config
         self.heads, self.r = self.config["num_attention_heads"], self.config.get("residual_multiplier", 1)
-        self.epsilon = next(filter(None, map(self.config.get, ("norm_eps", "layer_norm_epsilon", "rms_norm_eps"))))
+        epsilons = "norm_eps", "layer_norm_epsilon", "layer_norm_eps", "rms_norm_eps"
+        self.epsilon = next(filter(None, map(self.config.get, epsilons)))
 
-    def logits(self, tokens):
+    def last_layer(self, tokens):
         self.positions, stream = np.arange(len(tokens)), self.embedded(tokens)
         for number in range(self.config["num_hidden_layers"]):
             stream = self.layer(f"model.layers.{number}", number, stream)
-        x, spread = self.normed(self.last_norm, stream, 1 / self.config.get("logits_scaling", 1))
+        return stream
+
+    def logits(self, tokens):
+        x, spread = self.normed(self.last_norm, self.last_layer(tokens), 1 / self.config.get("logits_scaling", 1))
         head = self.stored("lm_head" if "lm_head.weight" in self.tensors else "model.embed_tokens")
         return op.product(*self.matrices([head], spread, self.quantize and "int8"), x, self.dtype)
 

@@ -88,6 +88,14 @@ def gelu(x):
     return gate(x * (hexadecimal("0x1.988454p0") + hexadecimal("0x1.2444f2p-4") * x * x), x)
 
 
+def erf_gelu(x):
+    t, p = 1 / (1 + abs(x) * hexadecimal("0x1.da6712p-3")), hexadecimal("0x1.0fb844p-1")
+    for c in ("-0x1.7401c6p-1", "0x1.6be1c6p-1", "-0x1.23531cp-3", "0x1.04f20cp-3"):
+        p = p * t + hexadecimal(c)
+    tail = p * t * exp(x * x * -0.5)
+    return x * np.where(x > 0, 1 - tail, tail)
+
+
 def relu_squared(x):
     return np.maximum(x, 0) * np.maximum(x, 0)
 
