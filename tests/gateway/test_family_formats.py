@@ -1,6 +1,7 @@
 """What each family's format has of its own. The outputs here are written as the makers' templates write them."""
 
 import json
+import re
 
 import pytest
 
@@ -31,6 +32,8 @@ TRIP, HELLO = Tool("trip", "Plans one.", PARAMETERS), Turn("user", "Hello")
 ARGUMENTS = {"city": "7", "days": 3, "note": None, "stops": [{"at": "Köln", "late": True}]}
 JSON, STOPS = json.dumps(ARGUMENTS, ensure_ascii=False), '[{"at": "Köln", "late": true}]'
 ANALYSIS, NEXT, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+QWEN = "<tool_call>\n<function=trip>\n<parameter=city>\n{}\n</parameter>\n</function>\n</tool_call>"
+QUOTED_PAIR = "Write:\n<parameter=days>\n3\n</parameter>\nand so on."
 CALLS = {
     "harmony": f"<|channel|>commentary to=functions.trip <|constrain|>json<|message|>{JSON}",
     "gemma": '<|tool_call>call:trip{city:<|"|>7<|"|>,days:3,note:null,stops:[{at:<|"|>Köln<|"|>,late:true}]}'
@@ -113,6 +116,25 @@ def test_a_schema_or_a_forced_call_is_enforced_after_the_thinking(family, name):
         (f"{ANALYSIS}Hm.{NEXT}<|channel|>commentary to=functions.tr", [("thinking", "Hm.")]),
         ("<|channel|>final It has no tag.", [("text", "<|channel|>final It has no tag.")]),
         (" to be continued", [("text", " to be continued")]),
+        *(
+            (f"{ANALYSIS}Hm.{between}Yes.", [("thinking", "Hm."), ("text", "Yes.")])
+            for between in (
+                f"<|end|>{FINAL}",
+                f"<|start|>assistant{FINAL}",
+                f"<|end|>\n<|start|>assistant{FINAL}",
+                "<|end|><|start|>final<|message|>",
+                f"{NEXT}<|message|>",
+                f"{NEXT}<|channel|>analysis to=assistant{FINAL}",
+                f"{NEXT}<|channel|>commentary to=<|constrain|>json<|message|>",
+            )
+        ),
+        ("<|channel|>commentary to=functions.free\n<|constrain|>json<|message|>", [("free", {})]),
+        (f"{CALLS['harmony']}{NEXT}{CALLS['harmony']}<|end|>", [("trip", ARGUMENTS)] * 2),
+        (f"{CALLS['harmony']}{NEXT}{FINAL}Done.", [("trip", ARGUMENTS), ("text", "Done.")]),
+        (
+            "<|channel|>commentary to=functions.free<|message|>" + json.dumps({"a": NEXT + CALLS["harmony"]}),
+            [("free", {"a": NEXT + CALLS["harmony"]})],
+        ),
     ],
 )
 def test_harmonys_messages_go_where_their_headers_say(output, expected):
@@ -169,6 +191,56 @@ def test_an_effort_that_means_nothing_is_refused(family):
 def test_keywords_and_literals_are_read_as_models_write_them(form, output, expected):
     output = form.openings[0] + output + (form.after or form.after_all)[-1]
     assert read(form, output) == (expected or [("text", output)])
+
+
+@pytest.mark.parametrize(
+    ("form", "output", "expected"),
+    [
+        (formats.GEMMA, 'call:trip{city:<|"|>a<|"|>}', [("trip", {"city": "a"})]),
+        (formats.GEMMA, "Well. call:free{}<tool_call|>", [("text", "Well."), ("free", {})]),
+        (formats.GEMMA, "You could call:free{} or not.", None),
+        (formats.GEMMA, "call: me later", None),
+        (formats.GEMMA, "call:other{}<tool_call|>", None),
+        (formats.GEMMA, "<|tool_call>:free{}}<tool_call|>", [("free", {})]),
+        (formats.GEMMA, "<|tool_call>call:free<tool_call|>", [("free", {})]),
+        (formats.GEMMA, "<|tool_call>call:trip{city:Köln,note:null}<tool_call|>", [("trip", {"city": "Köln", "note": None})]),
+        (formats.GEMMA, "<|tool_call>call:trip{city:Köln, Bonn}<tool_call|>", None),
+        (formats.LFM, "[trip(city='a'), free(),]<|tool_call_end|>", [("trip", {"city": "a"}), ("free", {})]),
+        (formats.LFM, "[trip](http://localhost) is a link, and so is [a](b).", None),
+        (formats.LFM, "<|tool_call_start|>[free(a=\'\'\'x\n'y', z\'\'\', b='')]", [("free", {"a": "x\n'y', z", "b": ""})]),
+        (formats.NEMOTRON, '[{"name": "free", "arguments": {}}]</TOOLCALL>', [("free", {})]),
+        (formats.NEMOTRON, '[{"name": "Ada"}, 2]', None),
+        (formats.MISTRAL, "[TOOL_CALLS]free[ARGS]", [("free", {})]),
+        (formats.DSML, re.sub(' string="[a-z]+"', "", CALLS["dsml"]), [("trip", ARGUMENTS)]),
+        (formats.QWEN_CODER, QWEN.format("a\n<parameter=days>\nnull"), [("trip", {"city": "a", "days": None})]),
+        (formats.QWEN_CODER, QWEN.format("a" * 99 + "\n<parameter=days>\n3"), [("trip", {"city": "a" * 99, "days": 3})]),
+        (formats.QWEN_CODER, QWEN.format(QUOTED_PAIR), [("trip", {"city": QUOTED_PAIR})]),
+    ],
+)
+def test_a_slip_whose_meaning_is_plain_is_forgiven_and_anything_else_stays_text(form, output, expected):
+    assert read(form, output) == (expected or [("text", output)])
+
+
+def test_a_schema_may_give_its_types_the_names_that_python_has():
+    parameters = {"properties": {"city": {"type": "float"}}}
+    [call] = parsed(Style(formats.QWEN_CODER, {"trip": parameters}), QWEN.format("3.5"))
+    assert json.loads(call.text) == {"city": 3.5}
+
+
+@pytest.mark.parametrize(
+    ("form", "opened", "output", "thought"),
+    [
+        (formats.GEMMA, False, "<|channel>thought<channel|>Yes", ""),
+        (formats.GEMMA, False, "<channel|>\nYes", ""),
+        (formats.GEMMA, False, "<|channel>thought\n<channel|><|channel>thought\nHm<channel|>Yes", "Hm"),
+        (formats.GEMMA, True, "<|channel>thought\nHm<channel|>Yes", "Hm"),
+        (formats.MINIMAX, True, "<think>Hm</think>\n\nYes", "Hm"),
+    ],
+)
+def test_thinking_tags_that_a_model_repeats_at_the_start_go_to_neither_part(form, opened, output, thought):
+    for pieces in (output, [output]):
+        parts = parsed(Style(form, reasons=True, thinking=opened), pieces)
+        assert [part[:2] for part in parts] == [("thinking", thought)] * bool(thought) + [("text", "Yes")]
 
 
 def test_lfm_may_put_a_forced_calls_strings_in_either_quotes(family):

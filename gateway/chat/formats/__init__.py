@@ -34,6 +34,7 @@ GRANITE = ChatFormat(
 NEMOTRON = ChatFormat(
     signs=("<TOOLCALL>",),
     openings=("<TOOLCALL>",),
+    bare_starts=("[",),
     before_all=("<TOOLCALL>", "["),
     separator=", ",
     after_all=("]", "</TOOLCALL>"),
@@ -139,7 +140,7 @@ DSML = replace(
     after_all=("\n", "</｜DSML｜function_calls>"),
 )
 
-# gpt-oss. A call ends the turn, so there is never a second.
+# gpt-oss. A call is meant to end the turn.
 HARMONY = ChatFormat(
     signs=("<|channel|>", "<|message|>"),
     thinking_tags=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
@@ -155,7 +156,9 @@ GEMMA = ChatFormat(
     signs=("<|tool_call>", '<|"|>'),
     thinking_tags=("<|channel>thought\n", "<channel|>"),
     openings=("<|tool_call>",),
+    bare_starts=("call:",),
     before=("<|tool_call>", "call:"),
+    name_prefixes=("call:", ":"),
     after_name=(),
     keywords=Keywords("{", ":", ",", "}", quote='<|"|>', sorts_keys=True),
     after=("<tool_call|>",),
@@ -166,6 +169,7 @@ GEMMA = ChatFormat(
 LFM = ChatFormat(
     signs=("List of tools: ", "<|im_start|>"),
     openings=("<|tool_call_start|>",),
+    bare_starts=("[",),
     before_all=("<|tool_call_start|>", "["),
     after_name=(),
     keywords=Keywords("(", "=", ", ", ")", constants=("True", "False", "None"), unpacking="(**"),

@@ -80,6 +80,7 @@ class ChatFormat:
 
     before_all: Layout = ()
     before: Layout = ()
+    name_prefixes: tuple[str, ...] = ()  # what stands before a name where the rest of `before` is left out or cut short
     after_name: Layout | None = None  # if None, a call is one JSON object that has the name and the arguments
     arguments_key: str = "arguments"
     id_tag: str = ""  # the name may be followed by this and an id

@@ -10,6 +10,7 @@ _FREE_TEXT = {"type", "minLength", "maxLength", "enum"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs"}
 _MOST_REPEATED_BYTES = 256_000  # each property's grammar has its own copy of the definitions
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"}
 _MOST_DEPTH = 8  # of references and unions, which may be circular
 _MOST_BRANCHES = 200
 
@@ -29,7 +30,7 @@ def types_of(parameters: Schema, key: str) -> set[str]:
     for _ in range(_MOST_DEPTH):
         nodes, level = [node for node in level[:_MOST_BRANCHES] if isinstance(node, dict)], []
         for node in nodes:
-            types.update(map(str, _listed(node.get("type"))))
+            types.update(_PYTHON_TYPES.get(name, name) for name in map(str, _listed(node.get("type"))))
             types.update(map(type_of, _listed(node.get("enum", node.get("const")))))
             level += [branch for union in ("anyOf", "oneOf", "allOf") for branch in _listed(node.get(union))]
             *_, section, name = ["", "", *str(node.get("$ref", "")).split("/")]

@@ -7,13 +7,14 @@ from tenure.gateway.chat.formats.description import Keywords, dumps
 from tenure.gateway.chat.formats.value_types import type_of, types_of
 from tenure.gateway.chat.parsing import literals
 from tenure.gateway.chat.parsing.attempt import Attempt, NoCall
-from tenure.gateway.chat.parsing.cursor import End, Malformed, TextCursor, Wait, finished
+from tenure.gateway.chat.parsing.cursor import End, Malformed, TextCursor, Wait, finished, run_without
 from tenure.gateway.chat.parsing.pairs import PairReader
 from tenure.gateway.chat.parsing.style import NAMING, Style
 from tenure.gateway.chat.parsing.tags import Tags
 
 _NAMING = re.compile(NAMING)
 _ARGUMENTS = "arguments", "parameters"
+_BARE_STRING = run_without(",}<\n")
 
 
 class CallReader:
@@ -41,6 +42,8 @@ class CallReader:
         text = self._text
         self._name(call, (yield from self.tags.name()))
         first = yield from text.skip_space()
+        if call.has_opening and (yield from self._lacks_arguments()):
+            return
         if keywords := self._form.keywords:
             yield from self._keywords(call, keywords)
         elif first == "{":
@@ -51,6 +54,13 @@ class CallReader:
             yield from self._arguments(text, call)
         elif not (self._pairs and (not first or (yield from text.sees(*filter(str.strip, self._form.after))))):
             raise NoCall
+
+    def _lacks_arguments(self) -> Wait[bool]:
+        """For a tool without parameters, models leave out the empty brackets."""
+        text, form = self._text, self._form
+        if form.after or not form.after_name:
+            return bool((yield from text.sees(*form.after[-1:])))
+        return (yield from text.ends_turn()) and text.data.rstrip().endswith(form.after_name[-1])
 
     def _keywords(self, call: Attempt, keywords: Keywords) -> Wait[None]:
         text = self._text
@@ -139,5 +149,7 @@ class CallReader:
         elif (first.isdigit() or first == "-") and "string" in types:
             number = yield from literals.whole_value(text)
             call.add(number if type_of(json.loads(number)) in types else dumps(number))
+        elif first.isalpha() and "string" in types and keywords and keywords.quote:  # Gemma leaves out the quotes
+            call.add(literals.typed((yield from text.run(_BARE_STRING)).rstrip(), types | {"null"}))
         else:
             yield from literals.value(text, call.add, keywords)

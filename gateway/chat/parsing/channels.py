@@ -10,15 +10,24 @@ from typing import Literal
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.text.transcript import possible_start
 
-_HEADER_STARTS, _HEADER_END, _MESSAGE_END = ("<|channel|>", "<|constrain|>", "to="), "<|message|>", "<|end|>"
+_START, _HEADER_END, _MESSAGE_END = "<|start|>", "<|message|>", "<|end|>"
+_HEADER_STARTS = _START, "<|channel|>", "<|constrain|>", "to="
+# Models sometimes leave out one of the tags between two messages, or put a line break between those tags.
+_DIVIDERS = (
+    "<|end|><|start|>",
+    "<|end|>\n<|start|>",
+    "<|end|><|channel|>",
+    "<|start|>assistant<|channel|>",
+)
 _LONGEST_HEADER = 400
-_CUT_HEADER = re.compile(r"(?:<\|\w+\|>|to=[^\s<]*|analysis|commentary|final|json|\s)*+\S*")
-_RECIPIENT = re.compile(r"\bto=(?:functions\.)?(.+?)(?: +(?:json|code))? *(?:<\||$)")
-_ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
+_CUT_HEADER = re.compile(r"(?:<\|\w+\|>|to=[^\s<]*|assistant|analysis|commentary|final|json|\s)*+\S*")
+_RECIPIENT = re.compile(r"\bto=(?!assistant\b)(?:functions\.)?([^<\n]+?)(?: +(?:json|code))?\s*(?:<\||$)")
+_CHANNEL = re.compile(r"\|>\s*(analysis|commentary|final)")
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
 
 
 class ChannelSplitter:
-    """It takes the place of `ThinkingSplitter`. A call ends the turn, so no header is looked for after one."""
+    """It takes the place of `ThinkingSplitter`."""
 
     def __init__(self, style: Style) -> None:
         self.held = ""
@@ -26,6 +35,9 @@ class ChannelSplitter:
         self.is_open = style.thinking  # whether the last header began thinking
         self._form, self._is_constrained = style.form, style.constrained
         self._state: Literal["header", "message", "last message"] = "message" if style.thinking else "header"
+        # A grammar holds the answer to its schema only after the proper divider, so no other may count.
+        self._dividers = style.form.thinking_tags[1:] if style.constrained else _DIVIDERS
+        self._arguments: list[str] | None = None  # so far, if the message is a call
         self._undecided_tokens = 0
         self._has_thought, self._has_answered = style.thinking, False
 
@@ -48,7 +60,8 @@ class ChannelSplitter:
             else:
                 answer += piece
                 self._has_answered |= bool(piece)
-        if is_thinking or self._state != "header":
+        is_divider = self._state == "header" and self.is_open and self._form.thinking_tags[1].endswith(self.held)
+        if is_thinking or is_divider or self._state != "header":
             self.tokens += self._undecided_tokens if is_thinking or self.is_open else 0
             self._undecided_tokens = 0
         return thought, answer
@@ -68,21 +81,29 @@ class ChannelSplitter:
         if not (is_header and end):
             header, message = "", text
         recipient = _RECIPIENT.search(header)
-        self.is_open = not recipient and bool(_ANALYSIS.search(header))
-        self._state = "last message" if recipient or (self._is_constrained and not self.is_open) else "message"
+        self.is_open = not recipient and _CHANNEL.findall(header)[-1:] == ["analysis"]
+        self._state = "last message" if self._is_constrained and not self.is_open else "message"
+        self._arguments = [] if recipient else None
         gap = "\n\n" * (self._has_thought if self.is_open else self._has_answered)
         call = [*self._form.before, recipient[1], *(self._form.after_name or ())] if recipient else []
         return "".join([gap, *call]), message
 
     def _message(self, text: str, *, last: bool) -> tuple[str, str]:
         """Returns what is known to belong to the message, and the text after its end."""
-        divider = self._form.thinking_tags[1]
-        message, end, rest = text.partition(divider)
-        if end:
-            self._state = "header"
-            return message, rest
-        certain = possible_start(message, divider)
-        if last and not message.startswith(_MESSAGE_END, certain):
-            return message, ""
-        self.held = message[certain:]
-        return message[:certain], ""
+        end = min((text.index(divider) for divider in self._dividers if divider in text), default=None)
+        if end is None:
+            certain = min(possible_start(text, divider) for divider in self._dividers)
+            if last and not text.startswith(_MESSAGE_END, certain):
+                return text, ""
+            self.held = text[certain:]
+            return self._noted(text[:certain]), ""
+        message = self._noted(text[:end])
+        if _ESCAPE.sub("", "".join(self._arguments or ())).count('"') % 2:  # a string among the arguments quotes it
+            return message + text[end], text[end + 1 :]
+        self._state = "header"
+        return message, text[end:].removeprefix(_MESSAGE_END)
+
+    def _noted(self, piece: str) -> str:
+        if self._arguments is not None:
+            self._arguments.append(piece)
+        return piece

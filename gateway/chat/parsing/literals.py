@@ -15,6 +15,7 @@ from tenure.gateway.chat.parsing.cursor import End, Malformed, Sink, TextCursor,
 
 QUOTES = '"', "'"
 
+_TRIPLE_QUOTES = tuple(3 * quote for quote in QUOTES)
 _UNESCAPED = {quote: run_without((quote, "\\")) for quote in QUOTES}
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
@@ -55,7 +56,8 @@ def whole_value(text: TextCursor) -> Wait[str]:
 def sees_string(text: TextCursor, keywords: Keywords | None) -> Wait[str]:
     """The quote that comes next, or nothing."""
     yield from text.skip_space()
-    return (yield from text.sees(*QUOTES, keywords.quote if keywords else ""))
+    own = () if not keywords else (keywords.quote,) if keywords.quote else _TRIPLE_QUOTES
+    return (yield from text.sees(*own, *QUOTES))
 
 
 def string(text: TextCursor, out: Sink, keywords: Keywords | None = None) -> Wait[None]:
@@ -63,7 +65,7 @@ def string(text: TextCursor, out: Sink, keywords: Keywords | None = None) -> Wai
     if not (quote := (yield from sees_string(text, keywords))):
         raise Malformed
     text.at += len(quote)
-    plain = _UNESCAPED.get(quote) or run_without(quote[0])
+    plain = _UNESCAPED.get(quote[0]) or run_without(quote[0])
     while True:
         yield from text.run(plain, out)
         if not (yield from text.take(quote)):
@@ -121,6 +123,7 @@ def typed(written: str, types: set[str]) -> str:
             literal = finished(whole_value(text))
             kind = type_of(json.loads(literal))
             is_wanted = kind in types or not types or (kind == "number" and types == {"integer"})
+            is_wanted |= kind == "null" and "string" not in types  # as models write an optional argument that has no value
             if is_wanted and kind != "string" and finished(text.ends_turn()):
                 return literal
     return dumps(written)

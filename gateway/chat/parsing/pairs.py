@@ -25,6 +25,7 @@ class _Value:
     sent: int  # how far it has been added to the call
     quoted_calls: int = 0
     quoted_pairs: int = 0
+    next_pair: int | None = None  # where another argument begins, if this one's closing tag turns out to be left out
 
 
 class PairReader:
@@ -59,7 +60,7 @@ class PairReader:
     def _types(self, call: Attempt, key: str, opening: str) -> set[str]:
         """Where a value's opening says whether it is a string, that decides whatever the schema leaves open."""
         types = types_of(call.parameters, key)
-        if not self._pairs.json_opening:
+        if not (self._pairs.json_opening and opening):
             return types
         if opening == self._pairs.json_opening:
             return types - {"string"} or types
@@ -70,6 +71,8 @@ class PairReader:
         text, pairs = self._text, self._pairs
         text.at += len(pairs.key_opening)
         key = yield from text.run(self._key_text)
+        if pairs.json_opening and (yield from text.take('">')):  # it does not say whether the value is a string
+            return key.strip(), ""
         if not (yield from text.take_spaced(pairs.key_closing)):
             return None
         opening = (yield from text.take_spaced(pairs.value_opening, pairs.json_opening)) if pairs.value_opening else ""
@@ -86,18 +89,34 @@ class PairReader:
                 if is_end:
                     break
                 value.quoted_pairs = max(0, value.quoted_pairs - 1)
-            elif (yield from text.take(pairs.key_opening)):
+            elif (yield from text.sees(pairs.key_opening)):
+                if not value.quoted_pairs:
+                    value.next_pair = here if (yield from self._may_be_next_pair(value)) else None
+                text.at = here + len(pairs.key_opening)
                 value.quoted_pairs += 1
             else:
                 value.quoted_calls += yield from self._sees_call()
                 yield from text.character()
+        if value.quoted_pairs and value.next_pair:  # the closing tag was that pair's, so this value lacks its own
+            text.at = here = value.next_pair
         rest = text.data[value.sent : here].removesuffix(pairs.padding)
         is_streamed = value.sent > value.start
         value.call.add(f'{literals.escaped(rest)}"' if is_streamed else literals.typed(rest, value.types))
 
+    def _may_be_next_pair(self, value: _Value) -> Wait[bool]:
+        """Whether a line begins here with another of the tool's own arguments. It moves the cursor."""
+        call = value.call
+        begins_line = self._pairs.padding and self._text.data.endswith(self._pairs.padding, 0, self._text.at)
+        if call.is_enforced or value.quoted_calls or not begins_line:
+            return False
+        key, _ = (yield from self._key()) or (None, None)
+        return key in properties_of(call.parameters) and key not in call.keys
+
     def _stream(self, value: _Value) -> None:
         """Adds the value so far to its call, once it can only be a string."""
         text = self._text
+        if value.quoted_pairs and value.next_pair:
+            return
         if text.at - value.start > _LONGEST_SCALAR and value.types & {"string", "array", "object"} == {"string"}:
             piece = text.data[value.sent : text.at].removesuffix(self._pairs.padding)
             value.call.add('"' * (value.sent == value.start) + literals.escaped(piece))

@@ -90,13 +90,14 @@ class Prose:
         form = self._form
         marks = re.escape(Markdown.MARKS + "".join(tag[0] for tag in form.openings) + "{" * bool(form.after))
         has_bare_names = form.after and form.after_name is not None and not self._style.enforced
-        initials = re.escape("".join({name[0] for name in self._style.tools})) if has_bare_names else ""
+        starts = form.name_prefixes[:1] or self._style.tools
+        initials = re.escape("".join({start[0] for start in starts})) if has_bare_names else ""
         return re.compile(rf"(?:[^{marks}{initials}]+|(?<=[\w-])[^{marks}])*+")
 
     def _may_begin_call(self, first: str) -> Wait[bool]:
         text, here = self.text, self.text.at
         self.attempt = Attempt(here)
-        may = first == "{" or bool((yield from text.sees(*self._form.openings)))
+        may = first == "{" or bool((yield from text.sees(*self._form.openings, *self._form.name_prefixes[:1])))
         if not may and (yield from text.run(_WORD)) in self._style.tools:
             may = yield from self._reader.tags.sees_end_of_name()
         text.at, self.attempt = here, self.attempt if may else None
@@ -148,6 +149,10 @@ class Prose:
             call = Attempt(text.at, is_expected=True)
             if (yield from text.take(self._form.listing_comma)):
                 call.has_opening, self.attempt = True, call
+                if self._space is None and (yield from text.skip_space()) == "]":  # the comma was a trailing one
+                    self.attempt = None
+                    yield from text.take_layout(self._form.after_all)
+                    return
 
     def _another_follows(self, call: Attempt) -> Wait[bool]:
         """If not, it takes what closes the run of calls. That is text only if the last call was."""

@@ -11,43 +11,58 @@ from tenure.gateway.text.transcript import possible_start
 
 
 class ThinkingSplitter:
-    """The first closing tag ends the thinking, wherever it stands. The tags and the space after them go to neither."""
+    """The first closing tag after any thought ends the thinking. The tags and the space after them go to neither.
+
+    Before that, models repeat the tags that their prompt ended with, or think in an empty block and then in another.
+    """
 
     def __init__(self, style: Style) -> None:
         self.held = ""
         self.tokens = 0  # how many were spent on thinking, its tags included
-        self._opening, self._closing = style.form.thinking_tags
+        self.is_open = style.thinking
+        opening, self._closing = style.form.thinking_tags
+        # Under a constraint the answer follows the first closing tag, whatever that answer begins with.
+        self._first_tags = opening, opening.rstrip(), *([self._closing] if style.reasons else [])
         self._undecided_tokens = 0
-        self._state: Literal["start", "open", "closed", "answer"]
-        self._state = "open" if style.thinking else "start" if style.reasons else "answer"
-
-    @property
-    def is_open(self) -> bool:
-        return self._state == "open"
+        self._state: Literal["start", "thinking", "closed", "answer"]
+        self._state = "start" if style.thinking or style.reasons else "answer"
 
     def divide(self, text: str, *, last: bool) -> tuple[str, str]:
         """Takes one token's text, and returns what is now known to be thinking and what to be the answer."""
         if self._state == "answer":
             return "", text
         thought, text, self.held = "", self.held + text, ""
+        self._undecided_tokens += 1
         if self._state == "start":
-            if (content := text.lstrip()).startswith(self._opening):
-                self._state, text, self.tokens = "open", content.removeprefix(self._opening), self._undecided_tokens
-            elif self._opening.startswith(content) and not last:
-                self.held, self._undecided_tokens = text, self._undecided_tokens + 1
-                return "", ""
-            else:
-                self._state = "answer"
-                return "", text
-        if self._state == "open":
-            self.tokens += 1
+            text = self._after_first_tags(text, last=last)
+        if self.is_open:
+            self._count()
+        if self._state in ("start", "answer"):
+            return "", text
+        if self._state == "thinking":
             thought, closing, text = text.partition(self._closing)
             if not closing:
                 certain = len(thought) if last else possible_start(thought, self._closing)
                 self.held = thought[certain:]
                 return thought[:certain], ""
-        self._state = "answer" if text.strip() else "closed"
+        self._state, self.is_open = "answer" if text.strip() else "closed", False
         return thought, text.lstrip()
+
+    def _after_first_tags(self, text: str, *, last: bool) -> str:
+        while True:
+            content = text.lstrip()
+            if not last and any(tag != content and tag.startswith(content) for tag in self._first_tags):
+                self.held = text
+                return ""
+            if not (tag := next(filter(content.startswith, self._first_tags), None)):
+                self._state = "thinking" if self.is_open else "closed" if self.tokens else "answer"
+                return text
+            text, self.is_open = content.removeprefix(tag), tag != self._closing
+            self._count()
+
+    def _count(self) -> None:
+        self.tokens += self._undecided_tokens
+        self._undecided_tokens = 0
 
 
 def thinking_splitter(style: Style) -> ThinkingSplitter | ChannelSplitter:

@@ -37,6 +37,7 @@ class Tags:
     def name(self) -> Wait[str]:
         """Takes a name, and what the format puts between that and the arguments."""
         yield from self.text.skip_space()
+        yield from self.text.take(*self.form.name_prefixes)
         name = yield from self.text.run(self._name)
         if (yield from self.text.take(self.form.id_tag)):
             yield from self.text.run(_ID)
@@ -49,7 +50,7 @@ class Tags:
         text, after = self.text, self.form.after
         if not after:
             return True
-        if is_expected and is_object:
+        if is_expected and (is_object or self.form.keywords):
             yield from text.run(_LEFT_OVER)
             if "```" not in after and (yield from text.take("```")):
                 is_expected = False
