@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 
 from tenure.kernels.bounds import Unsupported
-from tenure.kernels.cpu.instruction_sets import in_words
+from tenure.kernels.cpu.extension import IS_BUILT, PROBLEM, REMEDY
+from tenure.kernels.cpu.instruction_sets import in_words, runnable
 from tenure.kernels.interface import Kernels
 from tenure.kernels.known_answer import require_known_answer
-from tenure.kernels.loading import IS_BUILT, REMEDY
 from tenure.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
@@ -39,20 +39,17 @@ def choose_kernels(
             return _triton(device)
         except Unsupported as error:
             log.warning("Serving on the CPU. %s", error)
-    if wanted != "reference":
-        try:
-            from tenure.kernels.cpu._native import instruction_sets
-            from tenure.kernels.cpu.backend import CpuKernels
-        except ImportError as error:
-            problem = f"The native kernels were not built ({error})."
-            if wanted == "native":
-                raise Unsupported(f"{problem} {REMEDY}") from error
-            log.warning("%s Serving on the reference kernels, which are much slower. %s", problem, REMEDY)
-        else:
-            torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need
-            kernels = CpuKernels(instruction_set or instruction_sets()[0], threads)
-            require_known_answer(kernels)
-            return kernels
+    if wanted != "reference" and IS_BUILT:
+        from tenure.kernels.cpu.backend import CpuKernels
+
+        torch.set_num_threads(1)  # torch's idle threads spin, on the cores that the kernels need
+        kernels = CpuKernels(instruction_set or runnable()[0], threads)
+        require_known_answer(kernels)
+        return kernels
+    if wanted == "native":
+        raise Unsupported(f"{PROBLEM} {REMEDY}")
+    if wanted == "auto":
+        log.warning("%s Serving on the reference kernels, which are much slower. %s", PROBLEM, REMEDY)
     torch.set_num_threads(threads)
     return ReferenceKernels()
 

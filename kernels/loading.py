@@ -11,14 +11,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-try:
-    import tenure.kernels.cpu._native as native
-
-    IS_BUILT = True
-except ImportError:
-    IS_BUILT = False
-
-REMEDY = "Install a C compiler and Python's headers, then install Tenure again."
+from tenure.kernels.cpu.extension import IS_BUILT, native
 
 P = ParamSpec("P")
 R = TypeVar("R")

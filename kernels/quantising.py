@@ -17,6 +17,7 @@ from torch import Tensor
 from tenure.kernels import interface as op
 from tenure.kernels import loading
 from tenure.kernels.bounds import Unsupported
+from tenure.kernels.cpu.extension import IS_BUILT, REMEDY
 from tenure.kernels.integers import Integers, in_groups
 from tenure.kernels.interface import Buffer, Op
 from tenure.kernels.ranks import ALONE, Ranks
@@ -31,8 +32,8 @@ def with_integers(
     ops: Iterable[Op], quantize: Precision | None, storage: Storage | None = None, ranks: Ranks = ALONE
 ) -> Iterator[Op]:
     """The operations as the model is served: quantised now, or as its checkpoint means them to be, or unchanged."""
-    if quantize and not loading.IS_BUILT:
-        raise Unsupported(f"--quantize needs the native kernels, which were not built. {loading.REMEDY}")
+    if quantize and not IS_BUILT:
+        raise Unsupported(f"--quantize needs the native kernels, which were not built. {REMEDY}")
     if quantize:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
             yield from map(_Quantiser(quantize, pool, ranks).convert, ops)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from tenure.kernels import interface as op
-from tenure.kernels import loading, torch_logits
 from tenure.kernels.bounds import require
+from tenure.kernels import torch_logits
+from tenure.kernels.cpu.extension import IS_BUILT
 from tenure.kernels.interface import Buffer, Draw, Op, Span
 from tenure.kernels.memory import PageMemory
 from tenure.kernels.page_list import PageList
@@ -33,7 +34,7 @@ class ReferenceKernels:
     @property
     def build(self) -> str:
         capability = torch.backends.cpu.get_cpu_capability()
-        loader = "native" if loading.IS_BUILT else "torch"
+        loader = "native" if IS_BUILT else "torch"
         return f"reference/torch-{torch.__version__}/{capability}/{torch.get_num_threads()}-threads/{loader}-loading"
 
     arithmetic = build  # torch orders each sum as it likes

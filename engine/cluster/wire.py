@@ -10,11 +10,11 @@ from msgspec import DecodeError
 from msgspec.msgpack import Decoder, Encoder
 
 from tenure.engine.cluster.grammars import GrammarSource
+from tenure.engine.guards.launch import LONGEST_MESSAGE
 from tenure.engine.kv.transfer import Manifest, PageFrame
 from tenure.engine.protocol.messages import Message
 
 HEADER = struct.Struct("<QBII")  # the message's number, its tag, and the lengths of its body and its page
-_LONGEST = 1 << 30
 
 
 class BadMessage(Exception):
@@ -42,7 +42,7 @@ def encode(number: int, message: Message) -> list[bytes]:
 
 def read_header(header: bytes) -> tuple[int, int, int, int]:
     number, tag, body_bytes, page_bytes = HEADER.unpack(header)
-    if max(body_bytes, page_bytes) > _LONGEST:
+    if max(body_bytes, page_bytes) > LONGEST_MESSAGE:
         raise BadMessage("a message is too long")
     return number, tag, body_bytes, page_bytes
 

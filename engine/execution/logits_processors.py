@@ -85,7 +85,8 @@ class _ProcessorState:
             self._grammar.advance(new)
         if _penalises(self._sampling):
             self._count(new)
-        kernels.penalise(row, self._penalties)
+        if self._penalties.seen or self._penalties.biased:
+            kernels.penalise(row, self._penalties)
         if self._grammar and (mask := self._grammar.allowed()) is not None:
             if isinstance(mask, str):
                 return mask

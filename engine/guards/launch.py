@@ -1,10 +1,13 @@
 """G1, the launch gate: no window is advertised that the pools cannot hold."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+from tenure.engine.kv.groups import CacheGroup
 
 log = logging.getLogger(__name__)
 
+LONGEST_MESSAGE = 1 << 30  # in bytes, between the processes of a cluster
 _SMALLEST_WINDOW = 2  # one token in, one out
 
 
@@ -46,6 +49,16 @@ class LaunchGate:
                 f"The context window is {window} tokens, but the {pool} pool holds only {tokens}. "
                 f"Raise --{pool}-pool-tokens, or lower --context-window or leave it out."
             )
+
+    def check_cluster_pages(self, groups: Iterable[CacheGroup]) -> None:
+        """A page travels between a cluster's processes in one message, and so does a whole state."""
+        for group in groups:
+            if group.page_bytes > LONGEST_MESSAGE:
+                remedy = "Serve this model without a cluster" if group.is_state else "Lower --page-size"
+                raise LaunchRefused(
+                    f"A page of the cache group {group.name!r} takes {group.page_bytes:,} bytes, and a cluster can "
+                    f"send at most {LONGEST_MESSAGE:,} in one. {remedy}."
+                )
 
     def check_traits(self, expected: Mapping[str, object], actual: Mapping[str, object]) -> None:
         """A request may move between workers, so all of them must give bit-identical results (G8)."""

@@ -46,6 +46,7 @@ class Architecture:
     pooling: Pooling | None = None  # it takes the place of the head
     storage: Storage | None = None  # of the layers' matrices, in a quantised checkpoint
     quantize: Precision | None = None  # what they and the head are rounded to at load
+    stored_unquantised: int = 0  # how many of the layers' weights that checkpoint leaves as they were, if it is known
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -158,6 +159,12 @@ class Architecture:
         other_sides = sum(part.weights(self.width, 1).quantisable for part in parts) / self.width
         return int(ADAPTER_PAGE_RANK * number_bytes * (other_sides + _MATRICES_OF_A_PART * len(parts) * self.width))
 
+    @property
+    def rope_bytes(self) -> int:
+        """Of the float32 tables, which have a row for every position. Each rank has all of them."""
+        ropes = {part.rope for part in self.parts if isinstance(part, Attention | LatentAttention)}
+        return sum(4 * self.positions * (rope.size + bool(rope.query_growth)) for rope in ropes if rope)
+
     def step_bytes(self, number_bytes: int) -> float:
         """What one token's step reads of the weights."""
         head = self.vocabulary * self.width * (_HEAD_BYTES if self.quantize else number_bytes)
@@ -171,6 +178,8 @@ class Architecture:
             return weights * number_bytes
         others = [part for part in self.parts if self.storage.only_experts and not isinstance(part, Mixture)]
         wide = sum(part.weights(self.width, ranks).quantisable for part in others)
+        if self.stored_unquantised:
+            wide = max(wide, (self.stored_unquantised - self._count(1).unquantised) // ranks)
         return (weights - wide) * self.storage.weight_bytes + wide * number_bytes
 
     @property

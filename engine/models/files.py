@@ -6,9 +6,11 @@ import logging
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from tenure.engine.models import diagnosis
 
@@ -47,6 +49,11 @@ _PLAIN_TOKEN: dict[str, Any] = dict.fromkeys(["single_word", "lstrip", "rstrip",
 
 class ModelError(Exception):
     """The model cannot be served, for a reason that the operator can act on."""
+
+
+class TensorHeader(NamedTuple):
+    dtype: str  # as safetensors names it, such as BF16
+    shape: list[int]
 
 
 @dataclass(frozen=True)
@@ -170,6 +177,15 @@ class ModelFiles:
             )
         return self.file(name)
 
+    def tensor_headers(self) -> dict[str, TensorHeader]:
+        """It downloads no weights, and gives nothing if they cannot be read. Loading then says what is wrong."""
+        try:
+            files = [safe_open(path, "numpy") for path in replace(self, commit=None).weight_files()]
+        except (ModelError, OSError, SafetensorError):
+            return _hub_tensor_headers(self.name, self.commit) if self.commit else {}
+        tensors = {name: file.get_slice(name) for file in files for name in file.offset_keys()}
+        return {name: TensorHeader(one.get_dtype(), one.get_shape()) for name, one in tensors.items()}
+
     def _shards(self) -> list[str]:
         """From the index, or without one from the shards' own names, which say how many there are."""
         if listed := self.read_json(_INDEX, required=False).get("weight_map"):
@@ -230,6 +246,16 @@ def _hub_listing(name: str, revision: str | None) -> list[str]:
         return list_repo_files(name, revision=revision)
     except Exception:  # the hub client's transport errors have no common base
         return []
+
+
+def _hub_tensor_headers(name: str, revision: str) -> dict[str, TensorHeader]:
+    from huggingface_hub import get_safetensors_metadata  # slow to import
+
+    try:
+        files = get_safetensors_metadata(name, revision=revision).files_metadata.values()
+    except Exception:  # the hub client's transport errors have no common base
+        return {}
+    return {tensor: TensorHeader(one.dtype, one.shape) for file in files for tensor, one in file.tensors.items()}
 
 
 def _download(name: str, files: list[str], revision: str | None) -> Path:

@@ -14,9 +14,8 @@ from pydantic import (
     field_validator,
 )
 from pydantic_core import PydanticCustomError
-from safetensors import SafetensorError, safe_open
 
-from tenure.engine.models.files import SCHEME_FILES, ModelError, ModelFiles
+from tenure.engine.models.files import SCHEME_FILES, ModelFiles
 from tenure.kernels.shapes import MXFP4, NVFP4, WHOLE, Encoding, Storage
 
 _LOWER_CASE = BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
@@ -302,11 +301,6 @@ def scheme_beside_config(files: ModelFiles) -> tuple[str, dict[str, Any]] | None
 
 
 def _is_unquantised(files: ModelFiles) -> bool:
-    """Merging an adapter into 16 bits can leave a scheme's file in the folder. A hub's weights are not yet at hand."""
-    if files.commit:
-        return False
-    try:
-        names = [name for path in files.weight_files() for name in safe_open(path, "numpy").offset_keys()]
-    except (ModelError, OSError, SafetensorError):  # loading says what is wrong, and `plan` needs no weights
-        return False
-    return not any(name.endswith((".qweight", ".weight_scale", ".weight_scale_inv")) for name in names)
+    """Merging an adapter into 16 bits can leave a scheme's file beside the weights."""
+    names = files.tensor_headers()
+    return bool(names) and not any(name.endswith((".qweight", ".weight_scale", ".weight_scale_inv")) for name in names)

@@ -1,13 +1,11 @@
 """The instruction sets that the native kernels can use on this processor. Importing this does not import torch."""
 
+from tenure.kernels.cpu.extension import IS_BUILT, native
+
 
 def runnable() -> list[str]:
     """The fastest comes first. There are none if the native kernels were not built."""
-    try:
-        from tenure.kernels.cpu._native import instruction_sets
-    except ImportError:
-        return []
-    return instruction_sets()
+    return native.instruction_sets() if IS_BUILT else []
 
 
 def in_words() -> str:

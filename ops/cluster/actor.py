@@ -13,6 +13,7 @@ import uvloop
 
 from tenure.engine.audit.errors import cause_of
 from tenure.engine.audit.writing import Database
+from tenure.engine.guards.launch import LaunchGate
 from tenure.gateway.chat.grammar import STACK_BYTES
 from tenure.ops import host
 from tenure.ops.cluster.quiet_ray import REAL_HOME
@@ -50,6 +51,8 @@ class WorkerActor:
                         pass
                 spec = dataclasses.replace(spec, settings=for_this_host(spec.settings))
                 loaded = load(spec.settings, [spec.entry.pool], spec.gpu_share)
+                if loaded.runtime.task == "generate":  # no other model sends its pages anywhere
+                    LaunchGate().check_cluster_pages(loaded.runtime.groups)
                 listener = ports.listen(ray.util.get_node_ip_address(), 0, "address for Ray's node")
             except Exception as error:
                 log.exception("The worker %s cannot start.", spec.entry.name)

@@ -19,8 +19,8 @@ from tenure.engine.models.model import Model
 from tenure.engine.models.vetting import read_config
 from tenure.engine.ranks.group import RankGroup
 from tenure.engine.scheduling.speculation import MOST_DRAFTS, StepCosts
+from tenure.kernels.cpu.extension import IS_BUILT
 from tenure.kernels.interface import Pages, Span
-from tenure.kernels.loading import IS_BUILT
 from tenure.kernels.shapes import Precision
 from tenure.ops.loading.device import Device
 from tenure.ops.loading.ranks.devices import Devices

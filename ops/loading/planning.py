@@ -1,5 +1,6 @@
-"""Works out from a model's config alone what would fit, with the same pool sizing and launch gate as a real start."""
+"""Works out without a model's weights what would fit, with the same pool sizing and launch gate as a real start."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,8 +11,10 @@ from tenure.engine.assembly import wanted_window
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.architecture import Architecture
+from tenure.engine.models.config import Config
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.vetting import read_config, require_splittable
+from tenure.engine.tensor_names import OTHER_MODELS
 from tenure.ops import host
 from tenure.ops.loading import sizing
 from tenure.ops.settings import BadSettings, Settings
@@ -40,16 +43,18 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
     model = replace(config.architecture, quantize=settings.quantize)
     device, own_roles = sizing.profile(model, on_gpu=on_gpu), roles_of(model.task)
     window = wanted_window(settings.context_window, model.task, model.positions)
+    if model.storage:
+        model = replace(model, stored_unquantised=_stored_unquantised(files, config))
     possible = list(_NUMBER_BYTES) if on_gpu else ["bfloat16", "float32"]
     dtype = sizing.choose_dtype(settings.dtype, config, possible)
     number_bytes, devices = _NUMBER_BYTES[dtype], settings.tensor_parallel
     page_bytes = 0 if model.pooling else model.rough_adapter_page_bytes(number_bytes)
 
     def own_part(ranks: int) -> tuple[int, Architecture]:
-        """The bytes of one rank's weights, and the model with only that rank's heads."""
+        """The bytes of one rank's weights with rope's tables, and the model with only that rank's heads."""
         if ranks not in model.possible_ranks:  # it is refused, and an even split shows what is near
-            return -(-model.weight_bytes(number_bytes) // ranks), model
-        return model.rank_weight_bytes(number_bytes, ranks), model.of_one(ranks)
+            return -(-model.weight_bytes(number_bytes) // ranks) + model.rope_bytes, model
+        return model.rank_weight_bytes(number_bytes, ranks) + model.rope_bytes, model.of_one(ranks)
 
     def launch(workers: Sequence[tuple[Sequence[str], int]], free: int, device: sizing.DeviceProfile) -> dict[str, Any]:
         """Each process has the pools that are listed for it, and that many devices to itself."""
@@ -58,6 +63,8 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
         try:
             for roles, ranks in workers:
                 require_splittable(settings.model, model, ranks)
+                if len(workers) > 1:
+                    LaunchGate().check_cluster_pages(model.cache_groups(number_bytes, settings.page_size))
                 weights, part = own_part(ranks)
                 if weights > free:
                     raise LaunchRefused(f"The weights need {weights / 1e9:,.1f} GB on each device.")
@@ -91,7 +98,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
         "model_window": model.positions,
         "dtype": dtype,
         "quantization": model.quantization,
-        "weight_bytes": model.weight_bytes(number_bytes),
+        "weight_bytes": model.weight_bytes(number_bytes) + model.rope_bytes,
         "kv_bytes_per_token": model.token_bytes(number_bytes),
         "cache_groups": [
             {"name": group.name, "rule": group.rule, "window": group.window or None, "slot_bytes": group.slot_bytes}
@@ -110,3 +117,16 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
         **launch([(own_roles, devices)], memory - taken, device._replace(share=device.share / models_left)),
         "cluster": launch([([role], settings.ranks_of(role)) for role in own_roles], memory, device),
     }
+
+
+def _stored_unquantised(files: ModelFiles, config: Config) -> int:
+    """Each library has patterns of its own for the modules that it leaves out, and the tensors show the result."""
+    others = "lm_head.", "model.embed_tokens.", *OTHER_MODELS, *(f"{module}." for module in config.unused_modules)
+    floats = {
+        config.tensor_name(name): shape
+        for name, (dtype, shape) in files.tensor_headers().items()
+        if dtype in ("BF16", "F16", "F32") and len(shape) > 1
+    }
+    return sum(
+        math.prod(shape) for name, shape in floats.items() if name.endswith(".weight") and not name.startswith(others)
+    )

@@ -10,9 +10,10 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub.utils import SafetensorsFileMetadata, SafetensorsRepoMetadata, TensorInfo
 from safetensors.torch import load_file
 
-from tenure.engine.models.files import ModelError
+from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.model import load_model
 from tenure.engine.models.vetting import read_config
 from tenure.engine.models.weights import Weights
@@ -185,6 +186,18 @@ def test_a_schemes_file_beside_unquantised_weights_is_ignored(written):
     (files.folder / "quant_config.json").write_text(json.dumps({"w_bit": 4, "q_group_size": 128, "version": "GEMM"}))
     assert read_config(files) == expected
     assert expected.quantization_config is None
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_a_hubs_tensor_names_say_whether_a_schemes_file_counts(written, monkeypatch, is_quantised):
+    folder = written(MODELS["llama"]).folder
+    (folder / "model.safetensors").unlink()
+    (folder / "quant_config.json").write_text(json.dumps({"w_bit": 4, "q_group_size": 128, "version": "GEMM"}))
+    tensor = "model.layers.0.mlp.up_proj." + ("qweight" if is_quantised else "weight")
+    file = SafetensorsFileMetadata({}, {tensor: TensorInfo("I32" if is_quantised else "BF16", [1, 1], (0, 4))})
+    listed = SafetensorsRepoMetadata(None, False, {tensor: "model.safetensors"}, {"model.safetensors": file})
+    monkeypatch.setattr("huggingface_hub.get_safetensors_metadata", lambda name, revision: listed)
+    assert bool(read_config(ModelFiles("owner/model", folder, commit="0" * 40)).quantization_config) == is_quantised
 
 
 def test_autogptqs_own_name_for_its_file_is_found(written):

@@ -3,13 +3,14 @@
 import json
 
 import pytest
+from safetensors.torch import load_file
 
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.ops import host
 from tenure.ops.loading import planning
 from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
-from tests.support.families import servable
+from tests.support.families import rewritten, servable
 from tests.support.models import REAL_MODEL
 
 GLM = {
@@ -47,10 +48,38 @@ def test_the_incidents_model_loads_on_hardware_whose_pool_is_smaller_than_its_wi
 
     refused = tenure(*glm, *hardware, "--context-window", 1_048_576, status=1).stdout
     assert f"the prefill pool holds only {plan['pool_tokens']['prefill']}" in refused
-    assert "weights need 94.7" in tenure(*glm, "--memory", "80", "--tensor-parallel", 8, status=1).stdout
+    assert "weights need 94.9" in tenure(*glm, "--memory", "80", "--tensor-parallel", 8, status=1).stdout
     assert "whole window fits" in tenure(*glm, "--memory", "288G", "--tensor-parallel", 16).stdout
     assert "--memory is 'lots'" in tenure(*glm, "--memory", "lots", status=2).stderr
     assert not tenure.data_dir.exists()
+
+
+def test_a_cluster_is_refused_a_page_that_its_messages_cannot_hold(glm):
+    (glm[-1] / "config.json").write_text(json.dumps(GLM | {"num_hidden_layers": 234, "index_topk_freq": 1}))
+    settings = (Settings(model=str(glm[-1]), page_size=size) for size in (2048, 4096))
+    fitting, large = (planning.plan(one, 10**13, on_gpu=True) for one in settings)
+    assert (fitting["cluster"]["refusal"], large["refusal"]) == (None, None)
+    assert f"takes {4096 * large['kv_bytes_per_token']:,} bytes, and a cluster can" in large["cluster"]["refusal"]
+
+
+def test_a_plan_counts_ropes_table_for_every_position(glm):
+    sizes = []
+    for positions in (1000, 3000):
+        (glm[-1] / "config.json").write_text(json.dumps(GLM | {"max_position_embeddings": positions}))
+        sizes.append(planning.plan(Settings(model=str(glm[-1])), 10**13, on_gpu=True)["per_device"]["weight_bytes"])
+    assert sizes[1] - sizes[0] == 2000 * 64 * 4
+
+
+def test_a_plan_counts_the_modules_that_a_checkpoint_leaves_unquantised(family_checkpoint, tmp_path):
+    plain, quantised = (family_checkpoint(name) for name in ("granite", "granite in FP8"))
+    left_out = {name: one for name, one in load_file(plain.folder / "model.safetensors").items() if "up_proj" in name}
+    tensors = {
+        name: one for name, one in load_file(quantised.folder / "model.safetensors").items() if "up_proj" not in name
+    }
+    mixed = rewritten(quantised, tmp_path / "mixed", tensors | left_out)
+    settings = (Settings(model=str(files.folder), dtype="bfloat16") for files in (quantised, mixed))
+    before, after = (planning.plan(one, 10**9, on_gpu=False)["weight_bytes"] for one in settings)
+    assert after - before == pytest.approx(sum(one.numel() for one in left_out.values()), rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "glm_moe_dsa in FP8"])

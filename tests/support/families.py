@@ -86,6 +86,15 @@ FAMILIES = {
         {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}, "stored": torch.float32},
     ),
     "mistral": ("mistral", {"sliding_window": 9, "stored": torch.float16}),
+    "ministral": (
+        "ministral",
+        {
+            "sliding_window": 9,
+            "layer_types": ["full_attention", "sliding_attention"],
+            "num_hidden_layers": 2,
+            "head_dim": 24,
+        },
+    ),
     "qwen2": (
         "qwen2",
         {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
@@ -141,6 +150,10 @@ FAMILIES = {
         | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 37}
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}
         | {"hidden_size_per_layer_input": 0, "num_hidden_layers": 2, "layer_types": None},
+    ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        GEMMA | {"global_head_dim": 40, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
     "glm4_moe": (
         "glm4_moe",

@@ -21,6 +21,7 @@ from tenure.engine.models.wrappers import Wrapper
 FAMILIES: dict[str, type[Config]] = {
     "llama": llama.Llama,
     "mistral": llama.Mistral,
+    "ministral": llama.Ministral,
     "ministral3": ministral.Ministral3,
     "smollm3": llama.SmolLm3,
     "qwen2": qwen.Qwen2,
@@ -44,6 +45,7 @@ FAMILIES: dict[str, type[Config]] = {
     "gpt_oss": gpt_oss.GptOss,
     "gemma3_text": gemma.Gemma3,
     "gemma4_text": gemma.Gemma4,
+    "gemma4_unified_text": gemma.Gemma4Unified,
     "olmo2": olmo.Olmo2,
     "bert": bert.Bert,
     "roberta": bert.Roberta,
@@ -57,5 +59,6 @@ WRAPPERS = {
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral", tied=True),
 }

@@ -200,3 +200,15 @@ class Gemma4(_Gemma):
     def _layer_inputs(self) -> LayerInputs | None:
         size = self.hidden_size_per_layer_input
         return LayerInputs(self.vocab_size_per_layer_input, self.num_hidden_layers, size) if size else None
+
+
+class Gemma4Unified(Gemma4):
+    class_name = "Gemma4UnifiedForCausalLM"
+
+    max_position_embeddings: PositiveInt = 262_144
+    sliding_window: PositiveInt = 1024
+
+    @classmethod
+    def with_present_names(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Its layers have neither inputs of their own nor experts, whatever config.json says."""
+        return super().with_present_names(fields) | {"hidden_size_per_layer_input": 0, "enable_moe_block": False}

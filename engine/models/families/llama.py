@@ -39,6 +39,10 @@ class Mistral(Config):
             yield "layer_types", "A sliding layer needs a sliding_window, and use_sliding_window must not be false"
 
 
+class Ministral(Mistral):
+    class_name = "MinistralForCausalLM"
+
+
 class SmolLm3(Mistral):
     class_name = "SmolLM3ForCausalLM"
     rope_defaults: ClassVar = {"rope_theta": 2e6}

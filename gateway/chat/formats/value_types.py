@@ -10,7 +10,14 @@ _FREE_TEXT = {"type", "minLength", "maxLength", "enum"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs"}
 _MOST_REPEATED_BYTES = 256_000  # each property's grammar has its own copy of the definitions
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_PYTHON_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"}
+_PYTHON_TYPES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
 _MOST_DEPTH = 8  # of references and unions, which may be circular
 _MOST_BRANCHES = 200
 

@@ -13,12 +13,7 @@ from tenure.gateway.text.transcript import possible_start
 _START, _HEADER_END, _MESSAGE_END = "<|start|>", "<|message|>", "<|end|>"
 _HEADER_STARTS = _START, "<|channel|>", "<|constrain|>", "to="
 # Models sometimes leave out one of the tags between two messages, or put a line break between those tags.
-_DIVIDERS = (
-    "<|end|><|start|>",
-    "<|end|>\n<|start|>",
-    "<|end|><|channel|>",
-    "<|start|>assistant<|channel|>",
-)
+_DIVIDERS = ("<|end|><|start|>", "<|end|>\n<|start|>", "<|end|><|channel|>", "<|start|>assistant<|channel|>")
 _LONGEST_HEADER = 400
 _CUT_HEADER = re.compile(r"(?:<\|\w+\|>|to=[^\s<]*|assistant|analysis|commentary|final|json|\s)*+\S*")
 _RECIPIENT = re.compile(r"\bto=(?!assistant\b)(?:functions\.)?([^<\n]+?)(?: +(?:json|code))?\s*(?:<\||$)")

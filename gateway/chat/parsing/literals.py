@@ -123,7 +123,9 @@ def typed(written: str, types: set[str]) -> str:
             literal = finished(whole_value(text))
             kind = type_of(json.loads(literal))
             is_wanted = kind in types or not types or (kind == "number" and types == {"integer"})
-            is_wanted |= kind == "null" and "string" not in types  # as models write an optional argument that has no value
+            is_wanted |= (
+                kind == "null" and "string" not in types
+            )  # as models write an optional argument that has no value
             if is_wanted and kind != "string" and finished(text.ends_turn()):
                 return literal
     return dumps(written)
