@@ -183,6 +183,15 @@ class TenantPolicy(NamedTuple):
     is_suspended: bool = False  # or erased, so none of its adapters may stay in memory
 
 
+class TierStatus(NamedTuple):
+    """A prefill worker's part of an offload tier."""
+
+    size_bytes: int  # of the whole tier, which the models of one process share
+    used_bytes: int
+    cache_groups: dict[str, dict[str, int]]  # the number of pages in each state
+    pages: dict[str, int]  # since the worker started, by what became of them
+
+
 class WorkerStatus(NamedTuple):
     name: str
     pool: str
@@ -195,6 +204,7 @@ class WorkerStatus(NamedTuple):
     drafts_kept: int = 0
     model: str | None = None  # set if the server has several
     pool_bytes: int = 0  # of all cache groups
+    tiers: Mapping[str, TierStatus] = {}  # by the name of their pool: host or disk
 
 
 class Engine(Protocol):
@@ -223,7 +233,7 @@ class Engine(Protocol):
     def set_policies(self, policies: Mapping[str, TenantPolicy]) -> None: ...
 
     def purge(self) -> None:
-        """Evicts every cached page that is not in use, and every adapter as soon as it is not in use."""
+        """Evicts every cached page that is not in use, in every tier, and every adapter as soon as it is idle."""
 
     def forget_adapters(self, adapters: Collection[Adapter]) -> None:
         """Has every worker scrub these adapters' pages, as soon as the sequences that already use them have ended."""

@@ -4,7 +4,7 @@ import itertools
 import math
 import secrets
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -29,6 +29,11 @@ from tenure.engine.kv.prefix_cache import PrefixCache
 from tenure.engine.kv.recorder import Recorder
 from tenure.engine.kv.slot_recorder import SlotRecorder
 from tenure.engine.kv.state_recorder import StateRecorder
+from tenure.engine.offload.ledger import TierPool, TierRecorder
+from tenure.engine.offload.loader import Loader
+from tenure.engine.offload.offloader import Offloader
+from tenure.engine.offload.tier import Tier
+from tenure.engine.offload.tier_cache import TierCache
 from tenure.engine.protocol.channel import Channel, LocalChannel
 from tenure.engine.protocol.messages import Address
 from tenure.engine.protocol.outbox import Outbox
@@ -47,6 +52,8 @@ from tenure.engine.scheduling.worker import Scheduler, Worker
 
 _POOL_NUMBERS_APART = 1 << 24  # a worker's first pool has the worker's own number, and its others follow this far apart
 _ADAPTER_POOL = 127  # the place of its pool of adapters among those
+_FIRST_POOL_OF = {"host": 32, "disk": 64}  # among a worker's pools
+_MOST_PAGES = 2**31 - 1  # that the log can number
 
 
 @dataclass(frozen=True)
@@ -142,7 +149,9 @@ class WorkerFactory:
     outbox: Outbox
     digests: Digests
     connect: Callable[[Address], Channel]
+    mint_id: Callable[[], int]
     model: str | None = None  # its name, if there are several
+    tiers: Sequence[Tier] = ()  # for prefill's cache to offload to, the fastest first
 
     def build(
         self,
@@ -180,7 +189,7 @@ class WorkerFactory:
         admission = self.guards.admission(runtime.positions, runtime.vocabulary, mint_seed, self.model)
         guards = admission, self.guards.access(), self.guards.scrub(own)
         resources = WorkerResources(name, number, tenant, role, runtime.fingerprint, own, *guards)
-        make_scheduler = partial(self._prefill, load) if role == "prefill" else self._decode
+        make_scheduler = partial(self._prefill, load, pseudonym or tenant) if role == "prefill" else self._decode
         return Worker(resources, make_scheduler, self._adapters, self.outbox, self.connect)
 
     def _adapters(self, worker: Worker) -> AdapterCache | None:
@@ -190,7 +199,7 @@ class WorkerFactory:
         key = self.guards.namespace().adapter_key
         return AdapterCache(worker.resources, pool, key, loader, worker.scheduler.receive, worker.report)
 
-    def _prefill(self, load: Callable[[], int] | None, worker: Worker) -> Scheduler:
+    def _prefill(self, load: Callable[[], int] | None, logged_tenant: str | None, worker: Worker) -> Scheduler:
         runtime, limits, resources = self.runtime, self.limits, worker.resources
         brief_tokens = min(limits.chunk_tokens, runtime.brief_chunk)
 
@@ -200,10 +209,49 @@ class WorkerFactory:
 
         key = self.guards.namespace().key
         cache = PrefixCache(resources.pools, resources.scrubber.retire, key, self.digests, limits.cache_seconds)
+        offloader = self._offloader(worker, cache, logged_tenant)
         pages = PrefillPages(resources, cache, limits.chunk_tokens)
         chunk = ChunkBudget(chunk_tokens, brief_tokens, runtime.doubling_position, limits.sent_bytes)
         recomputer = Recomputer(pages, chunk, lambda: not (load and load()), worker.report)
-        return PrefillScheduler(resources, cache, pages, chunk, recomputer, worker.report, worker.send_frame)
+        return PrefillScheduler(resources, cache, offloader, pages, chunk, recomputer, worker.report, worker.send_frame)
+
+    def _offloader(self, worker: Worker, cache: PrefixCache, logged_tenant: str | None) -> Offloader:
+        resources, below = worker.resources, None
+        for tier in reversed(self.tiers if cache.is_on and not self.runtime.bidirectional else ()):
+            below = TierCache(
+                tier,
+                self._tier_pools(tier, resources, logged_tenant),
+                journal=self.outbox.journal,
+                scrub=self.guards.scrub,
+                cache=cache,
+                below=below,
+                mint_id=self.mint_id,
+            )
+            resources.tiers.insert(0, below)
+        offloader = Offloader(
+            resources.tiers,
+            Loader(resources.pools, self.guards.transfer(self.runtime.groups), lambda: worker.on_post()),
+            pools=resources.pools,
+            access=resources.access,
+            fingerprint=resources.fingerprint,
+            mint_id=self.mint_id,
+        )
+        cache.tiers = offloader if resources.tiers else None
+        return offloader
+
+    def _tier_pools(self, tier: Tier, resources: WorkerResources, logged_tenant: str | None) -> list[TierPool]:
+        """Each is declared with as many pages as would fill the whole tier."""
+        journal, generations, pools = self.outbox.journal, itertools.count(1), []
+        name = f"{resources.name}/{tier.name}"
+        for index, group in enumerate(self.runtime.groups):
+            pool = resources.number + (_FIRST_POOL_OF[tier.name] + index) * _POOL_NUMBERS_APART
+            pages = min(tier.size // group.page_bytes, _MOST_PAGES)
+            journal.append(PoolFact(pool, name, tier.name, pages, group.slots, resources.fingerprint, logged_tenant))
+            journal.append(note(PoolDeclared(pool, group.name, group.rule, group.window)))
+            pools.append(
+                TierPool(group, index, pool, TierRecorder(journal, group, index=index, pool=pool), generations)
+            )
+        return pools
 
     def _decode(self, worker: Worker) -> Scheduler:
         runtime, limits, resources = self.runtime, self.limits, worker.resources
@@ -239,6 +287,7 @@ def build_in_process(
     mint_id: Callable[[], int],
     model: str | None = None,
     index: int = 0,
+    tiers: Sequence[Tier] = (),
 ) -> tuple[Dispatcher, dict[str, Worker]]:
     """A dispatcher and a worker for each role, joined by local channels. The caller runs the workers' steps.
 
@@ -260,7 +309,7 @@ def build_in_process(
     def connect(_: Address) -> Channel:
         return LocalChannel(workers["decode"].accept)
 
-    factory = WorkerFactory(runtime, limits, guards, outbox, digests, connect, model)
+    factory = WorkerFactory(runtime, limits, guards, outbox, digests, connect, mint_id, model, tiers)
     roles = dict(enumerate(roles_of(runtime.task), start=index * len(ROLES)))  # by the worker's number
     workers = {role: factory.build(role, f"{role}-{index}", n, load=dispatcher.__len__) for n, role in roles.items()}
     dispatcher.router.peers = {n: Peer(Address(n), role, status=workers[role]) for n, role in roles.items()}

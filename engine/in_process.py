@@ -1,6 +1,7 @@
 """The in-process transport: both workers are in the gateway's process, and take turns on one model thread."""
 
 import asyncio
+from collections.abc import Sequence
 
 from tenure.engine.api import AdapterSource
 from tenure.engine.assembly import Guards, Limits, ModelRuntime, build_in_process
@@ -11,6 +12,8 @@ from tenure.engine.audit.writing import LogWriter
 from tenure.engine.execution.adapter_reader import AdapterReader
 from tenure.engine.execution.loop import ModelThread, StepLoop, record_failure
 from tenure.engine.execution.turns import Turns
+from tenure.engine.offload.closing import close_tiers
+from tenure.engine.offload.tier import Tier
 from tenure.engine.ranks.group import GroupFailed
 from tenure.engine.scheduling.dispatcher import Dispatcher
 
@@ -28,12 +31,13 @@ class InProcessTransport:
         turns: Turns,
         model: str | None,
         adapters: AdapterSource,
+        tiers: Sequence[Tier],
     ) -> None:
-        """A server has one of these for each model. They share nothing but `log` and `turns`."""
+        """A server has one of these for each model. They share nothing but `log`, `turns` and `tiers`."""
         self.dispatcher: Dispatcher
         self._thread = ModelThread(turns, lambda: self.dispatcher.demand())
         self.dispatcher, self._workers = build_in_process(
-            runtime, window, limits, guards, log, Digests.temporary(), log.mint_id, model, self._thread.index
+            runtime, window, limits, guards, log, Digests.temporary(), log.mint_id, model, self._thread.index, tiers
         )
         for worker in self._workers.values():
             if runtime.adapters:
@@ -79,6 +83,7 @@ class InProcessTransport:
             self.dispatcher.purge()
             await asyncio.sleep(0.01)
         for worker in workers:
+            await close_tiers(worker.tiers)
             worker.pools.note_ranks()
         for worker in workers:
             self._log.append(note(WorkerStopped(worker.name)))

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tenure.engine.api import AdapterSource
@@ -20,6 +20,8 @@ from tenure.engine.execution.adapter_reader import AdapterReader
 from tenure.engine.execution.executor import Executor
 from tenure.engine.execution.loop import ModelThread, StepLoop, record_failure
 from tenure.engine.guards.admission import Assignment
+from tenure.engine.offload.closing import close_tiers
+from tenure.engine.offload.tier import Tier
 from tenure.engine.protocol.channel import Channel
 from tenure.engine.protocol.messages import Address, Purge
 from tenure.engine.ranks.group import GroupFailed
@@ -38,6 +40,7 @@ class WorkerServer:
         trust: Trust,
         grammars: RequestGrammars,
         adapters: AdapterSource,
+        tiers: Sequence[Tier],
     ) -> None:
         self._log = writer
         self._trust = trust
@@ -48,7 +51,9 @@ class WorkerServer:
         self._outgoing: set[Connection] = set()  # to decode workers
 
         digests = Digests.temporary()
-        factory = WorkerFactory(runtime, limits, guards, self._sender.outbox, digests, self._connect, entry.model)
+        factory = WorkerFactory(
+            runtime, limits, guards, self._sender.outbox, digests, self._connect, writer.mint_id, entry.model, tiers
+        )
         self.worker = factory.build(entry.pool, entry.name, writer.head.chain, entry.tenant, pseudonym=entry.pseudonym)
         self.worker.when_ready = self._compile_grammar
         if runtime.adapters:
@@ -151,6 +156,7 @@ class WorkerServer:
         while self._accepted or not resources.pools.are_empty:
             self.worker.post(Purge())
             await asyncio.sleep(0.01)
+        await close_tiers(resources.tiers)
         resources.pools.note_ranks()
         await self._log.durable(self._log.append(note(WorkerStopped(resources.name))))
 

@@ -5,11 +5,11 @@ from typing import Protocol
 
 from tenure.engine.api import Holder
 from tenure.engine.execution.culprits import failing_only_culprits
-from tenure.engine.execution.step import Run, RunResult, Step, StepResult
+from tenure.engine.execution.step import Departure, Run, RunResult, Step, StepResult
 from tenure.engine.kv.tables import Holding, Move, StepFacts
 from tenure.engine.kv.transfer import PageFrame, checksum
 from tenure.engine.ranks.group import RankGroup
-from tenure.kernels.pool import Memory
+from tenure.kernels.pool import Memory, Payload
 
 
 class Runner(Protocol):
@@ -45,6 +45,8 @@ class Executor:
         """`previous` is the result of the step before, if this one was planned while that ran."""
         runs = _with_their_tokens(step, previous) if previous else step.runs
         memories = [*self.memories, self.adapter_memory] if self.adapter_memory else self.memories
+        # One page at a time is copied off the device, which may have no room for all of them.
+        offloaded = [_frame(one, bytes(memories[one.group].gather(one.ref.page, one.slots))) for one in step.offloads]
         for holding in step.scrubs:
             for ref in holding.pages:
                 memories[holding.group].zero(ref.page)
@@ -64,15 +66,11 @@ class Executor:
 
         rejected = {run.holder: run.tentative - run.drafts_kept(results) for run in runs if run.tentative}
 
-        frames, sent = [], []
         # All are copied out before any is read, so that a GPU is waited for once and not once for each page.
         leaving = [one for one in step.departures if one.manifest.holder not in errors]
         copies = [memories[one.group].gather(one.ref.page, one.slots) for one in leaving]
-        for (transfer, manifest, group, ref, position, slots), copy in zip(leaving, copies, strict=True):
-            payload = bytes(copy) if self._frames_leave else copy
-            digest = checksum(payload, transfer, group, position)
-            frames.append(PageFrame(transfer, manifest, group, position, slots, payload, digest))
-            sent.append(Move(manifest.holder, group, ref, slots, position, transfer))
+        frames = list(map(_frame, leaving, map(bytes, copies) if self._frames_leave else copies))
+        sent = list(map(_move, leaving))
         scrubbed, unscrubbed = self._read_back(step)
         # Finishing waits for a device or for other ranks, so a step that changes no adapter's page spares that pool.
         changes_adapters = step.loads or any(holding.group == len(self.memories) for holding in step.scrubs)
@@ -81,7 +79,9 @@ class Executor:
         ranks = self.rank_group.digests if self.rank_group else ()
         loaded = [write for write, _ in step.loads]
         facts = StepFacts(scrubbed, received, step.copies, runs, sent, rejected, ranks, unscrubbed, loaded)
-        return StepResult(facts, samples, frames, errors)
+        if offloaded:
+            facts = facts._replace(offloaded=list(map(_move, step.offloads)))
+        return StepResult(facts, samples, frames, errors, offloaded)
 
     def _read_back(self, step: Step) -> tuple[list[Holding], list[Holding]]:
         """The step's scrubs that worked, and those that did not. Only a state is read before it is written (G5)."""
@@ -94,6 +94,16 @@ class Executor:
                 is_zero = self.memories[holding.group].is_zero(ref.page)
                 (scrubbed if is_zero else unscrubbed).append(holding._replace(pages=(ref,)))
         return scrubbed, unscrubbed
+
+
+def _frame(departure: Departure, payload: Payload) -> PageFrame:
+    transfer, manifest, group, _, position, slots = departure
+    return PageFrame(transfer, manifest, group, position, slots, payload, checksum(payload, transfer, group, position))
+
+
+def _move(departure: Departure) -> Move:
+    transfer, manifest, group, ref, position, slots = departure
+    return Move(manifest.holder, group, ref, slots, position, transfer)
 
 
 def _with_their_tokens(step: Step, previous: StepResult) -> list[Run]:

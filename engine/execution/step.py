@@ -97,6 +97,7 @@ class AdapterRead:
 class Step:
     """The parts are executed in this order."""
 
+    offloads: list[Departure] = field(default_factory=list)  # evicted pages, on their way to a tier
     scrubs: list[Holding] = field(default_factory=list)
     loads: list[tuple[AdapterWrite, bytes]] = field(default_factory=list, repr=False)
     arrivals: list[Arrival] = field(default_factory=list)
@@ -107,7 +108,8 @@ class Step:
     state_groups: frozenset[int] = frozenset()  # their pages are read back after a scrub
 
     def __bool__(self) -> bool:
-        return bool(self.scrubs or self.loads or self.arrivals or self.copies or self.runs or self.departures)
+        moves = self.offloads or self.loads or self.arrivals or self.copies or self.departures
+        return bool(self.runs or self.scrubs or moves)
 
 
 @dataclass(slots=True)
@@ -116,3 +118,4 @@ class StepResult:
     samples: dict[Holder, list[Sample]]  # one for each run that asked, and one more for each draft that was kept
     frames: list[PageFrame]
     errors: dict[Holder, Failure | Preempted]
+    offloaded: list[PageFrame]

@@ -47,6 +47,13 @@ class AccessChecker:
         """A page is copied into a frame only while its sender holds it. G3 cannot tell whose bytes a frame has."""
         _held_page(pool, holder, tenant, ref)
 
+    def check_cached(self, pool: PagePool, tenant: str, ref: PageRef, tokens: int) -> None:
+        """A page is offloaded only if it is the tenant's, and is written up to the end of its prefix."""
+        page = pool.pages[ref.page]
+        end = page.written if pool.group.is_state else page.index * pool.group.page_size + page.written
+        if (page.generation, page.tenant, end) != (ref.generation, tenant, tokens):
+            raise GuardTripped("G4", f"page {ref.page} does not hold what the prefix cache takes it for")
+
 
 def _check_adapter(pool: PagePool | None, access: Access) -> None:
     adapter, refs = access.adapter, access.adapter_pages

@@ -35,6 +35,13 @@ class TransferVerifier:
         if frame.checksum != checksum(frame.payload, frame.transfer, frame.group, frame.position):
             raise GuardTripped("G3", f"the page at position {frame.position} fails its checksum")
 
+    def check_offloaded(self, expected: Manifest, group: int, frame: PageFrame) -> None:
+        """A page that comes back from a tier must be the last of that group in the expected prefix."""
+        if frame.group != group:
+            raise GuardTripped("G3", f"a page of cache group {frame.group} came back for group {group}")
+        before = [one.kept(expected.tokens)[-1] - one.kept(expected.tokens).start for one in self._groups]
+        self.check_frame(expected, before, frame)
+
     def check_destination(self, pool: PagePool, holder: Holder, ref: PageRef) -> None:
         if not pool.holds(holder, ref):
             raise GuardTripped("G3", f"page {ref.page}, generation {ref.generation}, is no longer the receiver's")

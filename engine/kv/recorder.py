@@ -43,6 +43,8 @@ class Recorder(ABC):
 
     def executed(self, facts: StepFacts) -> None:
         self._step += 1
+        if facts.offloaded:
+            self._send([move for move in facts.offloaded if move.group == self._index])
         for holder, group, pages, _ in facts.scrubbed:
             if group == self._index:
                 self._disturb(pages)
@@ -61,8 +63,7 @@ class Recorder(ABC):
                     self._fact(Kind.COPY, holder, target, 1, 0, 1, tokens - 1)._replace(source=source.page)
                 )
         self._accesses(facts.accessed, facts.rejected)
-        self._settle([move.ref for move in sent])
-        self._moves(Kind.SEND, sent)
+        self._send(sent)
 
     @abstractmethod
     def evidence(self, holder: Holder) -> int:
@@ -90,6 +91,10 @@ class Recorder(ABC):
     def _whole_pages(self, kind: Kind, holder: Holder, pages: Sequence[PageRef]) -> None:
         for index, count in runs_of(pages):
             self._journal.append(self._fact(kind, holder, pages[index], count, 0, count * self._page_size, None))
+
+    def _send(self, moves: Sequence[Move]) -> None:
+        self._settle([move.ref for move in moves])
+        self._moves(Kind.SEND, moves)
 
     def _moves(self, kind: Kind, moves: Sequence[Move]) -> None:
         runs: list[PageFact] = []

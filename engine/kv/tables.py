@@ -114,3 +114,4 @@ class StepFacts(NamedTuple):
     ranks: Sequence[str] = ()  # if there are several: each one's own digest of all that it has done to its pages
     unscrubbed: Sequence[Holding] = ()  # states that were to be zeroed, and still hold something
     loaded: Sequence[AdapterWrite] = ()  # these were written right after the scrubs
+    offloaded: Sequence[Move] = ()  # copied out to a tier, before all of the above

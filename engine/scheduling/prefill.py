@@ -10,6 +10,7 @@ from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.prefix_cache import PrefixCache
 from tenure.engine.kv.tables import PageTables
 from tenure.engine.kv.transfer import Frame, Halted, Manifest, Seal, Waiting
+from tenure.engine.offload.offloader import Offloader
 from tenure.engine.protocol.messages import Order, Policies, Purge, Report, Tick, Withdraw
 from tenure.engine.scheduling.chunks import LOGITS_COST, ChunkBudget
 from tenure.engine.scheduling.fairness import Fairness
@@ -41,6 +42,7 @@ class PrefillScheduler:
         self,
         resources: WorkerResources,
         cache: PrefixCache,
+        offloader: Offloader,
         pages: PrefillPages,
         chunk: ChunkBudget,
         recomputer: Recomputer,
@@ -50,6 +52,7 @@ class PrefillScheduler:
         self._resources = resources
         self._pools = resources.pools
         self._cache = cache
+        self._offloader = offloader
         self._pages = pages
         self._chunk = chunk
         self._recomputer = recomputer
@@ -83,6 +86,7 @@ class PrefillScheduler:
                 self._cache.purge()
             case Policies(policies):
                 self._fairness.policies = policies
+                self._offloader.set_policies(policies)
                 self._cache.set_quotas({t: p.cache_tokens for t, p in policies.items() if p.cache_tokens is not None})
 
     def prepare(self) -> None:
@@ -94,15 +98,18 @@ class PrefillScheduler:
 
     def plan(self) -> Step:
         step = Step(state_groups=self._pools.state_groups)
+        self._follow_loads(step)
         if not (self._short_of_pages and self._sequences):
             self._recomputer.plan(step, prompts_wait=bool(self._sequences))
         if not step.runs:
             self._plan_prompts(step)
+        self._offloader.plan_departures(step)
         step.scrubs = self._resources.scrubber.take_due()
         return step
 
     def apply(self, step: Step, result: StepResult) -> None:
         self._resources.scrubber.zeroed(result.facts.scrubbed, failed=result.facts.unscrubbed)
+        self._offloader.apply(result)
         for frame in result.frames:
             sender = self._sequences[frame.manifest.holder]
             sender.unsent[frame.group], sender.silent = sender.unsent[frame.group][1:], False
@@ -133,6 +140,18 @@ class PrefillScheduler:
         self._sequences[assignment.holder] = _Prompt(assignment, assignment.context, manifest, unsent)
         self._fairness.enqueue(manifest.tenant, assignment.holder)
 
+    def _follow_loads(self, step: Step) -> None:
+        """A prompt whose pages could not all come back from a tier begins again, with those that did."""
+        for holder, is_whole in self._offloader.loader.plan(step).items():
+            if not (sequence := self._started.get(holder)):
+                continue
+            if is_whole and sequence.paged:
+                self._report(Progress(holder, State.PREFILLING, sequence.paged.cached))
+            else:
+                sequence.paged = None
+                del self._started[holder]
+                self._pages.end(holder, donate=True)
+
     def _plan_prompts(self, step: Step) -> None:
         budget, failures = float(self._chunk.tokens()), []
         for holder, sequence in self._in_turn():
@@ -156,7 +175,7 @@ class PrefillScheduler:
         if sequence.first:
             step.departures += self._departures(sequence, paged.tables, paged.computed)
             return 0
-        if not (room := self._pages.prepare(paged)):
+        if paged.holder in self._offloader.loader or not (room := self._pages.prepare(paged)):
             return 0
         request, start = sequence.assignment.request, paged.computed
         cost = self._chunk.cost(start, scored=sequence.scoring)
@@ -210,12 +229,13 @@ class PrefillScheduler:
 
     def _follows_a_twin(self, sequence: _Prompt, step: Step) -> bool:
         """A request's other choices wait for the first, and then share the pages that it leaves in the prefix cache."""
-        if not step.runs or self._pages.is_bidirectional:
+        if self._pages.is_bidirectional:
             return False
-        ahead = self._sequences[step.runs[-1].holder]
-        same_request = ahead.manifest.holder.request == sequence.manifest.holder.request
-        twins = same_request and ahead.manifest.prompt_digest == sequence.manifest.prompt_digest
-        return twins and ahead.assignment.request.choice == 0
+        own, holders = sequence.manifest, [*(run.holder for run in step.runs[-1:]), *self._offloader.loader]
+        ahead = (self._sequences[holder] for holder in holders if holder.request == own.holder.request)
+        return any(
+            one.manifest.prompt_digest == own.prompt_digest and not one.assignment.request.choice for one in ahead
+        )
 
     def _begin(self, sequence: _Prompt, step: Step) -> PagedContext | None:
         if self._follows_a_twin(sequence, step):
@@ -229,7 +249,8 @@ class PrefillScheduler:
         sequence.paged, self._started[paged.holder] = paged, sequence
         if sequence.assignment.request.is_watched:
             self._recomputer.remember_pages(paged.holder, paged.tables)
-        self._report(Progress(paged.holder, State.PREFILLING, paged.cached))
+        if paged.holder not in self._offloader.loader:
+            self._report(Progress(paged.holder, State.PREFILLING, paged.cached))
         return paged
 
     def _departures(self, sequence: _Prompt, tables: PageTables, computed: int) -> list[Departure]:
@@ -252,4 +273,5 @@ class PrefillScheduler:
         if sequence := self._sequences.pop(holder, None):
             self._fairness.dequeue(sequence.manifest.tenant, holder)
         self._started.pop(holder, None)
+        self._offloader.loader.cancel(holder)
         self._pages.end(holder, donate=donate)

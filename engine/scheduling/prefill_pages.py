@@ -78,11 +78,12 @@ class PrefillPages:
         if not self._can_promise(widths):
             on_full()
             return None
-        short = [pool for pool in self._pools if needed[pool.index] > pool.free_outside(avoided[pool.index])]
+        wanted = [count + self._cache.count_offloaded(group, found) for group, count in enumerate(needed)]
+        short = [pool for pool in self._pools if wanted[pool.index] > pool.free_outside(avoided[pool.index])]
         for pool in short:
-            missing = needed[pool.index] - pool.free_outside(avoided[pool.index])
+            missing = wanted[pool.index] - pool.free_outside(avoided[pool.index])
             self._cache.make_room(pool.index, missing - (pool.soon_free - pool.free), keep=found)
-            if needed[pool.index] > pool.soon_free:
+            if wanted[pool.index] > pool.soon_free:
                 on_full()
         if short:
             return None

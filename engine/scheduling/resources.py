@@ -9,6 +9,7 @@ from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.kv.pools import Pools
 from tenure.engine.kv.tables import PageRef
+from tenure.engine.offload.tier_cache import TierCache
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class WorkerResources:
     scrubber: Scrubber
     counts: Counter[str] = field(default_factory=Counter)
     adapter_pages: dict[Holder, tuple[PageRef, ...]] = field(default_factory=dict)  # of the sequences that have any
+    tiers: list[TierCache] = field(default_factory=list)  # of a prefill worker, the fastest first
 
     def status(self) -> WorkerStatus:
         pools = self.pools.with_adapters
@@ -39,5 +41,6 @@ class WorkerResources:
             drafted=self.counts["drafted"],
             drafts_kept=self.counts["drafts_kept"],
             model=self.admission.model,
+            tiers={cache.tier.name: cache.status() for cache in self.tiers},
             pool_bytes=sum(len(pool.pages) * pool.group.page_bytes for pool in self.pools),
         )

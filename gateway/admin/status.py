@@ -72,7 +72,7 @@ class Vitals:
         """An erased tenant's pages stay in a pool for as long as a step is using them, or a worker is out of reach."""
         hidden = {tenant for _, tenant, _ in status.runs if tenant and not self._service.controls.may_name(tenant)}
         runs = [(state, OTHERS if tenant in hidden else tenant, pages) for state, tenant, pages in status.runs]
-        return status._replace(runs=runs)._asdict()
+        return status._replace(runs=runs)._asdict() | {"tiers": {n: one._asdict() for n, one in status.tiers.items()}}
 
     def _state_of(self, model: ServedModel) -> dict[str, Any]:
         refusal = self._service.intake.refusal(model)

@@ -11,7 +11,7 @@ from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, Meter, NoOpMeter, Observation
 
-from tenure.engine.api import WorkerStatus
+from tenure.engine.api import TierStatus, WorkerStatus
 from tenure.gateway.telemetry.tenant_series import Label, MetricFamily, TenantSeries
 
 # Histogram buckets from OpenTelemetry's GenAI semantic conventions.
@@ -38,8 +38,18 @@ def observed(read: Reading, *labels: str) -> list[Callable[[CallbackOptions], It
 
 def watch_pools(meter: Meter, workers: Callable[[], Sequence[WorkerStatus]]) -> None:
     def pages() -> dict[tuple[str | None, ...], int]:
-        censuses = [(w, group, census) for w in workers() for group, census in w.cache_groups.items()]
-        return {(w.name, w.pool, g, state, w.model): n for w, g, census in censuses for state, n in census.items()}
+        pools = [(w, w.pool, w.cache_groups) for w in workers()] + [(w, p, t.cache_groups) for w, p, t in tiers()]
+        censuses = [(w, pool, group, census) for w, pool, groups in pools for group, census in groups.items()]
+        return {(w.name, p, g, state, w.model): n for w, p, g, census in censuses for state, n in census.items()}
+
+    def tiers() -> list[tuple[WorkerStatus, str, TierStatus]]:
+        return [(w, pool, tier) for w in workers() for pool, tier in w.tiers.items()]
+
+    def of_tiers(field: str) -> Reading:
+        return lambda: {(w.name, pool, w.model): getattr(tier, field) for w, pool, tier in tiers()}
+
+    def offloaded() -> dict[tuple[str | None, ...], int]:
+        return {(w.name, pool, w.model, result): n for w, pool, tier in tiers() for result, n in tier.pages.items()}
 
     def sizes() -> dict[tuple[str | None, ...], int]:
         return {(w.name, w.pool, w.model): sum(w.pages.values()) * w.page_size for w in workers()}
@@ -54,6 +64,11 @@ def watch_pools(meter: Meter, workers: Callable[[], Sequence[WorkerStatus]]) -> 
     labels = "worker", "pool", "cache_group", "state", "model"
     gauge("tenure.pages", observed(pages, *labels), "{page}", "Each cache group's pages, by state")
     gauge("tenure.pool.tokens", observed(sizes, "worker", "pool", "model"), "{token}", "The size of each KV pool")
+    of_a_tier = "worker", "pool", "model"
+    gauge("tenure.offload.size", observed(of_tiers("size_bytes"), *of_a_tier), "By", "The size of each offload tier")
+    gauge("tenure.offload.used", observed(of_tiers("used_bytes"), *of_a_tier), "By", "What a worker has in each tier")
+    text = "Pages that went to a tier or came back, or could not"
+    meter.create_observable_counter("tenure.offload.pages", observed(offloaded, *of_a_tier, "result"), "{page}", text)
 
 
 class Metrics:

@@ -18,6 +18,7 @@ from tenure.gateway.chat.grammar import STACK_BYTES
 from tenure.ops import host
 from tenure.ops.cluster.quiet_ray import REAL_HOME
 from tenure.ops.cluster.worker import WorkerSpec, for_this_host, work
+from tenure.ops.loading.offload import opened_tiers
 from tenure.ops.process import ports
 from tenure.ops.telemetry import export, logs
 
@@ -53,6 +54,8 @@ class WorkerActor:
                 loaded = load(spec.settings, [spec.entry.pool], spec.gpu_share)
                 if loaded.runtime.task == "generate":  # no other model sends its pages anywhere
                     LaunchGate().check_cluster_pages(loaded.runtime.groups)
+                opened = opened_tiers(spec.settings, [loaded.runtime], parts=spec.offload_parts)
+                tiers = stack.enter_context(opened) if spec.entry.pool == "prefill" else []
                 listener = ports.listen(ray.util.get_node_ip_address(), 0, "address for Ray's node")
             except Exception as error:
                 log.exception("The worker %s cannot start.", spec.entry.name)
@@ -61,7 +64,7 @@ class WorkerActor:
                 return
             host.settle()
             try:
-                uvloop.run(work(spec, loaded, listener, meter, self._started.set))
+                uvloop.run(work(spec, loaded, listener, meter, self._started.set, tiers=tiers))
                 return
             except BaseException:
                 log.exception("The worker %s cannot go on.", spec.entry.name)

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -100,7 +100,7 @@ class Fleet:
         absent = [entry for entry in entries if self._is_own(entry) and entry.name not in present]
         for entry in absent:
             if not entry.drained:
-                self._bring_up(entry, len(wanted))
+                self._bring_up(entry, wanted)
             elif entry.name not in self._removed:
                 self._remove(entry.name)
                 self._removed.add(entry.name)
@@ -123,12 +123,12 @@ class Fleet:
             log.error("The worker %s cannot be placed. %s", name, problem)
         return problems
 
-    def _bring_up(self, entry: RosterEntry, workers: int) -> None:
+    def _bring_up(self, entry: RosterEntry, wanted: Sequence[RosterEntry]) -> None:
         name = entry.name
         if name in self._failed and time.monotonic() - self._failed[name][0] < _RETRY_SECONDS:
             return
         if name not in self._starting:
-            self._starting[name] = self._actor(entry, workers).problem.remote()
+            self._starting[name] = self._actor(entry, wanted).problem.remote()
         try:
             problem = ray.get(self._starting[name], timeout=0)
         except GetTimeoutError:
@@ -154,8 +154,8 @@ class Fleet:
             needs["GPU"] = ranks * gpu_share(workers, resources.get("GPU", 0), local=may_share)
         return needs | {label: 0.001 for label in [f"tenure-{entry.pool}"] if label in resources}
 
-    def _actor(self, entry: RosterEntry, workers: int) -> Any:
-        settings, needs = self._settings, self._needs(entry, workers)
+    def _actor(self, entry: RosterEntry, wanted: Sequence[RosterEntry]) -> Any:
+        settings, needs = self._settings, self._needs(entry, len(wanted))
         cpus, gpus = int(needs.pop("CPU")), needs.pop("GPU", 0)
         own = {"threads": cpus // settings.ranks_of(entry.pool)}
         own |= {f"{entry.pool}_pool_tokens": entry.pool_tokens} if entry.pool_tokens else {}
@@ -168,6 +168,7 @@ class Fleet:
             owner=self._owner,
             adapters_key=self._adapters_key,
             gpu_share=min(gpus or 1, 1),
+            offload_parts=1 if settings.shares_cluster else sum(one.pool == "prefill" for one in wanted),
         )
         options = ray.remote(WorkerActor).options(
             name=entry.name,

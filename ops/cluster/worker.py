@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -23,6 +23,7 @@ from tenure.engine.cluster.grammars import RequestGrammars
 from tenure.engine.cluster.roster import RosterEntry, read_roster
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.cluster.worker_side import WorkerServer
+from tenure.engine.offload.tier import Tier
 from tenure.engine.scheduling.worker import Worker
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.telemetry.metrics import observed, watch_pools
@@ -54,6 +55,7 @@ class WorkerSpec:
     owner: str  # together with the worker's name, this identifies any chain that an earlier run of it left open
     adapters_key: bytes = field(repr=False)
     gpu_share: float = 1  # the part of its card's memory that it may use
+    offload_parts: int = 1  # how many workers divide the sizes of the tiers among them
 
 
 def for_this_host(settings: Settings) -> Settings:
@@ -74,6 +76,7 @@ async def work(
     meter: Meter,
     started: Callable[[], None],
     guards: Guards | None = None,
+    tiers: Sequence[Tier] = (),
 ) -> None:
     settings, entry, runtime, guards = spec.settings, spec.entry, loaded.runtime, guards or Guards()
     trust, database = Trust.of(spec.secret), Database(spec.database_url)
@@ -131,7 +134,7 @@ async def work(
         limits = engine_limits(settings, runtime, patience_seconds=_PATIENCE_SECONDS)
         adapters = AdapterStore(database, spec.adapters_key).load
         server = WorkerServer(
-            entry, runtime, limits, guards, writer, trust, RequestGrammars(grammars.from_source), adapters
+            entry, runtime, limits, guards, writer, trust, RequestGrammars(grammars.from_source), adapters, tiers
         )
         watch_pools(meter, lambda: [server.worker.summary])
         meter.create_observable_gauge(

@@ -16,9 +16,10 @@ _WEIGHTS = "model", "models", "revision", "device", "dtype", "quantize"
 _RANKS = "tensor_parallel", "prefill_tensor_parallel", "decode_tensor_parallel"
 _POOLS = "page_size", "max_batch", "context_window", "prefill_pool_tokens", "decode_pool_tokens"
 _STATES = "prefill_pool_states", "decode_pool_states"
+_TIERS = "offload_memory", "offload_dir", "offload_disk"
 
 
-@with_settings(*_WEIGHTS, *_RANKS, *_POOLS, *_STATES, "adapter_pages")
+@with_settings(*_WEIGHTS, *_RANKS, *_POOLS, *_STATES, *_TIERS, "adapter_pages")
 def plan(
     settings: Settings,
     memory: Annotated[
@@ -88,6 +89,8 @@ def _show(result: dict[str, Any]) -> None:
         ),
         "model's window": f"{window:,} tokens",
     }
+    for pool, tier in result["offload"].items():
+        fields[f"{pool} pool"] = f"{tier['bytes'] / 1e9:,.1f} GB, for up to {tier['tokens']:,} offloaded tokens"
     print_fields(fields, as_json=False)
     print()
     layouts = {"one server": result, "a cluster, where each worker has its own devices": result["cluster"]}

@@ -43,6 +43,9 @@ class Credulous(TransferVerifier):
     def check_frame(self, expected: Manifest, accepted: Sequence[int], frame: PageFrame) -> None:
         pass
 
+    def check_offloaded(self, expected: Manifest, group: int, frame: PageFrame) -> None:
+        pass
+
     def check_destination(self, pool: PagePool, holder: Holder, ref: PageRef) -> None:
         pass
 

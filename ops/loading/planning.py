@@ -16,7 +16,7 @@ from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.vetting import read_config, require_splittable
 from tenure.engine.tensor_names import OTHER_MODELS
 from tenure.ops import host
-from tenure.ops.loading import sizing
+from tenure.ops.loading import offload, sizing
 from tenure.ops.settings import BadSettings, Settings
 
 _NUMBER_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -65,6 +65,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
                 require_splittable(settings.model, model, ranks)
                 if len(workers) > 1:
                     LaunchGate().check_cluster_pages(model.cache_groups(number_bytes, settings.page_size))
+                offload.require_room_for_a_page(tiers, max(group.page_bytes for group in whole_groups))
                 weights, part = own_part(ranks)
                 if weights > free:
                     raise LaunchRefused(f"The weights need {weights / 1e9:,.1f} GB on each device.")
@@ -88,6 +89,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
         return sizes | {"largest_window": largest, "refusal": refusal}
 
     own_weights, own = own_part(devices)
+    tiers, whole_groups = offload.tier_sizes(settings), model.cache_groups(number_bytes, settings.page_size)
     return {
         "model": settings.model,
         "name": settings.names[0],
@@ -102,9 +104,13 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
         "kv_bytes_per_token": model.token_bytes(number_bytes),
         "cache_groups": [
             {"name": group.name, "rule": group.rule, "window": group.window or None, "slot_bytes": group.slot_bytes}
-            for group in model.cache_groups(number_bytes, settings.page_size)
+            for group in whole_groups
         ],
         "adapter_page_bytes": page_bytes,
+        "offload": {
+            name: {"bytes": size, "tokens": size // max(1, model.token_bytes(number_bytes))}
+            for name, size in tiers.items()
+        },
         "device": "cuda" if on_gpu else "cpu",
         "devices": devices,
         "possible_ranks": model.possible_ranks,

@@ -17,6 +17,7 @@ from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
 from tenure.ops.host import actor
 from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.offload import folder_of
 from tenure.ops.loading.remote import Remote
 from tenure.ops.serving.server import Parts
 
@@ -54,6 +55,10 @@ def _model_rows(parts: Parts, model: ServedModel, loaded: Loaded[ModelRuntime | 
         rows[worker.name if parts.settings.ray else f"{worker.pool} pool"] = (
             f"{tokens} tokens ({pages} pages of {worker.page_size}, {others}{worker.pool_bytes / 1e6:.0f} MB)"
         )
+        for pool, tier in worker.tiers.items():
+            place = f"in {folder_of(parts.settings)}, encrypted" if pool == "disk" else "of memory"
+            whose = "for each prefill worker" if parts.settings.ray else "for all models" * bool(model.label)
+            rows[f"{pool} pool"] = ", ".join(filter(None, [f"{tier.size_bytes / 1e6:,.0f} MB {place}", whose]))
     pools = [worker.cache_groups.get(ADAPTER_GROUP, {}) for worker in model.engine.workers()]
     if room := min((sum(census.values()) for census in pools), default=0):
         rows["adapters"] = f"{room} of rank {ADAPTER_PAGE_RANK} can be loaded at a time"

@@ -19,6 +19,7 @@ from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops import host
 from tenure.ops.file_limit import raise_file_limit
 from tenure.ops.loading.boot import Loaded
+from tenure.ops.loading.offload import opened_tiers, require_a_cache_to_offload
 from tenure.ops.loading.remote import Remote
 from tenure.ops.process import banner, ports
 from tenure.ops.process.listening import listening
@@ -56,6 +57,7 @@ def serve_until_signalled(settings: Settings, load: Loader, quickstart: bool = F
             log.warning(warning)
         # Steps that can fail quickly come before loading the model, which may need a long download.
         tls = ports.tls_context(settings)
+        require_a_cache_to_offload(settings)
         observers = stack.enter_context(export.from_environment())
         stack.enter_context(server_lock(settings, shared=settings.shares_cluster))
         database = stack.enter_context(open_database(settings, create=True))
@@ -67,7 +69,9 @@ def serve_until_signalled(settings: Settings, load: Loader, quickstart: bool = F
         replayer = stack.enter_context(closing(Replayer(settings)))  # its process starts while the model loads
         log.info("Loading %s", ", ".join(own.model for own in models))
         loaded = stack.enter_context(load(settings, database))
-        parts = Parts(settings, loaded, database, observers, catch_up=replayer.catch_up)
+        here = [one.runtime for one in loaded if isinstance(one.runtime, ModelRuntime)]  # a cluster's workers are not
+        tiers = stack.enter_context(opened_tiers(settings, here)) if here else []
+        parts = Parts(settings, loaded, database, observers, catch_up=replayer.catch_up, tiers=tiers)
         host.settle()
         uvloop.run(_serve(parts, *_open_ports(settings, stack), tls, quickstart))
 

@@ -15,6 +15,7 @@ from tenure.engine.cluster.gateway_side import NetworkTransport
 from tenure.engine.execution.turns import Turns
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.in_process import InProcessTransport
+from tenure.engine.offload.tier import Tier
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.generation.served_model import ServedModel
@@ -44,10 +45,12 @@ class Launch:
             return replace(setup, cluster=runtime.trust.cluster, traits=runtime.traits, adaptable=runtime.adaptable)
         return setup
 
-    def transport(self, guards: Guards, writer: LogWriter, turns: Turns, adapters: AdapterSource) -> Transport:
+    def transport(
+        self, guards: Guards, writer: LogWriter, turns: Turns, adapters: AdapterSource, tiers: Sequence[Tier]
+    ) -> Transport:
         if isinstance(runtime := self.loaded.runtime, ModelRuntime):
             limits = engine_limits(self.settings, runtime)
-            return InProcessTransport(runtime, self.window, limits, guards, writer, turns, self.label, adapters)
+            return InProcessTransport(runtime, self.window, limits, guards, writer, turns, self.label, adapters, tiers)
         return runtime.transport(self.window, guards, self.settings.max_requests, writer)
 
     def served(self, transport: Transport, launches: Sequence["Launch"]) -> ServedModel:

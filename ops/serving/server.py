@@ -17,6 +17,7 @@ from tenure.engine.audit.questions import ReplayRound
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.writing import Database, LogWriter, fence_dead_chains
 from tenure.engine.execution.turns import Turns
+from tenure.engine.offload.tier import Tier
 from tenure.gateway.chat.grammar import STACK_BYTES
 from tenure.gateway.generation.delivery import DeliveryChecker
 from tenure.gateway.generation.enforcement import Enforcement
@@ -62,6 +63,7 @@ class Parts:
     auditor: type[Auditor] = Auditor
     catch_up: Callable[[int], ReplayRound] | None = None  # runs a round of live replay. By default a thread does.
     adapter_source: AdapterSource | None = None  # by default, the workers load adapters from the database
+    tiers: Sequence[Tier] = ()  # to which all of the models offload
 
 
 @asynccontextmanager
@@ -77,7 +79,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     Registry(adapters, partial(home.change, "server")).bind_waiting()
     turns = Turns()
     source = parts.adapter_source or adapters.load
-    transports = [launch.transport(parts.guards, writer, turns, source) for launch in launches]
+    transports = [launch.transport(parts.guards, writer, turns, source, parts.tiers) for launch in launches]
 
     def heads() -> list[Head]:
         return [writer.head, *(head for transport in transports for head in transport.heads()[1:])]

@@ -168,6 +168,16 @@ class Settings(BaseSettings):
     prefix_cache_seconds: Annotated[int, Field(ge=0), spellings.SECONDS] = Field(
         300, description="How long a cached page is kept after its last use. 0 caches nothing."
     )
+    offload_memory: spellings.Size = Field(
+        None, description="Host memory for cached pages that leave the prefill pool, such as 4GB. Default: none."
+    )
+    offload_dir: AbsolutePath | None = Field(
+        None, description="Holds offloaded pages, encrypted. Default with --offload-disk: DATA_DIR/offload."
+    )
+    offload_disk: spellings.Size = Field(
+        None,
+        description="Disk for offloaded pages, such as 100GB. Default with --offload-dir: a tenth of what is free.",
+    )
     client_timeout_seconds: Annotated[float, Field(gt=0), spellings.SECONDS] = Field(
         75, description="How long a client may take to send headers or a body, or read nothing."
     )

@@ -8,7 +8,9 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from pydantic_settings import NoDecode
 
-from tenure.gateway.tenancy.readings import listed, ungrouped
+from tenure.gateway.tenancy.readings import listed, require_one_reading, ungrouped
+
+_LEAST_PLAIN_BYTES = 1_000_000  # vLLM and SGLang would take a smaller number for gigabytes
 
 
 def by_setting(table: Mapping[str, object], where: str) -> dict[str, Any]:
@@ -47,6 +49,27 @@ def _count(text: str) -> object:
     return round(count) if isinstance(count, float) else count
 
 
+def bytes_of(size: str) -> int:
+    """4G and 4GB are 4,000,000,000 bytes, and 4Gi and 4GiB are 4,294,967,296."""
+    typed = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?(b)?", ungrouped(size).lower())
+    if not typed:
+        raise ValueError("It should be a size, such as 512MB, 4GB or 4GiB")
+    number, prefix, is_binary, unit = typed.groups()
+    require_one_reading(number)
+    if not (prefix or unit) and 0 < float(number) < _LEAST_PLAIN_BYTES:
+        raise ValueError(f"It has no unit. Write {number}GB, or {number}MB")
+    return round(float(number) * int((1024 if is_binary else 1000) ** " kmgt".index(prefix or " ")))
+
+
+def _size(given: object) -> object:
+    """It stays as it was written, so that it means the same when it is read again."""
+    if given is None:
+        return None
+    text = "0" if str(given).strip().lower() in ("off", "none") else str(given).strip()
+    bytes_of(text)
+    return text
+
+
 def _origins(given: object) -> object:
     items = listed(given)
     return given if items is None else tuple(_origin(word) for item in items for word in item.split())
@@ -76,6 +99,7 @@ SHARE = _on_text(_with_unit({"%": 0.01}))
 _GIGABYTES = {"G": 1, "GB": 1, "gb": 1, "Gi": 2**30 / 1e9, "GiB": 2**30 / 1e9, "T": 1e3, "TB": 1e3}
 
 Gigabytes = Annotated[PositiveFloat | None, _on_text(_with_unit(_GIGABYTES))]
+Size = Annotated[str | None, BeforeValidator(_size)]  # see `bytes_of`
 Tokens = Annotated[PositiveInt | None, COUNT_OR_AUTO]
 Price = Annotated[Annotated[float, Field(ge=0, le=1e9)] | None, _on_text(lambda text: text.lstrip("$€£"))]
 Address = Annotated[str, Field(min_length=1), _on_text(lambda text: text.removeprefix("[").removesuffix("]"))]

@@ -73,6 +73,7 @@ def check_isolation(world):
             *(worker.adapter_memory for worker in plain if worker.adapter_memory),
         ]
         assert not any(pool.kv.any() for pool in pools), "a free page is not zero"
+        assert not any(tier.store.files or tier.used or tier.unwritten for tier in process.tiers.each)
     unbalanced = """
         SELECT boot, worker, page, generation FROM page_events WHERE kind IN ('allocate', 'scrub', 'lost')
         GROUP BY 1, 2, 3, 4 HAVING count(*) <> 2 OR sum(kind = 'allocate') <> 1"""
@@ -96,6 +97,7 @@ def replay(world):
                     }
             follower.state = parse_state(dump_state(follower.state))
         assert (follower.problems, follower.waits, follower.state.running) == ([], [], [])
+        assert not follower.state.offloads
     return verdicts, sources
 
 
@@ -109,6 +111,9 @@ def check_replay(world):
         world.counts["adapter among the sources"] += any(source < 0 for source in sources)
         producers = {holder.request for holder in client.producers} - {key}
         possible = truth.sources(key).union(producers, *map(truth.sources, producers)) - {key}
+        # Such a page is then cached for the wrong prefix, so no digest vouches for it, even to a prompt that it suits.
+        unvouched = (sources & world.misloaded) - possible
+        possible |= unvouched
         # Whatever happened to the process, a token that a client saw has its whole story in the log.
         assert client.sources_when_delivered - {key} <= sources <= possible, (client, found)
         assert found or not client.tokens
@@ -126,7 +131,7 @@ def check_replay(world):
                 has_cause |= any(one.blank or one.certain for one in rechecks)
                 assert has_cause or truth.sources(key) != certain[key], client
                 continue
-        if client.lost_steps or truth.sources(key) != certain[key]:
+        if client.lost_steps or unvouched or truth.sources(key) != certain[key]:
             # What it read depends on how far an attempt got before it was given up, so only the bounds above hold.
             world.counts["judged within bounds"] += 1
             foreign = any(truth.tenants[source] != client.tenant for source in sources)

@@ -39,6 +39,9 @@ class Unchecked(AccessChecker):
     def check_copy(self, pools, tenant, copy):
         pass
 
+    def check_cached(self, pool, tenant, ref, tokens):
+        pass
+
     def check_source(self, pool, holder, tenant, ref):
         pass
 

@@ -26,6 +26,7 @@ from tenure.ops.drill.shadow import shadowed
 from tests.simulation import faults
 from tests.simulation.network import SECOND
 from tests.simulation.ranks import Ranks
+from tests.simulation.tiers import SimulatedTiers
 from tests.support.databases import open_chain
 from tests.support.rig import VOCABULARY
 
@@ -53,6 +54,7 @@ class Process:
         self.outbox, self.dispatchers, self.workers = Outbox(self), {}, []
         self.model, self.confused_until = name.partition("/")[2] or None, 0
 
+        self.tiers = SimulatedTiers(world, self.head.chain)
         self.real, self.ranks, self.ends_at = world.new_runtime(), None, None
         if self.kind != "gateway" and world.chance.random() < 0.3:
             self.ranks = Ranks(world, world.chance.choice([2, 2, 4]))
@@ -66,7 +68,7 @@ class Process:
                     (self, Digests(b"key"), self.mint_id),
                 )
                 self.dispatchers[model], cores = build_in_process(
-                    runtime, world.window, limits, guards, *parts, model, index
+                    runtime, world.window, limits, guards, *parts, model, index, self.tiers.each
                 )
                 self.workers += [SimulatedWorker(self, core, real, runtime) for core in cores.values()]
             self._connect_the_models()
@@ -82,7 +84,17 @@ class Process:
             for dispatcher in self.dispatchers.values():
                 dispatcher.rechecks._send = partial(self._check_placement, dispatcher, dispatcher.rechecks._send)
         else:
-            factory = WorkerFactory(runtime, limits, guards, self.outbox, Digests(b"key"), self._connect, self.model)
+            factory = WorkerFactory(
+                runtime,
+                limits,
+                guards,
+                self.outbox,
+                Digests(b"key"),
+                self._connect,
+                self.mint_id,
+                self.model,
+                self.tiers.each,
+            )
             self.workers = [SimulatedWorker(self, factory.build(self.kind, name, self.head.chain), self.real, runtime)]
         for dispatcher in self.dispatchers.values():
             dispatcher.set_policies(world.policies)
@@ -99,6 +111,8 @@ class Process:
     def is_idle(self):
         pools = [worker.core.resources.pools for worker in self.workers]
         if any(len(dispatcher.rechecks) for dispatcher in self.dispatchers.values()):
+            return False
+        if not all(cache.is_empty for worker in self.workers for cache in worker.core.resources.tiers):
             return False
         return not self.buffer and self.ends_at is None and all(own.are_empty for own in pools)
 
@@ -129,6 +143,7 @@ class Process:
         if now >= self.next_tick:
             self.next_tick = now + SECOND
             self._tick()
+        self.tiers.turn()
         for worker in self.workers:
             worker.turn()
         if self.buffer and now >= self.log_stalled_until and chance.random() < self.world.commit_rate:
@@ -202,6 +217,11 @@ class SimulatedWorker:
         if self.role == "decode":
             self._frames, self._clear_at, self._order = [], 0, itertools.count()
             self._post, core.post = core.post, self._intercept
+        else:
+            self._loader = loader = core.scheduler._offloader.loader
+            self._cancel_load, loader.cancel = loader.cancel, self._end_load
+            self._send_run, loader._send_run = loader._send_run, self._note_misloads
+        self._is_woken, core.on_post = False, lambda: setattr(self, "_is_woken", True)
         self._report, core.scheduler._report = core.report, self._note_output
 
     def turn(self):
@@ -213,7 +233,7 @@ class SimulatedWorker:
             core.post(world.adapters.read(self._adapter_format.pack, *wanted))
         self._reads = [read for read in self._reads if read[0] > world.now]
         if (
-            not (self.step or core.inbox)
+            not (self.step or core.inbox or self._is_woken)
             or self.process.full
             or self.process.ends_at is not None
             or world.now < self.hung_until
@@ -233,6 +253,7 @@ class SimulatedWorker:
             self._flip_a_bit()
         if self.adapter_memory and world.adapters.chance.random() < world.fault_rate:
             world.adapters.meddle(core)
+        self._is_woken = False
         self.step, self._following = self._following or core.plan(), None
         if self.role == "decode":
             self._check_quotas()
@@ -259,6 +280,8 @@ class SimulatedWorker:
         self.core.apply(self.step, result)
         self.world.counts["tail left"] += len(result.facts.unscrubbed)
         self._count_drafts(result)
+        for move in result.facts.received if self.role == "prefill" else ():
+            self.world.count_fault("page loaded", move.group)
         self._previous = result if self._following else None
         return True
 
@@ -283,6 +306,17 @@ class SimulatedWorker:
                 sequence.length += 1
                 world.counts["rejected draft kept"] += 1
                 world.clients[holder.request].meddled_with = True
+
+    def _end_load(self, holder):
+        self.world.counts["load aborted"] += holder in self._loader and holder not in self.core.scheduler._started
+        self._cancel_load(holder)
+
+    def _note_misloads(self, load, run):
+        for wanted, stored in run:
+            if stored.frame.manifest.prompt_digest != wanted.expected.prompt_digest:
+                author = int.from_bytes(stored.frame.payload[:4], "little")  # from the first slot's tag
+                self.world.misloaded.add(self.world.truth._authors[author].request)
+        return self._send_run(load, run)
 
     def _note_output(self, report):
         if isinstance(report, Output):

@@ -25,7 +25,10 @@ def test_with_guards_on_no_fault_leaks_hangs_or_loses_a_page(least):
     others += ["models confused", "stopped at another model's worker"]
     others += ["page dropped early", "ended at prefill", "recheck on another processor", "tail left"]
     others += ["completed with an adapter", *ADAPTER_FAULTS]
+    others += [f"file {fault}" for fault in ("missing", "cut", "corrupted", "swapped", "replayed")]
+    others += ["disk hung", "load aborted"]
     in_each = (
+        "page loaded",
         "frame lost",
         "frame repeated",
         "frame corrupted",

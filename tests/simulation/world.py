@@ -48,6 +48,7 @@ MODELS = (
     ["all", 2, "window"],
     ["state", "state"],
 )
+TIERS = ["host", "disk"], ["disk"], [], ["host"], ["host", "disk"]
 
 
 def rules_of(seed):
@@ -106,6 +107,9 @@ class World:
         )
         by_row = [1 + rows / 20 for rows in range(chance.randint(3, 40))]
         self.step_costs = chance.choice([None, StepCosts(by_row), *[StepCosts(by_row, [0.1] * len(by_row))] * 2])
+        self._asked = deque(maxlen=8)
+        self.tier_names = TIERS[seed % len(TIERS)]
+        self.misloaded = set()  # the requests whose pages came back from a tier for another prefix, past a broken G3
         self.window = self.new_runtime().window(None, self.guards)
         self.fault_rate, self.message_fault_rate = chance.choice([0, 0.01, 0.05]), chance.choice([0, 0.001, 0.005])
         self.prefixes = [tuple(chance.choices(range(1, 9), k=100)) for _ in range(2)]
@@ -184,6 +188,11 @@ class World:
         )
         shared = chance.choice(self.prefixes)[: chance.choice([0, length, chance.randint(0, length)])]
         key, prompt = gateway.mint_id(), (*shared, *chance.choices(range(1, 9), k=length - len(shared)))
+        adapter, salt = self.adapters.choose(tenant), chance.choice(["", "", "x", None])
+        if self.tier_names and self._asked and chance.random() < 0.3:  # a chat comes back after others have had a turn
+            tenant, prompt, salt = chance.choice(self._asked)
+            adapter, length = self.adapters.choose(tenant), len(prompt)
+        self._asked.append((tenant, prompt, salt))
         gate = DeliveryGate(gateway, self.delivery, request=key, tenant=tenant)
         client = Client(
             key,
@@ -194,9 +203,9 @@ class World:
             gate,
             self.models[key % len(self.models)],
         )
-        client.adapter = adapter = self.adapters.choose(tenant)
+        client.adapter = adapter
         client.stored = self.adapters.shelf.get(adapter, b"")
-        self.truth.expect(key, tenant, prompt, salt := chance.choice(["", "", "x", None]), adapter)
+        self.truth.expect(key, tenant, prompt, salt, adapter)
         try:
             client.is_watched = chance.random() < 0.2
             gateway.dispatchers[client.model].submit(

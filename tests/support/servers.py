@@ -6,7 +6,7 @@ import functools
 import json
 import socket
 import threading
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
 import aiohttp
 import anthropic
@@ -20,6 +20,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client import CollectorRegistry
 
 from tenure.engine.api import Sample
+from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit.log import control
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.tenancy import accounts
@@ -28,6 +29,7 @@ from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
+from tenure.ops.loading.offload import opened_tiers
 from tenure.ops.process.listening import listening
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
@@ -187,8 +189,12 @@ async def serving(settings, loaded, **replacements):
     telemetry = Telemetry(tracing.get_tracer("tenure"), metering.get_meter("tenure"), registry)
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
     urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
-    with open_database(settings, create=True) as database:
-        parts = Parts(settings, loaded, database, telemetry, **replacements)
+    here = [one.runtime for one in loaded if isinstance(one.runtime, ModelRuntime)]
+    with (
+        open_database(settings, create=True) as database,
+        opened_tiers(settings, here) if here else nullcontext([]) as tiers,
+    ):
+        parts = Parts(settings, loaded, database, telemetry, tiers=tiers, **replacements)
         async with (
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
             running(parts) as service,

@@ -39,15 +39,22 @@ class Shelf(dict):
 
 
 class Stepper:
-    def __init__(self, runtime, window=None, guards=None, **limits):
+    def __init__(self, runtime, window=None, guards=None, tiers=(), **limits):
         self.journal, self.events = ListJournal(), defaultdict(list)
         self.network = lambda frame: [frame]  # what becomes of each frame on its way
-        self.runtime = runtime
+        self.runtime, self.stores = runtime, [tier.store for tier in tiers]
         self._ids = itertools.count(1)
         guards = guards or Guards()
         self.window = self.runtime.window(window, guards)
         self.dispatcher, self.workers = build_in_process(
-            runtime, self.window, Limits(**limits), guards, self.journal, Digests(b"key"), self._ids.__next__
+            runtime,
+            self.window,
+            Limits(**limits),
+            guards,
+            self.journal,
+            Digests(b"key"),
+            self._ids.__next__,
+            tiers=tiers,
         )
         if "decode" in self.workers:
             self.workers["decode"].post = self._to_decode
@@ -73,7 +80,8 @@ class Stepper:
 
     def run(self):
         for _ in range(100_000):
-            if not any([*map(self.step, reversed(self.workers)), *self.inboxes.values()]):
+            stepped = [*map(self.step, reversed(self.workers)), *self.inboxes.values()]
+            if not any([*stepped, *(store.work() for store in self.stores)]):
                 return
         raise AssertionError("the engine never came to rest")
 
@@ -101,6 +109,7 @@ class Stepper:
     def assert_spotless(self):
         for name, worker in self.workers.items():
             assert worker.resources.pools.are_empty
+            assert not any(store.files for store in self.stores)
             executor = self.runtime.executors[name]
             memories = filter(None, [*executor.memories, executor.adapter_memory])
             assert not any(memory.kv[: memory.pages].any() for memory in memories)

@@ -15,6 +15,7 @@ from tenure.engine.audit.log.tables import columns_of, pools, requests
 from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.records.actions import ModelSetup
+from tenure.engine.audit.records.facts import TIERS
 from tenure.engine.audit.replay.results import UNCLEAN, verdicts
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
@@ -167,7 +168,9 @@ def describe_boot(evidence: Evidence, boot: Registration, helpers: Collection[in
         **_model_of(boot.detail),
         "models": {name: _model_of(detail) for name, detail in boot.models.items()},
         "workers": [
-            {"worker": w.name, "pool_tokens": w.pages * w.page_size, "fingerprint": w.fingerprint} for w in first_pools
+            {"worker": w.name, "pool_tokens": w.pages * w.page_size, "fingerprint": w.fingerprint}
+            for w in first_pools
+            if w.pool not in TIERS
         ],
         "worker_boots": [
             {"boot": other.chain, "worker": other.detail.worker.name, **_platform_of(other.detail)}

@@ -156,7 +156,7 @@ def _timeline(evidence: Evidence, response: Row[Any], events: Sequence[Event]) -
         count = len({(e["cache_group"], e["page"]) for e in own})
         reach = max((e["position"] + e["slot_count"] for e in own if e["position"] is not None), default=0)
         extent = f", to position {reach - 1}" if reach else ""
-        phase = 1 if pool == "prefill" else {"allocate": 0, "receive": 2}.get(kind, 4)
+        phase = 1 if pool != "decode" else {"allocate": 0, "receive": 2}.get(kind, 4)
         run = "recheck" if is_recheck(attempt) else f"attempt {attempt}"
         detail = f"{worker}, {run}: {count} page{'s' * (count > 1)}{extent}"
         entries.append(((math.inf, -attempt) if is_recheck(attempt) else (attempt, phase), seq, time, kind, detail))

@@ -9,6 +9,7 @@ from enum import IntEnum, StrEnum
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 MAX_RUN_PAGES = 256
+TIERS = "host", "disk"  # the pools to which cached pages are offloaded
 
 
 class Head(NamedTuple):
@@ -71,7 +72,7 @@ class PageFact(NamedTuple):
     first_slot: int
     slot_count: int
     position: int | None = None  # the first slot's position in the holder's sequence
-    transfer: int | None = None
+    transfer: int | None = None  # SEND and RECEIVE. In a tier, also ALLOCATE: the transfer that will fill the pages.
     source: int | None = None  # RECEIVE: the position that was sent. COPY: the source page. CUT: the OPEN's seq.
     digest: str | None = None  # SHARE: the keyed digest of the sharer's tokens, to the run's end
     source_digest: str | None = None  # SHARE: the same for the tokens that the pages were written from
@@ -95,7 +96,7 @@ class PoolFact(NamedTuple):
 
     worker: int  # the pool's number, which no other pool of the chain group has
     name: str  # of the worker
-    pool: str  # what the pool is for, such as prefill or decode
+    pool: str  # what the pool is for, which is prefill, decode, or one of TIERS
     pages: int
     page_size: int
     fingerprint: str

@@ -9,6 +9,7 @@ from operator import itemgetter
 from tenure.engine.audit.records.core_notes import PoolDeclared
 from tenure.engine.audit.records.facts import (
     MAX_RUN_PAGES,
+    TIERS,
     DeliveryFact,
     Fact,
     Kind,
@@ -32,6 +33,7 @@ from tenure.engine.audit.records.older import FIRST_CACHE_GROUP
 from tenure.engine.audit.replay import adapters, judge
 from tenure.engine.audit.replay.state import (
     NOBODY_KNOWS,
+    Offload,
     Pool,
     Reading,
     ReplayState,
@@ -55,6 +57,7 @@ _ADAPTER = Rule.ADAPTER
 _WRITING = {Kind.WRITE.value, Kind.OPEN.value}
 _WHOLE = Rule.WHOLE
 _LEAVING = {Kind.RELEASE.value, Kind.UNSHARE.value, Kind.LOST.value}
+_FILLING = {Kind.ALLOCATE.value, Kind.RECEIVE.value}
 _UNSEEN = {Kind.QUARANTINE.value, Kind.RELEASE_SOME.value, Kind.UNSHARE_SOME.value}  # they change no slot and no hold
 
 
@@ -105,7 +108,7 @@ class Provenance:
         elif type(fact) is PoolFact:
             decodes = fact.pool == "decode"
             self.state.pools[fact.worker] = Pool(
-                chain, fact.pages, fact.page_size, fact.tenant, decodes, FIRST_CACHE_GROUP
+                chain, fact.pages, fact.page_size, fact.tenant, decodes, FIRST_CACHE_GROUP, is_tier=fact.pool in TIERS
             )
         elif type(fact) is Note and fact.kind == PoolDeclared.kind:
             declared = PoolDeclared.parse(fact.detail)
@@ -131,8 +134,10 @@ class Provenance:
             if type(fact) is OutcomeFact and (response := self.state.responses.get(fact.request)):
                 self._finish(fact.request, response)
         self.state.in_flight.clear()
+        self.state.offloads.clear()
         for pool in self.state.pools.values():
-            pool.content = dict.fromkeys(range(pool.pages), ((0, pool.page_size, NOBODY_KNOWS, 0),))
+            pages = range(0 if pool.is_tier else pool.pages)  # nobody knows what a tier's page without content holds
+            pool.content = dict.fromkeys(pages, ((0, pool.page_size, NOBODY_KNOWS, 0),))
             pool.before_open.clear()
             pool.adapter_pages.clear()
 
@@ -148,6 +153,8 @@ class Provenance:
     def _close(self, chain: int) -> None:
         """Drops the chain's pools and every hold on them, since its workers will take no more steps."""
         pools = self.state.pools = {number: pool for number, pool in self.state.pools.items() if pool.chain != chain}
+        for transfer in [transfer for transfer, one in self.state.offloads.items() if one.pool not in pools]:
+            self._end_offload(transfer)
         for request, response in self.state.running:
             response.holding = {(number, key) for number, key in response.holding if number in pools}
             self._finish_if_done(request, response)
@@ -219,7 +226,10 @@ class Provenance:
         for run in runs:
             if run.page_count > MAX_RUN_PAGES:
                 raise ValueError("a run is longer than any that is written")
-        if pool.rule is _ADAPTER and kind in (Kind.ALLOCATE, Kind.WRITE, Kind.SHARE, Kind.READ):
+        if fact.transfer in self.state.offloads or (pool.is_tier and kind in _FILLING):
+            for run in runs:
+                self._offload(run, pool)
+        elif pool.rule is _ADAPTER and kind in (Kind.ALLOCATE, Kind.WRITE, Kind.SHARE, Kind.READ):
             self._adapter_event(seq, runs, pool)
         elif handle := (self._by_state_holder if pool.rule is _STATE else self._by_holder).get(kind):
             response, key = self._holder(seq, fact, pool)
@@ -239,6 +249,8 @@ class Provenance:
                     pool.before_open.pop(page, None)
                     pool.unscrubbed.pop(page, None)
                     pool.adapter_pages.pop(page, None)
+                    if pool.is_tier:
+                        pool.allocated_to.pop(page, None)
         elif kind in _LEAVING:  # these events change no slot
             if key := self._keys.get(fact[2:5], 0):
                 response = self._response(fact.request, is_recheck=fact.is_recheck)
@@ -271,6 +283,30 @@ class Provenance:
                 adapters.read(run, pool, response, self.state.writers[key])
             self._finish_if_done(run.request, response)
 
+    def _offload(self, fact: PageFact, pool: Pool) -> None:
+        """Follows cached pages into a tier. The request that they are logged under has no part in that."""
+        transfer, offloads = fact.transfer or 0, self.state.offloads
+        if fact.kind == Kind.ALLOCATE:
+            offloads.setdefault(transfer, Offload(fact.worker))
+            _note_allocation(fact, pool)
+        elif fact.kind == Kind.SEND:
+            self._put_in_flight(fact, pool)
+            for page, _, _, base in _pages(fact, pool.page_size):
+                offloads[transfer].allocated_to[base] = pool.allocated_to.get(page, NOBODY_KNOWS)
+        elif fact.kind == Kind.RECEIVE:
+            self._land(fact, pool)
+            sent = offloads[transfer].allocated_to if transfer in offloads else {}
+            for page, _, _, base in _pages(fact, pool.page_size):
+                pool.allocated_to[page] = sent.pop(base, NOBODY_KNOWS)
+            if not sent:
+                self._end_offload(transfer)
+        else:
+            raise ValueError(f"no page event of kind {fact.kind} is part of an offload")
+
+    def _end_offload(self, transfer: int) -> None:
+        self.state.offloads.pop(transfer, None)
+        self.state.in_flight.pop(transfer, None)
+
     def _end_step(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         """Ends the writer's latest step, unless `fact` is one more read of that step or is from another pool."""
         writer = self.state.writers[key]
@@ -295,11 +331,9 @@ class Provenance:
     def _allocate(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         """Allocation changes no slot. That is why a log of allocations alone shows nothing."""
         response.holding.add((fact.worker, key))
-        allocation = fact.request, fact.sequence, fact.attempt, fact.generation
-        for page in range(fact.page, fact.page + fact.page_count):
-            pool.unscrubbed[page] = allocation
-            if not pool.decodes:  # a decode pool shares no page
-                pool.allocated_to[page] = key
+        _note_allocation(fact, pool)
+        if not pool.decodes:  # a decode pool shares no page
+            pool.allocated_to.update(dict.fromkeys(range(fact.page, fact.page + fact.page_count), key))
 
     def _write(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         writer, content, size = self.state.writers[key], pool.content, pool.page_size
@@ -390,12 +424,27 @@ class Provenance:
 
     def _send(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         response.transfers.add(fact.transfer or 0)
+        self._put_in_flight(fact, pool)
+
+    def _put_in_flight(self, fact: PageFact, pool: Pool) -> None:
         frames = self.state.in_flight.setdefault(fact.transfer or 0, {}).setdefault(pool.group, {})
         for page, start, end, base in _pages(fact, pool.page_size):
             content = pool.content.get(page, ())
+            if pool.is_tier and not (content and pool.unscrubbed.get(page, ())[-1:] == (fact.generation,)):
+                content = ((start, end, NOBODY_KNOWS, 0),)  # as when an old file has been brought back
             frames[base] = content if content and content[-1][1] <= end else clip(content, start, end)
 
     def _receive(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
+        """A page from a tier can be shared again, for its first writer, if the holder's own share vouched for that."""
+        self._land(fact, pool)
+        if not pool.decodes:
+            shares = self.state.writers[key].shares
+            for page, _, end, base in _pages(fact, pool.page_size):
+                for _, _, writer, _ in pool.content[page][:1]:
+                    if pool.allocated_to.get(page) == key and shares.get(writer, 0) >= base + end:
+                        pool.allocated_to[page] = writer
+
+    def _land(self, fact: PageFact, pool: Pool) -> None:
         """The slots keep their writer and their positions, wherever they land."""
         frames = self.state.in_flight.get(fact.transfer or 0, {}).get(pool.group, {})
         shift = (fact.source or 0) - (fact.position or 0)
@@ -404,6 +453,11 @@ class Provenance:
             if sent and sent[-1][1] > end:
                 sent = clip(sent, start, end)
             pool.content[page] = overwrite(old, start, end, sent) if old else sent
+
+
+def _note_allocation(fact: PageFact, pool: Pool) -> None:
+    allocation = fact.request, fact.sequence, fact.attempt, fact.generation
+    pool.unscrubbed.update(dict.fromkeys(range(fact.page, fact.page + fact.page_count), allocation))
 
 
 def _pages(fact: PageFact, size: int) -> list[tuple[int, int, int, int]]:

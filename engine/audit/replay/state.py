@@ -129,9 +129,12 @@ class Pool:
     group: str  # the name of its cache group
     rule: Rule = Rule.ALL
     window: int = 0
-    allocated_to: dict[int, int] = field(default_factory=dict)  # the writer that last took each page
-    # For each page that is not yet scrubbed, its allocation's request, sequence, attempt and generation. No verdict
-    # depends on this or on `step`. They spare the recovery from a crash a reading of the whole chain.
+    is_tier: bool = False  # it keeps copies of cached pages, and no step runs on it
+    allocated_to: dict[int, int] = field(
+        default_factory=dict
+    )  # the writer that last took each page, or the page that it copies
+    # For each page that is not yet scrubbed, its allocation's request, sequence, attempt and generation. This and
+    # `step` spare the recovery from a crash a reading of the whole chain.
     unscrubbed: dict[int, tuple[int, int, int, int]] = field(default_factory=dict)
     step: int = 0  # of the pool's latest record
     content: dict[int, Content] = field(default_factory=dict)
@@ -144,6 +147,14 @@ class Pool:
 
 
 @dataclass(slots=True)
+class Offload:
+    """A transfer into a tier. It belongs to no response, so it changes no verdict."""
+
+    pool: int  # of the tier
+    allocated_to: dict[int, int] = field(default_factory=dict)  # of each page that has been sent, by position
+
+
+@dataclass(slots=True)
 class ReplayState:
     pools: dict[int, Pool] = field(default_factory=dict)
     writers: dict[int, Writer] = field(default_factory=dict)  # keyed by the chain and seq of each writer's first fact
@@ -151,6 +162,7 @@ class ReplayState:
     # The running rechecks, by request. They are followed so that their slots have a writer, and get no verdict.
     rechecks: dict[int, Response] = field(default_factory=dict)
     in_flight: dict[int, dict[str, dict[int, Content]]] = field(default_factory=dict)  # by transfer, group and position
+    offloads: dict[int, Offload] = field(default_factory=dict)  # by transfer, until all of its pages have arrived
     lately_tainted: list[int] = field(default_factory=list)  # finished, tainted writers, whose output may yet go astray
     clean: int = 0  # how many responses have been judged clean
     damaged: bool = False  # some records have failed verification
@@ -246,5 +258,9 @@ def _keyed_by_holder(state: ReplayState) -> ReplayState:
         responses=with_keys(state.responses),
         rechecks=with_keys(state.rechecks),
         in_flight={t: {name: rekeyed(own) for name, own in groups.items()} for t, groups in state.in_flight.items()},
+        offloads={
+            transfer: replace(one, allocated_to={position: keys[key] for position, key in one.allocated_to.items()})
+            for transfer, one in state.offloads.items()
+        },
         lately_tainted=[keys[key] for key in state.lately_tainted],
     )
