@@ -4,7 +4,19 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from tenure.gateway.admin import audit, keys, models, retention, session, snapshot, status, tenants, usage, workers
+from tenure.gateway.admin import (
+    adapters,
+    audit,
+    keys,
+    models,
+    retention,
+    session,
+    snapshot,
+    status,
+    tenants,
+    usage,
+    workers,
+)
 from tenure.gateway.admin.common import AUDIT_ACCESS, AuditAccess, name_mistakes
 from tenure.gateway.console import routes as console
 from tenure.gateway.generation.service import CONTROLS, METER, MODELS, Service
@@ -13,6 +25,7 @@ from tenure.gateway.http.body import BODY_LIMITS, BodyLimits
 from tenure.gateway.http.cpu_budget import CpuBudgets
 from tenure.gateway.http.errors import render_errors
 from tenure.gateway.http.response_writer import add_headers
+from tenure.gateway.tenancy.adapters.store import AdapterStore
 from tenure.gateway.tenancy.controls import Controls
 
 
@@ -35,6 +48,8 @@ def admin_app(service: Service, vitals: status.Vitals, scrape: Callable[[], byte
     app = forensic_app(access, service.controls, service.budgets, service.client_seconds)
     app[MODELS], app[CONTROLS], app[METER] = service.models, service.controls, service.meter
     app[status.VITALS], app[status.SCRAPE] = vitals, scrape
+    app[adapters.ADAPTERS] = AdapterStore(service.audit.inquiry.database, service.audit.digests.adapters_key())
+    app.add_routes(adapters.routes)
     app.add_routes([*status.routes, *models.routes, *tenants.routes, *keys.routes, *workers.routes, *retention.changes])
     return app
 

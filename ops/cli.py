@@ -9,6 +9,7 @@ import typer
 from sqlalchemy.exc import DBAPIError
 
 from tenure import __version__
+from tenure.engine.adapters.stored import AdapterError
 from tenure.engine.audit.errors import (
     BadSignature,
     DamagedFile,
@@ -27,6 +28,7 @@ from tenure.gateway.tenancy.accounts import BadName
 from tenure.gateway.tenancy.keys import AccountError
 from tenure.migrations.schema import NewerSchema
 from tenure.ops.commands import (
+    adapters,
     audit,
     bench,
     check,
@@ -63,6 +65,7 @@ app.add_typer(tenants.tenants, name="tenants")
 app.add_typer(keys.keys, name="keys")
 app.add_typer(keys.admins, name="admins")
 app.command()(tenants.usage)
+app.add_typer(adapters.adapters, name="adapters")
 app.add_typer(models.models, name="models")
 audit.audit.add_typer(evidence.evidence)
 audit.audit.add_typer(retention.retention)
@@ -95,6 +98,7 @@ def main() -> None:
         _exit(2, _first(errors))
     except* (
         AccountError,
+        AdapterError,
         BadSignature,
         DamagedFile,
         Fenced,

@@ -12,9 +12,9 @@ _GGUF = (
     "in llama.cpp's GGUF format, which Tenure does not read. Give the safetensors model that it was made from. "
     "To save memory, add --quantize int8 or int4."
 )
-_MERGE = (
-    "Merge the adapter into its base model, with PEFT's merge_and_unload(), Unsloth's save_pretrained_merged() or "
-    "`axolotl merge-lora`, and serve the merged folder."
+_ADD_OR_MERGE = (
+    "Serve its base model, and give the adapter to a tenant with `tenure adapters add TENANT NAME FOLDER`. Or merge it "
+    "into that model, with PEFT's merge_and_unload(), Unsloth's save_pretrained_merged() or `axolotl merge-lora`."
 )
 # Each row has patterns for the names of weights that cannot be loaded, and what such weights are. The first fit counts.
 _OTHER_WEIGHTS = (
@@ -49,7 +49,7 @@ def of_a_file(name: str) -> str:
 
 
 def of_an_adapter(name: str, base: object, listing: Collection[str]) -> str:
-    advice = _models_inside(listing, "model*.safetensors") or _MERGE
+    advice = _models_inside(listing, "model*.safetensors") or _ADD_OR_MERGE
     return f"{name} is an adapter for {base or 'another model'}, such as LoRA makes, and not a whole model. {advice}"
 
 
@@ -57,7 +57,7 @@ def of_missing_config(listing: Collection[str]) -> str:
     if found := _models_inside(listing, "config.json") or _other_weights(listing):
         return found
     if adapters := _folders_with(listing, "adapter_config.json"):
-        return f"It has only adapters, in {adapters}. {_MERGE}"
+        return f"It has only adapters, in {adapters}. {_ADD_OR_MERGE}"
     if any(name.endswith(".safetensors") for name in listing):
         return "If it is a fine-tuned model, copy that file from its base model."
     return "It is not a model as transformers saves one. Give a folder that save_pretrained() wrote, or a hub name."

@@ -144,7 +144,7 @@ def load(
         model.fingerprint,
         instruction_set=kernels.instruction_set,
         torch=str(torch.__version__),
-        adaptable=model.adapters.layers if model.adapters else None,
+        adaptable=layout.layers if layout and adapters else None,
     )
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import uvloop
 from pydantic import ValidationError
 
+from tenure.engine.adapters.stored import StoredAdapter
+from tenure.engine.api import Adapter
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit.receipts.bodies import OtherBody, OtherRequest, parse_events
 from tenure.engine.audit.receipts.documents import Receipt
@@ -30,6 +32,7 @@ from tenure.ops.reproduce.results import (
     TEXT_PARTS,
     differing,
     of_format_2,
+    of_other_adapter,
     other_fingerprint,
     result_of,
 )
@@ -41,18 +44,26 @@ _MOST_SEQUENCES_AT_ONCE = 8
 
 
 def load_and_rerun(
-    given: Settings, receipt: Receipt, setup: ModelSetup | None, *, request: bytes, response: bytes
+    given: Settings,
+    receipt: Receipt,
+    setup: ModelSetup | None,
+    *,
+    request: bytes,
+    response: bytes,
+    adapter: StoredAdapter | None,
 ) -> Json:
     """`setup` is what the log has of the server that answered, if the log is at hand."""
     if not isinstance(claim := claim_or_result(receipt, setup, request=request, response=response), Claim):
         return claim
+    if refusal := of_other_adapter(receipt, adapter):
+        return refusal
     from tenure.ops.loading.models import load  # imports torch
 
     logging.getLogger("tenure").setLevel(logging.ERROR)  # the pools are meant to be small
     loaded = load(settings := settings_for(claim, given, setup))
 
     async def run() -> Json:
-        async with fresh_server(settings, loaded) as server:
+        async with fresh_server(settings, loaded, adapter) as server:
             return await server.rerun(claim)
 
     return uvloop.run(run())
@@ -104,12 +115,15 @@ class FreshServer:
     _service: Service
     _source: str  # the hub name or the folder that its model came from
     _own: ComputedWith
+    _adapter: StoredAdapter | None
 
     async def rerun(self, claim: Claim) -> Json:
         """Only one may run at a time."""
         receipt, conditions = claim.receipt, claim.conditions
         if parts := differing(FINGERPRINT_PARTS, claim.computed_with, self._own):
             return other_fingerprint(receipt, parts)
+        if refusal := of_other_adapter(receipt, self._adapter):
+            return refusal
 
         # These matter only if they change the prompt or the text. A completion, for one, has no use for the template.
         causes = differing(TEXT_PARTS, claim.computed_with, self._own)
@@ -146,7 +160,9 @@ class FreshServer:
     async def _answer(self, claim: Claim) -> tuple[Answer, list[Json]]:
         answer, recording = Answer(claim.route, claim.request, bytes.fromhex(claim.receipt.salt or "")), Recording()
         caller = Caller("reproduce", "_reproduce")
-        with Exchange(self._service, caller, claim.route.operation, {}, claim.first_run) as exchange:
+        adapter = self._adapter and Adapter(None, None, self._adapter.digest, self._adapter.rank)
+        first_run = claim.first_run._replace(adapter=adapter or None)
+        with Exchange(self._service, caller, claim.route.operation, {}, first_run) as exchange:
             await answer.send(exchange, recording)
         return answer, parse_events(recording.data).events
 
@@ -195,15 +211,20 @@ class FreshServer:
         """The model as this machine found it, and not as the receipt names it."""
         own = self._own
         commit = f" at the commit {own.commit}" if own.commit else ""
-        return f"{self._source}{commit} in {own.dtype}" + (f" with {own.quantization} weights" * bool(own.quantization))
+        weights = f" with {own.quantization} weights" if own.quantization else ""
+        adapter = f", under the adapter {self._adapter.digest}" if self._adapter else ""
+        return f"{self._source}{commit} in {own.dtype}{weights}{adapter}"
 
 
 @asynccontextmanager
-async def fresh_server(settings: Settings, loaded: Loaded[ModelRuntime]) -> AsyncIterator[FreshServer]:
+async def fresh_server(
+    settings: Settings, loaded: Loaded[ModelRuntime], adapter: StoredAdapter | None = None
+) -> AsyncIterator[FreshServer]:
     with tempfile.TemporaryDirectory(prefix="tenure-reproduce-") as folder:
         storage = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None, "archive_dir": None}
         alone = {"prefix_cache_seconds": 0, "recheck_share": 0, "ray": None, "max_requests": 1024}
         settings = settings.model_copy(update=storage | alone)
         with open_database(settings, create=True) as database:
-            async with running(Parts(settings, [loaded], database)) as service:
-                yield FreshServer(service, settings.model, computed_with(settings, loaded))
+            source = (lambda _: adapter.data) if adapter else None
+            async with running(Parts(settings, [loaded], database, adapter_source=source)) as service:
+                yield FreshServer(service, settings.model, computed_with(settings, loaded), adapter)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from tenure.engine.adapters.stored import StoredAdapter
 from tenure.engine.audit.receipts.documents import Receipt
 from tenure.engine.audit.records.actions import ComputedWith, ModelSetup
 from tenure.gateway.protocols.answering import Json
@@ -46,6 +47,22 @@ def differing(parts: Mapping[str, Sequence[str]], named: ComputedWith, own: Comp
 def other_fingerprint(receipt: Receipt, parts: dict[str, str], before: Sequence[str] = (), **more: object) -> Json:
     explanation = " ".join([*before, *parts.values()])
     return result_of(receipt, "other_fingerprint", explanation, differing_parts=list(parts), **more)
+
+
+def of_other_adapter(receipt: Receipt, adapter: StoredAdapter | None) -> Json | None:
+    """Returns None if `adapter` is the one that the receipt names."""
+    if receipt.adapter == (adapter.digest if adapter else None):
+        return None
+    if not adapter:
+        problem = (
+            f"It was computed with the adapter {receipt.adapter}, which is not at hand. Give the PEFT folder that it "
+            "was added from with --adapter."
+        )
+    elif not receipt.adapter:
+        problem = "It was computed with no adapter, so leave out --adapter."
+    else:
+        problem = f"It was computed with the adapter {receipt.adapter}, and --adapter is another, {adapter.digest}."
+    return other_fingerprint(receipt, {"adapter": problem})
 
 
 def of_format_2(receipt: Receipt, setup: ModelSetup | None) -> Json:

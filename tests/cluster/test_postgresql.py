@@ -47,6 +47,8 @@ def test_each_role_can_do_its_work_and_nothing_else(tenure, postgres):
         "INSERT INTO audit_deliveries VALUES (7, 9999, 0, 1, 1, 0, 0)",
         "DELETE FROM public.replay_verdicts",
         "SELECT * FROM api_keys",
+        "SELECT * FROM adapters",
+        "SELECT * FROM adapter_chunks",
         "UPDATE tenants SET suspended = NULL",
     ]
     for url, statements in ((serving, changes), (forensic, changes + prying)):

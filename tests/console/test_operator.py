@@ -23,6 +23,7 @@ from tests.support.browser import (
     tab_to,
     type_into,
 )
+from tests.support.registry import adapter_folder
 
 TABS = ["Overview", "Models", "Incident", "Responses", "Log", "Usage", "Tenants", "Admins"]
 
@@ -250,3 +251,21 @@ def test_every_page_shows_a_thrown_switch_and_a_silent_server(deploy, tiny_model
     press(page, "Tenants", "link")
     deployment.server.kill()
     expect(alert(page, "Everything shown is stale")).to_be_visible()
+
+
+@pytest.mark.long
+def test_an_operator_adds_and_removes_an_adapter(deploy, page, tmp_path):
+    deployment = deploy()
+    key = deployment.change(accounts.create_tenant, "acme").api_key
+    open_as(page, deployment, "operator", "#/tenants/acme")
+    press(page, "Add adapter"), type_into(page, "Name", HOSTILE)
+    files = page.get_by_label("Files", exact=True)
+    files.set_input_files(list(adapter_folder(tmp_path, 1, inputs=64).iterdir())), press(page, "Add adapter")
+    expect(alert(page, "trained for another model")).to_be_visible()
+    inspect(page, "add-adapter")
+    files.set_input_files(list(adapter_folder(tmp_path, 1).iterdir())), press(page, "Add adapter")
+    expect(page.get_by_role("button", name=f"Remove {HOSTILE}")).to_be_visible()
+    inspect(page, "adapters")
+    assert deployment.complete(key, model=HOSTILE).json()["model"] == HOSTILE
+    act(page, f"Remove {HOSTILE}", "Remove")
+    assert deployment.complete(key, model=HOSTILE).status_code == 404

@@ -120,6 +120,14 @@ export function Field({ name, label, hint, suggestions, ...rest }) {
   return html`<${Labelled} name=${name} label=${label} hint=${hint}>${control}<//>`;
 }
 
+/** Its value is a list of the chosen files. */
+export function Files({ name, label, hint }) {
+  const control = ({ value: _, ...attributes }, set) => html`
+    <input ...${attributes} type="file" multiple required onInput=${({ target }) => set([...target.files])} />
+  `;
+  return html`<${Labelled} name=${name} label=${label} hint=${hint}>${control}<//>`;
+}
+
 /** `options` is a list of pairs, each a value and its text. */
 export function Choice({ name, label, hint, options }) {
   const control = (attributes) => html`

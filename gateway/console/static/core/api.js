@@ -11,7 +11,8 @@ function noAnswer() {
 
 async function send(method, url, { body, headers, signal, key = signedIn.get().key } = {}) {
   headers = { authorization: `Bearer ${encodeURI(key)}`, ...headers };
-  const response = await fetch(url, { method, headers, signal, body: body && JSON.stringify(body) }).catch(noAnswer);
+  const sent = body instanceof FormData ? body : body && JSON.stringify(body);
+  const response = await fetch(url, { method, headers, signal, body: sent }).catch(noAnswer);
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   const message = error?.message ?? `The server answered with status ${response.status}.`;
@@ -32,6 +33,12 @@ export const asBody = (values) =>
 
 export const get = (url, options) => call("GET", url, options);
 export const post = (url, body) => call("POST", url, { body });
+
+export function upload(url, files) {
+  const form = new FormData();
+  files.forEach((file) => form.append("files", file));
+  return post(url, form);
+}
 
 /** The server refuses this with status 412 if the settings are no longer those that came with `etag`. */
 export const patch = (url, body, etag) => call("PATCH", url, { body, headers: { "if-match": etag } });

@@ -1,5 +1,6 @@
-// The served models with their workers, and a cluster's roster.
+// The served models with their workers, a cluster's roster, and the adapters that every tenant can use.
 
+import { Adapters } from "../components/adapters.js";
 import { Action, Confirm } from "../components/dialog.js";
 import { Choice, Field } from "../components/form.js";
 import { Card, Facts, Loaded, Title } from "../components/layout.js";
@@ -16,7 +17,8 @@ const KINDS = { generate: "Chat", embed: "Embedding", rerank: "Reranking" };
 export function Models() {
   const models = useAnswer("/admin/models", { every: 3 });
   const workers = useAnswer("/admin/workers", { every: 3 }).data?.workers ?? [];
-  const roster = useAnswer(mayChange(useSession()) && "/admin/roster", { every: 3 }).data?.workers ?? [];
+  const isOperator = mayChange(useSession());
+  const roster = useAnswer(isOperator && "/admin/roster", { every: 3 }).data?.workers ?? [];
   // A worker names its model only if the server has several.
   const workersOf = (name) => workers.filter((worker) => (worker.model ?? name) === name);
   return html`
@@ -25,6 +27,7 @@ export function Models() {
       ${(data) => html`
         ${data.models.map((model) => html`<${Model} ...${model} workers=${workersOf(model.model)} />`)}
         ${roster.length > 0 && html`<${Roster} roster=${roster} />`}
+        ${isOperator && html`<${Adapters} title="Adapters for every tenant" tenant="_all" />`}
       `}
     <//>
   `;

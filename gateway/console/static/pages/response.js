@@ -91,6 +91,7 @@ function Request({ tenant: name, outcome, code: errorCode, recheck, ...response 
     Outcome: `${outcome ?? "not ended in the log"}${errorCode ? ` (${errorCode})` : ""}`,
     Tokens: `${number(response.prompt_tokens ?? 0)} in, ${delivered(response.delivered_tokens)} delivered`,
     Recheck: recheck ? badge(recheck, recheck === "matched" ? "" : "bad") : "not computed again",
+    Adapter: code(response.adapter),
     Key: find("key_id", code(response.key_id)),
     Trace: find("trace_id", code(response.trace_id)),
   };

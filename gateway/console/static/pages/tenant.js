@@ -1,5 +1,6 @@
-// One tenant: its usage, its settings and its keys.
+// One tenant: its usage, its settings, its keys and its adapters.
 
+import { Adapters } from "../components/adapters.js";
 import { Action } from "../components/dialog.js";
 import { Field } from "../components/form.js";
 import { ExpiresField, Keys } from "../components/keys.js";
@@ -39,6 +40,7 @@ export function Tenant({ segments: [name] }) {
         <${Month} tenant=${tenant} />
         <${Settings} url=${url} tenant=${tenant} />
         <${OwnKeys} ...${tenant} />
+        <${Adapters} title="Adapters" tenant=${name} isClosed=${tenant.closed_at} />
       `}
     <//>
   `;

@@ -1,0 +1,116 @@
+"""What tenants see of adapters, and the admin routes."""
+
+import aiohttp
+import pytest
+
+from tenure.engine.adapters.peft import read_peft
+from tenure.engine.audit import switch
+from tenure.gateway.tenancy import accounts
+from tests.support.bodies import ROUTES, receipt_of, served
+from tests.support.registry import adapter_folder, add
+from tests.support.servers import HELLO
+
+NAME = "oncology/notes v1"
+COUNTING = {
+    "/v1/messages/count_tokens": {"messages": HELLO},
+    "/tokenize": {"prompt": "Hello"},
+    "/detokenize": {"tokens": [5]},
+}
+
+
+@pytest.fixture
+async def server(serve, tiny_model):
+    return await serve(model=str(tiny_model), served_model_name="tiny", input_price=1)
+
+
+async def answer(server, model, key=None):
+    reply = await server.complete(model=model, key=key, max_tokens=8, temperature=0)
+    return reply.json["choices"][0]["text"] if reply.status == 200 else reply.error["code"]
+
+
+async def all_that_is_seen(server, key):
+    calls = [("POST", route, body | {"model": NAME}) for route, body in (ROUTES | COUNTING).items()]
+    seen = []
+    for method, route, body in [*calls, ("GET", f"/v1/models/{NAME}", None), ("GET", "/v1/models", None)]:
+        reply = await server.call(method, route, key=key, json=body)
+        headers = {name.lower(): value for name, value in reply.headers.items()}
+        request_id = headers.pop("x-request-id", "none")
+        text = reply.text.replace(request_id, "")
+        seen.append((reply.status, text, {k: v for k, v in headers.items() if k not in ("date", "request-id")}))
+    return seen
+
+
+async def test_its_tenant_names_it_on_every_route_and_to_others_it_does_not_exist(server, tmp_path):
+    other = server.tenant("other")
+    before = await all_that_is_seen(server, other)
+    digest = await add(server, "acme", NAME, adapter_folder(tmp_path, 1))
+    assert await all_that_is_seen(server, other) == before
+    assert {status for status, *_ in before[:-1]} == {404}
+    assert {status for status, *_ in await all_that_is_seen(server, server.key)} == {200}
+
+    listed = (await server.call("GET", "/v1/models")).json["data"]
+    assert [(model["id"], model["parent"]) for model in listed] == [("tiny", None), (NAME, "tiny")]
+    for route, body in ROUTES.items():
+        for stream in (False, True):
+            one = await served(server, route, body | {"model": NAME, "stream": stream})
+            assert (f'"model":"{NAME}"' in one.text, '"tiny"' in one.text) == (True, False)
+
+    receipt, logged = await receipt_of(server, one.id), (await server.ask("GET", f"/admin/audit/request/{one.id}")).json
+    [row] = server.sql("SELECT * FROM responses WHERE request_id = :id", id=one.id)
+    for record in (receipt, logged, row._asdict()):
+        assert (record["model"], record["adapter"], record["verdict"]) == ("tiny", digest, "clean")
+    assert "adapter" not in await receipt_of(server, (await server.complete(max_tokens=1)).request_id)
+    usage = (await server.call("GET", "/v1/usage?by=model")).json["rows"]
+    assert [(row["model"], row["cost"] > 0) for row in usage] == [("tiny", True)]
+    spans = str([(span.name, dict(span.attributes)) for span in server.spans.get_finished_spans()])
+    kept = spans + (await server.ask("GET", "/metrics")).text + str(server.sql("SELECT * FROM audit_notes"))
+    assert (digest in kept, "oncology" in kept) == (True, False)
+
+
+async def test_one_name_means_each_tenants_own_and_follows_the_base_models_rules(server, tmp_path):
+    other, (first, second) = server.tenant("other"), (adapter_folder(tmp_path, seed) for seed in (1, 2))
+    for tenant, name, folder in [("acme", "own", first), ("other", "own", second), ("_all", "shared", second)]:
+        await add(server, tenant, name, folder)
+    base, ours, theirs = [await answer(server, *asked) for asked in [("tiny",), ("own",), ("own", other)]]
+    assert len({base, ours, theirs}) == 3
+    assert [await answer(server, "shared", key) for key in (server.key, other)] == [theirs, theirs]
+
+    await add(server, "acme", "own", second)
+    assert await answer(server, "own") == theirs
+    server.change(accounts.update_tenant, "other", models=["another"])
+    await server.service.controls.reloaded()
+    assert (await server.call("GET", "/v1/models", key=other)).json["data"] == []
+    assert (await server.call("GET", "/v1/models/own", key=other)).status == 404
+    server.change(switch.disable, "tiny", "a drill")
+    await server.service.controls.reloaded()
+    assert await answer(server, "own") == "model_disabled"
+
+
+async def test_an_operator_uploads_lists_and_removes_one(server, tmp_path):
+    folder, operator = adapter_folder(tmp_path, 1), server.admin("operator")
+
+    async def upload(*files, key=operator, **query):
+        form = aiohttp.FormData(quote_fields=False)
+        for file in files:
+            form.add_field("files", file.read_bytes(), filename=f"../{file.name}")
+        query = {"tenant": "acme", "name": NAME} | query
+        return await server.call("POST", "/admin/adapters", key=key, params=query, data=form)
+
+    config, weights = sorted(folder.iterdir())
+    assert (await upload(config, weights, key=server.admin("auditor"))).status == 403
+    assert (await upload(config, weights, tenant="nobody")).status == 404
+    assert (await upload(config, weights, name="tiny")).error["param"] == "name"
+    assert "adapter_model.safetensors" in (await upload(config)).error["message"]
+    for kind in ("application/json", "multipart/form-data", "multipart/form-data; boundary=b"):
+        options = {"key": operator, "data": b"{}", "headers": {"content-type": kind}}
+        reply = await server.call("POST", "/admin/adapters?tenant=acme&name=a", **options)
+        assert (reply.status, reply.error["param"]) == (400, "files")
+
+    added = (await upload(config, weights)).json
+    assert added["digest"] == read_peft(folder).digest
+    assert (await server.ask("GET", "/admin/adapters?tenant=acme")).json == {"adapters": [added]}
+    assert await answer(server, NAME) not in ("model_not_found", await answer(server, "tiny"))
+    assert (await server.ask("POST", "/admin/adapters/remove", tenant="acme", name=NAME)).json["removed"]
+    assert await answer(server, NAME) == "model_not_found"
+    actions = server.sql("SELECT action, subject FROM admin_actions WHERE actor LIKE 'the operator%' ORDER BY seq")
+    assert actions == [("adapter_added", "acme"), ("adapter_removed", "acme")]
