@@ -2,7 +2,15 @@
 
 import re
 
-_ENCODERS = "visual", "vision_tower", "audio_tower", "multi_modal_projector", "embed_vision", "embed_audio", "vision_embedder"
+_ENCODERS = (
+    "visual",
+    "vision_tower",
+    "audio_tower",
+    "multi_modal_projector",
+    "embed_vision",
+    "embed_audio",
+    "vision_embedder",
+)
 # The tensors that no answer to a text depends on begin with one of these. A model under `mtp` only drafts.
 OTHER_MODELS = tuple(f"{prefix}{name}." for name in (*_ENCODERS, "mtp") for prefix in ("", "model."))
 _PREFIX = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?(lm_head\.)?")

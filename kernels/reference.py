@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tenure.kernels import interface as op
-from tenure.kernels.bounds import require
 from tenure.kernels import torch_logits
+from tenure.kernels.bounds import require
 from tenure.kernels.cpu.extension import IS_BUILT
 from tenure.kernels.interface import Buffer, Draw, Op, Span
 from tenure.kernels.memory import PageMemory

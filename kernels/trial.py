@@ -15,6 +15,7 @@ from tenure.kernels.trial_model import PAST, TOKENS, TrialModel
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # the results' spread is about 1
 _INTEGER_TOLERANCE = 0.1  # more, since a last bit can decide which integer an activation is rounded to
+_SMALL_UPDATE = 2**-10  # every number in the rehearsal's adapter
 
 
 def try_kernels(
@@ -129,7 +130,14 @@ def _try_moving(kernels: Kernels, memory: Pages, *, source: int, target: int) ->
     _demand(kernels, not memory.kv[source].any(), "do not scrub a page")
 
 
-def rehearse(kernels: Kernels, program: Program, layouts: Sequence[KvLayout], page_size: int, max_rows: int) -> None:
+def rehearse(
+    kernels: Kernels,
+    program: Program,
+    layouts: Sequence[KvLayout],
+    page_size: int,
+    max_rows: int,
+    adapter_page: KvLayout | None = None,
+) -> None:
     """Runs the real model at every size of step, on pools of its own.
 
     All is then compiled and allocated, so the memory that is left is really free. And since a GPU's
@@ -137,23 +145,31 @@ def rehearse(kernels: Kernels, program: Program, layouts: Sequence[KvLayout], pa
     """
     pages = -(-max_rows // page_size)
     # A latent vector has no planes either, but its group is the first.
-    own = [layout for group, layout in enumerate(layouts) if layout.planes or not group]
-    kv = [kernels.memory(pages + 1, page_size, layout).kv for layout in own]
-    states = [kernels.memory(2, 1, layout).kv for layout in layouts[len(own) :]]
+    of_kv = [layout for group, layout in enumerate(layouts) if layout.planes or not group]
+    kv = [kernels.memory(pages + 1, page_size, layout).kv for layout in of_kv]
+    states = [kernels.memory(2, 1, layout).kv for layout in layouts[len(of_kv) :]]
 
-    def probe_among(rows: int) -> Tensor:
+    adapters = kernels.memory(1, 1, adapter_page).kv.fill_(_SMALL_UPDATE) if adapter_page else None
+
+    def probe_among(rows: int, *, own: Sequence[int] = (), theirs: Sequence[int] = ()) -> Tensor:
+        """`own` and `theirs` are the pages of the probe's adapter, and of the other rows'."""
         for pool in states:
             pool.zero_()
         probe = Span([1], 0, [[pages]] * len(kv) + [[1]] * len(states), 1)
         others = Span([2] * (rows - 1), 0, [range(pages)] * len(kv) + [range(1)] * len(states), rows - 1)
-        return program.run([probe, others] if rows > 1 else [probe], [*kv, *states])[:1].clone()
+        spans = [probe._replace(adapter=own), others._replace(adapter=theirs)]
+        return program.run(spans[:rows], [*kv, *states], adapters)[:1].clone()
 
-    expected = probe_among(1)
+    expected, adapted = probe_among(1), probe_among(1, own=[0]) if adapter_page else None
     _demand(kernels, bool(expected.isfinite().all()), f"give logits that are not finite in {kv[0].dtype}")
     for rows in sorted({min(rows, max_rows) for rows in (2, *range(33, max_rows + 32, 32))} - {1}):
         _demand(
             kernels, torch.equal(probe_among(rows), expected), f"give a token other bits among {rows} rows than alone"
         )
+        if adapted is not None:
+            is_same = torch.equal(probe_among(rows, theirs=[0]), expected)
+            is_same &= torch.equal(probe_among(rows, own=[0]), adapted)
+            _demand(kernels, is_same, f"give a token other bits among {rows} rows with adapters than alone")
     kernels.sample(expected, [Draw(1, 2, 0.5, 0, 0)])
 
 

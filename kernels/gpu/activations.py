@@ -17,6 +17,8 @@ def activated(x, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexp
         x = tl.sigmoid(x)
     elif FUNCTION == "gelu":
         x = x * tl.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))  # (1 + tanh(y)) / 2 is sigmoid(2y)
+    elif FUNCTION == "erf_gelu":
+        x = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
     elif FUNCTION == "relu_squared":
         x = tl.where(x < 0, 0.0, x * x)
     elif FUNCTION == "clamped_silu":

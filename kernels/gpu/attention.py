@@ -5,7 +5,7 @@ worked out alone, and the splits are folded together in order, after any sink. F
 does all of that. For decoding, the splits go to different programs and a second kernel folds them.
 The tile and the order are the same, so the bits are too (G8).
 
-Pages are read in place. Slots past a tile's last query, or behind its first one's window, are never loaded.
+Pages are read in place. Slots that none of a tile's queries sees are never loaded.
 """
 
 import math
@@ -51,14 +51,18 @@ def attend(
     parts: Tensor | None = None,
     group: int = 0,
     sinks: Tensor | None = None,
+    span_ends: Tensor | None = None,
 ) -> None:
-    """`kv` is one layer's part of the pool. With `parts`, [splits, part width], each row is a tile."""
+    """`kv` is one layer's part of the pool. With `parts`, [splits, part width], each row is a tile.
+
+    With `span_ends`, as `RowSpans` has them, every token sees as far as the last of its span. That takes no `parts`.
+    """
     size, tiles, window = padded(heads.size), batch.tile_counts[group], sliding_window or 0
     lanes = 1 if parts is None else min(64, batch.max_splits, triton.cdiv(_DECODE_PROGRAMS, tiles * heads.kv))
     keys = (_KEY_BYTES if size <= 128 else _KEY_BYTES // 2) // kv.itemsize
     _attend[tiles, heads.kv, lanes](
         *(qkv, kv, sinks, out, parts, batch.tiles[group], batch.positions, batch.tables[group], batch.pages),
-        *(batch.first_parts, _LOG2_E.value * scale, qkv.stride(0), kv.stride(0), out.stride(0)),
+        *(batch.first_parts, span_ends, _LOG2_E.value * scale, qkv.stride(0), kv.stride(0), out.stride(0)),
         *(*heads, size, kv.shape[3], tile_rows(heads, kv.dtype), keys, SPLIT, window),
         num_warps=4 if size <= 128 else 8,
         num_stages=1 if kv.itemsize > 2 else 3 if size <= 128 else 2,
@@ -83,7 +87,7 @@ def _fold(peak, total, sums, split_peak, split_total, split_sums):
 
 @triton.jit
 def _attend(
-    qkv, kv, sinks, out, parts, tiles, positions, tables, pages, first_parts,
+    qkv, kv, sinks, out, parts, tiles, positions, tables, pages, first_parts, span_ends,
     scale, qkv_stride, page_stride, out_stride,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     PAGE_SIZE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr, WINDOW: tl.constexpr,
@@ -94,6 +98,8 @@ def _attend(
     first_row = tl.load(tiles + tile)
     count, start = tl.load(tiles + tile + 1) - first_row, tl.load(positions + first_row)
     table, end = pages + tl.load(tables + first_row), start + count
+    if span_ends is not None:
+        end = start + tl.load(span_ends + first_row) - first_row
 
     r, i = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     token, head = r // SHARING, kv_head * SHARING + r % SHARING
@@ -120,7 +126,8 @@ def _attend(
 
             keys = tl.load(keys_plane + slots, written, other=0.0)
             scores = multiply_add(queries, tl.trans(keys), tl.zeros((ROWS, KEYS), tl.float32)) * scale
-            scores = tl.where(key[None, :] <= start + token, scores, float("-inf"))
+            last_seen = start + token if span_ends is None else end - 1
+            scores = tl.where(key[None, :] <= last_seen, scores, float("-inf"))
             if WINDOW:
                 scores = tl.where(key[None, :] > start + token - WINDOW, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))

@@ -60,6 +60,7 @@ class GpuProgram:
         self._bounds = bounds = Bounds(dtype, max_rows)
         self._translator = GpuTranslator(device, dtype, bounds)
         self._graphs: dict[tuple[object, ...], torch.cuda.CUDAGraph] = {}
+        self._no_adapters = torch.empty(0, 1, 0, dtype=dtype, device=device)
         self._only = functools.cache(lambda page: PageList([page]))
         self._launches: list[tuple[Launch, bool]] = []  # each with whether it comes after the pick
         for op in ops:
@@ -75,21 +76,28 @@ class GpuProgram:
         return self._translator.memory_of(buffer)
 
     def run(self, spans: Sequence[Span], pools: Sequence[Tensor], adapters: Tensor | None = None) -> Tensor:
-        self._bounds.check(spans, [kv[:-1] for kv in pools])  # each pool's last page is scratch, for padding rows
+        if adapters is None or not any(span.adapter for span in spans):
+            adapters = self._no_adapters
+        # Each pool's last page is scratch, for padding rows.
+        self._bounds.check(spans, [kv[:-1] for kv in pools], adapters[:-1])
         batch, has_states, rows = self._batch, bool(self._translator.settling), sum(len(span.tokens) for span in spans)
         if has_states:
             require(sum(span.tentative for span in spans) <= MOST_TENTATIVE, "a step has too many tentative tokens")
         wanted = sum(span.outputs for span in spans) if self._bounds.picks else rows
-        if decoding := all(len(span.tokens) == span.outputs <= _SHORT_SPAN for span in spans):
+        row_spans = self._translator.row_spans  # an encoder has them, and it never decodes
+        if decoding := not row_spans and all(len(span.tokens) == span.outputs <= _SHORT_SPAN for span in spans):
             # A row stores its KV before any row attends, so a drafted token can be a tile of attention by itself, as in
             # any captured decode step. Its span stays whole, since a state takes in its tokens in order.
             padding, size = Span([0], 0, [self._only(len(kv) - 1) for kv in pools], 1), self._graph_size(rows)
             self._load([*spans, *[padding] * (size - rows)], [1] * len(pools), size)
         else:
             self._load(spans, self._tile_tokens)
+        if row_spans:
+            row_spans.load(spans)
 
         spread = decoding and (batch.part_count <= len(self._parts) or not self._bounds.group_heads)
-        step = LaunchInputs(pools, batch, self._parts if spread else None)
+        step = LaunchInputs(pools, batch, self._parts if spread else None, adapters)
+        most_pages = self._load_adapters(spans, adapters, least_tiles=batch.rows if spread else 0)
 
         def launch_all() -> None:
             for launch, picked in self._launches:
@@ -97,7 +105,7 @@ class GpuProgram:
                     launch(count, step)
 
         kind = "drafts" if has_states and batch.tentative_count else "decode"
-        self._launch(launch_all, pools, (kind, batch.rows) if spread else None)
+        self._launch(launch_all, [*pools, adapters], (kind, batch.rows, most_pages) if spread else None)
         return self._result[:wanted]
 
     def settle(self, spans: Sequence[Span], kept: Sequence[int], pools: Sequence[Tensor]) -> None:
@@ -106,7 +114,7 @@ class GpuProgram:
         rests = [span.rest(count) for span, count in zip(spans, kept, strict=True) if span.tentative]
         self._bounds.check(rests, [kv[:-1] for kv in pools])
         self._load(rests, self._tile_tokens, size := self._graph_size(len(rests)))
-        step = LaunchInputs(pools, self._batch, None)
+        step = LaunchInputs(pools, self._batch, None, self._no_adapters)
 
         def launch_all() -> None:
             for launch in self._translator.settling:
@@ -125,7 +133,19 @@ class GpuProgram:
         if self._batch.pages is not pages:
             self._graphs.clear()
 
-    def _launch(self, launch_all: Callable[[], None], pools: Sequence[Tensor], form: tuple[str, int] | None) -> None:
+    def _load_adapters(self, spans: Sequence[Span], pool: Tensor, *, least_tiles: int) -> int:
+        """Returns the most pages that a tile may have. A graph has a tile for each row, and some stay empty."""
+        tiles, picked_tiles = self._translator.tiles, self._translator.picked_tiles
+        if pool is self._no_adapters:
+            tiles.clear()
+            picked_tiles.clear()
+        else:
+            adapters = [span.adapter for span in spans]
+            tiles.load(adapters, [len(span.tokens) for span in spans], least_tiles)
+            picked_tiles.load(adapters, [span.outputs for span in spans], least_tiles)
+        return tiles.most_pages
+
+    def _launch(self, launch_all: Callable[[], None], pools: Sequence[Tensor], form: tuple[object, ...] | None) -> None:
         """Steps of one `form` must make the very same launches, which are then replayed from a graph."""
         with _collector_paused():
             if form and pools[0].is_cuda:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenure.kernels.gpu.activations import activated
+from tenure.kernels.gpu.activations import activated, gated
 from tenure.kernels.gpu.arithmetic import EXACT, store
 from tenure.kernels.gpu.batch import Batch
 from tenure.kernels.shapes import IDENTITY, Activation, Heads
@@ -30,6 +30,14 @@ def activate(
     (rows, width), strides = out.shape, (x.stride(0), 0 if times is None else times.stride(0), out.stride(0))
     _activate[rows, triton.cdiv(width, _BLOCK)](
         x, times, out, float(scale), width, *strides, x.shape[1] == 1, add, *activation, _BLOCK, **EXACT
+    )
+
+
+def gate(both: Tensor, out: Tensor, activation: Activation) -> None:
+    """Finishes a gated product as its own kernel does, to the same bits. A row has the gates, and then the rest."""
+    rows, width = out.shape
+    _gate[rows, triton.cdiv(width, _BLOCK)](
+        both, out, width, both.stride(0), out.stride(0), *activation, _BLOCK, **EXACT
     )
 
 
@@ -112,6 +120,17 @@ def _activate(
         values += tl.load(out + row * out_stride + i, i < width)
     tl.debug_barrier()  # `out` may be an input
     store(out + row * out_stride + i, values, i < width)
+
+
+@triton.jit
+def _gate(
+    both, out, width, both_stride, out_stride,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sources = both + row * both_stride + i
+    gates, ups = tl.load(sources, i < width, other=0.0), tl.load(sources + width, i < width, other=0.0)
+    store(out + row * out_stride + i, gated(gates, ups, FUNCTION, LIMIT, SLOPE), i < width)
 
 
 @triton.jit

@@ -11,9 +11,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tenure.kernels import interface as op
 from tenure.kernels.bounds import Bounds, Unsupported
-from tenure.kernels.gpu import attention, latent, product, recurrent, rowwise
+from tenure.kernels.gpu import attention, encoding, latent, product, recurrent, rowwise
 from tenure.kernels.gpu.batch import Batch
+from tenure.kernels.gpu.encoding import RowSpans
 from tenure.kernels.gpu.experts import ExpertBuffers, ExpertWeights
+from tenure.kernels.gpu.lora import AdapterTiles, PlacedLora, add_updates, room_for_ranks
 from tenure.kernels.gpu.quantised import Rounded, placed
 from tenure.kernels.integers import Integers
 from tenure.kernels.interface import Buffer, Matrix, Op
@@ -28,6 +30,7 @@ class LaunchInputs(NamedTuple):
     pools: Sequence[Tensor]
     batch: Batch
     parts: Tensor | None  # given if attention is to be spread over its splits
+    adapters: Tensor  # their pool, which is empty in a step that has none
 
 
 Launch = Callable[[int, LaunchInputs], None]  # the first argument is the number of rows
@@ -38,6 +41,9 @@ class GpuTranslator:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, bounds: Bounds) -> None:
         self.settling: list[Launch] = []  # the operations on states again, for the rows that were set aside
+        self.tiles = AdapterTiles(bounds.max_rows, device)
+        self.picked_tiles = AdapterTiles(bounds.max_rows, device)  # for the products after the pick
+        self.row_spans: RowSpans | None = None  # only if an operation looks at whole spans
         self._device = device
         self._dtype = dtype
         self._bounds = bounds
@@ -45,6 +51,8 @@ class GpuTranslator:
         self._buffers: dict[Buffer, Tensor] = {}
         self._mixtures: dict[tuple[Routing, int, int], ExpertBuffers] = {}
         self._rounded = functools.cache(Rounded.allocate)  # all products of one depth share it
+        self._sums = functools.cache(Buffer)  # by width, for the products that keep their sums until they are updated
+        self._low = functools.cache(functools.partial(room_for_ranks, bounds.max_rows, dtype, device))
 
     def translate(self, step: Op) -> Launch:
         memory_of, out = self.memory_of, self.memory_of(step.out)
@@ -52,11 +60,15 @@ class GpuTranslator:
             case op.Embed(table, _, scale):
                 table = self._place(table)
                 return lambda n, s: rowwise.take_rows(table, s.batch.tokens, out[:n], scale)
-            case op.EmbedPlaces():
-                raise Unsupported("The Triton kernels cannot run encoders. Use --device cpu.")
-            case op.Pick():
+            case op.EmbedPlaces(padding=padding):
+                positions, types, spans = self._place(step.positions), self._floats(step.types), self._row_spans()
+                return lambda n, s: encoding.embed_places(out[:n], positions, types, padding, s.batch, spans)
+            case op.Pick(take="own"):
                 x = memory_of(step.x)
                 return lambda n, s: rowwise.take_rows(x, s.batch.picks, out[:n])
+            case op.Pick(take=take):
+                x, spans = memory_of(step.x), self._row_spans()
+                return lambda n, s: encoding.pool(x, out[:n], s.batch, spans, mean=take == "mean")
             case op.Gather(_, ranks):
                 x = memory_of(step.x)
                 return lambda n, _: ranks.gather(x[:n], out[:n])
@@ -74,15 +86,10 @@ class GpuTranslator:
             case op.Normalise(_, _, epsilon):
                 weight, bias = self._place(step.weight.float()), self._floats(step.bias)
                 return lambda n, _: rowwise.normalise(out[:n], weight, epsilon, out[:n], bias)
-            case op.Product(_, _, _, add):
-                x, [matrix], bias = memory_of(step.x), self._matrices(step.weight), self._floats(step.bias)
-                return lambda n, _: product.multiply(x[:n], matrix, out[:n], add=add, bias=bias)
-            case op.HeadProduct():
-                x, [matrix] = memory_of(step.x), self._matrices(step.weight)
-                return lambda n, _: product.multiply(x[:n], matrix, out[:n])
-            case op.GatedProduct(activation=activation):
-                x, (gate, up) = memory_of(step.x), self._matrices(step.gate, step.up)
-                return lambda n, _: product.multiply(x[:n], gate, out[:n], activation=activation, up=up)
+            case op.Product() | op.HeadProduct():
+                return self._product(step, out)
+            case op.GatedProduct():
+                return self._gated_product(step, out)
             case op.Experts():
                 return self._experts(step, out)
             case op.StoreKv(_, _, heads, layer, _, epsilon, group):
@@ -113,9 +120,59 @@ class GpuTranslator:
         shape = rows, triton.cdiv(buffer.width, 64) * 64
         return torch.zeros(shape, dtype=buffer.dtype, device=self._device)[:, : buffer.width]
 
+    def _product(self, step: op.Product | op.HeadProduct, out: Tensor) -> Launch:
+        x, [matrix] = self.memory_of(step.x), self._matrices(step.weight)
+        add, bias = (step.add, self._floats(step.bias)) if isinstance(step, op.Product) else (False, None)
+        if not step.lora:
+            return lambda n, _: product.multiply(x[:n], matrix, out[:n], add=add, bias=bias)
+        sums = out if out.dtype == torch.float32 else self.memory_of(self._sums(step.out.width))
+        tiles, update = self._adapting(step, sums)
+
+        def launch(n: int, s: LaunchInputs) -> None:
+            product.multiply(x[:n], matrix, sums[:n] if tiles.count else out[:n], add=add, bias=bias)
+            if tiles.count:
+                update(n, s)
+            if tiles.count and sums is not out:
+                rowwise.activate(sums, out[:n])
+
+        return launch
+
+    def _gated_product(self, step: op.GatedProduct, out: Tensor) -> Launch:
+        """An update comes before the activation, so a step with adapters makes the two products one after the other."""
+        x, (gate, up) = self.memory_of(step.x), self._matrices(step.gate, step.up)
+        activation, width = step.activation, step.out.width
+
+        def fused(n: int, _: LaunchInputs) -> None:
+            product.multiply(x[:n], gate, out[:n], activation=activation, up=up)
+
+        if not step.lora:
+            return fused
+        sums = self.memory_of(self._sums(2 * width))
+        tiles, update = self._adapting(step, sums)
+
+        def apart(n: int, s: LaunchInputs) -> None:
+            product.multiply(x[:n], gate, sums[:n, :width])
+            product.multiply(x[:n], up, sums[:n, width:])
+            update(n, s)
+            rowwise.gate(sums, out[:n], activation)
+
+        return lambda n, s: apart(n, s) if tiles.count else fused(n, s)
+
+    def _adapting(self, step: op.Adaptable, sums: Tensor) -> tuple[AdapterTiles, Launch]:
+        """The tiles of the product's rows, and the launch that adds their updates to its sums."""
+        x, lora = self.memory_of(step.x), PlacedLora.of(step.lora, self._device)
+        tiles = self.picked_tiles if self._bounds.picks else self.tiles
+        low = self._low(len(step.lora))
+        return tiles, lambda _, s: add_updates(x, lora, tiles, s.adapters, low, sums)
+
+    def _row_spans(self) -> RowSpans:
+        self.row_spans = self.row_spans or RowSpans(self._bounds.max_rows, self._device)
+        return self.row_spans
+
     def _attention(self, step: op.Attend, out: Tensor) -> Launch:
         _, heads, layer, scale, _, window, group, *_ = step
         qkv, sinks = self.memory_of(step.qkv), self._floats(step.sinks)
+        ends = self._row_spans().ends if step.bidirectional else None
         if heads.size > attention.MAX_HEAD_SIZE:
             raise Unsupported(
                 f"The Triton kernels take heads of up to {attention.MAX_HEAD_SIZE} numbers, and not {heads.size}."
@@ -126,7 +183,7 @@ class GpuTranslator:
                 f"query heads to a KV head, and this model has {heads.query // heads.kv}."
             )
         return lambda _, s: attention.attend(
-            qkv, heads, scale, window, s.pools[group][:, layer], s.batch, out, s.parts, group, sinks
+            qkv, heads, scale, window, s.pools[group][:, layer], s.batch, out, s.parts, group, sinks, ends
         )
 
     def _recurrent(self, step: op.Convolve | op.Scan, out: Tensor) -> Launch:

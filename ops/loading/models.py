@@ -189,7 +189,8 @@ def _tested_model(settings: Settings, files: ModelFiles, config: Config, devices
     model = devices.load(files, dtype, max_rows, settings.quantize)
     if kernels.device.type == "cuda":
         most_rows = min(max_rows, shape.positions)
-        rehearse(model.kernels, model.program, model.layouts, settings.page_size, most_rows)
+        adapter_page = model.adapters.page if model.adapters else None
+        rehearse(model.kernels, model.program, model.layouts, settings.page_size, most_rows, adapter_page)
     return model
 
 

@@ -58,6 +58,12 @@ def test_each_of_pefts_options_agrees_with_peft(family_checkpoint, tmp_path, opt
     assert_agrees_with_peft(family_checkpoint("llama3"), tmp_path, (FASTEST, "reference"), **options)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3"])
+def test_the_triton_kernels_agree_with_peft(family_checkpoint, tmp_path, name):
+    assert_agrees_with_peft(family_checkpoint(name), tmp_path, ["triton"])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_copy_of_the_head_must_be_the_models_own_in_any_dtype(family_checkpoint, tmp_path, dtype):
     checkpoint, path = family_checkpoint("qwen2"), tmp_path / "adapter_model.safetensors"

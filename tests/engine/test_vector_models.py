@@ -98,9 +98,10 @@ def test_what_the_installed_library_saves_is_the_same_model(checkpoint, name, tm
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta reranker"])
-def test_the_reference_kernels_agree(checkpoint, name):
+@pytest.mark.parametrize("kernels", ["reference", pytest.param("triton", marks=pytest.mark.long)])
+def test_the_other_kernels_agree(checkpoint, name, kernels):
     got, wanted = (
-        vectors_of(loaded(checkpoint(name), own), PROMPTS[1:], SECOND_TEXTS[1:]) for own in ("reference", FASTEST)
+        vectors_of(loaded(checkpoint(name), own), PROMPTS[1:], SECOND_TEXTS[1:]) for own in (kernels, FASTEST)
     )
     torch.testing.assert_close(got, wanted, atol=2e-5, rtol=0)
 

@@ -26,6 +26,7 @@ from tenure.kernels.shapes import (
 )
 from tenure.kernels.trial import rehearse
 from tenure.ops.bench.random_models import SHAPES, attention_of, random_program, shape_of
+from tests.support.random_shapes import adapter_page_of
 from tests.support.trials import FP8, PUBLISHED, Needs, published
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -216,7 +217,10 @@ def test_the_sampler_chooses_as_the_reference_does(kernels):
 def test_a_model_has_the_same_bits_at_every_size_of_step(kernels):
     tiny = (small(Heads(1, 1, 64)), 34), (HYBRID, 3)
     for shape, rows in [(shape, 2048) for shape in SHAPES.values()] if kernels.device.type == "cuda" else tiny:
-        rehearse(kernels, random_program(shape, kernels, DTYPES[0], rows), kv_layouts(shape, DTYPES[0]), 32, rows)
+        is_quick = kernels.device.type == "cuda" or shape is HYBRID
+        adapter_page = adapter_page_of(shape, DTYPES[0], kernels.device) if is_quick else None
+        program = random_program(shape, kernels, DTYPES[0], rows)
+        rehearse(kernels, program, kv_layouts(shape, DTYPES[0]), 32, rows, adapter_page)
 
 
 def test_the_benchmark_runs_each_kernel(kernels):

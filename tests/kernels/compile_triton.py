@@ -1,6 +1,7 @@
 """Compiles every Triton kernel for a GPU that is not here, with the arguments of real launches. Prints what it made."""
 
 import dataclasses
+import itertools
 import json
 import sys
 from types import SimpleNamespace
@@ -13,10 +14,12 @@ from tenure.engine.models.decoder import kv_layouts
 from tenure.engine.models.parts.attention import Attention
 from tenure.engine.models.parts.feed_forward import Dense, Mixture
 from tenure.engine.models.parts.latent_attention import LatentAttention
+from tenure.engine.models.pooling import Linear, Pooling
 from tenure.kernels.gpu.backend import GpuKernels
 from tenure.kernels.interface import Draw, Span
-from tenure.kernels.shapes import MXFP4, NVFP4, WHOLE, Routing, Storage
+from tenure.kernels.shapes import MXFP4, NVFP4, TANH, WHOLE, Activation, Heads, Routing, Storage
 from tenure.ops.bench.random_models import SHAPES, random_program, shape_of
+from tests.support.random_shapes import adapter_page_of, encoder_of
 from tests.support.trials import GELU, PUBLISHED, published
 
 
@@ -46,12 +49,22 @@ def main(capability, dtype):
     ):
         program = random_program(shape, kernels, dtype, 2048)
         memories = [kernels.memory(64, 32, layout) for layout in kv_layouts(shape, dtype)]
-        for rows in (1, 2048):
-            logits = program.run([Span([0] * rows, 0, [range(64)] * len(memories), 1)], [one.kv for one in memories])
+        adapters = kernels.memory(1, 1, adapter_page_of(shape, dtype)).kv
+        for rows, adapter in itertools.product((1, 2048), ([], [0])):
+            span = Span([0] * rows, 0, [range(64)] * len(memories), 1, adapter=adapter)
+            logits = program.run([span], [one.kv for one in memories], adapters)
     kernels.sample(logits, [Draw(1, 0, 1, 0, 0)])
     [memory] = memories
     payload = memory.gather(0, 32)
     payload.crc32c(), memory.scatter(1, 32, payload), memory.zero(0)
+
+    score = Linear("hidden", 768, TANH), Linear("score", 1, Activation("sigmoid"))
+    for shape in (
+        encoder_of(Heads(12, 12, 32), Pooling("embed", "mean", normalised=True)),
+        encoder_of(Heads(12, 12, 64), Pooling("rerank", "cls", layers=score), padding=1),
+    ):
+        kv = kernels.memory(1, 32, kv_layouts(shape, dtype)[0]).kv
+        random_program(shape, kernels, dtype, 4).run([Span([0] * 4, 0, [[0]], 1)], [kv])
 
     for name in PUBLISHED:
         trial = published(name, dtype, MXFP4 if name == "gpt-oss" else None).trial()

@@ -20,7 +20,7 @@ from tests.support.system import ROOT
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 # The version of the GPU's arithmetic, and a digest of the code that was last known to give that version's bits.
-REVIEWED = 1, "2a9dbe8ecd4873c5"
+REVIEWED = 1, "5b5399a322f3b284"
 DECIDING_NO_BIT = "backend.py", "checksum.py", "memory.py", "tables.py"
 
 
