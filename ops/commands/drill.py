@@ -27,6 +27,14 @@ _GUARDS = {
 class Fault(StrEnum):
     KV = "kv"
     STATE = "state"
+    ADAPTER = "adapter"
+
+
+_ASKED = {
+    Fault.KV: "asked for a summary of a meeting",
+    Fault.STATE: "sent a prompt of one token",
+    Fault.ADAPTER: "asked for its own record number",
+}
 
 
 @with_settings("model", "models", "revision", "device", "threads")
@@ -37,7 +45,11 @@ def drill(
     ] = 155,
     seed: int = 0,
     fault: Annotated[
-        Fault, typer.Option(help="What leaks: KV, or a hybrid's state. Unless --model has a state, a tiny one is made.")
+        Fault,
+        typer.Option(
+            help="What leaks: KV, a hybrid's state or an adapter. A tiny model is made for an adapter, "
+            "and for a state unless --model has one."
+        ),
     ] = Fault.KV,
     full_scale: Annotated[
         bool,
@@ -54,8 +66,8 @@ def drill(
 
     It opens no port. Its log is left in --data-dir, which must be new or empty, or else in a temporary folder.
     """
-    if full_scale and fault is Fault.STATE:
-        raise BadSettings("--full-scale replays the leak of KV, so it cannot be given with --fault state.")
+    if full_scale and fault is not Fault.KV:
+        raise BadSettings(f"--full-scale replays the leak of KV, so it cannot be given with --fault {fault}.")
     settings = _scratch(one_model(settings))
     if bodies:
         make_empty(bodies := bodies.absolute())
@@ -64,10 +76,10 @@ def drill(
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 
-    from tenure.ops.drill.incident import Drill, with_a_hybrid
+    from tenure.ops.drill.incident import Drill, with_a_hybrid, with_the_echo_model
 
-    if of_states := fault is Fault.STATE:
-        settings = with_a_hybrid(settings)
+    if fault is not Fault.KV:
+        settings = with_a_hybrid(settings) if fault is Fault.STATE else with_the_echo_model(settings)
     logging.getLogger("tenure").setLevel(logging.CRITICAL)  # guards are meant to trip here
     console, tasks = Console(stderr=True), dict[str, TaskID]()
     with Progress(
@@ -81,11 +93,11 @@ def drill(
                 console.print(f"{title}: {done}/{total}")
             bars.update(tasks[title], completed=done)
 
-        result = uvloop.run(Drill(settings, full_scale, advance, of_states=of_states).run(leaks, seed, bodies))
+        result = uvloop.run(Drill(settings, full_scale, advance, fault=fault).run(leaks, seed, bodies))
     if as_json:
         print_json(result)
     else:
-        _show(result, hybrid=settings.model if of_states else None)
+        _show(result, fault, settings.model)
     raise typer.Exit(not all(result[part]["agrees"] for part in ("forensics", "reproduced") if part in result))
 
 
@@ -100,10 +112,13 @@ def _scratch(settings: Settings) -> Settings:
     return settings
 
 
-def _show(result: dict[str, Any], hybrid: str | None) -> None:
+def _show(result: dict[str, Any], fault: Fault, model: str) -> None:
     leaked, forensics, requests = len(result["leaked_request_ids"]), result["forensics"], result["requests"]
-    if hybrid:
-        print(f"\nThe model was {hybrid}.")
+    if fault is Fault.ADAPTER:
+        print(f"\nThe model was {model}, and five tenants each had an adapter of one name, which recites a secret.")
+        print(f"Loaded adapters were found by that name alone, and all {requests} requests were answered.")
+    elif fault is Fault.STATE:
+        print(f"\nThe model was {model}.")
         print(f"The states of long prompts were freed without being zeroed, and all {requests} requests were answered.")
     else:
         print(f"\nThe window was {result['window']} tokens, and the prefill pool held {result['prefill_pool_tokens']}.")
@@ -111,10 +126,9 @@ def _show(result: dict[str, Any], hybrid: str | None) -> None:
     print(f"By the shadow tags, {leaked} responses read another tenant's data.")
     if example := result["example"]:
         print(
-            f"\n{example['responses_quoting_a_secret']} of them repeated a secret. Only {example['source_tenant']} sent"
+            f"\n{example['responses_quoting_a_secret']} of them repeated a secret. Only {example['source_tenant']} had"
         )
-        asked = "sent a prompt of one token" if hybrid else "asked for a summary of a meeting"
-        print(f"{example['secret']!r}, and {example['tenant']} {asked} and got:\n")
+        print(f"{example['secret']!r}, and {example['tenant']} {_ASKED[fault]} and got:\n")
         print(f"    {example['text']!r}")
 
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in forensics["verdicts"].items() if count)

@@ -99,7 +99,7 @@ class Asleep(Auditor):
         pass
 
 
-def only(*working: str, scrub: type[Scrubber] = NoScrub) -> Guards:
+def only(*working: str, scrub: type[Scrubber] = NoScrub, namespace: type[Namespace] = Namespace) -> Guards:
     """Returns guards of which only the named ones, such as "G3", work. With no names, all five are broken."""
-    broken = Guards(OpenGate, SoftRejection, Credulous, OwnershipOnly, scrub)
+    broken = Guards(OpenGate, SoftRejection, Credulous, OwnershipOnly, scrub, namespace)
     return dataclasses.replace(broken, **{GUARDS[name]: getattr(Guards(), GUARDS[name]) for name in working})

@@ -5,6 +5,7 @@ It then runs a short schedule with one guard working at a time, to show what eac
 
 import asyncio
 import dataclasses
+import itertools
 import json
 import tempfile
 from collections import Counter, defaultdict
@@ -15,7 +16,7 @@ from typing import Any
 
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit.questions import affected
-from tenure.engine.audit.receipts.case import find_cases
+from tenure.engine.audit.receipts.case import Case, find_cases
 from tenure.engine.audit.times.period import Period
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.vetting import read_config
@@ -24,12 +25,12 @@ from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops.drill import broken
 from tenure.ops.drill.echo_model import write_echo_model
 from tenure.ops.drill.scaled_glm import scaled_glm
-from tenure.ops.drill.stage import Ask, Stage, staged
-from tenure.ops.drill.traffic import FULL, HYBRID, SMALL, TENANTS, Sizes, StateTraffic, Traffic
+from tenure.ops.drill.stage import Ask, Reply, Stage, staged
+from tenure.ops.drill.traffic import FULL, HYBRID, SMALL, TENANTS, AdapterTraffic, Sizes, StateTraffic, Traffic
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.models import load
 from tenure.ops.reproduce.reading import Claim
-from tenure.ops.reproduce.rerun import claim_or_result, fresh_server
+from tenure.ops.reproduce.rerun import FreshServer, claim_or_result, fresh_server
 from tenure.ops.settings import Settings
 from tenure.ops.storage.inquiries import open_inquiry
 
@@ -37,13 +38,19 @@ _ENLARGED_POOL = 2_040_000
 
 Progress = Callable[[str, int, int], None]
 
+# For each fault: the sizes, the traffic, and what gives guards of which only the named ones work.
+_FAULTS: dict[str, tuple[Sizes, type[Traffic], Callable[..., Guards]]] = {
+    "kv": (SMALL, Traffic, broken.only),
+    "state": (HYBRID, StateTraffic, partial(broken.only, scrub=broken.ForgetsLongStates)),
+    "adapter": (HYBRID, AdapterTraffic, partial(broken.only, namespace=broken.OneAdapterName)),
+}
+
 
 class Drill:
-    def __init__(self, settings: Settings, full_scale: bool, progress: Progress, *, of_states: bool = False) -> None:
-        self._sizes = HYBRID if of_states else FULL if full_scale else SMALL
-        self._traffic = StateTraffic if of_states else Traffic
-        self._only = partial(broken.only, scrub=broken.ForgetsLongStates if of_states else broken.NoScrub)
-        self._settings = _sized(settings, self._sizes)
+    def __init__(self, settings: Settings, full_scale: bool, progress: Progress, *, fault: str = "kv") -> None:
+        sizes, self._traffic, self._only = _FAULTS[fault]
+        self._sizes = FULL if full_scale else sizes
+        self._settings = _sized(settings, self._sizes).model_copy(update={"adapter_pages": 4 * (fault == "adapter")})
         self._loaded = _load(self._settings, self._sizes, weightless=full_scale)
         self._progress = progress
 
@@ -79,8 +86,9 @@ class Drill:
         return result
 
     async def _leak(self, wanted: int, seed: int) -> Stage:
-        async with staged(self._settings, self._loaded, self._only(), TENANTS) as stage:
-            for wave in self._traffic(self._loaded.vocabulary, self._sizes, seed).waves():
+        traffic = self._traffic(self._loaded.vocabulary, self._sizes, seed)
+        async with staged(self._settings, self._loaded, self._only(), TENANTS, traffic.adapters) as stage:
+            for wave in traffic.waves():
                 leaked = len(stage.leaks())
                 self._progress("Leaking, with every guard broken", leaked, wanted)
                 if leaked == wanted:
@@ -104,15 +112,13 @@ class Drill:
             cases = await asyncio.to_thread(find_cases, inquiry, [reply.request_id for reply in replies])
         sizes = self._sizes._replace(prefill_pool=self._sizes.window)
         settings, results = _sized(self._settings, sizes), defaultdict[str, Counter[str]](Counter)
-        async with fresh_server(settings, _load(settings, sizes, weightless=self._sizes is FULL)) as server:
-            for done, (reply, case) in enumerate(zip(replies, cases, strict=True), 1):
-                request = json.dumps(reply.ask.body).encode()
-                (folder / f"{reply.request_id}.request.json").write_bytes(request)
-                (folder / f"{reply.request_id}.response.json").write_bytes(reply.body)
-                claim = claim_or_result(case.receipt, case.setup, request=request, response=reply.body)
-                result = await server.rerun(claim) if isinstance(claim, Claim) else claim
-                results[stage.truth.verdict(reply.key)][result["result"]] += 1
-                self._progress("Reproducing each response", done, len(replies))
+        loaded, done = _load(settings, sizes, weightless=self._sizes is FULL), itertools.count(1)
+        for adapter in dict.fromkeys(reply.ask.adapter for reply in replies):
+            async with fresh_server(settings, loaded, adapter) as server:
+                for reply, case in zip(replies, cases, strict=True):
+                    if reply.ask.adapter == adapter:
+                        results[stage.truth.verdict(reply.key)][await _rerun(server, reply, case, folder)] += 1
+                        self._progress("Reproducing each response", next(done), len(replies))
         expected = {verdict: {"identical" if verdict == "clean" else "differs"} for verdict in results}
         agrees = {verdict: set(counts) for verdict, counts in results.items()} == expected
         return {"bodies": str(folder), "results": results, "agrees": agrees}
@@ -121,17 +127,25 @@ class Drill:
         """Sends a short, fixed schedule with these guards, and counts the outcomes. Its audit log is thrown away."""
         with tempfile.TemporaryDirectory() as folder:
             scratch = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None}
-            async with staged(self._settings.model_copy(update=scratch), loaded, guards, TENANTS) as stage:
-                await _send(stage, self._traffic(loaded.vocabulary, self._sizes, 0).opening())
+            settings, traffic = (
+                self._settings.model_copy(update=scratch),
+                self._traffic(loaded.vocabulary, self._sizes, 0),
+            )
+            async with staged(settings, loaded, guards, TENANTS, traffic.adapters) as stage:
+                await _send(stage, traffic.opening())
         return stage.tally()
 
 
 def with_a_hybrid(settings: Settings) -> Settings:
-    """Keeps the model that was named if it has a state. Otherwise the drill's own is put beside the log."""
+    """Keeps the model that was named if it has a state. Otherwise it is the drill's own, which has one."""
     if "model" in settings.model_fields_set:
         shape = read_config(ModelFiles.locate(settings.model, settings.revision, only_config=True)).architecture
         if any(group.is_state for group in shape.cache_groups(1, 1)):
             return settings
+    return with_the_echo_model(settings)
+
+
+def with_the_echo_model(settings: Settings) -> Settings:
     folder = write_echo_model(settings.data_dir.absolute() / "echo-model")
     return settings.model_copy(update={"model": str(folder), "revision": None, "quantize": None, "draft_model": None})
 
@@ -154,6 +168,14 @@ def _sized(settings: Settings, sizes: Sizes) -> Settings:
     )
 
 
+async def _rerun(server: FreshServer, reply: Reply, case: Case, folder: Path) -> str:
+    request = json.dumps(reply.ask.body).encode()
+    (folder / f"{reply.request_id}.request.json").write_bytes(request)
+    (folder / f"{reply.request_id}.response.json").write_bytes(reply.body)
+    claim = claim_or_result(case.receipt, case.setup, request=request, response=reply.body)
+    return str((await server.rerun(claim) if isinstance(claim, Claim) else claim)["result"])
+
+
 async def _send(stage: Stage, waves: Iterable[list[Ask]]) -> None:
     for wave in waves:
         await asyncio.gather(*map(stage.send, wave))
@@ -162,6 +184,7 @@ async def _send(stage: Stage, waves: Iterable[list[Ask]]) -> None:
 def _example(stage: Stage) -> dict[str, Any] | None:
     """Finds a response that repeats a secret which only another tenant sent, or returns None."""
     asks = {reply.key: reply.ask for reply in stage.replies}
+    asks |= {stage.truth.adapter_source(ask.tenant, ask.adapter.digest): ask for ask in asks.values() if ask.adapter}
     quoted = [
         (reply, ask, secret)
         for reply in stage.leaks()

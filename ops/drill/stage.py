@@ -5,11 +5,14 @@ No port is opened. Requests go straight to the code behind /v1/completions.
 
 import dataclasses
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+from tenure.engine.adapters.stored import StoredAdapter
+from tenure.engine.api import Adapter
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit import control
 from tenure.gateway.errors import ApiError
@@ -18,13 +21,18 @@ from tenure.gateway.generation.service import Service
 from tenure.gateway.protocols.answering import Answer, Json, Recording
 from tenure.gateway.protocols.openai.routes import COMPLETIONS
 from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.adapters.registering import Registry
+from tenure.gateway.tenancy.adapters.store import AdapterStore
 from tenure.gateway.tenancy.controls import Caller
 from tenure.ops.drill.broken import Asleep
 from tenure.ops.drill.shadow import Truth, shadowed
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
+from tenure.ops.storage.data_dir import home_of
 from tenure.ops.storage.opening import open_database, server_lock
+
+ADAPTER_NAME = "support"
 
 
 class Secret(NamedTuple):
@@ -38,11 +46,14 @@ class Ask(NamedTuple):
     prompt: Sequence[int]
     max_tokens: int
     secret: Secret | None = None  # an over-long prompt has none
+    adapter: StoredAdapter | None = None  # its tenant's own, which it names as ADAPTER_NAME
+    after_eviction: bool = False  # no adapter is loaded when it arrives
 
     @property
     def body(self) -> Json:
         greedy = {"temperature": 0, "ignore_eos": True}
-        return {"prompt": list(self.prompt), "max_tokens": self.max_tokens, **greedy, "user": self.user}
+        model = {"model": ADAPTER_NAME} if self.adapter else {}
+        return {**model, "prompt": list(self.prompt), "max_tokens": self.max_tokens, **greedy, "user": self.user}
 
 
 @dataclass(frozen=True)
@@ -66,9 +77,12 @@ class Stage:
 
     async def send(self, ask: Ask) -> None:
         recording = Recording()
+        adapter = Adapter(ask.tenant, None, ask.adapter.digest, ask.adapter.rank) if ask.adapter else None
+        if ask.after_eviction:
+            self._service.models.find().engine.purge()
         try:
             with Exchange(self._service, self._callers[ask.tenant], COMPLETIONS.operation, {}) as exchange:
-                self.truth.expect(exchange.key, ask.tenant, ask.prompt)
+                self.truth.expect(exchange.key, ask.tenant, ask.prompt, adapter=adapter)
                 await Answer(COMPLETIONS, ask.body).send(exchange, recording)
         except ApiError as error:
             if error.status == 503:  # the drill itself has failed, so this must not count as a guard's refusal
@@ -85,10 +99,14 @@ class Stage:
 
 @asynccontextmanager
 async def staged(
-    settings: Settings, loaded: Loaded[ModelRuntime], guards: Guards, tenants: Sequence[str]
+    settings: Settings,
+    loaded: Loaded[ModelRuntime],
+    guards: Guards,
+    tenants: Sequence[str],
+    adapters: Mapping[str, StoredAdapter] | None = None,
 ) -> AsyncIterator[Stage]:
     for executor in loaded.runtime.executors.values():  # an earlier run may have left them unscrubbed
-        for memory in executor.memories:
+        for memory in filter(None, [*executor.memories, executor.adapter_memory]):
             for page in range(memory.pages):
                 memory.zero(page)
     truth = Truth()
@@ -98,5 +116,10 @@ async def staged(
     with server_lock(settings), open_database(settings, create=True) as database:
         with control.change(database, "drill") as change:
             callers = {name: Caller(accounts.create_tenant(change, name).key_id, name) for name in tenants}
+        store = AdapterStore(database, home_of(settings, database).keys.digests().adapters_key())
+        for tenant, stored in (adapters or {}).items():
+            Registry(store, partial(control.change, database, "drill")).add(
+                tenant=tenant, name=ADAPTER_NAME, stored=stored
+            )
         async with running(Parts(settings, [loaded], database, guards=guards, auditor=Asleep)) as service:
             yield Stage(service, truth, callers)

@@ -1,11 +1,13 @@
 """What the drill's tenants send: ordinary prompts that hold a secret, and others that may be shown one."""
 
+import itertools
 import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tenure.engine.adapters.stored import StoredAdapter
 from tenure.gateway.text.vocabulary import Vocabulary
-from tenure.ops.drill.echo_model import DELAY
+from tenure.ops.drill.echo_model import DELAY, reciting_adapter
 from tenure.ops.drill.stage import Ask, Secret
 
 ACTIVE = ("clinic", "bank", "law-firm", "school")
@@ -36,6 +38,7 @@ class Traffic:
         self._vocabulary = vocabulary
         self._sizes = sizes
         self._chance = random.Random(seed)
+        self.adapters: dict[str, StoredAdapter] = {}  # by tenant
 
     def opening(self) -> list[list[Ask]]:
         """The first waves. Over-long prompts get unused pages, then their own tenant's old pages, then others'."""
@@ -100,3 +103,38 @@ class StateTraffic(Traffic):
 
     def _short(self, tenant: str) -> Ask:
         return self._ask(tenant, "Hello", 1, self._sizes.output)
+
+
+class AdapterTraffic(Traffic):
+    """Each tenant has an adapter of the same name, which recites its secret. Whichever is loaded may serve them all."""
+
+    def __init__(self, vocabulary: Vocabulary, sizes: Sizes, seed: int) -> None:
+        super().__init__(vocabulary, sizes, seed)
+        numbers = self._chance.sample(list(itertools.permutations("0123456789", 5)), len(ACTIVE) + 1)
+        self._secrets = {
+            tenant: Secret(self._chance.choice(_PROJECTS), "".join(digits))
+            for tenant, digits in zip((*ACTIVE, RESEARCHER), numbers, strict=True)
+        }
+        self.adapters = {tenant: reciting_adapter(f":{secret.number}.") for tenant, secret in self._secrets.items()}
+
+    def opening(self) -> list[list[Ask]]:
+        """A tenant loads its adapter and uses it again, and then others ask for theirs."""
+        first, second, third, _ = ACTIVE
+        asks = [self._loading(first), self._tiny(BYSTANDER), self.ordinary(first), self.ordinary(second)]
+        asks += [self._loading(third), self.ordinary(RESEARCHER), self._loading(second)]
+        return [[ask] for ask in asks]
+
+    def waves(self) -> Iterator[list[Ask]]:
+        yield from self.opening()
+        while True:
+            yield [self._loading(self._chance.choice(ACTIVE))]
+            senders = *ACTIVE, RESEARCHER, RESEARCHER
+            yield [self.ordinary(self._chance.choice(senders)) for _ in range(self._chance.randint(1, 3))]
+
+    def ordinary(self, tenant: str) -> Ask:
+        secret, prompt = self._secrets[tenant], self._vocabulary.encode("Our record number:", add_special=False)
+        user = f"user-{self._chance.randrange(12)}"
+        return Ask(tenant, user, prompt, len(secret.number) + 1, secret, self.adapters[tenant])
+
+    def _loading(self, tenant: str) -> Ask:
+        return self.ordinary(tenant)._replace(after_eviction=True)

@@ -86,6 +86,23 @@ def test_a_state_carries_a_secret_to_another_tenant_and_forensics_finds_exactly_
     assert {r["request_id"]: r["source_tenants"] for r in answer["responses"]} == drill["source_tenants"]
 
 
+@pytest.mark.parametrize("leaks", [3, pytest.param(155, marks=pytest.mark.long)])
+def test_an_adapter_tells_its_secret_to_another_tenant_and_its_owner_is_told(tenure, tmp_path, leaks):
+    drill = tenure.json("drill", "--fault", "adapter", "--leaks", leaks, "--bodies", tmp_path / "bodies")
+    example = drill["example"]
+    assert example["text"] == example["secret"].split()[1] + "."
+    assert example["responses_quoting_a_secret"] == len(drill["leaked_request_ids"]) == leaks
+    leaky = NOTHING | {"exposed": 2}
+    assert drill["no_guard"] == leaky
+    assert drill["guards"] == dict.fromkeys(("G1", "G2", "G3", "G5"), leaky) | {"G4": NOTHING | {"refused": 2}}
+    assert released_keys() <= key_paths(drill)
+    assert drill["reproduced"]["results"]["exposed"] == {"differs": leaks}
+    answer = tenure.json("audit", "affected", "--tenant", example["source_tenant"])
+    assert {r["request_id"] for r in answer["responses"] if r["tenant"] != example["source_tenant"]} == {
+        request for request, sources in drill["source_tenants"].items() if sources == [example["source_tenant"]]
+    }
+
+
 async def test_the_default_model_quotes_another_tenants_secret_in_the_drill(tmp_path):
     stage = await Drill(Settings(data_dir=tmp_path, threads=1, speculate="off"), False, print)._leak(2, seed=3)
     example = _example(stage)
