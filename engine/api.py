@@ -6,7 +6,6 @@ from enum import StrEnum
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 ROLES = "prefill", "decode"
-ADAPTER_GROUP = "adapters"  # the name under which their pages are shown beside the cache groups'
 ADAPTER_PAGE_RANK = 16  # a page holds this many ranks of every adaptable layer
 
 FinishReason = Literal["stop", "length"]

@@ -3,8 +3,7 @@
 import sys
 from dataclasses import dataclass, field
 
-from tenure.engine.api import ADAPTER_GROUP
-from tenure.engine.audit.records.facts import Rule
+from tenure.engine.audit.records.facts import ADAPTER_GROUP, Rule
 
 UNLIMITED = sys.maxsize
 

@@ -157,7 +157,8 @@ class Architecture:
         """Each matrix outside the experts has a vector for each input and output. One side is usually the width."""
         parts = [part for part in self.parts if not isinstance(part, Mixture)]
         other_sides = sum(part.weights(self.width, 1).quantisable for part in parts) / self.width
-        return int(ADAPTER_PAGE_RANK * number_bytes * (other_sides + _MATRICES_OF_A_PART * len(parts) * self.width))
+        vectors = other_sides + _MATRICES_OF_A_PART * len(parts) * self.width + self.vocabulary + self.width
+        return int(ADAPTER_PAGE_RANK * number_bytes * vectors)
 
     @property
     def rope_bytes(self) -> int:

@@ -3,6 +3,7 @@
 No port is opened. Requests go straight to the code behind /v1/completions.
 """
 
+import asyncio
 import dataclasses
 import json
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -116,10 +117,9 @@ async def staged(
     with server_lock(settings), open_database(settings, create=True) as database:
         with control.change(database, "drill") as change:
             callers = {name: Caller(accounts.create_tenant(change, name).key_id, name) for name in tenants}
-        store = AdapterStore(database, home_of(settings, database).keys.digests().adapters_key())
-        for tenant, stored in (adapters or {}).items():
-            Registry(store, partial(control.change, database, "drill")).add(
-                tenant=tenant, name=ADAPTER_NAME, stored=stored
-            )
         async with running(Parts(settings, [loaded], database, guards=guards, auditor=Asleep)) as service:
+            store = AdapterStore(database, service.audit.digests.adapters_key())
+            registry = Registry(store, partial(control.change, database, "drill"))
+            for tenant, stored in (adapters or {}).items():
+                await asyncio.to_thread(registry.add, tenant=tenant, name=ADAPTER_NAME, stored=stored)
             yield Stage(service, truth, callers)

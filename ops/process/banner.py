@@ -7,10 +7,11 @@ import sys
 
 from msgspec.structs import asdict
 
-from tenure.engine.api import ADAPTER_GROUP, ADAPTER_PAGE_RANK, Task
+from tenure.engine.api import ADAPTER_PAGE_RANK, Task
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit import control
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
+from tenure.engine.audit.records.facts import ADAPTER_GROUP
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import Service
 from tenure.gateway.tenancy import accounts

@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import pytest
 from safetensors.torch import load_file
 
@@ -121,3 +122,25 @@ def test_a_plan_knows_which_layers_keep_only_a_window(tenure, tmp_path, full_lay
     plan = tenure.json("plan", "--model", tmp_path, *pools)
     assert [(group["rule"], group["window"]) for group in plan["cache_groups"]][full_layers:] == [("window", 128)]
     assert (plan["largest_window"], plan["pool_bytes"]) == (window, pool_bytes * 512)
+
+
+@pytest.mark.parametrize(("memory", "devices"), [(141 * 10**9, 8), (288 * 10**9, 16)])
+def test_adapters_get_room_by_default_and_cost_no_window(glm, memory, devices):
+    default, without, too_many = (
+        planning.plan(Settings(model=str(glm[-1]), tensor_parallel=devices, adapter_pages=pages), memory, on_gpu=True)
+        for pages in (None, 0, 4096)
+    )
+    assert default["largest_window"] == without["largest_window"]
+    assert default["adapter_pages"]["decode"] > without["adapter_pages"]["decode"] == 0
+    assert "--adapter-pages 4096 needs" in too_many["refusal"]
+
+
+def test_an_idle_pool_of_adapters_takes_no_memory_and_is_about_as_planned(tiny_model):
+    settings = Settings(model=str(tiny_model), device="cpu", speculate="off", decode_pool_tokens=64)
+    runtime = load(settings).runtime
+    planned = planning.plan(settings, 10**10, on_gpu=False)["adapter_page_bytes"]
+    assert planned == pytest.approx(runtime.adapters.page_bytes, rel=0.2)
+    pool, process = runtime.executors["decode"].adapter_memory.kv, psutil.Process()
+    idle = process.memory_info().rss
+    pool.zero_()
+    assert process.memory_info().rss - idle > pool.nbytes / 2

@@ -19,7 +19,7 @@ from tenure.engine.audit.queries.inquiry import Answer, Evidence, Inquiry
 from tenure.engine.audit.queries.pages import Event, events_of, pages_read
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.audit.records.facts import is_recheck
+from tenure.engine.audit.records.facts import ADAPTER_GROUP, is_recheck
 from tenure.engine.audit.records.notes import (
     AdapterRequested,
     GuardTrip,
@@ -150,13 +150,15 @@ def _timeline(evidence: Evidence, response: Row[Any], events: Sequence[Event]) -
     ]
     stages = defaultdict(list)
     for event in events:
-        stages[itemgetter("kind", "boot", "worker", "pool", "attempt")(event)].append(event)
-    for (kind, _, worker, pool, attempt), own in stages.items():
+        stage = itemgetter("kind", "boot", "worker", "pool", "attempt")(event)
+        stages[*stage, event["cache_group"] == ADAPTER_GROUP].append(event)
+    for (kind, _, worker, pool, attempt, of_adapter), own in stages.items():
         seq, time = own[0]["seq"], min(e["time"] or "" for e in own)
         count = len({(e["cache_group"], e["page"]) for e in own})
         reach = max((e["position"] + e["slot_count"] for e in own if e["position"] is not None), default=0)
-        extent = f", to position {reach - 1}" if reach else ""
-        phase = 1 if pool != "decode" else {"allocate": 0, "receive": 2}.get(kind, 4)
+        extent = " of an adapter" if of_adapter else f", to position {reach - 1}" if reach else ""
+        before_prefill = ("allocate", "share", "write") if of_adapter else ("allocate",)
+        phase = 1 if pool != "decode" else 0 if kind in before_prefill else 2 if kind == "receive" else 4
         run = "recheck" if is_recheck(attempt) else f"attempt {attempt}"
         detail = f"{worker}, {run}: {count} page{'s' * (count > 1)}{extent}"
         entries.append(((math.inf, -attempt) if is_recheck(attempt) else (attempt, phase), seq, time, kind, detail))

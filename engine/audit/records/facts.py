@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 MAX_RUN_PAGES = 256
 TIERS = "host", "disk"  # the pools to which cached pages are offloaded
+ADAPTER_GROUP = "adapters"  # the cache group under which adapters' pages are logged and shown
 
 
 class Head(NamedTuple):

@@ -14,8 +14,10 @@ def write(fact: PageFact, pool: Pool) -> None:
 
 
 def read(fact: PageFact, pool: Pool, response: Response, reader: Writer) -> None:
-    """What a request asked for is known from its gateway, and only until it ends. After that, its worker says."""
-    asked, first = response.adapter if response.prompts else fact.digest, fact.position or 0
+    """What a request asked for is known from its gateway. If that is forgotten or may be lost, its worker says."""
+    is_gateway_heard = response.prompts and not response.damaged
+    asked = response.adapter or (None if is_gateway_heard else fact.digest)
+    first = fact.position or 0
     reader.adapted.add(pool.decodes)
     earlier_step, reader.writing_from = reader.writing_from, fact.source or 0
     if asked and not fact.page_count:
