@@ -30,7 +30,6 @@ from tenure.ops.drill.shadow import Truth, shadowed
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import Settings
-from tenure.ops.storage.data_dir import home_of
 from tenure.ops.storage.opening import open_database, server_lock
 
 ADAPTER_NAME = "support"
