@@ -18,6 +18,7 @@ from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit.questions import affected
 from tenure.engine.audit.receipts.case import Case, find_cases
 from tenure.engine.audit.times.period import Period
+from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.models.files import ModelFiles
 from tenure.engine.models.vetting import read_config
 from tenure.gateway.text.template import ChatTemplate
@@ -42,7 +43,7 @@ Progress = Callable[[str, int, int], None]
 _FAULTS: dict[str, tuple[Sizes, type[Traffic], Callable[..., Guards]]] = {
     "kv": (SMALL, Traffic, broken.only),
     "state": (HYBRID, StateTraffic, partial(broken.only, scrub=broken.ForgetsLongStates)),
-    "adapter": (HYBRID, AdapterTraffic, partial(broken.only, namespace=broken.OneAdapterName)),
+    "adapter": (HYBRID, AdapterTraffic, partial(broken.only, scrub=Scrubber, namespace=broken.OneAdapterName)),
 }
 
 

@@ -15,6 +15,7 @@ from tenure.engine.audit.receipts.issuing import statement
 from tenure.engine.audit.times.clock import from_iso
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.reports.notice import markdown
+from tenure.ops.commands import answers
 from tenure.ops.drill import broken
 from tenure.ops.drill.stage import staged
 from tenure.ops.drill.traffic import SMALL, TENANTS, AdapterTraffic
@@ -79,7 +80,7 @@ def test_the_owner_of_a_leaked_adapter_is_its_source_and_is_told(tmp_path, datab
     assert ask(settings, report, before, "clinic")["status"] == "not_affected"
 
 
-def test_a_request_and_a_page_show_the_adapter_that_was_really_used(leak, tenure):
+def test_a_request_and_a_page_show_the_adapter_that_was_really_used(leak, capsys):
     told = ask(leak.settings, requests.request, leak.ids[-1])
     [source] = told["sources"]
     assert (told["adapter"], source["source_adapter"]) == (leak.digests["school"], leak.digests["clinic"])
@@ -90,8 +91,10 @@ def test_a_request_and_a_page_show_the_adapter_that_was_really_used(leak, tenure
     ]
     assert [(h["tenant"], h["shared"]) for h in holders] == [("clinic", False), *((name, True) for name in SENDERS)]
     assert all(holder["scrubbed_at"] for holder in holders)
-    assert "adapter of clinic" in tenure("audit", "request", leak.ids[-1]).stdout
-    assert "bank, school" in tenure("audit", "reached", "clinic").stdout
+    answers.show_request(told)
+    answers.show_reached(ask(leak.settings, reached, Period(), "clinic"))
+    shown = capsys.readouterr().out
+    assert ("adapter of clinic" in shown, "bank, school" in shown) == (True, True)
 
 
 def test_an_adapter_is_followed_after_the_records_of_its_loading_are_archived_and_have_expired(leak, monkeypatch):
