@@ -152,8 +152,5 @@ class ServedModels:
 
 
 def _base_of(registered: Registered, models: Sequence[ServedModel]) -> ServedModel | None:
-    """An adapter follows its base model's weights, under whichever name they are served (A10)."""
-    if not (base := registered.description.base):
-        return None
-    same = [model for model in models if base.is_served_as(model.identity)]
-    return min(same, key=lambda model: model.name != base.name, default=None)
+    base = registered.base_among(model.identity for model in models)
+    return next((model for model in models if model.identity is base), None)

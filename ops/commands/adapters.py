@@ -41,9 +41,10 @@ def add(
     stored = read_peft(folder)
     with _registry(settings, create=tenant == EVERYONE) as registry:
         added = registry.add(tenant=tenant, name=name, stored=stored, model=model)
-    said = f"{'Every tenant' if tenant == EVERYONE else tenant} can name {name!r} as its model"
-    when = f", on {added['model']}." if added["model"] else ", once a server has started and found that it fits."
-    print_result(added, as_json, said + when, f"Its digest is {added['digest']}.")
+    owner = "Every tenant" if tenant == EVERYONE else tenant
+    said = f"{owner} has the adapter {name!r}, whose digest is {added['digest']}."
+    base = f"It runs on {added['model']}." if added["model"] else "The first server to start will check that it fits."
+    print_result(added, as_json, said, base)
 
 
 @adapters.add("list")

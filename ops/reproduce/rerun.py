@@ -11,7 +11,7 @@ import uvloop
 from pydantic import ValidationError
 
 from tenure.engine.adapters.stored import StoredAdapter
-from tenure.engine.api import Adapter
+from tenure.engine.api import Adapter, pages_for
 from tenure.engine.assembly import ModelRuntime
 from tenure.engine.audit.receipts.bodies import OtherBody, OtherRequest, parse_events
 from tenure.engine.audit.receipts.documents import Receipt
@@ -60,7 +60,8 @@ def load_and_rerun(
     from tenure.ops.loading.models import load  # imports torch
 
     logging.getLogger("tenure").setLevel(logging.ERROR)  # the pools are meant to be small
-    loaded = load(settings := settings_for(claim, given, setup))
+    room = {"adapter_pages": pages_for(adapter.rank) if adapter else 0}
+    loaded = load(settings := settings_for(claim, given, setup).model_copy(update=room))
 
     async def run() -> Json:
         async with fresh_server(settings, loaded, adapter) as server:

@@ -257,7 +257,7 @@ def test_every_page_shows_a_thrown_switch_and_a_silent_server(deploy, tiny_model
 def test_an_operator_adds_and_removes_an_adapter(deploy, page, tmp_path):
     deployment = deploy()
     key = deployment.change(accounts.create_tenant, "acme").api_key
-    open_as(page, deployment, "operator", "#/tenants/acme")
+    open_as(page, deployment, "operator", "#/tenant/acme")
     press(page, "Add adapter"), type_into(page, "Name", HOSTILE)
     files = page.get_by_label("Files", exact=True)
     files.set_input_files(list(adapter_folder(tmp_path, 1, inputs=64).iterdir())), press(page, "Add adapter")

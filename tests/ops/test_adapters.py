@@ -105,8 +105,10 @@ def test_it_follows_its_base_models_weights_and_not_their_name(deploy, tmp_path,
     for name, weights, expected in [("chat", "first", "chat"), ("chat", "second", None), ("new", "first", "new")]:
         tenure.start(name=name, weights=weights, adaptable=layers_of())
         assert [served_as(tenure, "clinic", each) for each in ("notes", "unfit")] == [expected, None]
+        assert [each["model"] for each in tenure.json("adapters", "list")["adapters"]] == [expected, None]
         tenure.stop()
     assert "'unfit' of 'clinic' is not served. The adapter does not fit 'chat'" in caplog.text
+    assert caplog.text.count("1 of the adapters were added for other weights") == 1
 
     models = tenure.start(name="notes", weights="first", adaptable=layers_of()).service.models
     assert [bool(models.find("notes", tenant).adapter) for tenant in ("clinic", "bank")] == [True, False]

@@ -30,7 +30,7 @@ from tenure.engine.audit.queries import responses as sql
 from tenure.engine.audit.queries.inquiry import Inquiry, damage_of
 from tenure.engine.audit.records.actions import ChainOpened, ForensicQuery
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
-from tenure.engine.audit.records.notes import Alive, RunningUsage, SealedBinding
+from tenure.engine.audit.records.notes import AdapterRequested, Alive, RunningUsage, SealedBinding
 from tenure.engine.audit.records.stored import Stored
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import Rebuild
@@ -43,7 +43,7 @@ Event = dict[str, Any]
 
 RESPONSE = "response"
 BATCH_EVENTS = 2_000
-_HOUSEKEEPING = Alive.kind, SealedBinding.kind, Remainder.kind, RunningUsage.kind
+_HOUSEKEEPING = Alive.kind, SealedBinding.kind, Remainder.kind, RunningUsage.kind, AdapterRequested.kind
 _ACTED_ON: list[type[Stored]] = [ChainOpened, ForensicQuery, *FAULTS]
 _POLL_SECONDS = 1
 

@@ -47,7 +47,7 @@ class Registry:
             pseudonym = logged_name(connection, tenant)
             base, old = self._vet(connection, tenant=tenant, name=name, stored=stored, model=model)
         if old and base and old.description.base == base and self._holds(old, stored):
-            return _shown(old)
+            return _shown(old, [base])
 
         adapter_id = self.store.copy_in(pseudonym=pseudonym, digest=stored.digest, content=stored.data)
         try:
@@ -73,7 +73,9 @@ class Registry:
         # A running server deletes the old bytes later, since a waiting or preempted request may still need them.
         if old and not self._wait_for_servers():
             sweep(self.store.database, adapters.c.adapter_id == old.adapter_id)
-        return _shown(Registered(adapter_id, tenant=tenant, pseudonym=pseudonym, description=description))
+        return _shown(
+            Registered(adapter_id, tenant=tenant, pseudonym=pseudonym, description=description), [base] if base else []
+        )
 
     def remove(self, *, tenant: str, name: str) -> Shown:
         with self.change() as change:
@@ -83,21 +85,29 @@ class Registry:
                     f"{tenant!r} has no adapter {name[:200]!r}. `tenure adapters list` shows them.", "name"
                 )
             _withdraw(change, old)
+            served = _served(change.connection)
         self._wait_for_servers()
         sweep(self.store.database, adapters.c.adapter_id == old.adapter_id)
-        return _shown(old) | {"removed": True}
+        return _shown(old, served) | {"removed": True}
 
     def listed(self, tenant: str | None = None) -> list[Shown]:
         with self.store.database.read() as connection:
             found = self.store.offered(connection) if tenant is None else self._of(connection, tenant)
-        return list(map(_shown, sorted(found, key=lambda each: (each.tenant, each.name))))
+            served = _served(connection)
+        return [_shown(each, served) for each in sorted(found, key=lambda each: (each.tenant, each.name))]
 
     def bind_waiting(self) -> None:
         """A server that starts gives a base model to each adapter that was added before there was any."""
         with self.store.database.read() as connection:
-            waiting = [each for each in self.store.offered(connection) if not each.description.base]
-            bases = read_bases(connection) if waiting else []
-        for each in waiting:
+            offered = self.store.offered(connection)
+            bases = read_bases(connection) if offered else []
+        served = [base.identity for base in bases]
+        if stranded := sum(bool(each.description.base) and not each.base_among(served) for each in offered):
+            log.warning(
+                "%d of the adapters were added for other weights, and are not served. See `tenure adapters list`.",
+                stranded,
+            )
+        for each in (each for each in offered if not each.description.base):
             try:
                 base = choose_base(bases, self.store.load(each.adapter), each.description.wanted_model)
             except (AccountError, AdapterError, LookupError) as error:
@@ -156,13 +166,18 @@ def _withdraw(change: Change, old: Registered) -> None:
     change.record(AdapterRemoved(tenant=old.tenant, adapter_id=old.adapter_id, digest=old.description.digest))
 
 
-def _shown(registered: Registered) -> Shown:
-    description = registered.description
+def _served(connection: Connection) -> list[ModelIdentity]:
+    return [base.identity for base in read_bases(connection)]
+
+
+def _shown(registered: Registered, served: Sequence[ModelIdentity]) -> Shown:
+    """`model` is None while its base model is not served."""
+    description, base = registered.description, registered.base_among(served)
     return {
         "tenant": registered.tenant,
         "name": description.name,
         "digest": description.digest,
-        "model": description.base.name if description.base else None,
+        "model": base.name if base else None,
         "rank": description.rank,
         "bytes": description.size,
         "added_at": iso(description.added),

@@ -11,6 +11,7 @@ import asyncio
 import hashlib
 import json
 import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -75,6 +76,12 @@ class Registered(NamedTuple):
             digest=self.description.digest,
             rank=self.description.rank,
         )
+
+    def base_among(self, served: Iterable[ModelIdentity]) -> ModelIdentity | None:
+        """An adapter follows its base model's weights, under whichever name they are served (A10)."""
+        if not (base := self.description.base):
+            return None
+        return min(filter(base.is_served_as, served), key=lambda model: model.name != base.name, default=None)
 
 
 class _Cipher:
@@ -153,9 +160,11 @@ class AdapterStore:
     def _touch(self, connection: Connection, adapter_id: str) -> _Cipher:
         """Keeps a sweep away from the row. Updating it also locks it on PostgreSQL."""
         own = adapters.c.adapter_id == adapter_id
-        if not connection.execute(update(adapters).where(own).values(unused_since=now_ms())).rowcount:
+        connection.execute(update(adapters).where(own).values(unused_since=now_ms()))
+        row = connection.execute(_ROWS.where(own)).first()
+        if not row or not (row.salt or row.owner == EVERYONE):
             raise AccountError("The adapter was not added, because its tenant was erased or the copying stalled.")
-        return _Cipher(self._key, connection.execute(_ROWS.where(own)).one())
+        return _Cipher(self._key, row)
 
     def _open(self, row: Row[Any]) -> Registered:
         """One that cannot be decrypted has no base model, so it is never served. Its id stands in for its name."""

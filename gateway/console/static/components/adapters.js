@@ -33,7 +33,7 @@ const Remove = ({ tenant, name }) => html`
 
 const COLUMNS = [
   fieldColumn("Name", "name", typed),
-  fieldColumn("Base model", "model", (model) => typed(model) ?? "none that it fits"),
+  fieldColumn("Base model", "model", (model) => typed(model) ?? "not served"),
   numberColumn("Rank", "rank"),
   fieldColumn("Digest", "digest", (digest) => html`<span title=${digest}>${code(digest.slice(0, 16))}</span>`),
   fieldColumn("Added (UTC)", "added_at", time),
