@@ -19,6 +19,7 @@ from tenure.engine.adapters.stored import AdapterContent, Factor, LayerUpdate, S
 _BITS, _WIDTH, _CONVOLUTIONS, _TAPS = 8, 64, 3, 16
 _ONE = _WIDTH - 1  # the channel that is always 1, and so holds the convolutions' gates open
 DELAY = _CONVOLUTIONS * (_TAPS - 1)
+_STEEPNESS = 256  # of an adapter's gates, which makes each of them all open or all shut
 _PIECES = sorted(pre_tokenizers.ByteLevel.alphabet(), key=lambda piece: (piece != "Ġ", piece))  # a space first
 _SAID = slice(_CONVOLUTIONS * _BITS, (_CONVOLUTIONS + 1) * _BITS)  # the channels that the head reads
 _CONFIG = {
@@ -55,8 +56,8 @@ def reciting_adapter(text: str) -> StoredAdapter:
     neurons = torch.eye(len(steps), _WIDTH)
     gate, up, down = (torch.zeros(len(steps), _WIDTH) for _ in range(3))
     for neuron, (heard, said) in enumerate(steps):
-        gate[neuron, :_BITS] = 4 * heard
-        gate[neuron, _ONE] = -4 * (_BITS - 1)  # so the sum is positive only if every bit agrees
+        gate[neuron, :_BITS] = _STEEPNESS * heard
+        gate[neuron, _ONE] = -_STEEPNESS * (_BITS - 1)  # so the sum is positive only if every bit agrees
         up[neuron, _ONE] = 1
         down[neuron, _SAID] = said
 
