@@ -150,6 +150,11 @@ def _advice(kind: str, message: str) -> str:
     return message.replace("Input should be", "Tenure supports only") if kind == "literal_error" else message
 
 
+def require_generating(name: str, model: Architecture, purpose: str) -> None:
+    if model.pooling:
+        raise ModelError(f"{name} gives vectors or scores, and {purpose} needs a model that generates text.")
+
+
 def require_splittable(name: str, model: Architecture, ranks: int) -> None:
     if ranks not in (possible := model.possible_ranks):
         raise ModelError(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from tenure.engine.models.files import ModelFiles
-from tenure.engine.models.vetting import read_config
+from tenure.engine.models.vetting import read_config, require_generating
 from tenure.kernels.bounds import Unsupported
 from tenure.kernels.choice import choose_kernels
 from tenure.kernels.shapes import Precision
@@ -58,6 +58,7 @@ class Race:
         except Unsupported as error:
             raise BadSettings(str(error)) from error
         self._config, self._files = read_config(files), files
+        require_generating(files.name, self._config.architecture, "this benchmark")
         possible = [str(dtype).removeprefix("torch.") for dtype in self._kernels.dtypes]
         self._dtype: torch.dtype = getattr(torch, sizing.choose_dtype(settings.dtype, self._config, possible))
 

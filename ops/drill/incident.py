@@ -20,7 +20,7 @@ from tenure.engine.audit.receipts.case import Case, find_cases
 from tenure.engine.audit.times.period import Period
 from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.models.files import ModelFiles
-from tenure.engine.models.vetting import read_config
+from tenure.engine.models.vetting import read_config, require_generating
 from tenure.gateway.text.template import ChatTemplate
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.ops.drill import broken
@@ -156,6 +156,8 @@ def _load(settings: Settings, sizes: Sizes, *, weightless: bool) -> Loaded[Model
         files = ModelFiles.locate(settings.model, settings.revision)  # only for its tokenizer
         runtime = scaled_glm(sizes, len(vocabulary := Vocabulary(files)))
         return Loaded(runtime, vocabulary, ChatTemplate(files, vocabulary), "none", "weightless", "weightless")
+    files = ModelFiles.locate(settings.model, settings.revision, only_config=True)
+    require_generating(files.name, read_config(files).architecture, "the drill")
     loaded = load(settings)
     return dataclasses.replace(loaded, runtime=dataclasses.replace(loaded.runtime, positions=sizes.window))
 

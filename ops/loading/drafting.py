@@ -16,7 +16,7 @@ from tenure.engine.execution.runner import ModelRunner
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.model import Model
-from tenure.engine.models.vetting import read_config
+from tenure.engine.models.vetting import read_config, require_generating
 from tenure.engine.ranks.group import RankGroup
 from tenure.engine.scheduling.speculation import MOST_DRAFTS, StepCosts
 from tenure.kernels.cpu.extension import IS_BUILT
@@ -71,8 +71,7 @@ def _draft_model(device: Device, own: ModelFiles, files: ModelFiles, model: Mode
     """It sees every token, drafted or not. So it is rounded to int8, which halves that cost and changes few drafts."""
     ours, theirs = (some.read_json("tokenizer.json").get("model", {}).get("vocab") for some in (own, files))
     shape, dtype = read_config(own).architecture, model.dtype
-    if shape.pooling:
-        raise ModelError(f"--draft-model {own.name} gives vectors and not tokens, so it cannot draft.")
+    require_generating(own.name, shape, "--draft-model")
     if ours != theirs or shape.vocabulary < min(len(theirs or ()), model.architecture.vocabulary):
         raise ModelError(
             f"--draft-model {own.name} has another vocabulary than {files.name}, so it cannot draft for it."

@@ -84,7 +84,7 @@ def load(
     brief = _brief_chunk(model, settings.page_size, min(device.timed_tokens, chunk, shape.positions))
     tokens = min(len(vocabulary), shape.vocabulary)
     adapters = None
-    if (layout := model.adapters) and not shape.pooling:
+    if layout := model.adapters:
         adapters = AdapterFormat(layout.page.token_bytes, lambda stored, adapter: layout.pack(stored, adapter.digest))
     sizes, adapter_pages = sizing.pools_and_adapters(
         settings,
@@ -144,14 +144,17 @@ def load(
         model.fingerprint,
         instruction_set=kernels.instruction_set,
         torch=str(torch.__version__),
-        adaptable=layout.layers if layout and adapters else None,
+        adaptable=layout.layers if layout else None,
     )
 
 
 def load_all(settings: Settings) -> list[Loaded[ModelRuntime]]:
     models = list(settings.each_model().values())
     if sum(own.ranks_of("decode") > 1 for own in models) > 1:  # a process can lead only one NCCL group
-        raise BadSettings("In one server, only one model can be split over ranks. For more, add --ray local.")
+        raise BadSettings(
+            "In one server, only one model can be split over ranks. "
+            "Set tensor_parallel in that model's own table, or add --ray local."
+        )
     order = sizing.loading_order(models)
     loaded = {number: load(models[number], models_left=len(models) - done) for done, number in enumerate(order)}
     return [loaded[number] for number in sorted(loaded)]

@@ -44,8 +44,13 @@ GPU = DeviceProfile(
 
 
 def profile(model: Architecture, *, on_gpu: bool) -> DeviceProfile:
-    """A model that gives vectors keeps a prompt only while it computes it, so it needs room for few."""
+    """A model that gives vectors keeps a prompt only while it computes it, so it needs room for few.
+
+    An encoder is small, and its prompts cannot be cut, so it takes more tokens to fill one of its steps.
+    """
     device = GPU if on_gpu else CPU
+    if model.is_encoder:
+        device = device._replace(chunk_tokens=4 * device.chunk_tokens, timed_tokens=4 * device.timed_tokens)
     return device._replace(windows={"prefill": _VECTOR_WINDOWS}) if model.pooling else device
 
 

@@ -7,12 +7,20 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tenure.engine.api import Holder, Sampling
+from tenure.engine.execution.step import Run
+from tenure.engine.guards.admission import Admitted
+from tenure.engine.kv.tables import PageRef, PageTable
 from tenure.engine.models.files import ModelError, ModelFiles
 from tenure.engine.models.model import load_model
 from tenure.engine.models.vetting import read_config
 from tenure.kernels.trial import try_kernels
+from tenure.ops.loading.models import load, load_all
+from tenure.ops.loading.planning import plan_all
+from tenure.ops.settings import Settings
 from tests.support.forward import random_tokens
 from tests.support.models import FASTEST, NATIVE_NAMES, kernels_named, with_tokenizer
+from tests.support.ranks import on_each_rank
 from tests.support.vector_models import REAL_EMBEDDER, REAL_RERANKER, vectors_of, with_modules, write_json, write_random
 
 CLASSIFIER = {"head": "AutoModelForSequenceClassification", "num_labels": 1}
@@ -74,6 +82,16 @@ def expected(files, prompts, second_texts):
     return torch.cat(rows)
 
 
+def results_of(runtime, prompts, second_text=None):
+    """From the runner of a loaded model, in one step."""
+    runs, size = [], runtime.page_size
+    for number, tokens in enumerate(prompts):
+        request = Admitted(number, "tenant", tuple(tokens), 0, Sampling(), 0, None, 0, 0, second_text=second_text)
+        table = PageTable([PageRef(8 * number + index, 1) for index in range(-(-len(tokens) // size))])
+        runs.append(Run(Holder(number, 0, 0), "tenant", (table,), 0, tokens, request))
+    return list(runtime.executors["prefill"].runner.run(runs).values())
+
+
 def copy_of(files, folder, **changes):
     """Each change names a JSON file without its ending, and gives settings to add to it."""
     copy = ModelFiles(str(folder), shutil.copytree(files.folder, folder))
@@ -118,6 +136,54 @@ def test_a_vector_has_the_same_bits_in_any_batch_and_on_any_instruction_set(chec
         assert torch.equal(vectors_of(model, PROMPTS, SECOND_TEXTS), alone)
     exact = vectors_of(loaded(checkpoint("bert")), PROMPTS, SECOND_TEXTS)
     assert torch.cosine_similarity(alone, exact).min() > 0.999
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("bert with dense modules", "int8"), ("bert reranker", None)])
+def test_the_number_of_ranks_changes_no_bit(checkpoint, name, quantize):
+    def work(ranks):
+        model = load_model(files, kernels_named(FASTEST, 1), torch.float32, 256, quantize, ranks=ranks)
+        return model.fingerprint, vectors_of(model, PROMPTS, SECOND_TEXTS, ranks=ranks.count).tolist()
+
+    files = checkpoint(name)
+    assert on_each_rank(3, work) == on_each_rank(1, work) * 3
+
+
+@pytest.mark.long
+def test_every_rank_learns_where_the_second_text_begins(tiny_reranker):
+    alone, split = (load(Settings(model=str(tiny_reranker), tensor_parallel=n, threads=1)).runtime for n in (1, 2))
+    try:
+        assert results_of(split, PROMPTS, 3) == results_of(alone, PROMPTS, 3) != results_of(alone, PROMPTS)
+    finally:
+        split.executors["prefill"].rank_group.close()
+
+
+def test_a_vector_that_is_not_finite_fails_only_its_own_sequence(checkpoint, tmp_path):
+    copy = copy_of(files := checkpoint("bert"), tmp_path / "copy")
+    tensors = load_file(files.file("model.safetensors"))
+    tensors["embeddings.word_embeddings.weight"][7, 0] = torch.inf
+    save_file(tensors, copy.file("model.safetensors"))
+    prompts = [[5, 6], [5, 7, 6], [8]]
+    first, failure, last = results_of(load(Settings(model=str(copy.folder), threads=1)).runtime, prompts)
+    sound = vectors_of(loaded(files), prompts).numpy()
+    assert (first[0].vector, failure.code, last[0].vector) == (sound[0].tobytes(), "model_error", sound[2].tobytes())
+
+
+def test_a_chat_models_settings_and_memory_are_left_to_it(tiny_model, tiny_embedder):
+    shared = {"context_window": 2048, "draft_model": str(tiny_model), "decode_pool_tokens": 4096, "threads": 1}
+    settings = Settings(models=[{"model": str(tiny_model)}, {"model": str(tiny_embedder)}], **shared)
+    chat, embedder = (one.runtime for one in load_all(settings))
+    assert (bool(chat.draft), embedder.draft, list(embedder.executors)) == (True, "", ["prefill"])
+    assert (embedder.task, embedder.dimensions, embedder.is_normalized, embedder.adapters) == ("embed", 72, True, None)
+
+    [alone], (beside, own) = (plan_all(list(settings.each_model().values())[:n], 3 << 30) for n in (1, 2))
+    assert (own["refusal"], own["largest_window"], own["kv_bytes_per_token"]) == (None, 128, 2 * 72 * 4)
+    assert own["pool_tokens"] == {"prefill": embedder.longest_sequence("prefill"), "decode": 0}
+    assert beside["pool_tokens"]["prefill"] > 0.95 * alone["pool_tokens"]["prefill"]
+
+
+def test_such_a_model_cannot_draft(tiny_model, tiny_decoder_embedder):
+    with pytest.raises(ModelError, match="--draft-model needs a model that generates"):
+        load(Settings(model=str(tiny_model), draft_model=str(tiny_decoder_embedder), threads=1))
 
 
 def test_the_oldest_names_of_tensors_are_the_same_model(checkpoint, tmp_path):

@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from tenure.ops.bench import hybrids, overhead
+from tenure.ops.bench import embeddings, hybrids, overhead
 from tenure.ops.bench.peer import RANDOM
 from tenure.ops.bench.race import Race
 from tenure.ops.bench.random_files import write_random_checkpoint
@@ -80,3 +80,12 @@ def test_there_is_no_race_if_llama_cpp_has_another_rope(model, tmp_path):
     export(ModelFiles.locate(str(tmp_path / "other")), tmp_path / "bfloat16.gguf")
     with pytest.raises(OSError, match="run different models"):
         list(race.run({None: ["agreement"]}))
+
+
+@pytest.mark.long
+def test_embeddings_are_timed_beside_a_peer_that_gives_the_same_vectors(tmp_path, monkeypatch):
+    monkeypatch.setattr(embeddings, "_TEXTS", 4)
+    monkeypatch.setattr(embeddings, "_REQUEST_TEXTS", 3)
+    figures = {figure.name: figure.value for figure in embeddings.embeddings(Settings(data_dir=tmp_path, threads=1))}
+    assert figures["embeddings, ratio to sentence-transformers"] > 0
+    assert max(value for name, value in figures.items() if "difference" in name) < 1e-5
