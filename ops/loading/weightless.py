@@ -188,7 +188,7 @@ def as_vector_model(runtime: ModelRuntime, task: Task, dimensions: int, *, bidir
     memories = [memory for memory in runtime.executors["prefill"].memories if isinstance(memory, TokenMemory)]
     executors = {"prefill": Executor(memories, WeightlessPooler(runtime.groups, memories, dimensions))}
     return dataclasses.replace(
-        runtime, executors=executors, task=task, dimensions=dimensions, bidirectional=bidirectional
+        runtime, executors=executors, adapters=None, task=task, dimensions=dimensions, bidirectional=bidirectional
     )
 
 

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from tenure.engine.api import Holder
 from tenure.gateway.generation.delivery import DeliveryChecker
+from tenure.gateway.text import openai_tokens
 from tenure.gateway.watchdog.canaries import Canaries
 from tenure.ops.check.launch import launch_test
 from tenure.ops.reproduce.rerun import fresh_server
@@ -192,8 +193,9 @@ async def test_a_decoder_takes_its_own_ids_or_openais_and_keeps_its_cache_to_its
     assert vectors(replies[0]) == vectors(replies[1]) == vectors(replies[2])
     await server.settle()
     assert server.sql("SELECT cached_tokens > 0 FROM responses ORDER BY started_at") == [(0,), (1,), (0,)]
-    by_tiktoken = [83, 1609, 5963, 374, 2294, 0]
-    assert vectors(await server.embed(by_tiktoken)) == vectors(await server.embed("tiktoken is great!"))
+    assert vectors(await server.embed(openai_tokens.tokenizer().tokenize_str(text))) == vectors(replies[0])
+    # These few are a text in both vocabularies, and this model has no special tokens to tell them apart.
+    assert "could be this model's" in (await server.embed([83, 1609, 5963, 374, 2294, 0])).error["message"]
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections import Counter
 
-from tests.simulation.checks import simulate
+from tests.simulation.checks import WORLDS, simulate
 from tests.simulation.faults import CHECKS
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -17,6 +17,7 @@ parser.add_argument("--requests", type=int, help="stop after this many, however 
 parser.add_argument("--first-seed", type=int, default=1000)
 parser.add_argument("--seed", type=int, help="run only this one")
 parser.add_argument("--mode", choices=["guarded", "broken", *CHECKS], help="default: guarded and broken in turn")
+parser.add_argument("--task", choices=WORLDS, help="the kind of model. Default: `embed` for one seed in five")
 options = parser.parse_args()
 logging.disable()
 
@@ -25,7 +26,7 @@ deadline = time.monotonic() + options.seconds
 for seed in itertools.count(options.first_seed) if options.seed is None else [options.seed]:
     for mode, total in totals.items():
         try:
-            total += simulate(seed, mode)
+            total += simulate(seed, mode, options.task or ("embed" if seed % 5 == seed // 5 % 5 else "generate"))
         except Exception:
             traceback.print_exc()
             total["FAILED seeds"] += 1

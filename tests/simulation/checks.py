@@ -12,11 +12,13 @@ from tenure.engine.audit.replay.follower import Follower
 from tenure.engine.audit.replay.state import RANK
 from tenure.engine.audit.replay.stored import dump_state, parse_state
 from tenure.migrations import schema
+from tests.simulation.encoders import EncoderWorld
 from tests.simulation.faults import ALL_GUARDS, CHECKS
 from tests.simulation.world import World
 from tests.support.rig import expected_output
 
 REQUESTS = 200
+WORLDS = {world.task: world for world in (World, EncoderWorld)}
 
 
 @functools.cache
@@ -27,19 +29,19 @@ def database():
     return engine
 
 
-def simulate(seed, mode):
+def simulate(seed, mode, task="generate"):
     """`mode` is "guarded", "broken" (the seed picks the guards), or the name of one check to break."""
     broken = random.Random(seed).sample(ALL_GUARDS, 7 - seed % 5)
     broken = broken if mode == "broken" else [mode] if mode in CHECKS else []
     try:
         with database().connect() as connection:  # and rolled back
-            world = World(seed, connection, broken, visible_only=mode == "broken")
+            world = WORLDS[task](seed, connection, broken, visible_only=mode == "broken")
             world.run(REQUESTS)
             if mode != "broken":
                 check_isolation(world)
             check_replay(world)
     except BaseException as error:
-        error.add_note(f"Replay it with: make simulate ARGS='--seed {seed} --mode {mode}'")
+        error.add_note(f"Replay it with: make simulate ARGS='--seed {seed} --mode {mode} --task {task}'")
         raise
     clients = world.clients.values()
     counts = world.counts + Counter(client.outcome for client in clients)
@@ -59,8 +61,7 @@ def check_isolation(world):
         ) or client.outcome == "lost", client
         # A request that ends at prefill has one output too, which carries its prompt's scores.
         length = max(1, min(client.max_tokens, room)) if client.outcome == "completed" else len(client.tokens)
-        rank = client.adapter.rank if client.adapter else 0
-        is_right = client.tokens == expected_output(client.prompt, length, world.groups, client.stored, rank)
+        is_right = client.tokens == world.expected(client, length)
         assert is_right or (client.has_flipped_bit and client.recheck != "matched"), client
         assert client.recheck != "differed" or client.has_flipped_bit, client
         assert client.outcome != "failed" or client.meddled_with, f"a bystander failed: {client}"

@@ -56,7 +56,7 @@ class Process:
 
         self.tiers = SimulatedTiers(world, self.head.chain)
         self.real, self.ranks, self.ends_at = world.new_runtime(), None, None
-        if self.kind != "gateway" and world.chance.random() < 0.3:
+        if self.kind != "gateway" and world.task == "generate" and world.chance.random() < 0.3:
             self.ranks = Ranks(world, world.chance.choice([2, 2, 4]))
             self.real = self.ranks.split(self.real)
         runtime, limits, guards = shadowed(self.real, world.truth), world.limits, world.guards
@@ -80,7 +80,7 @@ class Process:
                 "outbox": self.outbox,
                 "mint_id": self.mint_id,
             }
-            self.dispatchers = {model: build_dispatcher(**sizes, **parts, model=model) for model in world.models}
+            self.dispatchers = {model: build_dispatcher(**sizes, **parts, model=model, task=world.task) for model in world.models}
             for dispatcher in self.dispatchers.values():
                 dispatcher.rechecks._send = partial(self._check_placement, dispatcher, dispatcher.rechecks._send)
         else:
@@ -159,16 +159,18 @@ class Process:
         for model, dispatcher in self.dispatchers.items():
             if self.kind == "gateway":
                 self._follow_the_roster(dispatcher)
+            numbered = {worker.core.resources.number: worker for worker in self.workers}
             for number, peer in dispatcher.router.peers.items():
-                owner = self.world.boots[number].workers[0] if self.kind == "gateway" else self.workers[number]
+                owner = self.world.boots[number].workers[0] if self.kind == "gateway" else numbered[number]
                 peer.refused = owner.model != model and self.world.now >= self.confused_until
             dispatcher.tick()
 
     def _connect_the_models(self):
         """Each dispatcher can reach the other model's workers too, and uses them while the process is confused."""
         for model, dispatcher in self.dispatchers.items():
-            for number, worker in enumerate(self.workers):
+            for worker in self.workers:
                 if worker.model != model:
+                    number = worker.core.resources.number
                     peer = dispatcher.router.peers[number] = Peer(Address(number), worker.role, refused=True)
                     dispatcher.attach(peer, LocalChannel(worker.core.accept))
 

@@ -5,6 +5,7 @@ import pytest
 from tenure.engine.guards.admission import Admission
 from tests.simulation.adapters import FAULTS as ADAPTER_FAULTS
 from tests.simulation.checks import simulate
+from tests.simulation.encoders import FAULTS as ENCODER_FAULTS
 from tests.simulation.faults import CHECKS
 from tests.simulation.ranks import FAULTS as RANK_FAULTS
 from tests.simulation.world import rules_of
@@ -61,6 +62,19 @@ def test_with_guards_broken_replay_gives_the_true_verdicts_and_sources(least):
     # The rest are checked exactly. Without G5 every attempt starts from a stale state, even one that is then given up.
     for has_state, part in [(False, 1 / 50), (True, 1 / 5)]:
         assert 0 < totals[has_state]["judged within bounds"] < part * totals[has_state]["requests"]
+
+
+@pytest.mark.parametrize("least", [4, pytest.param(len(SEEDS), marks=pytest.mark.long)])
+def test_a_model_that_gives_vectors_keeps_the_same_promises(least):
+    guarded = ["output misrouted", "server killed", "worker killed", "message lost", "cache hits", "recheck differed"]
+    wanted = {"guarded": [*ENCODER_FAULTS, *guarded], "broken": ["judged exposed", "judged crossed", "judged blank"]}
+    for mode, names in wanted.items():
+        total = Counter()
+        for seed in SEEDS:
+            if seed < least or not all(total[name] for name in names):
+                total += simulate(seed, mode, "embed")
+        assert [name for name in names if not total[name]] == []
+        assert total["completed"] > total["requests"] / 2
 
 
 @pytest.mark.parametrize("guard", CHECKS)

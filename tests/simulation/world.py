@@ -20,6 +20,7 @@ from tenure.engine.api import (
     Sampling,
     Submission,
     TenantPolicy,
+    roles_of,
 )
 from tenure.engine.assembly import Limits
 from tenure.engine.audit.records.facts import Note, OutcomeFact, PageFact, RequestFact, note
@@ -36,7 +37,7 @@ from tests.simulation.adapters import Adapters
 from tests.simulation.network import SECOND, Network
 from tests.simulation.processes import PATIENCE_SECONDS, Process
 from tests.simulation.ranks import Careless
-from tests.support.rig import VOCABULARY, groups_of
+from tests.support.rig import VOCABULARY, expected_output, groups_of
 
 TENANTS = "a", "b", "c"
 # The rules of each model's cache groups, as `groups_of` takes them.
@@ -85,6 +86,8 @@ class Client:
 
 
 class World:
+    task = "generate"
+
     def __init__(self, seed, connection, broken=(), visible_only=False):
         self.seed = seed
         self.chance = chance = random.Random(seed)
@@ -94,7 +97,7 @@ class World:
         self.truth, self.counts, self.clients, self.live = Truth(), Counter(), {}, []
         self.adapters = Adapters(self, TENANTS)
         self.page_size = chance.choice([2, 3, 4, 8])
-        self.groups = groups_of(rules_of(seed), self.page_size, chance.randint(1, 3 * self.page_size))
+        self.groups = self.new_groups()
         self.positions = chance.randint(3, 24) * self.page_size
         self.pages = {role: [self._pool_size(role, group) for group in self.groups] for role in ROLES}
         self.limits = Limits(
@@ -124,7 +127,7 @@ class World:
         self.models = ["small", "large"] if seed % 7 == 3 else [None]
         self.commit_rate = 0.5 if self.is_cluster else 0.15
         self.processes, self.boots = {}, {}  # those that live, by name; and all that there have been, by chain
-        sizes = {"gateway": 2, "prefill": 3, "decode": 3} if self.is_cluster else {"server": 1}
+        sizes = {"gateway": 2} | dict.fromkeys(roles_of(self.task), 3) if self.is_cluster else {"server": 1}
         for kind, most in sizes.items():
             for model in self.models if kind in ROLES else [None]:
                 for number in range(chance.randint(1, most)):
@@ -136,6 +139,16 @@ class World:
             return self.chance.randint(1 if group.is_state else 2, 12)
         longest = self.positions // self.page_size
         return self.chance.randint(min(group.most_pages, longest), longest)
+
+    def new_groups(self):
+        return groups_of(rules_of(self.seed), self.page_size, self.chance.randint(1, 3 * self.page_size))
+
+    def new_max_tokens(self):
+        return self.chance.choice([0, *[1, 2, 3, 5, 12] * 2])
+
+    def expected(self, client, length):
+        rank = client.adapter.rank if client.adapter else 0
+        return expected_output(client.prompt, length, self.groups, client.stored, rank)
 
     def new_runtime(self):
         runtime = weightless_runtime(self.groups, self.pages, self.positions, VOCABULARY, self.adapters.pool_pages)
@@ -198,7 +211,7 @@ class World:
             key,
             tenant,
             prompt,
-            chance.choice([0, *[1, 2, 3, 5, 12] * 2]),
+            self.new_max_tokens(),
             gateway,
             gate,
             self.models[key % len(self.models)],
@@ -215,7 +228,7 @@ class World:
                         tenant,
                         prompt,
                         client.max_tokens,
-                        Sampling(score_prompt=not client.max_tokens),
+                        Sampling(score_prompt=not client.max_tokens and self.task == "generate"),
                         salt,
                         adapter=adapter,
                     )
@@ -267,7 +280,7 @@ class World:
             if not client.gate.release():
                 return
             output, client.held = client.held, None
-            client.tokens.append(output.sample.token)
+            client.tokens.append(output.sample.vector or output.sample.token)
             client.sources_when_delivered |= self._behind[output.holder, output.index]
             if output.finish:
                 self.end(client, "completed")
