@@ -9,8 +9,6 @@ from tenure.gateway.generation.request import Generation
 from tenure.gateway.text.transcript import Transcript
 from tenure.gateway.text.vocabulary import Vocabulary
 
-_VECTOR_TOKENS = 100  # rendering a vector costs about as much as rendering this many tokens
-
 
 class Delta(NamedTuple):
     choice: int  # the sequence's number. With several prompts, the numbering continues from one prompt to the next.
@@ -26,8 +24,6 @@ class Delta(NamedTuple):
     @property
     def size(self) -> int:
         """How many tokens a reply must render for this delta, counting their log-probability alternatives."""
-        if self.vector:
-            return _VECTOR_TOKENS
         example = self.samples[0][1] if self.samples else self.scores[0] if self.scores else None
         return (len(self.samples) + len(self.scores)) * (1 + len(example.alternatives)) if example else 0
 

@@ -120,7 +120,8 @@ class Answer:
         echoed = generation.echo * generation.choices * sum(map(len, generation.prompts))
 
         async def rendered(deltas: Sequence[Delta]) -> _Rendered:
-            is_small = echoed + sum(delta.size for delta in deltas) <= _INLINE_TOKENS
+            # A vector is hundreds of numbers, and a reranker's reply repeats documents of any size.
+            is_small = self._route.task == "generate" and echoed + sum(delta.size for delta in deltas) <= _INLINE_TOKENS
             if self.is_streamed:
                 render = partial(self._burst, cast(ApiReply, reply), deltas, not exchange.choices.unfinished)
             else:

@@ -11,9 +11,11 @@ from tenure.gateway.generation.request import Generation
 from tenure.gateway.protocols.fields import ModelRequest, User
 from tenure.gateway.protocols.refused import refusing
 from tenure.gateway.text.inputs import Cut
+from tenure.gateway.text.vocabulary import Vocabulary
 
 MAX_INPUTS = 2048
 INLINE_CHARACTERS = 1000  # longer inputs are worth a thread
+_SIDES = {"START": "left", "END": "right"}
 
 
 def _as_cohere_writes(truncate: object) -> object:
@@ -34,7 +36,7 @@ class InputsRequest(ModelRequest):
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = Field(
         None, description="Cuts each input to this many tokens, or with -1 to the context window."
     )
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = None
     truncate: Annotated[
         Literal["NONE", "START", "END"],
         BeforeValidator(_as_cohere_writes, json_schema_input_type=bool | Literal["NONE", "START", "END"]),
@@ -44,14 +46,15 @@ class InputsRequest(ModelRequest):
     def asks_for_cut(self) -> bool:
         return self.truncate_prompt_tokens is not None or self.truncate != "NONE"
 
-    def cut(self, window: int, special_tokens: int) -> Cut | None:
+    def cut(self, window: int, special_tokens: int, vocabulary: Vocabulary) -> Cut | None:
         if not self.asks_for_cut:
             return None
-        most = window if self.truncate_prompt_tokens in (None, -1) else self.truncate_prompt_tokens
-        if most is None or most <= special_tokens:
+        asked = self.truncate_prompt_tokens
+        if (most := window if asked is None or asked == -1 else asked) <= special_tokens:
             message = f"truncate_prompt_tokens: {most} leaves no room beside the {special_tokens} special tokens."
             raise ApiError(400, "invalid_parameter", message, param="truncate_prompt_tokens")
-        return Cut(min(most, window), keeps_end=self.truncate == "START" or self.truncation_side == "left")
+        side = self.truncation_side or _SIDES.get(self.truncate) or vocabulary.truncation_side
+        return Cut(min(most, window), keeps_end=side == "left")
 
     def generation(self, prompts: Sequence[Sequence[int]], second_texts: Sequence[int | None] = ()) -> Generation:
         return Generation(prompts, 0, Sampling(), user=self.user, cache_salt=self.cache_salt, second_texts=second_texts)

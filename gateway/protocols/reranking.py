@@ -70,7 +70,7 @@ class RerankRequest(InputsRequest):
 
 async def translate(exchange: Exchange, body: RerankRequest) -> tuple[Generation, WholeReply]:
     encoder, window = exchange.model.inputs, exchange.window
-    cut = body.cut(window, encoder.special_tokens_of_pair)
+    cut = body.cut(window, encoder.special_tokens_of_pair, exchange.model.vocabulary)
 
     def encode() -> Generation:
         texts = map(body.text_of, range(len(body.documents)))

@@ -16,14 +16,26 @@ _WORDS = (  # how the encoding splits a text before it merges
     r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
 )
 _ORDINARY_TOKENS = 100_256
+_LONGEST_INPUT = 8192  # in tokens. OpenAI takes no more, and LangChain sends no more.
+# Encoding a word takes time in the square of its length, so only the start of an input is encoded again.
+_CHECKED_TOKENS = 64
+_CHECKED_CHARACTERS = 1024
 
 
 def text_of(tokens: Sequence[int]) -> str | None:
-    """Returns the text that the encoding turns into exactly these ids, or None if there is no such text."""
-    if not tokens or min(tokens) < 0 or max(tokens) >= _ORDINARY_TOKENS:
+    """Returns the text that these ids stand for, or None if the encoding would not have made them of it."""
+    if not 0 < len(tokens) <= _LONGEST_INPUT or min(tokens) < 0 or max(tokens) >= _ORDINARY_TOKENS:
         return None
-    text = tokenizer().decode_bytes(list(tokens)).decode(errors="replace")
-    return text if tokenizer().tokenize_str(text) == list(tokens) else None
+    start = _decoded(expected := list(tokens[:_CHECKED_TOKENS]))
+    again = tokenizer().tokenize_str(start[:_CHECKED_CHARACTERS])
+    if len(tokens) > _CHECKED_TOKENS or len(start) > _CHECKED_CHARACTERS:  # tokens may differ near a cut
+        again = again[: len(again) // 2]
+        expected = expected[: len(again)]
+    return _decoded(tokens) if again == expected else None
+
+
+def _decoded(tokens: Sequence[int]) -> str:
+    return tokenizer().decode_bytes(list(tokens)).decode(errors="replace")
 
 
 @functools.cache

@@ -39,6 +39,7 @@ class Vocabulary:
         is_wordpiece = isinstance(self._tokenizer.model, models.WordPiece)
         self.unknown: int | None = pieces.get(model["unk_token"]) if is_wordpiece else model.get("unk_id")
         self.prompts = _prompts(files)
+        self.truncation_side = files.read_json("tokenizer_config.json", required=False).get("truncation_side", "right")
 
     def __len__(self) -> int:
         return len(self._bytes)

@@ -13,13 +13,14 @@ from tenure.gateway.admin.status import Vitals
 from tenure.gateway.admin_port import admin_app
 from tenure.gateway.http.base_urls import ALIAS
 from tenure.gateway.protocols.anthropic.routes import MESSAGES
-from tenure.gateway.protocols.openai.routes import CHAT, COMPLETIONS, RESPONSES
+from tenure.gateway.protocols.openai.routes import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
+from tenure.gateway.protocols.reranking import RERANK
 from tenure.gateway.telemetry.metrics import Metrics
 from tenure.gateway.telemetry.tenant_series import TenantSeries
 from tenure.gateway.tenant_port import tenant_app
 from tenure.ops import cli
 from tenure.ops.settings import Settings, flag
-from tests.docs.fields import treatment
+from tests.docs.fields import read_by, treatment
 from tests.support.system import ROOT
 
 PAGE = ROOT / "docs/reference.md"
@@ -58,8 +59,8 @@ These are listed under the lowest role that may call them.
 
 ## Request fields
 
-Every field that OpenAI's SDK, Anthropic's SDK or vLLM 0.36 can send is listed here, and any other is ignored. A refused
-field gets a 400 that names it, unless its value has no effect.
+Every field that OpenAI's SDK, Anthropic's SDK or vLLM 0.36 can send for generation is listed here, and any other is
+ignored. A refused field gets a 400 that names it, unless its value has no effect.
 
 {request_fields}
 
@@ -156,9 +157,11 @@ def admin_routes():
 def request_fields():
     by_route = {route.path: treatment(route) for route in (COMPLETIONS, CHAT, RESPONSES, MESSAGES)}
     shared = {kind: set.intersection(*(own[kind] for own in by_route.values())) for kind in by_route[CHAT.path]}
-    sections = {"Every route": shared}
+    sections = {"Every route that generates": shared}
     for path, own in by_route.items():
         sections[path] = {kind: names - shared[kind] for kind, names in own.items()}
+    for route in (EMBEDDINGS, RERANK):
+        sections[route.path] = {"Honoured": read_by(route.wire), "Refused": set(route.wire.REFUSED)}
     return "\n\n".join(
         f"### {title}\n\n" + "\n".join(bullet(kind, sorted(names)) for kind, names in lists.items() if names)
         for title, lists in sections.items()

@@ -1,26 +1,31 @@
 """/v1/embeddings and /v1/rerank, on weightless models whose vector is a hash of the tokens that were read."""
 
 import base64
+import functools
 import gzip
 import hashlib
+import shutil
 import struct
 from decimal import Decimal, localcontext
 
 import pytest
+from openai.types import EmbeddingCreateParams
 from tokenizers import Tokenizer
 
 from tenure.engine.models.files import ModelFiles
-from tenure.gateway.protocols.openai.embeddings import shortened
+from tenure.gateway.protocols.openai.embeddings import EmbeddingRequest, shortened
 from tenure.gateway.text import openai_tokens
+from tenure.gateway.text.vocabulary import Vocabulary
 from tests.support.rig import expected_vector
-from tests.support.vector_models import REAL_EMBEDDER
+from tests.support.vector_models import REAL_EMBEDDER, write_json
 
 EMBEDDER, RERANKER = "weightless-embedder", "weightless-reranker"
-CLS, SEP, WINDOW = 101, 102, 64
+UNKNOWN, CLS, SEP, WINDOW = 100, 101, 102, 64
 HELLO_WORLD = [CLS, 7592, 2088, SEP]
 LONG = " ".join(f"word {number}" for number in range(80))
 
 
+@functools.cache
 def tokenizer(most=None, direction="right"):
     """The library's own way with special tokens, pairs and cutting."""
     own = Tokenizer.from_file(str(ModelFiles.locate(REAL_EMBEDDER).file("tokenizer.json")))
@@ -64,16 +69,22 @@ async def test_each_form_of_input_gives_the_vector_of_the_models_own_tokens(embe
 
     for given in ("Hello world", HELLO_WORLD, [HELLO_WORLD]):
         assert vectors(await embedder.embed(given)) == of_tokens(HELLO_WORLD)
-    assert vectors(await embedder.embed([7592, 2088], add_special_tokens=True)) == of_tokens(HELLO_WORLD)
+    for given in ([7592, 2088], HELLO_WORLD):
+        assert vectors(await embedder.embed(given, add_special_tokens=True)) == of_tokens(HELLO_WORLD)
     assert vectors(await embedder.embed([7592, 2088], add_special_tokens=False)) == of_tokens([7592, 2088])
     [packed] = vectors(await embedder.embed("Hello world", encoding_format="base64"))
     assert base64.b64decode(packed) == expected_vector(HELLO_WORLD)
+    assert EmbeddingCreateParams.__annotations__.keys() <= EmbeddingRequest.model_fields.keys()
     counted = await embedder.call("POST", "/tokenize", json={"prompt": "Hello world"})
     assert (counted.json["tokens"], counted.json["max_model_len"]) == (HELLO_WORLD, WINDOW)
 
     # A control token is text, unless the caller writes the whole input.
     spelt = [CLS, *tokenizer().encode("a [ sep ] 🪶", add_special_tokens=False).ids, SEP]
-    assert (vectors(await embedder.embed("a [SEP] 🪶")), spelt.count(SEP), 100 in spelt) == (of_tokens(spelt), 1, True)
+    assert (vectors(await embedder.embed("a [SEP] 🪶")), spelt.count(SEP), UNKNOWN in spelt) == (
+        of_tokens(spelt),
+        1,
+        True,
+    )
     assert vectors(await embedder.embed("[CLS] hello world [SEP]", add_special_tokens=False)) == of_tokens(HELLO_WORLD)
 
 
@@ -88,8 +99,13 @@ async def test_openais_token_ids_are_read_as_their_text_and_unclear_ones_are_ref
     )
     assert "decoded_from" not in (await embedder.embed(HELLO_WORLD)).json
 
+    for text in ("鷺🪶 waits. " * 9, " " * 5000 + "a", "heron " * 60):  # of which only the start is checked
+        ids = openai_tokens.tokenizer().tokenize_str(text)
+        assert vectors(await embedder.embed(ids)) == vectors(await embedder.embed(text))
+    assert (await embedder.embed([[58040] * 8000] * 5)).status == 413  # each of these is 128 spaces
+
     bare = tokenizer().encode("The grey heron stands in the river and waits for a fish.", add_special_tokens=False).ids
-    for unclear in (bare, [HELLO_WORLD, [9906, 1917]], [-1], [2**70], [CLS, 30522, SEP]):
+    for unclear in (bare, bare * 9, [HELLO_WORLD, [9906, 1917]], [-1], [2**70], [CLS, 30522, SEP]):
         refusal = await embedder.embed(unclear)
         assert (refusal.status, refusal.error["code"]) == (400, "invalid_token_id"), unclear
 
@@ -129,6 +145,20 @@ async def test_a_long_input_is_refused_by_its_place_unless_the_caller_has_it_cut
         first = [Decimal(number) for number in of_tokens(HELLO_WORLD)[0][:3]]
         exact = [float(number / sum(each * each for each in first).sqrt()) for number in first]
     assert short == numbers(struct.pack("<3f", *exact))
+
+
+async def test_the_checkpoints_prompts_and_lower_case_apply_as_in_sentence_transformers(serve, tiny_embedder, tmp_path):
+    files = ModelFiles("prompted", shutil.copytree(tiny_embedder, tmp_path / "prompted"))
+    prompts = {"prompts": {"query": "Query: ", "document": ""}, "default_prompt_name": "query"}
+    write_json(files, "config_sentence_transformers.json", prompts)
+    write_json(files, "tokenizer_config.json", files.read_json("tokenizer_config.json") | {"do_lower_case": False})
+    assert Vocabulary(files).encode("Hello", add_special=False) == [UNKNOWN]
+    write_json(files, "sentence_bert_config.json", {"do_lower_case": True})
+    server = await serve(model=str(files.folder))
+    for fields, text in [({}, "query: hello"), ({"prompt_name": "document"}, "hello")]:
+        assert vectors(await server.embed("Hello", **fields)) == vectors(
+            await server.embed(tokenizer().encode(text).ids)
+        )
 
 
 def test_only_a_normalised_vector_is_normalised_again_and_zeros_stay_zeros():

@@ -15,7 +15,6 @@ from tenure.migrations import schema
 from tests.simulation.encoders import EncoderWorld
 from tests.simulation.faults import ALL_GUARDS, CHECKS
 from tests.simulation.world import World
-from tests.support.rig import expected_output
 
 REQUESTS = 200
 WORLDS = {world.task: world for world in (World, EncoderWorld)}

@@ -1,6 +1,5 @@
 """A world whose model gives vectors. It has no decode worker, so the faults in tables and bits strike at prefill."""
 
-from dataclasses import replace
 from functools import partial
 
 from tenure.engine.kv.tables import PageTable

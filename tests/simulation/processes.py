@@ -80,7 +80,9 @@ class Process:
                 "outbox": self.outbox,
                 "mint_id": self.mint_id,
             }
-            self.dispatchers = {model: build_dispatcher(**sizes, **parts, model=model, task=world.task) for model in world.models}
+            self.dispatchers = {
+                model: build_dispatcher(**sizes, **parts, model=model, task=world.task) for model in world.models
+            }
             for dispatcher in self.dispatchers.values():
                 dispatcher.rechecks._send = partial(self._check_placement, dispatcher, dispatcher.rechecks._send)
         else:

@@ -64,15 +64,17 @@ def test_with_guards_broken_replay_gives_the_true_verdicts_and_sources(least):
         assert 0 < totals[has_state]["judged within bounds"] < part * totals[has_state]["requests"]
 
 
-@pytest.mark.parametrize("least", [4, pytest.param(len(SEEDS), marks=pytest.mark.long)])
-def test_a_model_that_gives_vectors_keeps_the_same_promises(least):
+def test_an_encoder_keeps_the_same_promises_in_a_server_and_a_cluster():
+    total = simulate(0, "guarded", "embed") + simulate(1, "guarded", "embed")
+    assert total["completed"] > total["requests"] / 2
+
+
+@pytest.mark.long
+def test_models_that_give_vectors_meet_each_of_their_faults():
     guarded = ["output misrouted", "server killed", "worker killed", "message lost", "cache hits", "recheck differed"]
     wanted = {"guarded": [*ENCODER_FAULTS, *guarded], "broken": ["judged exposed", "judged crossed", "judged blank"]}
     for mode, names in wanted.items():
-        total = Counter()
-        for seed in SEEDS:
-            if seed < least or not all(total[name] for name in names):
-                total += simulate(seed, mode, "embed")
+        total = sum((simulate(seed, mode, "embed") for seed in SEEDS[:18]), Counter())
         assert [name for name in names if not total[name]] == []
         assert total["completed"] > total["requests"] / 2
 

@@ -207,15 +207,7 @@ class World:
             adapter, length = self.adapters.choose(tenant), len(prompt)
         self._asked.append((tenant, prompt, salt))
         gate = DeliveryGate(gateway, self.delivery, request=key, tenant=tenant)
-        client = Client(
-            key,
-            tenant,
-            prompt,
-            self.new_max_tokens(),
-            gateway,
-            gate,
-            self.models[key % len(self.models)],
-        )
+        client = Client(key, tenant, prompt, self.new_max_tokens(), gateway, gate, self.models[key % len(self.models)])
         client.adapter = adapter
         client.stored = self.adapters.shelf.get(adapter, b"")
         self.truth.expect(key, tenant, prompt, salt, adapter)

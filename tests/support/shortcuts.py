@@ -17,6 +17,7 @@ from tenure.gateway.chat import grammar
 from tenure.gateway.text.vocabulary import Vocabulary
 from tenure.migrations import schema
 from tests.support.models import REAL_MODEL
+from tests.support.vector_models import REAL_EMBEDDER
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,7 +60,7 @@ def ask_the_hub_once(patch):
     remembered = functools.cache(download)
 
     def download_once(name, patterns, revision):
-        return (remembered if name == REAL_MODEL else download)(name, tuple(patterns), revision)
+        return (remembered if name in (REAL_MODEL, REAL_EMBEDDER) else download)(name, tuple(patterns), revision)
 
     patch.setattr(files, "_download", download_once)
 
@@ -70,7 +71,7 @@ def load_each_vocabulary_once(patch):
 
     def load_once(vocabulary, checkpoint):
         family = checkpoint.read_json("config.json", required=False).get("model_type")
-        sources = sorted(filter(Path.is_file, checkpoint.folder.glob("*token*")))
+        sources = sorted(filter(Path.is_file, [*checkpoint.folder.glob("*token*"), *checkpoint.folder.glob("*sentence*")]))
         key = family, *((file.name, file.read_bytes()) for file in sources)
         if key not in vocabularies:
             load(vocabulary, checkpoint)

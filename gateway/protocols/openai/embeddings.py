@@ -62,7 +62,7 @@ async def translate(exchange: Exchange, body: EmbeddingRequest) -> tuple[Generat
 
 def _encoded(inputs: list[Input], body: EmbeddingRequest, model: ServedModel, window: int) -> list[Sequence[int]]:
     encoder, prompt = model.inputs, _prompt(model, body.prompt_name)
-    cut = body.cut(window, encoder.special_tokens)
+    cut = body.cut(window, encoder.special_tokens, model.vocabulary)
     texts = [prompt + each for each in inputs if isinstance(each, str)]
     is_raw = body.add_special_tokens is False  # the caller writes the whole input, with any control tokens
     of_texts = iter(model.vocabulary.encode_all(texts) if is_raw else encoder.tokens_of(texts))
@@ -70,7 +70,7 @@ def _encoded(inputs: list[Input], body: EmbeddingRequest, model: ServedModel, wi
     for index, each in enumerate(inputs):
         param = f"input[{index}]"
         tokens: Sequence[int] = next(of_texts) if isinstance(each, str) else _known(each, model, param)
-        if not is_raw and (isinstance(each, str) or body.add_special_tokens):
+        if not is_raw and (isinstance(each, str) or not encoder.is_whole(tokens)):
             tokens = encoder.single(tokens, cut)
         elif cut:
             tokens = (
@@ -92,7 +92,9 @@ def _prompt(model: ServedModel, name: str | None) -> str:
 
 
 def _known(tokens: list[int], model: ServedModel, param: str) -> list[int]:
-    if tokens and (min(tokens) < 0 or max(tokens) >= len(model.vocabulary)):
+    if not tokens:
+        raise ApiError(400, "empty_prompt", f"{param} is an empty list. Give a text, or some token ids.", param=param)
+    if min(tokens) < 0 or max(tokens) >= len(model.vocabulary):
         message = f"{param} has an id outside this model's vocabulary, whose ids are 0 to {len(model.vocabulary) - 1}."
         raise ApiError(400, "invalid_token_id", message, param=param)
     return tokens

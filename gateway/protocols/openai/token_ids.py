@@ -13,6 +13,8 @@ from tenure.gateway.text.openai_tokens import ENCODING, text_of
 
 Input = str | list[int]
 
+_MOST_CHARACTERS = 4 << 20  # as many as a body could hold as text
+
 
 def as_meant(inputs: list[Input], model: ServedModel) -> list[Input]:
     """Returns `inputs` itself if its ids are the model's, or else with texts in the place of OpenAI's ids."""
@@ -34,10 +36,12 @@ def as_meant(inputs: list[Input], model: ServedModel) -> list[Input]:
 
 def _texts(lists: Mapping[int, list[int]]) -> dict[int, str]:
     """It is empty unless every list could be OpenAI's."""
-    texts = {}
+    texts, characters = {}, 0
     for index, tokens in lists.items():
         if (text := text_of(tokens)) is None:
             return {}
+        if (characters := characters + len(text)) > _MOST_CHARACTERS:
+            raise ApiError(413, "request_too_large", f"The ids spell more than the limit of {_MOST_CHARACTERS} characters.")
         texts[index] = text
     return texts
 
