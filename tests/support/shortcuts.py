@@ -71,7 +71,9 @@ def load_each_vocabulary_once(patch):
 
     def load_once(vocabulary, checkpoint):
         family = checkpoint.read_json("config.json", required=False).get("model_type")
-        sources = sorted(filter(Path.is_file, [*checkpoint.folder.glob("*token*"), *checkpoint.folder.glob("*sentence*")]))
+        sources = sorted(
+            filter(Path.is_file, [*checkpoint.folder.glob("*token*"), *checkpoint.folder.glob("*sentence*")])
+        )
         key = family, *((file.name, file.read_bytes()) for file in sources)
         if key not in vocabularies:
             load(vocabulary, checkpoint)

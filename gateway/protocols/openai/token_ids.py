@@ -41,7 +41,9 @@ def _texts(lists: Mapping[int, list[int]]) -> dict[int, str]:
         if (text := text_of(tokens)) is None:
             return {}
         if (characters := characters + len(text)) > _MOST_CHARACTERS:
-            raise ApiError(413, "request_too_large", f"The ids spell more than the limit of {_MOST_CHARACTERS} characters.")
+            raise ApiError(
+                413, "request_too_large", f"The ids spell more than the limit of {_MOST_CHARACTERS} characters."
+            )
         texts[index] = text
     return texts
 
