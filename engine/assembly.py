@@ -169,10 +169,23 @@ class WorkerFactory:
         runtime, journal, pools = self.runtime, self.outbox.journal, list[PagePool]()
         executor, generations, adapters = runtime.executors[role], itertools.count(1), None
 
-        def logged_pool(group: CacheGroup, pages: int, recorder: type[Recorder], place: int) -> PagePool:
+        def declare(group: CacheGroup, pages: int, place: int, *, worker: str = name, purpose: str = role) -> int:
+            """Logs a pool, and returns its number."""
             pool = number + place * _POOL_NUMBERS_APART
-            journal.append(PoolFact(pool, name, role, pages, group.slots, runtime.fingerprint, pseudonym or tenant))
+            journal.append(
+                PoolFact(pool, worker, purpose, pages, group.slots, runtime.fingerprint, pseudonym or tenant)
+            )
             journal.append(note(PoolDeclared(pool, group.name, group.rule, group.window)))
+            return pool
+
+        def tier_pool(tier: Tier, index: int, group: CacheGroup) -> TierPool:
+            """It is logged with as many pages as would fill the whole tier."""
+            pages, place = min(tier.size // group.page_bytes, _MOST_PAGES), _FIRST_POOL_OF[tier.name] + index
+            pool = declare(group, pages, place, worker=f"{name}/{tier.name}", purpose=tier.name)
+            return TierPool(group, index, pool, TierRecorder(journal, group, index=index, pool=pool), generations)
+
+        def logged_pool(group: CacheGroup, pages: int, recorder: type[Recorder], place: int) -> PagePool:
+            pool = declare(group, pages, place)
             return PagePool(
                 group, len(pools), pages, recorder(journal, group, index=len(pools), pool=pool), generations
             )
@@ -189,7 +202,9 @@ class WorkerFactory:
         admission = self.guards.admission(runtime.positions, runtime.vocabulary, mint_seed, self.model)
         guards = admission, self.guards.access(), self.guards.scrub(own)
         resources = WorkerResources(name, number, tenant, role, runtime.fingerprint, own, *guards)
-        make_scheduler = partial(self._prefill, load, pseudonym or tenant) if role == "prefill" else self._decode
+        tiers = self.tiers if role == "prefill" and self.limits.cache_seconds and not runtime.bidirectional else ()
+        tier_pools = {tier: [tier_pool(tier, *group) for group in enumerate(runtime.groups)] for tier in tiers}
+        make_scheduler = partial(self._prefill, load, tier_pools) if role == "prefill" else self._decode
         return Worker(resources, make_scheduler, self._adapters, self.outbox, self.connect)
 
     def _adapters(self, worker: Worker) -> AdapterCache | None:
@@ -199,7 +214,9 @@ class WorkerFactory:
         key = self.guards.namespace().adapter_key
         return AdapterCache(worker.resources, pool, key, loader, worker.scheduler.receive, worker.report)
 
-    def _prefill(self, load: Callable[[], int] | None, logged_tenant: str | None, worker: Worker) -> Scheduler:
+    def _prefill(
+        self, load: Callable[[], int] | None, tier_pools: Mapping[Tier, Sequence[TierPool]], worker: Worker
+    ) -> Scheduler:
         runtime, limits, resources = self.runtime, self.limits, worker.resources
         brief_tokens = min(limits.chunk_tokens, runtime.brief_chunk)
 
@@ -209,18 +226,20 @@ class WorkerFactory:
 
         key = self.guards.namespace().key
         cache = PrefixCache(resources.pools, resources.scrubber.retire, key, self.digests, limits.cache_seconds)
-        offloader = self._offloader(worker, cache, logged_tenant)
+        offloader = self._offloader(worker, cache, tier_pools)
         pages = PrefillPages(resources, cache, limits.chunk_tokens)
         chunk = ChunkBudget(chunk_tokens, brief_tokens, runtime.doubling_position, limits.sent_bytes)
         recomputer = Recomputer(pages, chunk, lambda: not (load and load()), worker.report)
         return PrefillScheduler(resources, cache, offloader, pages, chunk, recomputer, worker.report, worker.send_frame)
 
-    def _offloader(self, worker: Worker, cache: PrefixCache, logged_tenant: str | None) -> Offloader:
+    def _offloader(
+        self, worker: Worker, cache: PrefixCache, tier_pools: Mapping[Tier, Sequence[TierPool]]
+    ) -> Offloader:
         resources, below = worker.resources, None
-        for tier in reversed(self.tiers if cache.is_on and not self.runtime.bidirectional else ()):
+        for tier, pools in reversed(list(tier_pools.items())):
             below = TierCache(
                 tier,
-                self._tier_pools(tier, resources, logged_tenant),
+                pools,
                 journal=self.outbox.journal,
                 scrub=self.guards.scrub,
                 cache=cache,
@@ -238,20 +257,6 @@ class WorkerFactory:
         )
         cache.tiers = offloader if resources.tiers else None
         return offloader
-
-    def _tier_pools(self, tier: Tier, resources: WorkerResources, logged_tenant: str | None) -> list[TierPool]:
-        """Each is declared with as many pages as would fill the whole tier."""
-        journal, generations, pools = self.outbox.journal, itertools.count(1), []
-        name = f"{resources.name}/{tier.name}"
-        for index, group in enumerate(self.runtime.groups):
-            pool = resources.number + (_FIRST_POOL_OF[tier.name] + index) * _POOL_NUMBERS_APART
-            pages = min(tier.size // group.page_bytes, _MOST_PAGES)
-            journal.append(PoolFact(pool, name, tier.name, pages, group.slots, resources.fingerprint, logged_tenant))
-            journal.append(note(PoolDeclared(pool, group.name, group.rule, group.window)))
-            pools.append(
-                TierPool(group, index, pool, TierRecorder(journal, group, index=index, pool=pool), generations)
-            )
-        return pools
 
     def _decode(self, worker: Worker) -> Scheduler:
         runtime, limits, resources = self.runtime, self.limits, worker.resources

@@ -3,6 +3,7 @@ import json
 import ssl
 import threading
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
@@ -13,6 +14,9 @@ from tenure.engine.cluster import roster
 from tenure.engine.cluster.connection import Connection
 from tenure.engine.cluster.trust import Trust
 from tenure.engine.kv.transfer import Seal
+from tenure.engine.offload.disk import DiskStore
+from tenure.engine.offload.folder import OwnFolder
+from tenure.engine.offload.tier import Tier
 from tenure.engine.protocol.channel import NetworkChannel
 from tenure.gateway.chat.grammar import Grammars
 from tenure.gateway.generation.exchange import Exchange
@@ -105,6 +109,25 @@ async def test_load_is_spread_and_a_tenant_returns_to_its_own_cached_prefix(clus
     events = [entry["event"] for entry in told["timeline"]]
     assert events.index("share") < events.index("send") < events.index("receive") < events.index("delivery began")
     assert (told["evidence"]["caveats"], len(told["server"]["workers"])) == ([], 2)
+
+
+async def test_a_conversation_returns_to_the_worker_that_has_offloaded_it(cluster, tmp_path):
+    await cluster.add("decode")
+    with closing(DiskStore(OwnFolder(tmp_path))) as one, closing(DiskStore(OwnFolder(tmp_path))) as other:
+        names = [await cluster.add("prefill", pages=16, tiers=[Tier("disk", 10**6, store)]) for store in (one, other)]
+        server = await cluster.gateway()
+        chats = [[number, *PROMPT] for number in range(7)]
+        turns = [await generate(server, chat) for chat in [*chats, *chats]]
+        assert [exchange.choices.cached_tokens for exchange in turns] == [0] * 7 + [192] * 7
+        await assert_sound(cluster, server)
+        await eventually(
+            lambda: sum(bool(w.tiers and w.tiers["disk"].pages["loaded"]) for w in server.engine.workers()) == 2
+        )
+        await server.ask("POST", f"/admin/roster/{names[0]}/drain")
+        await cluster.tasks[names[0]]
+    ends = "SELECT count(*) FROM page_events WHERE worker = :name AND kind = :kind"
+    allocated, scrubbed = (cluster.sql(ends, name=f"{names[0]}/disk", kind=kind) for kind in ("allocate", "scrub"))
+    assert allocated == scrubbed != [(0,)]
 
 
 @pytest.mark.parametrize("pool", ["prefill", "decode"])

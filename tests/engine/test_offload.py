@@ -8,8 +8,8 @@ from tenure.engine.api import Output, Sampling, Submission, TenantPolicy
 from tenure.engine.audit.records.facts import Kind, PageFact
 from tenure.engine.offload import tier as tier_module
 from tenure.engine.offload.tier import Tier
-from tests.simulation.tiers import SteppedStore
 from tests.support.rig import Rig, expected_output, groups_of
+from tests.support.stepping import SteppedStore
 
 PAGE_BYTES = 16
 

@@ -10,9 +10,10 @@ from tenure.engine.execution.runner import ModelRunner
 from tenure.engine.kv.transfer import PageFrame
 from tenure.engine.models.decoder import kv_layouts
 from tenure.engine.models.parts.feed_forward import Dense
+from tenure.engine.offload.tier import Tier
 from tenure.kernels.shapes import Heads
 from tenure.ops.bench.random_models import SHAPES, attention_of, random_program, shape_of
-from tests.support.stepping import Stepper
+from tests.support.stepping import SteppedStore, Stepper
 
 SAMPLING = Sampling(0.9, seed=1, logprobs=2, repetition_penalty=1.3, frequency_penalty=0.1, logit_bias=((3, 1.0),))
 
@@ -40,6 +41,19 @@ def engine(kernels):
 
 def samples(rig, key):
     return [event.sample for event in rig.events[key] if isinstance(event, Output)]
+
+
+def test_a_page_that_was_offloaded_comes_back_with_the_same_bits(engine):
+    rig = engine(8, tiers=[Tier("host", 1 << 30, SteppedStore())])
+    cold = rig.submit(range(5), 1, salt="", sampling=SAMPLING)
+    rig.run()
+    cache = rig.workers["prefill"].scheduler._cache
+    cache.make_room(0, 1)
+    rig.run()
+    warm = rig.submit(range(5), 1, salt="", sampling=SAMPLING)
+    rig.run()
+    assert (samples(rig, warm), rig.cached(warm)) == (samples(rig, cold), 4)
+    assert rig.workers["prefill"].summary.tiers["host"].pages["loaded"] == 1
 
 
 def test_an_answer_is_the_same_bits_alone_and_after_a_cache_hit_chunking_and_preemption(engine):

@@ -1,12 +1,14 @@
 """No setting is silently taken for another value, or ignored."""
 
 import json
+import shutil
 
 import pytest
 from typer.testing import CliRunner
 
 from tenure.gateway.tenancy.declared import BadTenantsFile, parse_declared
 from tenure.ops.cli import app
+from tenure.ops.loading.offload import require_a_cache_to_offload, tier_sizes
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.settings.sources import load_settings, read_toml, stray_variables
 
@@ -41,6 +43,11 @@ def test_no_setting_takes_a_boolean_for_a_number(toml, value):
         ('max_requests = "1.000"', "two readings, 1 and 1000"),
         ("context_window = 128.000", "two readings, 128 and 128000"),
         ("log_disk_gb = 1.500", "Write 1.5 or 1500"),
+        ("offload_memory = 4", "It has no unit. Write 4GB, or 4MB"),
+        ('offload_disk = "1.500GB"', "two readings"),
+        ('offload_disk = "1,5GB"', "should be a size"),
+        ('offload_disk = "-1GB"', "should be a size"),
+        ("[[models]]\nmodel = 'a'\noffload_memory = '4GB'", "not a setting of a model"),
         ('input_price = "€15.000"', "two readings"),
         ('max_requests = "0,500"', "valid integer"),
         ('data_dir = ""', "It is empty"),
@@ -71,6 +78,29 @@ def test_a_setting_that_could_be_misread_is_refused(toml, text, words):
 )
 def test_a_setting_with_one_reading_gets_it(toml, text, name, meant):
     assert getattr(load_settings(EVERY_FLAG, toml(text)).each_model()[None], name) == meant
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("4GB", 4e9),
+        ("4g", 4e9),
+        (" 1.5 GiB", 1.5 * 2**30),
+        ("512Mi", 2**29),
+        ("1,000MB", 1e9),
+        (2**32, 2**32),
+        ("off", 0),
+    ],
+)
+def test_a_tiers_size_is_read_as_it_is_usually_written(typed, meant):
+    assert tier_sizes(Settings(offload_memory=typed)).get("host", 0) == meant
+
+
+def test_a_folder_alone_gets_a_tenth_of_its_disk_and_needs_a_cache_to_offload(tmp_path):
+    settings = Settings(offload_dir=tmp_path / "new" / "folder", prefix_cache_seconds=0)
+    assert tier_sizes(settings) == {"disk": pytest.approx(shutil.disk_usage(tmp_path).free / 10, rel=0.2)}
+    with pytest.raises(BadSettings, match="--prefix-cache-seconds 0"):
+        require_a_cache_to_offload(settings)
 
 
 def test_variables_are_read_as_env_files_give_them_and_unknown_ones_are_reported(monkeypatch):

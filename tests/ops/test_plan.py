@@ -38,6 +38,11 @@ def glm(tmp_path):
     return "plan", "--model", tmp_path / "glm"
 
 
+def test_a_plan_says_how_many_tokens_each_tier_holds(tenure, glm):
+    result = tenure.json(*glm, "--memory", "141GB", "--devices", 8, "--offload-disk", "2TB")
+    assert result["offload"] == {"disk": {"bytes": 2e12, "tokens": 2e12 // result["kv_bytes_per_token"]}}
+
+
 def test_the_incidents_model_loads_on_hardware_whose_pool_is_smaller_than_its_window(tenure, glm):
     hardware = "--memory", "141GB", "--tensor-parallel", 8
     plan = tenure.json(*glm, *hardware)

@@ -12,9 +12,8 @@ from tenure.engine.offload.tier import Tier
 from tenure.ops.loading.weightless import weightless_runtime
 from tests.simulation.faults import NoTenant, guards_without
 from tests.simulation.test_each_fault import OURS, RULES, THEIRS, Scene
-from tests.simulation.tiers import SteppedStore
 from tests.support.rig import VOCABULARY, expected_output, groups_of
-from tests.support.stepping import Stepper
+from tests.support.stepping import SteppedStore, Stepper
 
 
 class OffloadScene(Scene):

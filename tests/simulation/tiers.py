@@ -1,47 +1,11 @@
-"""Offload tiers whose stores do their jobs when they are told to, and whose disk can go wrong."""
+"""Offload tiers whose stores take their time, and whose disk can go wrong."""
 
 import random
-from collections import deque
 from dataclasses import replace
 
 from tenure.engine.offload.tier import Tier
 from tests.simulation.network import SECOND
-
-
-class SteppedStore:
-    """It checks nothing and encrypts nothing, so only G3 stands between a bad file and the pool."""
-
-    def __init__(self):
-        self.files, self.erased = {}, []
-        self.jobs, self.reads = deque(), deque()
-        self.meddle = lambda stored: stored  # what a read gives
-        self.can_write = self.can_erase = True
-
-    def write(self, frames, done):
-        self.jobs.append(lambda: done(list(map(self._write, frames))))
-
-    def read(self, places, done):
-        self.reads.append(lambda: done([(one := self.files.get(place)) and self.meddle(one) for place in places]))
-
-    def erase(self, places, done):
-        self.jobs.append(lambda: done(list(map(self._erase, places))))
-
-    def work(self):
-        """Returns whether it had anything to do."""
-        had_jobs = bool(self.jobs or self.reads)
-        while queue := self.reads or self.jobs:
-            queue.popleft()()
-        return had_jobs
-
-    def _write(self, stored):
-        if self.can_write:
-            self.files[stored.place] = stored
-        return self.can_write
-
-    def _erase(self, place):
-        if self.can_erase and place in self.files:
-            self.erased.append(self.files.pop(place))
-        return place not in self.files
+from tests.support.stepping import SteppedStore
 
 
 def cut(stored):

@@ -45,7 +45,7 @@ class Cluster:
         await self.start(name, **options)
         return name
 
-    async def start(self, name, pages=64, guards=None, runtime=None, loaded=None, **changes):
+    async def start(self, name, pages=64, guards=None, runtime=None, loaded=None, tiers=(), **changes):
         """As Ray would, the first time or again. `loaded` is a real model, in place of the weightless one."""
         with self.database.read() as connection:
             place = roster.read_roster(connection)[name]
@@ -57,7 +57,9 @@ class Cluster:
         self.cells[name] = place.cell
         loaded, started = loaded or Loaded(runtime, *self.text, "none", "none", "none"), asyncio.Event()
         listener, self.runtimes[name] = socket.create_server(("127.0.0.1", 0)), runtime
-        self.tasks[name] = asyncio.create_task(work(spec, loaded, listener, NoOpMeter("test"), started.set, guards))
+        self.tasks[name] = asyncio.create_task(
+            work(spec, loaded, listener, NoOpMeter("test"), started.set, guards, tiers)
+        )
         await eventually(lambda: started.is_set() or (self.tasks[name].done() and self.tasks[name].result()))
 
     async def kill(self, name):

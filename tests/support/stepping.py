@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from functools import partial
 
 from tenure.engine.api import Adapter, Failure, Output, Progress, Sampling, State, Submission
@@ -36,6 +36,42 @@ class Shelf(dict):
     def add(self, tenant, stored, rank=16):
         self[adapter := Adapter(tenant, tenant, hashlib.sha256(stored).hexdigest(), rank)] = stored
         return adapter
+
+
+class SteppedStore:
+    """A tier's store that works when it is told to. It checks nothing, so only G3 keeps a bad file from the pool."""
+
+    def __init__(self):
+        self.files, self.erased = {}, []
+        self.jobs, self.reads = deque(), deque()
+        self.meddle = lambda stored: stored  # what a read gives
+        self.can_write = self.can_erase = True
+
+    def write(self, frames, done):
+        self.jobs.append(lambda: done(list(map(self._write, frames))))
+
+    def read(self, places, done):
+        self.reads.append(lambda: done([(one := self.files.get(place)) and self.meddle(one) for place in places]))
+
+    def erase(self, places, done):
+        self.jobs.append(lambda: done(list(map(self._erase, places))))
+
+    def work(self):
+        """Returns whether it had anything to do."""
+        had_jobs = bool(self.jobs or self.reads)
+        while queue := self.reads or self.jobs:
+            queue.popleft()()
+        return had_jobs
+
+    def _write(self, stored):
+        if self.can_write:
+            self.files[stored.place] = stored
+        return self.can_write
+
+    def _erase(self, place):
+        if self.can_erase and place in self.files:
+            self.erased.append(self.files.pop(place))
+        return place not in self.files
 
 
 class Stepper:
