@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tenure.engine.models.adapter_pages import AdapterPlaces, part_of
+from tenure.engine.models.adapter_places import AdapterPlaces, part_of
 from tenure.engine.models.architecture import Architecture
 from tenure.engine.models.parts.part import Cache
 from tenure.engine.models.rope import Rope

@@ -11,8 +11,9 @@ from tenure.kernels.bounds import MOST_ADAPTER_PAGES
 from tenure.kernels.interface import Span
 from tenure.kernels.reference import ReferenceKernels
 from tenure.kernels.shapes import Heads, LatentHeads, Storage
+from tenure.kernels.trial import rehearse
 from tenure.ops.bench.random_models import attention_of, random_program, shape_of
-from tests.support.random_shapes import random_adapters
+from tests.support.random_shapes import adapter_page_of, random_adapters
 
 CPU = torch.device("cpu")
 DENSE = shape_of(131, 72, [(attention_of(Heads(1, 1, 16)), Dense(133))], positions=64)
@@ -76,6 +77,12 @@ def test_a_row_has_the_same_bits_beside_any_adapter_and_without_one_those_of_the
     assert first[1].isnan().all()
     with pytest.raises(ValueError, match="outside the pool"):
         rig.run(prompt(0, [len(rig.adapters) - 1]))
+
+
+@pytest.mark.long
+def test_the_rehearsal_passes_with_adapters(kernels):
+    rig = Rig(kernels)
+    rehearse(kernels, rig.program, kv_layouts(DENSE, torch.bfloat16), 32, 2, adapter_page_of(DENSE, torch.bfloat16))
 
 
 def test_an_adapter_more_than_two_billion_numbers_in_is_addressed_correctly(kernels):

@@ -33,7 +33,7 @@ def vectors(kernels, shape, dtype, prompts, page_size=16):
 @pytest.mark.parametrize(
     ("shape", "length"),
     [
-        (EMBEDDER, 5),
+        pytest.param(EMBEDDER, 5, marks=pytest.mark.long),
         (RERANKER, 5),
         pytest.param(EMBEDDER, 530, marks=pytest.mark.long),
         pytest.param(RERANKER, 270, marks=pytest.mark.long),

@@ -217,7 +217,7 @@ def test_the_sampler_chooses_as_the_reference_does(kernels):
 def test_a_model_has_the_same_bits_at_every_size_of_step(kernels):
     tiny = (small(Heads(1, 1, 64)), 34), (HYBRID, 3)
     for shape, rows in [(shape, 2048) for shape in SHAPES.values()] if kernels.device.type == "cuda" else tiny:
-        is_quick = kernels.device.type == "cuda" or shape is HYBRID
+        is_quick = kernels.device.type == "cuda"  # the interpreter rehearses adapters in a long test
         adapter_page = adapter_page_of(shape, DTYPES[0], kernels.device) if is_quick else None
         program = random_program(shape, kernels, DTYPES[0], rows)
         rehearse(kernels, program, kv_layouts(shape, DTYPES[0]), 32, rows, adapter_page)
