@@ -123,6 +123,7 @@ def test_a_schema_or_a_forced_call_is_enforced_after_the_thinking(family, name):
                 f"<|start|>assistant{FINAL}",
                 f"<|end|>\n<|start|>assistant{FINAL}",
                 "<|end|><|start|>final<|message|>",
+                NEXT,
                 f"{NEXT}<|message|>",
                 f"{NEXT}<|channel|>analysis to=assistant{FINAL}",
                 f"{NEXT}<|channel|>commentary to=<|constrain|>json<|message|>",

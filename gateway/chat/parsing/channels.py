@@ -10,8 +10,8 @@ from typing import Literal
 from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.text.transcript import possible_start
 
-_START, _HEADER_END, _MESSAGE_END = "<|start|>", "<|message|>", "<|end|>"
-_HEADER_STARTS = _START, "<|channel|>", "<|constrain|>", "to="
+_ROLE, _HEADER_END, _MESSAGE_END = "<|start|>assistant", "<|message|>", "<|end|>"
+_HEADER_STARTS = "<|start|>", "<|channel|>", "<|constrain|>", "to="
 # Models sometimes leave out one of the tags between two messages, or put a line break between those tags.
 _DIVIDERS = ("<|end|><|start|>", "<|end|>\n<|start|>", "<|end|><|channel|>", "<|start|>assistant<|channel|>")
 _LONGEST_HEADER = 400
@@ -55,7 +55,7 @@ class ChannelSplitter:
             else:
                 answer += piece
                 self._has_answered |= bool(piece)
-        is_divider = self._state == "header" and self.is_open and self._form.thinking_tags[1].endswith(self.held)
+        is_divider = self._state == "header" and self.is_open and self.held in ("<|start|>", _ROLE)
         if is_thinking or is_divider or self._state != "header":
             self.tokens += self._undecided_tokens if is_thinking or self.is_open else 0
             self._undecided_tokens = 0
@@ -63,11 +63,13 @@ class ChannelSplitter:
 
     def _header(self, text: str, *, last: bool) -> tuple[str, str]:
         """Returns what stands for the header in the output, and the text after it."""
+        if text.startswith(_ROLE) and text != _ROLE:  # what follows the role is read as if it came first
+            return "", text.removeprefix(_ROLE)
         header, end, message = text.partition(_HEADER_END)
         content = header.lstrip()
-        is_header = content.startswith(_HEADER_STARTS) and len(header) <= _LONGEST_HEADER
+        is_header = (not content or content.startswith(_HEADER_STARTS)) and len(header) <= _LONGEST_HEADER
         if not end:
-            may_be_header = any(start.startswith(content[: len(start)]) for start in _HEADER_STARTS)
+            may_be_header = any(start.startswith(content[: len(start)]) for start in (*_HEADER_STARTS, _HEADER_END))
             if may_be_header and not last and len(text) < _LONGEST_HEADER + len(_HEADER_END):
                 self.held = text
                 return "", ""
