@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from tenure.engine.api import Adapter, AdapterSource
 from tenure.engine.execution.step import AdapterPacker, AdapterRead
@@ -15,10 +16,11 @@ class AdapterReader:
         self._source = source
         self._pack = pack
         self._post = post
+        self._threads = ThreadPoolExecutor(thread_name_prefix="adapters")  # so that slow reads use up nobody else's
 
     def __call__(self, adapter: Adapter, generation: int) -> None:
         reading = asyncio.get_running_loop().run_in_executor(
-            None, read_adapter, self._source, self._pack, adapter, generation
+            self._threads, read_adapter, self._source, self._pack, adapter, generation
         )
         reading.add_done_callback(lambda done: self._post(done.result()))
 

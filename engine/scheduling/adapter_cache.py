@@ -16,6 +16,8 @@ from tenure.engine.execution.step import AdapterRead
 from tenure.engine.guards.admission import Assignment
 from tenure.engine.kv.pages import PagePool
 from tenure.engine.kv.tables import AdapterWrite
+from tenure.engine.kv.transfer import Frame
+from tenure.engine.protocol.messages import ForgetAdapters, Order, Policies, Purge, Tick, Withdraw
 from tenure.engine.scheduling.adapter_loading import AdapterLoader, Place
 from tenure.engine.scheduling.resources import WorkerResources
 
@@ -50,6 +52,7 @@ class AdapterCache:
         self._wanted_by: dict[Holder, _Want] = {}
         self._used_by: dict[Holder, Place] = {}
         self._held = Counter[str]()  # the pages of the adapters that each tenant uses
+        self._suspended: set[str] = set()
         self._stuck_at: int | None = None  # the free pages with which no more could be served, if nothing has changed
 
     def take_writes(self) -> list[tuple[AdapterWrite, bytes]]:
@@ -91,14 +94,22 @@ class AdapterCache:
                 self._join(want, place)
         self._stuck_at = self._pool.free
 
-    def receive(self, read: AdapterRead) -> None:
-        if place := self._loader.receive(read):
-            code = "adapter_removed" if read.is_removed else "adapter_unavailable"
-            detail = "its adapter has been removed" if read.is_removed else "its adapter is damaged or cannot be read"
-            for holder in list(place.users):
+    def receive(self, message: Order | Frame | AdapterRead) -> None:
+        """The scheduler must have had the message first."""
+        match message:
+            case AdapterRead() if place := self._loader.receive(message):
+                self._fail(place, is_removed=message.is_removed)
+            case Withdraw(holder):
                 self.release(holder)
-                self._report(Failure(holder, code, detail))
-            self._settle(place)
+            case Tick():
+                self._tick()
+            case Purge():
+                self._forget(lambda adapter: True)
+            case ForgetAdapters(gone):
+                self._forget(set(gone).__contains__)
+            case Policies(policies):
+                self._suspended = {tenant for tenant, policy in policies.items() if policy.is_suspended}
+                self._forget(lambda adapter: adapter.tenant in self._suspended)
 
     def written(self, writes: Iterable[AdapterWrite]) -> None:
         for place in filter(None, map(self._loader.written, writes)):
@@ -107,12 +118,20 @@ class AdapterCache:
             self._settle(place)
             self._stuck_at = None
 
-    def forget(self, is_gone: Callable[[Adapter], bool]) -> None:
+    def _fail(self, place: Place, *, is_removed: bool) -> None:
+        code = "adapter_removed" if is_removed else "adapter_unavailable"
+        detail = "its adapter has been removed" if is_removed else "its adapter is damaged or cannot be read"
+        for holder in list(place.users):
+            self.release(holder)
+            self._report(Failure(holder, code, detail))
+        self._settle(place)
+
+    def _forget(self, is_gone: Callable[[Adapter], bool]) -> None:
         for place in [place for place in self._places.values() if is_gone(place.adapter)]:
             place.is_leaving = True
             self._settle(place)
 
-    def tick(self) -> None:
+    def _tick(self) -> None:
         for place in [place for place in self._places.values() if not place.users]:
             place.idle_seconds += 1
             if place.idle_seconds > _IDLE_SECONDS and not place.unwritten:
@@ -130,6 +149,7 @@ class AdapterCache:
             return None
         holding = self._pool.allocate_cached(next(iter(self._wants[want])), want.tenant, needed)
         place = self._places[self._key(want.adapter)] = Place(want.adapter, holding, want.tenant, unwritten=needed)
+        place.is_leaving = want.adapter.tenant in self._suspended  # a sequence may arrive after the suspension
         self._loader.add(place)
         return place
 

@@ -151,7 +151,9 @@ class Worker:
             if not isinstance(message, AdapterRead):
                 self.scheduler.receive(message)
             if self._adapters:
-                self._tell_adapters(self._adapters, message)
+                self._adapters.receive(message)
+                for held in self._adapters.held_back() if isinstance(message, messages.Tick) else ():
+                    self.send_frame(Waiting(held.transfer))  # or its decode worker would take this one for dead
         if self._adapters:
             self._adapters.serve()
 
@@ -168,24 +170,6 @@ class Worker:
         else:
             if self._adapters:
                 self._adapters.acquire(assignment, adapter)
-
-    def _tell_adapters(self, adapters: AdapterCache, message: Order | Frame | AdapterRead) -> None:
-        match message:
-            case AdapterRead():
-                adapters.receive(message)
-            case Withdraw(holder):
-                adapters.release(holder)
-            case messages.Tick():
-                adapters.tick()
-                for assignment in adapters.held_back():  # or its decode worker would take this one for dead
-                    self.send_frame(Waiting(assignment.transfer))
-            case messages.Purge():
-                adapters.forget(lambda adapter: True)
-            case messages.ForgetAdapters(gone):
-                adapters.forget(lambda adapter: adapter in gone)
-            case messages.Policies(policies):
-                suspended = {tenant for tenant, policy in policies.items() if policy.is_suspended}
-                adapters.forget(lambda adapter: adapter.tenant in suspended)
 
     def _greet(self, channel: Channel, hello: Message) -> None:
         if not isinstance(hello, messages.Hello) or hello.worker != self.resources.number:
