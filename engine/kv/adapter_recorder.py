@@ -11,7 +11,7 @@ from tenure.engine.api import Holder, pages_for
 from tenure.engine.audit.records.facts import Journal, Kind
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.kv.recorder import Recorder, runs_of
-from tenure.engine.kv.tables import Access, AdapterWrite, Holding, PageRef
+from tenure.engine.kv.tables import Access, AdapterWrite, Holding, PageRef, StepFacts
 
 
 @dataclass(slots=True)
@@ -25,6 +25,13 @@ class AdapterRecorder(Recorder):
     def __init__(self, journal: Journal, group: CacheGroup, *, index: int, pool: int) -> None:
         super().__init__(journal, group, index=index, pool=pool)
         self._reads: dict[Holder, _LoggedRead] = {}
+
+    def executed(self, facts: StepFacts) -> None:
+        """No transfer or copy touches these pages."""
+        self._step += 1
+        self._scrubs(facts.scrubbed)
+        self._loads(facts.loaded)
+        self._accesses(facts.accessed, facts.rejected)
 
     def evidence(self, holder: Holder) -> int:
         read = self._reads.get(holder)

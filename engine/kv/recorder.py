@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tenure.engine.api import Holder
 from tenure.engine.audit.records.facts import MAX_RUN_PAGES, Journal, Kind, PageFact, logged_attempt
 from tenure.engine.kv.groups import CacheGroup
-from tenure.engine.kv.tables import Access, AdapterWrite, Holding, Move, PageRef, StepFacts
+from tenure.engine.kv.tables import Access, Holding, Move, PageRef, StepFacts
 
 
 class Recorder(ABC):
@@ -45,11 +45,7 @@ class Recorder(ABC):
         self._step += 1
         if facts.offloaded:
             self._send([move for move in facts.offloaded if move.group == self._index])
-        for holder, group, pages, _ in facts.scrubbed:
-            if group == self._index:
-                self._disturb(pages)
-                self._whole_pages(Kind.SCRUB, holder, pages)
-        self._loads(facts.loaded)
+        self._scrubs(facts.scrubbed)
         received, sent = (
             [move for move in moves if move.group == self._index] for moves in (facts.received, facts.sent)
         )
@@ -85,8 +81,11 @@ class Recorder(ABC):
     def _let_go(self, holding: Holding) -> None:
         """The holder is about to give these pages up."""
 
-    def _loads(self, writes: Sequence[AdapterWrite]) -> None:  # noqa: B027
-        """Only a pool of adapters logs these."""
+    def _scrubs(self, scrubbed: Sequence[Holding]) -> None:
+        for holder, group, pages, _ in scrubbed:
+            if group == self._index:
+                self._disturb(pages)
+                self._whole_pages(Kind.SCRUB, holder, pages)
 
     def _whole_pages(self, kind: Kind, holder: Holder, pages: Sequence[PageRef]) -> None:
         for index, count in runs_of(pages):
