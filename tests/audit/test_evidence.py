@@ -62,7 +62,7 @@ ALTERATIONS = {
         "99999 of audit_notes is in no link",
     ),
     "reordered": (
-        "UPDATE audit_workers SET seq = -seq; UPDATE audit_workers SET seq = 4 + seq;",  # the pools are records 1 and 3
+        "UPDATE audit_workers SET seq = -seq; UPDATE audit_workers SET seq = 8 + seq;",  # pools are records 1, 3, 5, 7
         "do not match their hash",
     ),
     "link removed": (f"DELETE FROM audit_links WHERE last_seq = {HALF};", "are missing"),

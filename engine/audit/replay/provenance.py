@@ -160,7 +160,7 @@ class Provenance:
             self._finish_if_done(request, response)
 
     def _begin(self, fact: RequestFact) -> None:
-        prompts = [fact.prompt_tokens or 0]
+        prompts = [fact.prompt_tokens if isinstance(fact.prompt_tokens, int) else 0]  # a damaged one may be text
         with suppress(TypeError, ValueError):  # most requests have no list, and a damaged list may hold anything
             prompts = list(map(int, json.loads(fact.sequences))) if fact.sequences else prompts
         response = self.state.responses.setdefault(fact.request, Response(fact.tenant, prompts))
