@@ -181,7 +181,7 @@ class WorkerFactory:
         def tier_pool(tier: Tier, index: int, group: CacheGroup) -> TierPool:
             """It is logged with as many pages as would fill the whole tier."""
             pages, place = min(tier.size // group.page_bytes, _MOST_PAGES), _FIRST_POOL_OF[tier.name] + index
-            pool = declare(group, pages, place, worker=f"{name}/{tier.name}", purpose=tier.name)
+            pool = declare(group, pages, place, worker=f"{name}-{tier.name}", purpose=tier.name)
             return TierPool(group, index, pool, TierRecorder(journal, group, index=index, pool=pool), generations)
 
         def logged_pool(group: CacheGroup, pages: int, recorder: type[Recorder], place: int) -> PagePool:

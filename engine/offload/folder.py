@@ -9,7 +9,7 @@ import os
 import re
 import secrets
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,17 +21,21 @@ _MOST_SPARED_BYTES = 2 << 30  # the audit log may be on the same disk, and the s
 
 class OwnFolder:
     def __init__(self, parent: Path) -> None:
-        """Raises OSError if nothing can be written there."""
+        """Raises OSError if it cannot be written to. A disk that is only full is tried again at each write."""
         self.path = parent / f"tenure-offload-{secrets.token_hex(16)}"
-        self._lock = self._make()
+        self._locks = ExitStack()
+        try:
+            self._make()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
 
     def new_name(self) -> str:
         return f"{secrets.token_hex(16)}.page"
 
     def create(self, name: str, size: int) -> BinaryIO:
         if not (self.path / _LOCK).exists():  # somebody has deleted the folder, or emptied it
-            self._lock, old = self._make(), self._lock
-            old.close()
+            self._make()
         disk = shutil.disk_usage(self.path)
         if disk.free - size < min(_MOST_SPARED_BYTES, disk.total // 20):
             raise OSError(errno.ENOSPC, "The disk is nearly full")
@@ -46,7 +50,7 @@ class OwnFolder:
             (self.path / name).unlink()
 
     def remove(self) -> None:
-        with suppress(OSError), self._lock:
+        with suppress(OSError), self._locks:
             _remove(self.path)
 
     def remove_leftovers(self) -> None:
@@ -58,17 +62,16 @@ class OwnFolder:
                             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                             _remove(path)
 
-    def _make(self) -> BinaryIO:
+    def _make(self) -> None:
+        self._locks.close()
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        lock = open(self.path / _LOCK, "wb", buffering=0, opener=_private)  # noqa: SIM115
+        lock = self._locks.enter_context(open(self.path / _LOCK, "wb", buffering=0, opener=_private))  # noqa: SIM115
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             lock.write(b"A Tenure server keeps encrypted pages here. They are useless once it has stopped.\n")
         except OSError:
-            lock.close()
             (self.path / _LOCK).unlink()
             raise
-        return lock
 
 
 def _private(path: str, flags: int) -> int:

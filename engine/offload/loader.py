@@ -24,8 +24,8 @@ from tenure.engine.offload.tier_cache import TierCache
 
 _MOST_READ_BYTES = 128 << 20  # of one tier's frames that are not in the pool yet
 _BATCH_BYTES = 16 << 20  # checking so many holds the event loop for about two milliseconds
-_PATIENCE_TICKS = 2
 _SLOWEST_BYTES_A_TICK = 32 << 20
+_PATIENCE_TICKS = 2  # for how long a prompt waits for a disk that gives less than that
 _REST_TICKS = 10  # for how long no prompt asks a tier that was too slow
 
 
@@ -39,10 +39,11 @@ class Wanted(NamedTuple):
 @dataclass(eq=False)
 class _Load:
     holder: Holder
+    tenant: str
     transfer: int
     unread: deque[Wanted]
     lacking: Counter[TierCache]  # the pages that have not reached a step yet
-    patience: int  # in ticks
+    patience: int = _PATIENCE_TICKS
     ready: list[tuple[Wanted, StoredFrame]] = field(default_factory=list)
     has_failed: bool = False
 
@@ -53,9 +54,11 @@ class Loader:
         self._pools = pools
         self._verifier = verifier
         self._wake = wake
-        self._loads: dict[Holder, _Load] = {}  # the oldest is served first
+        self._loads: dict[Holder, _Load] = {}
         self._landing: list[Wanted] = []  # in the running step
         self._read_bytes = Counter[TierCache]()
+        self._read_for = Counter[str]()  # the same bytes, by tenant
+        self._delivered = Counter[TierCache]()  # bytes, since the last tick
         self._resting: dict[TierCache, int] = {}  # the ticks that are left
         self._has_ticked = False  # since the last plan. Ticks that piled up behind a long step are not a tier's fault.
 
@@ -71,8 +74,8 @@ class Loader:
     def begin(self, holder: Holder, transfer: int, wanted: Sequence[Wanted]) -> None:
         for one in wanted:
             one.page.transfers += 1
-        patience = _PATIENCE_TICKS + sum(one.page.size for one in wanted) // _SLOWEST_BYTES_A_TICK
-        self._loads[holder] = _Load(holder, transfer, deque(wanted), Counter(one.source for one in wanted), patience)
+        lacking = Counter(one.source for one in wanted)
+        self._loads[holder] = _Load(holder, wanted[0].expected.tenant, transfer, deque(wanted), lacking)
         self.read_more()
 
     def cancel(self, holder: Holder) -> None:
@@ -113,18 +116,27 @@ class Loader:
         if self._has_ticked:
             return
         self._has_ticked = True
-        first_in_line = {source: load for load in reversed(self._loads.values()) for source in load.lacking}
-        for source, load in first_in_line.items():
-            if source.tier.name == "disk" and not load.ready:
-                load.patience -= 1
-                if load.patience < 0:
-                    self._give_up_on(source)
+        # While frames wait for a step, it is the steps that are slow.
+        busy = {one.source for load in self._loads.values() for one, _ in load.ready}
+        for load in self._loads.values():
+            for source in load.lacking.keys() - busy:
+                if source.tier.name == "disk" and self._delivered[source] < _SLOWEST_BYTES_A_TICK:
+                    load.patience -= 1
+                    if load.patience < 0 and not load.has_failed:
+                        self._give_up_on(source)
+        self._delivered.clear()
 
     def read_more(self) -> None:
-        for load in self._loads.values():
-            while load.unread and not load.has_failed and (batch := self._next_batch(load)):
+        """The tenant with the fewest bytes on their way goes first, so a long prompt does not hold up the others."""
+        waiting = [load for load in self._loads.values() if load.unread and not load.has_failed]
+        while waiting:
+            load = min(waiting, key=lambda load: self._read_for[load.tenant])
+            if batch := self._next_batch(load):
+                self._loads[load.holder] = self._loads.pop(load.holder)  # equals take turns
                 source = batch[0].source
                 source.tier.store.read([source.place_of(one.page) for one in batch], partial(self._check, load, batch))
+            if not (batch and load.unread) or load.has_failed:
+                waiting.remove(load)
 
     def _next_batch(self, load: _Load) -> list[Wanted]:
         batch, size, source = list[Wanted](), 0, load.unread[0].source
@@ -138,10 +150,12 @@ class Loader:
             batch.append(load.unread.popleft())
             size += page.size
             self._read_bytes[source] += page.size
+            self._read_for[load.tenant] += page.size
         return batch
 
     def _check(self, load: _Load, batch: list[Wanted], found: list[StoredFrame | None]) -> None:
         source = batch[0].source
+        self._delivered[source] += sum(one.page.size for one in batch)
         sound = {one: stored for one, stored in zip(batch, found, strict=True) if stored and self._passes(one, stored)}
         if damaged := [one.page for one in batch if one not in sound]:
             source.results["damaged"] += len(damaged)
@@ -215,6 +229,8 @@ class Loader:
     def _let_go(self, read: Sequence[Wanted]) -> None:
         for one in read:
             self._read_bytes[one.source] -= one.page.size
+            self._read_for[one.expected.tenant] -= one.page.size
+        self._read_for = +self._read_for
         self._unpin(read)
 
     def _unpin(self, wanted: Sequence[Wanted]) -> None:

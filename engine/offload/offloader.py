@@ -108,7 +108,7 @@ class Offloader:
         frames = iter(result.offloaded)
         for shipment in shipments:
             shipment.target.receive(shipment, [next(frames) for _ in shipment.pages])
-        landed = self.loader.landed()
+        landed = self.loader.landed() if result.facts.received else []
         for cache in self._caches:  # a second copy would count against a quota, and push out another prompt
             cache.drop([one.page for one in landed if one.source is cache and self._has_quota(one.expected.tenant)])
 

@@ -126,7 +126,7 @@ async def test_a_conversation_returns_to_the_worker_that_has_offloaded_it(cluste
         await server.ask("POST", f"/admin/roster/{names[0]}/drain")
         await cluster.tasks[names[0]]
     ends = "SELECT count(*) FROM page_events WHERE worker = :name AND kind = :kind"
-    allocated, scrubbed = (cluster.sql(ends, name=f"{names[0]}/disk", kind=kind) for kind in ("allocate", "scrub"))
+    allocated, scrubbed = (cluster.sql(ends, name=f"{names[0]}-disk", kind=kind) for kind in ("allocate", "scrub"))
     assert allocated == scrubbed != [(0,)]
 
 
@@ -369,7 +369,7 @@ async def test_a_refused_worker_does_not_shrink_the_window_at_the_next_start(clu
     await cluster.stop_gateways()
     server = await cluster.gateway()
     assert server.engine.window == 1024
-    assert (await server.ask("POST", "/admin/roster/prefill-0/drain")).status == 409
+    assert (await server.ask("POST", "/admin/roster/prefill-0-drain")).status == 409
 
 
 async def test_a_grammar_is_compiled_once_on_each_worker_however_many_choices_there_are(cluster, monkeypatch):

@@ -157,8 +157,8 @@ async def test_a_trip_changes_no_receipt_and_the_questions_show_it(serve):
     wrote, read = [await asyncio.to_thread(request, inquiry, one) for one in (first, second)]
     assert {event["detail"].split(",")[0] for event in wrote["timeline"] if event["event"] == "receive"} == {
         "decode-0",
-        "prefill-0/host",
-        "prefill-0/disk",
+        "prefill-0-host",
+        "prefill-0-disk",
     }
     assert read["pages"][0]["written_by"] == [{"writer": first, "tenant": "acme", "slots": 16}]
     holders = (await asyncio.to_thread(page, inquiry, Period(), "disk", 0))["holders"]

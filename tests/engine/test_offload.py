@@ -6,6 +6,7 @@ import pytest
 
 from tenure.engine.api import Output, Sampling, Submission, TenantPolicy
 from tenure.engine.audit.records.facts import Kind, PageFact
+from tenure.engine.offload import loader
 from tenure.engine.offload import tier as tier_module
 from tenure.engine.offload.tier import Tier
 from tests.support.rig import Rig, expected_output, groups_of
@@ -191,6 +192,19 @@ def test_what_waits_for_a_disk_is_bounded(monkeypatch):
     assert (rig.tiers["disk"].unwritten, rig.results("disk")["no_room"]) == (6 * PAGE_BYTES, 10)
     rig.recover("disk")
     assert rig.hit(chat(1)) == 8
+
+
+def test_a_long_load_does_not_hold_up_another_tenants(monkeypatch):
+    monkeypatch.setattr(loader, "_MOST_READ_BYTES", 2 * PAGE_BYTES)
+    rig = Tiered(prefill_pages=35, disk=400)
+    rig.hit(chat(1, 118), "heavy")
+    rig.hit(chat(3), "light")
+    rig.hit(chat(4, 139), salt=None)
+    long, short = rig.submit(chat(1, 118), 1, "heavy", ""), rig.submit(chat(3), 1, "light", "")
+    rig.run()
+    assert (rig.hit_of(long, chat(1, 118)), rig.hit_of(short, chat(3))) == (116, 16)
+    sharers = [fact.request for fact in rig.journal if type(fact) is PageFact and fact.kind == Kind.SHARE]
+    assert sharers[-10:] == [long] * 10
 
 
 def test_a_page_that_cannot_be_erased_is_quarantined_until_it_can():

@@ -144,7 +144,7 @@ async def test_only_what_a_dead_server_left_is_cleaned_up(disk, tmp_path):
     dead, visited = OwnFolder(tmp_path), OwnFolder(tmp_path)
     for folder in (dead, visited):
         folder.create(folder.new_name(), 1).close()
-        folder._lock.close()
+        folder._locks.close()
     lookalike = tmp_path / f"tenure-offload-{'0' * 32}"
     lookalike.mkdir()
     users = [tmp_path / dead.new_name(), tmp_path / "lock", visited.path / "notes.txt", lookalike / dead.new_name()]

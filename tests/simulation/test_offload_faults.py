@@ -189,4 +189,13 @@ def test_moving_a_finished_requests_pages_gives_it_no_new_finding_and_leaves_not
     assert any(type(f) is PageFact and (f.kind, f.request) == (Kind.SEND, key) for f in scene.journal[ended:])
     assert key not in [*dict(replay.take_findings()), *replay.state.responses]
     assert not replay.state.offloads
-    assert not any(pool.content or pool.allocated_to for pool in replay.state.pools.values() if pool.is_tier)
+    assert not any(pool.runs for pool in replay.state.pools.values())
+
+
+def test_replay_keeps_one_entry_for_all_the_pages_of_an_offloaded_prompt():
+    scene, replay = OffloadScene("all", []), Provenance(ReplayState(), str)
+    scene.offload("acme", OURS)
+    replay.apply(1, [Record(seq, 0, fact) for seq, fact in enumerate(scene.journal, 1)])
+    [tier] = [pool for pool in replay.state.pools.values() if pool.is_tier]
+    assert [(run.page, run.stop) for run in tier.runs] == [(0, 4), (4, 8), (8, 12)]
+    assert tier.content == tier.allocated_to == tier.unscrubbed == {}

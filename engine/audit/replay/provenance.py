@@ -30,10 +30,9 @@ from tenure.engine.audit.records.notes import (
     WorkerStopped,
 )
 from tenure.engine.audit.records.older import FIRST_CACHE_GROUP
-from tenure.engine.audit.replay import adapters, judge
+from tenure.engine.audit.replay import adapters, judge, tier_runs, transfers
 from tenure.engine.audit.replay.state import (
     NOBODY_KNOWS,
-    Offload,
     Pool,
     Reading,
     ReplayState,
@@ -44,6 +43,7 @@ from tenure.engine.audit.replay.state import (
     overwrite,
     union,
 )
+from tenure.engine.audit.replay.transfers import pages_of
 
 Findings = list[tuple[int, Response]]
 
@@ -136,7 +136,8 @@ class Provenance:
         self.state.in_flight.clear()
         self.state.offloads.clear()
         for pool in self.state.pools.values():
-            pages = range(0 if pool.is_tier else pool.pages)  # nobody knows what a tier's page without content holds
+            pages = range(0 if pool.is_tier else pool.pages)
+            pool.runs = [run._replace(content=()) for run in pool.runs]
             pool.content = dict.fromkeys(pages, ((0, pool.page_size, NOBODY_KNOWS, 0),))
             pool.before_open.clear()
             pool.adapter_pages.clear()
@@ -154,7 +155,7 @@ class Provenance:
         """Drops the chain's pools and every hold on them, since its workers will take no more steps."""
         pools = self.state.pools = {number: pool for number, pool in self.state.pools.items() if pool.chain != chain}
         for transfer in [transfer for transfer, one in self.state.offloads.items() if one.pool not in pools]:
-            self._end_offload(transfer)
+            transfers.end_offload(self.state, transfer)
         for request, response in self.state.running:
             response.holding = {(number, key) for number, key in response.holding if number in pools}
             self._finish_if_done(request, response)
@@ -228,7 +229,7 @@ class Provenance:
                 raise ValueError("a run is longer than any that is written")
         if fact.transfer in self.state.offloads or (pool.is_tier and kind in _FILLING):
             for run in runs:
-                self._offload(run, pool)
+                transfers.offload(self.state, run, pool)
         elif pool.rule is _ADAPTER and kind in (Kind.ALLOCATE, Kind.WRITE, Kind.SHARE, Kind.READ):
             self._adapter_event(seq, runs, pool)
         elif handle := (self._by_state_holder if pool.rule is _STATE else self._by_holder).get(kind):
@@ -242,6 +243,9 @@ class Provenance:
                 judge.judge_without_adapter(response, self.state.writers[key])
             if response.ended:
                 self._finish_if_done(fact.request, response)
+        elif kind == _SCRUB and pool.is_tier:
+            for run in runs:
+                tier_runs.clear(pool, run.page, run.page + run.page_count)
         elif kind == _SCRUB:
             for run in runs:
                 for page in range(run.page, run.page + run.page_count):
@@ -249,8 +253,6 @@ class Provenance:
                     pool.before_open.pop(page, None)
                     pool.unscrubbed.pop(page, None)
                     pool.adapter_pages.pop(page, None)
-                    if pool.is_tier:
-                        pool.allocated_to.pop(page, None)
         elif kind in _LEAVING:  # these events change no slot
             if key := self._keys.get(fact[2:5], 0):
                 response = self._response(fact.request, is_recheck=fact.is_recheck)
@@ -283,30 +285,6 @@ class Provenance:
                 adapters.read(run, pool, response, self.state.writers[key])
             self._finish_if_done(run.request, response)
 
-    def _offload(self, fact: PageFact, pool: Pool) -> None:
-        """Follows cached pages into a tier. The request that they are logged under has no part in that."""
-        transfer, offloads = fact.transfer or 0, self.state.offloads
-        if fact.kind == Kind.ALLOCATE:
-            offloads.setdefault(transfer, Offload(fact.worker))
-            _note_allocation(fact, pool)
-        elif fact.kind == Kind.SEND:
-            self._put_in_flight(fact, pool)
-            for page, _, _, base in _pages(fact, pool.page_size):
-                offloads[transfer].allocated_to[base] = pool.allocated_to.get(page, NOBODY_KNOWS)
-        elif fact.kind == Kind.RECEIVE:
-            self._land(fact, pool)
-            sent = offloads[transfer].allocated_to if transfer in offloads else {}
-            for page, _, _, base in _pages(fact, pool.page_size):
-                pool.allocated_to[page] = sent.pop(base, NOBODY_KNOWS)
-            if not sent:
-                self._end_offload(transfer)
-        else:
-            raise ValueError(f"no page event of kind {fact.kind} is part of an offload")
-
-    def _end_offload(self, transfer: int) -> None:
-        self.state.offloads.pop(transfer, None)
-        self.state.in_flight.pop(transfer, None)
-
     def _end_step(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         """Ends the writer's latest step, unless `fact` is one more read of that step or is from another pool."""
         writer = self.state.writers[key]
@@ -331,9 +309,11 @@ class Provenance:
     def _allocate(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         """Allocation changes no slot. That is why a log of allocations alone shows nothing."""
         response.holding.add((fact.worker, key))
-        _note_allocation(fact, pool)
-        if not pool.decodes:  # a decode pool shares no page
-            pool.allocated_to.update(dict.fromkeys(range(fact.page, fact.page + fact.page_count), key))
+        allocation = fact.request, fact.sequence, fact.attempt, fact.generation
+        for page in range(fact.page, fact.page + fact.page_count):
+            pool.unscrubbed[page] = allocation
+            if not pool.decodes:  # a decode pool shares no page
+                pool.allocated_to[page] = key
 
     def _write(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         writer, content, size = self.state.writers[key], pool.content, pool.page_size
@@ -345,7 +325,7 @@ class Provenance:
             elif pool.rule is _WHOLE:
                 judge.judge_whole_write(response, writer, writer.writing_from)
         reading.writing_to = (fact.position or 0) + fact.slot_count
-        for page, start, end, base in _pages(fact, size):
+        for page, start, end, base in pages_of(fact, size):
             old = content.get(page)
             if not old or end - start == size:
                 content[page] = ((start, end, key, base),)
@@ -380,7 +360,7 @@ class Provenance:
         writers, position = self.state.writers, fact.position or 0
         if fact.first_slot + fact.slot_count > fact.page_count * pool.page_size:
             raise ValueError("a read has more slots than its pages")
-        for page, start, end, base in _pages(fact, pool.page_size):
+        for page, start, end, base in pages_of(fact, pool.page_size):
             content = pool.content.get(page, ())
             if not content or content[0] != (start, end, key, base) or writers[key].discarded:
                 read = judge.Read(fact.worker, clip(content, start, end), range(start, end), base)
@@ -412,59 +392,20 @@ class Provenance:
         response.holding.add((fact.worker, key))
         if fact.digest is not None and fact.digest == fact.source_digest:
             shares = self.state.writers[key].shares
-            for page, _, end, base in _pages(fact, pool.page_size):
-                for _, _, writer, _ in pool.content.get(page, ()):
-                    if pool.allocated_to.get(page, writer) == writer:
+            for page, _, end, base in pages_of(fact, pool.page_size):
+                content, allocated_to = transfers.held_in(pool, page, fact.generation)
+                for _, _, writer, _ in content:
+                    if allocated_to in (None, writer):
                         shares[writer] = max(shares.get(writer, 0), base + end)
 
     def _copy(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
-        for page, start, end, _ in _pages(fact, pool.page_size):
+        for page, start, end, _ in pages_of(fact, pool.page_size):
             copied = clip(pool.content.get((fact.source or 0) + page - fact.page, ()), start, end)
             pool.content[page] = overwrite(pool.content.get(page, ()), start, end, copied)
 
     def _send(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
         response.transfers.add(fact.transfer or 0)
-        self._put_in_flight(fact, pool)
-
-    def _put_in_flight(self, fact: PageFact, pool: Pool) -> None:
-        frames = self.state.in_flight.setdefault(fact.transfer or 0, {}).setdefault(pool.group, {})
-        for page, start, end, base in _pages(fact, pool.page_size):
-            content = pool.content.get(page, ())
-            if pool.is_tier and not (content and pool.unscrubbed.get(page, ())[-1:] == (fact.generation,)):
-                content = ((start, end, NOBODY_KNOWS, 0),)  # as when an old file has been brought back
-            frames[base] = content if content and content[-1][1] <= end else clip(content, start, end)
+        transfers.send(self.state, fact, pool)
 
     def _receive(self, fact: PageFact, pool: Pool, response: Response, key: int) -> None:
-        """A page from a tier can be shared again, for its first writer, if the holder's own share vouched for that."""
-        self._land(fact, pool)
-        if not pool.decodes:
-            shares = self.state.writers[key].shares
-            for page, _, end, base in _pages(fact, pool.page_size):
-                for _, _, writer, _ in pool.content[page][:1]:
-                    if pool.allocated_to.get(page) == key and shares.get(writer, 0) >= base + end:
-                        pool.allocated_to[page] = writer
-
-    def _land(self, fact: PageFact, pool: Pool) -> None:
-        """The slots keep their writer and their positions, wherever they land."""
-        frames = self.state.in_flight.get(fact.transfer or 0, {}).get(pool.group, {})
-        shift = (fact.source or 0) - (fact.position or 0)
-        for page, start, end, base in _pages(fact, pool.page_size):
-            sent, old = frames.get(base + shift, ((start, end, NOBODY_KNOWS, 0),)), pool.content.get(page)
-            if sent and sent[-1][1] > end:
-                sent = clip(sent, start, end)
-            pool.content[page] = overwrite(old, start, end, sent) if old else sent
-
-
-def _note_allocation(fact: PageFact, pool: Pool) -> None:
-    allocation = fact.request, fact.sequence, fact.attempt, fact.generation
-    pool.unscrubbed.update(dict.fromkeys(range(fact.page, fact.page + fact.page_count), allocation))
-
-
-def _pages(fact: PageFact, size: int) -> list[tuple[int, int, int, int]]:
-    """Each page of a run, its first and end slots, and the position of its slot 0."""
-    start, end, base = fact.first_slot, fact.first_slot + fact.slot_count, (fact.position or 0) - fact.first_slot
-    if fact.page_count == 1:  # the usual case
-        return [(fact.page, start, (size if end > size else end), base)]
-    return [
-        (fact.page + n, 0 if n else start, min(size, end - n * size), base + n * size) for n in range(fact.page_count)
-    ]
+        transfers.receive(self.state, fact, pool, key)

@@ -74,6 +74,8 @@ def _lost_pages(connection: Connection, chain: int, state: ReplayState, after: i
     last_step |= {worker: step for worker, step in connection.execute(steps)}
 
     unscrubbed = {(worker, page): holder for worker, pool in pools.items() for page, holder in pool.unscrubbed.items()}
+    runs = [(worker, run) for worker, pool in pools.items() for run in pool.runs]
+    unscrubbed |= {(worker, page): run.allocation for worker, run in runs for page in range(run.page, run.stop)}
     ends = select(pages).where(*later, pages.c.kind.in_([int(Kind.ALLOCATE), int(Kind.SCRUB)]))
     for row in connection.execute(ends.order_by(pages.c.seq), execution_options={"yield_per": 10_000}):
         for page in range(row.page, row.page + row.page_count):

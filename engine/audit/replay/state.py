@@ -7,6 +7,7 @@ import hashlib
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 from tenure.engine.audit.records.facts import Rule
 
@@ -119,6 +120,16 @@ class AdapterPage:
     parts: int
 
 
+class TierRun(NamedTuple):
+    """Neighbouring pages of a tier, of which each holds the positions after those of the one before."""
+
+    page: int
+    stop: int  # one past its last page
+    allocation: tuple[int, int, int, int]  # as in `Pool.unscrubbed`
+    content: Content  # of its first page. If it has none, nobody knows what they hold.
+    allocated_to: int  # of the pages that they are copies of
+
+
 @dataclass(slots=True)
 class Pool:
     chain: int
@@ -130,9 +141,8 @@ class Pool:
     rule: Rule = Rule.ALL
     window: int = 0
     is_tier: bool = False  # it keeps copies of cached pages, and no step runs on it
-    allocated_to: dict[int, int] = field(
-        default_factory=dict
-    )  # the writer that last took each page, or the page that it copies
+    runs: list[TierRun] = field(default_factory=list)  # in order. A tier has these in place of the tables by page.
+    allocated_to: dict[int, int] = field(default_factory=dict)  # the writer that last took each page, or its source
     # For each page that is not yet scrubbed, its allocation's request, sequence, attempt and generation. This and
     # `step` spare the recovery from a crash a reading of the whole chain.
     unscrubbed: dict[int, tuple[int, int, int, int]] = field(default_factory=dict)
@@ -176,6 +186,7 @@ class ReplayState:
         contents = [
             c for pool in self.pools.values() for pages in (pool.content, pool.before_open) for c in pages.values()
         ]
+        contents += [run.content for pool in self.pools.values() for run in pool.runs]
         contents += [c for groups in self.in_flight.values() for frames in groups.values() for c in frames.values()]
         needed = {extent[2] for content in contents for extent in content}
         needed.update(self.lately_tainted, *(r.writers + r.producers for _, r in self.running))
@@ -223,8 +234,11 @@ def _keyed_by_holder(state: ReplayState) -> ReplayState:
     order = sorted(state.writers, key=lambda key: (state.writers[key].holder, key))
     keys = defaultdict(lambda: -1, {NOBODY_KNOWS: NOBODY_KNOWS} | {key: rank for rank, key in enumerate(order, 1)})
 
+    def with_ranks(content: Content) -> Content:
+        return tuple((a, b, keys[key], base) for a, b, key, base in content)
+
     def rekeyed(pages: dict[int, Content]) -> dict[int, Content]:
-        return {page: tuple((a, b, keys[key], base) for a, b, key, base in content) for page, content in pages.items()}
+        return {page: with_ranks(content) for page, content in pages.items()}
 
     pools = {
         number: replace(
@@ -232,6 +246,9 @@ def _keyed_by_holder(state: ReplayState) -> ReplayState:
             allocated_to={page: keys[key] for page, key in pool.allocated_to.items()},
             content=rekeyed(pool.content),
             before_open=rekeyed(pool.before_open),
+            runs=[
+                run._replace(content=with_ranks(run.content), allocated_to=keys[run.allocated_to]) for run in pool.runs
+            ],
         )
         for number, pool in state.pools.items()
     }
