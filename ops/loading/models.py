@@ -39,8 +39,7 @@ def load(
     """Pools of no given size take their part of the memory that is free for this model and those still to load."""
     files = ModelFiles.locate(settings.model, settings.revision)
     config = read_config(files)
-    if config.architecture.pooling:  # it drafts nothing, though it may share its settings with a model that does
-        settings = settings.model_copy(update={"speculate": "off", "draft_model": None})
+    settings = sizing.suited(settings, config.architecture)
     if not (pools := [pool for pool in pools if pool in roles_of(config.architecture.task)]):
         raise BadSettings(f"{settings.model} generates no tokens, so it needs no decode worker.")
     ranks, *others = {settings.ranks_of(pool) for pool in pools}

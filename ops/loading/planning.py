@@ -40,6 +40,7 @@ def plan(settings: Settings, memory: int, *, on_gpu: bool, taken: int = 0, model
     """`memory` is what each rank has free, of which the server's earlier models have `taken` a part."""
     files = ModelFiles.locate(settings.model, settings.revision, only_config=True)
     config = read_config(files)
+    settings = sizing.suited(settings, config.architecture)
     model = replace(config.architecture, quantize=settings.quantize)
     device, own_roles = sizing.profile(model, on_gpu=on_gpu), roles_of(model.task)
     window = wanted_window(settings.context_window, model.task, model.positions)

@@ -54,6 +54,17 @@ def profile(model: Architecture, *, on_gpu: bool) -> DeviceProfile:
     return device._replace(windows={"prefill": _VECTOR_WINDOWS}) if model.pooling else device
 
 
+def suited(settings: Settings, model: Architecture) -> Settings:
+    """A model that gives vectors often shares its settings with one that generates, for which they were meant.
+
+    It drafts nothing. An encoder keeps eight bits, because four would spoil its vectors and save little.
+    """
+    if not model.pooling:
+        return settings
+    quantize = "int8" if settings.quantize and model.is_encoder else settings.quantize
+    return settings.model_copy(update={"speculate": "off", "draft_model": None, "quantize": quantize})
+
+
 def loading_order(models: Sequence[Settings]) -> list[int]:
     """Those that give vectors come first. They take less than their share of memory, and the others get the rest."""
 

@@ -40,6 +40,10 @@ CHECKPOINTS = {
     "camembert": ({"family": "camembert"}, {"mode": "lasttoken", "normalised": False}),
     "distilbert": ({"family": "distilbert", "head": "AutoModelForMaskedLM"}, None),
     "qwen3 without a head": (DECODER | {"family": "qwen3"}, {"mode": "lasttoken"}),
+    "lfm2, which keeps a state": (
+        {"family": "lfm2", "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+        {"mode": "lasttoken"},
+    ),
     "mistral with a head": (DECODER | {"family": "mistral", "head": "AutoModelForCausalLM"}, {"mode": "lasttoken"}),
 }
 # One crosses a block of keys and a group of queries. Another has RoBERTa's padding tokens in its midst.
@@ -181,6 +185,11 @@ def test_a_chat_models_settings_and_memory_are_left_to_it(tiny_model, tiny_embed
     assert beside["pool_tokens"]["prefill"] > 0.95 * alone["pool_tokens"]["prefill"]
 
 
+def test_an_encoder_keeps_eight_bits(tiny_embedder):
+    settings = Settings(model=str(tiny_embedder), quantize="int4", threads=1)
+    assert load(settings).fingerprint.quantize == plan_all([settings], None)[0]["quantization"] == "int8"
+
+
 def test_such_a_model_cannot_draft(tiny_model, tiny_decoder_embedder):
     with pytest.raises(ModelError, match="--draft-model needs a model that generates"):
         load(Settings(model=str(tiny_model), draft_model=str(tiny_decoder_embedder), threads=1))
@@ -239,6 +248,7 @@ def _module(kind, path=""):
         ("bert", "config", {"is_decoder": True}, "is_decoder"),
         ("bert", "config", {"hidden_act": "relu"}, "hidden_act"),
         ("bert", "config", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ("bert", "config", {"model_type": "mpnet"}, "model_type is 'mpnet'"),
         ("bert", "config", {"architectures": ["BertForTokenClassification"]}, "architectures"),
         ("bert", "modules", [_module("Transformer"), _module("own.Pooling", "1_Pooling")], "own.Pooling"),
         ("bert", "modules", [_module("Transformer"), _module("Pooling", "../1_Pooling")], "a folder beside"),

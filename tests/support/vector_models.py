@@ -1,6 +1,7 @@
 """Small random embedding models and rerankers, laid out as published ones are."""
 
 import json
+import random
 
 import pytest
 import torch
@@ -59,15 +60,18 @@ def write_json(files, name, content):
 
 
 def vectors_of(model, prompts, second_texts=None, page_size=16, ranks=1):
-    """In one step, over scattered pages that hold NaN."""
-    counts = [-(-len(tokens) // page_size) for tokens in prompts]
-    [layout], free = model.layouts, torch.randperm(sum(counts)).tolist()
-    pool = model.kernels.memory(len(free), page_size, layout.of_one(ranks)).kv.fill_(torch.nan)
-    spans = [
-        Span(tokens, 0, [[free.pop() for _ in range(count)]], 1, second_text=second)
-        for tokens, count, second in zip(prompts, counts, second_texts or [None] * len(prompts), strict=True)
-    ]
-    return model.program.run(spans, [pool]).cpu().clone()
+    """In one step, over scattered pages that hold NaN. A state starts as zeros."""
+    pools, tables = [], [[] for _ in prompts]
+    for group, layout in zip(model.architecture.cache_groups(1, page_size), model.layouts, strict=True):
+        counts = [len(group.pages(0, len(tokens))) for tokens in prompts]
+        pool = model.kernels.memory(sum(counts), group.slots, layout.of_one(ranks)).kv
+        pools.append(pool.fill_(0 if group.is_state else torch.nan))
+        free = random.Random(0).sample(range(sum(counts)), sum(counts))
+        for own, count in zip(tables, counts, strict=True):
+            own.append([free.pop() for _ in range(count)])
+    each = zip(prompts, tables, second_texts or [None] * len(prompts), strict=True)
+    spans = [Span(tokens, 0, own, 1, second_text=second) for tokens, own, second in each]
+    return model.program.run(spans, pools).cpu().clone()
 
 
 @pytest.fixture(scope="session")
