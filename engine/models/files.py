@@ -167,7 +167,7 @@ class ModelFiles:
 
     def module_weights(self, folder: str) -> Path:
         """Of a module that sentence-transformers saved in a folder of its own."""
-        name = f"{folder}/{_WHOLE}"
+        name = Path(folder, _WHOLE).as_posix()
         if self.commit and not self._has([name]):
             _download(self.name, [name], self.commit)
         if not self._has([name]):

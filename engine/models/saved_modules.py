@@ -115,7 +115,7 @@ class SavedModules:
         return name, own
 
     def _module_config(self, folder: str, *, required: bool = True) -> tuple[str, dict[str, Any]]:
-        config = self._files.read_json(name := f"{folder}/config.json", required=required)
+        config = self._files.read_json(name := str(PurePosixPath(folder, "config.json")), required=required)
         for key in ("module_input_name", "module_output_name"):
             if config.get(key) not in (None, "sentence_embedding"):
                 self._refuse(name, key, config[key], "Tenure supports only 'sentence_embedding'")

@@ -11,6 +11,7 @@ from tests.support.families import FAMILIES
 
 # A part's class decides the first. The second has a column of its own in the fingerprint.
 ELSEWHERE = "delta_rule", "quantize"
+ONLY_MEMORY = "overwrites_kv", "stored_unquantised"  # these say how much room something takes, and decide no bit
 
 
 def changes(value, path=""):
@@ -26,7 +27,7 @@ def changes(value, path=""):
     elif dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
         is_tuple = isinstance(value, tuple)
         for name, own in (value._asdict() if is_tuple else vars(value)).items():
-            for where, new in changes(own, f"{path}.{name}") if name not in ELSEWHERE else ():
+            for where, new in changes(own, f"{path}.{name}") if name not in ELSEWHERE + ONLY_MEMORY else ():
                 yield where, value._replace(**{name: new}) if is_tuple else dataclasses.replace(value, **{name: new})
     elif isinstance(value, tuple):
         for at, own in enumerate(value):
