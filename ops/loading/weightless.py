@@ -7,7 +7,6 @@ A page of an adapter is a number that stands for the adapter and the page's plac
 a shift, which is added to each token that the row takes in.
 """
 
-import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import xxhash
 
-from tenure.engine.api import Adapter, Holder, Sample, Task, pages_for
+from tenure.engine.api import Adapter, Holder, Sample, pages_for
 from tenure.engine.assembly import AdapterFormat, ModelRuntime
 from tenure.engine.audit.records.facts import Rule
 from tenure.engine.execution.executor import Executor
@@ -138,19 +137,6 @@ class WeightlessRunner:
         return read
 
 
-class WeightlessPooler(WeightlessRunner):
-    """An embedding or reranking model, whose vector is a hash of every slot that was read."""
-
-    def __init__(self, groups: Sequence[CacheGroup], memories: Sequence[TokenMemory], dimensions: int) -> None:
-        super().__init__(groups, memories, vocabulary=1)
-        self._dimensions = dimensions
-
-    def _samples(self, run: Run, tokens: list[int]) -> list[Sample]:
-        second_text = run.sample_for.second_text if run.sample_for else None
-        hashed = hashlib.shake_128(self._read(run, tokens) + str(second_text).encode()).digest(2 * self._dimensions)
-        return [Sample(0, vector=(np.frombuffer(hashed, "<i2") / 2**15).astype("<f4").tobytes())]
-
-
 def weightless_group(rule: Rule, page_size: int, window: int = 0, name: str = "weightless") -> CacheGroup:
     return CacheGroup(name, rule, _SLOT.itemsize, page_size, window)
 
@@ -180,15 +166,6 @@ def weightless_runtime(
     adapter_format = AdapterFormat(_SLOT.itemsize, _packed) if adapter_pages else None
     return ModelRuntime(
         "weightless", positions, vocabulary, frozenset(), tuple(groups), executors, adapters=adapter_format
-    )
-
-
-def as_vector_model(runtime: ModelRuntime, task: Task, dimensions: int, *, bidirectional: bool = True) -> ModelRuntime:
-    """Turns a weightless runtime into that of an embedding or reranking model."""
-    memories = [memory for memory in runtime.executors["prefill"].memories if isinstance(memory, TokenMemory)]
-    executors = {"prefill": Executor(memories, WeightlessPooler(runtime.groups, memories, dimensions))}
-    return dataclasses.replace(
-        runtime, executors=executors, adapters=None, task=task, dimensions=dimensions, bidirectional=bidirectional
     )
 
 

@@ -93,6 +93,17 @@ async def test_each_route_finds_its_kind_of_model_under_the_same_keys_limits_and
     assert [(await server.embed()).status, (await server.rerank(["a"])).status] == [503, 200]
 
 
+async def test_a_tenants_2048_inputs_hold_up_neither_anothers_one_nor_a_chat_model(serve):
+    server = await serve(models=MODELS, chunk_tokens=32)
+    other, runner, computed = server.tenant("other"), server.runtime.executors["prefill"].runner, []
+    run, runner.run = runner.run, lambda runs: computed.extend(runs) or run(runs)
+    bulk = asyncio.create_task(server.embed(["a"] * 2048, encoding_format="base64"))
+    await eventually(lambda: computed)
+    replies = await asyncio.gather(server.embed("a", other), server.complete(key=other, max_tokens=4, stream=True))
+    assert ([reply.status for reply in replies], len(computed) < 2048) == ([200, 200], True)
+    assert len(set(vectors(await bulk))) == 1
+
+
 @pytest.mark.parametrize("model", [EMBEDDER, RERANKER])
 async def test_a_server_with_only_such_a_model_passes_its_check_and_reproduces_from_receipts(serve, model):
     server = await serve(model=model)

@@ -4,14 +4,17 @@ import base64
 import functools
 import gzip
 import hashlib
+import random
 import shutil
 import struct
 from decimal import Decimal, localcontext
 
 import pytest
+import rfc8785
 from openai.types import EmbeddingCreateParams
 from tokenizers import Tokenizer
 
+from tenure.engine.audit.receipts.canonical import canonical_event
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.protocols.openai.embeddings import EmbeddingRequest, shortened
 from tenure.gateway.text import openai_tokens
@@ -159,6 +162,13 @@ async def test_the_checkpoints_prompts_and_lower_case_apply_as_in_sentence_trans
         assert vectors(await server.embed("Hello", **fields)) == vectors(
             await server.embed(tokenizer().encode(text).ids)
         )
+
+
+def test_a_vectors_numbers_are_written_as_rfc_8785_has_them():
+    chance = random.Random(0)
+    exact = [chance.uniform(-1, 1) * 10 ** chance.randint(-8, 1) for _ in range(5000)]
+    vector = [*numbers(struct.pack("<5000f", *exact)), *exact, 0.0, -0.0, 1.0, -1.0, 0.5, 1e-4]
+    assert canonical_event(vector) == rfc8785.dumps(vector)
 
 
 def test_only_a_normalised_vector_is_normalised_again_and_zeros_stay_zeros():

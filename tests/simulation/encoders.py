@@ -3,9 +3,8 @@
 from functools import partial
 
 from tenure.engine.kv.tables import PageTable
-from tenure.ops.loading.weightless import as_vector_model
 from tests.simulation.world import World
-from tests.support.rig import expected_vector, groups_of
+from tests.support.rig import as_vector_model, expected_vector, groups_of
 
 FAULTS = "foreign page in table", "pages swapped", "prompt divided", "bit flipped"
 

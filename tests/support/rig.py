@@ -2,11 +2,14 @@
 
 import hashlib
 import struct
+from dataclasses import replace
 
 import xxhash
 
+from tenure.engine.api import Sample
 from tenure.engine.audit.records.facts import Rule
-from tenure.ops.loading.weightless import as_vector_model, weightless_group, weightless_runtime
+from tenure.engine.execution.executor import Executor
+from tenure.ops.loading.weightless import WeightlessRunner, weightless_group, weightless_runtime
 from tests.support.stepping import Stepper
 
 VOCABULARY = 49_152  # the default model's
@@ -27,7 +30,11 @@ def expected_vector(prompt, dimensions=8, second_text=None, groups=None):
     """What the weightless embedding model gives for `prompt`."""
     values = [token + 1 for token in prompt]
     read = [value for group in groups for value in _read_in(group, values)] if groups else values
-    hashed = hashlib.shake_128(struct.pack(f"<{len(read)}i", *read) + str(second_text).encode()).digest(2 * dimensions)
+    return _hashed(struct.pack(f"<{len(read)}i", *read), dimensions, second_text)
+
+
+def _hashed(read, dimensions, second_text):
+    hashed = hashlib.shake_128(read + str(second_text).encode()).digest(2 * dimensions)
     return struct.pack(f"<{dimensions}f", *(number / 2**15 for number in struct.unpack(f"<{dimensions}h", hashed)))
 
 
@@ -52,6 +59,25 @@ def plain_runtime(prefill_pages, decode_pages, page_size, positions, vocabulary,
     groups = groups or groups_of(["all"], page_size)
     pages = {"prefill": [prefill_pages] * len(groups), "decode": [decode_pages] * len(groups)}
     return weightless_runtime(groups, pages, positions, vocabulary, adapter_pages)
+
+
+class WeightlessPooler(WeightlessRunner):
+    """An embedding or reranking model, whose vector is a hash of every slot that was read."""
+
+    def __init__(self, groups, memories, dimensions):
+        super().__init__(groups, memories, VOCABULARY)
+        self._dimensions = dimensions
+
+    def _samples(self, run, tokens):
+        return [Sample(0, vector=_hashed(self._read(run, tokens), self._dimensions, run.sample_for.second_text))]
+
+
+def as_vector_model(runtime, task, dimensions, *, bidirectional=True):
+    memories = runtime.executors["prefill"].memories
+    executors = {"prefill": Executor(memories, WeightlessPooler(runtime.groups, memories, dimensions))}
+    return replace(
+        runtime, executors=executors, adapters=None, task=task, dimensions=dimensions, bidirectional=bidirectional
+    )
 
 
 def encoder_runtime(pages, page_size, positions, task="embed", **options):
