@@ -29,7 +29,9 @@ _BITSANDBYTES = (
     "Weights that bitsandbytes rounded, as for QLoRA, are not supported. Merge the adapter into the base model in 16 "
     "bits, as Unsloth's merged_16bit does. To save memory, serve that with --quantize int4"
 )
-_OTHER_CLASSES = "A decoder gives embeddings if it has sentence-transformers' modules.json, and only an encoder reranks"
+_OTHER_CLASSES = (
+    "A decoder gives embeddings if it has sentence-transformers' modules.json. Decoders and DistilBERT cannot rerank"
+)
 _REMOTE_CODE = (
     "Tenure runs no code from a model's repository, and that code may attend or pool in its own way. "
     "If transformers' own class gives the same vectors, remove auto_map"

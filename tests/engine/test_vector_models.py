@@ -261,7 +261,7 @@ def _module(kind, path=""):
         ("qwen3 without a head", "1_Pooling/config", {"pooling_mode": "mean"}, "only lasttoken"),
         ("qwen3 without a head", "config", {"is_causal": False}, "is_causal"),
         ("qwen3 without a head", "modules", [], "modules.json"),
-        ("qwen3 without a head", "config", {"architectures": ["Qwen3ForSequenceClassification"]}, "only an encoder"),
+        ("qwen3 without a head", "config", {"architectures": ["Qwen3ForSequenceClassification"]}, "cannot rerank"),
     ],
 )
 def test_what_would_be_computed_wrongly_is_refused_by_name(checkpoint, tmp_path, name, file, settings, named):
