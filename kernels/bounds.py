@@ -204,12 +204,13 @@ class Bounds:
         free = 0  # the first column that no earlier update has
         for flag, a, inputs, b, at in updates:
             end = 2 * width if halves and at >= width else width
-            require(free <= at < at + len(b) <= end, "an adapter's columns overlap, or are outside their product")
+            require(free == at < at + len(b) <= end, "an adapter's columns have a gap or an overlap, or are too many")
             fits = 0 <= inputs.start < inputs.stop <= depth and inputs.step == 1 and inputs.start % 2 == a % 2 == 0
             require(fits and min(flag, min(b), a) >= 0, "an adapter's inputs or vectors are outside their bounds")
             vectors = max(flag // LORA_RANK + 1, a + len(inputs), max(b) + 1)
             self._adapter_width = max(self._adapter_width, op.whole_blocks(vectors) * LORA_RANK)
             free = at + len(b)
+        require(free in (0, width * (1 + halves)), "an adapter's updates leave out a product's last columns")
 
     def _admit_experts(self, step: op.Experts) -> None:
         routing, inner = step.routing, step.down.shape[2]

@@ -115,7 +115,7 @@ class Product(NamedTuple):
     bias: Tensor | None = None  # [out.width]
     least_bits: int = 4  # that quantising at load must leave a weight. With 16 it is left alone.
     repeated: int = 0  # how many of its last columns an earlier rank computes too
-    lora: Sequence[Lora] = ()  # in the order of their columns
+    lora: Sequence[Lora] = ()  # between them, they have each column once and in order
 
 
 class GatedProduct(NamedTuple):

@@ -25,7 +25,7 @@ NVFP4: int
 
 EMBED: int
 EMBED_PLACES: int
-SHRINK: int
+LORA: int
 RMS_NORM: int
 ADD_BIAS: int
 PICK: int

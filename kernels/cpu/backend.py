@@ -85,7 +85,7 @@ class _Stage(NamedTuple):
 
 
 def _both_lists(ops: Sequence[NativeOp]) -> tuple[bytes, bytes]:
-    return b"".join(bytes(one) for one in ops if one.kind != native.SHRINK), b"".join(map(bytes, ops))
+    return b"".join(bytes(one) for one in ops if one.kind != native.LORA), b"".join(map(bytes, ops))
 
 
 class CpuProgram:

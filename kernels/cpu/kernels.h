@@ -42,7 +42,7 @@ static void work(const struct op *op, const struct step *step, int64_t rows, int
     switch (op->kind) {
     case PRODUCT:
     case EXPERT_PRODUCT: product(op, step, rows, item, scratch); return;
-    case SHRINK: step->paired ? shrink(true, op, step, rows, item) : shrink(false, op, step, rows, item); return;
+    case LORA: step->paired ? make_update(true, op, step, rows, item) : make_update(false, op, step, rows, item); return;
     case GROUP_BY_EXPERT: group_by_expert(&op->routing, rows); return;
     case CHOOSE_KEYS: choose_keys(op, step, item, scratch, (ints *)((union scratch *)scratch + 1)); return;
     case CONVOLVE: convolve(op, step, item); return;

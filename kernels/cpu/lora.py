@@ -1,5 +1,6 @@
-"""Lays out adapters, and says which of a page's numbers each panel of a product needs, as lora.h reads them."""
+"""Lays out adapters, and where a product's updates lie in their pages, as lora.h reads them."""
 
+import itertools
 import struct
 from collections.abc import Sequence
 
@@ -8,9 +9,8 @@ import torch
 from torch import Tensor
 
 from tenure.kernels.bounds import MOST_ADAPTER_PAGES
-from tenure.kernels.cpu._native import PANEL
 from tenure.kernels.cpu.packing import Arena
-from tenure.kernels.cpu.structs import Adaptation, Matrices, Rows
+from tenure.kernels.cpu.structs import Adaptation, Rows
 from tenure.kernels.interface import LORA_RANK, Lora, Span
 
 _ADAPTER = struct.Struct(f"q{MOST_ADAPTER_PAGES}P")  # `struct adapter` in program.h
@@ -34,30 +34,21 @@ def adapters_of(spans: Sequence[Span], pool: Tensor | None) -> bytes:
     return b"".join(packed)
 
 
-def placed(arena: Arena, updates: Sequence[Lora], matrices: Matrices, shrunk: Rows, *, picked: bool) -> int:
+def placed(arena: Arena, updates: Sequence[Lora], results: Rows, *, picked: bool) -> int:
     """The address of a product's `struct adaptation`."""
-    listed = np.array([(one.flag, one.a, one.inputs.start, len(one.inputs)) for one in updates])
-    tables = (arena.place(torch.from_numpy(table.astype(np.int32))) for table in (listed, *_pieces(updates, matrices)))
-    described = Adaptation(len(updates), picked, *tables, shrunk)
+    listed, runs = [], list[tuple[int, ...]]()
+    for number, update in enumerate(updates):
+        own = [(*run, number) for run in _runs(update)]
+        listed.append((update.flag, update.a, update.inputs.start, len(update.inputs), len(runs), len(own)))
+        runs += own
+    flags = sorted({update.flag for update in updates})
+    tables = (arena.place(torch.tensor(table, dtype=torch.int64)) for table in (listed, runs, flags))
+    described = Adaptation(len(updates), len(runs), len(flags), picked, *tables, results)
     return arena.place(torch.frombuffer(bytearray(described), dtype=torch.uint8))
 
 
-def _pieces(updates: Sequence[Lora], matrices: Matrices) -> tuple[np.ndarray, np.ndarray]:
-    """Each `struct lora_piece`, and where those of each panel begin."""
-    numbers = np.repeat(np.arange(len(updates)), [len(one.b) for one in updates])
-    vectors = np.concatenate([np.fromiter(one.b, np.int64) for one in updates])
-    outputs = np.concatenate([one.at + np.arange(len(one.b)) for one in updates])
-
-    width = PANEL // 2 if matrices.gated else PANEL
-    matrix_panels = -(-matrices.columns // width)
-    matrix, column = np.divmod(outputs, matrices.columns)  # the matrix is a head's, or else gate and then up
-    panel, column = np.divmod(column, width)
-    panel, column = (panel, column + matrix * width) if matrices.gated else (panel + matrix * matrix_panels, column)
-
-    block, lane = np.divmod(vectors, LORA_RANK)
-    goes_on = (np.diff([numbers, panel, block]) == 0).all(0) & (np.diff([column, lane]) == 1).all(0)
-    starts = np.flatnonzero(np.r_[True, ~goes_on])
-    counts = np.diff(starts, append=len(vectors))
-    pieces = np.stack([numbers[starts], block[starts], lane[starts], column[starts], counts], axis=1)
-    order = np.argsort(panel[starts], kind="stable")
-    return pieces[order], np.searchsorted(panel[starts][order], np.arange(matrices.count * matrix_panels + 1))
+def _runs(update: Lora) -> list[tuple[int, int, int]]:
+    """The first vector, the first column and the length of each run of neighbours."""
+    vectors = np.fromiter(update.b, np.int64)
+    edges = [0, *(np.flatnonzero(np.diff(vectors) != 1) + 1).tolist(), len(vectors)]
+    return [(update.b[start], update.at + start, end - start) for start, end in itertools.pairwise(edges)]

@@ -26,7 +26,7 @@ struct panel_job {
     struct row_block block;
     int64_t panel, head, cells; /* `cells` is the panel's depth in memory */
     const cell *weights;
-    const struct step *adapted; /* the step, if adapters may add to the sums */
+    const struct panel_updates *updates; /* if adapters may add to the sums */
 };
 
 /* Points the tile at the block's rows from number `done` on. An expert's block is of places, which its first product
@@ -36,14 +36,15 @@ INLINE void aim(const struct panel_job *job, int64_t done, int64_t skipped_bytes
     const bool gathers = op->kind == EXPERT_PRODUCT && op->gathers;
     tile->x = op->x.data + skipped_bytes + (gathers ? 0 : (job->block.first + done) * op->x.row_bytes);
     tile->x_rows = gathers ? op->routing.row_at + job->block.first + done : NULL;
+    if (job->updates)
+        fetch_updates(op, job->updates, job->block.first + done, job->block.first + smaller(done + TILE_ROWS, job->block.count));
 }
 
 INLINE void write_rows(const struct panel_job *job, int64_t done, int64_t count, floats sums[][PANEL / LANES]) {
     const struct matrices *m = &job->op->matrices;
     const int64_t column = job->panel * (m->gated ? PANEL / 2 : PANEL);
     const float *bias = job->op->bias; /* an expert's, laid out as its panels are */
-    if (job->adapted)
-        add_updates(job->op, job->adapted, job->head * panel_count(m) + job->panel, job->block.first + done, count, sums);
+    if (job->updates) add_updates(job->op, job->updates, job->block.first + done, count, sums);
     for (int r = 0; bias && r < count; r++)
         for (int v = 0; v < PANEL / LANES; v++)
             sums[r][v] += load(bias + (job->block.matrix * panel_count(m) + job->panel) * PANEL + v * LANES);
@@ -58,7 +59,7 @@ static void product_of_floats(const struct panel_job *job, struct product_scratc
     const bool paired = job->paired;
     /* A tile stores a whole panel of float32. Any other result goes through the scratch. */
     const bool changes = m->gated || op->bias || op->activation.function != IDENTITY || (paired && op->narrow);
-    const bool direct = !(changes || job->adapted || m->scales || (m->count > 1 && op->kind == PRODUCT));
+    const bool direct = !(changes || job->updates || m->scales || (m->count > 1 && op->kind == PRODUCT));
     const float *scales[PANEL];
     if (m->scales) locate_scales(m, job->block.matrix, job->panel, scales);
 
@@ -132,7 +133,11 @@ static void product(const struct op *op, const struct step *step, int64_t rows, 
                         : m->scales   ? divide_up(m->depth, numbers_in_cell(m->encoding))
                                       : depth_in_cells(paired, m->depth);
     const cell *weights = (const cell *)op->weight + (block.matrix * panels + panel) * cells * PANEL;
-    const struct step *adapted = step->adapters && op->lora ? step : NULL;
-    const struct panel_job job = {op, paired, block, panel, by_expert ? 0 : block.matrix, cells, weights, adapted};
+    struct panel_job job = {op, paired, block, panel, by_expert ? 0 : block.matrix, cells, weights};
+    struct panel_updates updates;
+    if (step->adapters && op->lora) {
+        updates = updates_for(op, step, job.head, panel * (m->gated ? PANEL / 2 : PANEL));
+        job.updates = &updates;
+    }
     m->integers ? product_of_integers(&job, scratch) : product_of_floats(&job, scratch);
 }

@@ -50,7 +50,7 @@ enum op_kind {
     NORMALISE, ROTATE, STORE_ROW, CHOOSE_KEYS, ATTEND_LATENT,
     ROUTE, GROUP_BY_EXPERT, EXPERT_PRODUCT, ADD_EXPERTS,
     CONVOLVE, SCAN, SET_ASIDE,
-    EMBED_PLACES, SHRINK,
+    EMBED_PLACES, LORA,
 };
 
 enum function { IDENTITY, SILU, SIGMOID, GELU, RELU_SQUARED, CLAMPED_SILU, SOFT_CAP, ERF_GELU };
@@ -105,21 +105,22 @@ struct routing {
 
 /* As `Lora` in interface.py. */
 struct lora_update {
-    int32_t flag, a, first_input, inputs;
+    int64_t flag, a, first_input, inputs, first_run, run_count;
 };
 
-/* Some neighbouring columns of a panel, and where they lie in a block of LORA_RANK outputs of their update's B. */
-struct lora_piece {
-    int32_t update, block, lane, column, count;
+/* Neighbouring vectors of B, which give neighbouring columns. */
+struct lora_run {
+    int64_t vector, column, count, update;
 };
 
 /* What adapters may add to one product. */
 struct adaptation {
-    int64_t update_count, picked; /* the latter if the product comes after PICK */
+    int64_t update_count, run_count, flag_count;
+    int64_t picked; /* the product comes after PICK */
     const struct lora_update *updates;
-    const struct lora_piece *pieces;
-    const int32_t *first_pieces; /* by panel, with one more for the end */
-    struct buffer shrunk;
+    const struct lora_run *runs;
+    const int64_t *flags;  /* those of the updates, each once */
+    struct buffer results; /* of LORA, for the product */
 };
 
 /* A span's adapter. */
@@ -232,7 +233,7 @@ static inline int64_t item_count(const struct op *op, const struct step *step, i
     case PRODUCT: return panel_count(&op->matrices) * op->matrices.count * divide_up(rows, BLOCK_ROWS);
     case EXPERT_PRODUCT: return panel_count(&op->matrices) * expert_block_count(&op->routing, rows);
     case GROUP_BY_EXPERT: return 1;
-    case SHRINK: return op->lora->update_count * rows;
+    case LORA: return op->lora->update_count * rows;
     case ATTEND:
     case ATTEND_LATENT: return op->kv_heads * (op->chosen.data ? rows : step->group_count);
     case CHOOSE_KEYS: return rows;

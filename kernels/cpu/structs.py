@@ -40,9 +40,9 @@ class Function(Structure):
 
 class Adaptation(Structure):
     _fields_ = (
-        _fields(c_int64, "update_count picked")
-        + _fields(c_void_p, "updates pieces first_pieces")
-        + _fields(Rows, "shrunk")
+        _fields(c_int64, "update_count run_count flag_count picked")
+        + _fields(c_void_p, "updates runs flags")
+        + _fields(Rows, "results")
     )
 
 

@@ -53,7 +53,7 @@ class CpuTranslator:
         self._rounded = functools.cache(self._allocate_rounded)
         self._reordered = functools.cache(self._allocate_reordered)
         self._adaptations = Arena()
-        self._shrunk = functools.cache(self._allocate_shrunk)
+        self._for_updates = functools.cache(self._allocate_for_updates)
         self._has_picked = False
 
     def translate(self, step: Op) -> Iterator[NativeOp | RankExchange]:
@@ -139,9 +139,9 @@ class CpuTranslator:
     ) -> Iterator[NativeOp]:
         address, matrices, order = self._weights.matrices(weight, up)
         if updates := more.pop("lora", None):
-            shrunk = self._shrunk(len(updates))
-            more["lora"] = placed(self._adaptations, updates, matrices, shrunk, picked=self._has_picked)
-            yield NativeOp(native.SHRINK, x, lora=more["lora"])
+            results = self._for_updates(out.width * (1 + matrices.gated), len(updates))
+            more["lora"] = placed(self._adaptations, updates, results, picked=self._has_picked)
+            yield NativeOp(native.LORA, x, lora=more["lora"])
         if order:
             routing, gathers = more.get("routing", Choices()), more.pop("gathers", False)
             ordered = self._reordered(x.width, routing.chosen or 1)
@@ -161,9 +161,10 @@ class CpuTranslator:
         memory = self._activations.zeros(self._max_rows * rows_for_a_token, row_bytes, dtype=torch.uint8)
         return Rows(memory.data_ptr(), width, row_bytes)
 
-    def _allocate_shrunk(self, updates: int) -> Rows:
-        width = MOST_ADAPTER_PAGES * updates * op.LORA_RANK
-        return Rows(self._adaptations.zeros(self._max_rows, width, dtype=torch.float32).data_ptr(), width, 4 * width)
+    def _allocate_for_updates(self, columns: int, updates: int) -> Rows:
+        width = padded(columns) + native.PANEL  # so that a whole panel can be read from any column
+        room = width + MOST_ADAPTER_PAGES * updates * op.LORA_RANK + op.LORA_RANK  # an odd number of cache lines
+        return Rows(self._adaptations.zeros(self._max_rows, room, dtype=torch.float32).data_ptr(), width, 4 * room)
 
     def _allocate_reordered(self, width: int, rows_for_a_token: int) -> Rows:
         self.memory_of(buffer := Buffer(width, self._dtype), rows_for_a_token)

@@ -19,7 +19,18 @@ from tenure.ops.settings import BadSettings, Settings
 # Each names a function, and its module too unless _MODULES has another. They are imported only when run.
 _OTHERS = (
     *("speculation", "overhead", "detection", "latency", "fairness", "neighbours", "gateway", "footprint"),
-    *("hybrids", "forensics", "formats", "host", "ranks", "transfer", "postgresql", "embeddings", "offload"),
+    *(
+        "hybrids",
+        "adapters",
+        "forensics",
+        "formats",
+        "host",
+        "ranks",
+        "transfer",
+        "postgresql",
+        "embeddings",
+        "offload",
+    ),
 )
 _MODULES = {"speculation": "race", "gateway": "capacity", "footprint": "capacity"}
 _RACED = [*WORKLOADS, "quality"]

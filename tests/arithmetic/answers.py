@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tenure.engine.adapters.peft import read_peft
 from tenure.engine.api import Holder, Sample, Sampling
 from tenure.engine.execution.logits_processors import Wanted
 from tenure.engine.execution.sampling import sample
@@ -34,6 +35,7 @@ class Question(NamedTuple):
 def _on_each(all_kernels, files, dtype, quantize, max_rows):
     """Reading and quantising the weights use no instruction set, so they are done once, and the operations are kept."""
     keeper = SimpleNamespace(arithmetic=all_kernels[0].arithmetic, compile=lambda ops, *rest: (list(ops), *rest))
+    keeper.arrange_lora = all_kernels[0].arrange_lora
     loaded = load_model(files, keeper, getattr(torch, dtype), max_rows, quantize)
     for kernels in all_kernels:
         fingerprint = loaded.fingerprint._replace(arithmetic=kernels.arithmetic)
@@ -42,8 +44,9 @@ def _on_each(all_kernels, files, dtype, quantize, max_rows):
 
 def engine_logits(all_kernels, files, dtype, quantize, tokens):
     """For each of the kernels, every position's logits and the fingerprint."""
+    adapters = [read_peft(folder) for folder in files.folder.glob("adapter")]
     for model in _on_each(all_kernels, files, dtype, quantize, max(CHUNKS)):
-        yield logits_of(model, [tokens], chunks=CHUNKS)[0].numpy(), model.fingerprint
+        yield logits_of(model, [tokens], chunks=CHUNKS, adapters=adapters)[0].numpy(), model.fingerprint
 
 
 def engine_vectors(all_kernels, files, dtype, quantize, prompts):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 
 import numpy as np
 import torch
@@ -57,8 +58,22 @@ def write(folder, config, tensors=None):
     folder.mkdir(exist_ok=True)
     save_file(tensors or tensors_of(config), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
+    if "lora" in config:
+        _write_adapter(folder / "adapter", config)
     files = ModelFiles(str(folder), folder)
     return with_modules(files, **config["pooling"]) if "pooling" in config else files
+
+
+def _write_adapter(folder, config):
+    rank, tensors = config["lora"]["r"], {}
+    for name, shape in shapes(config):
+        if len(shape) == 2 and not re.search(r"embed_tokens|\.experts\.|0\.self_attn\.k_proj", name):
+            for side, own in (("A", (rank, shape[1])), ("B", (shape[0], rank))):
+                key = f"base_model.model.{name.removesuffix('.weight')}.lora_{side}.weight"
+                tensors[key] = stored(signed(key, own, -1), "float32")
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config["lora"]))
 
 
 def _quantised(name, shape, scheme):

@@ -173,3 +173,6 @@ MODELS = {
     "distilbert": ENCODER | MEAN | {"model_type": "distilbert"},
     "qwen3-embedding": ODD | {"model_type": "qwen3", "pooling": {"mode": "lasttoken", "normalised": True}},
 }
+# `lora` stands for the config of an adapter, which changes nearly every linear layer.
+MODELS["llama-lora"] = MODELS["llama"] | {"lora": {"r": 37, "lora_alpha": 7, "use_rslora": True}}
+MODELS["deepseek_v3-lora"] = MODELS["deepseek_v3"] | {"lora": {"r": 5, "lora_alpha": 3, "use_rslora": False}}

@@ -89,3 +89,8 @@ def test_embeddings_are_timed_beside_a_peer_that_gives_the_same_vectors(tmp_path
     figures = {figure.name: figure.value for figure in embeddings.embeddings(Settings(data_dir=tmp_path, threads=1))}
     assert figures["embeddings, ratio to sentence-transformers"] > 0
     assert max(value for name, value in figures.items() if "difference" in name) < 1e-5
+
+
+def test_adapters_are_timed_against_their_base_model(tenure, tiny_model):
+    figures = tenure.json("bench", "adapters", "--model", tiny_model)["figures"]
+    assert [figure["value"] > 0 for figure in figures] == [True] * 6

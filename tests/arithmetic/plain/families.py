@@ -1,6 +1,6 @@
 """The layers that each `model_type` has."""
 
-from tests.arithmetic.plain import encoders, hybrids, relatives
+from tests.arithmetic.plain import adapters, encoders, hybrids, relatives
 from tests.arithmetic.plain.model import PlainModel
 from tests.arithmetic.plain.weights import Checkpoint
 
@@ -23,5 +23,7 @@ UNLIKE_LLAMA = {
 
 def load(folder, dtype, quantize=None):
     checkpoint = Checkpoint(folder)
+    if "lora" in checkpoint.config:
+        return adapters.AdaptedModel(checkpoint, dtype, quantize)
     usual = encoders.Pooled if "pooling" in checkpoint.config else PlainModel
     return UNLIKE_LLAMA.get(checkpoint.config["model_type"], usual)(checkpoint, dtype, quantize)

@@ -106,9 +106,8 @@ class PlainModel:
         is_plain = np.arange(self.heads * (plain + rotated)) % (plain + rotated) < plain
         parts = [self.matrices([self.stored(projection, rows)], low_spread)[0] for rows in (is_plain, ~is_plain)]
         q_plain, q_rotated = (op.product(part, low, dtype).reshape(len(x), self.heads, -1) for part in parts)
-        expansion = self.held(f"{name}.kv_b_proj").reshape(self.heads, -1, rank)
-        key_matrices, value_matrices = expansion[:, :plain], expansion[:, plain:]
-        q = np.concatenate([op.product(key_matrices.swapaxes(1, 2), q_plain, dtype), op.rope(q_rotated, *turn)], -1)
+        key_matrices, value_matrices = self.head_matrices(f"{name}.kv_b_proj", plain)
+        q = np.concatenate([op.product(key_matrices, q_plain, dtype), op.rope(q_rotated, *turn)], -1)
 
         kv = self.linear([f"{name}.kv_a_proj_with_mqa"], x, spread)[0][:, None]
         latent = op.rms_norm(kv[..., :rank], self.tensors[f"{name}.kv_a_layernorm.weight"], 1e-6)
@@ -122,6 +121,11 @@ class PlainModel:
         g = gain(self.rope, self.rope.get("mscale_all_dim", 0))
         result = op.attention(q, keys, keys[..., :rank], seen, g * g / sqrt(plain + rotated), dtype)
         return op.product(value_matrices, result, dtype)
+
+    def head_matrices(self, name, plain):
+        """Each head's key matrix, transposed, and its value matrix."""
+        expansion = self.held(name).reshape(self.heads, -1, self.config["kv_lora_rank"])
+        return expansion[:, :plain].swapaxes(1, 2), expansion[:, plain:]
 
     def indexer(self, name, x, spread, low, low_spread, turn):
         [q], [k] = self.linear([f"{name}.wq_b"], low, low_spread), self.linear([f"{name}.wk"], x, spread)

@@ -25,7 +25,29 @@ class Reordered(NamedTuple):
     order: np.ndarray
 
 
+class Adapted(NamedTuple):
+    matrix: np.ndarray | Integers | Reordered
+    a: np.ndarray
+    b: np.ndarray
+
+    @property
+    def spread(self):
+        return self.matrix.spread
+
+
+def update(a, b, x, dtype):
+    x, u = narrow(x, dtype)[..., None, :], 0
+    turn = np.arange(x.shape[-1]) // (2 if dtype == "bfloat16" else 1) % 4
+    s = [dot(a[..., turn == i], x[..., turn == i], dtype) for i in range(4)]
+    low = narrow((s[0] + s[2]) + (s[1] + s[3]), dtype)
+    for first in range(0, low.shape[-1], 16):
+        u = u + dot(b[..., first : first + 16], low[..., None, first : first + 16], dtype)
+    return u
+
+
 def product(w, x, dtype):
+    if isinstance(w, Adapted):
+        return product(w.matrix, x, dtype) + update(w.a, w.b, x, dtype)
     if isinstance(w, Reordered):
         return product(w.matrix, x[..., w.order], dtype)
     x = narrow(x, dtype)

@@ -13,8 +13,9 @@ E2M1 = f32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 class Checkpoint:
     def __init__(self, folder):
+        self.folder = folder
         self.config = json.loads((folder / "config.json").read_text())
-        self.tensors = dict(_tensors((folder / "model.safetensors").read_bytes()))
+        self.tensors = dict(tensors_in((folder / "model.safetensors").read_bytes()))
         self._scheme = scheme = self.config.get("quantization_config", {})
         group = next(iter(scheme.get("config_groups", {}).values()), {})
         self.is_w8a8 = (group.get("input_activations") or {}).get("type") == "int"
@@ -100,7 +101,7 @@ def _fields(words, bits):
     return (words[..., None] >> np.arange(0, 8 * words.itemsize, bits) & (1 << bits) - 1).reshape(len(words), -1)
 
 
-def _tensors(data):
+def tensors_in(data):
     """Every kind of float is widened to float32."""
     start = 8 + int.from_bytes(data[:8], "little")
     for name, entry in json.loads(data[8:start]).items():
