@@ -25,6 +25,7 @@ PROCESSORS = {"neon-dotprod": "neoverse-n1", "neon": "cortex-a53", "baseline": "
 VECTORS = golden.read()
 QUICK = ["llama-float32-140", "llama-bfloat16-int4-100", "qwen3_moe-w4a16-bfloat16-24", "deepseek_v3-bfloat16-int8-24"]
 QUICK += ["qwen3_next-bfloat16-60", "llama-gptq-by-row-bfloat16-12", "qwen3_moe-mxfp4-bfloat16-24", "bert-bfloat16-24"]
+QUICK += ["deepseek_v3-lora-bfloat16-24"]
 each_compiler = pytest.mark.parametrize(
     "compiler", [pytest.param(name, marks=pytest.mark.xdist_group(f"arm-{name}")) for name in COMPILERS]
 )

@@ -91,6 +91,7 @@ def test_embeddings_are_timed_beside_a_peer_that_gives_the_same_vectors(tmp_path
     assert max(value for name, value in figures.items() if "difference" in name) < 1e-5
 
 
+@pytest.mark.long
 def test_adapters_are_timed_against_their_base_model(tenure, tiny_model):
     figures = tenure.json("bench", "adapters", "--model", tiny_model)["figures"]
     assert [figure["value"] > 0 for figure in figures] == [True] * 6
