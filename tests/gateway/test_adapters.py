@@ -6,9 +6,11 @@ import pytest
 from tenure.engine.adapters.peft import read_peft
 from tenure.engine.audit import switch
 from tenure.gateway.tenancy import accounts
+from tenure.gateway.tenancy.keys import AccountError
 from tests.support.bodies import ROUTES, receipt_of, served
 from tests.support.registry import adapter_folder, add
 from tests.support.servers import HELLO
+from tests.support.system import eventually
 
 NAME = "oncology/notes v1"
 COUNTING = {
@@ -26,6 +28,11 @@ async def server(serve, tiny_model):
 async def answer(server, model, key=None):
     reply = await server.complete(model=model, key=key, max_tokens=8, temperature=0)
     return reply.json["choices"][0]["text"] if reply.status == 200 else reply.error["code"]
+
+
+def holds_no_adapter(server):
+    memories = [executor.adapter_memory for executor in server.runtime.executors.values()]
+    return all(memory.is_zero(page) for memory in memories for page in range(memory.pages))
 
 
 async def all_that_is_seen(server, key):
@@ -86,6 +93,19 @@ async def test_one_name_means_each_tenants_own_and_follows_the_base_models_rules
     assert await answer(server, "own") == "model_disabled"
 
 
+async def test_an_adapter_that_fits_several_models_needs_the_name_of_one(serve, tiny_model, tmp_path):
+    tables = [{"name": "exact"}, {"name": "cheap", "aliases": ["mini"], "quantize": "int8"}]
+    server = await serve(models=[{"model": str(tiny_model)} | table for table in tables])
+    with pytest.raises(AccountError, match="fits 'cheap' and 'exact'"):
+        await add(server, "acme", "own", adapter_folder(tmp_path, 1))
+    await add(server, "acme", "own", adapter_folder(tmp_path, 1), model="mini")
+    assert (await server.call("GET", "/v1/models/own")).json["parent"] == "cheap"
+    assert (await server.complete(model="own", max_tokens=1)).status == 200
+    server.change(accounts.update_tenant, "acme", models=["exact"])
+    await server.service.controls.reloaded()
+    assert await answer(server, "own") == "model_not_found"
+
+
 async def test_an_operator_uploads_lists_and_removes_one(server, tmp_path):
     folder, operator = adapter_folder(tmp_path, 1), server.admin("operator")
 
@@ -110,7 +130,9 @@ async def test_an_operator_uploads_lists_and_removes_one(server, tmp_path):
     assert added["digest"] == read_peft(folder).digest
     assert (await server.ask("GET", "/admin/adapters?tenant=acme")).json == {"adapters": [added]}
     assert await answer(server, NAME) not in ("model_not_found", await answer(server, "tiny"))
+    assert not holds_no_adapter(server)
     assert (await server.ask("POST", "/admin/adapters/remove", tenant="acme", name=NAME)).json["removed"]
+    await eventually(lambda: holds_no_adapter(server))
     assert await answer(server, NAME) == "model_not_found"
     actions = server.sql("SELECT action, subject FROM admin_actions WHERE actor LIKE 'the operator%' ORDER BY seq")
     assert actions == [("adapter_added", "acme"), ("adapter_removed", "acme")]

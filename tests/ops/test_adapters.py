@@ -73,6 +73,16 @@ def test_an_adapter_is_copied_replaced_and_removed(deploy, database, tmp_path):
     assert tenure.json("audit", "verify")["problems"] == []
 
 
+def test_the_space_of_a_large_one_goes_back_to_the_disk_under_a_running_server(deploy, tmp_path):
+    tenure, inputs = deploy(), 8 * WIDE
+    tenure.start(adaptable=layers_of(inputs))
+    tenure("adapters", "add", "clinic", "large", adapter_folder(tmp_path, 1, inputs))
+    assert (tenure.folder / "tenure.db").stat().st_size > 16e6
+    tenure("adapters", "remove", "clinic", "large")
+    assert (tenure.folder / "tenure.db").stat().st_size < 2e6
+    assert tenure.server.send("clinic") is None
+
+
 def test_a_refusal_names_its_cause_and_leaves_nothing(deploy, tmp_path):
     tenure, good = deploy(), adapter_folder(tmp_path, 1)
     tenure.serve(adaptable=layers_of())

@@ -22,7 +22,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from tenure.engine.api import Adapter
 from tenure.engine.audit.control import tenants
-from tenure.engine.audit.custody import in_turn
+from tenure.engine.audit.custody import give_back, in_turn
 from tenure.engine.audit.errors import cause_of
 from tenure.engine.audit.records.actions import ModelIdentity
 from tenure.engine.audit.records.stored import Stored
@@ -42,6 +42,7 @@ WITH_OWNERS = adapters.outerjoin(tenants, tenants.c.pseudonym == adapters.c.owne
 
 _ROWS = select(adapters, tenants.c.name.label("tenant"), tenants.c.salt).select_from(WITH_OWNERS)
 _CHUNK_BYTES = 1 << 20
+_WORTH_SHRINKING = 16  # chunks. The space of fewer is soon used again.
 _NONCE_BYTES = 12
 _UNUSED_SECONDS = 600  # by then, a stalled copy counts as killed, and a replaced adapter's requests as ended
 _SWEEP_SECONDS = 60
@@ -200,3 +201,5 @@ def sweep(database: Database, *also: ColumnElement[bool]) -> None:
     for adapter_id, number in left_over:
         with in_turn(), database.write() as connection:
             connection.execute(delete(adapter_chunks).where(place[0] == adapter_id, place[1] == number))
+    if database.file and len(left_over) >= _WORTH_SHRINKING:  # PostgreSQL's autovacuum does this by itself
+        give_back(database)
