@@ -15,6 +15,7 @@ from tenure.engine.tensor_names import OTHER_MODELS, name_before_training, unwra
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MOST_NUMBERS = 1 << 31  # rank 128 on every layer of a model of 70 billion weights has fewer
+_MOST_SIDE = 1 << 20  # the inputs or outputs of one layer
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.default)?\.weight")
 _HEAD_COPIES = "lm_head.base_layer.weight", "lm_head.weight"
 _REFUSED = {
@@ -106,6 +107,8 @@ def _update(config: PeftConfig, module: str, factors: dict[str, FileTensor]) -> 
         )
     if rank > MOST_RANK:
         raise AdapterError(f"The adapter's {module} has rank {rank}, and the most that can be served is {MOST_RANK}.")
+    if (side := max(a.shape[1], b.shape[0])) > _MOST_SIDE:
+        raise AdapterError(f"The adapter's {module} has {side:,} inputs or outputs, which is more than any model has.")
     if not abs(scale := config.scale_of(module)) <= np.finfo(np.float32).max.item():
         raise AdapterError(f"The adapter's lora_alpha for {module} is not a finite number.")
     return LayerUpdate(

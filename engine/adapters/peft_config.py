@@ -1,5 +1,6 @@
 """PEFT's adapter_config.json: which modules it adapts, with what rank and scale, and what it asks that is refused."""
 
+import functools
 import json
 import math
 import re
@@ -19,7 +20,7 @@ _REFUSED = {
     "modules_to_save": "modules that were trained in full",
     "trainable_token_indices": "trained embeddings of tokens",
     "lora_bias": "trained biases",
-    "target_parameters": "updates to parameters, such as routed experts",
+    "target_parameters": "updates to routed experts or other parameters",
     "alora_invocation_tokens": "aLoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "BD-LoRA",
@@ -28,6 +29,7 @@ _REFUSED = {
 }
 # These matter only in training, or to a method that another key turns on.
 _WITHOUT_EFFECT = {f"{name}_config" for name in ("megatron", "runtime", "loftq", "eva", "corda", "astra", "lora_ga")}
+_WITHOUT_EFFECT |= {"quantization_config", "use_cache", "use_gradient_checkpointing"}
 # PEFT ignores a key that it does not know. So does Tenure, unless it is named as PEFT names those of LoRA's variants.
 _VARIANT = re.compile(r"use_\w+|\w+_config")
 _KEEP_THE_BASE = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"  # the values of `init_lora_weights`
@@ -36,7 +38,7 @@ _Names = str | list[str] | None
 _Rank = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 
 
-class PeftConfig(msgspec.Struct, frozen=True):
+class PeftConfig(msgspec.Struct, frozen=True, dict=True):
     """The defaults are PEFT's."""
 
     r: _Rank = 8
@@ -66,13 +68,11 @@ class PeftConfig(msgspec.Struct, frozen=True):
 
     def rank_of(self, module: str) -> int:
         """`module` is the name that it had in training, here and below."""
-        return int(_first_match(self.rank_pattern, module, self.r))
+        return int(_first_match(self._ranks, module, self.r))
 
     def scale_of(self, module: str) -> float:
         rank = self.rank_of(module)
-        return _first_match(self.alpha_pattern, module, self.lora_alpha) / (
-            math.sqrt(rank) if self.use_rslora else rank
-        )
+        return _first_match(self._alphas, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def targets(self, module: str) -> bool:
         """Without `target_modules`, PEFT picks by the model's family, and so saved only what it would pick again."""
@@ -84,6 +84,15 @@ class PeftConfig(msgspec.Struct, frozen=True):
         if isinstance(targets, str) or module in targets:
             return _is_among(targets, module)
         return _is_among(targets, module) and self._is_in_a_chosen_layer(module)
+
+    @functools.cached_property
+    def _ranks(self) -> list[tuple[re.Pattern[str], float]]:
+        """Some tools write a pattern for every layer, which are more than `re` keeps."""
+        return _compiled(self.rank_pattern)
+
+    @functools.cached_property
+    def _alphas(self) -> list[tuple[re.Pattern[str], float]]:
+        return _compiled(self.alpha_pattern)
 
     def _is_in_a_chosen_layer(self, module: str) -> bool:
         chosen, names = self.layers_to_transform, self.layers_pattern or r"[^.]*"
@@ -115,9 +124,12 @@ def _require_plain_lora(fields: dict[str, Any]) -> None:
             raise AdapterError(f"The adapter's config sets {name}, and Tenure does not support {what}. {MERGE}")
 
 
-def _first_match(patterns: Mapping[str, float], module: str, default: float) -> float:
-    matching = (value for pattern, value in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module))
-    return next(matching, default)
+def _compiled(patterns: Mapping[str, float]) -> list[tuple[re.Pattern[str], float]]:
+    return [(re.compile(rf"(.*\.)?({pattern})$"), value) for pattern, value in patterns.items()]
+
+
+def _first_match(patterns: list[tuple[re.Pattern[str], float]], module: str, default: float) -> float:
+    return next((value for pattern, value in patterns if pattern.match(module)), default)
 
 
 def _is_among(names: str | list[str], module: str) -> bool:

@@ -104,7 +104,9 @@ class Weights:
         name = _EMBEDDING if tied else _HEAD
         if name not in self or (head := self.peek(name)).dtype not in FLOATS:
             return None
-        return head_digest(chunk.float().numpy() for chunk in head.flatten().split(CHUNK_NUMBERS))
+        chunks = head.flatten().split(CHUNK_NUMBERS)
+        is_narrow = head.dtype == torch.bfloat16
+        return head_digest((chunk.view(torch.uint16) if is_narrow else chunk.float()).numpy() for chunk in chunks)
 
     def require_all_taken(self, unused_modules: list[str]) -> None:
         unused = _HEAD, _VALUE_HEAD, *_COUNTERS, *OTHER_MODELS, *(f"{module}." for module in unused_modules)

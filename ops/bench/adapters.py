@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 import aiohttp
 
@@ -34,7 +33,7 @@ def adapters(settings: Settings) -> Iterator[Figure]:
             raise BadSettings(f"{settings.model} takes no adapters.")
         for seed, name in enumerate(names):
             write_random_adapter(layers, folder := settings.data_dir / "peft", rank=_RANK, seed=seed, only="layers")
-            asyncio.run(_add(target, name, folder))
+            asyncio.run(_add(target, name, {path.name: path.read_bytes() for path in folder.iterdir()}))
 
         def rate(work: Workload, models: Sequence[str]) -> float:
             return target.drive(partial(_rate, work, models), tenants=[0] * work.streams)
@@ -47,10 +46,10 @@ def adapters(settings: Settings) -> Iterator[Figure]:
             yield Figure(f"{name}, ratio", median_ratio(adapted, base), "x", at_least=least)
 
 
-async def _add(target: BenchServer, name: str, folder: Path) -> None:
+async def _add(target: BenchServer, name: str, files: dict[str, bytes]) -> None:
     form = aiohttp.FormData()
-    for path in folder.iterdir():
-        form.add_field("files", path.read_bytes(), filename=path.name)
+    for filename, content in files.items():
+        form.add_field("files", content, filename=filename)
     query, headers = {"tenant": EVERYONE, "name": name}, {"authorization": f"Bearer {target.admin_key}"}
     async with connected() as http:
         await http.post(f"{target.admin_url}/admin/adapters", params=query, data=form, headers=headers)

@@ -5,11 +5,13 @@ import pytest
 from tenure.engine.models.files import ModelError
 from tenure.engine.scheduling.speculation import Draft, Speculator
 from tenure.gateway.tenancy import accounts
+from tenure.ops.bench.random_files import write_random_adapter
 from tenure.ops.loading import drafting
 from tenure.ops.loading.models import load
 from tenure.ops.settings import BadSettings, Settings
 from tests.support.families import servable, with_next_token_layer
 from tests.support.models import REAL_MODEL, with_tokenizer, write_random_model
+from tests.support.registry import add
 from tests.support.speculation import PROMPT, answers, counted, make_drafts_pay
 from tests.support.system import eventually
 
@@ -60,6 +62,21 @@ async def test_answers_are_the_same_bits_with_speculation_on_and_off(serve, clus
     for own in (server, gateway):
         await eventually(lambda own=own: own.sql("SELECT DISTINCT verdict FROM responses") == [("clean",)])
     await eventually(lambda: any(worker.drafts_kept for worker in gateway.engine.workers()))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", pytest.param("glm_moe_dsa", marks=pytest.mark.long)])
+async def test_drafts_that_know_nothing_of_an_adapter_change_none_of_its_bits(
+    serve, family_checkpoint, real_checkpoint, tmp_path, monkeypatch, name
+):
+    """The hybrid's states must take in the drafts that stand as the adapter computed them."""
+    monkeypatch.setattr(Speculator, "draft", lambda _, generated, sequences, most: Draft(by_model=min(2, most)))
+    server = await serve(model=servable(family_checkpoint(name), tmp_path / "model", real_checkpoint))
+    write_random_adapter(server.parts.loaded[0].adaptable, tmp_path / "adapter", rank=20, seed=0)
+    await add(server, "acme", "tuned", tmp_path / "adapter")
+    expected = await answers(server, 12, model="tuned", speculate=False)
+    assert await counted(server) == [0, 0]
+    assert await answers(server, 12, model="tuned") == expected != await answers(server, 12, speculate=False)
+    assert min(await counted(server)) > 0
 
 
 @pytest.mark.parametrize("as_draft_model", [False, True])

@@ -108,6 +108,8 @@ def test_whatever_decides_a_bit_is_in_the_digest(read):
         ({"tensors": pair(QUERY, a=A.to(torch.int8))}, "is I8"),
         ({"tensors": pair(QUERY, a=A[:, :, None])}, "not a linear layer"),
         ({"tensors": pair(QUERY, a=torch.empty(0))}, "ZeRO-3"),
+        ({"tensors": pair(QUERY, a=torch.zeros(2, 2**20 + 1, dtype=torch.half))}, "more than any model has"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, "routed experts"),
         ({"tensors": {}}, "changes no layer"),
         ({"tensors": dict(list(USUAL.items())[:3])}, "lacks .*up_proj.lora_B"),
         ({"tensors": USUAL | pair(QUERY, prefix="")}, "q_proj.lora_A.weight"),

@@ -25,8 +25,8 @@ def make_drafts_pay(monkeypatch):
     monkeypatch.setattr(drafting, "_LEAST_COPIED_BYTES", 0)
 
 
-async def answers(server, tokens=70):
-    common = {"seed": 7, "logprobs": 3, "max_tokens": tokens, "ignore_eos": True}
+async def answers(server, tokens=70, **more):
+    common = {"seed": 7, "logprobs": 3, "max_tokens": tokens, "ignore_eos": True} | more
     alone = [await server.complete(PROMPT, **common | options) for options in OPTIONS]
     together = await asyncio.gather(*(server.complete(PROMPT, **common | options) for options in OPTIONS))
     return [reply.json["choices"] for reply in alone + together]
