@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tenure.engine.adapters.head import head_digest
+from tenure.engine.adapters.matching import ModuleSettings, settings_of
 from tenure.engine.adapters.peft_config import MERGE, PeftConfig
 from tenure.engine.adapters.stored import MOST_RANK, AdapterContent, AdapterError, Factor, LayerUpdate, StoredAdapter
 from tenure.engine.adapters.tensors import FileTensor, tensors_in
@@ -80,19 +81,19 @@ def _content(config: PeftConfig, tensors: list[FileTensor]) -> AdapterContent:
         raise AdapterError(
             f"The adapter has more than {_MOST_NUMBERS:,} numbers, which is the most that can be served."
         )
-    updates = (_update(config, module, both) for module, both in factors.items())
+    updates = map(_update, factors, factors.values(), settings_of(config, list(factors)))
     return AdapterContent(tuple(sorted(updates, key=lambda update: update.name)), head)
 
 
-def _update(config: PeftConfig, module: str, factors: dict[str, FileTensor]) -> LayerUpdate:
+def _update(module: str, factors: dict[str, FileTensor], settings: ModuleSettings) -> LayerUpdate:
     if lacking := {"A", "B"} - factors.keys():
         raise AdapterError(f"The adapter lacks {module}.lora_{lacking.pop()}.weight.")
-    if not config.targets(module):
+    if not settings.is_targeted:
         raise AdapterError(
             f"The adapter has tensors for {module}, which the target_modules, exclude_modules or layers_to_transform "
             f"of its {_CONFIG} leave out. The two files are not from one training."
         )
-    a, b, rank = factors["A"], factors["B"], config.rank_of(module)
+    a, b, rank = factors["A"], factors["B"], settings.rank
     if 0 in a.shape or 0 in b.shape:
         raise AdapterError(
             f"The adapter's tensors for {module} are empty, as when DeepSpeed's ZeRO-3 or FSDP saves them without "
@@ -109,14 +110,14 @@ def _update(config: PeftConfig, module: str, factors: dict[str, FileTensor]) -> 
         raise AdapterError(f"The adapter's {module} has rank {rank}, and the most that can be served is {MOST_RANK}.")
     if (side := max(a.shape[1], b.shape[0])) > _MOST_SIDE:
         raise AdapterError(f"The adapter's {module} has {side:,} inputs or outputs, which is more than any model has.")
-    if not abs(scale := config.scale_of(module)) <= np.finfo(np.float32).max.item():
+    if not abs(settings.scale) <= np.finfo(np.float32).max.item():
         raise AdapterError(f"The adapter's lora_alpha for {module} is not a finite number.")
     return LayerUpdate(
         name=unwrapped_name(f"{module}.").removesuffix("."),
         inputs=a.shape[1],
         outputs=b.shape[0],
         rank=rank,
-        scale=float(np.float32(scale)),
+        scale=float(np.float32(settings.scale)),
         a=_factor(a),
         b=_factor(b),
     )

@@ -66,6 +66,11 @@ class PeftConfig(msgspec.Struct, frozen=True, dict=True):
         except (ValueError, RecursionError) as error:
             raise AdapterError(f"{path} is not a config of PEFT's: {error}.") from error
 
+    @property
+    def patterns(self) -> list[str]:
+        given = self.target_modules, self.exclude_modules, self.layers_pattern, self.rank_pattern, self.alpha_pattern
+        return [pattern for names in given for pattern in ([names] if isinstance(names, str) else names or ())]
+
     def rank_of(self, module: str) -> int:
         """`module` is the name that it had in training, here and below."""
         return int(_first_match(self._ranks, module, self.r))

@@ -100,6 +100,7 @@ def test_whatever_decides_a_bit_is_in_the_digest(read):
         ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"lora_alpha": 1e300}, "lora_alpha"),
         ({"rank_pattern": {"(": 2}}, "no regular expression"),
+        ({"target_modules": "*_proj"}, "nothing to repeat"),
         ({"target_modules": ["q_proj"]}, "up_proj, which the target_modules"),
         ({"layers_to_transform": 1}, "q_proj, which the target_modules"),
         ({"tensors": pair(QUERY, torch.ones(129, 6), torch.ones(5, 129)), "r": 129}, "rank 129"),
@@ -142,6 +143,12 @@ def test_a_damaged_file_is_refused(read, tmp_path, file, change, named):
     (tmp_path / file).write_bytes(change((tmp_path / file).read_bytes()))
     with pytest.raises(AdapterError, match=named):
         read_peft(tmp_path)
+
+
+def test_a_pattern_that_would_never_finish_is_ended(read, monkeypatch):
+    monkeypatch.setattr("tenure.engine.adapters.matching._MOST_SECONDS", 0.5)
+    with pytest.raises(AdapterError, match=r"take over 0\.5 s to match"):
+        read(target_modules="((.*)*)*!")
 
 
 def test_the_wrong_folder_is_told_from_the_right_one(read, tmp_path):
