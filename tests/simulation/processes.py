@@ -15,6 +15,7 @@ from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.facts import Record
 from tenure.engine.audit.replay.recovery import fence_dead_chains
 from tenure.engine.guards.admission import Assignment
+from tenure.engine.guards.scrub import Scrubber
 from tenure.engine.kv.transfer import Frame, Halted, PageFrame
 from tenure.engine.protocol.channel import LocalChannel
 from tenure.engine.protocol.messages import Address
@@ -225,6 +226,9 @@ class SimulatedWorker:
             self._loader = loader = core.scheduler._offloader.loader
             self._cancel_load, loader.cancel = loader.cancel, self._end_load
             self._send_run, loader._send_run = loader._send_run, self._note_misloads
+            # A store keeps each generation apart, so without G5 it would leak nothing, and replay could only doubt it.
+            for cache in core.resources.tiers:
+                cache._scrubber = Scrubber(cache._all)
         self._is_woken, core.on_post = False, lambda: setattr(self, "_is_woken", True)
         self._report, core.scheduler._report = core.report, self._note_output
 
@@ -257,6 +261,8 @@ class SimulatedWorker:
             self._flip_a_bit()
         if self.adapter_memory and world.adapters.chance.random() < world.fault_rate:
             world.adapters.meddle(core)
+        if self.role == "prefill":
+            self._abort_a_load()
         self._is_woken = False
         self.step, self._following = self._following or core.plan(), None
         if self.role == "decode":
@@ -310,6 +316,11 @@ class SimulatedWorker:
                 sequence.length += 1
                 world.counts["rejected draft kept"] += 1
                 world.clients[holder.request].meddled_with = True
+
+    def _abort_a_load(self):
+        for client in [self.world.clients[holder.request] for holder in self._loader]:
+            if client.outcome is None and self.world.chance.random() < 0.05:
+                self.world.end(client, "cancelled")
 
     def _end_load(self, holder):
         self.world.counts["load aborted"] += holder in self._loader and holder not in self.core.scheduler._started

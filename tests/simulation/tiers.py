@@ -33,7 +33,7 @@ class SimulatedTiers:
             if tier.name == "disk":
                 if world.now < self._hung_until:
                     continue
-                if store.reads and world.fault_rate and chance.random() < 0.1:
+                if store.reads and chance.random() < 0.05:
                     world.counts["disk hung"] += 1
                     self._hung_until = world.now + chance.randint(1, 6 * SECOND)
                     continue
@@ -45,7 +45,7 @@ class SimulatedTiers:
     def _meddle(self, store, stored):
         """Replay can say whose data a file had only while the log has that page, so `visible_only` has no old ones."""
         world, chance, frame = self.world, self.chance, stored.frame
-        if not world.fault_rate or chance.random() >= 0.2:
+        if chance.random() >= 0.15:
             return stored
         options = {"file missing": None} | ({"file cut": cut(stored)} if frame.slots > 1 else {})
         if not world.visible_only:

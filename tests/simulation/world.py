@@ -100,18 +100,18 @@ class World:
         self.groups = self.new_groups()
         self.positions = chance.randint(3, 24) * self.page_size
         self.pages = {role: [self._pool_size(role, group) for group in self.groups] for role in ROLES}
+        self.tier_names = TIERS[seed % len(TIERS)]
         self.limits = Limits(
             max_requests=chance.randint(4, 30),
             max_batch=chance.randint(1, 10),
             chunk_tokens=chance.randint(3, 40),
-            cache_seconds=chance.choice([0, 1, 3, 100]),
+            cache_seconds=chance.choice([3, 100] if self.tier_names else [0, 1, 3, 100]),
             patience_seconds=PATIENCE_SECONDS,
             sent_bytes=chance.choice([50, 200, 10**6]),
         )
         by_row = [1 + rows / 20 for rows in range(chance.randint(3, 40))]
         self.step_costs = chance.choice([None, StepCosts(by_row), *[StepCosts(by_row, [0.1] * len(by_row))] * 2])
         self._asked = deque(maxlen=8)
-        self.tier_names = TIERS[seed % len(TIERS)]
         self.misloaded = set()  # the requests whose pages came back from a tier for another prefix, past a broken G3
         self.window = self.new_runtime().window(None, self.guards)
         self.fault_rate, self.message_fault_rate = chance.choice([0, 0.01, 0.05]), chance.choice([0, 0.001, 0.005])
@@ -204,8 +204,9 @@ class World:
         adapter, salt = self.adapters.choose(tenant), chance.choice(["", "", "x", None])
         if self.tier_names and self._asked and chance.random() < 0.3:  # a chat comes back after others have had a turn
             tenant, prompt, salt = chance.choice(self._asked)
-            adapter, length = self.adapters.choose(tenant), len(prompt)
-        self._asked.append((tenant, prompt, salt))
+            adapter, length = self.adapters.choose(tenant) if chance.random() < 0.3 else None, len(prompt)
+        if salt is not None and not adapter and length > self.page_size:
+            self._asked.append((tenant, prompt, salt))
         gate = DeliveryGate(gateway, self.delivery, request=key, tenant=tenant)
         client = Client(key, tenant, prompt, self.new_max_tokens(), gateway, gate, self.models[key % len(self.models)])
         client.adapter = adapter
