@@ -111,8 +111,8 @@ def check_replay(world):
         world.counts["adapter among the sources"] += any(source < 0 for source in sources)
         producers = {holder.request for holder in client.producers} - {key}
         possible = truth.sources(key).union(producers, *map(truth.sources, producers)) - {key}
-        # Such a page is then cached for the wrong prefix, so no digest vouches for it, even to a prompt that it suits.
-        unvouched = (sources & world.misloaded) - possible
+        # No digest vouches for such a page, even to a prompt that it suits.
+        unvouched = (sources & world.unvouched) - possible
         possible |= unvouched
         # Whatever happened to the process, a token that a client saw has its whole story in the log.
         assert client.sources_when_delivered - {key} <= sources <= possible, (client, found)

@@ -287,6 +287,9 @@ class SimulatedWorker:
                 self.world.clients[run.holder.request].lost_steps = True
             self.process.lose_group()
             return False
+        for departure, frame in zip(self.step.offloads, result.offloaded, strict=True):
+            if self.core.resources.pools[frame.group].pages[departure.ref.page].generation != departure.ref.generation:
+                self._note_unvouched(frame)
         self.core.apply(self.step, result)
         self.world.counts["tail left"] += len(result.facts.unscrubbed)
         self._count_drafts(result)
@@ -329,9 +332,12 @@ class SimulatedWorker:
     def _note_misloads(self, load, run):
         for wanted, stored in run:
             if stored.frame.manifest.prompt_digest != wanted.expected.prompt_digest:
-                author = int.from_bytes(stored.frame.payload[:4], "little")  # from the first slot's tag
-                self.world.misloaded.add(self.world.truth._authors[author].request)
+                self._note_unvouched(stored.frame)
         return self._send_run(load, run)
+
+    def _note_unvouched(self, frame):
+        author = int.from_bytes(frame.payload[:4], "little")  # from the first slot's tag
+        self.world.unvouched.add(self.world.truth._authors[author].request)
 
     def _note_output(self, report):
         if isinstance(report, Output):

@@ -161,6 +161,21 @@ def test_taint_survives_two_trips_to_disk_and_back(rule, is_tainted, verdict):
     assert [(scene.cached(key), scene.verdicts()[key]) for key in readers] == [(16, verdict)] * 3
 
 
+def test_replay_finds_a_page_that_was_offloaded_only_after_another_request_had_refilled_it():
+    scene = OffloadScene("all", [])
+    scene.ask("acme", OURS, 1, salt="")
+    scene.run()
+    offloader = scene.workers["prefill"].scheduler._offloader
+    offloader.plan_departures = offloader.apply = lambda given: None
+    scene.ask("acme", THEIRS, 1, salt="")
+    scene.run()
+    del offloader.plan_departures, offloader.apply
+    scene.run()
+    key = scene.ask("acme", OURS, 1, salt="")
+    scene.run()
+    assert (scene.cached(key), scene.verdicts()[key]) == (16, "crossed")
+
+
 def test_a_half_written_page_in_the_cache_is_not_made_whole_by_a_trip():
     scene = OffloadScene("all", [])
     scene.ask("acme", OURS, 1, salt="")

@@ -112,7 +112,9 @@ class World:
         by_row = [1 + rows / 20 for rows in range(chance.randint(3, 40))]
         self.step_costs = chance.choice([None, StepCosts(by_row), *[StepCosts(by_row, [0.1] * len(by_row))] * 2])
         self._asked = deque(maxlen=8)
-        self.misloaded = set()  # the requests whose pages came back from a tier for another prefix, past a broken G3
+        # The writers of pages that came back from a tier for another prefix (without G3), or that were offloaded after
+        # they had been allocated again (without G5).
+        self.unvouched = set()
         self.window = self.new_runtime().window(None, self.guards)
         self.fault_rate, self.message_fault_rate = chance.choice([0, 0.01, 0.05]), chance.choice([0, 0.001, 0.005])
         self.prefixes = [tuple(chance.choices(range(1, 9), k=100)) for _ in range(2)]

@@ -52,7 +52,10 @@ def offload(state: ReplayState, fact: PageFact, pool: Pool) -> None:
     elif fact.kind == Kind.SEND:
         send(state, fact, pool)
         for page, _, _, base in pages_of(fact, pool.page_size):
-            allocated_to[base] = held_in(pool, page, fact.generation)[1] or NOBODY_KNOWS
+            # If the page has been allocated again, the digest that goes with it is not its new holder's.
+            is_current = pool.is_tier or pool.unscrubbed.get(page, ())[-1:] == (fact.generation,)
+            writer = held_in(pool, page, fact.generation)[1]
+            allocated_to[base] = writer if writer and is_current else NOBODY_KNOWS
     elif fact.kind == Kind.RECEIVE and pool.is_tier:
         for page, _, _, base, sent in _arriving(state, fact, pool):
             tier_runs.put(pool, TierRun(page, page + 1, allocation, sent, allocated_to.pop(base, NOBODY_KNOWS)))
