@@ -27,7 +27,7 @@ def _as_cohere_writes(truncate: object) -> object:
 class InputsRequest(ModelRequest):
     REFUSED: ClassVar = {
         **refusing("stream", "vectors and scores are sent all at once", False),
-        **refusing("normalize use_activation activation", "the checkpoint's own files decide that"),
+        **refusing("use_activation activation", "the checkpoint's own activation always applies", True),
         **refusing("instruction chat_template chat_template_kwargs", "write it into the text itself", "", {}),
     }
 

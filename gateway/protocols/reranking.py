@@ -1,11 +1,12 @@
 """/v1/rerank, as Cohere and vLLM have it."""
 
+import json
 import struct
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from aiohttp import web
-from pydantic import BeforeValidator, Field, SkipValidation
+from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation
 
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.choice import Delta
@@ -29,12 +30,15 @@ def _documents(documents: Any) -> list[Document]:
         raise ValueError(f"{len(documents)} documents are more than the limit of {MAX_INPUTS}")
     if not documents:
         raise ValueError("It needs at least one document")
+    # A number such as 1e999 is read as infinity, which the reply could not repeat. This raises ValueError for it.
+    json.dumps([document for document in documents if isinstance(document, dict)], allow_nan=False)
     return documents
 
 
 class RerankRequest(InputsRequest):
     REFUSED: ClassVar = {
         **InputsRequest.REFUSED,
+        **refusing("normalize", "the checkpoint's own files decide that"),
         **refusing("max_chunks_per_doc", "a document is never split. To cut it, use `max_tokens_per_doc`"),
         **refusing("relevant_spans", "the response would lack what it asks for"),
     }
@@ -43,7 +47,7 @@ class RerankRequest(InputsRequest):
     documents: Annotated[
         SkipValidation[list[Document]], BeforeValidator(_documents, json_schema_input_type=list[Document])
     ]
-    top_n: int = Field(0, ge=0, description="0 means all.")
+    top_n: int = Field(0, ge=0, validation_alias=AliasChoices("top_n", "top_k"), description="0 means all.")
     return_documents: bool = True
     rank_fields: list[str] = Field(
         ["text"], min_length=1, max_length=64, description="Of a document that is an object."

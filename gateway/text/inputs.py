@@ -3,6 +3,7 @@
 The one difference is that a control token which is spelt in a text, such as `[SEP]`, stays ordinary text.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,11 +45,19 @@ class InputEncoder:
 
     def is_whole(self, tokens: Sequence[int]) -> bool:
         """Whether the tokens begin and end with the special tokens that the model expects."""
-        before, after = tuple(tokens[: len(self._before)]), tuple(tokens[len(tokens) - len(self._after) :])
-        return len(tokens) >= self.special_tokens and (before, after) == (self._before, self._after)
+        return len(tokens) - len(self.inside(tokens)) == self.special_tokens
 
-    def inside(self, whole: Sequence[int]) -> Sequence[int]:
-        return whole[len(self._before) : len(whole) - len(self._after)]
+    def inside(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Leaves out those special tokens, on each side that has them."""
+        if tuple(tokens[: len(self._before)]) == self._before:
+            tokens = tokens[len(self._before) :]
+        end = len(tokens) - len(self._after)
+        return tokens[:end] if tuple(tokens[end:]) == self._after else tokens
+
+    def is_padded(self, tokens: Sequence[int]) -> bool:
+        """Whether the special token that closes an input is followed by control tokens, and by nothing else."""
+        tail = list(itertools.takewhile(self._control.__contains__, reversed(tokens)))
+        return bool(self._after) and self._after[-1] in tail[1:]
 
     def single(self, text: Sequence[int], cut: Cut | None = None) -> tuple[int, ...]:
         kept = cut.part(text, max(0, cut.tokens - self.special_tokens)) if cut else text

@@ -3,7 +3,9 @@
 import base64
 import functools
 import gzip
+import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from llguidance import LLTokenizer
@@ -20,18 +22,34 @@ _LONGEST_INPUT = 8192  # in tokens. OpenAI takes no more, and LangChain sends no
 # Encoding a word takes time in the square of its length, so only the start of an input is encoded again.
 _CHECKED_TOKENS = 64
 _CHECKED_CHARACTERS = 1024
+_FEWEST_KEPT = 16  # fewer tokens of ASCII between broken characters are more likely another vocabulary's ids
 
 
 def text_of(tokens: Sequence[int]) -> str | None:
     """Returns the text that these ids stand for, or None if the encoding would not have made them of it."""
     if not 0 < len(tokens) <= _LONGEST_INPUT or min(tokens) < 0 or max(tokens) >= _ORDINARY_TOKENS:
         return None
-    start = _decoded(expected := list(tokens[:_CHECKED_TOKENS]))
+    start = _decoded(expected := _whole_characters(tokens[:_CHECKED_TOKENS]))
     again = tokenizer().tokenize_str(start[:_CHECKED_CHARACTERS])
     if len(tokens) > _CHECKED_TOKENS or len(start) > _CHECKED_CHARACTERS:  # tokens may differ near a cut
         again = again[: len(again) // 2]
         expected = expected[: len(again)]
-    return _decoded(tokens) if again == expected else None
+    return _decoded(tokens) if expected and again == expected else None
+
+
+def spelling(token: int) -> bytes:
+    return tokenizer().decode_bytes([token])
+
+
+def _whole_characters(tokens: Sequence[int]) -> list[int]:
+    """LangChain splits a long text between any two tokens, so up to three at each end can be parts of a character."""
+    for first, last in itertools.product(range(4), repeat=2):
+        kept = list(tokens[first : max(0, len(tokens) - last)])
+        with suppress(UnicodeDecodeError):
+            text = tokenizer().decode_bytes(kept).decode()
+            if len(kept) == len(tokens) or not text.isascii() or len(kept) >= _FEWEST_KEPT:
+                return kept
+    return list(tokens)
 
 
 def _decoded(tokens: Sequence[int]) -> str:

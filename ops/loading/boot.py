@@ -74,5 +74,6 @@ def model_setup(settings: Settings, loaded: Loaded[ModelRuntime | Remote]) -> Mo
         kernel=place["kernel"],
         settings=shown,
         computed_with=computed_with(settings, loaded),
+        task=loaded.runtime.task,
         adaptable=msgspec.to_builtins(loaded.adaptable),
     )

@@ -87,6 +87,8 @@ async def test_each_route_finds_its_kind_of_model_under_the_same_keys_limits_and
     trace = next(span for span in finished if span.attributes.get("gen_ai.response.id") == reply.request_id)
     spans = [span.name for span in finished if span.context.trace_id == trace.context.trace_id]
     assert sorted(spans) == ["embeddings vectors", "log", "prefill", "queue"]
+    setups = (await server.ask("GET", f"/admin/audit/request/{reply.request_id}")).json["server"]["models"]
+    assert [setups[name]["task"] for name in ("vectors", "chat", "ranks")] == ["embed", "generate", "rerank"]
     assert (await scrape(server))["tenure_tokens_total", "input", "limited", "vectors"] == 320
 
     await server.ask("POST", "/admin/models/disable", model="vectors")
@@ -205,8 +207,11 @@ async def test_a_decoder_takes_its_own_ids_or_openais_and_keeps_its_cache_to_its
     await server.settle()
     assert server.sql("SELECT cached_tokens > 0 FROM responses ORDER BY started_at") == [(0,), (1,), (0,)]
     assert vectors(await server.embed(openai_tokens.tokenizer().tokenize_str(text))) == vectors(replies[0])
-    # These few are a text in both vocabularies, and this model has no special tokens to tell them apart.
-    assert "could be this model's" in (await server.embed([83, 1609, 5963, 374, 2294, 0])).error["message"]
+    for short in ("What do birds eat in winter?", "The quick brown fox jumps over the lazy dog."):
+        expected = vectors(await server.embed(short))
+        own = server.service.models.find().vocabulary.encode(short, add_special=False)
+        for given in (own, [own], [openai_tokens.tokenizer().tokenize_str(short)]):
+            assert vectors(await server.embed(given, encoding_format="float")) == expected
 
 
 @pytest.mark.long

@@ -25,6 +25,7 @@ from tests.support.vector_models import REAL_EMBEDDER, write_json
 EMBEDDER, RERANKER = "weightless-embedder", "weightless-reranker"
 UNKNOWN, CLS, SEP, WINDOW = 100, 101, 102, 64
 HELLO_WORLD = [CLS, 7592, 2088, SEP]
+BY_SDK = {"encoding_format": "float"}
 LONG = " ".join(f"word {number}" for number in range(80))
 
 
@@ -107,10 +108,38 @@ async def test_openais_token_ids_are_read_as_their_text_and_unclear_ones_are_ref
         assert vectors(await embedder.embed(ids)) == vectors(await embedder.embed(text))
     assert (await embedder.embed([[58040] * 8000] * 5)).status == 413  # each of these is 128 spaces
 
-    bare = tokenizer().encode("The grey heron stands in the river and waits for a fish.", add_special_tokens=False).ids
-    for unclear in (bare, bare * 9, [HELLO_WORLD, [9906, 1917]], [-1], [2**70], [CLS, 30522, SEP]):
-        refusal = await embedder.embed(unclear)
+    split = openai_tokens.tokenizer().tokenize_str("鷺🪶 waits by the river 鷺")[1:-1]  # as LangChain splits a text
+    assert (await embedder.embed([split], **BY_SDK)).json["decoded_from"] == "cl100k_base"
+
+    openais = openai_tokens.tokenizer().tokenize_str("It is one of the birds. " * 6)
+    for unclear, fields in [
+        ([[7592, 2088]], BY_SDK),
+        ([9906, 1917], {}),
+        ([openais, HELLO_WORLD], {}),
+        ([*HELLO_WORLD, 0, 0], {}),
+        ([-1], {}),
+        ([2**70], {}),
+        ([CLS, 30522, SEP], {}),
+    ]:
+        refusal = await embedder.embed(unclear, **fields)
         assert (refusal.status, refusal.error["code"]) == (400, "invalid_token_id"), unclear
+
+
+async def test_the_models_own_ids_give_their_texts_vector_with_or_without_special_tokens(embedder):
+    for text in (
+        "hello world",
+        "The grey heron stands in the river and waits for a fish.",
+        "how do i reset my password",
+    ):
+        whole = tokenizer().encode(text).ids
+        for ids in (whole, whole[1:], whole[:-1], whole[1:-1]):
+            for given, fields in [(ids, {}), (ids, BY_SDK), ([ids], {}), *[([ids], BY_SDK)] * (len(ids) > 3)]:
+                assert vectors(await embedder.embed(given, **fields)) == of_tokens(whole), (given, fields)
+    for ids in ([1, 2, 3], [10, 20, 30], [400, 500, 600]):  # they spell no text
+        assert vectors(await embedder.embed(ids)) == of_tokens([CLS, *ids, SEP])
+    for text in ("Hello", "Hello world", "cat", "2+2", "machine learning", "getUserName"):  # as LangChain sends them
+        ids = openai_tokens.tokenizer().tokenize_str(text)
+        assert vectors(await embedder.embed([ids], **BY_SDK)) == of_tokens(tokenizer().encode(text).ids), text
 
 
 async def test_a_long_input_is_refused_by_its_place_unless_the_caller_has_it_cut(embedder):
@@ -134,7 +163,9 @@ async def test_a_long_input_is_refused_by_its_place_unless_the_caller_has_it_cut
         ({"truncate_prompt_tokens": 2}, "truncate_prompt_tokens"),
         ({"dimensions": 9}, "dimensions"),
         ({"dimensions": 0}, "dimensions"),
+        ({"output_dimension": 9}, "dimensions"),
         ({"prompt_name": "query"}, "prompt_name"),
+        ({"normalize": False}, "normalize"),
         ({"input": []}, "input[0]"),
         ({"input": ["a", None]}, "input"),
         ({"input": ["a"] * 2049}, None),
@@ -143,7 +174,7 @@ async def test_a_long_input_is_refused_by_its_place_unless_the_caller_has_it_cut
         refusal = await embedder.embed(**bad)
         assert (refusal.status, refusal.error["param"]) == (400, param), bad
 
-    [short] = vectors(await embedder.embed("Hello world", dimensions=3))
+    [short] = vectors(await embedder.embed("Hello world", dimensions=3, normalize=True, use_activation=True))
     with localcontext(prec=50):
         first = [Decimal(number) for number in of_tokens(HELLO_WORLD)[0][:3]]
         exact = [float(number / sum(each * each for each in first).sqrt()) for number in first]
@@ -158,10 +189,16 @@ async def test_the_checkpoints_prompts_and_lower_case_apply_as_in_sentence_trans
     assert Vocabulary(files).encode("Hello", add_special=False) == [UNKNOWN]
     write_json(files, "sentence_bert_config.json", {"do_lower_case": True})
     server = await serve(model=str(files.folder))
-    for fields, text in [({}, "query: hello"), ({"prompt_name": "document"}, "hello")]:
+    for fields, text in [
+        ({}, "query: hello"),
+        ({"prompt_name": "document"}, "hello"),
+        ({"input_type": "document"}, "hello"),
+        ({"input_type": "other"}, "query: hello"),
+    ]:
         assert vectors(await server.embed("Hello", **fields)) == vectors(
             await server.embed(tokenizer().encode(text).ids)
         )
+    assert (await server.embed(HELLO_WORLD, prompt_name="query")).error["param"] == "prompt_name"
 
 
 def test_a_vectors_numbers_are_written_as_rfc_8785_has_them():
@@ -195,6 +232,10 @@ async def test_documents_are_ranked_by_the_score_of_each_pair_with_ties_to_the_f
     for path in ("/v1/rerank", "/v2/rerank", "/rerank"):
         best = (await server.call("POST", path, json=body)).json["results"]
         assert best == [{"index": index, "relevance_score": scores[index]} for index in order[:2]]
+
+    assert len((await server.rerank(documents, top_k=1)).json["results"]) == 1
+    endless = await server.call("POST", "/v1/rerank", data=b'{"query": "a", "documents": [{"text": "a", "x": 1e999}]}')
+    assert (endless.status, endless.error["param"]) == (400, "documents")
 
     async def only(document, query="heron", **fields):
         return (await server.rerank([document], query, **fields)).json["results"][0]["relevance_score"]

@@ -181,7 +181,8 @@ def describe_boot(evidence: Evidence, boot: Registration, helpers: Collection[in
 
 
 def _model_of(setup: ModelSetup) -> Answer:
-    return _platform_of(setup) | {name: getattr(setup, name) for name in ("revision", "dtype", "window", "settings")}
+    shown = "task", "revision", "dtype", "window", "settings"
+    return _platform_of(setup) | {name: getattr(setup, name) for name in shown}
 
 
 def _platform_of(setup: ModelSetup) -> Answer:

@@ -69,6 +69,7 @@ class ModelSetup(Stored, frozen=True, kw_only=True):
     window: int | None = None  # a worker has none
     cluster: str | None = None
     traits: dict[str, Any] | None = None  # what a gateway requires of its workers
+    task: str = "generate"
     adaptable: dict[str, Any] | None = None  # the `AdaptableLayers` that an adapter is checked against
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from msgspec import Raw
-from pydantic import Field, model_validator
+from pydantic import AliasChoices, Field, ModelWrapValidatorHandler, model_validator
 
 from tenure.engine.audit.receipts.canonical import canonical_event
 from tenure.gateway.errors import ApiError
@@ -34,15 +34,26 @@ class EmbeddingRequest(InputsRequest):
 
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1)
+    dimensions: int | None = Field(None, ge=1, validation_alias=AliasChoices("dimensions", "output_dimension"))
     prompt_name: str | None = Field(None, description="Which of the checkpoint's prompts to put before each text.")
+    input_type: str | None = Field(None, description="As `prompt_name`, but the checkpoint need not have that prompt.")
+    normalize: bool | None = Field(None, description="It must agree with the checkpoint.")
     add_special_tokens: bool | None = Field(None, description="Given with token ids, it says they are the model's.")
+    _is_flat: bool = False
 
-    @model_validator(mode="after")
-    def _not_too_many(self) -> Self:
-        if len(self.input) > MAX_INPUTS:
-            raise ValueError(f"{len(self.input)} inputs are more than the limit of {MAX_INPUTS}")
-        return self
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_shape(cls, document: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        body = validate(document)
+        if len(body.input) > MAX_INPUTS:
+            raise ValueError(f"{len(body.input)} inputs are more than the limit of {MAX_INPUTS}")
+        body._is_flat = body.input[0] == document["input"]
+        return body
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the one input came by itself, and not in a list."""
+        return self._is_flat
 
 
 async def translate(exchange: Exchange, body: EmbeddingRequest) -> tuple[Generation, WholeReply]:
@@ -50,9 +61,14 @@ async def translate(exchange: Exchange, body: EmbeddingRequest) -> tuple[Generat
     if body.dimensions and body.dimensions > model.dimensions:
         message = f"dimensions: {body.dimensions} is more than the {model.dimensions} that this model's vectors have."
         raise ApiError(400, "invalid_parameter", message, param="dimensions")
+    if body.normalize not in (None, model.is_normalized):
+        message = f"normalize: this checkpoint's vectors are {'always' if model.is_normalized else 'never'} normalised."
+        raise ApiError(400, "invalid_parameter", message, param="normalize")
 
     def encode() -> tuple[list[Sequence[int]], bool]:
-        inputs = body.input if body.add_special_tokens is not None else as_meant(body.input, model)
+        inputs, names_format = body.input, "encoding_format" in body.model_fields_set
+        if body.add_special_tokens is None:
+            inputs = as_meant(inputs, model, is_flat=body.is_flat, names_format=names_format)
         return _encoded(inputs, body, model, exchange.window), inputs is not body.input
 
     is_small = sum(len(each) + 20 for each in body.input) <= INLINE_CHARACTERS
@@ -61,7 +77,7 @@ async def translate(exchange: Exchange, body: EmbeddingRequest) -> tuple[Generat
 
 
 def _encoded(inputs: list[Input], body: EmbeddingRequest, model: ServedModel, window: int) -> list[Sequence[int]]:
-    encoder, prompt = model.inputs, _prompt(model, body.prompt_name)
+    encoder, prompt = model.inputs, _prompt(model, body)
     cut = body.cut(window, encoder.special_tokens, model.vocabulary)
     texts = [prompt + each for each in inputs if isinstance(each, str)]
     is_raw = body.add_special_tokens is False  # the caller writes the whole input, with any control tokens
@@ -69,21 +85,21 @@ def _encoded(inputs: list[Input], body: EmbeddingRequest, model: ServedModel, wi
     prompts = []
     for index, each in enumerate(inputs):
         param = f"input[{index}]"
-        tokens: Sequence[int] = next(of_texts) if isinstance(each, str) else _known(each, model, param)
-        if not is_raw and (isinstance(each, str) or not encoder.is_whole(tokens)):
+        tokens: Sequence[int] = next(of_texts) if isinstance(each, str) else _known(each, body, model, param)
+        if isinstance(each, str) and not is_raw:
             tokens = encoder.single(tokens, cut)
+        elif not is_raw or encoder.is_whole(tokens):
+            tokens = encoder.single(encoder.inside(tokens), cut)
         elif cut:
-            tokens = (
-                encoder.single(encoder.inside(tokens), cut)
-                if encoder.is_whole(tokens)
-                else cut.part(tokens, cut.tokens)
-            )
+            tokens = cut.part(tokens, cut.tokens)
         prompts.append(fitting(tokens, window, param))
     return prompts
 
 
-def _prompt(model: ServedModel, name: str | None) -> str:
-    prompts = model.vocabulary.prompts
+def _prompt(model: ServedModel, body: EmbeddingRequest) -> str:
+    prompts, name = model.vocabulary.prompts, body.prompt_name
+    if name is None and body.input_type in prompts:
+        name = body.input_type
     if name is not None and name not in prompts:
         known = ", ".join(repr(name) for name in prompts if name is not None) or "none"
         message = f"prompt_name: this model has no prompt of that name. It has {known}."
@@ -91,11 +107,19 @@ def _prompt(model: ServedModel, name: str | None) -> str:
     return prompts.get(name, "")
 
 
-def _known(tokens: list[int], model: ServedModel, param: str) -> list[int]:
+def _known(tokens: list[int], body: EmbeddingRequest, model: ServedModel, param: str) -> list[int]:
     if not tokens:
         raise ApiError(400, "empty_prompt", f"{param} is an empty list. Give a text, or some token ids.", param=param)
     if min(tokens) < 0 or max(tokens) >= len(model.vocabulary):
         message = f"{param} has an id outside this model's vocabulary, whose ids are 0 to {len(model.vocabulary) - 1}."
+        raise ApiError(400, "invalid_token_id", message, param=param)
+    if body.prompt_name is not None:
+        message = f"prompt_name: a prompt goes only before a text, and {param} has this model's token ids."
+        raise ApiError(400, "invalid_parameter", message, param="prompt_name")
+    if body.add_special_tokens is not False and model.inputs.is_padded(tokens):
+        message = (
+            f'{param} seems to be padded. Remove the padding, or send "add_special_tokens": false to embed it too.'
+        )
         raise ApiError(400, "invalid_token_id", message, param=param)
     return tokens
 

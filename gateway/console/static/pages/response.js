@@ -107,6 +107,7 @@ function Server({ model, server }) {
     return `${number(pool_tokens)} tokens${own?.processor ? ` on ${processorOf(own)}` : ""}`;
   };
   const ranksOf = (pool) => settings[`${pool}_tensor_parallel`] ?? settings.tensor_parallel ?? 1;
+  const pools = setup.task === "generate" ? ["prefill", "decode"] : ["prefill"];
   const facts = {
     Model: typed(model),
     Build: code(server?.build),
@@ -115,7 +116,7 @@ function Server({ model, server }) {
     Torch: code(setup.torch),
     Arithmetic: code(setup.arithmetic),
     Window: window && `${number(window)} tokens`,
-    Ranks: settings && `${ranksOf("prefill")} for prefill, ${ranksOf("decode")} for decode`,
+    Ranks: settings && pools.map((pool) => `${ranksOf(pool)} for ${pool}`).join(", "),
     ...Object.fromEntries((server?.workers ?? []).map((pool) => [pool.worker, described(pool)])),
   };
   return html`<${Card} title="Server"><${Facts} pairs=${facts} /><//>`;
