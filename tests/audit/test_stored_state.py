@@ -26,8 +26,10 @@ FORMAT_2 = _REST | {
 _TAINTS_2 = {"2": _WRITER["taints"]["2"] | {"adapter": None}}
 _EXPOSURES_2 = {"2": _RESPONSE["exposures"]["2"] | {"adapter": None, "owner": None}}
 _RESPONSE_2 = _RESPONSE | {"adapter": None, "exposures": _EXPOSURES_2}
+_POOL_2 = _POOL | {"is_tier": False, "runs": []}
 VERSION_2 = _REST | {
-    "pools": {"0": _POOL | {"group": "full_attention", "rule": "all", "window": 0, "adapter_pages": {}}},
+    "offloads": {},
+    "pools": {"0": _POOL_2 | {"group": "full_attention", "rule": "all", "window": 0, "adapter_pages": {}}},
     "writers": {"7": _WRITER | {"readings": {"full_attention": _READING}, "taints": _TAINTS_2, "adapted": []}},
     "responses": {"3": _RESPONSE_2},
     "rechecks": {"1": _RESPONSE_2},
