@@ -161,6 +161,8 @@ MODELS = {
     "glm4_moe": GLM4_MOE,
     "minimax_m2": MINIMAX | {"intermediate_size": 37},
     "deepseek_v32": DEEPSEEK_V32 | rope("yarn", factor=4, mscale=1, mscale_all_dim=1),
+    "gemma4_unified": GEMMA4 | {"model_type": "gemma4_unified_text"},
+    "ministral": ODD | SECOND_SLIDES | {"model_type": "ministral", "sliding_window": 9},
     "ministral3": ODD | GROWING_QUERIES | {"model_type": "ministral3"},
     "olmo2": ODD | {"model_type": "olmo2"},
     "bert": BERT | MEAN,

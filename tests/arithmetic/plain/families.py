@@ -15,6 +15,7 @@ UNLIKE_LLAMA = {
     "gpt_oss": relatives.GptOss,
     "gemma3_text": relatives.Gemma3,
     "gemma4_text": relatives.Gemma4,
+    "gemma4_unified_text": relatives.Gemma4,
     "minimax_m2": relatives.MiniMax,
     "olmo2": relatives.Olmo2,
     **dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert", "distilbert"], encoders.Encoder),
