@@ -122,7 +122,7 @@ class Exchange:
                 self.model, name=self._first_run.model, adapter=adapter, adapter_name=name if adapter else None
             )
         else:
-            self.model = await self._service.models.look_up(name, self.tenant, task)
+            self.model = await self._service.models.look_up(name, self.tenant, self._identity, task)
         self._observer.name_model(self.model.name, self.model.label)
         self._record.note_model(self.model.name, self.model.adapter)
         if self.model.task != task:

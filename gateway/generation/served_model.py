@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from tenure.engine.api import Adapter, Engine, Sampling, Task
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
 from tenure.engine.audit.records.actions import ModelIdentity
+from tenure.engine.audit.records.identity import Identity
 from tenure.gateway.chat.conversation import Conversation
 from tenure.gateway.chat.prompting import Prepared, Prompter
-from tenure.gateway.errors import ApiError
+from tenure.gateway.errors import ApiError, suspended
 from tenure.gateway.http.cpu_budget import CpuBudget
 from tenure.gateway.tenancy.adapters.store import EVERYONE, Registered
 from tenure.gateway.tenancy.controls import Controls, KillSwitch
@@ -107,6 +109,10 @@ class ServedModels:
             return self._models
         return [model for model in self._models if allowed.intersection(model.names)]
 
+    def listed_for(self, tenant: str) -> list[ServedModel]:
+        """Those of the tenant's models whose names are not taken by adapters of its own."""
+        return [model for model in self.of(tenant) if model.name not in self._own_adapters(tenant)]
+
     def adapters_of(self, tenant: str) -> dict[str, ServedModel]:
         """The base model of each adapter that the tenant can name."""
         models, own = self.of(tenant), self._own_adapters(tenant)
@@ -114,12 +120,21 @@ class ServedModels:
         shared = [each for name, each in self._controls.catalog.of(EVERYONE).items() if name not in taken]
         return {each.name: base for each in (*own.values(), *shared) if (base := _base_of(each, models))}
 
-    async def look_up(self, name: str | None, tenant: str, task: Task = "generate") -> ServedModel:
-        """Like `find`, but it also finds an adapter that was added since the last reload."""
-        with suppress(ApiError):
+    async def look_up(self, name: str | None, tenant: str, identity: Identity, task: Task = "generate") -> ServedModel:
+        """Like `find`, but it also finds an adapter that was added since the last reload.
+
+        `identity` is the tenant's when the request began. A slow request may outlast its tenant's hold on the name.
+        """
+
+        def find() -> ServedModel:
+            if self._controls.identity(tenant) != identity:
+                raise suspended()
             return self.find(name, tenant, task)
+
+        with suppress(ApiError):
+            return find()
         await self._controls.refreshed()
-        return self.find(name, tenant, task)
+        return find()
 
     def find(self, name: str | None = None, tenant: str | None = None, task: Task = "generate") -> ServedModel:
         """With no name, it is the first model that has this task, or failing that the first of all.
@@ -127,17 +142,21 @@ class ServedModels:
         A tenant's own adapter keeps its name even if a later server gives that name to a model.
         """
         models = sorted(self.of(tenant), key=lambda model: model.task != task)
-        registered = self._own_adapters(tenant).get(name) if name and tenant else None
-        for model in () if registered else models:
+        own = self._own_adapters(tenant).get(name) if name and tenant else None
+        for model in () if own else models:
             if name is None or name in model.names:
                 return model
-        if name and tenant:
-            registered = registered or self._controls.catalog.of(EVERYONE).get(name)
+        registered = own or (self._controls.catalog.of(EVERYONE).get(name) if name and tenant else None)
         if registered and (base := _base_of(registered, models)):
             return replace(base, adapter=registered.adapter, adapter_name=name)
-        served = ", ".join(repr(model.name) for model in models)
-        message = f"The model {str(name)[:200]!r} is not served here. This server has {served}."
-        message = message if models else "This server has no model for you."
+        if own:
+            message = f"Your adapter {name!r} cannot be used, because its base model is not served to you here."
+        elif models:
+            served = ", ".join(repr(model.name) for model in models)
+            more = ", and the adapters that /v1/models lists" if tenant and self._has_adapters(tenant) else ""
+            message = f"The model {str(name)[:200]!r} is not served here. This server has {served}{more}."
+        else:
+            message = "This server has no model for you."
         raise ApiError(404, "model_not_found", message, param="model")
 
     def obstacle(self) -> str | None:
@@ -146,6 +165,10 @@ class ServedModels:
         if None in obstacles or not obstacles:
             return None
         return obstacles[0] if len(self._models) == 1 else "no model has its workers and their pools"
+
+    def _has_adapters(self, tenant: str) -> bool:
+        models, shared = self.of(tenant), self._controls.catalog.of(EVERYONE)
+        return any(_base_of(each, models) for each in chain(self._own_adapters(tenant).values(), shared.values()))
 
     def _own_adapters(self, tenant: str) -> Mapping[str, Registered]:
         return self._controls.catalog.of(self._controls.identity(tenant).pseudonym)

@@ -10,6 +10,7 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from tenure.engine.audit.records.identity import Identity
 from tenure.gateway.errors import ApiError, suspended, unavailable
 from tenure.gateway.http.cpu_budget import BUDGET, CpuBudgets
 from tenure.gateway.tenancy.controls import Admin, Caller, Controls
@@ -18,6 +19,7 @@ from tenure.gateway.tenancy.keys import Role
 H = TypeVar("H", bound=Callable[..., object])
 
 CALLER = web.RequestKey("caller", Caller)
+TENANT_IDENTITY = web.RequestKey("tenant_identity", Identity)
 ADMIN = web.RequestKey("admin", Admin)
 
 _RANK = {role: rank for rank, role in enumerate(Role)}  # a role includes the rights of every lower role
@@ -47,6 +49,7 @@ def tenants_only(controls: Controls, budgets: CpuBudgets) -> Middleware:
         if getattr(request.match_info.handler, "open_to_all", False):
             return await _handle_for_anyone(request, handler, budgets)
         caller = request[CALLER] = await _identify(request, controls, budgets, Caller)
+        request[TENANT_IDENTITY] = controls.identity(caller.tenant)
         request[BUDGET] = budgets.of(caller.tenant)
         budgets.note_activity(caller.tenant)
         async with request[BUDGET].request():
@@ -81,10 +84,10 @@ async def _handle_for_anyone(request: web.Request, handler: Handler, budgets: Cp
     return await handler(request)
 
 
-Identity = TypeVar("Identity", Caller, Admin)
+Owner = TypeVar("Owner", Caller, Admin)
 
 
-async def _identify(request: web.Request, controls: Controls, budgets: CpuBudgets, kind: type[Identity]) -> Identity:
+async def _identify(request: web.Request, controls: Controls, budgets: CpuBudgets, kind: type[Owner]) -> Owner:
     try:
         return await _check_key(request, controls, kind)
     except ApiError:
@@ -92,7 +95,7 @@ async def _identify(request: web.Request, controls: Controls, budgets: CpuBudget
             raise
 
 
-async def _check_key(request: web.Request, controls: Controls, kind: type[Identity]) -> Identity:
+async def _check_key(request: web.Request, controls: Controls, kind: type[Owner]) -> Owner:
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     key = (bearer.strip() if scheme.lower() == "bearer" else "") or request.headers.get("x-api-key", "")
     challenge = {"www-authenticate": "Bearer"}

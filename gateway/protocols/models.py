@@ -7,7 +7,7 @@ from aiohttp import web
 from tenure.engine.audit.times.clock import iso
 from tenure.gateway.generation.served_model import ServedModel
 from tenure.gateway.generation.service import CONTROLS, MODELS
-from tenure.gateway.http.auth import CALLER
+from tenure.gateway.http.auth import CALLER, TENANT_IDENTITY
 from tenure.gateway.http.cpu_budget import BUDGET
 
 routes = web.RouteTableDef()
@@ -19,11 +19,8 @@ async def list_models(request: web.Request) -> web.Response:
     served, tenant = request.app[MODELS], request[CALLER].tenant
     await request.app[CONTROLS].refreshed()
     with request[BUDGET].uninterrupted():
-        adapters = {name: _described(base, name) for name, base in served.adapters_of(tenant).items()}
-        data = [
-            *(_described(model, None) for model in served.of(tenant) if model.name not in adapters),
-            *adapters.values(),
-        ]
+        data = [_described(model, None) for model in served.listed_for(tenant)]
+        data += [_described(base, name) for name, base in served.adapters_of(tenant).items()]
         names = [model["id"] for model in data] or [None]
         paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return web.json_response({"object": "list", "data": data, **paging})
@@ -32,8 +29,12 @@ async def list_models(request: web.Request) -> web.Response:
 @routes.get("/v1/models/{name:.+}")
 async def get_model(request: web.Request) -> web.Response:
     """The model or the adapter, by its name or an alias."""
-    model = await request.app[MODELS].look_up(request.match_info["name"], request[CALLER].tenant)
+    model = await model_named(request, request.match_info["name"])
     return web.json_response(_described(model, model.adapter_name))
+
+
+async def model_named(request: web.Request, name: str | None) -> ServedModel:
+    return await request.app[MODELS].look_up(name, request[CALLER].tenant, request[TENANT_IDENTITY])
 
 
 def _described(model: ServedModel, adapter_name: str | None) -> dict[str, Any]:

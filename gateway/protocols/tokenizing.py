@@ -8,11 +8,10 @@ from pydantic import Field, model_validator
 from tenure.engine.api import Sampling
 from tenure.gateway.chat.conversation import MAX_MESSAGES
 from tenure.gateway.errors import ApiError
-from tenure.gateway.generation.service import MODELS
-from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.body import Body, read_body
 from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.http.response_writer import large_json
+from tenure.gateway.protocols.models import model_named
 from tenure.gateway.protocols.openai.chat import ChatMessage, ChatRequest
 from tenure.gateway.protocols.openapi import takes
 from tenure.gateway.protocols.refused import allowing
@@ -47,7 +46,7 @@ class DetokenizeRequest(Body):
 async def tokenize(request: web.Request) -> web.Response:
     """The tokens that /v1/completions would make of `prompt`, or /v1/chat/completions of `messages`."""
     body, budget = await read_body(request, TokenizeRequest), request[BUDGET]
-    model = await request.app[MODELS].look_up(body.model, request[CALLER].tenant)
+    model = await model_named(request, body.model)
     vocabulary = model.vocabulary
     if (text := body.prompt) is not None:
         model.require_chance_to_fit(len(text))
@@ -69,7 +68,7 @@ async def tokenize(request: web.Request) -> web.Response:
 async def detokenize(request: web.Request) -> web.Response:
     """The text of some tokens, with any control tokens written out."""
     body = await read_body(request, DetokenizeRequest)
-    model = await request.app[MODELS].look_up(body.model, request[CALLER].tenant)
+    model = await model_named(request, body.model)
     vocabulary = model.vocabulary
 
     def respond() -> web.Response:

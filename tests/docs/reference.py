@@ -117,7 +117,10 @@ def settings():
 def synopses(command, *words):
     if hasattr(command, "commands"):
         return [line for word, child in command.commands.items() for line in synopses(child, *words, word)]
-    shared = {"--config", "--json", *map(flag, FLAGGED)}
+    settings = tuple(field.description for field in FLAGGED.values())  # a command's own flag may have a setting's name
+    shared = {"--config", "--json"} | {
+        each.opts[0] for each in command.params if (each.help or "").startswith(settings)
+    }
     own = [parameter for parameter in command.params if parameter.opts[0] not in shared]
     arguments = [parameter.name.upper() for parameter in own if parameter.param_type_name == "argument"]
     flags = ["/".join(option.opts + option.secondary_opts) for option in own if option.param_type_name == "option"]

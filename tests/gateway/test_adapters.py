@@ -1,5 +1,8 @@
 """What tenants see of adapters, and the admin routes."""
 
+import asyncio
+import json
+
 import aiohttp
 import pytest
 
@@ -91,6 +94,42 @@ async def test_one_name_means_each_tenants_own_and_follows_the_base_models_rules
     server.change(switch.disable, "tiny", "a drill")
     await server.service.controls.reloaded()
     assert await answer(server, "own") == "model_disabled"
+
+
+async def test_erasure_scrubs_at_once_and_a_slow_request_learns_nothing_of_the_names_next_holder(
+    server, tenure, tmp_path
+):
+    key, prompt = server.tenant("clinic"), list(range(100, 140))
+    for seed in (1, 2):
+        await add(server, "clinic", "own", adapter_folder(tmp_path, seed))
+        assert (await server.complete(prompt, key, model="own", max_tokens=2)).status == 200
+    workers, name_has_passed_on = server.engine.workers, asyncio.Event()
+    await eventually(lambda: sum(worker.pages["cached"] for worker in workers()) >= 4)  # two pages for each adapter
+    assert not holds_no_adapter(server)
+
+    async def slowly(body):
+        yield b" "
+        await name_has_passed_on.wait()
+        yield json.dumps(body).encode()
+
+    routes = COUNTING | {"/v1/completions": {"prompt": "Hello"}}
+    slow = asyncio.gather(
+        *(
+            server.call("POST", route, key=key, data=slowly(body | {"model": name}))
+            for route, body in routes.items()
+            for name in (NAME, "unknown")
+        )
+    )
+    await server.call("GET", "/v1/models", key=key)  # by now, their keys have been checked
+    await asyncio.to_thread(tenure, "tenants", "erase", "clinic")
+    await eventually(lambda: holds_no_adapter(server) and not any(worker.pages["cached"] for worker in workers()))
+    assert server.sql("SELECT * FROM adapters") == server.sql("SELECT * FROM adapter_chunks") == []
+    successor = server.tenant("clinic")
+    await add(server, "clinic", NAME, adapter_folder(tmp_path, 3))
+    name_has_passed_on.set()
+    assert {reply.status for reply in await slow} == {403}
+    assert (await server.call("GET", f"/v1/models/{NAME}", key=successor)).status == 200
+    assert "the adapters that" in (await server.complete(key=successor, model="unknown")).error["message"]
 
 
 async def test_an_adapter_that_fits_several_models_needs_the_name_of_one(serve, tiny_model, tmp_path):

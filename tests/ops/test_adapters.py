@@ -117,11 +117,18 @@ def test_it_follows_its_base_models_weights_and_not_their_name(deploy, tmp_path,
         assert [served_as(tenure, "clinic", each) for each in ("notes", "unfit")] == [expected, None]
         assert [each["model"] for each in tenure.json("adapters", "list")["adapters"]] == [expected, None]
         tenure.stop()
-    assert "'unfit' of 'clinic' is not served. The adapter does not fit 'chat'" in caplog.text
+    unfit = tenure.json("adapters", "list")["adapters"][1]["adapter_id"]
+    assert f"{unfit} is not served. The adapter does not fit 'chat'" in caplog.text
+    assert not any(name in caplog.text for name in ("unfit", "clinic"))
     assert caplog.text.count("1 of the adapters were added for other weights") == 1
 
     models = tenure.start(name="notes", weights="first", adaptable=layers_of()).service.models
     assert [bool(models.find("notes", tenant).adapter) for tenant in ("clinic", "bank")] == [True, False]
+    tenure.stop()
+    models = tenure.start(name="notes", weights="merged", adaptable=layers_of()).service.models
+    assert [len(models.listed_for(tenant)) for tenant in ("clinic", "bank")] == [0, 1]
+    with pytest.raises(ApiError, match="its base model is not served"):
+        models.find("notes", "clinic")
 
 
 class Killed(BaseException):

@@ -10,14 +10,13 @@ from tenure.gateway.chat.parsing.style import Style
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
 from tenure.gateway.generation.request import Generation
-from tenure.gateway.generation.service import MODELS
-from tenure.gateway.http.auth import CALLER
 from tenure.gateway.http.body import read_body
 from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.protocols.answering import ApiReply, Json, Route, answer
 from tenure.gateway.protocols.anthropic.requests import MessagesRequest
 from tenure.gateway.protocols.fields import most_tokens
 from tenure.gateway.protocols.framing import MESSAGE_EVENTS
+from tenure.gateway.protocols.models import model_named
 from tenure.gateway.protocols.openapi import takes
 from tenure.gateway.protocols.parts import Blocks, Change
 
@@ -53,7 +52,7 @@ async def create_message(request: web.Request) -> web.StreamResponse:
 async def count_tokens(request: web.Request) -> web.Response:
     """The length of the prompt that /v1/messages would make of this."""
     body = await read_body(request, MessagesRequest)
-    model = await request.app[MODELS].look_up(body.model, request[CALLER].tenant)
+    model = await model_named(request, body.model)
     prepared = await model.prepare(request[BUDGET], body.conversation(), body.sampling())
     return web.json_response({"input_tokens": len(prepared.prompt)})
 

@@ -111,7 +111,8 @@ class Registry:
             try:
                 base = choose_base(bases, self.store.load(each.adapter), each.description.wanted_model)
             except (AccountError, AdapterError, LookupError) as error:
-                log.error("The adapter %r of %r is not served. %s", each.name, each.tenant, error)
+                # No erasure reaches the process's log, so it gets neither the adapter's name nor its tenant's.
+                log.error("%s is not served. %s `tenure adapters list` gives its name.", each.adapter_id, error)
                 continue
             with self.change() as change:
                 if each in self.store.offered(change.connection):
