@@ -1,0 +1,93 @@
+"""The proof that some entries are all that a tenant has for a period.
+
+Witnesses see to it that no leaf is ever changed. But they cannot look into the leaves, so an operator could leave an
+entry out of all the later ones. An excerpt therefore opens earlier leaves too, and shows that the entries of each are
+the first of those that it lists. The operator has no say in which leaves those are.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from .checkpoints import TreeHead
+from .entries import NO_ENTRIES, Count, Entry, Frontier, Hash, Subtree
+from .errors import Refused
+from .leaves import Leaf, Listing, name_hash
+from .merkle import root_above
+
+_SAMPLING = 32  # no gap between a statement's leaves is longer than this fraction of their distance from the end
+_CLOCKS_DIFFER_MS = 5000  # between the gateways of one log
+
+
+class OpenedLeaf(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    index: Count
+    leaf: Leaf
+    path: list[Hash]  # its inclusion proof
+    listing: Listing | None  # None if the leaf is from before the period, or from before the tenant was created
+
+
+class Excerpt(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    version: Literal[1] = 1
+    name_salt: Hash
+    number: Count  # the tenant's, in the directory
+    pieces: list[Entry | Subtree]  # all of its entries, in order. A subtree stands for some from outside the period.
+    leaves: list[OpenedLeaf]
+
+
+class Proven(NamedTuple):
+    entries: list[Entry]  # all of those whose responses began in the period, oldest first
+    roots: list[Subtree]  # of the tenant's entries, as the opened leaves have them. The last is of them all.
+
+
+def sampled(size: int) -> list[int]:
+    """The leaves that a statement opens: the first, the latest, and in between fewer the older they are."""
+    indices = [size - 1]
+    while indices[-1] > 0:
+        indices.append(max(0, indices[-1] - 1 - (size - 1 - indices[-1]) // _SAMPLING))
+    return indices[::-1]
+
+
+def proven(excerpt: Excerpt, head: TreeHead, *, tenant: str, period: range, leaves: Sequence[int]) -> Proven:
+    """Checks an excerpt that must open those `leaves`. `period` is in milliseconds since 1970."""
+    if [opened.index for opened in excerpt.leaves] != list(leaves) or not excerpt.leaves[-1].listing:
+        raise Refused("The proof does not open the leaves that it must.")
+    roots = _roots(excerpt.pieces, period, {each.listing.entries for each in excerpt.leaves if each.listing})
+    whole, name, before = roots[max(roots)], name_hash(tenant, excerpt.name_salt), 0
+    # No leaf from before this time can have had an entry of the period.
+    first_time = max(period.start, whole.earliest if whole.size else period.stop) + _CLOCKS_DIFFER_MS
+
+    for opened in excerpt.leaves:
+        if root_above(opened.leaf.hash, opened.path, index=opened.index, size=head.size) != head.root:
+            raise Refused(f"Leaf {opened.index} of the proof is not in the checkpoint's tree.")
+        if listing := opened.listing:
+            if listing.entries < before or listing.entries not in roots:
+                raise Refused(f"Entries of this tenant have been removed from the log, near leaf {opened.index}.")
+            opened.leaf.require_listed(listing, number=excerpt.number, name=name, root=roots[listing.entries])
+            before = listing.entries
+        elif before or opened.leaf.time > first_time:
+            raise Refused(f"The proof hides what leaf {opened.index} has for this tenant.")
+    if before != whole.size:
+        raise Refused("The proof has entries that are not in the log.")
+    return Proven([piece for piece in excerpt.pieces if isinstance(piece, Entry)], list(roots.values()))
+
+
+def latest(entries: Iterable[Entry]) -> dict[str, Entry]:
+    """Each response's last entry, by its id."""
+    return {entry.request_id: entry for entry in entries}
+
+
+def _roots(pieces: Iterable[Entry | Subtree], period: range, sizes: set[int]) -> dict[int, Subtree]:
+    """The root of the entries' tree when it had each of those sizes, and at the end."""
+    frontier, size, roots = Frontier(), 0, {0: NO_ENTRIES}
+    for piece in pieces:
+        if isinstance(piece, Entry):
+            if piece.started not in period:
+                raise Refused("The proof lists a response from outside the period.")
+            piece = piece.subtree
+        elif not piece.size or (piece.latest >= period.start and piece.earliest < period.stop):
+            raise Refused("The proof leaves out entries that may belong to the period.")
+        frontier.append(piece)
+        if (size := size + piece.size) in sizes:
+            roots[size] = frontier.root
+    return roots | {size: frontier.root}
