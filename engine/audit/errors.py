@@ -38,6 +38,11 @@ class DamagedFile(Exception):
     pass
 
 
+class DamagedTree(Exception):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"The log's Merkle tree is damaged: {problem}.")
+
+
 UNTIL_ACCEPTED = (
     "It cannot know what happened since, so it serves nobody and removes nothing until you run "
     "`tenure audit accept-restore` with the same storage flags."

@@ -5,6 +5,7 @@ entry out of all the later ones. An excerpt therefore opens earlier leaves too, 
 the first of those that it lists. The operator has no say in which leaves those are.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -38,6 +39,7 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 class Proven(NamedTuple):
     entries: list[Entry]  # all of those whose responses began in the period, oldest first
     roots: list[Subtree]  # of the tenant's entries, as the opened leaves have them. The last is of them all.
+    since: int  # the proof says nothing of the time before this, when by its account the tenant had no such response
 
 
 def sampled(size: int) -> list[int]:
@@ -55,7 +57,7 @@ def proven(excerpt: Excerpt, head: TreeHead, *, tenant: str, period: range, leav
     roots = _roots(excerpt.pieces, period, {each.listing.entries for each in excerpt.leaves if each.listing})
     whole, name, before = roots[max(roots)], name_hash(tenant, excerpt.name_salt), 0
     # No leaf from before this time can have had an entry of the period.
-    first_time = max(period.start, whole.earliest if whole.size else period.stop) + _CLOCKS_DIFFER_MS
+    first_time = max(period.start, whole.earliest if whole.size else math.inf) + _CLOCKS_DIFFER_MS
 
     for opened in excerpt.leaves:
         if root_above(opened.leaf.hash, opened.path, index=opened.index, size=head.size) != head.root:
@@ -69,7 +71,8 @@ def proven(excerpt: Excerpt, head: TreeHead, *, tenant: str, period: range, leav
             raise Refused(f"The proof hides what leaf {opened.index} has for this tenant.")
     if before != whole.size:
         raise Refused("The proof has entries that are not in the log.")
-    return Proven([piece for piece in excerpt.pieces if isinstance(piece, Entry)], list(roots.values()))
+    since = max([period.start, *(opened.leaf.time for opened in excerpt.leaves if not opened.listing)])
+    return Proven([piece for piece in excerpt.pieces if isinstance(piece, Entry)], list(roots.values()), since)
 
 
 def latest(entries: Iterable[Entry]) -> dict[str, Entry]:

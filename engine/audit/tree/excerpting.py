@@ -1,0 +1,34 @@
+"""Opens the tree for one tenant."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, select
+
+from tenure.engine.audit.log.tables import tenants
+from tenure.engine.audit.tree.directory import Blinds, Directory, members_of, name_salt
+from tenure.engine.audit.tree.entry_tree import EntryTree
+from tenure.engine.audit.tree.log_tree import LogTree
+from tenure.engine.audit.tree.tables import members
+from tenure.verify.excerpts import Excerpt, OpenedLeaf
+
+
+def excerpt(connection: Connection, tenant: str, period: range, *, size: int, leaves: Sequence[int]) -> Excerpt | None:
+    """Opens those leaves of the tree of that size. Returns None if even the last is from before the tenant's time."""
+    own = select(members.c.tenant, members.c.first_leaf, tenants.c.salt).where(tenants.c.name == tenant)
+    member = connection.execute(own.join_from(tenants, members, members.c.pseudonym == tenants.c.pseudonym)).first()
+    if not member or member.first_leaf > leaves[-1]:
+        return None
+    tree, blinds, opened = LogTree(connection), Blinds(connection), list[OpenedLeaf]()
+    for number in leaves:
+        leaf, listing = tree.leaf(number), None
+        is_wanted = leaf.time >= period.start or number == leaves[-1] or bool(opened and opened[-1].listing)
+        if is_wanted and number >= member.first_leaf:
+            listing = Directory(blinds, number, members_of(connection, number)).listing(member.tenant)
+        opened.append(OpenedLeaf(number, leaf, tree.inclusion(number, size=size), listing))
+    sizes = [each.listing.entries for each in opened if each.listing]
+    return Excerpt(
+        name_salt=name_salt(member.salt),
+        number=member.tenant ^ blinds.flipped,
+        pieces=list(EntryTree(connection, member.tenant).pieces(period, sizes)),
+        leaves=opened,
+    )

@@ -1,0 +1,129 @@
+"""Adds entries and leaves to the tree.
+
+Each change is worked out in a read, and stored in a brief write, so that no token waits for it. The gateways of a
+cluster all try, and a change is dropped if another was stored in between.
+"""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import msgspec
+from sqlalchemy import Connection, TableClause, delete, exists, func, insert, literal, select, update
+
+from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.log.store import insert_rows
+from tenure.engine.audit.log.tables import links, notes, tenants
+from tenure.engine.audit.records.actions import ChainOpened
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.tree import tables
+from tenure.engine.audit.tree.directory import Blinds, Directory, Member, members_of, name_salt
+from tenure.engine.audit.tree.entry_tree import EntryTree
+from tenure.engine.audit.tree.log_tree import LogTree
+from tenure.engine.audit.tree.tables import LEAST_STORED, chains, members, roots, state
+from tenure.verify.entries import NO_ENTRIES, Entry, Subtree
+from tenure.verify.leaves import LEAF_SECONDS, Leaf, name_hash
+
+LEAF_MS = 1000 * LEAF_SECONDS
+_CLOCK_WENT_BACK_MS = 60_000  # more than the clocks of two gateways differ
+
+_EVERY_CHAIN = (
+    select(notes.c.seq.label("chain"))
+    .where(notes.c.chain == CONTROL_CHAIN, notes.c.kind == ChainOpened.kind)
+    .union_all(select(literal(CONTROL_CHAIN)))
+    .subquery()
+)
+_earlier = links.alias("earlier")
+_LAST_LINK = select(func.max(_earlier.c.first_seq)).where(_earlier.c.chain == _EVERY_CHAIN.c.chain)
+_MOVED_HEADS = (
+    select(links.c.chain, links.c.last_seq, links.c.hash)
+    .select_from(_EVERY_CHAIN)
+    .join(links, (links.c.chain == _EVERY_CHAIN.c.chain) & (links.c.first_seq == _LAST_LINK.scalar_subquery()))
+    .outerjoin(chains, chains.c.chain == links.c.chain)
+    .where(links.c.last_seq > func.coalesce(chains.c.committed, 0))
+    .order_by(links.c.chain)
+)
+_NEWCOMERS = (
+    select(tenants.c.name, tenants.c.salt, tenants.c.pseudonym)
+    .where(~exists().where(members.c.pseudonym == tenants.c.pseudonym))
+    .order_by(tenants.c.pseudonym)
+)
+
+
+class Growth:
+    """One change to the tree. It also takes any new tenants into the directory."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._revision = connection.execute(select(state.c.revision)).scalar_one()
+        self._rows = defaultdict[TableClause, list[tuple[object, ...]]](list)
+        self.tree = LogTree(connection)
+        self.newcomers: list[Member] = []
+        self._numbers: dict[str, int] = {}
+        count = connection.execute(select(func.coalesce(func.max(members.c.tenant) + 1, 0))).scalar_one()
+        for number, (name, salt, pseudonym) in enumerate(connection.execute(_NEWCOMERS), count):
+            self.newcomers.append(Member(name_hash(name, name_salt(salt)), NO_ENTRIES))
+            self._numbers[pseudonym] = number
+            self._rows[members].append((number, pseudonym, self.newcomers[-1].name, self.tree.size))
+
+    def enter(self, pseudonym: str, entries: Mapping[int, Entry]) -> None:
+        """Adds entries, by their requests' keys, for a tenant that exists. Call it once for each tenant."""
+        named = select(members.c.tenant).where(members.c.pseudonym == pseudonym)
+        tenant = self._numbers[pseudonym] if pseudonym in self._numbers else self._connection.scalars(named).one()
+        frontier = EntryTree(self._connection, tenant).frontier()
+        for number, (request, entry) in enumerate(entries.items(), frontier.root.size):
+            fields = (int(each) if isinstance(each, bool) else each for each in msgspec.structs.astuple(entry))
+            self._rows[tables.entries].append((tenant, number, request, *fields))
+            for full in frontier.append(entry.subtree):
+                if full.size >= LEAST_STORED:
+                    self._rows[tables.subtrees].append((tenant, full.size, number + 1 - full.size, *_bounds(full)))
+        self._rows[roots].append((tenant, self.tree.size, frontier.root.size, *_bounds(frontier.root)))
+
+    @contextmanager
+    def stored(self, database: Database) -> Iterator[Connection | None]:
+        """Yields the transaction that stores it, or None if another change came first."""
+        with database.write() as connection:
+            is_next = update(state).where(state.c.revision == self._revision).values(revision=self._revision + 1)
+            if not connection.execute(is_next).rowcount:
+                yield None
+                return
+            if changed := [row[0] for row in self._rows.get(roots, ())]:  # no leaf has used these roots yet
+                connection.execute(delete(roots).where(roots.c.leaf == self.tree.size, roots.c.tenant.in_(changed)))
+            for table, rows in self._rows.items():
+                insert_rows(connection, table, rows)
+            yield connection
+
+
+def add_leaf(database: Database, now: int, *, even_if_early: bool = False) -> None:
+    """Adds the leaf for the present few seconds, unless it is there. Its time is rounded, since a delay shows load."""
+    time = now - now % LEAF_MS
+    with database.read() as connection:
+        growth = Growth(connection)
+        number = growth.tree.size
+        if number and not even_if_early and 0 <= growth.tree.leaf(number - 1).time - time < _CLOCK_WENT_BACK_MS:
+            return
+        blinds, moved = Blinds(connection), [Head(*row) for row in connection.execute(_MOVED_HEADS)]
+        directory = Directory(blinds, number, members_of(connection, number) + growth.newcomers)
+    heads = json.dumps(moved, separators=(",", ":"))
+    with growth.stored(database) as writing:
+        if writing:
+            LogTree(writing).append(Leaf(time, chains_hash(blinds, number, heads), directory.root), heads)
+            _note_committed(writing, moved)
+
+
+def chains_hash(blinds: Blinds, leaf: int, heads: str) -> bytes:
+    """`heads` are those that have moved since the leaf before."""
+    return hashlib.sha256(blinds.of(b"chains", leaf) + heads.encode()).digest()
+
+
+def _note_committed(connection: Connection, heads: Sequence[Head]) -> None:
+    for chain, seq, _ in heads:
+        if not connection.execute(update(chains).where(chains.c.chain == chain).values(committed=seq)).rowcount:
+            connection.execute(insert(chains).values(chain=chain, committed=seq, seen=0))
+
+
+def _bounds(subtree: Subtree) -> tuple[int, int, bytes]:
+    return subtree.earliest, subtree.latest, subtree.hash

@@ -1,0 +1,28 @@
+"""The tree's tables. Unlike replay's, they cannot be rebuilt, since witnesses have vouched for them as they are."""
+
+from sqlalchemy import TableClause, column, table
+
+from tenure.verify.entries import Entry
+
+# A subtree is stored only if it is full and has at least this many leaves. A smaller one is hashed when it is needed.
+LEAST_STORED = 16
+
+
+def _table(name: str, *columns: str) -> TableClause:
+    return table(f"tree_{name}", *map(column, columns))
+
+
+# Its one row has the secret from which blinds are made, and a `revision` that grows with each change to the tree.
+state = _table("state", "seed", "revision", "findings")
+# For each chain, the head that the leaves have committed to, and the record up to which its outcomes have been seen.
+chains = _table("chains", "chain", "committed", "seen")
+waiting = _table("waiting", "request")  # the responses that have ended, and have no verdict yet
+
+leaves = _table("leaves", "number", "time", "chains", "directory", "heads")
+nodes = _table("nodes", "size", "first", "hash")
+
+# `tenant` counts the log's tenants from 0, in the order in which they entered the directory.
+members = _table("tenants", "tenant", "pseudonym", "name", "first_leaf")
+roots = _table("roots", "tenant", "leaf", "size", "earliest", "latest", "hash")  # each stands from `leaf` on
+entries = _table("entries", "tenant", "number", "request", *Entry.__struct_fields__)
+subtrees = _table("subtrees", "tenant", "size", "first", "earliest", "latest", "hash")

@@ -1,0 +1,58 @@
+"""Format 3: the log's Merkle tree. The first server to start on the database puts all that is in the log into it."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from alembic import op
+from sqlalchemy import BigInteger, Column, Integer, LargeBinary, PrimaryKeyConstraint, Text, text
+
+from tenure.migrations.dialects import append_only
+
+revision = "0005"
+down_revision = "0004"
+
+_SUBTREE = {"earliest": BigInteger, "latest": BigInteger, "hash": LargeBinary}
+_ENTRY = {
+    "request": BigInteger,
+    "version": Integer,
+    "request_id": Text,
+    "started": BigInteger,
+    "outcome": Text,
+    "verdict": Text,
+    "differed": Integer,
+    "disclosed": Integer,
+}
+
+
+def upgrade() -> None:
+    _progress()
+    _fixed("leaves", ["number"], {"time": BigInteger, "chains": LargeBinary, "directory": LargeBinary, "heads": Text})
+    _fixed("nodes", ["size", "first"], {"hash": LargeBinary})
+    _fixed("tenants", ["tenant"], {"pseudonym": Text, "name": LargeBinary, "first_leaf": BigInteger})
+    _table("roots", ["tenant", "leaf"], {"size": BigInteger, **_SUBTREE})
+    _fixed("subtrees", ["tenant", "size", "first"], _SUBTREE)
+    _fixed("entries", ["tenant", "number"], _ENTRY, Column("delivered_tokens", Integer), Column("receipt", LargeBinary))
+    op.create_index("ix_tree_tenants_pseudonym", "tree_tenants", ["pseudonym"], unique=True)
+    op.create_index("ix_tree_entries_request", "tree_entries", ["request", "number"])
+    unclean = text("verdict <> 'clean'")
+    op.create_index("ix_tree_entries", "tree_entries", ["verdict"], sqlite_where=unclean, postgresql_where=unclean)
+
+
+def _progress() -> None:
+    columns = Column("seed", LargeBinary), Column("revision", BigInteger), Column("findings", Text)
+    state = op.create_table("tree_state", *columns)
+    op.bulk_insert(state, [{"seed": secrets.token_bytes(32), "revision": 0, "findings": ""}])
+    _table("chains", ["chain"], {"committed": BigInteger, "seen": BigInteger})
+    _table("waiting", ["request"], {})
+
+
+def _table(name: str, key: Sequence[str], required: Mapping[str, Any], *optional: Column[Any]) -> None:
+    columns = [Column(column, BigInteger, nullable=False, autoincrement=False) for column in key]
+    columns += [Column(column, kind, nullable=False) for column, kind in required.items()]
+    op.create_table(f"tree_{name}", *columns, *optional, PrimaryKeyConstraint(*key), sqlite_with_rowid=False)
+
+
+def _fixed(name: str, key: Sequence[str], required: Mapping[str, Any], *optional: Column[Any]) -> None:
+    _table(name, key, required, *optional)
+    append_only(f"tree_{name}", *key)
