@@ -12,7 +12,7 @@ from tenure.gateway.http.body import BODY_LIMITS, BodyLimits
 from tenure.gateway.http.cors import Cors
 from tenure.gateway.http.errors import render_errors
 from tenure.gateway.http.response_writer import add_headers
-from tenure.gateway.protocols import models, openapi, receipts, reranking, tokenizing, usage
+from tenure.gateway.protocols import models, openapi, proofs, receipts, reranking, tokenizing, usage
 from tenure.gateway.protocols.anthropic import routes as anthropic
 from tenure.gateway.protocols.openai import routes as openai
 
@@ -25,7 +25,7 @@ def tenant_app(service: Service, cors_origins: Collection[str] = ()) -> web.Appl
     app[receipts.STATEMENT_TURNS] = receipts.StatementTurns()
     app.on_response_prepare.extend([add_headers, cors.add_headers, _add_limits])
     app.add_routes([web.get("/health", health), web.get("/ready", ready)])
-    for module in (openai, anthropic, reranking, tokenizing, models, usage, receipts, openapi):
+    for module in (openai, anthropic, reranking, tokenizing, models, usage, receipts, proofs, openapi):
         app.add_routes(with_aliases(module.routes))
     return app
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tenure.engine.audit.custody import Signer
+from tenure.engine.audit.proving import NoteKey
 from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.writing import LogWriter
@@ -21,6 +22,14 @@ class LiveReplay(Protocol):
     async def next_round(self) -> None: ...
 
 
+class LiveTree(Protocol):
+    """The part of the watchdog's TreeKeeper that request handlers use."""
+
+    problem: str | None
+
+    async def next_leaf(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class LiveAudit:
     log: LogWriter
@@ -28,6 +37,8 @@ class LiveAudit:
     inquiry: Inquiry
     signer: Signer
     digests: Digests
+    tree: LiveTree
+    log_key: NoteKey
 
     @property
     def is_failing(self) -> bool:

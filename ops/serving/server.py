@@ -13,6 +13,7 @@ from tenure.engine.api import AdapterSource
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit import control
 from tenure.engine.audit.custody import Home, prepare_to_serve
+from tenure.engine.audit.proving import log_key
 from tenure.engine.audit.questions import ReplayRound
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.writing import Database, LogWriter, fence_dead_chains
@@ -38,6 +39,7 @@ from tenure.gateway.tenancy.meter import Meter
 from tenure.gateway.tenancy.remote_usage import RemoteUsage
 from tenure.gateway.watchdog.auditor import Auditor
 from tenure.gateway.watchdog.clock import ClockWatch
+from tenure.gateway.watchdog.tree_keeper import TreeKeeper
 from tenure.ops.file_limit import requests_of_one_caller
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.remote import Remote
@@ -97,7 +99,9 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     remote_usage.restore()
     metrics = Metrics(parts.telemetry.meter, parts.telemetry.tenants, controls.may_name)
     rechecks = Rechecks(writer, parts.database, controls, metrics)
-    served, audit = ServedModels(models, controls), LiveAudit(writer, auditor, inquiry, home.keys.signer, digests)
+    tree = TreeKeeper(parts.database, digests)
+    served = ServedModels(models, controls)
+    audit = LiveAudit(writer, auditor, inquiry, home.keys.signer, digests, tree, log_key(digests))
     service = Service(
         models=served,
         intake=Intake(served, controls, audit),
@@ -116,7 +120,8 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     # Before anything is served: a leak just before a crash must trip the switch, and checkpoints must be writable.
     auditor.judge()
     auditor.sign()
-    running_parts = writer, auditor, rechecks, service.intake.refusals, remote_usage, clock, adapters
+    tree.grow()
+    running_parts = writer, auditor, tree, rechecks, service.intake.refusals, remote_usage, clock, adapters
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(part.run()) for part in running_parts]
         tasks += [group.create_task(transport.run()) for transport in transports]
@@ -134,6 +139,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
         auditor.judge()
         with control.change(parts.database, "server") as change:
             change.close_chain(writer.head)
+        tree.grow(even_if_early=True)
         auditor.sign()
         auditor.keep_restrictions()
 

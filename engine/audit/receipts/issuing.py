@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import asdict
@@ -46,13 +46,13 @@ def responses_in_order(connection: Connection, tenant: str, period: Period, afte
     return [rows[key] for key in keys]
 
 
-def receipts_of(connection: Connection, digests: Digests | None, rows: Iterable[Row[Any]]) -> Iterator[Receipt]:
+def receipts_of(connection: Connection, digests: Digests | None, rows: Sequence[Row[Any]]) -> Iterator[Receipt]:
     has_intact_verdicts = functools.cache(lambda lead: is_intact(connection, read_cursor(connection, lead)))
     setups = functools.cache(functools.partial(setup_of, connection))
-    for row in rows:
-        lead = connection.scalar(select(verdicts.c.chain).where(verdicts.c.request == row.request))
-        is_in_doubt = row.verdict == Verdict.CLEAN and not has_intact_verdicts(lead)
-        bound = read_binding(connection, digests, row)
+    judged = select(verdicts.c.request, verdicts.c.chain).where(verdicts.c.request.in_([row.request for row in rows]))
+    leads = {request: lead for request, lead in connection.execute(judged)}
+    for row, bound in zip(rows, read_bindings(connection, digests, rows), strict=True):
+        is_in_doubt = row.verdict == Verdict.CLEAN and not has_intact_verdicts(leads[row.request])
         setup = setups(row.chain, row.model) if bound else None
         yield Receipt(
             request_id=row.request_id,
@@ -94,15 +94,22 @@ def _conditions(response: Row[Any], binding: Binding, setup: ModelSetup) -> Cond
     )
 
 
-def read_binding(connection: Connection, digests: Digests | None, response: Row[Any]) -> Binding | None:
-    """Returns None if the response has no binding, or if that cannot be opened with this key."""
-    detail = connection.scalar(
-        select(notes.c.detail).where(notes.c.request == response.request, notes.c.kind == SealedBinding.kind)
-    )
-    tenant_salt = connection.scalar(select(tenants.c.salt).where(tenants.c.name == response.tenant))
-    if not ((noted := SealedBinding.read(detail or "")) and digests and tenant_salt):
-        return None
-    return unsealed(noted, digests, tenant_salt=tenant_salt, request_id=response.request_id)
+def read_bindings(
+    connection: Connection, digests: Digests | None, responses: Sequence[Row[Any]]
+) -> Iterator[Binding | None]:
+    """Yields None for a response that has no binding, or whose binding cannot be opened with this key."""
+    sealed = select(notes.c.request, notes.c.detail).where(notes.c.kind == SealedBinding.kind)
+    sealed = sealed.where(notes.c.request.in_([response.request for response in responses]))
+    details = {request: detail for request, detail in connection.execute(sealed)}
+    owners = select(tenants.c.name, tenants.c.salt).where(tenants.c.name.in_({each.tenant for each in responses}))
+    salts = {name: salt for name, salt in connection.execute(owners)}
+    for response in responses:
+        noted, salt = SealedBinding.read(details.get(response.request, "")), salts.get(response.tenant)
+        yield (
+            unsealed(noted, digests, tenant_salt=salt, request_id=response.request_id)
+            if noted and digests and salt
+            else None
+        )
 
 
 def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:

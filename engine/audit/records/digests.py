@@ -48,6 +48,11 @@ class Digests:
         """`holder` counts the erased tenants that had this name, from 0."""
         return self._digest(b"former name", f"{holder}\0{name}".encode()).hex()
 
+    def log_key(self, number: int) -> tuple[str, bytes]:
+        """The name and the private key of a log's tree."""
+        data = str(number).encode()
+        return self._digest(b"log name", data).hex(), self._digest(b"log key", data, size=32)
+
     def instance(self) -> str:
         """Names the data directory that holds this key."""
         return self._digest(b"instance", b"").hex()

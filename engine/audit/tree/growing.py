@@ -7,7 +7,7 @@ cluster all try, and a change is dropped if another was stored in between.
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import msgspec
@@ -30,18 +30,18 @@ from tenure.verify.leaves import LEAF_SECONDS, Leaf, name_hash
 LEAF_MS = 1000 * LEAF_SECONDS
 _CLOCK_WENT_BACK_MS = 60_000  # more than the clocks of two gateways differ
 
-_EVERY_CHAIN = (
+EVERY_CHAIN = (
     select(notes.c.seq.label("chain"))
     .where(notes.c.chain == CONTROL_CHAIN, notes.c.kind == ChainOpened.kind)
     .union_all(select(literal(CONTROL_CHAIN)))
     .subquery()
 )
 _earlier = links.alias("earlier")
-_LAST_LINK = select(func.max(_earlier.c.first_seq)).where(_earlier.c.chain == _EVERY_CHAIN.c.chain)
+_LAST_LINK = select(func.max(_earlier.c.first_seq)).where(_earlier.c.chain == EVERY_CHAIN.c.chain)
 _MOVED_HEADS = (
     select(links.c.chain, links.c.last_seq, links.c.hash)
-    .select_from(_EVERY_CHAIN)
-    .join(links, (links.c.chain == _EVERY_CHAIN.c.chain) & (links.c.first_seq == _LAST_LINK.scalar_subquery()))
+    .select_from(EVERY_CHAIN)
+    .join(links, (links.c.chain == EVERY_CHAIN.c.chain) & (links.c.first_seq == _LAST_LINK.scalar_subquery()))
     .outerjoin(chains, chains.c.chain == links.c.chain)
     .where(links.c.last_seq > func.coalesce(chains.c.committed, 0))
     .order_by(links.c.chain)
@@ -111,7 +111,8 @@ def add_leaf(database: Database, now: int, *, even_if_early: bool = False) -> No
     with growth.stored(database) as writing:
         if writing:
             LogTree(writing).append(Leaf(time, chains_hash(blinds, number, heads), directory.root), heads)
-            _note_committed(writing, moved)
+            for head in moved:
+                note_progress(writing, head.chain, committed=head.seq)
 
 
 def chains_hash(blinds: Blinds, leaf: int, heads: str) -> bytes:
@@ -119,10 +120,10 @@ def chains_hash(blinds: Blinds, leaf: int, heads: str) -> bytes:
     return hashlib.sha256(blinds.of(b"chains", leaf) + heads.encode()).digest()
 
 
-def _note_committed(connection: Connection, heads: Sequence[Head]) -> None:
-    for chain, seq, _ in heads:
-        if not connection.execute(update(chains).where(chains.c.chain == chain).values(committed=seq)).rowcount:
-            connection.execute(insert(chains).values(chain=chain, committed=seq, seen=0))
+def note_progress(connection: Connection, chain: int, **seqs: int) -> None:
+    """Sets the chain's `committed` or its `seen`."""
+    if not connection.execute(update(chains).where(chains.c.chain == chain).values(seqs)).rowcount:
+        connection.execute(insert(chains).values({"chain": chain, "committed": 0, "seen": 0} | seqs))
 
 
 def _bounds(subtree: Subtree) -> tuple[int, int, bytes]:
