@@ -10,9 +10,8 @@ from tenure.engine.audit.proving import LogTree, published_head, receipt_proof, 
 from tenure.gateway.errors import ApiError, unavailable
 from tenure.gateway.generation.service import AUDIT
 from tenure.gateway.http.auth import CALLER, open_to_all
-from tenure.gateway.http.body import Body
 from tenure.gateway.http.cpu_budget import BUDGET
-from tenure.gateway.http.query import from_query
+from tenure.gateway.http.query import Params, from_query
 from tenure.gateway.protocols.openapi import asks
 from tenure.gateway.threads import on_own_thread
 from tenure.verify.notes import encoded
@@ -22,7 +21,7 @@ routes = web.RouteTableDef()
 _PATIENCE_SECONDS = 10
 
 
-class Sizes(Body):
+class Sizes(Params):
     old_size: int = Field(alias="from", ge=0)
     size: int = Field(alias="to", ge=0)
 

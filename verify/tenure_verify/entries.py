@@ -25,7 +25,7 @@ _FIXED_FIELDS = (
 )
 
 
-class Subtree(msgspec.Struct, frozen=True, array_like=True):
+class Subtree(msgspec.Struct, tag="subtree", frozen=True, forbid_unknown_fields=True):
     """Stands for `size` neighbouring entries."""
 
     size: Count
@@ -40,7 +40,7 @@ class Subtree(msgspec.Struct, frozen=True, array_like=True):
 NO_ENTRIES = Subtree(0, 0, 0, bytes(32))
 
 
-class Entry(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Entry(msgspec.Struct, tag="response", frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A response gets an entry once it has ended and been judged, and another whenever any of this changes."""
 
     version: Literal[1] = 1
