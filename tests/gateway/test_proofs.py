@@ -9,7 +9,9 @@ from tenure.verify.excerpts import Excerpt, proven
 
 async def test_a_receipt_is_in_the_next_checkpoint(server):
     name = (await server.complete(max_tokens=3)).json["id"]
-    proof = InclusionProof.parse((await server.call("GET", f"/v1/receipts/{name}/proof")).text)
+    reply = await server.call("GET", f"/v1/receipts/{name}/proof")
+    assert reply.status == 200, reply.text
+    proof = InclusionProof.parse(reply.text)
     receipt = (await server.call("GET", f"/v1/receipts/{name}")).json
     head = Policy(server.service.audit.log_key.verifier).open(proof.checkpoint).head
     excerpt = msgspec.json.decode(proof.extra, type=Excerpt)

@@ -77,7 +77,7 @@ class EntryTree:
 
 
 def entry_of(row: Row[Any]) -> Entry:
-    return msgspec.convert(row, Entry, strict=False, from_attributes=True)
+    return msgspec.convert({name: getattr(row, name) for name in Entry.__struct_fields__}, Entry, strict=False)
 
 
 def _full_subtrees(size: int) -> Iterator[tuple[int, int]]:
