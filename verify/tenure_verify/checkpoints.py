@@ -83,5 +83,6 @@ class InclusionProof(NamedTuple):
         return cls(decoded(match[1] or ""), int(match[2]), path, match[4])
 
     def __str__(self) -> str:
-        lines = _PROOF_HEADER, f"extra {encoded(self.extra)}", f"index {self.leaf_index}", *map(encoded, self.path)
+        extra = [f"extra {encoded(self.extra)}"] if self.extra else []
+        lines = _PROOF_HEADER, *extra, f"index {self.leaf_index}", *map(encoded, self.path)
         return "\n".join([*lines, "", self.checkpoint])

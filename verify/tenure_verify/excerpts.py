@@ -11,14 +11,16 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from .checkpoints import TreeHead
+from .checkpoints import TreeHead, Vouched
 from .entries import NO_ENTRIES, Count, Entry, Frontier, Hash, Subtree
 from .errors import Refused
-from .leaves import Leaf, Listing, name_hash
+from .leaves import LEAF_SECONDS, Leaf, Listing, name_hash
 from .merkle import root_above
 
 _SAMPLING = 32  # no gap between a statement's leaves is longer than this fraction of their distance from the end
 _CLOCKS_DIFFER_MS = 5000  # between the gateways of one log
+_SPARE_LEAVES = 1200  # an hour's, since the server's clock and a witness's may differ
+_MOST_ENTRIES = 2**53
 
 
 class OpenedLeaf(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,27 +54,40 @@ def sampled(size: int) -> list[int]:
 
 def proven(excerpt: Excerpt, head: TreeHead, *, tenant: str, period: range, leaves: Sequence[int]) -> Proven:
     """Checks an excerpt that must open those `leaves`. `period` is in milliseconds since 1970."""
-    if [opened.index for opened in excerpt.leaves] != list(leaves) or not excerpt.leaves[-1].listing:
+    indices = [opened.index for opened in excerpt.leaves]
+    if indices != list(leaves) or indices[-1:] != [head.size - 1] or not excerpt.leaves[-1].listing:
         raise Refused("The proof does not open the leaves that it must.")
     roots = _roots(excerpt.pieces, period, {each.listing.entries for each in excerpt.leaves if each.listing})
-    whole, name, before = roots[max(roots)], name_hash(tenant, excerpt.name_salt), 0
+    whole, name = roots[max(roots)], name_hash(tenant, excerpt.name_salt)
     # No leaf from before this time can have had an entry of the period.
     first_time = max(period.start, whole.earliest if whole.size else math.inf) + _CLOCKS_DIFFER_MS
 
+    before: int | None = None  # how many entries the last listing had
     for opened in excerpt.leaves:
         if root_above(opened.leaf.hash, opened.path, index=opened.index, size=head.size) != head.root:
             raise Refused(f"Leaf {opened.index} of the proof is not in the checkpoint's tree.")
         if listing := opened.listing:
-            if listing.entries < before or listing.entries not in roots:
+            if listing.entries < (before or 0) or listing.entries not in roots:
                 raise Refused(f"Entries of this tenant have been removed from the log, near leaf {opened.index}.")
             opened.leaf.require_listed(listing, number=excerpt.number, name=name, root=roots[listing.entries])
             before = listing.entries
-        elif before or opened.leaf.time > first_time:
+        elif before is not None or opened.leaf.time > first_time:
             raise Refused(f"The proof hides what leaf {opened.index} has for this tenant.")
     if before != whole.size:
         raise Refused("The proof has entries that are not in the log.")
     since = max([period.start, *(opened.leaf.time for opened in excerpt.leaves if not opened.listing)])
     return Proven([piece for piece in excerpt.pieces if isinstance(piece, Entry)], list(roots.values()), since)
+
+
+def require_unpadded(excerpt: Excerpt, vouched: Vouched) -> None:
+    """Sampling counts age in leaves, so a flood of leaves would let an entry slip between the samples.
+
+    The excerpt must be `proven` already, and must open leaf 0, as a statement's does.
+    """
+    if vouched.seconds is not None:
+        most = (vouched.seconds - excerpt.leaves[0].leaf.time // 1000) // LEAF_SECONDS + _SPARE_LEAVES
+        if vouched.head.size > most:
+            raise Refused(f"The log has {vouched.head.size} leaves, and by its witnesses' clocks can have only {most}.")
 
 
 def latest(entries: Iterable[Entry]) -> dict[str, Entry]:
@@ -90,7 +105,9 @@ def _roots(pieces: Iterable[Entry | Subtree], period: range, sizes: set[int]) ->
             piece = piece.subtree
         elif not piece.size or (piece.latest >= period.start and piece.earliest < period.stop):
             raise Refused("The proof leaves out entries that may belong to the period.")
+        if (size := size + piece.size) > _MOST_ENTRIES:
+            raise Refused("The proof has more entries than any log can.")
         frontier.append(piece)
-        if (size := size + piece.size) in sizes:
+        if size in sizes:
             roots[size] = frontier.root
     return roots | {size: frontier.root}

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA44PublicKey
 
 from .errors import Refused
 
-_NAME = r"[^\s+]+"
+_NAME = r"[^\s+\ud800-\udfff]+"  # the last are what Python makes of bytes that are not UTF-8
 _MOST_SIGNATURES = 100
 _LAST_SECOND = 253_402_300_799  # of the year 9999, after which no time can be printed
 
