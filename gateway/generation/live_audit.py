@@ -8,6 +8,7 @@ from tenure.engine.audit.proving import NoteKey
 from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.writing import LogWriter
+from tenure.verify.notes import SignedNote
 
 
 class LiveReplay(Protocol):
@@ -27,7 +28,10 @@ class LiveTree(Protocol):
 
     problem: str | None
 
-    async def next_leaf(self) -> None: ...
+    @property
+    def checkpoint(self) -> SignedNote: ...
+
+    async def next_checkpoint(self) -> None: ...
 
 
 @dataclass(frozen=True)

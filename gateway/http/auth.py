@@ -36,6 +36,8 @@ def marked(**marks: object) -> Callable[[H], H]:
 
 
 open_to_all = marked(open_to_all=True)
+# For a tenants' route that needs no key, but is not cheap. Callers who send none share one CPU budget.
+key_optional = marked(key_optional=True)
 
 
 def open_to(role: Role) -> Callable[[H], H]:
@@ -48,6 +50,10 @@ def tenants_only(controls: Controls, budgets: CpuBudgets) -> Middleware:
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
         if getattr(request.match_info.handler, "open_to_all", False):
             return await _handle_for_anyone(request, handler, budgets)
+        if getattr(request.match_info.handler, "key_optional", False) and not _key_in(request):
+            request[BUDGET] = budgets.of(None)
+            async with request[BUDGET].request():
+                return await handler(request)
         caller = request[CALLER] = await _identify(request, controls, budgets, Caller)
         request[TENANT_IDENTITY] = controls.identity(caller.tenant)
         request[BUDGET] = budgets.of(caller.tenant)
@@ -95,9 +101,13 @@ async def _identify(request: web.Request, controls: Controls, budgets: CpuBudget
             raise
 
 
-async def _check_key(request: web.Request, controls: Controls, kind: type[Owner]) -> Owner:
+def _key_in(request: web.Request) -> str:
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    key = (bearer.strip() if scheme.lower() == "bearer" else "") or request.headers.get("x-api-key", "")
+    return (bearer.strip() if scheme.lower() == "bearer" else "") or request.headers.get("x-api-key", "")
+
+
+async def _check_key(request: web.Request, controls: Controls, kind: type[Owner]) -> Owner:
+    key = _key_in(request)
     challenge = {"www-authenticate": "Bearer"}
     if not key:
         message = "No API key was given. Send one as `Authorization: Bearer KEY` or `x-api-key: KEY`."

@@ -91,4 +91,4 @@ def _operation(path: str, handler: Any, references: dict[Any, Json]) -> Json:
     if body:
         taken = {"application/json": {"schema": references[body, "validation"]}}
         operation["requestBody"] = {"required": True, "content": taken}
-    return operation | {"security": []} if is_open else operation
+    return operation | {"security": []} if is_open or hasattr(handler, "key_optional") else operation

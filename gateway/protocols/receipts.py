@@ -20,6 +20,7 @@ from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.http.query import When, as_bad_request, from_query
 from tenure.gateway.http.response_writer import large_json
 from tenure.gateway.protocols.openapi import asks
+from tenure.gateway.protocols.proofs import until_proven
 from tenure.gateway.tenancy.usage import month_of
 from tenure.gateway.threads import ThreadLimit
 
@@ -111,10 +112,11 @@ async def get_statement(request: web.Request) -> web.Response:
     await audit.log.settled()
     if audit.log.problem:
         raise log_unavailable()
+    await until_proven(request, period)
     inquiry = dataclasses.replace(audit.inquiry, actor=f"tenant key {caller.key_id}")
 
     def signed_statement() -> bytes:
-        return large_json(audit.signer.sign(statement(inquiry, period, caller.tenant)))
+        return large_json(audit.signer.sign(statement(inquiry, period, caller.tenant, audit.tree.checkpoint)))
 
     in_turn = partial(turns.threads.run_task, partial(request[BUDGET].run, signed_statement))
     return web.Response(body=await turns.of_tenant[caller.tenant].run_task(in_turn), content_type="application/json")

@@ -1,17 +1,20 @@
-"""Grows the log's Merkle tree by the clock (A12). No request waits for it, and its failure stops none."""
+"""Grows the log's Merkle tree by the clock (A12). No token waits for it, and its failure stops no request."""
 
 import asyncio
 import logging
+import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
-from sqlalchemy.exc import SQLAlchemyError
-
-from tenure.engine.audit.errors import DamagedTree, cause_of
-from tenure.engine.audit.proving import LEAF_MS, add_leaf, enter_responses
+from tenure.engine.audit.errors import cause_of
+from tenure.engine.audit.proving import LEAF_MS, NoteKey, Registrar, add_leaf, published_head
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.writing import Database
+from tenure.gateway.errors import unavailable
 from tenure.gateway.threads import on_own_thread
+from tenure.verify.notes import SignedNote
 
 log = logging.getLogger(__name__)
 
@@ -19,31 +22,60 @@ _ENTERING_SECONDS = 0.5  # before each leaf. Only a backlog takes that long, as 
 
 
 class TreeKeeper:
-    def __init__(self, database: Database, digests: Digests) -> None:
+    def __init__(self, database: Database, digests: Digests, key: NoteKey) -> None:
         self.problem: str | None = None
         self._database = database
-        self._digests = digests
-        self._grown = asyncio.Event()
+        self._registrar = Registrar(database, digests)
+        self._key = key
+        self._loop = asyncio.get_running_loop()
+        self._checkpoint: SignedNote | None = None
+        self._published = asyncio.Event()
+        self._growing, self._publishing = threading.Lock(), threading.Lock()
 
-    async def next_leaf(self) -> None:
-        await self._grown.wait()
+    @property
+    def checkpoint(self) -> SignedNote:
+        """The one that tenants are given."""
+        if not self._checkpoint:
+            raise unavailable("proof_not_ready", "The server cannot read its log's Merkle tree.")
+        return self._checkpoint
+
+    async def next_checkpoint(self) -> None:
+        await self._published.wait()
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep((LEAF_MS - now_ms() % LEAF_MS + 1) / 1000)
             await on_own_thread(self.grow)
-            self._grown.set()
-            self._grown.clear()
 
     def grow(self, *, even_if_early: bool = False) -> None:
-        now, deadline = now_ms(), time.monotonic() + _ENTERING_SECONDS
-        try:
-            while enter_responses(self._database, self._digests) and time.monotonic() < deadline:
-                pass
-            add_leaf(self._database, now, even_if_early=even_if_early)
-        except (SQLAlchemyError, OSError, DamagedTree) as error:
-            if not self.problem:
-                log.error("The log's tree cannot grow, so new responses get no proof: %s", cause_of(error))
-            self.problem = cause_of(error)
-        else:
-            self.problem = None
+        with self._growing:
+            leaf = partial(add_leaf, self._database, now_ms(), even_if_early=even_if_early)
+            failures = [_failure_of(self._enter), _failure_of(leaf), _failure_of(self.publish)]
+            problem = next(filter(None, failures), self._registrar.problem)
+            if problem and not self.problem:
+                log.error("Some responses get no proof, since the log's tree cannot take them in: %s", problem)
+            self.problem = problem
+
+    def publish(self) -> None:
+        """Reads again which checkpoint tenants are to be given. Any thread may call it."""
+        with self._publishing, self._database.read() as connection:
+            self._checkpoint = published_head(connection, self._key)
+        self._loop.call_soon_threadsafe(self._wake)
+
+    def _enter(self) -> None:
+        deadline = time.monotonic() + _ENTERING_SECONDS
+        for _ in self._registrar.round():
+            if time.monotonic() > deadline:
+                break
+
+    def _wake(self) -> None:
+        self._published.set()
+        self._published = asyncio.Event()
+
+
+def _failure_of(step: Callable[[], None]) -> str | None:
+    try:
+        step()
+    except Exception as error:  # an altered row can cause any, and none may end the server
+        return cause_of(error) or repr(error)
+    return None

@@ -13,15 +13,16 @@ revision = "0005"
 down_revision = "0004"
 
 _SUBTREE = {"earliest": BigInteger, "latest": BigInteger, "hash": LargeBinary}
-_ENTRY = {
+_OF_SOME_ENTRIES: dict[str, Any] = {
     "request": BigInteger,
-    "version": Integer,
     "request_id": Text,
-    "started": BigInteger,
     "outcome": Text,
+    "delivered_tokens": BigInteger,
     "verdict": Text,
     "differed": Integer,
     "disclosed": Integer,
+    "receipt": LargeBinary,
+    "adapter": Text,
 }
 
 
@@ -32,7 +33,8 @@ def upgrade() -> None:
     _fixed("tenants", ["tenant"], {"pseudonym": Text, "name": LargeBinary, "first_leaf": BigInteger})
     _table("roots", ["tenant", "leaf"], {"size": BigInteger, **_SUBTREE})
     _fixed("subtrees", ["tenant", "size", "first"], _SUBTREE)
-    _fixed("entries", ["tenant", "number"], _ENTRY, Column("delivered_tokens", Integer), Column("receipt", LargeBinary))
+    optional = (Column[Any](name, kind) for name, kind in _OF_SOME_ENTRIES.items())
+    _fixed("entries", ["tenant", "number"], {"version": Integer, "started": BigInteger}, *optional)
     op.create_index("ix_tree_tenants_pseudonym", "tree_tenants", ["pseudonym"], unique=True)
     op.create_index("ix_tree_entries_request", "tree_entries", ["request", "number"])
     unclean = text("verdict <> 'clean'")
@@ -40,9 +42,8 @@ def upgrade() -> None:
 
 
 def _progress() -> None:
-    columns = Column("seed", LargeBinary), Column("revision", BigInteger), Column("findings", Text)
-    state = op.create_table("tree_state", *columns)
-    op.bulk_insert(state, [{"seed": secrets.token_bytes(32), "revision": 0, "findings": ""}])
+    state = op.create_table("tree_state", Column("seed", LargeBinary), Column("revision", BigInteger))
+    op.bulk_insert(state, [{"seed": secrets.token_bytes(32), "revision": 0}])
     _table("chains", ["chain"], {"committed": BigInteger, "seen": BigInteger})
     _table("waiting", ["request"], {})
 

@@ -99,7 +99,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     remote_usage.restore()
     metrics = Metrics(parts.telemetry.meter, parts.telemetry.tenants, controls.may_name)
     rechecks = Rechecks(writer, parts.database, controls, metrics)
-    tree = TreeKeeper(parts.database, digests)
+    tree = TreeKeeper(parts.database, digests, log_key(digests))
     served = ServedModels(models, controls)
     audit = LiveAudit(writer, auditor, inquiry, home.keys.signer, digests, tree, log_key(digests))
     service = Service(

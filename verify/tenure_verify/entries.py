@@ -58,6 +58,18 @@ class Entry(msgspec.Struct, tag="response", frozen=True, kw_only=True, forbid_un
         return Subtree(1, self.started, self.started, _json_hash(msgspec.to_builtins(self)))
 
 
+class AdapterEntry(msgspec.Struct, tag="adapter", frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One of the tenant's adapters reached a response to another tenant."""
+
+    version: Literal[1] = 1
+    adapter: str  # its digest
+    started: Time  # when that response began
+
+    @property
+    def subtree(self) -> Subtree:
+        return Subtree(1, self.started, self.started, _json_hash(msgspec.to_builtins(self)))
+
+
 def receipt_hash(receipt: Mapping[str, Any]) -> bytes:
     """It covers the receipt's salt, so nobody who lacks the receipt can test a guess against it."""
     return _json_hash({name: receipt.get(name) for name in _FIXED_FIELDS})

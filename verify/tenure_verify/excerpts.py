@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from .checkpoints import TreeHead, Vouched
-from .entries import NO_ENTRIES, Count, Entry, Frontier, Hash, Subtree
+from .entries import NO_ENTRIES, AdapterEntry, Count, Entry, Frontier, Hash, Subtree
 from .errors import Refused
 from .leaves import LEAF_SECONDS, Leaf, Listing, name_hash
 from .merkle import root_above
@@ -34,12 +34,13 @@ class Excerpt(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     version: Literal[1] = 1
     name_salt: Hash
     number: Count  # the tenant's, in the directory
-    pieces: list[Entry | Subtree]  # all of its entries, in order. A subtree stands for some from outside the period.
+    pieces: list[Entry | AdapterEntry | Subtree]  # all its entries, in order. A subtree has some of other periods.
     leaves: list[OpenedLeaf]
 
 
 class Proven(NamedTuple):
     entries: list[Entry]  # all of those whose responses began in the period, oldest first
+    adapters: list[AdapterEntry]  # all of those of the period
     roots: list[Subtree]  # of the tenant's entries, as the opened leaves have them. The last is of them all.
     since: int  # the proof says nothing of the time before this, when by its account the tenant had no such response
 
@@ -76,7 +77,9 @@ def proven(excerpt: Excerpt, head: TreeHead, *, tenant: str, period: range, leav
     if before != whole.size:
         raise Refused("The proof has entries that are not in the log.")
     since = max([period.start, *(opened.leaf.time for opened in excerpt.leaves if not opened.listing)])
-    return Proven([piece for piece in excerpt.pieces if isinstance(piece, Entry)], list(roots.values()), since)
+    entries = [piece for piece in excerpt.pieces if isinstance(piece, Entry)]
+    adapters = [piece for piece in excerpt.pieces if isinstance(piece, AdapterEntry)]
+    return Proven(entries, adapters, list(roots.values()), since)
 
 
 def require_unpadded(excerpt: Excerpt, vouched: Vouched) -> None:
@@ -95,11 +98,11 @@ def latest(entries: Iterable[Entry]) -> dict[str, Entry]:
     return {entry.request_id: entry for entry in entries}
 
 
-def _roots(pieces: Iterable[Entry | Subtree], period: range, sizes: set[int]) -> dict[int, Subtree]:
+def _roots(pieces: Iterable[Entry | AdapterEntry | Subtree], period: range, sizes: set[int]) -> dict[int, Subtree]:
     """The root of the entries' tree when it had each of those sizes, and at the end."""
     frontier, size, roots = Frontier(), 0, {0: NO_ENTRIES}
     for piece in pieces:
-        if isinstance(piece, Entry):
+        if not isinstance(piece, Subtree):
             if piece.started not in period:
                 raise Refused("The proof lists a response from outside the period.")
             piece = piece.subtree

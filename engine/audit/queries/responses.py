@@ -1,6 +1,7 @@
 """The pieces of SQL that the queries have in common."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 import sqlalchemy as sa
@@ -51,6 +52,14 @@ DELIVERED = sa.or_(
     sa.and_(outcomes.c.delivered_tokens.is_(None), sa.exists().where(deliveries.c.request == requests.c.request)),
 )
 AFFECTED = sa.and_(UNCLEAN, verdicts.c.verdict == "exposed", DELIVERED)
+EXPOSED = JUDGED.join(exposures, exposures.c.request == requests.c.request)
+DISCLOSED = (  # the keys of the requests whose data reached a response to another tenant
+    select(exposures.c.source)
+    .select_from(EXPOSED)
+    .join(sources, sources.c.request == exposures.c.source)
+    .where(AFFECTED, sources.c.tenant != requests.c.tenant)
+    .correlate(None)
+)
 
 RESPONSES: Select[Any] = select(
     *tables.columns_of(requests),
@@ -155,6 +164,12 @@ def with_sources(*conditions: ColumnElement[bool]) -> Select[Any]:
     query = query.outerjoin(sources, sources.c.request == exposures.c.source)
     query = query.where(sa.or_(sources.c.request.is_not(None), exposures.c.adapter.is_not(None)))
     return query.where(*conditions).order_by(requests.c.started, requests.c.request, exposures.c.source)
+
+
+def disclosed(connection: Connection, keys: Collection[int]) -> set[int]:
+    """Those of the requests whose data reached a response to another tenant."""
+    read = connection.scalars(select(exposures.c.source).where(exposures.c.source.in_(keys)).distinct()).all()
+    return set(connection.scalars(DISCLOSED.where(exposures.c.source.in_(read)))) if read else set()
 
 
 def count_readers(connection: Connection) -> dict[int, int]:

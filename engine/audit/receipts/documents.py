@@ -7,6 +7,7 @@ import msgspec
 from tenure.engine.audit.receipts.bindings import ChoiceTrail
 from tenure.engine.audit.records.actions import ComputedWith
 from tenure.engine.audit.records.stored import Signed
+from tenure.verify.excerpts import Excerpt
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"^([0-9a-f]{2})+\Z")]
 Tokens = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
@@ -52,6 +53,12 @@ class Receipt(Signed, frozen=True):
     conditions: Conditions | None
     issued_at: str
     adapter: Hex | None = None  # its digest. `model` is then its base model
+    disclosed: bool = False  # its data reached a response to another tenant
+
+
+class StatementProof(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    checkpoint: str  # a signed note
+    excerpt: Excerpt  # for the statement's period, of the leaves that are `sampled`
 
 
 class Statement(Signed, frozen=True):
@@ -71,3 +78,5 @@ class Statement(Signed, frozen=True):
     evidence: dict[str, Any]
     issued_at: str
     disclosed_adapters: tuple[str, ...] = ()  # their digests
+    proof: StatementProof | msgspec.UnsetType | None = msgspec.UNSET  # format 2 had none
+    proof_omitted: str | None = None  # why `proof` is null

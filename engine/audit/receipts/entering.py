@@ -1,136 +1,153 @@
 """Gives a response its entry in the tree once it has been judged, and another whenever its receipt would change."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, and_, delete, exists, func, insert, literal_column, or_, select, union, update
+import msgspec
+from sqlalchemy import BindParameter, Connection, Row, bindparam, delete, insert, select
 
+from tenure.engine.audit.errors import DamagedTree
 from tenure.engine.audit.log.database import Database
-from tenure.engine.audit.log.faults import differences, doubted_boots
-from tenure.engine.audit.log.tables import outcomes, requests, stored_requests, tenants
+from tenure.engine.audit.log.tables import requests, tenants
 from tenure.engine.audit.queries import responses as sql
+from tenure.engine.audit.queries import unentered
 from tenure.engine.audit.receipts.documents import Receipt
 from tenure.engine.audit.receipts.issuing import receipts_of
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.audit.replay.results import UNCLEAN, cursors, exposures, verdicts
+from tenure.engine.audit.replay.integrity import is_intact
+from tenure.engine.audit.replay.results import read_cursor, verdicts
 from tenure.engine.audit.replay.state import Verdict
-from tenure.engine.audit.tree.entry_tree import entry_of
-from tenure.engine.audit.tree.growing import EVERY_CHAIN, Growth, note_progress
-from tenure.engine.audit.tree.tables import chains, entries, state, waiting
-from tenure.verify.entries import Entry, receipt_hash
+from tenure.engine.audit.tree.growing import Growth, note_progress
+from tenure.engine.audit.tree.tables import entries, waiting
+from tenure.verify.entries import AdapterEntry, Entry, receipt_hash
 
-_BATCH = 500  # responses in one write, during which the log's own commits wait on SQLite
+_BATCH = 250  # responses of each of the two sorts in one write, during which the log's own commits wait on SQLite
+_UNREADABLE = (ValueError, TypeError, OverflowError, AttributeError, LookupError)  # what an altered row may cause
 
-_DISCLOSED = (  # the keys of the requests whose data reached a response to another tenant
-    select(exposures.c.source)
-    .select_from(sql.JUDGED)
-    .join(exposures, exposures.c.request == requests.c.request)
-    .join(sql.sources, sql.sources.c.request == exposures.c.source)
-    .where(sql.AFFECTED, sql.sources.c.tenant != requests.c.tenant)
-    .correlate(None)
-)
-_NEWLY_ENDED = (
-    select(outcomes.c.request, outcomes.c.chain, outcomes.c.seq)
-    .outerjoin_from(EVERY_CHAIN, chains, chains.c.chain == EVERY_CHAIN.c.chain)
-    .join(outcomes, and_(outcomes.c.chain == EVERY_CHAIN.c.chain, outcomes.c.seq > func.coalesce(chains.c.seen, 0)))
-    .order_by(EVERY_CHAIN.c.chain.desc(), outcomes.c.seq)  # after an upgrade, new responses do not wait for the old
-    .limit(_BATCH)
-)
-_JUDGED_AT_LAST = select(waiting.c.request).where(exists().where(verdicts.c.request == waiting.c.request)).limit(_BATCH)
-
-_later = entries.alias("later")
-_IS_LAST = ~exists().where(_later.c.request == entries.c.request, _later.c.number > entries.c.number)
-_MAY_HAVE_CHANGED = union(
-    select(verdicts.c.request).where(UNCLEAN),
-    select(entries.c.request).where(entries.c.verdict != literal_column("'clean'")),
-    select(exposures.c.source),
-    select(stored_requests.c.request).where(stored_requests.c.request_id.in_(select(differences.c.request_id))),
-    select(stored_requests.c.request).where(stored_requests.c.chain.in_(select(doubted_boots.c.boot))),
-)
-_CHANGED = (
-    select(requests.c.request)
-    .select_from(sql.JUDGED)
-    .join(entries, and_(entries.c.request == requests.c.request, _IS_LAST))
-    .where(
-        requests.c.request.in_(_MAY_HAVE_CHANGED),
-        requests.c.tenant.in_(select(tenants.c.name)),
-        or_(
-            # Expiry is no news about a response, so the verdict that it lets lapse gets no entry.
-            and_(entries.c.verdict != sql.VERDICT, sql.VERDICT != "pending", or_(UNCLEAN, ~sql.EXPIRED)),
-            and_(entries.c.differed == 0, sql.DIFFERED),
-            and_(entries.c.disclosed == 0, requests.c.request.in_(_DISCLOSED)),
-        ),
+_KEYS: BindParameter[Any] = bindparam("keys", expanding=True)
+_RESPONSES = (
+    sql.RESPONSES.add_columns(
+        select(tenants.c.pseudonym).where(tenants.c.name == requests.c.tenant).scalar_subquery().label("pseudonym"),
+        verdicts.c.chain.label("lead"),
     )
+    .where(requests.c.request.in_(_KEYS))
     .order_by(requests.c.started)
-    .limit(_BATCH)
 )
+_LAST_ENTRIES = select(entries).where(entries.c.request.in_(_KEYS), unentered.IS_LAST)
+_STOP_WAITING = delete(waiting).where(waiting.c.request.in_(_KEYS))
 
 
-def enter_responses(database: Database, digests: Digests) -> bool:
-    """Enters one batch, and returns whether there may be more. The next leaf takes them in."""
-    with database.read() as connection:
-        ended, judged = connection.execute(_NEWLY_ENDED).all(), connection.scalars(_JUDGED_AT_LAST).all()
-        findings = _findings(connection)
-        has_news = findings != connection.scalar(select(state.c.findings))
-        changed = connection.scalars(_CHANGED).all() if has_news else []
-        if not (ended or judged or has_news):
-            return False
-        growth, keys = Growth(connection), {*(row.request for row in ended), *judged, *changed}
-        pending, entered = _enter(connection, digests, growth, keys)
+class _Due(NamedTuple):
+    """A tenant's new entries."""
 
-    with growth.stored(database) as writing:
-        if writing:
-            for chain, seq in {row.chain: row.seq for row in ended}.items():
+    responses: dict[int, Entry]
+    adapters: list[AdapterEntry]
+
+
+class Registrar:
+    """Enters responses. What it holds in memory only saves work: a new one finds it all again in the database."""
+
+    def __init__(self, database: Database, digests: Digests) -> None:
+        self.problem: str | None = None  # why some responses could not be entered since the round began
+        self._database = database
+        self._digests = digests
+        self._signs: list[object] | None = None  # as they were when it last looked for changes
+        self._altered: set[int] = set()  # the chain groups whose stored verdicts were found altered
+        self._changed: list[int] = []  # the keys of the responses that it is still to look at again
+        self._waiting: list[int] = []
+        self._has_adapters = False
+
+    def round(self) -> Iterator[None]:
+        """Enters all that is due, and yields between batches. It may be left there. The next leaf takes them in."""
+        self.problem = None
+        with self._database.read() as connection:
+            self._altered = {lead for lead in self._altered if not is_intact(connection, read_cursor(connection, lead))}
+            if (signs := [*unentered.signs_of_change(connection), set(self._altered)]) != self._signs:
+                self._changed = unentered.changed(connection)
+                self._has_adapters = True
+                self._signs = signs
+            self._waiting = self._waiting or unentered.no_longer_pending(connection)
+        while self._enter_batch():
+            yield
+
+    def _enter_batch(self) -> bool:
+        """Returns whether there may be more."""
+        with self._database.read() as connection:
+            ended, seen = unentered.newly_ended(connection, _BATCH)
+            adapters = unentered.unentered_adapters(connection) if self._has_adapters else []
+            self._has_adapters = bool(adapters)
+            keys = list({*ended, *self._changed[:_BATCH], *self._waiting[:_BATCH]})
+            if not (keys or adapters):
+                return False
+            growth = Growth(connection)
+            left = self._enter(connection, growth, keys, adapters)
+
+        with growth.stored(self._database) as writing:
+            if not writing:
+                return True
+            for chain, seq in seen.items():
                 note_progress(writing, chain, seen=seq)
-            writing.execute(delete(waiting).where(waiting.c.request.in_([*judged, *pending])))
-            if pending:
-                writing.execute(insert(waiting), [{"request": key} for key in pending])
-            if not entered.intersection(changed):
-                writing.execute(update(state).values(findings=findings))
-    return len(ended) == _BATCH or len(entered) >= _BATCH
+            writing.execute(_STOP_WAITING, {"keys": keys})
+            if left:
+                writing.execute(insert(waiting), [{"request": key} for key in left])
+        del self._changed[:_BATCH], self._waiting[:_BATCH]
+        return len(ended) == _BATCH or bool(self._changed or self._waiting)
+
+    def _enter(
+        self, connection: Connection, growth: Growth, keys: Collection[int], adapters: list[tuple[str, AdapterEntry]]
+    ) -> set[int]:
+        """Returns the keys of those that must wait. Canaries and erased tenants get no entries."""
+        rows = [row for row in connection.execute(_RESPONSES, {"keys": keys}) if row.pseudonym and row.outcome]
+        left, due = {row.request for row in rows}, defaultdict[str, _Due](lambda: _Due({}, []))
+        for row, entry in self._entries(connection, [row for row in rows if row.verdict != Verdict.PENDING]):
+            left.discard(row.request)
+            if entry:
+                due[row.pseudonym].responses[row.request] = entry
+        for owner, use in adapters:
+            try:
+                due[owner].adapters.append(msgspec.convert(msgspec.structs.asdict(use), AdapterEntry))
+            except msgspec.ValidationError as error:
+                self.problem = f"A record of an adapter's use cannot be read: {error}."
+        for tenant, own in due.items():
+            try:
+                growth.enter(tenant, own.responses, own.adapters)
+            except DamagedTree as error:
+                self.problem = str(error)
+                left.update(own.responses)
+        return left
+
+    def _entries(self, connection: Connection, rows: Sequence[Row[Any]]) -> list[tuple[Row[Any], Entry | None]]:
+        """Each response, with the entry that it needs, if any. One whose records cannot be read is left out."""
+        keys, found = [row.request for row in rows], []
+        last = {row.request: row for row in connection.execute(_LAST_ENTRIES, {"keys": keys})}
+        try:
+            for row, receipt in zip(rows, receipts_of(connection, self._digests, rows), strict=True):
+                found.append((row, _entry(row, receipt, last.get(row.request))))
+                if receipt.verdict != row.verdict:
+                    self._altered.add(row.lead)
+        except _UNREADABLE as error:
+            if len(rows) > 1:
+                half = len(rows) // 2
+                return self._entries(connection, rows[:half]) + self._entries(connection, rows[half:])
+            self.problem = f"The records of the response {rows[0].request_id!r} cannot be read: {error}."
+        return found
 
 
-def _findings(connection: Connection) -> str:
-    """A digest that changes whenever an earlier response may need a new entry."""
-    tallies = select(cursors.c.chain, cursors.c.tally).order_by(cursors.c.chain)
-    doubted = select(func.count(), func.sum(doubted_boots.c.boot))
-    sources = tallies, doubted, select(func.count()).select_from(differences)
-    return hashlib.sha256(ascii([list(map(tuple, connection.execute(each))) for each in sources]).encode()).hexdigest()
-
-
-def _enter(
-    connection: Connection, digests: Digests, growth: Growth, keys: Collection[int]
-) -> tuple[set[int], set[int]]:
-    """Returns those that have no verdict yet, and those that got an entry. Canaries and erased tenants get none."""
-    pseudonym = select(tenants.c.pseudonym).where(tenants.c.name == requests.c.tenant).scalar_subquery()
-    wanted = sql.RESPONSES.add_columns(pseudonym.label("pseudonym")).where(requests.c.request.in_(keys))
-    rows = [row for row in connection.execute(wanted.order_by(requests.c.started)) if row.pseudonym and row.outcome]
-    earlier = connection.execute(select(entries).where(entries.c.request.in_(keys), _IS_LAST))
-    last = {row.request: entry_of(row) for row in earlier}
-    disclosed = set(connection.scalars(_DISCLOSED.where(exposures.c.source.in_(keys))))
-
-    judged, new = [row for row in rows if row.verdict != Verdict.PENDING], defaultdict[str, dict[int, Entry]](dict)
-    for row, receipt in zip(judged, receipts_of(connection, digests, judged), strict=True):
-        entry = _entry(row, receipt, last.get(row.request), is_disclosed=row.request in disclosed)
-        if entry != last.get(row.request):
-            new[row.pseudonym][row.request] = entry
-    for tenant, own in new.items():
-        growth.enter(tenant, own)
-    pending = {row.request for row in rows if row.verdict == Verdict.PENDING}
-    return pending, {key for own in new.values() for key in own}
-
-
-def _entry(response: Row[Any], receipt: Receipt, last: Entry | None, *, is_disclosed: bool) -> Entry:
-    """What an earlier entry had stays, since expiry deletes the binding, and no finding is taken back (A11)."""
-    return Entry(
-        request_id=receipt.request_id,
-        started=response.started,
-        outcome=response.outcome,
-        delivered_tokens=receipt.delivered_tokens,
-        verdict=receipt.verdict,
-        differed=receipt.recheck == "differed" or bool(last and last.differed),
-        disclosed=is_disclosed or bool(last and last.disclosed),
-        receipt=last.receipt if last else receipt_hash(receipt.fields()) if receipt.salt else None,
-    )
+def _entry(response: Row[Any], receipt: Receipt, last: Row[Any] | None) -> Entry | None:
+    """What the last entry had stays, since expiry deletes the binding, and no finding is taken back (A11)."""
+    changing = {
+        "verdict": receipt.verdict,
+        "differed": receipt.recheck == "differed" or bool(last and last.differed),
+        "disclosed": receipt.disclosed or bool(last and last.disclosed),
+    }
+    if last and all(getattr(last, name) == value for name, value in changing.items()):
+        return None
+    fixed = {
+        "request_id": receipt.request_id,
+        "started": response.started,
+        "outcome": response.outcome,
+        "delivered_tokens": receipt.delivered_tokens,
+        "receipt": last.receipt if last else receipt_hash(receipt.fields()) if receipt.salt else None,
+    }
+    return msgspec.convert(fixed | changing, Entry)

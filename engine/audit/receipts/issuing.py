@@ -17,6 +17,7 @@ from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.audit.queries.tenant import COVERAGE, findings_for, shown_to_tenant, status_of
 from tenure.engine.audit.receipts.bindings import Binding, unsealed
 from tenure.engine.audit.receipts.documents import Conditions, Receipt, Statement
+from tenure.engine.audit.receipts.proofs import NoProof, statement_proof
 from tenure.engine.audit.records.actions import ModelSetup
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.records.notes import SealedBinding
@@ -25,6 +26,7 @@ from tenure.engine.audit.replay.results import read_cursor, verdicts
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.period import Period
+from tenure.verify.notes import SignedNote
 
 
 def receipt(connection: Connection, digests: Digests | None, tenant: str, request_id: str) -> Receipt | None:
@@ -51,6 +53,7 @@ def receipts_of(connection: Connection, digests: Digests | None, rows: Sequence[
     setups = functools.cache(functools.partial(setup_of, connection))
     judged = select(verdicts.c.request, verdicts.c.chain).where(verdicts.c.request.in_([row.request for row in rows]))
     leads = {request: lead for request, lead in connection.execute(judged)}
+    disclosed = sql.disclosed(connection, [row.request for row in rows])
     for row, bound in zip(rows, read_bindings(connection, digests, rows), strict=True):
         is_in_doubt = row.verdict == Verdict.CLEAN and not has_intact_verdicts(leads[row.request])
         setup = setups(row.chain, row.model) if bound else None
@@ -78,6 +81,7 @@ def receipts_of(connection: Connection, digests: Digests | None, rows: Sequence[
             conditions=_conditions(row, bound, setup) if bound and setup and setup.computed_with else None,
             issued_at=iso(now_ms()),
             adapter=(bound and bound.adapter) or sql.adapter_of(row),
+            disclosed=row.request in disclosed,
         )
 
 
@@ -112,7 +116,7 @@ def read_bindings(
         )
 
 
-def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
+def statement(inquiry: Inquiry, period: Period, tenant: str, checkpoint: SignedNote) -> Statement:
     """Unlike a notice, it rests on the signed verdicts. A tenant must not be able to have the whole log verified."""
     with inquiry.about("statement", period, tenant=tenant) as evidence:
         connection, period = evidence.connection, evidence.period
@@ -124,6 +128,11 @@ def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
         disclosed = [request["request_id"] for request in findings["disclosed"]["requests"]]
         adapters = [one["adapter"] for one in findings["disclosed_adapters"]["adapters"]]
         may_clear = evidence.coverage.is_complete(period, clears=True)
+        proof, omitted = None, None
+        try:
+            proof = statement_proof(connection, checkpoint, tenant, period, responses=sum(verdicts.values()))
+        except NoProof as reason:
+            omitted = str(reason)
         return Statement(
             tenant=tenant,
             since=period.shown()["since"],
@@ -139,4 +148,6 @@ def statement(inquiry: Inquiry, period: Period, tenant: str) -> Statement:
             complete=answer["complete"],
             evidence=shown_to_tenant(answer, COVERAGE),
             issued_at=answer["evidence"]["as_of"],
+            proof=proof,
+            proof_omitted=omitted,
         )

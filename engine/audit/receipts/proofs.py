@@ -3,10 +3,21 @@
 import msgspec
 from sqlalchemy import Connection
 
+from tenure.engine.audit.errors import BadQuestion, DamagedTree
+from tenure.engine.audit.receipts.documents import StatementProof
+from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.tree.excerpting import excerpt
 from tenure.verify.checkpoints import InclusionProof, TreeHead
 from tenure.verify.entries import Entry
+from tenure.verify.excerpts import sampled
 from tenure.verify.notes import SignedNote
+
+MOST_RESPONSES = 20_000  # in a statement's proof. Signing it holds the GIL, for which every tenant's tokens wait.
+END_OF_TIME = 2**53
+
+
+class NoProof(Exception):
+    """Its message tells the tenant why."""
 
 
 def receipt_proof(
@@ -20,3 +31,19 @@ def receipt_proof(
     [opened] = found.leaves  # its path has lines of its own in this format
     extra = msgspec.structs.replace(found, leaves=[msgspec.structs.replace(opened, path=[])])
     return InclusionProof(msgspec.json.encode(extra), opened.index, opened.path, str(checkpoint))
+
+
+def statement_proof(
+    connection: Connection, checkpoint: SignedNote, tenant: str, period: Period, *, responses: int
+) -> StatementProof:
+    if responses > MOST_RESPONSES:
+        raise NoProof(f"A proof lists at most {MOST_RESPONSES:,} responses. Ask for a shorter period.")
+    size = TreeHead.parse(checkpoint.text).size
+    times = range(period.since or 0, END_OF_TIME if period.until is None else period.until)
+    try:
+        found = excerpt(connection, tenant, times, size=size, leaves=sampled(size)) if size else None
+    except (BadQuestion, DamagedTree) as error:
+        raise NoProof(str(error)) from error
+    if not found:
+        raise NoProof("The latest checkpoint is older than this tenant. Ask again in a few seconds.")
+    return StatementProof(str(checkpoint), found)

@@ -9,8 +9,11 @@ from sqlalchemy import Connection, Row, bindparam, func, select
 
 from tenure.engine.audit.errors import DamagedTree
 from tenure.engine.audit.tree.tables import LEAST_STORED, entries, subtrees
-from tenure.verify.entries import Entry, Frontier, Subtree, joined
+from tenure.verify.entries import AdapterEntry, Entry, Frontier, Subtree, joined
 
+AnyEntry = Entry | AdapterEntry
+
+_READ_AT_ONCE = 1024
 _OWN = entries.c.tenant == bindparam("tenant")
 _SIZE = select(func.coalesce(func.max(entries.c.number) + 1, 0)).where(_OWN)
 _ENTRIES = (
@@ -29,7 +32,7 @@ class EntryTree:
     def __init__(self, connection: Connection, tenant: int) -> None:
         self._connection = connection
         self._tenant = tenant
-        self._block: tuple[int, list[Entry]] = -1, []  # the entries last read, and the number of their first
+        self._block: tuple[int, list[AnyEntry]] = -1, []  # the entries last read, and the number of their first
 
     def frontier(self) -> Frontier:
         """Of all the entries so far, whether or not a leaf has them yet."""
@@ -37,17 +40,17 @@ class EntryTree:
         frontier.subtrees = [self._subtree(*each) for each in _full_subtrees(size)]
         return frontier
 
-    def pieces(self, period: range, sizes: Sequence[int]) -> Iterator[Entry | Subtree]:
+    def pieces(self, period: range, sizes: Sequence[int]) -> Iterator[AnyEntry | Subtree]:
         """The first `sizes[-1]` entries, as an excerpt has them. A piece ends at each of `sizes`, which ascend."""
         for first, size in _full_subtrees(sizes[-1]):
             yield from self._pieces(first, size, period, sizes)
 
-    def _pieces(self, first: int, size: int, period: range, ends: Sequence[int]) -> Iterator[Entry | Subtree]:
+    def _pieces(self, first: int, size: int, period: range, ends: Sequence[int]) -> Iterator[AnyEntry | Subtree]:
         whole = self._subtree(first, size)
         is_outside = whole.latest < period.start or whole.earliest >= period.stop
         if is_outside and ends[bisect.bisect_right(ends, first)] >= first + size:
             yield whole
-        elif whole.earliest in period and whole.latest in period:
+        elif size <= _READ_AT_ONCE and whole.earliest in period and whole.latest in period:
             yield from self._entries(first, size)
         else:
             yield from self._pieces(first, size // 2, period, ends)
@@ -64,7 +67,7 @@ class EntryTree:
             raise DamagedTree(f"the hash of {size} entries from {first} on is missing")
         return Subtree(*row)
 
-    def _entries(self, first: int, count: int) -> list[Entry]:
+    def _entries(self, first: int, count: int) -> list[AnyEntry]:
         start, block = self._block
         if not start <= first <= start + len(block) - count:
             start = first - first % LEAST_STORED
@@ -76,8 +79,20 @@ class EntryTree:
         return block[first - start : first - start + count]
 
 
-def entry_of(row: Row[Any]) -> Entry:
-    return msgspec.convert({name: getattr(row, name) for name in Entry.__struct_fields__}, Entry, strict=False)
+def entry_of(row: Row[Any]) -> AnyEntry:
+    """`row` has all the columns of `entries`."""
+    _, number, _, *fields, adapter = tuple[Any, ...](row)
+    try:
+        if adapter is None:
+            return msgspec.convert(dict(zip(Entry.__struct_fields__, fields, strict=True)), Entry, strict=False)
+        return msgspec.convert({"version": row.version, "adapter": adapter, "started": row.started}, AdapterEntry)
+    except msgspec.ValidationError as error:
+        raise DamagedTree(f"an entry with the number {number} cannot be read") from error
+
+
+def row_of(entry: AnyEntry, *, tenant: int, number: int, request: int | None) -> tuple[object, ...]:
+    fields = (getattr(entry, name, None) for name in (*Entry.__struct_fields__, "adapter"))
+    return tenant, number, request, *(int(each) if isinstance(each, bool) else each for each in fields)
 
 
 def _full_subtrees(size: int) -> Iterator[tuple[int, int]]:

@@ -1,9 +1,11 @@
 """Opens the tree for one tenant."""
 
+import itertools
 from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
+from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.log.tables import tenants
 from tenure.engine.audit.tree.directory import Blinds, Directory, members_of, name_salt
 from tenure.engine.audit.tree.entry_tree import EntryTree
@@ -11,9 +13,16 @@ from tenure.engine.audit.tree.log_tree import LogTree
 from tenure.engine.audit.tree.tables import members
 from tenure.verify.excerpts import Excerpt, OpenedLeaf
 
+_MOST_PIECES = 100_000
 
-def excerpt(connection: Connection, tenant: str, period: range, *, size: int, leaves: Sequence[int]) -> Excerpt | None:
-    """Opens those leaves of the tree of that size. Returns None if even the last is from before the tenant's time."""
+
+def excerpt(
+    connection: Connection, tenant: str, period: range, *, size: int, leaves: Sequence[int], lists_all: bool = False
+) -> Excerpt | None:
+    """Opens those leaves of the tree of that size. Returns None if even the last is from before the tenant's time.
+
+    Unless `lists_all`, the leaves from before the period have no listing.
+    """
     own = select(members.c.tenant, members.c.first_leaf, tenants.c.salt).where(tenants.c.name == tenant)
     member = connection.execute(own.join_from(tenants, members, members.c.pseudonym == tenants.c.pseudonym)).first()
     if not member or member.first_leaf > leaves[-1]:
@@ -21,14 +30,14 @@ def excerpt(connection: Connection, tenant: str, period: range, *, size: int, le
     tree, blinds, opened = LogTree(connection), Blinds(connection), list[OpenedLeaf]()
     for number in leaves:
         leaf, listing = tree.leaf(number), None
-        is_wanted = leaf.time >= period.start or number == leaves[-1] or bool(opened and opened[-1].listing)
-        if is_wanted and number >= member.first_leaf:
+        lists_all = lists_all or leaf.time >= period.start or number == leaves[-1]
+        if lists_all and number >= member.first_leaf:
             listing = Directory(blinds, number, members_of(connection, number)).listing(member.tenant)
         opened.append(OpenedLeaf(number, leaf, tree.inclusion(number, size=size), listing))
     sizes = [each.listing.entries for each in opened if each.listing]
+    pieces = list(itertools.islice(EntryTree(connection, member.tenant).pieces(period, sizes), _MOST_PIECES + 1))
+    if len(pieces) > _MOST_PIECES:
+        raise BadQuestion(f"The proof would list over {_MOST_PIECES:,} entries. Ask for a shorter period.", "since")
     return Excerpt(
-        name_salt=name_salt(member.salt),
-        number=member.tenant ^ blinds.flipped,
-        pieces=list(EntryTree(connection, member.tenant).pieces(period, sizes)),
-        leaves=opened,
+        name_salt=name_salt(member.salt), number=member.tenant ^ blinds.flipped, pieces=pieces, leaves=opened
     )

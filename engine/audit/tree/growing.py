@@ -7,10 +7,9 @@ cluster all try, and a change is dropped if another was stored in between.
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-import msgspec
 from sqlalchemy import Connection, TableClause, delete, exists, func, insert, literal, select, update
 
 from tenure.engine.audit.log.database import Database
@@ -21,31 +20,30 @@ from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.tree import tables
 from tenure.engine.audit.tree.directory import Blinds, Directory, Member, members_of, name_salt
-from tenure.engine.audit.tree.entry_tree import EntryTree
+from tenure.engine.audit.tree.entry_tree import AnyEntry, EntryTree, row_of
 from tenure.engine.audit.tree.log_tree import LogTree
 from tenure.engine.audit.tree.tables import LEAST_STORED, chains, members, roots, state
-from tenure.verify.entries import NO_ENTRIES, Entry, Subtree
+from tenure.verify.entries import NO_ENTRIES, AdapterEntry, Entry, Subtree
 from tenure.verify.leaves import LEAF_SECONDS, Leaf, name_hash
 
 LEAF_MS = 1000 * LEAF_SECONDS
 _CLOCK_WENT_BACK_MS = 60_000  # more than the clocks of two gateways differ
 
-EVERY_CHAIN = (
+_EVERY_CHAIN = (
     select(notes.c.seq.label("chain"))
     .where(notes.c.chain == CONTROL_CHAIN, notes.c.kind == ChainOpened.kind)
     .union_all(select(literal(CONTROL_CHAIN)))
     .subquery()
 )
 _earlier = links.alias("earlier")
-_LAST_LINK = select(func.max(_earlier.c.first_seq)).where(_earlier.c.chain == EVERY_CHAIN.c.chain)
-_MOVED_HEADS = (
+_LAST_LINK = select(func.max(_earlier.c.first_seq)).where(_earlier.c.chain == _EVERY_CHAIN.c.chain)
+HEADS = (  # each chain's last link, with its row of `chains`
     select(links.c.chain, links.c.last_seq, links.c.hash)
-    .select_from(EVERY_CHAIN)
-    .join(links, (links.c.chain == EVERY_CHAIN.c.chain) & (links.c.first_seq == _LAST_LINK.scalar_subquery()))
+    .select_from(_EVERY_CHAIN)
+    .join(links, (links.c.chain == _EVERY_CHAIN.c.chain) & (links.c.first_seq == _LAST_LINK.scalar_subquery()))
     .outerjoin(chains, chains.c.chain == links.c.chain)
-    .where(links.c.last_seq > func.coalesce(chains.c.committed, 0))
-    .order_by(links.c.chain)
 )
+_MOVED_HEADS = HEADS.where(links.c.last_seq > func.coalesce(chains.c.committed, 0)).order_by(links.c.chain)
 _NEWCOMERS = (
     select(tenants.c.name, tenants.c.salt, tenants.c.pseudonym)
     .where(~exists().where(members.c.pseudonym == tenants.c.pseudonym))
@@ -69,14 +67,14 @@ class Growth:
             self._numbers[pseudonym] = number
             self._rows[members].append((number, pseudonym, self.newcomers[-1].name, self.tree.size))
 
-    def enter(self, pseudonym: str, entries: Mapping[int, Entry]) -> None:
+    def enter(self, pseudonym: str, entries: Mapping[int, Entry], adapters: Iterable[AdapterEntry] = ()) -> None:
         """Adds entries, by their requests' keys, for a tenant that exists. Call it once for each tenant."""
         named = select(members.c.tenant).where(members.c.pseudonym == pseudonym)
         tenant = self._numbers[pseudonym] if pseudonym in self._numbers else self._connection.scalars(named).one()
         frontier = EntryTree(self._connection, tenant).frontier()
-        for number, (request, entry) in enumerate(entries.items(), frontier.root.size):
-            fields = (int(each) if isinstance(each, bool) else each for each in msgspec.structs.astuple(entry))
-            self._rows[tables.entries].append((tenant, number, request, *fields))
+        new: list[tuple[int | None, AnyEntry]] = [*entries.items(), *((None, each) for each in adapters)]
+        for number, (request, entry) in enumerate(new, frontier.root.size):
+            self._rows[tables.entries].append(row_of(entry, tenant=tenant, number=number, request=request))
             for full in frontier.append(entry.subtree):
                 if full.size >= LEAST_STORED:
                     self._rows[tables.subtrees].append((tenant, full.size, number + 1 - full.size, *_bounds(full)))

@@ -13,10 +13,12 @@ def _table(name: str, *columns: str) -> TableClause:
 
 
 # Its one row has the secret from which blinds are made, and a `revision` that grows with each change to the tree.
-state = _table("state", "seed", "revision", "findings")
+state = _table("state", "seed", "revision")
 # For each chain, the head that the leaves have committed to, and the record up to which its outcomes have been seen.
 chains = _table("chains", "chain", "committed", "seen")
-waiting = _table("waiting", "request")  # the responses that have ended, and have no verdict yet
+waiting = _table(
+    "waiting", "request"
+)  # the responses that have ended, and have no entry yet, as a rule for want of a verdict
 
 leaves = _table("leaves", "number", "time", "chains", "directory", "heads")
 nodes = _table("nodes", "size", "first", "hash")
@@ -24,5 +26,6 @@ nodes = _table("nodes", "size", "first", "hash")
 # `tenant` counts the log's tenants from 0, in the order in which they entered the directory.
 members = _table("tenants", "tenant", "pseudonym", "name", "first_leaf")
 roots = _table("roots", "tenant", "leaf", "size", "earliest", "latest", "hash")  # each stands from `leaf` on
-entries = _table("entries", "tenant", "number", "request", *Entry.__struct_fields__)
+# An AdapterEntry has no `request`, and only it has an `adapter`.
+entries = _table("entries", "tenant", "number", "request", *Entry.__struct_fields__, "adapter")
 subtrees = _table("subtrees", "tenant", "size", "first", "earliest", "latest", "hash")
