@@ -16,7 +16,8 @@ _DERIVED_VIEWS = "responses", "exposures"
 _OWN_QUERIES = {
     "audit_links": "chain = 0",
     "audit_notes": (
-        "chain = 0 AND kind IN ('forensic_query', 'reproduction_differed', 'difference_explained') AND request IS NULL"
+        "chain = 0 AND kind IN ('forensic_query', 'reproduction_differed', 'difference_explained', 'fork_found') "
+        "AND request IS NULL"
     ),
 }
 

@@ -37,6 +37,7 @@ from tenure.ops.commands import (
     drill,
     evidence,
     keys,
+    log_key,
     models,
     plan,
     reproduce,
@@ -45,6 +46,7 @@ from tenure.ops.commands import (
     serve,
     storage,
     tenants,
+    witness,
 )
 
 E = TypeVar("E", bound=Exception)
@@ -68,9 +70,11 @@ app.command()(tenants.usage)
 app.add_typer(adapters.adapters, name="adapters")
 app.add_typer(models.models, name="models")
 audit.audit.add_typer(evidence.evidence)
+audit.audit.add_typer(log_key.log_key)
 audit.audit.add_typer(retention.retention)
 audit.audit.add_typer(restore.restore)
 app.add_typer(audit.audit, name="audit")
+app.add_typer(witness.witness, name="witness")
 app.command()(reproduce.reproduce)
 app.command()(console.console)
 app.command()(storage.backup)

@@ -33,6 +33,7 @@ pytest_plugins = [
     "tests.support.vector_models",
     "tests.support.databases",
     "tests.support.servers",
+    "tests.support.witnesses",
     "tests.support.chat",
     "tests.support.processes",
     "tests.support.incidents",

@@ -13,7 +13,7 @@ from tenure.engine.audit.retention.archiving import archive
 from tenure.engine.audit.retention.expiry import expire
 from tenure.engine.audit.retention.keeper import Keeper, keeping
 from tenure.engine.audit.retention.renaming import use_pseudonym
-from tenure.engine.audit.retention.replacing import accept_losses, rotate_key
+from tenure.engine.audit.retention.replacing import accept_losses, rotate_key, start_new_log_key
 from tenure.engine.audit.retention.restoring import Restoring
 from tenure.engine.audit.retention.snapshot import MARKER, back_up, move_log, take_snapshot
 from tenure.engine.audit.retention.space import give_back, in_turn

@@ -64,7 +64,10 @@ class Vitals:
                 "replay_lag_seconds": service.audit.auditor.lag_seconds,
                 "bytes": self._disk.size,
                 "days_until_full": self._disk.days_until_full,
+                "tree_problem": service.audit.tree.problem,
+                "forked": service.audit.witnessing.is_forked,
             },
+            "witnesses": service.audit.witnessing.status(),
         }
         return self._now
 
@@ -102,6 +105,15 @@ class Vitals:
         def of_log(field: str) -> Reading:
             return lambda: {} if self._now["log"][field] is None else {(): self._now["log"][field]}
 
+        def is_set(field: str) -> Reading:
+            return lambda: {(): int(bool(self._now["log"][field]))}
+
+        def failing_witnesses() -> Counter[str]:
+            failing = Counter[str]()
+            for each in self._now["witnesses"]:  # two may have one name
+                failing[each["name"]] |= bool(each["problem"])
+            return failing
+
         def of_models(name: str, unit: str, text: str, read: Callable[[dict[str, Any]], int]) -> None:
             gauge(name, unit, text, lambda: {label: read(state) for label, state in self._models.items()}, "model")
 
@@ -113,6 +125,9 @@ class Vitals:
         gauge("replay.lag", "s", "How far verdicts are behind the log", of_log("replay_lag_seconds"))
         gauge("log.size", "By", "The size of the database", of_log("bytes"))
         gauge("log.days_until_full", "{day}", "Days of space left at the last day's growth", of_log("days_until_full"))
+        gauge("log.tree_failing", "", "1 if the log's Merkle tree cannot grow", is_set("tree_problem"))
+        gauge("log.forked", "", "1 if a witness has proved that the log was forked or rolled back", is_set("forked"))
+        gauge("witness.failing", "", "1 if the witness is slow, down or lying", failing_witnesses, "witness")
         verdicts = observed(lambda: self._now["verdicts"], "verdict")
         meter.create_observable_counter("tenure.verdicts", verdicts, "{response}", "Responses judged")
 

@@ -1,7 +1,7 @@
 """The audit log as a running gateway has it."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from tenure.engine.audit.custody import Signer
 from tenure.engine.audit.proving import NoteKey
@@ -34,6 +34,14 @@ class LiveTree(Protocol):
     async def next_checkpoint(self) -> None: ...
 
 
+class LiveWitnessing(Protocol):
+    """The part of the watchdog's Witnessing that request handlers use."""
+
+    is_forked: bool
+
+    def status(self) -> list[dict[str, Any]]: ...
+
+
 @dataclass(frozen=True)
 class LiveAudit:
     log: LogWriter
@@ -43,6 +51,7 @@ class LiveAudit:
     digests: Digests
     tree: LiveTree
     log_key: NoteKey
+    witnessing: LiveWitnessing
 
     @property
     def is_failing(self) -> bool:

@@ -102,6 +102,19 @@ def gap_text(gap: Answer) -> str:
     return f"{f'From {since} on' if since else f'Before {until}' if until else 'Any time'}: {gap['reason']}"
 
 
+def witnessed_text(witnessed: Answer) -> Iterator[str]:
+    for each in witnessed["witnesses"]:
+        name = f"The witness {each['name']}"
+        if each["through"]:
+            yield f"{name} vouched at {each['cosigned_at']}, by its clock, for the log through {each['through']}."
+        else:
+            yield f"{name} has not vouched for this log."
+    if not witnessed["witnesses"]:
+        yield "No witness has vouched for this log, so a fork or a rollback of all of it would not be noticed."
+    elif not witnessed["pinned"]:
+        yield "The witnesses' keys came from the log itself, so compare them with those that you trust."
+
+
 def token_ranges(ranges: list[list[int]]) -> str:
     return ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in ranges) or "its output"
 
@@ -143,6 +156,9 @@ def _evidence(report: Answer) -> Iterator[str]:
             f"Its signed checkpoints reach from {covers['from']} through {covers['through']}. This notice says nothing "
             "of what any response read after that."
         )
+    yield _escaped(" ".join(witnessed_text(evidence["witnessed"])))
+    for time in evidence["witnessed"]["new_log_keys"]:
+        yield f"Our operator gave the log a new key at {time}, so witnesses began afresh then."
     for crash in evidence["crashes"]:
         yield (
             f"A server stopped abruptly after its last checkpoint, of {crash['since']}, and its log was closed at the "

@@ -42,6 +42,7 @@ def _with_evidence(answer: Answer, responses: list[Answer], columns: tuple[str, 
         "covers_through": evidence["covers"]["through"],
         "uncovered": evidence["uncovered"],
         "log": evidence["log"],
+        "witnessed_through": evidence["witnessed"]["through"],
     }
     rows = [{name: response.get(name) for name in columns} | beside for response in responses or [{}]]
     return as_csv({"columns": [*columns, *beside], "rows": rows})

@@ -8,12 +8,15 @@ from pathlib import Path
 from sqlalchemy import Connection
 
 from tenure.engine.audit import control
+from tenure.engine.audit.proving import Panel, Sighting
 from tenure.engine.audit.questions import Inquiry
+from tenure.engine.audit.records.witnesses import Witness
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
 from tenure.ops.storage.filling import filling
 from tenure.ops.storage.inquiries import open_inquiry
 from tenure.ops.storage.opening import open_home, readable
+from tenure.verify.notes import SignedNote, VerifierKey
 
 
 @contextmanager
@@ -36,6 +39,7 @@ def copying(settings: Settings, folder: Path) -> Iterator[tuple[Inquiry, Path]]:
 @contextmanager
 def inquiring(settings: Settings, public_keys: Sequence[Path] | None, ray: str | None = None) -> Iterator[Inquiry]:
     with open_inquiry(settings, actor(), public_keys or ()) as inquiry:
+        inquiry = dataclasses.replace(inquiry, panel=Panel(settings.witnesses, bool(settings.witness), _ask_witnesses))
         if ray:
             from tenure.ops.cluster.spread import over_ray  # slow to import
 
@@ -48,3 +52,9 @@ def inquiring(settings: Settings, public_keys: Sequence[Path] | None, ray: str |
 def reading(settings: Settings) -> Iterator[Connection]:
     with readable(settings) as (database, _), database.read() as connection:
         yield connection
+
+
+def _ask_witnesses(witnesses: Sequence[Witness], empty_trees: dict[VerifierKey, SignedNote | None]) -> list[Sighting]:
+    from tenure.gateway.watchdog.sightings import ask_witnesses  # slow to import
+
+    return ask_witnesses(witnesses, empty_trees)

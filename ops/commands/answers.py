@@ -6,7 +6,7 @@ from typing import TextIO
 
 from tenure.engine.audit.questions import Answer
 from tenure.engine.audit.records.actions import ModelSetup
-from tenure.gateway.reports.notice import gap_text, token_ranges
+from tenure.gateway.reports.notice import gap_text, token_ranges, witnessed_text
 from tenure.ops.commands.printing import print_records, print_table, printable
 
 _LISTED = 20
@@ -145,6 +145,7 @@ def _evidence(answer: Answer, out: TextIO | None = None) -> None:
     else:
         lines.append(f"For the period from {period}, it is complete.")
     lines += [f"Not covered, so nobody is cleared. {gap_text(gap)}" for gap in facts["uncovered"]]
+    lines += witnessed_text(facts["witnessed"])
     lines += [f"Problem: {problem}" for problem in facts["problems"]]
     lines += [f"Note: {caveat}" for caveat in facts["caveats"]]
     if answer.get("truncated"):

@@ -19,7 +19,7 @@ from tenure.ops.commands.flags import AsJson, Commands, During, PublicKeys, Ray
 from tenure.ops.commands.printing import print_json
 from tenure.ops.settings import BadSettings, Settings
 
-audit = Commands("Query the audit log. Exit status 1 means that the evidence is incomplete.")
+audit = Commands("Query the audit log. Exit status 1 means that the evidence is incomplete.", settings=["witness"])
 
 AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")]
 Tenant = Annotated[str, typer.Argument(metavar="TENANT")]

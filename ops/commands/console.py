@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
+from tenure.ops.commands.access import inquiring
 from tenure.ops.commands.flags import with_settings
 from tenure.ops.host import actor
 from tenure.ops.settings import Settings
-from tenure.ops.storage.inquiries import open_inquiry
 
 
-@with_settings("tls_cert", "tls_key")
+@with_settings("tls_cert", "tls_key", "witness")
 def console(
     settings: Settings,
     host: Annotated[str, typer.Option("--host", "--admin-host")] = "127.0.0.1",
@@ -34,7 +34,7 @@ async def _show(settings: Settings, host: str, port: int) -> None:
     stop, tls = asyncio.Event(), ports.tls_context(settings)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    with open_inquiry(settings, actor()) as inquiry, ports.listen(host, port, "--host or --port") as listener:
+    with inquiring(settings, None) as inquiry, ports.listen(host, port, "--host or --port") as listener:
         controls = Controls(inquiry.database)
         access, seconds = AuditAccess(inquiry, lambda: asyncio.sleep(0)), settings.client_timeout_seconds
         app = forensic_app(access, controls, CpuBudgets(admin_connections), seconds)

@@ -28,9 +28,9 @@ from tenure.ops.storage.opening import open_database, open_home, server_lock
 evidence = Commands()
 
 
-@evidence.add()
+@evidence.add(settings=["witness"])
 def verify(settings: Settings, public_keys: PublicKeys = None, ray: Ray = None, as_json: AsJson = False) -> None:
-    """Check every hash chain link, archive file, checkpoint and stored verdict. Status 1 means that one was altered."""
+    """Check every link, archive file, checkpoint and stored verdict, and ask the witnesses. Status 1 if one fails."""
     with inquiring(settings, public_keys, ray) as inquiry:
         answer = inquiry.verify()
     (print_json if as_json else answers.show_verification)(answer)

@@ -17,6 +17,9 @@ from tenure.ops.settings import STORAGE, Settings, flag
 from tenure.ops.settings.sources import load_settings, stray_variables
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Config = Annotated[
+    Path | None, typer.Option("--config", envvar="TENURE_CONFIG", metavar="FILE", help="A TOML file of settings.")
+]
 Reason = Annotated[str, typer.Option(help="A reason to record in the audit log.")]
 Partial = Annotated[bool, typer.Option("--partial", help="Make the copy even if some of the evidence is missing.")]
 Since = Annotated[
@@ -37,13 +40,14 @@ Command = Callable[..., None]
 
 
 class Commands(typer.Typer):
-    """A group of commands, each of which takes the settings of the storage."""
+    """A group of commands, each of which takes the settings of the storage, and any other `settings`."""
 
-    def __init__(self, summary: str | None = None) -> None:
+    def __init__(self, summary: str | None = None, *, settings: Sequence[str] = ()) -> None:
         super().__init__(help=summary, no_args_is_help=True)
+        self._settings = settings
 
     def add(self, name: str | None = None, *, settings: Sequence[str] = ()) -> Callable[[Command], Command]:
-        return lambda command: self.command(name)(with_settings(*settings)(command))
+        return lambda command: self.command(name)(with_settings(*self._settings, *settings)(command))
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,8 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
                 given[name] = build(*(given.pop(each.name) for each in _parameters(build)))
             command(settings, **given)
 
-        config = typer.Option("--config", envvar="TENURE_CONFIG", metavar="FILE", help="A TOML file of settings.")
         flags += [_setting_flag(name) for name in names if name != "models"]
-        flags.append(_parameter("config", Annotated[Path | None, config]))
+        flags.append(_parameter("config", Config))
         run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in flags}
         return run

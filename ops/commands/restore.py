@@ -16,6 +16,12 @@ from tenure.ops.storage.opening import open_home, server_lock
 
 restore = Commands()
 
+_ABOUT_WITNESSES = (
+    "Witnesses: {}. One that has seen the log go further than this copy will refuse it for good. The server then "
+    "raises an alert, and no time is cleared until you run `tenure audit log-key --new`. So unless the log was only "
+    "moved, run that before you start the server, and give the new key to witnesses and tenants."
+)
+
 
 @restore.add()
 def accept_restore(
@@ -67,4 +73,5 @@ def _show(result: dict[str, Any]) -> None:
     rows += [("model", name, "") for name in live["models"]]
     print_table(("what", "name", "of"), [*rows, ("signing key", live["signing_key"] or "a new one", "")])
     print(f"\nLegal holds: {printable(live['holds']) or 'none'}.", *map(printable, result["warnings"]), sep="\n")
+    print(_ABOUT_WITNESSES.format(printable(result["witnesses"]) or "none that this copy knows of"))
     print("The restore is accepted." if result["accepted"] else "Nothing was changed. Add --yes to accept.")

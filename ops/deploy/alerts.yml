@@ -45,6 +45,23 @@ groups:
         labels: { severity: page }
         annotations: { summary: "The pool of {{ $labels.worker }} is smaller than the window." }
 
+      - alert: TenureLogForked
+        expr: tenure_log_forked == 1
+        labels: { severity: page }
+        annotations: { summary: "A witness has proved that the audit log was forked or rolled back." }
+
+      - alert: TenureWitnessFailing
+        expr: tenure_witness_failing == 1
+        for: 2m
+        labels: { severity: ticket }
+        annotations: { summary: "The witness {{ $labels.witness }} is slow, down or lying, or refuses the log." }
+
+      - alert: TenureTreeFailing
+        expr: tenure_log_tree_failing == 1
+        for: 2m
+        labels: { severity: ticket }
+        annotations: { summary: "The log's Merkle tree cannot grow, so responses get no proof." }
+
       - alert: TenureGuardTripped
         expr: increase(tenure_guard_trips_total[1h]) > 0
         labels: { severity: ticket }

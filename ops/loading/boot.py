@@ -58,7 +58,7 @@ def computed_with(settings: Settings, loaded: Loaded[ModelRuntime | Remote]) -> 
 
 
 def model_setup(settings: Settings, loaded: Loaded[ModelRuntime | Remote]) -> ModelSetup:
-    shown = settings.model_dump(mode="json", exclude={"database_url", "models"})  # the URL may hold a password
+    shown = settings.model_dump(mode="json", exclude={"database_url", "models", "witness"})  # a URL may hold a password
     place = host.identity()
     return ModelSetup(
         build=build_id(),

@@ -58,6 +58,7 @@ def serve_until_signalled(settings: Settings, load: Loader, quickstart: bool = F
         # Steps that can fail quickly come before loading the model, which may need a long download.
         tls = ports.tls_context(settings)
         require_a_cache_to_offload(settings)
+        settings.witnesses_to_serve_with()
         observers = stack.enter_context(export.from_environment())
         stack.enter_context(server_lock(settings, shared=settings.shares_cluster))
         database = stack.enter_context(open_database(settings, create=True))

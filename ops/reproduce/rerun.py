@@ -223,7 +223,7 @@ async def fresh_server(
 ) -> AsyncIterator[FreshServer]:
     with tempfile.TemporaryDirectory(prefix="tenure-reproduce-") as folder:
         storage = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None, "archive_dir": None}
-        alone = {"prefix_cache_seconds": 0, "recheck_share": 0, "ray": None, "max_requests": 1024}
+        alone = {"prefix_cache_seconds": 0, "recheck_share": 0, "ray": None, "witness": (), "max_requests": 1024}
         settings = settings.model_copy(update=storage | alone)
         with open_database(settings, create=True) as database:
             source = (lambda _: adapter.data) if adapter else None

@@ -9,11 +9,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from tenure.engine.api import AdapterSource
 from tenure.engine.assembly import Guards, ModelRuntime
 from tenure.engine.audit import control
 from tenure.engine.audit.custody import Home, prepare_to_serve
-from tenure.engine.audit.proving import log_key
+from tenure.engine.audit.proving import NoteKey, Panel, current_log_key
 from tenure.engine.audit.questions import ReplayRound
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.writing import Database, LogWriter, fence_dead_chains
@@ -39,7 +41,9 @@ from tenure.gateway.tenancy.meter import Meter
 from tenure.gateway.tenancy.remote_usage import RemoteUsage
 from tenure.gateway.watchdog.auditor import Auditor
 from tenure.gateway.watchdog.clock import ClockWatch
+from tenure.gateway.watchdog.sightings import ask_witnesses
 from tenure.gateway.watchdog.tree_keeper import TreeKeeper
+from tenure.gateway.watchdog.witnessing import Witnessing
 from tenure.ops.file_limit import requests_of_one_caller
 from tenure.ops.loading.boot import Loaded
 from tenure.ops.loading.remote import Remote
@@ -76,7 +80,9 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     prepare_to_serve(home := home_of(settings, parts.database))
     launches = pass_launch_gate(settings, parts.loaded, parts.guards)
     digests, loop = home.keys.digests(), asyncio.get_running_loop()
-    writer = _open_log(parts, home, launches)
+    with parts.database.read() as connection:
+        log_key = current_log_key(connection, digests)
+    writer = _open_log(parts, home, launches, log_key)
     adapters = AdapterStore(parts.database, digests.adapters_key())
     Registry(adapters, partial(home.change, "server")).bind_waiting()
     turns = Turns()
@@ -89,7 +95,8 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     def wake_server() -> None:
         loop.call_soon_threadsafe(auditor.sign_soon)
 
-    inquiry = dataclasses.replace(inquiry_into(home, "server"), may_be_live=True, wake_server=wake_server)
+    panel = Panel(settings.witnesses, ask=ask_witnesses)
+    inquiry = dataclasses.replace(inquiry_into(home, "server"), may_be_live=True, wake_server=wake_server, panel=panel)
     checkpoints = home.checkpoint_writer(writer.head.chain)
     auditor = parts.auditor(inquiry, heads, checkpoints, parts.catch_up or inquiry.replay_round)
     models = [launch.served(transport, launches) for launch, transport in zip(launches, transports, strict=True)]
@@ -99,9 +106,10 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     remote_usage.restore()
     metrics = Metrics(parts.telemetry.meter, parts.telemetry.tenants, controls.may_name)
     rechecks = Rechecks(writer, parts.database, controls, metrics)
-    tree = TreeKeeper(parts.database, digests, log_key(digests))
+    tree = TreeKeeper(parts.database, digests, log_key)
+    witnessing = Witnessing(settings.witnesses_to_serve_with(), home, log_key, tree)
     served = ServedModels(models, controls)
-    audit = LiveAudit(writer, auditor, inquiry, home.keys.signer, digests, tree, log_key(digests))
+    audit = LiveAudit(writer, auditor, inquiry, home.keys.signer, digests, tree, log_key, witnessing)
     service = Service(
         models=served,
         intake=Intake(served, controls, audit),
@@ -121,35 +129,38 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
     auditor.judge()
     auditor.sign()
     tree.grow()
-    running_parts = writer, auditor, tree, rechecks, service.intake.refusals, remote_usage, clock, adapters
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(part.run()) for part in running_parts]
-        tasks += [group.create_task(transport.run()) for transport in transports]
-        tasks.append(group.create_task(controls.run(enforcement.enforce, auditor.sign_soon)))
-        await controls.reloaded()
-        yield service
-        for model in models:
-            model.engine.interrupt("shutting_down", "the server stopped")  # this ends the rechecks too
-        service.intake.refusals.flush()
-        await clock.look()
-        flushed = await _flush(transports, writer)
-        for task in tasks:
-            task.cancel()
-    if flushed:
-        auditor.judge()
-        with control.change(parts.database, "server") as change:
-            change.close_chain(writer.head)
-        tree.grow(even_if_early=True)
-        auditor.sign()
-        auditor.keep_restrictions()
+    running_parts = writer, auditor, tree, witnessing, rechecks, service.intake.refusals, remote_usage, clock, adapters
+    async with witnessing.connected():
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(part.run()) for part in running_parts]
+            tasks += [group.create_task(transport.run()) for transport in transports]
+            tasks.append(group.create_task(controls.run(enforcement.enforce, auditor.sign_soon)))
+            await controls.reloaded()
+            yield service
+            for model in models:
+                model.engine.interrupt("shutting_down", "the server stopped")  # this ends the rechecks too
+            service.intake.refusals.flush()
+            await clock.look()
+            flushed = await _flush(transports, writer)
+            for task in tasks:
+                task.cancel()
+        if flushed:
+            auditor.judge()
+            with control.change(parts.database, "server") as change:
+                change.close_chain(writer.head)
+            tree.grow(even_if_early=True)
+            auditor.sign()
+            auditor.keep_restrictions()
 
 
-def _open_log(parts: Parts, home: Home, launches: Sequence[Launch]) -> LogWriter:
+def _open_log(parts: Parts, home: Home, launches: Sequence[Launch], log_key: NoteKey) -> LogWriter:
     instance, digests = home.instance(), home.keys.digests()
     with control.change(parts.database, "server") as change:
         for chain in fence_dead_chains(change, instance, and_workers=not parts.settings.ray):
             log.warning("Boot %d did not shut down. Its pages and unfinished requests are logged as lost.", chain)
-        head = change.open_chain(opening(launches, instance=instance, digests=digests.instance()))
+        opened = opening(launches, instance=instance, digests=digests.instance())
+        witnesses = tuple(witness.logged() for witness in parts.settings.witnesses)
+        head = change.open_chain(replace(opened, log_key=str(log_key.verifier), witnesses=witnesses))
     parts.database.fold()  # so that even a careless copy of the file alone shows that a chain is open
     return LogWriter(parts.database, head)
 

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, Va
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from tenure.engine.audit.errors import BadQuestion, Mistake
+from tenure.engine.audit.records.witnesses import Witness
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.parsing import is_age, moment, require_one_reading
 from tenure.gateway.tenancy import readings
@@ -215,6 +216,12 @@ class Settings(BaseSettings):
     expire_after: Age | None = Field(
         None, description="Delete the archive for good once it is this old, as in 2y. Default: never."
     )
+    witness: spellings.Witnesses = Field(
+        (),
+        repr=False,
+        description="VERIFIER_KEY@URL of a witness, which cosigns the log. May be repeated. "
+        "A question trusts only these, and needs no URL.",
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -252,6 +259,15 @@ class Settings(BaseSettings):
     @property
     def shares_cluster(self) -> bool:
         return self.ray not in (None, "local")
+
+    @property
+    def witnesses(self) -> list[Witness]:
+        return list(map(Witness.parse, self.witness))
+
+    def witnesses_to_serve_with(self) -> list[Witness]:
+        if lacking := next((each for each in self.witnesses if not each.url), None):
+            raise BadSettings(f"--witness gives no URL for {lacking.name!r}. A server needs VERIFIER_KEY@URL.")
+        return self.witnesses
 
     @property
     def names(self) -> tuple[str, ...]:

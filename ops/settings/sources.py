@@ -43,7 +43,7 @@ def load_settings(flags: dict[str, Any], config: Path | None) -> Settings:
             source = flag(name)
         else:
             source = f"TENURE_{name.upper()}" if name in environment else f"{name} in {config}"
-        if name == "models":
+        if name in ("models", "witness"):  # a witness's URL may hold a secret
             raise BadSettings(f"There is a mistake in {source}. {sentence(first['msg'])}") from error
         raise bad_value(source, values[name], first["msg"]) from error
 

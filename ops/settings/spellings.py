@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from pydantic_settings import NoDecode
 
+from tenure.engine.audit.records.witnesses import Witness
 from tenure.gateway.tenancy.readings import listed, require_one_reading, ungrouped
 
 _LEAST_PLAIN_BYTES = 1_000_000  # vLLM and SGLang would take a smaller number for gigabytes
@@ -80,6 +81,16 @@ def _names(given: object) -> object:
     return given if isinstance(given, tuple) or (names := listed(given)) is None else tuple(names)
 
 
+def _witnesses(given: object) -> object:
+    if (items := listed(given)) is None:
+        return given
+    texts = tuple(dict.fromkeys(word for item in items for word in item.split()))
+    keys = [Witness.parse(text).key for text in texts]
+    if twice := next((key for key in keys if [other.public for other in keys].count(key.public) > 1), None):
+        raise ValueError(f"It has the key of {twice.name!r} twice. Give each witness once")
+    return texts
+
+
 def _origin(text: str) -> str:
     """Gives it as a browser writes it."""
     url = urlsplit(text.lower())
@@ -105,3 +116,4 @@ Price = Annotated[Annotated[float, Field(ge=0, le=1e9)] | None, _on_text(lambda 
 Address = Annotated[str, Field(min_length=1), _on_text(lambda text: text.removeprefix("[").removesuffix("]"))]
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_names)]
 Origins = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_origins)]
+Witnesses = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_witnesses)]

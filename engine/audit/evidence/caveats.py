@@ -15,7 +15,7 @@ from tenure.engine.audit.times.period import Period
 COSTS = {
     "digest.key": (
         "`find --user` cannot find the requests from before then, and their receipts bind no bodies. "
-        "Any adapters were lost with it."
+        "Any adapters were lost with it, and so was the log key, so witnesses and tenants need the new one."
     ),
     "signing.key": "Whoever has the lost key can sign checkpoints and receipts, so pin the keys with --public-key.",
     "checkpoints": "Nobody can be cleared for the time that they vouched for, unless they are put back.",

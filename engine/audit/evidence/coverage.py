@@ -182,6 +182,19 @@ def life(found: Survey, chain: int) -> Period:
     return Period(min(times), max(times) + 1 if all(other.closed is not None for other in boots) else None)
 
 
+def after_parting(found: Survey, parted_after: tuple[int, int] | None, until: int | None) -> Period:
+    """The time for which another history of the log may hold responses that this one lacks.
+
+    It begins with the boots that were running when the two parted. If no cosignature shows when that was, an accepted
+    restore is taken for it, and otherwise the log's start.
+    """
+    if not parted_after:
+        return Period(next((gap.period.since for gap in _restores(found)), None), until)
+    time, seq = parted_after
+    running = [boot for boot in found.boots if boot.chain <= seq < (boot.closed_by or seq + 1)]
+    return Period(min([time, *(life(found, boot.chain).since or 0 for boot in running)]), until)
+
+
 def faults_in(found: Survey, period: Period) -> list[Fault]:
     """The faults that may have been at work in the period."""
     return [fault for fault in found.faults if any(life(found, chain).within(period) for chain in fault.boots)]

@@ -1,5 +1,6 @@
-"""The act by which an operator accepts a copy as the log from then on (A10). Its record is `backup_restored`."""
+"""The acts by which an operator accepts a copy as the log (A10), and then gives it a new log key for witnesses."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.secret_keys import Signer
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import log_id, read_head
-from tenure.engine.audit.records.actions import BackupRestored
+from tenure.engine.audit.records.actions import BackupRestored, LogKeyStarted
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.signing import PublicKeys, check_signature
 from tenure.engine.audit.times.clock import iso
@@ -51,3 +52,13 @@ def read_restores(connection: Connection, keys: PublicKeys) -> list[Restore]:
             accepted = BackupRestored(entry.detail.through)
         restores.append(Restore(entry.seq, entry.time, entry.actor, accepted))
     return restores
+
+
+def read_new_log_keys(connection: Connection, keys: PublicKeys) -> list[control.Entry[LogKeyStarted]]:
+    """A new key ends the gap that a fork has made, so it too counts only under a trusted signature."""
+    acts = []
+    for entry in control.entries(connection, LogKeyStarted):
+        with suppress(BadSignature):
+            if check_signature(entry.text, keys, LogKeyStarted).log == log_id(connection):
+                acts.append(entry)
+    return acts

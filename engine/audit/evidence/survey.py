@@ -11,7 +11,7 @@ from tenure.engine.audit.archive.reader import Archive, LogReader
 from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.evidence import removals
 from tenure.engine.audit.evidence.checkpoints import Checkpoint, CheckpointFolder, CopyLabel, named_by, read_checkpoints
-from tenure.engine.audit.evidence.restores import Restore, read_restores
+from tenure.engine.audit.evidence.restores import Restore, read_new_log_keys, read_restores
 from tenure.engine.audit.evidence.restrictions import RESTRICTING
 from tenure.engine.audit.log.control import Entry, Registration, entries, registrations, unreadable
 from tenure.engine.audit.log.database import Database
@@ -24,6 +24,7 @@ from tenure.engine.audit.records.actions import (
     ChainOpened,
     ClockStepped,
     ForensicQuery,
+    LogKeyStarted,
     LossAccepted,
     TenantCreated,
 )
@@ -33,7 +34,7 @@ from tenure.engine.audit.records.signing import PublicKeys
 from tenure.engine.audit.times.clock import iso
 
 # If a record of these kinds, a fault or a restriction cannot be read, nobody knows how far an answer may reach.
-_RELIED_ON = ChainOpened, ChainClosed, ClockStepped, LossAccepted, BackupRestored, TenantCreated
+_RELIED_ON = ChainOpened, ChainClosed, ClockStepped, LossAccepted, BackupRestored, TenantCreated, LogKeyStarted
 
 # Every answer looks in every chain for records that lie outside its links, so that is one query, which is built once.
 _OUTSIDE = [(t, outside) for t in TABLES.values() for outside in (t.c.seq > bindparam("last"), t.c.seq < 1)]
@@ -77,6 +78,7 @@ class Survey:
     is_whole_copy: bool = False  # the label says that the copy is whole, and every running server signed for it
     losses: list[Entry[LossAccepted]] = field(default_factory=list)
     restores: list[Restore] = field(default_factory=list)
+    new_log_keys: list[Entry[LogKeyStarted]] = field(default_factory=list)
     clock_steps: list[Entry[ClockStepped]] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     catalog: Catalog = field(default_factory=Catalog)
@@ -153,6 +155,7 @@ def survey(
     with database.read() as connection:
         found.catalog, archive_folder = archive.open(connection) if archive else (read_catalog(connection, keys), None)
         found.restores = read_restores(connection, keys)
+        found.new_log_keys = read_new_log_keys(connection, keys)
         faults = list(removals.unsigned_removals(connection, found.catalog))
         if archive_folder:
             faults += removals.damaged_files(found.catalog, archive_folder, read=thorough or read_archive)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,6 +17,7 @@ from tenure.engine.audit.evidence.coverage import Coverage, life
 from tenure.engine.audit.evidence.holders import NameHistory, history_of
 from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.survey import Survey, survey
+from tenure.engine.audit.evidence.testimony import Panel, Sighting, Testimony
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.faults import read_faults
@@ -25,6 +26,7 @@ from tenure.engine.audit.queries.responses import require_tenant
 from tenure.engine.audit.records.actions import ForensicQuery
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.digests import Digests
+from tenure.engine.audit.records.witnesses import Witness
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.alarms import new_alarms, trip_on_new_verdicts
 from tenure.engine.audit.replay.catch_up import Rebuild, catch_up
@@ -33,6 +35,8 @@ from tenure.engine.audit.replay.parallel import Source, Spread
 from tenure.engine.audit.replay.verify import misnamed, verify
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.period import Period
+from tenure.engine.audit.tree.forks import record_fork
+from tenure.engine.audit.tree.log_key import empty_trees
 
 Answer = dict[str, Any]
 _PATIENCE_SECONDS = 5
@@ -78,6 +82,7 @@ class Inquiry:
     caveats: Sequence[str] = ()
     spread: Spread | None = None
     home: Home | None = None  # None for a scratch copy
+    panel: Panel = field(default_factory=Panel)
 
     @classmethod
     def of(cls, home: Home, actor: str, pinned_keys: Sequence[Path] = (), spread: Spread | None = None) -> Self:
@@ -102,6 +107,9 @@ class Inquiry:
     def about(self, question: str, period: Period, /, *, rebuild: bool = False, **terms: object) -> Iterator[Evidence]:
         """If the `terms` name a `tenant`, the evidence is narrowed to the identity that has that name now."""
         as_of, found = now_ms(), survey(self.database, self.checkpoints, self.archive)
+        sightings = self.ask_witnesses(
+            found, [each for each in self.panel.witnesses if each.url and self.panel.is_pinned]
+        )
         if (live := self.put_on_record(found, question, **period.shown(), **terms)) or rebuild:
             found = survey(self.database, self.checkpoints, self.archive, read_archive=rebuild)
         self.update_verdicts(found, Rebuild.ALWAYS if rebuild else Rebuild.IF_UNSIGNED)
@@ -118,8 +126,10 @@ class Inquiry:
                     period = period.within(Period(name.since)) or period
             damage = damage_of(connection, found)
             problems = [p for chain, listed in damage.items() if life(found, chain).within(period) for p in listed]
-            description = self._describe(found, period, live) | {"as_of": iso(as_of), "problems": problems}
-            coverage = Coverage.of(found, live=live).less_damaged(found, damage).for_holder(name)
+            testimony = self.testimony(connection, found, sightings)
+            problems += testimony.problems(period) + testimony.failures
+            description = self._describe(found, period, live, testimony) | {"as_of": iso(as_of), "problems": problems}
+            coverage = Coverage.of(found, live=live).less_damaged(found, damage).less(testimony.gaps).for_holder(name)
             archived = ArchivedEvents(found.catalog, folder)
             yield Evidence(connection, period, found, coverage, description, archived, name)
 
@@ -157,14 +167,33 @@ class Inquiry:
         """Verifies the log as it was found: no stored verdict is changed, and the question is logged last."""
         found = survey(self.database, self.checkpoints, self.archive, thorough=True)
         records, damage = verify(self.source, found)
+        sightings = self.ask_witnesses(found, self.panel.with_logged(found))
         with self.database.read() as connection:
             unsigned = list(unsigned_records(connection, found))
+            testimony = self.testimony(connection, found, sightings)
         live = not damage and self.put_on_record(found, "verify")  # a damaged log is left exactly as it is
-        description = self._describe(found, Period(), live)
+        description = self._describe(found, Period(), live, testimony)
         description["caveats"] += unsigned
-        description |= Coverage.of(found, live=live).less_damaged(found, damage).shown(Period())
+        description |= Coverage.of(found, live=live).less_damaged(found, damage).less(testimony.gaps).shown(Period())
         problems = [problem for listed in damage.values() for problem in listed]
+        problems += testimony.standing_problems() + testimony.failures
         return {"ok": not problems, "records": records, "problems": problems, "evidence": description}
+
+    def ask_witnesses(self, found: Survey, witnesses: Sequence[Witness]) -> list[Sighting]:
+        """Records any fork that they prove (A11), unless the control chain is damaged."""
+        with self.database.read() as connection:
+            logs = empty_trees(connection, self.digests) if witnesses else {}
+        sightings = self.panel.ask(witnesses, logs) if self.panel.ask and logs else []
+        if sightings and self.home and not (found.problems or found.standing(CONTROL_CHAIN).problems):
+            with self.database.read() as connection:
+                forks = self.testimony(connection, found, sightings).new_forks
+            for fork in forks:
+                with self.change() as change:
+                    record_fork(change, fork)
+        return sightings
+
+    def testimony(self, connection: Connection, found: Survey, sightings: Sequence[Sighting]) -> Testimony:
+        return Testimony(connection, found, self.panel, sightings, is_scratch=bool(self.original))
 
     def put_on_record(self, found: Survey, question: str, /, **terms: object) -> bool:
         """Logs the question. Returns True if there are running servers, and all of them have signed that record.
@@ -180,7 +209,7 @@ class Inquiry:
         self.wake_server()
         return _await_checkpoints(self.checkpoints, found, seq)
 
-    def _describe(self, found: Survey, period: Period, live: bool) -> Answer:
+    def _describe(self, found: Survey, period: Period, live: bool, testimony: Testimony) -> Answer:
         open_boots = [boot.chain for boot in found.boots if not boot.end and period.overlaps(boot.opened, None)]
         return {
             "database": self.original or str(self.database),
@@ -191,7 +220,8 @@ class Inquiry:
             "open_boots": open_boots,
             "closed": live or not open_boots,
             "restores": [restore.shown() for restore in found.restores],
-            "caveats": [*self.caveats, *caveats(found, self.checkpoints, period, live=live)],
+            "witnessed": testimony.shown(),
+            "caveats": [*self.caveats, *caveats(found, self.checkpoints, period, live=live), *testimony.caveats],
         }
 
 

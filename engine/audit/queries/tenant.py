@@ -17,7 +17,7 @@ from tenure.engine.audit.replay.state import Ranges, union
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
 
-COVERAGE = "log", "covers", "uncovered", "crashes"  # what a tenant is always told of the evidence
+COVERAGE = "log", "covers", "uncovered", "crashes", "witnessed"  # what a tenant is always told of the evidence
 _SHOWN_IN_A_NOTICE = *COVERAGE, "since", "until", "as_of", "last_checkpoint", "closed"
 
 

@@ -101,6 +101,8 @@ class ChainOpened(ModelSetup, frozen=True, kw_only=True):
     digests: str | None = None  # names a server's digest key
     models: dict[str, ModelSetup] = msgspec.field(default_factory=dict)  # by name, if there are several
     worker: Member | None = None
+    log_key: str | None = None  # the verifier key of a server's checkpoints
+    witnesses: tuple[str, ...] = ()  # each as `Witness.logged` gives it
 
 
 class ChainClosed(Action, frozen=True):
@@ -358,6 +360,28 @@ class BackupRestored(Signed, frozen=True, omit_defaults=False):
     @classmethod
     def assumed(cls, seq: int) -> Self:
         return cls()
+
+
+class ForkFound(Action, frozen=True):
+    """A witness has shown a checkpoint under the log's own key that is not in its tree (A12)."""
+
+    subject, effect = "checkpoint", "The log was found to be forked or rolled back, by the witness {witness!r}."
+    log_key: str
+    witness: str  # its name
+    checkpoint: str
+    size: int  # the checkpoint's
+    own_size: int  # this log's tree's, at the time
+    # The time and the control chain's last record, at the last leaf that both histories are known to share.
+    parted_after: tuple[int, int] | None
+
+
+class LogKeyStarted(Signed, frozen=True):
+    """An operator gives the log a new key and origin, under which witnesses begin afresh."""
+
+    number: int  # it is random, so that no copy of the log chooses it again
+    log_key: str
+    reason: str
+    log: str = ""
 
 
 class BackupTaken(Action, frozen=True):

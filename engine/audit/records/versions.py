@@ -2,7 +2,7 @@
 
 # The tables and views. It is the revision of the newest migration, and a database with a later one is refused.
 # Releases call it their format: format 1 is revision 0002, format 2 is 0003, and so on.
-SCHEMA_VERSION = "0005"
+SCHEMA_VERSION = "0006"
 
 # The bytes that a link hashes. Raise it when a fact gains a field, and go on hashing older links as they were written.
 LINK_VERSION = 1

@@ -1,13 +1,19 @@
 """Replaces a part of the evidence that is lost or retired, and records that in the log."""
 
+import secrets
+
 from tenure.engine.audit.errors import BadStorage, NotTheOriginal
 from tenure.engine.audit.evidence.caveats import COSTS
 from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.losses import Loss, LostPart, find_losses, require_nothing_lost
 from tenure.engine.audit.evidence.survey import survey
 from tenure.engine.audit.log import control
-from tenure.engine.audit.records.actions import LossAccepted
+from tenure.engine.audit.queries.inquiry import Inquiry
+from tenure.engine.audit.records.actions import LogKeyStarted, LossAccepted
 from tenure.engine.audit.replay.recovery import fence_dead_chains
+from tenure.engine.audit.tree.cosignatures import cosigning, keep_claim
+from tenure.engine.audit.tree.log_key import log_key
+from tenure.verify.notes import VerifierKey
 
 
 def accept_losses(home: Home, parts: list[LostPart], actor: str, reason: str) -> list[str]:
@@ -47,3 +53,22 @@ def rotate_key(home: Home, actor: str) -> str:
         if was_lost:
             change.record(LossAccepted(LostPart.SIGNING_KEY.value, reason="rotate-key"))
         return home.keys.rotate_signing_key(change)
+
+
+def start_new_log_key(inquiry: Inquiry, reason: str) -> VerifierKey:
+    """The caller must hold the server's lock. What witnesses hold against the old key is kept first (A11)."""
+    if not (home := inquiry.home):
+        raise BadStorage(f"Nothing was changed, because {inquiry.original} cannot be written.")
+    home.require_original()
+    require_nothing_lost(home)
+    home.create_first_keys()
+    found = survey(home.database, home.checkpoints)
+    sightings = inquiry.ask_witnesses(found, inquiry.panel.with_logged(found))
+    with cosigning(home.database) as connection:
+        testimony = inquiry.testimony(connection, found, sightings)
+        for size, log, witness in testimony.claims:
+            keep_claim(connection, size, log=log, witness=witness)
+    key = log_key(home.keys.digests(), number := 1 + secrets.randbits(52)).verifier
+    with home.change(inquiry.actor) as change:
+        change.record_signed(home.published_signer().key(), LogKeyStarted(number, str(key), reason))
+    return key

@@ -20,6 +20,7 @@ from tenure.engine.audit.evidence.orphans import bring_back, find_orphans
 from tenure.engine.audit.evidence.restores import record_restore
 from tenure.engine.audit.evidence.restrictions import Restriction, UnreadableRestriction
 from tenure.engine.audit.evidence.survey import survey
+from tenure.engine.audit.evidence.testimony import logged_witnesses
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.place import record_place
 from tenure.engine.audit.log.pseudonyms import known_name, logged_name
@@ -78,7 +79,8 @@ class Restoring:
         live["signing_key"] = (
             None if self._key_is_lost() or self._key_is_retired() else self._home.keys.signing_key_id()
         )
-        return {"applied_again": applied, "live": live}
+        witnesses = [each.name for each in logged_witnesses(self._found)]
+        return {"applied_again": applied, "live": live, "witnesses": witnesses}
 
     def accept(self, actor: str, reason: str, *, nothing_ran: bool) -> None:
         """The folder stops being a copy last, so a run that is killed is finished by the next."""

@@ -38,16 +38,26 @@ export const Evidence = ({ answer }) => html`
   <${Doubts} evidence=${answer.evidence} />
 `;
 
-function coverage({ complete, evidence: { covers, uncovered, as_of, log, database } }) {
+function coverage({ complete, evidence: { covers, uncovered, as_of, log, database, witnessed } }) {
   const state = !complete ? ["Incomplete", "bad"] : uncovered.length ? ["Partial", "warn"] : ["Complete", "good"];
   const reach = covers.through
     ? html`From ${exactTime(covers.from)} through ${exactTime(covers.through)}`
     : "Nothing is signed.";
   return {
     "Evidence covers": html`${reach} ${badge(...state)}`,
+    Witnessed: vouching(witnessed),
     ...(as_of && { Answered: exactTime(as_of) }),
     Log: database ? html`${code(log)} in ${code(database)}` : code(log),
   };
+}
+
+function vouching({ witnesses }) {
+  const one = ({ name, through, cosigned_at }) => html`
+    <div>
+      ${code(name)} ${through ? html`through ${exactTime(through)}, cosigned at ${exactTime(cosigned_at)}` : "not yet"}
+    </div>
+  `;
+  return witnesses.length ? witnesses.map(one) : "By nobody.";
 }
 
 function Doubts({ evidence: { uncovered, problems = [], caveats = [] } }) {

@@ -1,4 +1,4 @@
-// The audit log itself: verifying and preserving it, its archive and holds, and SQL.
+// The audit log itself: verifying and preserving it, its witnesses, its archive and holds, and SQL.
 
 import { useState } from "preact/hooks";
 
@@ -22,6 +22,7 @@ const MOST_SHOWN = 1000;
 export const Log = () => html`
   <${Title} text="Audit log" />
   <${Preserve} />
+  ${!useSession().stored_log && html`<${Witnesses} />`}
   <${Archive} />
   <${Holds} />
   <${Sql} />
@@ -53,6 +54,29 @@ function Preserve() {
       ${result && outcome(result)}
     <//>
   `;
+}
+
+function Witnesses() {
+  const answer = useAnswer("/admin/workers", { every: 3 });
+  const columns = [
+    fieldColumn("Witness", "name", code),
+    fieldColumn("Last cosigned, by its clock (UTC)", "cosigned_at", time),
+    fieldColumn("State", "problem", (problem) => (problem ? badge("failing", "bad") : badge("good", "good"))),
+    { title: "Problem", show: ({ problem }) => problem },
+  ];
+  const show = ({ log, witnesses }) => html`
+    <${Notice} when=${log.forked} tone="bad" lead="The log was forked or rolled back.">
+      A witness holds signed proof of that. Verify the log to see which time is not covered.
+    <//>
+    <${Notice} when=${Boolean(log.tree_problem)} tone="bad" lead="Some responses get no proof.">${log.tree_problem}<//>
+    <${Table}
+      label="Witnesses"
+      rows=${witnesses}
+      columns=${columns}
+      empty="There are no witnesses, so nobody outside could notice a fork or a rollback."
+    />
+  `;
+  return html`<${Card} title="Witnesses"><${Loaded} answer=${answer}>${show}<//><//>`;
 }
 
 function Archive() {
