@@ -10,16 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from tenure import __version__
 from tenure.engine.adapters.stored import AdapterError
-from tenure.engine.audit.errors import (
-    BadSignature,
-    DamagedFile,
-    Fenced,
-    Mistake,
-    NotFound,
-    NotTheOriginal,
-    TooSlow,
-    cause_of,
-)
+from tenure.engine.audit.errors import DamagedFile, Fenced, Mistake, NotFound, NotTheOriginal, TooSlow, cause_of
 from tenure.engine.cluster.roster import RosterError
 from tenure.engine.guards.launch import LaunchRefused
 from tenure.engine.models.files import ModelError
@@ -48,6 +39,7 @@ from tenure.ops.commands import (
     tenants,
     witness,
 )
+from tenure.verify.errors import Refused
 
 E = TypeVar("E", bound=Exception)
 
@@ -103,12 +95,12 @@ def main() -> None:
     except* (
         AccountError,
         AdapterError,
-        BadSignature,
         DamagedFile,
         Fenced,
         NotFound,
         NotTheOriginal,
         OSError,
+        Refused,
         RosterError,
         TooSlow,
     ) as errors:

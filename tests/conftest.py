@@ -36,6 +36,7 @@ pytest_plugins = [
     "tests.support.witnesses",
     "tests.support.chat",
     "tests.support.processes",
+    "tests.support.verifying",
     "tests.support.incidents",
     "tests.support.archives",
     "tests.support.deployment",

@@ -72,10 +72,6 @@ class BadKey(Mistake):
     pass
 
 
-class BadSignature(Exception):
-    pass
-
-
 class BadDatabaseUrl(Mistake):
     pass
 

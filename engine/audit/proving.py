@@ -1,9 +1,11 @@
 """Proving the log to those who do not trust its operator (A12): growing its Merkle tree, and opening that."""
 
+from tenure.engine.audit.evidence.secret_keys import Sign
 from tenure.engine.audit.evidence.testimony import Panel, Sighting
 from tenure.engine.audit.queries.responses import response_named
 from tenure.engine.audit.queries.unentered import unproven
 from tenure.engine.audit.receipts.entering import Registrar
+from tenure.engine.audit.receipts.notices import notice_signer
 from tenure.engine.audit.receipts.proofs import END_OF_TIME, MOST_RESPONSES, receipt_proof
 from tenure.engine.audit.tree.cosignatures import cosigning, keep_claim, keep_cosignature, read_last_words
 from tenure.engine.audit.tree.excerpting import excerpt

@@ -7,11 +7,12 @@ from aiohttp import web
 from pydantic import Field
 
 from tenure.engine.audit import questions
+from tenure.engine.audit.proving import notice_signer
 from tenure.engine.audit.questions import Answer, Inquiry, Verdict
 from tenure.gateway.admin.common import AUDIT_ACCESS, from_body, in_turn, large_response, settled_inquiry
 from tenure.gateway.http.auth import open_to
 from tenure.gateway.http.query import Params, When, from_query
-from tenure.gateway.reports import notice, spreadsheet
+from tenure.gateway.reports import signed_notice, spreadsheet
 from tenure.gateway.tenancy.keys import Role
 from tenure.gateway.threads import ThreadLimit
 
@@ -61,10 +62,6 @@ async def _ask(
 ) -> web.Response:
     inquiry = await settled_inquiry(request)
     return await in_turn(threads or request.app[AUDIT_ACCESS].question_threads, lambda: render(question(inquiry)))
-
-
-def _as_markdown(report: Answer) -> web.Response:
-    return web.Response(text=notice.markdown(report), content_type="text/markdown")
 
 
 def _json_or_csv(form: str, write_csv: Callable[[Answer], str]) -> Callable[[Answer], web.Response]:
@@ -119,8 +116,15 @@ async def get_reached(request: web.Request) -> web.Response:
 @open_to(Role.AUDITOR)
 async def get_report(request: web.Request) -> web.Response:
     args = from_query(request, ReportParams)
-    render = _as_markdown if args.format == "markdown" else large_response
-    return await _ask(request, lambda i: questions.report(i, args.period, request.match_info["tenant"]), render)
+    inquiry = await settled_inquiry(request)
+
+    def signed() -> web.Response:
+        report, sign = questions.report(inquiry, args.period, request.match_info["tenant"]), notice_signer(inquiry)
+        if args.format == "json":
+            return large_response(signed_notice.as_json(report, sign))
+        return web.Response(text=signed_notice.as_markdown(report, sign), content_type="text/markdown")
+
+    return await in_turn(request.app[AUDIT_ACCESS].question_threads, signed)
 
 
 @routes.get("/admin/audit/sql")

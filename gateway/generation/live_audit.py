@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tenure.engine.audit.custody import Signer
-from tenure.engine.audit.proving import NoteKey
+from tenure.engine.audit.proving import NoteKey, Sign
 from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.writing import LogWriter
@@ -52,6 +52,9 @@ class LiveAudit:
     tree: LiveTree
     log_key: NoteKey
     witnessing: LiveWitnessing
+
+    def sign_for_tenants(self) -> Sign:
+        return self.signer.for_tenants(self.log_key.private)
 
     @property
     def is_failing(self) -> bool:

@@ -13,7 +13,6 @@ from pydantic_core import to_json
 
 from tenure.engine.api import Task
 from tenure.engine.audit.receipts.binder import Binder
-from tenure.engine.audit.receipts.canonical import canonical_event
 from tenure.gateway.errors import as_api_error
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
@@ -24,6 +23,7 @@ from tenure.gateway.http.body import read_json, validated
 from tenure.gateway.http.response_writer import REQUEST_ID, ResponseWriter, large_json
 from tenure.gateway.protocols.fields import ModelRequest
 from tenure.gateway.protocols.framing import Framing
+from tenure.verify.canonical import canonical_event
 
 Json = dict[str, Any]
 _Rendered = tuple[bytes, list[bytes]]  # the bytes to send, and the canonical form of each event in them

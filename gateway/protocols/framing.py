@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from tenure.engine.audit.receipts.canonical import PING
 from tenure.gateway.chat.conversation import Json
 from tenure.gateway.errors import ApiError
+from tenure.verify.transcripts import COMMENT, DONE, PING
 
-COMMENT = b": keep-alive\n\n"
+_COMMENT = f"{COMMENT}\n\n".encode()
+_DONE = f"data: {DONE}\n\n".encode()
 
 
 class Framing(NamedTuple):
@@ -30,8 +31,8 @@ def _responses_error(error: ApiError, number: int) -> Json:
     return {**error.body()["error"], **error.body(), "type": "error", "sequence_number": number}
 
 
-CHUNKS = Framing(names_events=False, keep_alive=COMMENT, end=b"data: [DONE]\n\n", error_event=lambda e, _: e.body())
-RESPONSE_EVENTS = Framing(names_events=True, keep_alive=COMMENT, end=b"", error_event=_responses_error)
+CHUNKS = Framing(names_events=False, keep_alive=_COMMENT, end=_DONE, error_event=lambda e, _: e.body())
+RESPONSE_EVENTS = Framing(names_events=True, keep_alive=_COMMENT, end=b"", error_event=_responses_error)
 MESSAGE_EVENTS = Framing(
     names_events=True,
     keep_alive=b"event: ping\ndata: %b\n\n" % to_json(PING),

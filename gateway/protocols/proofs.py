@@ -49,6 +49,7 @@ class LeafRange(Params):
     first: int = Field(alias="from", ge=0)
     stop: int = Field(alias="to", ge=0, description="The leaf after the last one to open.")
     since: int | None = Field(None, ge=0, le=END_OF_TIME, description="List entries from this millisecond on.")
+    until: int = Field(END_OF_TIME, ge=0, le=END_OF_TIME, description="List none from this millisecond on.")
 
 
 @routes.get("/v1/log/checkpoint")
@@ -80,7 +81,7 @@ async def get_entries(request: web.Request) -> web.Response:
     _require(asked.first <= asked.stop <= asked.size, "to", "`to` must lie between `from` and `size`.")
     _require(asked.stop - asked.first <= _MOST_LEAVES, "to", f"Ask for at most {_MOST_LEAVES} leaves at a time.")
     leaves = sorted({*range(asked.first, asked.stop), asked.size - 1})
-    period = range(0) if asked.since is None else range(asked.since, END_OF_TIME)
+    period = range(0) if asked.since is None else range(asked.since, asked.until)
 
     def opened(connection: Connection) -> bytes:
         _tree_of(connection, asked.size, "size")

@@ -3,19 +3,21 @@
 import asyncio
 import dataclasses
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 from pydantic import Field
 
+from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.receipts.issuing import receipt, receipts_of, responses_in_order, statement
-from tenure.engine.audit.records.signing import public_pem, sign
+from tenure.engine.audit.records.signing import public_pem
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.period import Period
 from tenure.gateway.errors import ApiError, log_unavailable, too_many
 from tenure.gateway.generation.service import AUDIT, METER
-from tenure.gateway.http.auth import CALLER
+from tenure.gateway.http.auth import CALLER, key_optional
 from tenure.gateway.http.cpu_budget import BUDGET
 from tenure.gateway.http.query import When, as_bad_request, from_query
 from tenure.gateway.http.response_writer import large_json
@@ -67,7 +69,7 @@ async def get_receipt(request: web.Request) -> web.Response:
         if not found:
             raise ApiError(404, "receipt_not_found", "None of your responses has that id.")
         is_pending = found.verdict == "pending" or not found.outcome
-        return audit.signer.sign(found) if even_if_pending or not is_pending else None
+        return audit.sign_for_tenants()(found) if even_if_pending or not is_pending else None
 
     deadline = asyncio.get_running_loop().time() + _PATIENCE_SECONDS
     await audit.log.settled()  # a response that has only just ended may not be in the database yet
@@ -86,8 +88,8 @@ async def list_receipts(request: web.Request) -> web.Response:
 
     def listed() -> bytes:
         with audit.inquiry.database.read() as connection, as_bad_request():
-            rows, key = responses_in_order(connection, tenant, period, page.after, page.limit + 1), audit.signer.key()
-            data = [sign(key, found) for found in receipts_of(connection, audit.digests, rows[: page.limit])]
+            rows = responses_in_order(connection, tenant, period, page.after, page.limit + 1)
+            data = list(map(audit.sign_for_tenants(), receipts_of(connection, audit.digests, rows[: page.limit])))
         first, last = (data[0]["request_id"], data[-1]["request_id"]) if data else (None, None)
         ends = {"first_id": first, "last_id": last, "has_more": len(rows) > page.limit}
         return large_json({"object": "list", **period.shown(), "data": data, **ends})
@@ -116,17 +118,26 @@ async def get_statement(request: web.Request) -> web.Response:
     inquiry = dataclasses.replace(audit.inquiry, actor=f"tenant key {caller.key_id}")
 
     def signed_statement() -> bytes:
-        return large_json(audit.signer.sign(statement(inquiry, period, caller.tenant, audit.tree.checkpoint)))
+        return large_json(audit.sign_for_tenants()(statement(inquiry, period, caller.tenant, audit.tree.checkpoint)))
 
     in_turn = partial(turns.threads.run_task, partial(request[BUDGET].run, signed_statement))
     return web.Response(body=await turns.of_tenant[caller.tenant].run_task(in_turn), content_type="application/json")
 
 
 @routes.get("/v1/signing-keys")
+@key_optional
 async def signing_keys(request: web.Request) -> web.Response:
-    """The public keys that verify receipts and statements."""
-    keys = await request[BUDGET].run(request.app[AUDIT].inquiry.checkpoints.public_keys)
-    return web.Response(text="".join(map(public_pem, keys.values())), content_type="application/x-pem-file")
+    """The public keys that verify receipts, statements and notices: the present one, and then the others by id."""
+    audit = request.app[AUDIT]
+
+    def listed() -> str:
+        keys = list(audit.inquiry.checkpoints.public_keys().values())
+        with suppress(BadKey):  # earlier receipts must verify even while the private key is lost
+            present = audit.signer.key().public_key()
+            keys.sort(key=lambda key: key != present)
+        return "".join(map(public_pem, keys))
+
+    return web.Response(text=await request[BUDGET].run(listed), content_type="application/x-pem-file")
 
 
 async def _next_round(request: web.Request, deadline: float) -> bool:

@@ -17,7 +17,7 @@ import uvloop
 
 from tenure.engine.audit import control
 from tenure.engine.audit.records.facts import Fact, Head
-from tenure.gateway.protocols.framing import COMMENT
+from tenure.gateway.protocols.framing import CHUNKS
 from tenure.gateway.tenancy import accounts
 from tenure.gateway.tenancy.keys import Role
 from tenure.ops.bench import SERVER_SETTINGS
@@ -127,7 +127,7 @@ class LoadClient:
             async for data in reply.content.iter_any():
                 if b'data: {"error"' in data:
                     raise OSError(f"A stream failed: {data!r}")
-                if output := data.replace(COMMENT, b""):
+                if output := data.replace(CHUNKS.keep_alive, b""):
                     yield output
 
     async def first_token_ms(self, prompt: Sequence[int], tokens: int) -> float:

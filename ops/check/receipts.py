@@ -3,11 +3,11 @@
 import json
 from dataclasses import dataclass
 
-from tenure.engine.audit.errors import BadKey, BadSignature
-from tenure.engine.audit.receipts.documents import Receipt
-from tenure.engine.audit.records.signing import PublicKeys, check_signature, parse_public_keys
 from tenure.ops.check.client import Client, HttpError
 from tenure.ops.check.findings import CheckFailed, Result, ResultKind
+from tenure.verify.documents import SignedReceipt, opened, read_as
+from tenure.verify.errors import Refused
+from tenure.verify.signatures import PublicKeys, pem_keys
 
 _VERDICTS = {"exposed": ResultKind.LEAK, "crossed": ResultKind.LEAK, "blank": ResultKind.PROMPT_NOT_READ}
 
@@ -20,8 +20,8 @@ class ReceiptCheck:
     async def of(cls, client: Client) -> "ReceiptCheck":
         try:
             pem = (await client.call("/v1/signing-keys")).text
-            return cls(parse_public_keys(pem.encode(), "The answer of /v1/signing-keys"))
-        except BadKey as error:
+            return cls(pem_keys(pem.encode(), "The answer of /v1/signing-keys"))
+        except Refused as error:
             detail = f"{client.url} gave no signing key, so its receipts cannot be checked."
             raise CheckFailed(detail, ResultKind.BAD_RECEIPT) from error
 
@@ -30,9 +30,9 @@ class ReceiptCheck:
         subject = f"the receipt of {request_id}"
         try:
             signed = (await client.call(f"/v1/receipts/{request_id}")).json()
-            receipt = check_signature(json.dumps(signed), self._keys, Receipt)
-        except (BadSignature, HttpError) as error:
-            raise CheckFailed(f"{subject} cannot be trusted: {error}", ResultKind.BAD_RECEIPT) from error
+            receipt = read_as(SignedReceipt, opened(json.dumps(signed), self._keys, "receipt"))
+        except (Refused, HttpError) as error:
+            raise CheckFailed(f"{subject} does not verify. {error}", ResultKind.BAD_RECEIPT) from error
         if receipt.request_id != request_id:
             raise CheckFailed(f"{subject} is about another request", ResultKind.BAD_RECEIPT)
         if (verdict := receipt.verdict) != "clean":

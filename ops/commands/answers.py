@@ -120,8 +120,11 @@ def show_receipt(answer: Answer) -> None:
     print("The signature is good." if answer["ok"] else printable(answer["problem"]))
     for sentence in answer.get("checked", ()):
         print(sentence)
+    for sentence in answer.get("not_checked", ()):
+        print(printable(f"Not checked: {sentence}"))
     receipt = answer.get("receipt", {})
-    shown = {name: receipt[name] for name in receipt if name not in ("prefix_digests", "computed_with", "conditions")}
+    hidden = "prefix_digests", "computed_with", "conditions", "vouchers"
+    shown = {name: receipt[name] for name in receipt if name not in hidden}
     _fields(shown | (receipt.get("computed_with") or {}))
     if statement := answer.get("statement"):
         reach = {True: "yes", False: "no", None: "not known"}[statement["data_reached_others"]]

@@ -10,9 +10,10 @@ from sqlalchemy import select
 
 from tenure.engine.audit import questions
 from tenure.engine.audit.control import tenants
+from tenure.engine.audit.proving import notice_signer
 from tenure.engine.audit.questions import Answer, Inquiry, Verdict
 from tenure.engine.audit.records.lookalikes import lookalike
-from tenure.gateway.reports import notice, spreadsheet
+from tenure.gateway.reports import signed_notice, spreadsheet
 from tenure.ops.commands import answers
 from tenure.ops.commands.access import inquiring
 from tenure.ops.commands.flags import AsJson, Commands, During, PublicKeys, Ray
@@ -115,15 +116,17 @@ def ask_report(
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write an incident notice for one tenant, in Markdown. The notice names no other tenant."""
-
-    def report(inquiry: Inquiry) -> Answer:
+    """Write a signed incident notice for one tenant, in Markdown. The notice names no other tenant."""
+    with inquiring(settings, public_keys, ray) as inquiry:
         with inquiry.database.read() as connection:  # an earlier format let two such names exist
             if other := lookalike(name, set(connection.scalars(select(tenants.c.name))) - {name}):
                 print(f"Warning: there is a tenant {other!r}, of whom this notice says nothing.", file=sys.stderr)
-        return questions.report(inquiry, period, name)
-
-    _ask(settings, as_json, lambda answer: print(notice.markdown(answer), end=""), report, public_keys, ray)
+        report, sign = questions.report(inquiry, period, name), notice_signer(inquiry)
+    if as_json:
+        print_json(signed_notice.as_json(report, sign))
+    else:
+        print(signed_notice.as_markdown(report, sign), end="")
+    raise typer.Exit(not report["complete"])
 
 
 @audit.add("sql")

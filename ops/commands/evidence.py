@@ -1,20 +1,14 @@
 """The commands of `tenure audit` that check and look after the evidence."""
 
 import dataclasses
-import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from sqlalchemy import true
 
 from tenure.engine.audit.custody import LostPart, accept_losses, rotate_key, take_snapshot
-from tenure.engine.audit.errors import BadSignature
-from tenure.engine.audit.receipts import bodies
-from tenure.engine.audit.receipts.documents import Receipt, Statement
-from tenure.engine.audit.records import signing
-from tenure.engine.audit.records.stored import Signed
 from tenure.gateway.tenancy.adapters.store import sweep
 from tenure.ops.commands import answers
 from tenure.ops.commands.access import copying, inquiring
@@ -24,6 +18,12 @@ from tenure.ops.host import actor
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.data_dir import checkpoints_of, home_of, require_no_snapshot
 from tenure.ops.storage.opening import open_database, open_home, server_lock
+from tenure.verify.documents import opened
+from tenure.verify.errors import Refused
+from tenure.verify.receipts import check_receipt
+from tenure.verify.reports import Report, Trust
+from tenure.verify.signatures import Fields
+from tenure.verify.statements import check_statement
 
 evidence = Commands()
 
@@ -88,38 +88,28 @@ def verify_receipt(
     public_keys: PublicKeys = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a receipt or a statement offline. Only the public key is needed, from GET /v1/signing-keys."""
+    """Check a receipt or a statement offline. It needs only a public key. `tenure-verify` checks proofs too."""
     keys = dataclasses.replace(checkpoints_of(settings), pinned_keys=public_keys or ()).public_keys()
     if not keys:
         raise BadSettings("There is no key to check it with. Give --public-key.")
+    answer: dict[str, Any] = {}
     try:
         text = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
-        signed = signing.check_signature(text, keys, Receipt, Statement)
-        as_signed = {name: value for name, value in json.loads(text).items() if name != "signature"}
-        answer = {"ok": True, signed.kind: as_signed}
-        answer |= _checked_bodies(signed, request, response)
-    except BadSignature as error:
-        answer = {"ok": False, "problem": f"This receipt cannot be trusted: {error}."}
-    except bodies.OtherBody as error:
-        answer |= {"ok": False, "problem": f"The signature is good. {error}"}
+        fields = opened(text, keys, "receipt", "statement")
+        kind = fields["object"].removeprefix("tenure.")
+        answer[kind] = {name: value for name, value in fields.items() if name != "signature"}
+        report = _report(fields, Trust(signing_keys=keys), request=request, response=response)
+        answer = {"ok": True, **answer, "checked": report.checked, "not_checked": report.not_checked}
+    except Refused as error:
+        answer = {"ok": False, **answer, "problem": f"The signature is good. {error}" if answer else str(error)}
     (print_json if as_json else answers.show_receipt)(answer)
     raise typer.Exit(not answer["ok"])
 
 
-def _checked_bodies(receipt: Signed, request: Path | None, response: Path | None) -> dict[str, list[str]]:
-    """Returns sentences that say what was found to be as signed."""
-    if not isinstance(receipt, Receipt):
-        if request or response:
-            raise bodies.OtherBody(bodies.UNBOUND)
-        return {"checked": []}
-    body = bodies.checked_request(receipt, request.read_bytes()) if request else None
-    found = ["The request is the one that was answered."] if request else []
-    if response:
-        saved = bodies.checked_response(receipt, response.read_bytes(), body)
-        if receipt.prefix_digests:
-            found.append(f"The stream was cut, and these are the first {len(saved.events)} events that were sent.")
-        else:
-            found.append("The response is the one that was sent.")
-        if saved.is_torn:
-            found.append("The file's last line is not a whole event, and nothing vouches for it.")
-    return {"checked": found}
+def _report(fields: Fields, trust: Trust, *, request: Path | None, response: Path | None) -> Report:
+    if fields["object"] == "tenure.receipt":
+        asked, answered = (file.read_bytes() if file else None for file in (request, response))
+        return check_receipt(fields, trust, request=asked, response=answered)
+    if request or response:
+        raise Refused("A statement binds no request and no response, so neither can be checked against it.")
+    return check_statement(fields, trust)

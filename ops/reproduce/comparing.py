@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, Literal
 
-from tenure.engine.audit.receipts.canonical import canonical_event
 from tenure.gateway.errors import ApiError
 from tenure.gateway.protocols.answering import Json
 from tenure.gateway.protocols.framing import Framing
+from tenure.verify.canonical import canonical_event
 
 # These parts of a response are not computed by the model. They depend on chance, the prefix cache or timing.
 _INCIDENTAL = {"id", "call_id", "item_id", "usage"}

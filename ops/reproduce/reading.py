@@ -5,13 +5,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tenure.engine.audit.errors import BadSignature, Mistake, NotFound, Unreadable
+from tenure.engine.audit.errors import Mistake, NotFound, Unreadable
 from tenure.engine.audit.receipts.bindings import SamplingDefaults
-from tenure.engine.audit.receipts.bodies import checked_request, checked_response
-from tenure.engine.audit.receipts.canonical import in_key_order
 from tenure.engine.audit.receipts.documents import Conditions, Receipt
+from tenure.engine.audit.receipts.key_order import in_key_order
 from tenure.engine.audit.records.actions import ComputedWith
-from tenure.engine.audit.records.signing import PublicKeys, check_signature, without_repeats
 from tenure.engine.audit.times.clock import from_iso
 from tenure.gateway.generation.request import FirstRun
 from tenure.gateway.protocols.answering import Json, Route
@@ -19,6 +17,11 @@ from tenure.gateway.protocols.anthropic.routes import MESSAGES
 from tenure.gateway.protocols.openai.routes import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
 from tenure.gateway.protocols.reranking import RERANK
 from tenure.ops.loading.sampling_defaults import as_in_a_request
+from tenure.verify.documents import SignedReceipt, opened, read_as
+from tenure.verify.errors import Refused
+from tenure.verify.files import without_repeats
+from tenure.verify.signatures import PublicKeys
+from tenure.verify.transcripts import checked_request, checked_response
 
 _ROUTES = {route.path: route for route in (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, RERANK)}
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]* [0-9a-f]{40}", re.ASCII)  # a repository and a commit
@@ -57,9 +60,7 @@ def read_receipt(saved: bytes, keys: PublicKeys) -> Receipt:
     if not isinstance(fields, dict) or fields.get("object") != "tenure.receipt":
         raise Mistake("The receipt's file does not hold a receipt. Save the answer to GET /v1/receipts/ID in it.")
     try:
-        receipt = check_signature(saved, keys, Receipt) if keys else Receipt.of(fields)
-    except BadSignature as error:
-        raise BadSignature(f"This receipt cannot be trusted: {error}.") from error
+        receipt = Receipt.of(opened(saved, keys, "receipt") if keys else fields)
     except Unreadable as error:
         raise BadReceipt(str(error)) from error
     if not receipt.salt:
@@ -71,9 +72,13 @@ def read_receipt(saved: bytes, keys: PublicKeys) -> Receipt:
 
 
 def read_claim(receipt: Receipt, request: bytes, response: bytes) -> Claim | None:
-    """Raises OtherBody if a body is not the receipt's. Returns None for a response of format 2."""
-    body = checked_request(receipt, request)
-    events = checked_response(receipt, response, body).events
+    """Raises OtherRequest or OtherResponse if a body is not the receipt's. Returns None for a response of format 2."""
+    try:
+        signed = read_as(SignedReceipt, receipt.fields())
+    except Refused as error:
+        raise Mistake(f"This receipt cannot be read. {error}") from error
+    body = checked_request(signed, request)
+    events = checked_response(signed, response, body)
     model, conditions = receipt.computed_with, receipt.conditions
     if not (model and conditions):
         return None

@@ -13,7 +13,6 @@ from pydantic import ValidationError
 from tenure.engine.adapters.stored import StoredAdapter
 from tenure.engine.api import Adapter, pages_for
 from tenure.engine.assembly import ModelRuntime
-from tenure.engine.audit.receipts.bodies import OtherBody, OtherRequest, parse_events
 from tenure.engine.audit.receipts.documents import Receipt
 from tenure.engine.audit.records.actions import ComputedWith, ModelSetup
 from tenure.engine.models.files import ModelFiles
@@ -39,6 +38,8 @@ from tenure.ops.reproduce.results import (
 from tenure.ops.serving.server import Parts, running
 from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.opening import open_database
+from tenure.verify.errors import OtherRequest, OtherResponse
+from tenure.verify.transcripts import read_transcript
 
 _MOST_SEQUENCES_AT_ONCE = 8
 
@@ -74,7 +75,7 @@ def claim_or_result(receipt: Receipt, setup: ModelSetup | None, *, request: byte
     """Returns a result if no model is needed to find it."""
     try:
         return read_claim(receipt, request, response) or of_format_2(receipt, setup)
-    except OtherBody as error:
+    except (OtherRequest, OtherResponse) as error:
         return result_of(receipt, "other_request" if isinstance(error, OtherRequest) else "other_response", str(error))
 
 
@@ -165,7 +166,7 @@ class FreshServer:
         first_run = claim.first_run._replace(adapter=adapter or None)
         with Exchange(self._service, caller, claim.route.operation, {}, first_run) as exchange:
             await answer.send(exchange, recording)
-        return answer, parse_events(recording.data).events
+        return answer, read_transcript(recording.data, claim.route.path, is_streamed=answer.is_streamed).events
 
     def _compare(self, claim: Claim, answer: Answer, events: list[Json]) -> Json:
         """The receipt's digests only say where a difference is. A response is cleared by its body alone."""

@@ -13,7 +13,6 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from tenure.engine.audit import control, questions, switch
 from tenure.engine.audit.archive.reader import Archive
-from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.checkpoints import CheckpointFolder
 from tenure.engine.audit.log.store import append_facts
 from tenure.engine.audit.receipts import documents
@@ -21,10 +20,12 @@ from tenure.engine.audit.records.actions import ChainClosed, HoldReleased, KeyRe
 from tenure.engine.audit.records.chain import CONTROL_CHAIN, extend
 from tenure.engine.audit.records.core_notes import CoreNote
 from tenure.engine.audit.records.facts import Head, Note, Record, note
-from tenure.engine.audit.records.signing import check_signature, key_id_of, sign
+from tenure.engine.audit.records.signing import check_signature, sign
 from tenure.engine.audit.records.stored import Stored
 from tenure.engine.audit.replay.integrity import CursorSigner
 from tenure.engine.audit.times.period import Period
+from tenure.verify.errors import BadSignature
+from tenure.verify.signatures import key_id_of
 from tests.support.databases import made_up_note, open_chain
 
 HERE = Path(__file__).parent

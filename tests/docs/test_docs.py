@@ -42,7 +42,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 
 def test_every_page_that_the_code_names_exists():
-    folders = "engine", "gateway", "kernels", "migrations", "ops", "tests"
+    folders = "engine", "gateway", "kernels", "migrations", "ops", "tests", "verify"
     files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in TEXT_SUFFIXES]
     named = {link for file in files for link in re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", file.read_text())}
     assert [link for link in named if not leads_somewhere(ROOT, link)] == []

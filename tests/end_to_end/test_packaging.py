@@ -44,6 +44,7 @@ def test_an_installed_tenure_serves_from_another_directory(launch, monkeypatch, 
 
     server = launch("--model", tiny_model, "--quickstart", program=(tmp_path / "venv/bin/tenure",))
     assert server.printed("kernels").startswith(kernels)
+    subprocess.run([tmp_path / "venv/bin/tenure-verify", "--help"], check=True)
     static = ROOT / "gateway/console/static"
     for file in static.rglob("*.*"):
         assert (site / "tenure/gateway/console/static" / file.relative_to(static)).is_file()

@@ -14,11 +14,11 @@ import rfc8785
 from openai.types import EmbeddingCreateParams
 from tokenizers import Tokenizer
 
-from tenure.engine.audit.receipts.canonical import canonical_event
 from tenure.engine.models.files import ModelFiles
 from tenure.gateway.protocols.openai.embeddings import EmbeddingRequest, shortened
 from tenure.gateway.text import openai_tokens
 from tenure.gateway.text.vocabulary import Vocabulary
+from tenure.verify.canonical import canonical_event
 from tests.support.rig import expected_vector
 from tests.support.vector_models import REAL_EMBEDDER, write_json
 

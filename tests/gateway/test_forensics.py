@@ -11,7 +11,6 @@ from contextlib import closing
 
 import pytest
 
-from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.secret_keys import load_public_keys
 from tenure.engine.audit.questions import Inquiry
 from tenure.engine.audit.receipts.documents import Receipt
@@ -20,6 +19,7 @@ from tenure.gateway.admin_port import admin_app
 from tenure.ops.drill import broken
 from tenure.ops.serving.replayer import Replayer
 from tenure.ops.settings import Settings
+from tenure.verify.errors import BadSignature
 from tests.support.processes import Command
 from tests.support.system import eventually
 

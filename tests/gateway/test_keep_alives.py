@@ -10,11 +10,12 @@ import anthropic
 import openai
 import pytest
 
-from tenure.engine.audit.receipts.bodies import OtherResponse, checked_response
-from tenure.engine.audit.receipts.documents import Receipt
 from tenure.gateway.chat.prompting import Prompter
 from tenure.gateway.http.response_writer import ResponseWriter
 from tenure.gateway.protocols import answering
+from tenure.verify.documents import SignedReceipt, read_as
+from tenure.verify.errors import OtherResponse
+from tenure.verify.transcripts import checked_response
 from tests.gateway.test_receipts import DOCUMENTED, public_key
 from tests.support.bodies import ROUTES, Served, receipt_of, served
 from tests.support.reproducing import kinds, reproduced
@@ -72,10 +73,14 @@ async def test_keep_alives_bring_the_usual_headers_and_change_no_receipt_and_no_
         assert receipt["events"] == bare.count("data: {")
         assert DOCUMENTED["verify"](receipt, key, one.request, one.events)
         for saved in (one.text, bare, json.dumps(one.events)):
-            assert len(checked_response(Receipt.of(receipt), saved.encode(), one.request).events) == receipt["events"]
+            assert (
+                len(checked_response(read_as(SignedReceipt, receipt), saved.encode(), one.request)) == receipt["events"]
+            )
 
     with pytest.raises(OtherResponse):
-        checked_response(Receipt.of(receipt), one.text.replace('"ping"}', '"ping","text":"Hi"}').encode(), one.request)
+        checked_response(
+            read_as(SignedReceipt, receipt), one.text.replace('"ping"}', '"ping","text":"Hi"}').encode(), one.request
+        )
     (tmp_path / "receipt.json").write_text(json.dumps(receipt))
     shown = await asyncio.to_thread(tenure, "audit", "verify-receipt", tmp_path / "receipt.json", *one.save(tmp_path))
     assert "The response is the one that was sent" in shown.stdout

@@ -13,12 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tenure.engine.audit.log import switch
-from tenure.engine.audit.receipts.bodies import OtherRequest, OtherResponse, checked_request, checked_response
-from tenure.engine.audit.receipts.canonical import canonical_event, canonical_request, in_key_order, key_order
 from tenure.engine.audit.receipts.documents import Receipt
+from tenure.engine.audit.receipts.key_order import in_key_order, key_order
 from tenure.engine.audit.records.signing import check_signature, parse_public_keys
 from tenure.ops.drill import broken
 from tenure.ops.drill.traffic import SMALL, Traffic
+from tenure.verify.canonical import canonical_event, canonical_request
+from tenure.verify.documents import SignedReceipt, read_as
+from tenure.verify.errors import OtherRequest, OtherResponse
+from tenure.verify.transcripts import checked_request, checked_response
 from tests.support.bodies import ROUTES, Served, cut_stream, receipt_of, served
 from tests.support.processes import Command
 from tests.support.servers import HELLO
@@ -45,9 +48,9 @@ def test_the_canonical_form_is_the_documented_one_and_a_bodys_key_order_can_be_r
 def accepts(receipt, one):
     try:
         checked_response(
-            Receipt.of(receipt),
+            read_as(SignedReceipt, receipt),
             one.text.encode(),
-            checked_request(Receipt.of(receipt), json.dumps(one.request).encode()),
+            checked_request(read_as(SignedReceipt, receipt), json.dumps(one.request).encode()),
         )
     except (OtherRequest, OtherResponse):
         return False
@@ -89,28 +92,6 @@ async def test_both_verifiers_accept_the_bodies_of_every_route_and_no_change_of_
             DOCUMENTED["verify"](receipt | {"seed": 1}, key, one.request, one.events)
 
 
-async def test_bodies_verify_however_a_client_saved_them(server):
-    one = await served(server, "/v1/responses", ROUTES["/v1/responses"] | {"stream": True})
-    receipt, events = await receipt_of(server, one.id), one.events
-    as_javascript = json.dumps(events, ensure_ascii=False).replace(": 1.0", ": 1")
-    lines = "\n".join(json.dumps(event, sort_keys=True) for event in events)
-    for text in (one.text, one.text.replace("\n", "\r\n"), f": comment\n{one.text}".rstrip(), as_javascript, lines):
-        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
-            request = json.dumps(one.request, indent=2, sort_keys=True, ensure_ascii=False).encode(encoding)
-            assert (
-                len(
-                    checked_response(
-                        Receipt.of(receipt), text.encode(encoding), checked_request(Receipt.of(receipt), request)
-                    ).events
-                )
-                > 5
-            )
-    repeated = json.dumps(events).replace('"delta":', '"delta": "Something else", "delta":')
-    for text in (repeated, one.text + 'data: {"delta": "More', "", "Hello", '"\\ud800"', "[" * 100_000):
-        with pytest.raises(OtherResponse):
-            checked_response(Receipt.of(receipt), text.encode(), one.request)
-
-
 async def test_what_the_sdks_write_out_verifies(server):
     asked = {"model": "weightless", "messages": HELLO, "max_tokens": 5}
     for create in (server.sdk().chat.completions.create, server.anthropic().messages.create):
@@ -128,11 +109,13 @@ async def test_any_start_of_a_cut_stream_verifies_but_only_with_its_request(serv
     for count in range(1, 4):
         assert accepts(receipt, Served(one.id, one.request, json.dumps(one.events[:count])))
         assert DOCUMENTED["verify"](receipt, key, one.request, one.events[:count])
-    assert checked_response(Receipt.of(receipt), one.text.encode()[:-9], one.request).is_torn
+    assert accepts(receipt, one)
+    for tail in ("data: [DONE]\n\n", 'data: {"choices": [{"delta": {"content": "I confess'):
+        assert not accepts(receipt, Served(one.id, one.request, one.text + tail))
     for events in ([], one.events[1:], one.events[::-1]):
         assert not accepts(receipt, Served(one.id, one.request, json.dumps(events)))
     with pytest.raises(OtherResponse, match="only together with its request"):
-        checked_response(Receipt.of(receipt), json.dumps(one.events[:2]).encode(), None)
+        checked_response(read_as(SignedReceipt, receipt), json.dumps(one.events[:2]).encode(), None)
 
 
 async def test_a_stream_that_ends_in_an_error_verifies_and_a_refusal_binds_nothing(serve):

@@ -6,11 +6,11 @@ import asyncio
 import csv
 import json
 
-from tenure.engine.audit.receipts.canonical import LinesDigest, canonical_event
 from tenure.ops.loading.models import load
 from tenure.ops.reproduce.reading import read_claim, read_receipt
 from tenure.ops.reproduce.rerun import fresh_server, settings_for
 from tenure.ops.settings import Settings
+from tenure.verify.canonical import LinesDigest, canonical_event
 from tests.support.bodies import Served, receipt_of
 
 ANOTHER_SET = "baseline"  # servers take the fastest instruction set

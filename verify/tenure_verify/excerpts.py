@@ -17,6 +17,8 @@ from .errors import Refused
 from .leaves import LEAF_SECONDS, Leaf, Listing, name_hash
 from .merkle import root_above
 
+ALL_TIME = range(2**53)
+
 _SAMPLING = 32  # no gap between a statement's leaves is longer than this fraction of their distance from the end
 _CLOCKS_DIFFER_MS = 5000  # between the gateways of one log
 _SPARE_LEAVES = 1200  # an hour's, since the server's clock and a witness's may differ

@@ -45,7 +45,7 @@ class Leaf(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def name_hash(tenant: str, salt: bytes) -> bytes:
     """Erasure destroys the salt, and with it the link from a directory to the tenant's name."""
-    return sha256(b"tenure name 1\n" + salt + tenant.encode()).digest()
+    return sha256(b"tenure name 1\n" + salt + tenant.encode(errors="surrogatepass")).digest()
 
 
 def listing_hash(*, blind: bytes, name: bytes, root: Subtree) -> bytes:

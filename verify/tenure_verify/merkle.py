@@ -45,6 +45,11 @@ def is_consistent(proof: Sequence[bytes], *, old_size: int, old_root: bytes, siz
         return False
 
 
+def claimed_root(proof: Sequence[bytes], *, old_size: int, size: int) -> bytes:
+    """The old root that a consistency proof leads to. `old_size` must be less than `size`, and no power of two."""
+    return _both_roots(proof, old_size, size, known=None)[0]
+
+
 def _both_roots(proof: Sequence[bytes], old_size: int, size: int, known: bytes | None) -> tuple[bytes, bytes]:
     """A subtree's old and new roots. While it begins at leaf 0, its old root is `known`, and the proof omits that."""
     if old_size == size:

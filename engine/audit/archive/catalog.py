@@ -15,14 +15,15 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.records.actions import Act, SegmentExpired, SegmentRewritten, TenantErased
 from tenure.engine.audit.records.facts import Head
-from tenure.engine.audit.records.signing import PublicKeys, check_signature
+from tenure.engine.audit.records.signing import check_signature
 from tenure.engine.audit.times.clock import iso
 from tenure.engine.audit.times.period import Period
+from tenure.verify.errors import BadSignature
+from tenure.verify.signatures import PublicKeys
 
 
 class File(NamedTuple):

@@ -17,7 +17,8 @@ from tenure.engine.audit.errors import BadKey, DamagedFile
 from tenure.engine.audit.log.store import Link, has_head, log_id, read_links, read_records, removed_through
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, TABLES, archived, links
 from tenure.engine.audit.records.facts import Head, Record
-from tenure.engine.audit.records.signing import PublicKeys, parse_public_keys, public_pem
+from tenure.engine.audit.records.signing import parse_public_keys, public_pem
+from tenure.verify.signatures import PublicKeys
 
 _new: Callable[..., Any] = tuple.__new__
 _MOVED_FACTS = [fact for fact, table in TABLES.items() if table in ARCHIVED_TABLES]

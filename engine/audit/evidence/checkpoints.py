@@ -11,13 +11,14 @@ from pathlib import Path
 
 import msgspec
 
-from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.secret_keys import Signer, load_public_keys
 from tenure.engine.audit.files import sync, sync_path, write_file
 from tenure.engine.audit.records.facts import Head
-from tenure.engine.audit.records.signing import PublicKeys, check_signature
+from tenure.engine.audit.records.signing import check_signature
 from tenure.engine.audit.records.stored import Signed, Stored
 from tenure.engine.audit.times.clock import from_iso, iso, now_ms
+from tenure.verify.errors import BadSignature
+from tenure.verify.signatures import PublicKeys
 
 _TAIL_BYTES = 1 << 18  # enough of a file's end for two checkpoints, each with the heads of a thousand workers
 
@@ -64,6 +65,10 @@ class CheckpointFolder:
     @property
     def key_folder(self) -> Path:
         return self.path / "keys"
+
+    def key_files(self) -> list[Path]:
+        """The public keys, and the voucher that each got from the key before it."""
+        return [*self.key_folder.glob("*.pem"), *self.key_folder.glob("*.voucher")]
 
     def public_keys(self) -> PublicKeys:
         return load_public_keys(self.pinned_keys or sorted(self.key_folder.glob("*.pem")))

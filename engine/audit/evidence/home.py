@@ -27,7 +27,7 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.place import Birth, is_in_its_place
 from tenure.engine.audit.log.store import log_id
 from tenure.engine.audit.records.actions import HoldPlaced
-from tenure.engine.audit.records.signing import key_id_of
+from tenure.verify.signatures import key_id_of
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.files import write_file
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.store import has_head
-from tenure.engine.audit.records.signing import PublicKeys
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.period import Period
+from tenure.verify.signatures import PublicKeys
 
 _ASIDE = "orphaned"
 

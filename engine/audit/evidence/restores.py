@@ -7,14 +7,15 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.evidence.secret_keys import Signer
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.store import log_id, read_head
 from tenure.engine.audit.records.actions import BackupRestored, LogKeyStarted
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
-from tenure.engine.audit.records.signing import PublicKeys, check_signature
+from tenure.engine.audit.records.signing import check_signature
 from tenure.engine.audit.times.clock import iso
+from tenure.verify.errors import BadSignature
+from tenure.verify.signatures import PublicKeys
 
 
 class Restore(msgspec.Struct, frozen=True):

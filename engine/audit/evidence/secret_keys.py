@@ -1,7 +1,9 @@
 """A log's two secrets: the key of its digests, and the key that signs its checkpoints and receipts."""
 
+import functools
+import json
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,14 @@ from tenure.engine.audit.files import write_file
 from tenure.engine.audit.log import control
 from tenure.engine.audit.records.actions import SigningKeyRotated
 from tenure.engine.audit.records.digests import Digests
-from tenure.engine.audit.records.signing import PublicKeys, key_id_of, parse_public_keys, public_pem, sign
+from tenure.engine.audit.records.signing import parse_public_keys, public_pem, sign, vouch
 from tenure.engine.audit.records.stored import Stored
+from tenure.verify.errors import BadSignature
+from tenure.verify.signatures import PublicKeys, fields_of, key_id_of
 
 _KEY_BYTES = 32
+
+Sign = Callable[[Stored], dict[str, Any]]
 
 
 class Signer:
@@ -31,13 +37,30 @@ class Signer:
     def sign(self, document: Stored) -> dict[str, Any]:
         return sign(self.key(), document)
 
+    def for_tenants(self, log_key: Ed25519PrivateKey | None) -> Sign:
+        """Signs with vouchers, which lead to the present key from each earlier one, and from the log key."""
+        key, files = self.key(), {file.stem: file for file in self._public_folder.glob("*.voucher")}
+        vouchers, key_id = [vouch(log_key, successor=key)] if log_key else [], key_id_of(key.public_key())
+        with suppress(OSError, BadSignature):  # a damaged voucher cuts off the keys before it, as a lost key does
+            while file := files.pop(key_id, None):
+                vouchers.insert(0, fields_of(file.read_bytes()))
+                key_id = str(vouchers[0].get("key_id"))
+        return functools.partial(sign, key, vouchers=vouchers)
+
     def rotate(self, *, replace: bool = True) -> str:
-        """Makes a new private key. Public keys are kept for ever, so old signatures still verify."""
+        """Makes a new private key. Public keys are kept for ever, so old signatures still verify.
+
+        The old key vouches for it before it is replaced, so that no crash can leave the new one without a voucher.
+        """
         key = Ed25519PrivateKey.generate()
+        key_id = key_id_of(key.public_key())
         self.publish(key)
+        with suppress(BadKey):  # there was no key, or it is lost
+            voucher = json.dumps(vouch(self.key(), successor=key)).encode()
+            write_file(self._public_folder / f"{key_id}.voucher", voucher, mode=0o644)
         pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
         write_file(self.private_file, pem, replace=replace)
-        return key_id_of(key.public_key())
+        return key_id
 
     def key(self) -> Ed25519PrivateKey:
         advice = "Restore it from a backup, or run `tenure audit rotate-key`."

@@ -30,8 +30,8 @@ from tenure.engine.audit.records.actions import (
 )
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
-from tenure.engine.audit.records.signing import PublicKeys
 from tenure.engine.audit.times.clock import iso
+from tenure.verify.signatures import PublicKeys
 
 # If a record of these kinds, a fault or a restriction cannot be read, nobody knows how far an answer may reach.
 _RELIED_ON = ChainOpened, ChainClosed, ClockStepped, LossAccepted, BackupRestored, TenantCreated, LogKeyStarted

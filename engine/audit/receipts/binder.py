@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from tenure.engine.audit.receipts.bindings import MARK_BYTES, Binding, ChoiceTrail, SamplingDefaults
-from tenure.engine.audit.receipts.canonical import DIGEST_BYTES, LinesDigest, canonical_request, key_order
+from tenure.engine.audit.receipts.key_order import key_order
+from tenure.verify.canonical import DIGEST_BYTES, LinesDigest, canonical_request
 
 
 class Trail:

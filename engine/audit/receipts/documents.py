@@ -1,4 +1,4 @@
-"""The two signed documents that a tenant can fetch. docs/receipts.md describes their fields."""
+"""The signed documents that a tenant is given. docs/receipts.md describes their fields."""
 
 from typing import Annotated, Any
 
@@ -7,7 +7,7 @@ import msgspec
 from tenure.engine.audit.receipts.bindings import ChoiceTrail
 from tenure.engine.audit.records.actions import ComputedWith
 from tenure.engine.audit.records.stored import Signed
-from tenure.verify.excerpts import Excerpt
+from tenure.verify.documents import StatementProof
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"^([0-9a-f]{2})+\Z")]
 Tokens = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
@@ -26,7 +26,13 @@ class Conditions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     choices: Annotated[list[ChoiceTrail], msgspec.Meta(min_length=1)]
 
 
-class Receipt(Signed, frozen=True):
+class Issued(Signed, frozen=True, kw_only=True):
+    """A document for a tenant. Its vouchers lead to the key that signed it from whichever key the tenant pinned."""
+
+    vouchers: tuple[dict[str, Any], ...] = ()
+
+
+class Receipt(Issued, frozen=True):
     """It has no page, boot or sequence number, because each would let a tenant measure other tenants' activity."""
 
     request_id: str
@@ -56,12 +62,20 @@ class Receipt(Signed, frozen=True):
     disclosed: bool = False  # its data reached a response to another tenant
 
 
-class StatementProof(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    checkpoint: str  # a signed note
-    excerpt: Excerpt  # for the statement's period, of the leaves that are `sampled`
+class Notice(Issued, frozen=True):
+    """A tenant's side of an incident, as JSON."""
+
+    others: dict[str, Any]
 
 
-class Statement(Signed, frozen=True):
+class NoticeText(Issued, frozen=True):
+    """Stands for a notice in Markdown."""
+
+    tenant: str
+    text_digest: str
+
+
+class Statement(Issued, frozen=True):
     """A tenant's account of a period. It says nothing of any other tenant."""
 
     tenant: str

@@ -4,10 +4,10 @@ import msgspec
 from sqlalchemy import Connection
 
 from tenure.engine.audit.errors import BadQuestion, DamagedTree
-from tenure.engine.audit.receipts.documents import StatementProof
 from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.tree.excerpting import excerpt
 from tenure.verify.checkpoints import InclusionProof, TreeHead
+from tenure.verify.documents import StatementProof
 from tenure.verify.entries import Entry
 from tenure.verify.excerpts import sampled
 from tenure.verify.notes import SignedNote

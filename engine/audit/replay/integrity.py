@@ -14,15 +14,17 @@ from typing import Any, NamedTuple
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import Connection, Select, and_, case, func, or_, select, union
 
-from tenure.engine.audit.errors import BadKey, BadSignature
+from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.log.faults import FAULT_KINDS
 from tenure.engine.audit.log.tables import deliveries, notes, outcomes, stored_requests
 from tenure.engine.audit.records.actions import BackupRestored, ChainClosed, ChainOpened, LossAccepted
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
-from tenure.engine.audit.records.signing import PublicKeys, check_signature, key_id_of, sign
+from tenure.engine.audit.records.signing import check_signature, sign
 from tenure.engine.audit.records.stored import Signed
 from tenure.engine.audit.replay.results import EXPOSURE_COLUMNS, UNCLEAN, Cursor, Tally, exposures, verdicts
 from tenure.engine.audit.replay.state import DIFFERED
+from tenure.verify.errors import BadSignature
+from tenure.verify.signatures import PublicKeys, key_id_of
 
 _ALTERED = "Chain {}: its stored verdicts were altered. Run `verify`, then `affected --rebuild`."
 _ABOUT_A_REQUEST = stored_requests, outcomes, deliveries

@@ -8,11 +8,12 @@ from sqlalchemy import false, or_, select
 
 from tenure.engine.audit.archive import formats
 from tenure.engine.audit.archive.catalog import File, Segment
-from tenure.engine.audit.errors import BadSignature
 from tenure.engine.audit.log.tables import stored_requests
 from tenure.engine.audit.records.actions import SegmentRewritten
-from tenure.engine.audit.records.signing import PublicKeys, check_signature
+from tenure.engine.audit.records.signing import check_signature
 from tenure.engine.audit.retention.keeper import Keeper
+from tenure.verify.errors import BadSignature
+from tenure.verify.signatures import PublicKeys
 
 if TYPE_CHECKING:
     import pyarrow

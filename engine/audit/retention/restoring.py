@@ -195,7 +195,7 @@ class Restoring:
     def _bring_checkpoints(self) -> None:
         """Gives a folder elsewhere those of a backup's checkpoints and public keys that it lacks."""
         target = self._home.checkpoints
-        for file in (*self._own.files(), *self._own.key_folder.glob("*.pem")):
+        for file in (*self._own.files(), *self._own.key_files()):
             if not (copy := target.path / file.relative_to(self._own.path)).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, copy)

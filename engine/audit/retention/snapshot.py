@@ -91,7 +91,7 @@ def _copy_evidence(
     folder.key_folder.mkdir(parents=True)
     for file in files:
         shutil.copy(file, folder.path)
-    for key in checkpoints.key_folder.glob("*.pem"):
+    for key in checkpoints.key_files():
         shutil.copy(key, folder.key_folder)
 
     file, archive = target / "tenure.db", ArchiveFolder(str((target / "archive").absolute()), log)

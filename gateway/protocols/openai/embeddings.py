@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal, Self
 from msgspec import Raw
 from pydantic import AliasChoices, Field, ModelWrapValidatorHandler, model_validator
 
-from tenure.engine.audit.receipts.canonical import canonical_event
 from tenure.gateway.errors import ApiError
 from tenure.gateway.generation.choice import Delta
 from tenure.gateway.generation.exchange import Exchange
@@ -21,6 +20,7 @@ from tenure.gateway.protocols.inputs import INLINE_CHARACTERS, MAX_INPUTS, Input
 from tenure.gateway.protocols.openai.token_ids import Input, as_meant
 from tenure.gateway.protocols.refused import refusing
 from tenure.gateway.text import openai_tokens
+from tenure.verify.canonical import canonical_event
 
 _FLOAT_BYTES = 4
 

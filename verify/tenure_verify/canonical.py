@@ -5,15 +5,13 @@ all of its digits. A response loses its null members, because SDKs add some when
 """
 
 import hmac
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 import rfc8785
 
 DIGEST_BYTES = 16
-PING = {"type": "ping"}  # the keep-alive event of Anthropic's streams, which no digest covers
 
 _EXACT_BELOW = 2**53
 _TOOL_ARGUMENTS = "input"  # under this key of Anthropic's responses, a null is a value that the model wrote
@@ -61,40 +59,3 @@ class LinesDigest:
 
     def value(self) -> bytes:
         return self._state.digest()[:DIGEST_BYTES]
-
-
-def key_order(body: object) -> bytes:
-    """Says in which order each object had its keys, without saying what they are."""
-
-    def orders(value: Any) -> Iterator[list[int]]:
-        if type(value) is dict:
-            ranks = {key: rank for rank, key in enumerate(sorted(value))}
-            yield [ranks[key] for key in value]
-            value = [value[key] for key in ranks]
-        for item in value:
-            if type(item) is dict or type(item) is list:
-                yield from orders(item)
-
-    return zlib.compress(msgspec.msgpack.encode(list(orders(body))), 1, wbits=-10)
-
-
-def in_key_order(body: dict[str, Any], order: bytes) -> dict[str, Any]:
-    """Puts the keys of `body` back as they were in an equal body, for which `key_order` gave `order`.
-
-    Raises ValueError if `order` is not of such a body. It comes from a receipt, so it must not be able to drop a key.
-    """
-    size = len(zlib.decompress(key_order(body), wbits=-10))
-    try:
-        orders = iter(msgspec.msgpack.decode(zlib.decompressobj(-10).decompress(order, size), type=list[list[int]]))
-    except (zlib.error, msgspec.DecodeError) as error:
-        raise ValueError("it cannot be read") from error
-
-    def ordered(value: Any) -> Any:
-        if type(value) is dict:
-            ranks, members = next(orders, []), [(key, ordered(value[key])) for key in sorted(value)]
-            if sorted(ranks) != list(range(len(members))):
-                raise ValueError("it does not list each key once")
-            return dict(members[rank] for rank in ranks)
-        return list(map(ordered, value)) if type(value) is list else value
-
-    return dict(ordered(body))
