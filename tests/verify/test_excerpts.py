@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from contextlib import suppress
 
 import msgspec
 import pytest
@@ -51,10 +52,8 @@ def test_each_corruption_of_each_field_is_refused(log):
     excerpt, accepted = log.excerpt(period, leaves), {}
     wrong = [(place, other) for place, other in corrupted(excerpt) if other]
     for place, other in wrong:
-        try:
+        with suppress(Refused, msgspec.ValidationError):
             accepted[place] = check(log, other, period, leaves).since
-        except (Refused, msgspec.ValidationError):
-            pass
     assert len(wrong) > 500
     # The first listing can be withheld, but then the proof says that it reaches no further back.
     assert accepted == {".leaves[0].listing": START + 3000}
