@@ -134,6 +134,8 @@ def show_receipt(answer: Answer) -> None:
         _section("Cleared", statement["cleared"])
         for gap in statement["evidence"]["uncovered"]:
             print(printable(f"Not covered, so not cleared. {gap_text(gap)}"))
+        if witnessed := statement["evidence"].get("witnessed"):  # format 2 did not say
+            print("The statement says:", *map(printable, witnessed_text(witnessed)))
 
 
 def _evidence(answer: Answer, out: TextIO | None = None) -> None:

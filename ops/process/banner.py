@@ -36,6 +36,8 @@ _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
 def show(parts: Parts, service: Service, url: str, admin_url: str, quickstart: bool) -> None:
     blocks = [_model_rows(parts, *pair) for pair in zip(service.models, parts.loaded, strict=True)]
     blocks[-1] |= {"audit log": str(parts.database), "admin": admin_url, "console": f"{admin_url}/console"}
+    if witnesses := parts.settings.witnesses:
+        blocks[-1]["witnesses"] = ", ".join(witness.name for witness in witnesses)
     lines = [line for rows in blocks for line in ("", *_aligned(rows))]
     keys = _keys(parts, service.models.find(), url, quickstart)
     print("\n".join([*lines, "", *keys, f"Tenure is ready at {url}"]), flush=True)

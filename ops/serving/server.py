@@ -151,6 +151,7 @@ async def running(parts: Parts) -> AsyncIterator[Service]:
             tree.grow(even_if_early=True)
             auditor.sign()
             auditor.keep_restrictions()
+            await witnessing.offer_last_leaf()
 
 
 def _open_log(parts: Parts, home: Home, launches: Sequence[Launch], log_key: NoteKey) -> LogWriter:

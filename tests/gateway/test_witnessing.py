@@ -6,6 +6,7 @@ import time
 
 import pytest
 from aiohttp import web
+from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA44PrivateKey
 
 from tenure.engine.audit import proving
 from tenure.engine.audit.records.witnesses import Witness
@@ -13,7 +14,7 @@ from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.gateway.watchdog.witnessing import Witnessing
 from tenure.ops.witness.cosigner import NotCosigned
 from tenure.verify.checkpoints import InclusionProof, Policy
-from tenure.verify.notes import SignedNote
+from tenure.verify.notes import Algorithm, NoteSignature, SignedNote, VerifierKey
 from tests.support.system import eventually
 from tests.support.witnesses import log_verifier_key_of, witnessed
 
@@ -52,6 +53,21 @@ async def test_a_proof_and_a_statement_have_every_witnesss_cosignature(serve, wi
     assert notice["through"]
     assert not notice["pinned"]
     assert (await server.ask("GET", "/admin/audit/verify")).json["problems"] == []
+
+
+async def test_a_witness_may_have_an_ml_dsa_key(serve, witness, log):
+    private = MLDSA44PrivateKey.generate()
+    key = VerifierKey("quantum.example", Algorithm.ML_DSA_COSIGNATURE, private.public_key().public_bytes_raw())
+
+    async def cosign(own, request):
+        text, now = SignedNote.parse((await request.text()).partition("\n\n")[2]).text, int(time.time())
+        signature = NoteSignature(key.name, key.id, now.to_bytes(8, "big") + private.sign(key.message(text, now)))
+        return web.Response(text=f"{own.private.sign(text, now)}{signature}")
+
+    server = await serve(witness=[f"{key}@{(await witness(handler=cosign)).url}"])
+    checkpoint = await witnessed(server)
+    assert checkpoint.count("—") == 2
+    assert Policy(log, frozenset([key]), quorum=1).open(checkpoint).seconds
 
 
 async def endless(_, request):
@@ -116,6 +132,7 @@ async def test_a_lying_witness_raises_an_alert_and_harms_nothing(serve, witness,
     assert "s3cret" not in caplog.text + json.dumps([answer, found]) + str(server.sql("SELECT * FROM audit_notes"))
 
 
+@pytest.mark.long
 async def test_a_silent_witness_holds_back_one_checkpoint_only(serve, witness, log):
     async def silent(*_):
         await asyncio.Event().wait()
@@ -124,7 +141,7 @@ async def test_a_silent_witness_holds_back_one_checkpoint_only(serve, witness, l
     server = await serve(witness=[honest.address, slow.address])
     assert (await server.complete(max_tokens=2)).status == 200
     await witnessed(server)
-    assert "takes more than" in (await problems(server))[slow.key.name]
+    assert "slow to answer" in (await problems(server))[slow.key.name]
     assert cosigners(await witnessed(server), log, honest, slow) == {honest.key}
 
 
@@ -144,6 +161,7 @@ async def test_checkpoints_go_on_without_cosignatures_while_the_witness_is_down(
     assert cosigners(await witnessed(server), log, only) == {only.key}
 
 
+@pytest.mark.long
 async def test_a_false_claim_clears_nobody_until_the_witness_takes_it_back(serve, witness, log):
     lying = False
 

@@ -13,6 +13,7 @@ import openai
 import pytest
 import yaml
 
+from tenure.ops.witness.folder import WitnessFolder
 from tests.support.system import free_port, require, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +37,9 @@ CASES = {
     "TenureNotReady": ("tenure_ready{}", "1x99 0x100", [ENABLED]),
     "TenureLogStalled": ("tenure_log_lag_seconds{}", "0.05x99 60+60x100", []),
     "TenurePoolBelowWindow": ('tenure_pool_tokens{worker="prefill-0"}', "8192x99 8160x100", [WINDOW]),
+    "TenureLogForked": ("tenure_log_forked{}", STEP, []),
+    "TenureWitnessFailing": ('tenure_witness_failing{witness="w"}', STEP, []),
+    "TenureTreeFailing": ("tenure_log_tree_failing{}", STEP, []),
     "TenureGuardTripped": ('tenure_guard_trips_total{guard="G3"}', STEP, []),
     "TenureUnknownVerdicts": ('tenure_verdicts_total{verdict="unknown"}', STEP, []),
     "TenureReplayBehind": ("tenure_replay_lag_seconds{}", "1x99 90x100", []),
@@ -86,7 +90,8 @@ def test_each_alert_is_quiet_until_its_trouble_begins_and_has_a_remedy(tmp_path)
 def test_prometheus_has_data_for_every_panel_and_alert(tenure, launch, tiny_model, tmp_path):
     keys = [tenure.json("tenants", "create", *words)["api_key"] for words in (['a "b" \\c'], ["tight", "--rpm", "1"])]
     (tmp_path / "tenure.key").write_text(tenure.json("admins", "create", "prometheus", "--role", "monitor")["api_key"])
-    server, port = launch("--model", tiny_model), free_port()
+    absent = f"{WitnessFolder(tmp_path / 'witness').key().verifier}@http://127.0.0.1:{free_port()}"
+    server, port = launch("--model", tiny_model, "--witness", absent), free_port()
     config = (DEPLOY / "prometheus.yml").read_text().replace("15s", "250ms")
     (tmp_path / "prometheus.yml").write_text(
         config.replace("127.0.0.1:8001", server.printed("admin").partition("//")[2])

@@ -149,6 +149,7 @@ class Deployment:
         self.root, self.folder, self.server = root, root / "data", None
         self.checkpoint_dir, self.archive_dir = (root / n if n in outside else None for n in ("checkpoints", "archive"))
         self.database_url, self._postgres = postgres and postgres(), postgres
+        self.witness = ()  # the servers' setting
         self._text, self._numbers = (vocabulary, template), itertools.count()
         if self.checkpoint_dir:
             self.checkpoint_dir.mkdir()
@@ -172,7 +173,7 @@ class Deployment:
     def start(self, *, leaky=False, name="chat", weights="first", fingerprint="weightless", adaptable=None):
         places = {"checkpoint_dir": self.checkpoint_dir, "archive_dir": self.archive_dir and str(self.archive_dir)}
         settings = small_pools(self.folder, self.database_url).model_copy(
-            update=places | {"served_model_name": (name,)}
+            update=places | {"served_model_name": (name,), "witness": tuple(self.witness)}
         )
         vocabulary, template = self._text
         runtime = plain_runtime(8, 32, 16, SMALL.window, len(vocabulary))

@@ -56,6 +56,7 @@ services:
       PGPASSWORD: ${SERVING_PASSWORD:?Set it in .env}
       TENURE_ADMIN_HOST: 0.0.0.0
       TENURE_MODEL: ${TENURE_MODEL:-}
+      TENURE_WITNESS: ${TENURE_WITNESS:-}
       HF_TOKEN: ${HF_TOKEN:-}
     ports:
       - ${TENANT_ADDRESS:-127.0.0.1}:8000:8000
