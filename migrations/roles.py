@@ -4,8 +4,10 @@ from sqlalchemy import Connection, text
 
 from tenure.engine.audit.errors import Mistake
 from tenure.engine.audit.log.tables import ARCHIVED_TABLES, TABLES, archived, expired, links, notes
+from tenure.engine.audit.tree import tables as tree
 
 _LOG = ", ".join(table.name for table in (links, *TABLES.values()))
+_TREE = ", ".join(table.name for table in tree.ALL)
 _REMOVALS = f"{archived.name}, {expired.name}"
 _VIEWS = "page_events, audit_pools, admin_actions, doubted_boots, audit_suspects, audit_differences"
 _READ_ONLY = f"alembic_version, page_kinds, run_offsets, log_home, former_names, {_VIEWS}, {_REMOVALS}"
@@ -36,8 +38,10 @@ def grant(connection: Connection, serving: str, forensic: str, *, may_archive: b
     statements = [
         f"REVOKE ALL ON ALL TABLES IN SCHEMA {home} FROM {server}, {reader}",
         f"GRANT USAGE ON SCHEMA {home} TO {server}, {reader}",
-        f"GRANT SELECT ON {_LOG}, {_READ_ONLY}, tenants TO {server}, {reader}",
-        f"GRANT INSERT ON {_LOG} TO {server}",
+        f"GRANT SELECT ON {_LOG}, {_TREE}, {_READ_ONLY}, tenants TO {server}, {reader}",
+        f"GRANT INSERT ON {_LOG}, {_TREE} TO {server}",
+        f"GRANT UPDATE ON {tree.state.name}, {tree.chains.name} TO {server}",
+        f"GRANT DELETE ON {tree.waiting.name}, {tree.roots.name} TO {server}",
         f"GRANT SELECT, INSERT, UPDATE ON tenants, api_keys TO {server}",
         f"GRANT SELECT, INSERT, UPDATE, DELETE ON limits, adapters, adapter_chunks, {', '.join(_DERIVED)} TO {server}",
         f"GRANT SELECT ON {', '.join(_DERIVED_VIEWS)} TO {server}",

@@ -27,6 +27,7 @@ class TreeKeeper:
         self._database = database
         self._registrar = Registrar(database, digests)
         self._key = key
+        self._size: int | None = None
         self._loop = asyncio.get_running_loop()
         self._checkpoint: SignedNote | None = None
         self._published = asyncio.Event()
@@ -49,7 +50,7 @@ class TreeKeeper:
 
     def grow(self, *, even_if_early: bool = False) -> None:
         with self._growing:
-            leaf = partial(add_leaf, self._database, now_ms(), even_if_early=even_if_early)
+            leaf = partial(self._add_leaf, now_ms(), even_if_early=even_if_early)
             failures = [_failure_of(self._enter), _failure_of(leaf), _failure_of(self.publish)]
             problem = next(filter(None, failures), self._registrar.problem)
             if problem and not self.problem:
@@ -58,8 +59,10 @@ class TreeKeeper:
 
     def publish(self) -> None:
         """Reads again which checkpoint tenants are to be given. Any thread may call it."""
-        with self._publishing, self._database.read() as connection:
-            self._checkpoint = published_head(connection, self._key)
+        with self._publishing:
+            with self._database.write() as connection:  # only a write vouches that a standby has what was read
+                checkpoint = published_head(connection, self._key)
+            self._checkpoint = checkpoint
         self._loop.call_soon_threadsafe(self._wake)
 
     def _enter(self) -> None:
@@ -67,6 +70,9 @@ class TreeKeeper:
         for _ in self._registrar.round():
             if time.monotonic() > deadline:
                 break
+
+    def _add_leaf(self, now: int, *, even_if_early: bool) -> None:
+        self._size = add_leaf(self._database, now, even_if_early=even_if_early, size_before=self._size)
 
     def _wake(self) -> None:
         self._published.set()

@@ -12,6 +12,14 @@ from tenure.migrations.dialects import append_only
 revision = "0005"
 down_revision = "0004"
 
+_LEAF = {
+    "time": BigInteger,
+    "chains": LargeBinary,
+    "directory": LargeBinary,
+    "seed": LargeBinary,
+    "heads": Text,
+    "blocks": LargeBinary,
+}
 _SUBTREE = {"earliest": BigInteger, "latest": BigInteger, "hash": LargeBinary}
 _OF_SOME_ENTRIES: dict[str, Any] = {
     "request": BigInteger,
@@ -28,7 +36,7 @@ _OF_SOME_ENTRIES: dict[str, Any] = {
 
 def upgrade() -> None:
     _progress()
-    _fixed("leaves", ["number"], {"time": BigInteger, "chains": LargeBinary, "directory": LargeBinary, "heads": Text})
+    _fixed("leaves", ["number"], _LEAF)
     _fixed("nodes", ["size", "first"], {"hash": LargeBinary})
     _fixed("tenants", ["tenant"], {"pseudonym": Text, "name": LargeBinary, "first_leaf": BigInteger})
     _table("roots", ["tenant", "leaf"], {"size": BigInteger, **_SUBTREE})
@@ -42,8 +50,9 @@ def upgrade() -> None:
 
 
 def _progress() -> None:
-    state = op.create_table("tree_state", Column("seed", LargeBinary), Column("revision", BigInteger))
-    op.bulk_insert(state, [{"seed": secrets.token_bytes(32), "revision": 0}])
+    columns = Column("flipped", Integer), Column("revision", BigInteger), Column("signs", Text)
+    state = op.create_table("tree_state", *columns)
+    op.bulk_insert(state, [{"flipped": secrets.randbits(20), "revision": 0, "signs": ""}])
     _table("chains", ["chain"], {"committed": BigInteger, "seen": BigInteger})
     _table("waiting", ["request"], {})
 

@@ -23,6 +23,7 @@ from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.faults import read_faults
 from tenure.engine.audit.queries.archived import ArchivedEvents
 from tenure.engine.audit.queries.responses import require_tenant
+from tenure.engine.audit.queries.unentered import omissions
 from tenure.engine.audit.records.actions import ForensicQuery
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.digests import Digests
@@ -37,6 +38,7 @@ from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.tree.forks import record_fork
 from tenure.engine.audit.tree.log_key import empty_trees
+from tenure.engine.audit.tree.checking import tree_problems
 
 Answer = dict[str, Any]
 _PATIENCE_SECONDS = 5
@@ -171,12 +173,14 @@ class Inquiry:
         with self.database.read() as connection:
             unsigned = list(unsigned_records(connection, found))
             testimony = self.testimony(connection, found, sightings)
-        live = not damage and self.put_on_record(found, "verify")  # a damaged log is left exactly as it is
+            # No answer rests on the tree, so its damage takes nothing from what they cover.
+            of_tree = list(tree_problems(connection)) or ([] if damage else list(omissions(connection)))
+        live = not (damage or of_tree) and self.put_on_record(found, "verify")  # a damaged log is left exactly as it is
         description = self._describe(found, Period(), live, testimony)
         description["caveats"] += unsigned
         description |= Coverage.of(found, live=live).less_damaged(found, damage).less(testimony.gaps).shown(Period())
         problems = [problem for listed in damage.values() for problem in listed]
-        problems += testimony.standing_problems() + testimony.failures
+        problems += of_tree + testimony.standing_problems() + testimony.failures
         return {"ok": not problems, "records": records, "problems": problems, "evidence": description}
 
     def ask_witnesses(self, found: Survey, witnesses: Sequence[Witness]) -> list[Sighting]:

@@ -1,16 +1,22 @@
 """Finds what the log says of responses and adapters, and the tree does not say yet (A12)."""
 
+import hashlib
+from collections.abc import Iterator
+
 from sqlalchemy import Connection, and_, exists, func, literal_column, or_, select, union
 
 from tenure.engine.audit.log.faults import differences, doubted_boots
 from tenure.engine.audit.log.tables import as_integer, links, outcomes, requests, stored_requests, tenants
 from tenure.engine.audit.queries import responses as sql
+from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.replay.integrity import is_intact
-from tenure.engine.audit.replay.results import UNCLEAN, cursors, exposures, read_cursor, verdicts
+from tenure.engine.audit.replay.results import FINDINGS, UNCLEAN, cursors, exposures, read_cursor, verdicts
 from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.tree.growing import HEADS
-from tenure.engine.audit.tree.tables import chains, entries, members, roots, waiting
+from tenure.engine.audit.tree.tables import chains, entries, members, roots, state, waiting
 from tenure.verify.entries import AdapterEntry
+
+_MOST_NAMED = 100
 
 _later = entries.alias("later")
 IS_LAST = ~exists().where(_later.c.request == entries.c.request, _later.c.number > entries.c.number)
@@ -43,11 +49,13 @@ _ADAPTERS_ENTERED = (
     .where(entries.c.request.is_(None))
 )
 
+_LACKS_A_MARK = or_(
+    and_(entries.c.differed == 0, sql.DIFFERED), and_(entries.c.disclosed == 0, requests.c.request.in_(sql.DISCLOSED))
+)
 _DIFFERS_FROM_ENTRY = or_(
     # Expiry is no news about a response, so the verdict that it lets lapse gets no entry.
     and_(entries.c.verdict != sql.VERDICT, sql.VERDICT != "pending", or_(UNCLEAN, ~sql.EXPIRED)),
-    and_(entries.c.differed == 0, sql.DIFFERED),
-    and_(entries.c.disclosed == 0, requests.c.request.in_(sql.DISCLOSED)),
+    _LACKS_A_MARK,
 )
 _MAY_HAVE_CHANGED = union(
     select(verdicts.c.request).where(UNCLEAN),
@@ -64,8 +72,8 @@ _CHANGED = (
     .order_by(sql.VERDICT.in_(["clean", "unknown"]), requests.c.started)  # a finding does not wait for a doubted boot
 )
 _SIGNS_OF_CHANGE = (
-    select(cursors.c.chain, cursors.c.tally).order_by(cursors.c.chain),
-    select(func.count(), func.sum(doubted_boots.c.boot)),
+    select(cursors.c.chain, cursors.c.tally).where(cursors.c.chain != CONTROL_CHAIN).order_by(cursors.c.chain),
+    select(doubted_boots.c.boot).distinct().order_by(doubted_boots.c.boot),
     select(func.count()).select_from(differences),
 )
 
@@ -88,9 +96,10 @@ def no_longer_pending(connection: Connection) -> list[int]:
     return list(connection.scalars(_NO_LONGER_PENDING))
 
 
-def signs_of_change(connection: Connection) -> list[object]:
-    """While these stay the same, `changed` and `unentered_adapters` have nothing new. They are far quicker to read."""
-    return [connection.execute(each).all() for each in _SIGNS_OF_CHANGE]
+def signs_of_change(connection: Connection) -> str:
+    """While this digest stays the same, `changed` and `unentered_adapters` have nothing new. It is far quicker."""
+    signs = [list(map(tuple, connection.execute(each))) for each in _SIGNS_OF_CHANGE]
+    return hashlib.sha256(ascii(signs).encode()).hexdigest()
 
 
 def changed(connection: Connection) -> list[int]:
@@ -102,6 +111,34 @@ def unentered_adapters(connection: Connection) -> list[tuple[str, AdapterEntry]]
     """Each with its owner's pseudonym."""
     lacking = connection.execute(_ADAPTERS_DISCLOSED.except_(_ADAPTERS_ENTERED))
     return [(owner, AdapterEntry(adapter=adapter, started=started)) for owner, adapter, started in lacking]
+
+
+def omissions(connection: Connection) -> Iterator[str]:
+    """Names the responses and findings that have no entry, although by its own account the tree has taken them in."""
+    own_entry = (
+        select(entries.c.number)
+        .join_from(entries, members, members.c.tenant == entries.c.tenant)
+        .join(_owners, _owners.c.pseudonym == members.c.pseudonym)
+        .where(*(entries.c[name] == requests.c[name] for name in ("request", "request_id", "started")))
+        .where(_owners.c.name == requests.c.tenant, entries.c.outcome == outcomes.c.outcome)
+    )
+    left_out = (
+        select(requests.c.request_id)
+        .join_from(requests, outcomes, outcomes.c.request == requests.c.request)
+        .join(chains, and_(chains.c.chain == outcomes.c.chain, chains.c.seen >= outcomes.c.seq))
+        .where(exists().where(tenants.c.name == requests.c.tenant), ~own_entry.exists())
+        .where(~exists().where(waiting.c.request == requests.c.request))
+    )
+    for name in connection.scalars(left_out.limit(_MOST_NAMED)):
+        yield f"The log's Merkle tree leaves out the response {name}."
+    if signs_of_change(connection) != connection.scalar(select(state.c.signs)):
+        return  # no server has looked since the last finding
+    is_finding = or_(and_(sql.VERDICT.in_(FINDINGS), entries.c.verdict != sql.VERDICT), _LACKS_A_MARK)
+    hidden = _CHANGED.with_only_columns(requests.c.request_id).where(is_finding)
+    for name in connection.scalars(hidden.limit(_MOST_NAMED)):
+        yield f"The log's Merkle tree leaves out a finding about the response {name}."
+    for digest in sorted({entry.adapter for _, entry in unentered_adapters(connection)}):
+        yield f"The log's Merkle tree leaves out that the adapter {digest} reached another tenant."
 
 
 def unproven(connection: Connection, tenant: str, period: Period, *, size: int, most: int) -> set[object]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import BindParameter, Connection, Row, bindparam, delete, insert, select
+from sqlalchemy import BindParameter, Connection, Row, bindparam, delete, insert, select, update
 
 from tenure.engine.audit.errors import DamagedTree
 from tenure.engine.audit.log.database import Database
@@ -19,7 +19,7 @@ from tenure.engine.audit.replay.integrity import is_intact
 from tenure.engine.audit.replay.results import read_cursor, verdicts
 from tenure.engine.audit.replay.state import Verdict
 from tenure.engine.audit.tree.growing import Growth, note_progress
-from tenure.engine.audit.tree.tables import entries, waiting
+from tenure.engine.audit.tree.tables import entries, state, waiting
 from tenure.verify.entries import AdapterEntry, Entry, receipt_hash
 
 _BATCH = 250  # responses of each of the two sorts in one write, during which the log's own commits wait on SQLite
@@ -52,20 +52,21 @@ class Registrar:
         self.problem: str | None = None  # why some responses could not be entered since the round began
         self._database = database
         self._digests = digests
-        self._signs: list[object] | None = None  # as they were when it last looked for changes
+        self._signs = ""  # of change, as they were when it last looked for changes
         self._altered: set[int] = set()  # the chain groups whose stored verdicts were found altered
         self._changed: list[int] = []  # the keys of the responses that it is still to look at again
         self._waiting: list[int] = []
-        self._has_adapters = False
+        self._is_sweeping = False  # some of the changes that it last looked for may still lack their entries
 
     def round(self) -> Iterator[None]:
         """Enters all that is due, and yields between batches. It may be left there. The next leaf takes them in."""
         self.problem = None
         with self._database.read() as connection:
-            self._altered = {lead for lead in self._altered if not is_intact(connection, read_cursor(connection, lead))}
-            if (signs := [*unentered.signs_of_change(connection), set(self._altered)]) != self._signs:
+            mended = {lead for lead in self._altered if is_intact(connection, read_cursor(connection, lead))}
+            if (signs := unentered.signs_of_change(connection)) != self._signs or mended:
                 self._changed = unentered.changed(connection)
-                self._has_adapters = True
+                self._altered -= mended
+                self._is_sweeping = True
                 self._signs = signs
             self._waiting = self._waiting or unentered.no_longer_pending(connection)
         while self._enter_batch():
@@ -75,10 +76,9 @@ class Registrar:
         """Returns whether there may be more."""
         with self._database.read() as connection:
             ended, seen = unentered.newly_ended(connection, _BATCH)
-            adapters = unentered.unentered_adapters(connection) if self._has_adapters else []
-            self._has_adapters = bool(adapters)
+            adapters = unentered.unentered_adapters(connection) if self._is_sweeping else []
             keys = list({*ended, *self._changed[:_BATCH], *self._waiting[:_BATCH]})
-            if not (keys or adapters):
+            if not (keys or self._is_sweeping):
                 return False
             growth = Growth(connection)
             left = self._enter(connection, growth, keys, adapters)
@@ -91,7 +91,10 @@ class Registrar:
             writing.execute(_STOP_WAITING, {"keys": keys})
             if left:
                 writing.execute(insert(waiting), [{"request": key} for key in left])
+            if self._is_sweeping and len(self._changed) <= _BATCH:
+                writing.execute(update(state).values(signs=self._signs))
         del self._changed[:_BATCH], self._waiting[:_BATCH]
+        self._is_sweeping = bool(self._changed)
         return len(ended) == _BATCH or bool(self._changed or self._waiting)
 
     def _enter(

@@ -9,7 +9,8 @@ from tenure.engine.audit.tree.excerpting import excerpt
 from tenure.verify.checkpoints import InclusionProof, TreeHead
 from tenure.verify.documents import StatementProof
 from tenure.verify.entries import Entry
-from tenure.verify.excerpts import sampled
+from tenure.verify.errors import Refused
+from tenure.verify.excerpts import proven, sampled
 from tenure.verify.notes import SignedNote
 
 MOST_RESPONSES = 20_000  # in a statement's proof. Signing it holds the GIL, for which every tenant's tokens wait.
@@ -38,12 +39,18 @@ def statement_proof(
 ) -> StatementProof:
     if responses > MOST_RESPONSES:
         raise NoProof(f"A proof lists at most {MOST_RESPONSES:,} responses. Ask for a shorter period.")
-    size = TreeHead.parse(checkpoint.text).size
+    head = TreeHead.parse(checkpoint.text)
+    leaves = sampled(head.size) if head.size else []
     times = range(period.since or 0, END_OF_TIME if period.until is None else period.until)
     try:
-        found = excerpt(connection, tenant, times, size=size, leaves=sampled(size)) if size else None
+        found = excerpt(connection, tenant, times, size=head.size, leaves=leaves) if leaves else None
     except (BadQuestion, DamagedTree) as error:
         raise NoProof(str(error)) from error
     if not found:
         raise NoProof("The latest checkpoint is older than this tenant. Ask again in a few seconds.")
+    if (dates := [opened.leaf.time for opened in found.leaves]) != sorted(dates):
+        try:  # a leaf from before the tenant was created may bear a later time, and would then seem to hide entries
+            proven(found, head, tenant=tenant, period=times, leaves=leaves)
+        except Refused as error:
+            raise NoProof(f"The server's clock was set back, so this period cannot be proven. {error}") from error
     return StatementProof(str(checkpoint), found)

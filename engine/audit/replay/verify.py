@@ -1,11 +1,13 @@
 """Full verification. It trusts nothing that is stored, and checks every link, checkpoint and verdict again."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from sqlalchemy import Connection, TableClause, select, text, union
 
+from tenure.engine.audit.archive.reader import LogReader
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.log.store import removals
 from tenure.engine.audit.log.tables import expired, requests, stored_requests, tenants
@@ -16,6 +18,7 @@ from tenure.engine.audit.replay.catch_up import doubts_of
 from tenure.engine.audit.replay.chain_group import group_of
 from tenure.engine.audit.replay.parallel import Source, advance_to, replay_from_start
 from tenure.engine.audit.replay.results import UNCLEAN, exposures, verdicts
+from tenure.engine.audit.tree.checking import contradicted_chains
 
 _MOST_DIFFERENCES = 100
 
@@ -48,6 +51,11 @@ def verify(source: Source, found: Survey) -> tuple[int, dict[int, list[str]]]:
             if faults := follower.problems + follower.waits + surveyed:
                 problems[group.lead] += faults
                 damaged.add(group.lead)  # its verdicts may differ too, which would say nothing new
+
+        has_head = functools.partial(LogReader(source.archive).has_head, stored)
+        for chain, problem in contradicted_chains(stored, has_head).items():
+            lead = group_of(stored, chain).lead if chain in found.chains else CONTROL_CHAIN
+            problems[lead] = problems[lead] or [problem]  # in a chain that is known to be damaged, it is no news
 
         for table, noun in ((verdicts, "verdict"), (exposures, "list of sources")):
             differing = results.differing(stored, fresh, table, table.c.chain.not_in(damaged))

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, TableClause, select, update
+from sqlalchemy import URL, Connection, TableClause, delete, select, update
 
 from tenure.engine.audit.archive.folder import ArchiveFolder
 from tenure.engine.audit.archive.reader import Archive
@@ -29,6 +29,7 @@ from tenure.engine.audit.queries.inquiry import Inquiry
 from tenure.engine.audit.replay import results
 from tenure.engine.audit.replay.catch_up import restamp, schema_stamp
 from tenure.engine.audit.times.period import Period
+from tenure.engine.audit.tree import tables as tree
 from tenure.migrations import schema
 
 MARKER = "SNAPSHOT.txt"
@@ -135,12 +136,13 @@ def _copy_archive(source: Connection, archive: Archive, target: ArchiveFolder) -
 
 
 def _copy_tables(source: Connection, out: Connection, also: Sequence[TableClause]) -> None:
-    """Copies the tenants, the log, replay's results and the tables in `also` into the empty database `out`.
+    """Copies the tenants, the log, its tree, replay's results and the tables in `also` into the empty `out`.
 
     That database then knows that it is a copy.
     """
     schema.upgrade(out)
-    for table in (tenants, *also, links, *TABLES.values(), archived, expired, *results.DERIVED):
+    out.execute(delete(tree.state))
+    for table in (tenants, *also, links, *TABLES.values(), archived, expired, *results.DERIVED, *tree.ALL):
         at_once = 10 if table in (*also, results.cursors, results.waypoints) else 10_000  # some rows have megabytes
         for rows in source.execute(select(table), execution_options={"yield_per": at_once}).partitions():
             insert_rows(out, table, list(map(tuple, rows)))

@@ -1,7 +1,11 @@
-"""One leaf's directory of tenants. It is not stored, since the seed and the tenants' roots give it again."""
+"""One leaf's directory of tenants. Little of it is stored, since the leaf's seed and the tenants' roots give it again.
+
+It is hashed in *blocks* of neighbouring tenants. A leaf keeps their hashes, so a proof reads only its tenant's block.
+"""
 
 import hashlib
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, func, select
@@ -9,7 +13,13 @@ from sqlalchemy import Connection, bindparam, func, select
 from tenure.engine.audit.tree.tables import members, roots, state
 from tenure.verify.entries import NO_ENTRIES, Subtree
 from tenure.verify.leaves import DIRECTORY_SIZE, Listing, listing_hash
-from tenure.verify.merkle import node_hash
+from tenure.verify.merkle import HASH_BYTES, node_hash
+
+SEED_BYTES = 16
+
+_IN_A_BLOCK = range(8)  # the heights of the nodes
+_ABOVE_BLOCKS = range(_IN_A_BLOCK.stop, DIRECTORY_SIZE.bit_length() - 1)
+_BLOCK_SIZE = 1 << len(_IN_A_BLOCK)
 
 _earlier = roots.alias("earlier")
 _LATEST = select(func.max(_earlier.c.leaf)).where(
@@ -22,23 +32,9 @@ _MEMBERS = (
             roots, (roots.c.tenant == members.c.tenant) & (roots.c.leaf == _LATEST.correlate(members).scalar_subquery())
         )
     )
-    .where(members.c.first_leaf <= bindparam("leaf"))
+    .where(members.c.first_leaf <= bindparam("leaf"), members.c.tenant.between(bindparam("first"), bindparam("last")))
     .order_by(members.c.tenant)
 )
-
-
-class Blinds:
-    """Numbers that look random to tenants. They hide nothing from those who can read the database."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._keyed = hashlib.blake2s(key=connection.execute(select(state.c.seed)).scalar_one())
-        # A tenant's number in the directory is its count with these bits flipped, which hides how many came before.
-        self.flipped = int.from_bytes(self.of(b"flipped")) % DIRECTORY_SIZE
-
-    def of(self, purpose: bytes, *numbers: int) -> bytes:
-        digest = self._keyed.copy()
-        digest.update(purpose + struct.pack(f">{len(numbers)}Q", *numbers))
-        return digest.digest()
 
 
 class Member(NamedTuple):
@@ -46,30 +42,73 @@ class Member(NamedTuple):
     root: Subtree
 
 
-def members_of(connection: Connection, leaf: int) -> list[Member]:
-    rows = connection.execute(_MEMBERS, {"leaf": leaf})
-    return [Member(name, Subtree(*root) if root[0] else NO_ENTRIES) for name, *root in rows]
+def members_at(connection: Connection, leaf: int, tenants: range = range(DIRECTORY_SIZE)) -> list[Member]:
+    rows = connection.execute(_MEMBERS, {"leaf": leaf, "first": tenants[0], "last": tenants[-1]}).all()
+    return [Member(row[0], Subtree(*row[1:]) if row[1] else NO_ENTRIES) for row in rows]
+
+
+def block_of(tenant: int) -> range:
+    first = tenant - tenant % _BLOCK_SIZE
+    return range(first, first + _BLOCK_SIZE)
+
+
+def flipped_bits(connection: Connection) -> int:
+    """A tenant's number in the directory is its count with these bits flipped, which hides how many came before it."""
+    return int(connection.execute(select(state.c.flipped)).scalar_one())
+
+
+class Blinds:
+    """One leaf's numbers that look random to tenants. They hide nothing from those who can read the database.
+
+    Each leaf has a seed of its own, so that two copies of a log share none, and an old snapshot opens no later leaf.
+    """
+
+    def __init__(self, seed: bytes) -> None:
+        self._keyed = hashlib.blake2s(key=seed)
+
+    def of(self, purpose: bytes, *numbers: int) -> bytes:
+        digest = self._keyed.copy()
+        digest.update(purpose + struct.pack(f">{len(numbers)}Q", *numbers))
+        return digest.digest()
 
 
 class Directory:
-    def __init__(self, blinds: Blinds, leaf: int, tenants: list[Member]) -> None:
-        self._blinds, self._leaf, self._tenants = blinds, leaf, tenants
-        level = [listing_hash(blind=self._blind(n), name=name, root=root) for n, (name, root) in enumerate(tenants)]
-        self._levels: list[list[bytes]] = []
-        for height in range(DIRECTORY_SIZE.bit_length() - 1):
+    def __init__(self, blinds: Blinds, flipped: int) -> None:
+        self._blinds = blinds
+        self._flipped = flipped
+
+    def hashed(self, tenants: Sequence[Member]) -> tuple[bytes, bytes]:
+        """The directory's root, and the hashes of its blocks as the leaf stores them: none if there is only one."""
+        firsts = range(0, len(tenants), _BLOCK_SIZE)
+        blocks = [self._block(first, tenants[first : first + _BLOCK_SIZE])[-1][0] for first in firsts]
+        return self._levels(blocks, _ABOVE_BLOCKS, first=0)[-1][0], b"".join(blocks) if len(blocks) > 1 else b""
+
+    def listing(self, tenant: int, neighbours: Sequence[Member], blocks: bytes) -> Listing:
+        """`neighbours` are the tenants of its block, itself included."""
+        place = tenant % _BLOCK_SIZE
+        *lower, own = self._block(tenant - place, neighbours)
+        stored = [blocks[start : start + HASH_BYTES] for start in range(0, len(blocks), HASH_BYTES)]
+        *upper, _ = self._levels(stored or own, _ABOVE_BLOCKS, first=0)
+        path = [level[place >> height ^ 1] for height, level in zip(_IN_A_BLOCK, lower, strict=True)]
+        path += [level[tenant >> height ^ 1] for height, level in zip(_ABOVE_BLOCKS, upper, strict=True)]
+        return Listing(neighbours[place].root.size, self._blinds.of(b"listing", tenant), path)
+
+    def _block(self, first: int, tenants: Sequence[Member]) -> list[list[bytes]]:
+        listings = [
+            listing_hash(blind=self._blinds.of(b"listing", tenant), name=name, root=root)
+            for tenant, (name, root) in enumerate(tenants, first)
+        ]
+        return self._levels(listings, _IN_A_BLOCK, first=first)
+
+    def _levels(self, lowest: list[bytes], heights: range, *, first: int) -> list[list[bytes]]:
+        """The nodes of each of those heights, from above the tenant `first` on, and then the one above them all."""
+        levels = [list(lowest)]
+        for height in heights:
+            level, left = levels[-1], self._flipped >> height & 1
             while len(level) % 2 or not level:
-                level.append(blinds.of(b"unused", leaf, height, len(level)))
-            self._levels.append(level)
-            left = blinds.flipped >> height & 1
-            level = list(map(node_hash, level[left::2], level[1 - left :: 2]))
-        [self.root] = level
-
-    def listing(self, tenant: int) -> Listing:
-        path = [level[tenant >> height ^ 1] for height, level in enumerate(self._levels)]
-        return Listing(self._tenants[tenant].root.size, self._blind(tenant), path)
-
-    def _blind(self, tenant: int) -> bytes:
-        return self._blinds.of(b"listing", self._leaf, tenant)
+                level.append(self._blinds.of(b"unused", height, (first >> height) + len(level)))
+            levels.append(list(map(node_hash, level[left::2], level[1 - left :: 2])))
+        return levels
 
 
 def name_salt(tenant_salt: str) -> bytes:

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, select
 
 from tenure.engine.audit.errors import BadQuestion
 from tenure.engine.audit.log.tables import tenants
-from tenure.engine.audit.tree.directory import Blinds, Directory, members_of, name_salt
+from tenure.engine.audit.tree.directory import Blinds, Directory, block_of, flipped_bits, members_at, name_salt
 from tenure.engine.audit.tree.entry_tree import EntryTree
 from tenure.engine.audit.tree.log_tree import LogTree
 from tenure.engine.audit.tree.tables import members
@@ -27,17 +27,16 @@ def excerpt(
     member = connection.execute(own.join_from(tenants, members, members.c.pseudonym == tenants.c.pseudonym)).first()
     if not member or member.first_leaf > leaves[-1]:
         return None
-    tree, blinds, opened = LogTree(connection), Blinds(connection), list[OpenedLeaf]()
+    tree, flipped, opened = LogTree(connection), flipped_bits(connection), list[OpenedLeaf]()
     for number in leaves:
-        leaf, listing = tree.leaf(number), None
+        (leaf, seed, _, blocks), listing = tree.stored(number), None
         lists_all = lists_all or leaf.time >= period.start or number == leaves[-1]
         if lists_all and number >= member.first_leaf:
-            listing = Directory(blinds, number, members_of(connection, number)).listing(member.tenant)
+            neighbours = members_at(connection, number, block_of(member.tenant))
+            listing = Directory(Blinds(seed), flipped).listing(member.tenant, neighbours, blocks)
         opened.append(OpenedLeaf(number, leaf, tree.inclusion(number, size=size), listing))
     sizes = [each.listing.entries for each in opened if each.listing]
     pieces = list(itertools.islice(EntryTree(connection, member.tenant).pieces(period, sizes), _MOST_PIECES + 1))
     if len(pieces) > _MOST_PIECES:
         raise BadQuestion(f"The proof would list over {_MOST_PIECES:,} entries. Ask for a shorter period.", "since")
-    return Excerpt(
-        name_salt=name_salt(member.salt), number=member.tenant ^ blinds.flipped, pieces=pieces, leaves=opened
-    )
+    return Excerpt(name_salt=name_salt(member.salt), number=member.tenant ^ flipped, pieces=pieces, leaves=opened)

@@ -6,28 +6,37 @@ cluster all try, and a change is dropped if another was stored in between.
 
 import hashlib
 import json
+import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from sqlalchemy import Connection, TableClause, delete, exists, func, insert, literal, select, update
+from sqlalchemy import Connection, TableClause, Text, cast, delete, exists, func, insert, literal, select, update
 
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.store import insert_rows
-from tenure.engine.audit.log.tables import links, notes, tenants
+from tenure.engine.audit.log.tables import as_integer, links, notes, tenants
 from tenure.engine.audit.records.actions import ChainOpened
 from tenure.engine.audit.records.chain import CONTROL_CHAIN
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.tree import tables
-from tenure.engine.audit.tree.directory import Blinds, Directory, Member, members_of, name_salt
+from tenure.engine.audit.tree.directory import (
+    SEED_BYTES,
+    Blinds,
+    Directory,
+    Member,
+    flipped_bits,
+    members_at,
+    name_salt,
+)
 from tenure.engine.audit.tree.entry_tree import AnyEntry, EntryTree, row_of
-from tenure.engine.audit.tree.log_tree import LogTree
+from tenure.engine.audit.tree.log_tree import LogTree, StoredLeaf
 from tenure.engine.audit.tree.tables import LEAST_STORED, chains, members, roots, state
 from tenure.verify.entries import NO_ENTRIES, AdapterEntry, Entry, Subtree
 from tenure.verify.leaves import LEAF_SECONDS, Leaf, name_hash
 
 LEAF_MS = 1000 * LEAF_SECONDS
-_CLOCK_WENT_BACK_MS = 60_000  # more than the clocks of two gateways differ
+_ATTEMPTS = 3
 
 _EVERY_CHAIN = (
     select(notes.c.seq.label("chain"))
@@ -38,12 +47,12 @@ _EVERY_CHAIN = (
 _earlier = links.alias("earlier")
 _LAST_LINK = select(func.max(_earlier.c.first_seq)).where(_earlier.c.chain == _EVERY_CHAIN.c.chain)
 HEADS = (  # each chain's last link, with its row of `chains`
-    select(links.c.chain, links.c.last_seq, links.c.hash)
+    select(links.c.chain, as_integer(links.c.last_seq), cast(links.c.hash, Text))
     .select_from(_EVERY_CHAIN)
     .join(links, (links.c.chain == _EVERY_CHAIN.c.chain) & (links.c.first_seq == _LAST_LINK.scalar_subquery()))
     .outerjoin(chains, chains.c.chain == links.c.chain)
 )
-_MOVED_HEADS = HEADS.where(links.c.last_seq > func.coalesce(chains.c.committed, 0)).order_by(links.c.chain)
+_MOVED_HEADS = HEADS.where(as_integer(links.c.last_seq) > func.coalesce(chains.c.committed, 0)).order_by(links.c.chain)
 _NEWCOMERS = (
     select(tenants.c.name, tenants.c.salt, tenants.c.pseudonym)
     .where(~exists().where(members.c.pseudonym == tenants.c.pseudonym))
@@ -95,27 +104,36 @@ class Growth:
             yield connection
 
 
-def add_leaf(database: Database, now: int, *, even_if_early: bool = False) -> None:
-    """Adds the leaf for the present few seconds, unless it is there. Its time is rounded, since a delay shows load."""
+def add_leaf(database: Database, now: int, *, even_if_early: bool = False, size_before: int | None = None) -> int:
+    """Adds the leaf for the present few seconds, unless it is there, and returns the tree's size.
+
+    The leaf's time is rounded, since a delay shows load. If the last leaf's time is later, another gateway's clock is
+    ahead, or the clock was set back. It is the second if the tree still has the `size_before` of a few seconds ago.
+    """
     time = now - now % LEAF_MS
-    with database.read() as connection:
-        growth = Growth(connection)
-        number = growth.tree.size
-        if number and not even_if_early and 0 <= growth.tree.leaf(number - 1).time - time < _CLOCK_WENT_BACK_MS:
-            return
-        blinds, moved = Blinds(connection), [Head(*row) for row in connection.execute(_MOVED_HEADS)]
-        directory = Directory(blinds, number, members_of(connection, number) + growth.newcomers)
-    heads = json.dumps(moved, separators=(",", ":"))
-    with growth.stored(database) as writing:
-        if writing:
-            LogTree(writing).append(Leaf(time, chains_hash(blinds, number, heads), directory.root), heads)
-            for head in moved:
-                note_progress(writing, head.chain, committed=head.seq)
+    for _ in range(_ATTEMPTS):
+        with database.read() as connection:
+            growth = Growth(connection)
+            size = growth.tree.size
+            last = growth.tree.leaf(size - 1).time if size else 0
+            if not even_if_early and (last == time or (last > time and size != size_before)):
+                return size
+            moved, seed = [Head(*row) for row in connection.execute(_MOVED_HEADS)], secrets.token_bytes(SEED_BYTES)
+            tenants = members_at(connection, size) + growth.newcomers
+            directory, blocks = Directory(Blinds(seed), flipped_bits(connection)).hashed(tenants)
+        heads = json.dumps(moved, separators=(",", ":"))
+        leaf = Leaf(time, chains_hash(Blinds(seed), heads), directory)
+        with growth.stored(database) as writing:
+            if writing:
+                LogTree(writing).append(StoredLeaf(leaf, seed, heads, blocks))
+                for head in moved:
+                    note_progress(writing, head.chain, committed=head.seq)
+                return size + 1
+    return size
 
 
-def chains_hash(blinds: Blinds, leaf: int, heads: str) -> bytes:
-    """`heads` are those that have moved since the leaf before."""
-    return hashlib.sha256(blinds.of(b"chains", leaf) + heads.encode()).digest()
+def chains_hash(blinds: Blinds, heads: str) -> bytes:
+    return hashlib.sha256(blinds.of(b"chains") + heads.encode()).digest()
 
 
 def note_progress(connection: Connection, chain: int, **seqs: int) -> None:

@@ -1,19 +1,29 @@
 """The tree that witnesses see: its leaves, its roots, and the two kinds of proof of RFC 6962."""
 
 import functools
+from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, func, insert, select
+import msgspec
+from sqlalchemy import Connection, bindparam, func, select
 
 from tenure.engine.audit.errors import DamagedTree
+from tenure.engine.audit.log.store import insert_rows
 from tenure.engine.audit.tree.tables import LEAST_STORED, leaves, nodes
 from tenure.verify.leaves import Leaf
 from tenure.verify.merkle import EMPTY_ROOT, left_size, node_hash
 
 _SIZE = select(func.coalesce(func.max(leaves.c.number) + 1, 0))
 _NODE = select(nodes.c.hash).where(nodes.c.size == bindparam("size"), nodes.c.first == bindparam("first"))
-_LEAVES = select(leaves.c.number, leaves.c.time, leaves.c.chains, leaves.c.directory).where(
-    leaves.c.number >= bindparam("first"), leaves.c.number < bindparam("stop")
-)
+_LEAVES = select(leaves).where(leaves.c.number >= bindparam("first"), leaves.c.number < bindparam("stop"))
+
+
+class StoredLeaf(NamedTuple):
+    """A leaf, with what is needed to open it."""
+
+    leaf: Leaf
+    seed: bytes  # of its blinds
+    heads: str  # those that have moved since the leaf before, as JSON
+    blocks: bytes  # of its directory
 
 
 class LogTree:
@@ -22,14 +32,17 @@ class LogTree:
     def __init__(self, connection: Connection) -> None:
         self.size: int = connection.execute(_SIZE).scalar_one()
         self._connection = connection
-        self._leaves: dict[int, Leaf] = {}
+        self._leaves: dict[int, StoredLeaf] = {}
         self._hash = functools.cache(self._hash_of)
 
     def leaf(self, number: int) -> Leaf:
+        return self.stored(number).leaf
+
+    def stored(self, number: int) -> StoredLeaf:
         if number not in self._leaves:
             first = number - number % LEAST_STORED
             rows = self._connection.execute(_LEAVES, {"first": first, "stop": first + LEAST_STORED})
-            self._leaves |= {row.number: Leaf(row.time, row.chains, row.directory) for row in rows}
+            self._leaves |= {row[0]: StoredLeaf(Leaf(*row[1:4]), *row[4:]) for row in rows}
         if number not in self._leaves:
             raise DamagedTree(f"leaf {number} is missing")
         return self._leaves[number]
@@ -63,15 +76,13 @@ class LogTree:
             proof.append(self._hash(first, size))
         return proof[::-1]
 
-    def append(self, leaf: Leaf, heads: str) -> None:
-        """`heads` is what `leaf.chains` commits to."""
-        row = self.size, leaf.time, leaf.chains, leaf.directory, heads
-        self._connection.execute(insert(leaves).values(row))
-        self._leaves[self.size] = leaf
+    def append(self, stored: StoredLeaf) -> None:
+        insert_rows(self._connection, leaves, [(self.size, *msgspec.structs.astuple(stored.leaf), *stored[1:])])
+        self._leaves[self.size] = stored
         self.size, size = self.size + 1, LEAST_STORED
         while self.size % size == 0:
             first = self.size - size
-            self._connection.execute(insert(nodes).values((size, first, self._joined(first, size))))
+            insert_rows(self._connection, nodes, [(size, first, self._joined(first, size))])
             size *= 2
 
     def _hash_of(self, first: int, size: int) -> bytes:
