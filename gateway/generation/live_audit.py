@@ -27,9 +27,7 @@ class LiveTree(Protocol):
     """The part of the watchdog's TreeKeeper that request handlers use."""
 
     problem: str | None
-
-    @property
-    def checkpoint(self) -> SignedNote: ...
+    checkpoint: SignedNote | None
 
     async def next_checkpoint(self) -> None: ...
 

@@ -56,7 +56,7 @@ class LeafRange(Params):
 @open_to_all
 async def get_checkpoint(request: web.Request) -> web.Response:
     """The log's latest checkpoint, as a signed note with its witnesses' cosignatures."""
-    return web.Response(text=str(request.app[AUDIT].tree.checkpoint))
+    return web.Response(text=str(_checkpoint(request)))
 
 
 @routes.get("/v1/log/consistency")
@@ -104,7 +104,7 @@ async def get_proof(request: web.Request) -> web.Response:
         raise ApiError(404, "receipt_not_found", "None of your responses has that id.")
     if await until_proven(request, Period(response.started, response.started + 1)):
         named = partial(receipt_proof, tenant=tenant, request_id=name, started=response.started)
-        if proof := await _read(request, partial(named, checkpoint=audit.tree.checkpoint)):
+        if proof := await _read(request, partial(named, checkpoint=_checkpoint(request))):
             return web.Response(text=str(proof))
     raise unavailable("proof_not_ready", "The response is in no checkpoint yet. It must have ended and been judged.")
 
@@ -116,8 +116,8 @@ async def until_proven(request: web.Request, period: Period) -> bool:
     """
     audit, tenant = request.app[AUDIT], request[CALLER].tenant
 
-    async def lacking(checkpoint: SignedNote) -> set[object]:
-        size = TreeHead.parse(checkpoint.text).size
+    async def lacking(checkpoint: SignedNote | None) -> set[object]:
+        size = TreeHead.parse(checkpoint.text).size if checkpoint else 0
         return await _read(request, partial(unproven, tenant=tenant, period=period, size=size, most=MOST_RESPONSES))
 
     awaited = await lacking(checkpoint := audit.tree.checkpoint)
@@ -128,6 +128,12 @@ async def until_proven(request: web.Request, period: Period) -> bool:
                     await audit.tree.next_checkpoint()
                 awaited &= await lacking(checkpoint := audit.tree.checkpoint)
     return not awaited
+
+
+def _checkpoint(request: web.Request) -> SignedNote:
+    if not (checkpoint := request.app[AUDIT].tree.checkpoint):
+        raise unavailable("proof_not_ready", "The server has not been able to read its log's Merkle tree.")
+    return checkpoint
 
 
 async def _read(request: web.Request, work: Callable[[Connection], T]) -> T:

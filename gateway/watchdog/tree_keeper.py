@@ -12,7 +12,6 @@ from tenure.engine.audit.proving import LEAF_MS, NoteKey, Registrar, add_leaf, p
 from tenure.engine.audit.records.digests import Digests
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.writing import Database
-from tenure.gateway.errors import unavailable
 from tenure.gateway.threads import on_own_thread
 from tenure.verify.notes import SignedNote
 
@@ -24,21 +23,14 @@ _ENTERING_SECONDS = 0.5  # before each leaf. Only a backlog takes that long, as 
 class TreeKeeper:
     def __init__(self, database: Database, digests: Digests, key: NoteKey) -> None:
         self.problem: str | None = None
+        self.checkpoint: SignedNote | None = None  # the one that tenants are given, once it could be read
         self._database = database
         self._registrar = Registrar(database, digests)
         self._key = key
         self._size: int | None = None
         self._loop = asyncio.get_running_loop()
-        self._checkpoint: SignedNote | None = None
         self._published = asyncio.Event()
         self._growing, self._publishing = threading.Lock(), threading.Lock()
-
-    @property
-    def checkpoint(self) -> SignedNote:
-        """The one that tenants are given."""
-        if not self._checkpoint:
-            raise unavailable("proof_not_ready", "The server cannot read its log's Merkle tree.")
-        return self._checkpoint
 
     async def next_checkpoint(self) -> None:
         await self._published.wait()
@@ -62,7 +54,7 @@ class TreeKeeper:
         with self._publishing:
             with self._database.write() as connection:  # only a write vouches that a standby has what was read
                 checkpoint = published_head(connection, self._key)
-            self._checkpoint = checkpoint
+            self.checkpoint = checkpoint
         self._loop.call_soon_threadsafe(self._wake)
 
     def _enter(self) -> None:

@@ -22,6 +22,7 @@ from tenure.ops.drill.traffic import SMALL, TENANTS, AdapterTraffic
 from tenure.ops.loading.weightless import load_weightless
 from tenure.ops.settings import Settings
 from tests.support.archives import archive, ask, every_answer, expire, problems, use_small_segments
+from tests.support.entries import entered, registrar_of
 from tests.support.incidents import disk_image, small_pools, tamper
 
 SENDERS = ["clinic"] * 12 + ["bank", "clinic", "school"]  # the clinic's adapter is loaded once, and serves them all
@@ -74,8 +75,13 @@ def test_the_owner_of_a_leaked_adapter_is_its_source_and_is_told(tmp_path, datab
     ours, theirs = (markdown(notices[tenant]) + str(notices[tenant]) for tenant in ("clinic", "bank"))
     assert ("**You were affected.**" in ours, digest in ours, "bank" in ours) == (True, True, False)
     assert ("clinic" in theirs, digest in theirs) == (False, False)
-    signed = ask(settings, statement, Period(), "clinic")
+    signed = ask(settings, statement, Period(), "clinic", None)
     assert (signed.data_reached_others, signed.disclosed_adapters) == (True, (digest,))
+    with registrar_of(settings) as grow:
+        grow(), grow()
+    began = [from_iso(response["started_at"]) for response in answer["responses"]]
+    uses = [[(use.adapter, use.started) for use in entered(settings, name).adapters] for name in ("clinic", "bank")]
+    assert (sorted(uses[0]), uses[1]) == ([(digest, time) for time in began], [])
     before = Period(until=from_iso(answer["responses"][0]["started_at"]))
     assert ask(settings, report, before, "clinic")["status"] == "not_affected"
 
@@ -120,4 +126,4 @@ def test_an_owner_that_is_edited_out_of_the_findings_is_not_cleared(leak):
     tamper(
         leak.settings.data_dir, "UPDATE replay_exposures SET adapter_tenant = NULL, adapter = NULL;", stealthily=True
     )
-    assert ask(leak.settings, statement, Period(), "clinic").status != "not_affected"
+    assert ask(leak.settings, statement, Period(), "clinic", None).status != "not_affected"

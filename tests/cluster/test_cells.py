@@ -7,6 +7,7 @@ import pytest
 from tenure.engine.audit.log import switch
 from tenure.engine.audit.log.database import Database
 from tenure.engine.cluster import roster
+from tests.support.entries import entered
 from tests.support.system import eventually
 
 PROMPT = list(range(100, 300))
@@ -36,6 +37,13 @@ async def test_each_cell_serves_and_replays_by_itself_and_one_answer_covers_them
 
     found = (await cells["east"].ask("GET", "/admin/audit/affected")).json
     assert (found["complete"], found["responses_checked"], found["verdicts"]["clean"]) == (True, 2, 2)
+    for _ in range(2):
+        trees = [gateway.service.audit.tree for gateway in cells.values()]
+        await asyncio.gather(*(asyncio.to_thread(tree.grow, even_if_early=True) for tree in trees))
+    assert ([tree.problem for tree in trees], len(entered(cells["east"].parts.settings, "shop").entries)) == (
+        [None] * 2,
+        2,
+    )
     assert (await asyncio.to_thread(cells["west"].service.audit.inquiry.verify))["problems"] == []
 
     await eventually(lambda: all(g.service.meter.this_month("shop").requests == 2 for g in cells.values()))

@@ -1,17 +1,22 @@
 import psycopg
 import pytest
 
+from tenure.ops.settings import Settings
+from tests.support.entries import findings, registrar_of
 from tests.support.incidents import stage_incident
 
 
 def test_a_sqlite_deployment_moves_with_its_keys_verdicts_and_checkpoints(incident, tenure, postgres):
     key_id, url = tenure.json("tenants", "create", "new", "--rpm", "5")["key_id"], postgres()
+    with registrar_of(incident.settings) as grow:
+        grow()
     assert tenure.json("database", "move", url)["ok"]
     assert "no Tenure database" in tenure("tenants", "list", status=2).stderr
 
     there = "--database-url", url
     assert tenure.json("audit", "verify", *there)["evidence"]["last_checkpoint"]
     assert {r["request_id"] for r in tenure.json("audit", "affected", *there)["responses"]} == set(incident.leaks)
+    assert findings(Settings(data_dir=tenure.data_dir, database_url=url), "exposed") >= set(incident.leaks)
     assert tenure.json("keys", "list", "new", *there)["keys"][0]["key_id"] == key_id
 
     (tenure.data_dir / "tenure.db.moved").rename(tenure.data_dir / "tenure.db")
@@ -32,6 +37,9 @@ def test_each_role_can_do_its_work_and_nothing_else(tenure, postgres):
     exposed = "SELECT count(*) AS n FROM responses WHERE verdict = 'exposed'"
     for url in (forensic, serving):
         assert tenure.json("audit", "sql", exposed, "--database-url", url)["rows"] == [{"n": len(leaks)}]
+    with registrar_of(Settings(data_dir=tenure.data_dir, database_url=serving)) as grow:
+        assert grow() is None
+    assert findings(Settings(data_dir=tenure.data_dir, database_url=forensic), "exposed") >= set(leaks)
     assert tenure.json("audit", "verify", "--database-url", forensic)["ok"]
 
     changes = [
@@ -40,12 +48,14 @@ def test_each_role_can_do_its_work_and_nothing_else(tenure, postgres):
         "TRUNCATE audit_links",
         "DROP VIEW page_events",
     ]
+    changes += ["UPDATE tree_entries SET verdict = 'clean'", "DELETE FROM tree_leaves"]
     changes += ["ALTER TABLE audit_pages DISABLE TRIGGER ALL", "SET session_replication_role = replica"]
     prying = [
         "INSERT INTO audit_notes VALUES (0, 9999, 0, 'model_enabled', 'x', NULL, '{}')",
         "INSERT INTO audit_links VALUES (7, 9999, 9999, 1, '')",
         "INSERT INTO audit_deliveries VALUES (7, 9999, 0, 1, 1, 0, 0)",
         "DELETE FROM public.replay_verdicts",
+        "DELETE FROM tree_roots",
         "SELECT * FROM api_keys",
         "SELECT * FROM adapters",
         "SELECT * FROM adapter_chunks",

@@ -10,7 +10,9 @@ from types import SimpleNamespace
 import httpx2 as httpx
 import pytest
 
+from tenure.ops.settings import Settings
 from tests.releases.surface import WITHDRAWN, Tour, run
+from tests.support.entries import entered
 from tests.support.models import REAL_MODEL
 from tests.support.system import require
 
@@ -143,6 +145,10 @@ def test_a_released_deployment_serves_on_with_its_keys_receipts_and_log(stored, 
     new = call("POST", "/v1/completions", stored.keys["acme"], json=body).json()["id"]
     assert server.stop() == 0
 
+    logged = run("audit", "sql", "SELECT request_id, verdict FROM responses WHERE tenant = 'acme'", *stored.flags)[1]
+    places = dict(zip(("data_dir", "database_url"), stored.flags[1::2], strict=False))
+    entries = [(entry.request_id, entry.verdict) for entry in entered(Settings(**places), "acme").entries]
+    assert sorted(entries) == sorted(tuple(row.values()) for row in logged["rows"])
     [old] = [asked["answer"]["requests"] for asked in stored.answers if "--user" in asked["command"]]
     found = run("audit", "find", "--user", "ann", *stored.flags)[1]["requests"]
     assert {row["request_id"] for row in found} == {new, *(row["request_id"] for row in old)}

@@ -36,9 +36,9 @@ from tenure.engine.audit.replay.parallel import Source, Spread
 from tenure.engine.audit.replay.verify import misnamed, verify
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.period import Period
+from tenure.engine.audit.tree.checking import tree_problems
 from tenure.engine.audit.tree.forks import record_fork
 from tenure.engine.audit.tree.log_key import empty_trees
-from tenure.engine.audit.tree.checking import tree_problems
 
 Answer = dict[str, Any]
 _PATIENCE_SECONDS = 5

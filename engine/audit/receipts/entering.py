@@ -1,13 +1,14 @@
 """Gives a response its entry in the tree once it has been judged, and another whenever its receipt would change."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 from sqlalchemy import BindParameter, Connection, Row, bindparam, delete, insert, select, update
+from sqlalchemy.exc import OperationalError
 
-from tenure.engine.audit.errors import DamagedTree
+from tenure.engine.audit.errors import DamagedTree, cause_of
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.tables import requests, tenants
 from tenure.engine.audit.queries import responses as sql
@@ -23,7 +24,8 @@ from tenure.engine.audit.tree.tables import entries, state, waiting
 from tenure.verify.entries import AdapterEntry, Entry, receipt_hash
 
 _BATCH = 250  # responses of each of the two sorts in one write, during which the log's own commits wait on SQLite
-_UNREADABLE = (ValueError, TypeError, OverflowError, AttributeError, LookupError)  # what an altered row may cause
+# What an altered row may cause. The last is SQLite's for text that is not UTF-8.
+_UNREADABLE = ValueError, TypeError, OverflowError, AttributeError, LookupError, OperationalError
 
 _KEYS: BindParameter[Any] = bindparam("keys", expanding=True)
 _RESPONSES = (
@@ -77,7 +79,7 @@ class Registrar:
         with self._database.read() as connection:
             ended, seen = unentered.newly_ended(connection, _BATCH)
             adapters = unentered.unentered_adapters(connection) if self._is_sweeping else []
-            keys = list({*ended, *self._changed[:_BATCH], *self._waiting[:_BATCH]})
+            keys = list(dict.fromkeys([*self._changed[:_BATCH], *self._waiting[:_BATCH], *ended]))
             if not (keys or self._is_sweeping):
                 return False
             growth = Growth(connection)
@@ -98,15 +100,12 @@ class Registrar:
         return len(ended) == _BATCH or bool(self._changed or self._waiting)
 
     def _enter(
-        self, connection: Connection, growth: Growth, keys: Collection[int], adapters: list[tuple[str, AdapterEntry]]
+        self, connection: Connection, growth: Growth, keys: list[int], adapters: list[tuple[str, AdapterEntry]]
     ) -> set[int]:
         """Returns the keys of those that must wait. Canaries and erased tenants get no entries."""
-        rows = [row for row in connection.execute(_RESPONSES, {"keys": keys}) if row.pseudonym and row.outcome]
-        left, due = {row.request for row in rows}, defaultdict[str, _Due](lambda: _Due({}, []))
-        for row, entry in self._entries(connection, [row for row in rows if row.verdict != Verdict.PENDING]):
-            left.discard(row.request)
-            if entry:
-                due[row.pseudonym].responses[row.request] = entry
+        left, due = set[int](), defaultdict[str, _Due](lambda: _Due({}, []))
+        for pseudonym, key, entry in self._entries(connection, keys, left):
+            due[pseudonym].responses[key] = entry
         for owner, use in adapters:
             try:
                 due[owner].adapters.append(msgspec.convert(msgspec.structs.asdict(use), AdapterEntry))
@@ -120,21 +119,25 @@ class Registrar:
                 left.update(own.responses)
         return left
 
-    def _entries(self, connection: Connection, rows: Sequence[Row[Any]]) -> list[tuple[Row[Any], Entry | None]]:
-        """Each response, with the entry that it needs, if any. One whose records cannot be read is left out."""
-        keys, found = [row.request for row in rows], []
-        last = {row.request: row for row in connection.execute(_LAST_ENTRIES, {"keys": keys})}
+    def _entries(self, connection: Connection, keys: list[int], left: set[int]) -> list[tuple[str, int, Entry]]:
+        """The entries that are due, each with its tenant's pseudonym and its key. Adds the keys to wait to `left`."""
         try:
-            for row, receipt in zip(rows, receipts_of(connection, self._digests, rows), strict=True):
-                found.append((row, _entry(row, receipt, last.get(row.request))))
+            rows = [row for row in connection.execute(_RESPONSES, {"keys": keys}) if row.pseudonym and row.outcome]
+            left.update(row.request for row in rows if row.verdict == Verdict.PENDING)
+            judged, due = [row for row in rows if row.verdict != Verdict.PENDING], []
+            last = {row.request: row for row in connection.execute(_LAST_ENTRIES, {"keys": keys})}
+            for row, receipt in zip(judged, receipts_of(connection, self._digests, judged), strict=True):
+                if entry := _entry(row, receipt, last.get(row.request)):
+                    due.append((row.pseudonym, row.request, entry))
                 if receipt.verdict != row.verdict:
                     self._altered.add(row.lead)
         except _UNREADABLE as error:
-            if len(rows) > 1:
-                half = len(rows) // 2
-                return self._entries(connection, rows[:half]) + self._entries(connection, rows[half:])
-            self.problem = f"The records of the response {rows[0].request_id!r} cannot be read: {error}."
-        return found
+            if half := len(keys) // 2:  # only the response at fault is to wait
+                return self._entries(connection, keys[:half], left) + self._entries(connection, keys[half:], left)
+            self.problem = f"The records of a response cannot be read: {cause_of(error)}."
+            left.update(keys)
+            return []
+        return due
 
 
 def _entry(response: Row[Any], receipt: Receipt, last: Row[Any] | None) -> Entry | None:

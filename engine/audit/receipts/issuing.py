@@ -116,7 +116,7 @@ def read_bindings(
         )
 
 
-def statement(inquiry: Inquiry, period: Period, tenant: str, checkpoint: SignedNote) -> Statement:
+def statement(inquiry: Inquiry, period: Period, tenant: str, checkpoint: SignedNote | None) -> Statement:
     """Unlike a notice, it rests on the signed verdicts. A tenant must not be able to have the whole log verified."""
     with inquiry.about("statement", period, tenant=tenant) as evidence:
         connection, period = evidence.connection, evidence.period

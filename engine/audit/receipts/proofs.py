@@ -35,8 +35,10 @@ def receipt_proof(
 
 
 def statement_proof(
-    connection: Connection, checkpoint: SignedNote, tenant: str, period: Period, *, responses: int
+    connection: Connection, checkpoint: SignedNote | None, tenant: str, period: Period, *, responses: int
 ) -> StatementProof:
+    if not checkpoint:
+        raise NoProof("The server has not been able to read its log's Merkle tree.")
     if responses > MOST_RESPONSES:
         raise NoProof(f"A proof lists at most {MOST_RESPONSES:,} responses. Ask for a shorter period.")
     head = TreeHead.parse(checkpoint.text)

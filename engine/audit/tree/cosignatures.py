@@ -3,9 +3,10 @@
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from sqlalchemy import Connection, column, insert, select, table, update
+from sqlalchemy import Connection, insert, select, update
 
 from tenure.engine.audit.log.database import Database
+from tenure.engine.audit.tree.tables import last_words
 from tenure.verify.checkpoints import TreeHead
 from tenure.verify.notes import SignedNote, VerifierKey
 
@@ -16,9 +17,6 @@ class LastWord(NamedTuple):
     size: int  # of the largest tree that it has cosigned
     checkpoint: str | None  # that tree's, with the witness's cosignature
     claimed_size: int | None  # it has since refused this log, and says without proof that it saw another of this size
-
-
-last_words = table("tree_witnesses", *map(column, LastWord._fields))
 
 
 def cosigning(database: Database) -> AbstractContextManager[Connection]:

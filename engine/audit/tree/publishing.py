@@ -6,17 +6,16 @@ Without witnesses, it is the newest. With them, it is the newest that they have 
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sqlalchemy import Connection, column, delete, insert, select, table
+from sqlalchemy import Connection, delete, insert, select
 
 from tenure.engine.audit.tree.cosignatures import read_last_words
 from tenure.engine.audit.tree.log_key import signed_head
 from tenure.engine.audit.tree.log_tree import LogTree
 from tenure.engine.audit.tree.note_keys import NoteKey
+from tenure.engine.audit.tree.tables import published
 from tenure.verify.checkpoints import TreeHead
 from tenure.verify.errors import Refused
 from tenure.verify.notes import SignedNote
-
-published = table("tree_published", column("size"), column("checkpoint"))  # one row with witnesses, and none without
 
 # Proofs go on this many leaves late, if a cluster has lost the only gateway that was given the witnesses.
 _MOST_BEHIND = 100

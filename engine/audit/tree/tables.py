@@ -31,4 +31,7 @@ roots = _table("roots", "tenant", "leaf", "size", "earliest", "latest", "hash") 
 entries = _table("entries", "tenant", "number", "request", *Entry.__struct_fields__, "adapter")
 subtrees = _table("subtrees", "tenant", "size", "first", "earliest", "latest", "hash")
 
-ALL = state, chains, waiting, leaves, nodes, members, roots, entries, subtrees
+last_words = _table("witnesses", "log_key", "witness", "size", "checkpoint", "claimed_size")
+published = _table("published", "size", "checkpoint")  # it has one row with witnesses, and none without
+
+ALL = state, chains, waiting, leaves, nodes, members, roots, entries, subtrees, last_words, published
