@@ -31,7 +31,8 @@ async def test_every_route_is_closed_unless_marked_open(server, key):
         open_routes |= {
             path for (_, path), status in (await statuses(server, base, routes, headers)).items() if status != 401
         }
-    assert open_routes == {"/health", "/ready", "/console", "/console/x"}
+    key_optional = {"/v1/log/consistency", "/v1/signing-keys"} if key == "none" else set()
+    assert open_routes == {"/health", "/ready", "/console", "/console/x", "/v1/log/checkpoint", *key_optional}
 
 
 @pytest.mark.parametrize("header", ["Authorization: Bearer {}", "authorization: bearer  {}", "x-api-key: {}"])

@@ -204,7 +204,7 @@ async def test_a_statement_clears_only_the_time_that_the_evidence_covers(server,
     assert (await server.call("GET", "/v1/statement")).status == 429
 
 
-async def test_a_statement_tells_both_sides_of_a_leak_and_nothing_of_the_other(serve, vocabulary):
+async def test_a_statement_tells_both_sides_of_a_leak_and_nothing_of_the_other(serve, vocabulary, verify):
     sizes = {"context_window": 256, "prefill_pool_tokens": 128, "decode_pool_tokens": 512, "prefix_cache_seconds": 0}
     server = await serve({"guards": broken.only()}, **sizes)
     keys, traffic = {name: server.tenant(name) for name in ("clinic", "bank")}, Traffic(vocabulary, SMALL, 0)
@@ -218,3 +218,14 @@ async def test_a_statement_tells_both_sides_of_a_leak_and_nothing_of_the_other(s
     assert (bank.json["status"], bank.json["verdicts"]["exposed"], bank.json["responses"]) == ("affected", 1, 1)
     assert not any(word in clinic.text for word in ("bank", leak.id))
     assert not any(word in bank.text for word in ("clinic", source.id))
+
+    log = "--log", server.service.audit.log_key.verifier
+    sides = (
+        (source, clinic, f"The data of {source.id} reached another tenant."),
+        (leak, bank, f"The verdict on {leak.id} is `exposed`."),
+    )
+    for one, statement, finding in sides:
+        receipt = await receipt_of(server, one.id, one.key)
+        proof = (await server.call("GET", f"/v1/receipts/{one.id}/proof", key=one.key)).text.encode()
+        assert (await verify("receipt", receipt, "--proof", proof, *log))["findings"] == [finding]
+        assert (await verify("statement", statement.json, "--receipts", receipt, *log))["findings"] == [finding]

@@ -16,12 +16,14 @@ from tenure.engine.audit.records.signing import public_pem, sign, vouch
 from tenure.verify.checkpoints import Policy
 from tenure.verify.command import main
 from tenure.verify.errors import Refused
-from tenure.verify.notes import Algorithm
+from tenure.verify.notes import Algorithm, VerifierKey
+from tenure.verify.notices import open_notice
 from tenure.verify.receipts import check_receipt
 from tenure.verify.reports import Trust
+from tenure.verify.signatures import pem_keys
 from tenure.verify.statements import check_statement
+from tests.gateway.test_receipts import DOCUMENTED
 from tests.support.bodies import receipt_of, served
-from tests.support.processes import Command
 
 WITNESS = NoteKey("witness@example.com", Algorithm.ED25519_COSIGNATURE, Ed25519PrivateKey.generate()).verifier
 
@@ -56,7 +58,16 @@ async def test_a_receipt_and_a_statement_say_what_was_and_was_not_checked(server
     assert any("--witness" in sentence for sentence in whole["not_checked"])
 
     page = await fetched(server, "/v1/receipts")
-    known = "--receipts", receipt, page, "--ids", f"{one.id}\r\n".encode(), "--earlier", statement
+    known = (
+        "--receipts",
+        receipt,
+        page,
+        f"{json.dumps(receipt)}\n".encode() * 2,
+        "--ids",
+        f"{one.id}\r\n".encode(),
+        "--earlier",
+        statement,
+    )
     assert (await verify("statement", statement, *known, *log))["proven"]["request_ids"] == [one.id]
     assert "req_0 is missing" in (await verify("statement", statement, "--ids", b"req_0", *log, status=1))["problem"]
 
@@ -66,8 +77,11 @@ async def test_a_receipt_and_a_statement_say_what_was_and_was_not_checked(server
     assert "not a tenure.receipt" in (await verify("receipt", statement, *log, status=1))["problem"]
 
 
-async def test_a_key_that_was_pinned_once_outlasts_rotations_a_backup_and_a_lost_key(server, verify, tenure, tmp_path):
-    name, home = (await server.complete()).request_id, server.service.audit.inquiry.home
+async def test_a_key_that_was_pinned_once_outlasts_rotations_and_a_lost_key(server, verify):
+    one, home = (
+        await served(server, "/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
+        server.service.audit.inquiry.home,
+    )
     pinned = []
     for _ in range(3):
         async with server.http.get(f"{server.url}/v1/signing-keys") as without_a_key:
@@ -76,12 +90,10 @@ async def test_a_key_that_was_pinned_once_outlasts_rotations_a_backup_and_a_lost
         assert listed.startswith(current)
         pinned.append(current)
         await asyncio.to_thread(rotate_key, home, "a test")
-    receipt = await receipt_of(server, name)
+    receipt = await receipt_of(server, one.id)
     for trusted in (log_of(server), *(("--public-key", pem) for pem in pinned)):
         await verify("receipt", receipt, *trusted)
-
-    await asyncio.to_thread(tenure, "backup", tmp_path / "backup")
-    assert len(list((tmp_path / "backup").rglob("*.voucher"))) == 3
+    assert all(DOCUMENTED["verify"](receipt, pem, one.request, one.events) for pem in pinned)
 
     stranger = Ed25519PrivateKey.generate()
     vouchers = [*receipt["vouchers"], vouch(stranger, successor=stranger)]
@@ -90,20 +102,34 @@ async def test_a_key_that_was_pinned_once_outlasts_rotations_a_backup_and_a_lost
 
     home.keys.signer.private_file.write_text("lost")
     await asyncio.to_thread(rotate_key, home, "a test")
-    receipt = await receipt_of(server, name)
+    receipt = await receipt_of(server, one.id)
     await verify("receipt", receipt, *log_of(server))
     await verify("receipt", receipt, "--public-key", pinned[0], status=1)
 
 
-async def test_a_notice_verifies_as_it_is_read_and_a_snapshots_says_that_it_is_unsigned(
-    server, verify, tenure, tmp_path
-):
+@pytest.mark.long
+@pytest.mark.parametrize("is_retired", [False, True], ids=["as it was", "rotated since"])
+def test_vouchers_outlast_a_backup_and_its_restore(deploy, is_retired):
+    tenure = deploy(outside=["checkpoints"] if is_retired else [])
+    tenure.serve("clinic")
+    [first] = (tenure.checkpoint_dir or tenure.folder / "checkpoints").glob("keys/*.pem")
+    pinned = Trust(signing_keys=pem_keys(first.read_bytes(), "The first key"))
+    tenure("audit", "rotate-key")
+    backup = tenure.back_up()
+    if is_retired:
+        tenure("audit", "rotate-key")
+    tenure.restore(backup)
+    tenure.accept()
+    notice = open_notice(tenure("audit", "report", "clinic", status=None).printed.encode(), pinned)
+    assert len(notice["vouchers"]) == 2 + is_retired
+
+
+async def test_a_notice_verifies_as_it_is_read_and_with_no_word_changed(server, verify):
     await server.complete()
     await server.settle()
     log, route = log_of(server), "/admin/audit/report/acme"
     text, as_json = [(await server.ask("GET", route + form)).text for form in ("?format=markdown", "")]
-    written = (await asyncio.to_thread(tenure, "audit", "report", "acme")).stdout
-    for notice in (text, as_json, written):
+    for notice in (text, as_json):
         for saved in (
             notice.encode(),
             notice.replace("\n", " \r\n").encode("utf-16"),
@@ -117,10 +143,22 @@ async def test_a_notice_verifies_as_it_is_read_and_a_snapshots_says_that_it_is_u
         await verify("notice", forged.encode(), *log, status=1)
     await verify("notice", text.encode(), *log, "--witness", WITNESS, status=1)
 
-    await asyncio.to_thread(tenure, "audit", "snapshot", tmp_path / "snapshot")
-    unsigned = (await asyncio.to_thread(Command(tmp_path / "snapshot"), "audit", "report", "acme")).stdout
-    assert "This notice is not signed" in unsigned
-    assert "not signed" in (await verify("notice", unsigned.encode(), *log, status=1))["problem"]
+
+def test_the_commands_notice_is_signed_and_a_snapshots_says_that_it_is_not(deploy):
+    tenure = deploy()
+    tenure.serve("clinic")
+    pinned = Trust(Policy(VerifierKey.parse(tenure.json("audit", "log-key")["verifier_key"])))
+    forms = (), ("--json",)
+    for form in forms:
+        assert open_notice(tenure("audit", "report", "clinic", *form).printed.encode(), pinned)["tenant"] == "clinic"
+
+    tenure("audit", "snapshot", snapshot := tenure.new_path("snapshot"))
+    tenure.folder = snapshot
+    for form in forms:
+        unsigned = tenure("audit", "report", "clinic", *form).printed
+        assert "This notice is not signed" in unsigned
+        with pytest.raises(Refused, match="not signed"):
+            open_notice(unsigned.encode(), pinned)
 
 
 async def test_a_hostile_file_is_refused_and_cannot_forge_a_line_of_output(server, verify):

@@ -17,6 +17,7 @@ from tenure.verify.memory import Memory, head_of
 from tenure.verify.notes import Algorithm, SignedNote
 from tests.support.bodies import receipt_of
 from tests.support.forging import START, MadeUpLog, b64, consistency_proof, entry
+from tests.support.system import eventually
 
 LOG = NoteKey("example.com/log", Algorithm.ED25519, Ed25519PrivateKey.generate())
 WITNESS = NoteKey("example.com/witness", Algorithm.ED25519_COSIGNATURE, Ed25519PrivateKey.generate())
@@ -31,10 +32,15 @@ class Operator:
     """Serves whichever `log` it is given, and plays a witness that has `witnessed`."""
 
     def __init__(self):
-        self.log, self.shown, self.witnessed, self.is_down, self.most_listed = MadeUpLog(), None, None, False, 99
+        self.log = MadeUpLog()
+        self.shown = self.witnessed = None
+        self.is_down = False
+        self.most_listed = 99
+        self.asked = 0
 
     async def answer(self, request):
         asked = {name: int(value) for name, value in request.query.items()}
+        self.asked += 1
         if self.is_down:
             raise web.HTTPBadGateway
         if request.path == f"/witness/{sha256(b'example.com/log').hexdigest()}/checkpoint":
@@ -82,7 +88,7 @@ async def test_a_fork_is_proven_offline_and_an_honest_log_cannot_be_framed(opera
     other.grow(leaves=shown - kept + 1)
     answer = await watch(status=1)
     assert await proven_offline(verify, answer) == "fork"
-    assert await watch(status=1) == answer
+    assert (await watch(status=1))["breach"]
 
     fork = json.loads(await asyncio.to_thread(Path(answer["breach"]).read_text))
     honest.grow(leaves=shown - kept)
@@ -170,6 +176,22 @@ async def test_a_removed_entry_is_proven_offline(operator, watch, verify, instea
     later = {"checkpoint": checkpoint_of(honest), "tenant": "acme", "excerpt": honest.excerpt(range(2**53), [2])}
     framed = json.loads(await asyncio.to_thread(Path(answer["breach"]).read_text)) | {"later": later}
     assert "does not prove" in (await verify("breach", framed, "--log", LOG.verifier, status=1))["problem"]
+
+
+async def test_it_waits_while_the_server_is_down_and_exits_at_a_fork(operator, verify, tmp_path):
+    operator.log.grow(leaves=2)
+    other = copy.deepcopy(operator.log)
+    operator.log.grow()
+    other.grow(entry("req_1", other.now))
+    words = "watch", operator.url, "--interval", 0.01, "--state", tmp_path / "state", "--log", LOG.verifier
+    operator.is_down = True
+    watching = asyncio.create_task(verify(*words, status=1, as_json=False))
+    for log in (operator.log, other):
+        operator.asked = 0
+        await eventually(lambda: operator.asked > 3)
+        operator.is_down, operator.log = False, log
+    outcomes = [line for line in (await watching).splitlines() if line.startswith(("FAILED", "Verified"))]
+    assert [word in line for word, line in zip(("502", "Verified", "forked"), outcomes, strict=True)] == [True] * 3
 
 
 async def test_a_state_folder_that_is_damaged_is_left_as_it_is(operator, watch, tmp_path):

@@ -73,8 +73,11 @@ def _check(arguments: Namespace, fields: Fields, trust: Trust) -> Report:
 
 
 def _receipts_in(saved: bytes) -> list[str]:
-    """Takes one receipt, a JSON list of them, or a page of /v1/receipts."""
-    whole = json.loads(saved, object_pairs_hook=without_repeats)
+    """Takes one receipt, a JSON list of them, a page of /v1/receipts, or one receipt on each line."""
+    try:
+        whole = json.loads(saved, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError:
+        return saved_text(saved).strip().split("\n")
     listed = whole.get("data", whole) if isinstance(whole, dict) else whole
     return list(map(json.dumps, listed if isinstance(listed, list) else [listed]))
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from .entries import Count
+from .entries import LAST_TIME, Count
 from .errors import BadSignature, Refused
 from .excerpts import ALL_TIME, Excerpt
 from .signatures import Fields, PublicKeys, fields_of, require_signed, vouched_keys
@@ -107,4 +107,5 @@ def milliseconds(moment: datetime) -> int:
 
 
 def shown_time(milliseconds: int) -> str:
-    return (_EPOCH + timedelta(milliseconds=milliseconds)).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    moment = _EPOCH + timedelta(milliseconds=min(max(milliseconds, 0), LAST_TIME))
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -14,9 +14,11 @@ import msgspec
 
 from .merkle import leaf_hash, node_hash
 
+LAST_TIME = 253_402_300_799_999  # of the year 9999, after which no time can be printed
+
 Hash = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
-Time = Annotated[int, msgspec.Meta(ge=0, le=253_402_300_799_999)]  # in milliseconds since 1970
+Time = Annotated[int, msgspec.Meta(ge=0, le=LAST_TIME)]  # in milliseconds since 1970
 
 # The fields of a receipt that never change, and that an entry commits to. Nothing is ever added to version 1's.
 _FIXED_FIELDS = (

@@ -95,11 +95,6 @@ def require_unpadded(excerpt: Excerpt, vouched: Vouched) -> None:
             raise Refused(f"The log has {vouched.head.size} leaves, and by its witnesses' clocks can have only {most}.")
 
 
-def latest(entries: Iterable[Entry]) -> dict[str, Entry]:
-    """Each response's last entry, by its id."""
-    return {entry.request_id: entry for entry in entries}
-
-
 def _roots(pieces: Iterable[Entry | AdapterEntry | Subtree], period: range, sizes: set[int]) -> dict[int, Subtree]:
     """The root of the entries' tree when it had each of those sizes, and at the end."""
     frontier, size, roots = Frontier(), 0, {0: NO_ENTRIES}

@@ -89,7 +89,7 @@ class LeafOpener:
         try:
             new = _after(self._open(range(leaf, leaf + 1), period)[0], self._memory.reported)
         except Unanswered as error:
-            if error.status != HTTPStatus.BAD_REQUEST or len(period) == 1:
+            if error.status != HTTPStatus.BAD_REQUEST or len(period) <= 1:
                 raise
             for half in period[: len(period) // 2], period[len(period) // 2 :]:  # it has too many for one answer
                 yield from self._findings_in(half, leaf)

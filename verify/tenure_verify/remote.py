@@ -2,7 +2,8 @@
 
 import hashlib
 import http.client
-import urllib.error
+import queue
+import threading
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass, field
@@ -67,14 +68,29 @@ def witnessed_checkpoint(url: str, *, origin: str) -> str:
 
 
 def _get(url: str, api_key: str | None = None) -> str:
+    """It waits for another thread, since a socket's timeout lets a server that trickles stall it for ever."""
+    answers = queue.SimpleQueue[str | Unanswered]()
+    threading.Thread(target=lambda: answers.put(_answer(url, api_key)), daemon=True).start()
     try:
-        request = urllib.request.Request(url, headers={"User-Agent": "tenure-verify"})
-        if api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-            return str(response.read(_MOST_BYTES).decode())
-    except urllib.error.HTTPError as error:
-        error.close()
-        raise Unanswered(f"{url} answered with HTTP {error.code}.", error.code) from error
+        answer = answers.get(timeout=_TIMEOUT_SECONDS)
+    except queue.Empty:
+        answer = Unanswered(f"{url} gave no whole answer in {_TIMEOUT_SECONDS} seconds.")
+    if isinstance(answer, Unanswered):
+        raise answer
+    return answer
+
+
+def _answer(url: str, api_key: str | None) -> str | Unanswered:
+    """It follows no redirect, so a server cannot send it, or the key, anywhere else."""
+    opener = urllib.request.OpenerDirector()
+    for handler in (urllib.request.ProxyHandler(), urllib.request.HTTPHandler(), urllib.request.HTTPSHandler()):
+        opener.add_handler(handler)
+    headers = {"User-Agent": "tenure-verify"} | ({"Authorization": f"Bearer {api_key.strip()}"} if api_key else {})
+    try:
+        with opener.open(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT_SECONDS) as response:
+            text: str = response.read(_MOST_BYTES).decode()
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise Unanswered(f"{url} gave no answer: {getattr(error, 'reason', error)}.") from error
+        return Unanswered(f"{url} gave no answer: {getattr(error, 'reason', error)}.")
+    if response.status != http.HTTPStatus.OK:
+        return Unanswered(f"{url} answered with HTTP {response.status}: {text[:200].strip()}", response.status)
+    return text

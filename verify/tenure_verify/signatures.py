@@ -68,6 +68,8 @@ def fields_of(text: str | bytes) -> Fields:
 
 def require_signed(fields: Fields, keys: PublicKeys, *kinds: str) -> None:
     """A document's kind is signed too, so that one kind cannot pass for another."""
+    if not fields.get("signature"):
+        raise BadSignature("it is not signed")
     try:
         signature, key_id, signed = decoded(fields["signature"]), str(fields["key_id"]), signed_bytes(fields)
     except (KeyError, TypeError, RecursionError, Refused) as error:

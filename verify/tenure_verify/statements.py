@@ -55,9 +55,8 @@ def check_statement(
     if since > statement.period.start:
         report.not_checked.append(f"The time before {reach['since']}, when by the proof the tenant had no responses.")
     report.not_checked.append(f"What was served or found after {reach['through']}, whatever the statement clears.")
-    report.not_checked.append(
-        f"The log's other leaves: it opens {len(leaves)} of {vouched.head.size}. `watch` opens all."
-    )
+    if unopened := vouched.head.size - len(leaves):
+        report.not_checked.append(f"Whether an entry stood briefly in {unopened} other leaves. `watch` opens all.")
     report.findings += [finding for standing in responses.values() for finding in standing.findings]
     report.findings += map(adapter_finding, adapters)
 
