@@ -10,7 +10,7 @@ from tenure.engine.audit import proving
 from tenure.engine.audit.custody import Home
 from tenure.engine.audit.errors import cause_of
 from tenure.engine.audit.proving import LogTree, NoteKey
-from tenure.engine.audit.records.witnesses import Witness
+from tenure.engine.audit.records.witnesses import CLOCKS_MAY_DIFFER_SECONDS, Witness
 from tenure.gateway.threads import on_own_thread
 from tenure.gateway.watchdog.witness_client import Inconsistent, OtherSize, WitnessClient, WitnessFailed
 from tenure.verify.notes import SignedNote
@@ -18,7 +18,6 @@ from tenure.verify.notes import SignedNote
 log = logging.getLogger(__name__)
 
 PROMPT_SECONDS = 2.0
-_CLOCKS_MAY_DIFFER_SECONDS = 300
 _MOST_TRIES = 4  # each other gateway that wins the race to a witness costs one
 
 
@@ -51,7 +50,7 @@ class Submitter:
             if not self.is_prompt:
                 self.report_slow()
             elif self.overtaken != size:
-                is_far_off = abs(lead) > _CLOCKS_MAY_DIFFER_SECONDS
+                is_far_off = abs(lead) > CLOCKS_MAY_DIFFER_SECONDS
                 self.report("Its clock and this server's are more than five minutes apart." if is_far_off else None)
 
     def report_slow(self) -> None:

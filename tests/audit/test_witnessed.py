@@ -3,13 +3,15 @@
 import asyncio
 import functools
 import shutil
+import time
 
 import pytest
 from aiohttp import web
 
 from tenure.engine.audit.times.clock import from_iso
 from tenure.ops.witness.cosigner import NotCosigned
-from tenure.verify.notes import VerifierKey
+from tenure.ops.witness.folder import origin_hash
+from tenure.verify.notes import SignedNote, VerifierKey
 from tests.support.deployment import command
 from tests.support.incidents import disk_image, tamper
 from tests.support.system import wait_for
@@ -127,12 +129,20 @@ async def test_a_server_on_such_a_disk_serves_on_and_only_a_new_key_ends_the_gap
 
 @pytest.mark.long
 async def test_a_new_key_does_not_hide_a_rollback_that_nobody_had_noticed(watched):
-    def scenario(tenure, seeing, _):
+    def scenario(tenure, seeing, log):
         rolled_back_after_a_leak(tenure)
         tenure("audit", "log-key", "--new", "--reason", "routine")
         tenure.witness = []
         tenure.serve()
         assert tenure.cleared("clinic")[0] == "undetermined"
+        verify(tenure, "--witness", seeing.key, status=0)
+
+        # The other history is still being served an hour later.
+        name = origin_hash(log.name)
+        other = SignedNote.parse(seeing.cosigner.checkpoints[name])
+        later = seeing.private.sign(other.text, int(time.time()) + 3600)
+        seeing.cosigner.checkpoints[name] = str(SignedNote(other.text, (other.signatures[0], later)))
+        assert "went on after the new key" in verify(tenure, "--witness", seeing.address, status=1)["problems"][0]
 
     await watched(scenario)
 

@@ -17,7 +17,7 @@ from tenure.engine.audit.evidence.coverage import Gap, after_parting
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.log import control
 from tenure.engine.audit.records.actions import ForkFound
-from tenure.engine.audit.records.witnesses import Witness
+from tenure.engine.audit.records.witnesses import CLOCKS_MAY_DIFFER_SECONDS, Witness
 from tenure.engine.audit.times.clock import iso, now_ms
 from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.tree import forks
@@ -177,6 +177,7 @@ class Testimony:
             if (fork.log_key, fork.witness) not in self._contested and not self._is_excused(fork.size, witness):
                 self.new_forks.append(fork)
                 self._object_to_fork(fork, recorded=sys.maxsize)
+            self._object_if_it_went_on(fork, 1000 * vouched.witnesses.get(witness, 0))
         elif vouched.witnesses and vouched.head.size and (witness in self._vouched or not self._panel.is_pinned):
             self._require_last_leaf(vouched)
             known = self._vouched.get(witness) or vouched
@@ -235,6 +236,17 @@ class Testimony:
             f"own key, of {fork.size} leaves, {what}. {'It has had a new key since.' if until else _WAY_OUT}"
         )
         self.objections.append(Objection(problem, Gap(after_parting(self._found, fork.parted_after, until), _FORKED)))
+
+    def _object_if_it_went_on(self, fork: ForkFound, cosigned_at: int) -> None:
+        """A new key says that the other history has ended. This rests on the witness's clock, so it is not recorded."""
+        retired = self._retirement(fork.log_key, sys.maxsize)
+        if retired and cosigned_at > retired + 1000 * CLOCKS_MAY_DIFFER_SECONDS:
+            problem = (
+                f"The log's other history went on after the new key of {iso(retired)}: the witness {fork.witness!r} "
+                f"cosigned it at {iso(cosigned_at)}. Stop the server that has it, and then start a new key again."
+            )
+            until = next((act.time for act in self._found.new_log_keys if act.time >= cosigned_at), None)
+            self.objections.append(Objection(problem, Gap(Period(retired, until), _FORKED)))
 
     def _retirement(self, log_key: str, otherwise_used: int) -> int | None:
         """When a signed act replaced that key. `otherwise_used` stands for a key that only a lost history had."""

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 from tenure.verify.errors import Refused
 from tenure.verify.notes import Algorithm, VerifierKey
 
+CLOCKS_MAY_DIFFER_SECONDS = 300  # a witness's and a server's
+
 _FORM = "It should be VERIFIER_KEY@URL, as in witness.example+1a2b3c4d+BKey...@https://witness.example"
 
 
