@@ -72,6 +72,8 @@ async def test_an_answer_reaches_as_far_as_a_cosignature_that_still_verifies(wat
         seeing.stop_now()
         assert "would not be noticed" in " ".join(verify(tenure, status=0)["evidence"]["caveats"])
         assert "cannot be reached" in verify(tenure, "--witness", seeing.address, status=1)["problems"][0]
+        tamper(tenure.folder, "UPDATE tree_leaves SET heads = '[]';")
+        assert tenure.json("audit", "report", "clinic")["evidence"]["witnessed"]["through"] is None
         tamper(tenure.folder, f"UPDATE tree_leaves SET time = time + 1 WHERE number = {only['size'] - 1};")
         assert tenure.json("audit", "affected", status=1)["evidence"]["witnessed"]["through"] is None
 

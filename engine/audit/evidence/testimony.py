@@ -5,6 +5,7 @@ forgotten. A witness's unsigned refusal is only a *claim*. That counts until the
 so that a liar can do no lasting harm.
 """
 
+import struct
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -106,8 +107,15 @@ class Testimony:
             self._object_to_fork(entry.detail, entry.seq)
         try:
             self._weigh(sightings)
-        except DamagedTree as error:
-            self.failures.append(f"{error} So its cosignatures cannot be checked.")
+        except (
+            DamagedTree,
+            AttributeError,
+            TypeError,
+            ValueError,
+            struct.error,
+        ):  # an altered row can cause any of these
+            self._vouched = dict.fromkeys(self._vouched)
+            self.failures.append("The log's Merkle tree is damaged, so its cosignatures cannot be checked.")
         self.caveats = list(dict.fromkeys(self.caveats))
         self.caveats += [
             f"At {iso(act.time)}, {act.actor} signed that the log has a new key: {act.detail.reason!r}. Witnesses "
@@ -254,6 +262,11 @@ class Testimony:
         uses = [boot.chain for boot in self._found.servers if boot.detail.log_key == log_key]
         last_use = max([*uses, *(act.seq for act in acts if act.detail.log_key == log_key)], default=otherwise_used)
         return next((act.time for act in acts if act.seq > last_use), None)
+
+
+def unvouched(witnessed: dict[str, Any]) -> dict[str, Any]:
+    """For a log that is damaged, and so is not the one to which the cosigned tree commits."""
+    return witnessed | {"through": None, "witnesses": [each | {"through": None} for each in witnessed["witnesses"]]}
 
 
 def _witness_key(text: str) -> VerifierKey | None:

@@ -17,7 +17,7 @@ from tenure.engine.audit.evidence.coverage import Coverage, life
 from tenure.engine.audit.evidence.holders import NameHistory, history_of
 from tenure.engine.audit.evidence.home import Home
 from tenure.engine.audit.evidence.survey import Survey, survey
-from tenure.engine.audit.evidence.testimony import Panel, Sighting, Testimony
+from tenure.engine.audit.evidence.testimony import Panel, Sighting, Testimony, unvouched
 from tenure.engine.audit.log import control
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.faults import read_faults
@@ -163,6 +163,9 @@ class Inquiry:
     def confirmed(self, evidence: Evidence) -> Evidence:
         """Verifies the whole log and every checkpoint again, and removes whatever fails from the coverage."""
         problems = verify(self.source, survey(self.database, self.checkpoints, self.archive, thorough=True))[1]
+        witnessed = evidence.description["witnessed"]
+        if witnessed["through"] and (problems or any(tree_problems(evidence.connection))):
+            evidence = evidence._replace(description=evidence.description | {"witnessed": unvouched(witnessed)})
         return evidence._replace(coverage=evidence.coverage.less_damaged(evidence.survey, problems))
 
     def verify(self) -> Answer:
@@ -173,11 +176,13 @@ class Inquiry:
         with self.database.read() as connection:
             unsigned = list(unsigned_records(connection, found))
             testimony = self.testimony(connection, found, sightings)
-            # No answer rests on the tree, so its damage takes nothing from what they cover.
+            # No verdict rests on the tree, so its damage takes nothing from what answers cover.
             of_tree = list(tree_problems(connection)) or ([] if damage else list(omissions(connection)))
         live = not (damage or of_tree) and self.put_on_record(found, "verify")  # a damaged log is left exactly as it is
         description = self._describe(found, Period(), live, testimony)
         description["caveats"] += unsigned
+        if damage or of_tree:
+            description["witnessed"] = unvouched(description["witnessed"])
         description |= Coverage.of(found, live=live).less_damaged(found, damage).less(testimony.gaps).shown(Period())
         problems = [problem for listed in damage.values() for problem in listed]
         problems += of_tree + testimony.standing_problems() + testimony.failures
