@@ -156,7 +156,7 @@ async def test_showing_two_tenants_two_histories(scene):
     leak = await scene.leak()
     await scene.start(copy)
     second = await scene.ask("clinic")
-    for _ in range(2):  # the first may be held back, in case another gateway has had it cosigned
+    for _ in range(4):  # `watch` can prove a fork once this is clearly the larger tree
         await witnessed(scene.server)
     # Without a witness, each history passes for the only one.
     await scene.verify("statement", await scene.get("clinic", "statement"), "--log", scene.log)

@@ -48,8 +48,10 @@ def test_a_period_has_every_entry_of_the_responses_that_began_in_it(log):
 
 
 def test_each_corruption_of_each_field_is_refused(log):
-    period, leaves = range(START + 1, START + 9000), [1, 3, 4]
+    log.grow({"type": "adapter", "version": 1, "adapter": "ab" * 16, "started": START + 2})
+    period, leaves = range(START + 1, START + 9000), [1, 3, 5]
     excerpt, accepted = log.excerpt(period, leaves), {}
+    assert len(check(log, excerpt, period, leaves).adapters) == 1
     wrong = [(place, other) for place, other in corrupted(excerpt) if other]
     for place, other in wrong:
         with suppress(Refused, msgspec.ValidationError):
