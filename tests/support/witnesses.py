@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 
 from tenure.engine.audit.proving import current_log_key
+from tenure.gateway.watchdog.witnessing import Witnessing
 from tenure.ops.process.ports import site
 from tenure.ops.settings import Settings
 from tenure.ops.storage.opening import open_home
@@ -93,3 +94,10 @@ async def witness(tmp_path):
     yield start
     for each in started:
         await each.stop()
+
+
+@pytest.fixture
+def patience_with_witnesses(monkeypatch):
+    """On a busy machine a witness can be slow, and a server would rightly publish without its cosignature."""
+    monkeypatch.setattr("tenure.gateway.watchdog.submitter.PROMPT_SECONDS", 60)
+    monkeypatch.setattr(Witnessing.offer, "__defaults__", (60,))

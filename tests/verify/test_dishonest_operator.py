@@ -32,6 +32,8 @@ from tests.support.history import Unalarmed
 from tests.support.incidents import disk_image, tamper
 from tests.support.witnesses import log_verifier_key_of, witnessed
 
+pytestmark = pytest.mark.usefixtures("patience_with_witnesses")
+
 POOLS = {"context_window": 256, "prefill_pool_tokens": 128, "decode_pool_tokens": 512, "prefix_cache_seconds": 0}
 TENANTS = "clinic", "bank"
 

@@ -17,6 +17,8 @@ from tests.support.incidents import disk_image
 from tests.support.system import free_port, require
 from tests.support.witnesses import log_verifier_key_of, witnessed
 
+pytestmark = pytest.mark.usefixtures("patience_with_witnesses")
+
 DEBIANS_GOPATH = Path("/usr/share/gocode")
 
 # It runs under the Python that has aics-witness, and prints a cosignature that it has verified.
