@@ -17,7 +17,7 @@ from tenure.ops.loading.models import load
 from tenure.ops.reproduce.reading import read_receipt
 from tenure.ops.reproduce.rerun import fresh_server, settings_for
 from tenure.ops.settings import Settings
-from tests.support.bodies import WEATHER, cut_stream, receipt_of, served
+from tests.support.bodies import WEATHER, Served, cut_stream, receipt_of, served
 from tests.support.models import REAL_MODEL, write_random_model
 from tests.support.processes import Command
 from tests.support.reproducing import ANOTHER_SET, binding, claim_of, edited
@@ -171,7 +171,7 @@ async def test_a_response_that_was_stopped_before_its_own_limit_differs(server, 
     binder.begin(None, "", 0, SamplingDefaults(), choices=1, logprobs=False)
     binder.trails[0].add([[token] for token in tokens[:2]], None, hit_limit=False)
     as_cut = edited(receipt, choices=msgspec.to_builtins([binder.trails[0].summary()]), prefix_digests=["00"])
-    results = await rerun(server, (receipt, one), (as_cut, one))
+    results = await rerun(server, (receipt, one), (as_cut, Served(one.id, one.request, json.dumps(one.events))))
     found = [(result["result"], result["first_difference"]) for result in results]
     assert found == [("differs", 3), ("differs", None if stream else 2)]
 

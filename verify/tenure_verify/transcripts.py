@@ -89,7 +89,7 @@ def read_transcript(saved: bytes, route: str | None, *, is_streamed: bool) -> Tr
     if "\r" in text:
         raise ValueError("it has a carriage return within a line")
     if not is_streamed:
-        return Transcript([_parsed(text)])
+        return Transcript(whole if isinstance(whole := _parsed(text), list) else [whole])
 
     is_framed, is_done = text.startswith(("data:", "event:", ":")), False
     if text.lstrip().startswith("["):
