@@ -1,5 +1,6 @@
 """The ways in which the log, its evidence, a question or an admin's change can fail."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -41,6 +42,15 @@ class DamagedFile(Exception):
 class DamagedTree(Exception):
     def __init__(self, problem: str) -> None:
         super().__init__(f"The log's Merkle tree is damaged: {problem}.")
+
+
+@contextmanager
+def hashing_stored_rows() -> Iterator[None]:
+    """SQLite lets someone put a value of any type in a row of the tree."""
+    try:
+        yield
+    except (TypeError, ValueError, struct.error) as error:
+        raise DamagedTree(f"one of its rows cannot be read ({error})") from error
 
 
 UNTIL_ACCEPTED = (

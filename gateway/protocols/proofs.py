@@ -102,23 +102,25 @@ async def get_proof(request: web.Request) -> web.Response:
     response = await _read(request, partial(response_named, request_id=name))
     if not response or response.tenant != tenant:
         raise ApiError(404, "receipt_not_found", "None of your responses has that id.")
-    if await until_proven(request, Period(response.started, response.started + 1)):
+    # If another gateway served it, its outcome may not be in the database yet either.
+    if await until_proven(request, Period(response.started, response.started + 1), even_running=True):
         named = partial(receipt_proof, tenant=tenant, request_id=name, started=response.started)
         if proof := await _read(request, partial(named, checkpoint=_checkpoint(request))):
             return web.Response(text=str(proof))
     raise unavailable("proof_not_ready", "The response is in no checkpoint yet. It must have ended and been judged.")
 
 
-async def until_proven(request: web.Request, period: Period) -> bool:
+async def until_proven(request: web.Request, period: Period, *, even_running: bool = False) -> bool:
     """Waits a few seconds for a checkpoint with all that has ended or been found of the caller's in the period.
 
     Returns whether there is one. What ends meanwhile is not waited for, or a busy tenant would always wait in vain.
     """
     audit, tenant = request.app[AUDIT], request[CALLER].tenant
+    of_period = partial(unproven, tenant=tenant, period=period, most=MOST_RESPONSES, even_running=even_running)
 
     async def lacking(checkpoint: SignedNote | None) -> set[object]:
         size = TreeHead.parse(checkpoint.text).size if checkpoint else 0
-        return await _read(request, partial(unproven, tenant=tenant, period=period, size=size, most=MOST_RESPONSES))
+        return await _read(request, partial(of_period, size=size))
 
     awaited = await lacking(checkpoint := audit.tree.checkpoint)
     with suppress(TimeoutError):

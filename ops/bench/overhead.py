@@ -33,6 +33,7 @@ from tenure.gateway.generation import request_record
 from tenure.gateway.generation.delivery import DeliveryChecker
 from tenure.gateway.protocols import answering
 from tenure.gateway.watchdog.auditor import Auditor
+from tenure.gateway.watchdog.tree_keeper import TreeKeeper
 from tenure.kernels.memory import PageMemory
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.in_process import serving
@@ -59,11 +60,12 @@ _PARTS: dict[str, list[tuple[object, str]]] = {
     ],
     "bindings": [(Binder, "__init__ begin add binding"), (answering, "canonical_event"), (request_record, "sealed")],
     "replay and checkpoints": [(Auditor, "judge sign")],
+    "the tree": [(TreeKeeper, "grow")],
     "rechecks": [(RecheckQueue, "add receive"), (Recomputer, "plan apply"), (sampling, "with_logprobs")],
 }
 
 
-class _Timers:
+class Timers:
     def __init__(self) -> None:
         self.nanoseconds = Counter[str]()
         self._inside = threading.local()
@@ -95,7 +97,7 @@ class _Timers:
 
 
 def overhead(settings: Settings) -> Iterator[Figure]:
-    timers = _Timers()
+    timers = Timers()
     with ExitStack() as patches:
         for part, places in _PARTS.items():
             for owner, names in places:
@@ -109,7 +111,7 @@ def overhead(settings: Settings) -> Iterator[Figure]:
     yield Figure("together", 100 * spent.total() / total, "% of processor time", at_most=4)
 
 
-async def _crowds(settings: Settings, timers: _Timers) -> tuple[Counter[str], int]:
+async def _crowds(settings: Settings, timers: Timers) -> tuple[Counter[str], int]:
     async with serving(settings, load(settings)) as (service, client):
         timers.nanoseconds.clear()
         start, results = time.process_time_ns(), service.metrics.recheck_results

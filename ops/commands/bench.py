@@ -30,6 +30,7 @@ _OTHERS = (
         "postgresql",
         "embeddings",
         "offload",
+        "proofs",
     ),
 )
 _MODULES = {"speculation": "race", "gateway": "capacity", "footprint": "capacity"}

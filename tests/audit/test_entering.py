@@ -12,6 +12,7 @@ from tenure.engine.audit.log.store import read_head
 from tenure.engine.audit.receipts import entering
 from tenure.engine.audit.receipts.case import find_cases, record_difference
 from tenure.engine.audit.receipts.entering import Registrar
+from tenure.engine.audit.records.facts import OutcomeFact
 from tenure.engine.audit.replay.catch_up import Rebuild
 from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.tree import tables
@@ -267,3 +268,15 @@ def test_verify_names_a_chain_that_was_rewritten_and_signed_anew(deploy, is_arch
     assert tenure.cleared("clinic") == ("undetermined", [])
     tamper(tenure.folder, NO_TREE, stealthily=True)
     assert problems(settings) == []  # nothing but the tree gave it away
+
+
+def test_a_response_that_a_crash_cut_short_is_entered_by_the_next_server(deploy, monkeypatch):
+    tenure = deploy()
+    server = tenure.start()
+    append = server.service.audit.log.append
+    monkeypatch.setattr(server.service.audit.log, "append", lambda fact: isinstance(fact, OutcomeFact) or append(fact))
+    server.send("clinic")
+    tenure.crash()
+    tenure.serve()
+    [entry] = entered(settings_of(tenure), "clinic").entries
+    assert (entry.outcome, entry.delivered_tokens) == ("lost", None)

@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from tenure.ops.bench import embeddings, hybrids, overhead
+from tenure.ops.bench import embeddings, hybrids, overhead, proofs
 from tenure.ops.bench.peer import RANDOM
 from tenure.ops.bench.race import Race
 from tenure.ops.bench.random_files import write_random_checkpoint
@@ -42,7 +42,15 @@ def test_a_quantised_row_has_real_prompts_its_quality_and_the_hardwares_limit(te
 @pytest.mark.long
 def test_every_part_of_the_overhead_is_timed(tenure, tiny_model):
     figures = tenure.json("bench", "overhead", "--model", tiny_model)["figures"]
-    assert [figure["value"] > 0 for figure in figures] == [True] * 7
+    assert [figure["value"] > 0 for figure in figures] == [True] * 8
+
+
+@pytest.mark.long
+def test_the_proofs_that_are_timed_verify(tiny_model, tmp_path, monkeypatch):
+    for name, value in {"_CROWD_SECONDS": 0.1, "_RESPONSES": 48_000, "_LEAVES": 16_000, "_TENANTS": 300}.items():
+        monkeypatch.setattr(proofs, name, value)
+    figures = proofs.proofs(Settings(model=str(tiny_model), data_dir=tmp_path))
+    assert [figure.value > 0 for figure in figures] == [True] * 6
 
 
 @pytest.mark.long

@@ -141,7 +141,9 @@ def omissions(connection: Connection) -> Iterator[str]:
         yield f"The log's Merkle tree leaves out that the adapter {digest} reached another tenant."
 
 
-def unproven(connection: Connection, tenant: str, period: Period, *, size: int, most: int) -> set[object]:
+def unproven(
+    connection: Connection, tenant: str, period: Period, *, size: int, most: int, even_running: bool = False
+) -> set[object]:
     """Marks for a tenant's news of a period that the tree of that size lacks. It looks at `most` responses."""
     pseudonym = select(tenants.c.pseudonym).where(tenants.c.name == tenant).scalar_subquery()
     number = select(members.c.tenant).where(members.c.pseudonym == pseudonym).scalar_subquery()
@@ -152,7 +154,8 @@ def unproven(connection: Connection, tenant: str, period: Period, *, size: int, 
     own = requests.c.request.in_(sql.own_requests(connection, tenant, period).limit(most).correlate(None))
     behind = select(requests.c.request, is_absent.label("is_absent"), entries.c.verdict, verdicts.c.chain)
     behind = behind.select_from(sql.JUDGED.outerjoin(entries, _LAST_ENTRY))
-    rows = connection.execute(behind.where(own, outcomes.c.seq.is_not(None), or_(is_absent, _DIFFERS_FROM_ENTRY))).all()
+    behind = behind.where(own, or_(is_absent, _DIFFERS_FROM_ENTRY))
+    rows = connection.execute(behind if even_running else behind.where(outcomes.c.seq.is_not(None))).all()
     # Where stored verdicts were altered, a receipt says `unknown` too.
     doubtful = [row for row in rows if not row.is_absent and row.verdict == "unknown"]
     altered = {

@@ -4,14 +4,13 @@ An operator with every key can make all of this fit again, but only by changing 
 """
 
 import itertools
-import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 from sqlalchemy import Connection, Row, Select, func, select
 
-from tenure.engine.audit.errors import DamagedTree
+from tenure.engine.audit.errors import DamagedTree, hashing_stored_rows
 from tenure.engine.audit.log.tables import tenants
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.tree.directory import Blinds, Directory, flipped_bits, members_at, name_salt
@@ -48,11 +47,10 @@ def tree_problems(connection: Connection) -> Iterator[str]:
     """The first damage in each part of the tree."""
     for check in (_check_leaves, _check_entries, _check_directories):
         try:
-            check(connection)
+            with hashing_stored_rows():
+                check(connection)
         except DamagedTree as damage:
             yield str(damage)
-        except (TypeError, ValueError, struct.error) as error:
-            yield str(DamagedTree(f"one of its rows cannot be read ({error})"))
 
 
 def _check_leaves(connection: Connection) -> None:

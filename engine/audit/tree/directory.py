@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, func, select
 
+from tenure.engine.audit.errors import DamagedTree
 from tenure.engine.audit.tree.tables import members, roots, state
 from tenure.verify.entries import NO_ENTRIES, Subtree
 from tenure.verify.leaves import DIRECTORY_SIZE, Listing, listing_hash
@@ -54,7 +55,9 @@ def block_of(tenant: int) -> range:
 
 def flipped_bits(connection: Connection) -> int:
     """A tenant's number in the directory is its count with these bits flipped, which hides how many came before it."""
-    return int(connection.execute(select(state.c.flipped)).scalar_one())
+    if not isinstance(flipped := connection.scalar(select(state.c.flipped)), int):
+        raise DamagedTree(f"the row of {state.name} is missing or was altered")
+    return flipped
 
 
 class Blinds:

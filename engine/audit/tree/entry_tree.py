@@ -37,12 +37,12 @@ class EntryTree:
     def frontier(self) -> Frontier:
         """Of all the entries so far, whether or not a leaf has them yet."""
         frontier, size = Frontier(), self._connection.execute(_SIZE, {"tenant": self._tenant}).scalar_one()
-        frontier.subtrees = [self._subtree(*each) for each in _full_subtrees(size)]
+        frontier.subtrees = [self._subtree(*each) for each in full_subtrees(size)]
         return frontier
 
     def pieces(self, period: range, sizes: Sequence[int]) -> Iterator[AnyEntry | Subtree]:
         """The first `sizes[-1]` entries, as an excerpt has them. A piece ends at each of `sizes`, which ascend."""
-        for first, size in _full_subtrees(sizes[-1]):
+        for first, size in full_subtrees(sizes[-1]):
             yield from self._pieces(first, size, period, sizes)
 
     def _pieces(self, first: int, size: int, period: range, ends: Sequence[int]) -> Iterator[AnyEntry | Subtree]:
@@ -95,7 +95,7 @@ def row_of(entry: AnyEntry, *, tenant: int, number: int, request: int | None) ->
     return tenant, number, request, *(int(each) if isinstance(each, bool) else each for each in fields)
 
 
-def _full_subtrees(size: int) -> Iterator[tuple[int, int]]:
+def full_subtrees(size: int) -> Iterator[tuple[int, int]]:
     """The first leaf and the size of each, for a tree of `size` leaves."""
     first = 0
     while first < size:

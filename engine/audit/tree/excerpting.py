@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
-from tenure.engine.audit.errors import BadQuestion
+from tenure.engine.audit.errors import BadQuestion, hashing_stored_rows
 from tenure.engine.audit.log.tables import tenants
 from tenure.engine.audit.tree.directory import Blinds, Directory, block_of, flipped_bits, members_at, name_salt
 from tenure.engine.audit.tree.entry_tree import EntryTree
@@ -16,6 +16,7 @@ from tenure.verify.excerpts import Excerpt, OpenedLeaf
 _MOST_PIECES = 100_000
 
 
+@hashing_stored_rows()
 def excerpt(
     connection: Connection, tenant: str, period: range, *, size: int, leaves: Sequence[int], lists_all: bool = False
 ) -> Excerpt | None:
@@ -30,7 +31,7 @@ def excerpt(
     tree, flipped, opened = LogTree(connection), flipped_bits(connection), list[OpenedLeaf]()
     for number in leaves:
         (leaf, seed, _, blocks), listing = tree.stored(number), None
-        lists_all = lists_all or leaf.time >= period.start or number == leaves[-1]
+        lists_all = leaf.time >= period.start or lists_all or number == leaves[-1]
         if lists_all and number >= member.first_leaf:
             neighbours = members_at(connection, number, block_of(member.tenant))
             listing = Directory(Blinds(seed), flipped).listing(member.tenant, neighbours, blocks)
