@@ -154,7 +154,7 @@ def test_a_tenants_proofs_look_the_same_whatever_its_neighbours_are_and_do(tmp_p
     shapes = {re.sub(r'"[\w+/]{43}="|"number":\d+', "random", msgspec.json.encode(each).decode()) for each in worlds}
     assert len(shapes) == 1
     assert all(found.pieces == worlds[0].pieces for found in worlds)
-    assert len({worlds[0].number, worlds[1].number ^ 1, worlds[3].number ^ 600}) > 1  # it does not count the tenants
+    assert worlds[3].number != 600  # it does not count the tenants before it
     hashes = [each for found in worlds for each in hashes_beside_the_path(found)]
     assert len(set(hashes)) == len(hashes) == 4 * 10 * 22
 
