@@ -76,14 +76,14 @@ class Witnessing:
             await self._end_offers()
             for submitter in self._submitters:
                 submitter.is_prompt = True  # even one that was down is waited for, as there is no next time
-            await self.offer(_PARTING_SECONDS)
+            await self.offer(is_last=True)
 
-    async def offer(self, seconds: float = PROMPT_SECONDS) -> None:
+    async def offer(self, *, is_last: bool = False) -> None:
         """Offers the newest head to each witness that is not busy with an older one, and then publishes it."""
         async with self._turn:
             with self._reporting():
                 size = await on_own_thread(self._durable_size)
-                await self._collect(size, seconds)
+                await self._collect(size, _PARTING_SECONDS if is_last else PROMPT_SECONDS)
                 await self._save(size)
 
     @contextmanager

@@ -16,7 +16,7 @@ from tenure.ops.witness.cosigner import NotCosigned
 from tenure.verify.checkpoints import InclusionProof, Policy
 from tenure.verify.notes import Algorithm, NoteSignature, SignedNote, VerifierKey
 from tests.support.system import eventually
-from tests.support.witnesses import log_verifier_key_of, witnessed
+from tests.support.witnesses import log_verifier_key_of, wait_for_witnesses, witnessed
 
 
 @pytest.fixture
@@ -133,11 +133,12 @@ async def test_a_lying_witness_raises_an_alert_and_harms_nothing(serve, witness,
 
 
 @pytest.mark.long
-async def test_a_silent_witness_holds_back_one_checkpoint_only(serve, witness, log):
+async def test_a_silent_witness_holds_back_one_checkpoint_only(serve, witness, log, monkeypatch):
     async def silent(*_):
         await asyncio.Event().wait()
 
     honest, slow = await witness(log), await witness(handler=silent)
+    wait_for_witnesses(monkeypatch, 2)
     server = await serve(witness=[honest.address, slow.address])
     assert (await server.complete(max_tokens=2)).status == 200
     await witnessed(server)

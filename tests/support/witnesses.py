@@ -33,6 +33,11 @@ async def witnessed(server):
     return (await server.call("GET", "/v1/log/checkpoint")).text
 
 
+def wait_for_witnesses(monkeypatch, seconds):
+    for name in ("submitter.PROMPT_SECONDS", "witnessing.PROMPT_SECONDS", "witnessing._PARTING_SECONDS"):
+        monkeypatch.setattr(f"tenure.gateway.watchdog.{name}", seconds)
+
+
 class RunningWitness:
     """`address` is for --witness. `logs` is the list of the logs that it knows, to which a test may add."""
 
@@ -83,9 +88,10 @@ class RunningWitness:
 
 
 @pytest.fixture
-async def witness(tmp_path):
+async def witness(tmp_path, monkeypatch):
     """Starts a witness of those logs' verifier keys. An async `handler(witness, request)` answers in its place."""
     started = []
+    wait_for_witnesses(monkeypatch, 30)  # on a busy machine, an honest one could be taken for a slow one
 
     async def start(*logs, handler=None):
         started.append(RunningWitness(WitnessFolder(tmp_path / f"witness-{len(started)}"), list(logs), handler))
