@@ -127,7 +127,8 @@ class Witnessing:
             sizes = {word.witness: word.size for word in words if word.log_key == str(log_key)}
             if not any(_is_left_to_another(each, sizes, size) for each in self._submitters):
                 proving.publish(connection, self._key, size)
-        self._look_for_fork()
+        if any(each.problem for each in self._submitters):
+            self._look_for_fork()
         self._keeper.publish()
 
     def _durable_size(self) -> int:

@@ -68,7 +68,7 @@ def drill(
     """
     if full_scale and fault is not Fault.KV:
         raise BadSettings(f"--full-scale replays the leak of KV, so it cannot be given with --fault {fault}.")
-    settings = _scratch(one_model(settings))
+    settings = _scratch(one_model(settings)).model_copy(update={"witness": ()})
     if bodies:
         make_empty(bodies := bodies.absolute())
 

@@ -127,7 +127,7 @@ class Drill:
     async def _rehearse(self, loaded: Loaded[ModelRuntime], guards: Guards) -> dict[str, int]:
         """Sends a short, fixed schedule with these guards, and counts the outcomes. Its audit log is thrown away."""
         with tempfile.TemporaryDirectory() as folder:
-            scratch = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None, "witness": ()}
+            scratch = {"data_dir": Path(folder), "database_url": None, "checkpoint_dir": None}
             settings, traffic = (
                 self._settings.model_copy(update=scratch),
                 self._traffic(loaded.vocabulary, self._sizes, 0),

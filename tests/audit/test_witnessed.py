@@ -193,3 +193,30 @@ async def test_a_backup_may_be_behind_until_it_is_accepted(watched, database):
         assert "log-key --new" in verify(tenure, status=1)["problems"][0]
 
     await watched(scenario, database)
+
+
+@pytest.mark.long
+async def test_a_fork_that_has_outgrown_the_witness_is_proved_and_outlives_a_restore(watched):
+    def scenario(tenure, seeing, log):
+        tenure.checkpoint_dir = tenure.root / "checkpoints"
+        tenure.checkpoint_dir.mkdir()
+        tenure.serve("clinic")
+        image, backup = disk_image(tenure.root, tenure.root.with_name("image")), tenure.back_up()
+        tenure.serve("bank")
+        shutil.rmtree(tenure.checkpoint_dir)
+        shutil.copytree(image / "checkpoints", tenure.checkpoint_dir)
+        put_back(tenure, image / "data")
+        tenure.witness = []
+        server = tenure.start()
+        for _ in range(seeing.head(log).size):
+            server.service.audit.tree.grow(even_if_early=True)
+        tenure.stop()
+        tenure.witness = [seeing.address]
+        tenure.serve()
+        seeing.stop_now()
+        assert "which are not this log's" in verify(tenure, status=1)["problems"][0]
+        tenure.restore(backup)
+        assert [each["action"] for each in tenure.accept()["applied_again"]] == ["fork_found"]
+        assert "forked or rolled back" in verify(tenure, status=1)["problems"][0]
+
+    await watched(scenario)

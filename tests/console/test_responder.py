@@ -68,6 +68,7 @@ def test_an_auditor_follows_the_runbook_on_a_running_server(staged, deploy, data
     # Preserve.
     press(page, "Log", "link"), press(page, "Verify the log")
     expect(page.get_by_text("records verify")).to_be_visible()
+    expect(page.get_by_text("By nobody.")).to_be_visible()
     with tarfile.open(downloaded(page, "Download a snapshot")) as packed:
         packed.extractall(tmp_path, filter="data")
     assert Command(tmp_path / "evidence").json("audit", "affected")["affected_responses"] == len(staged.leaks)
