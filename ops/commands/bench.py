@@ -99,7 +99,9 @@ def _figures(
 
     def scratch(name: str) -> Settings:
         url = settings.database_url if name == "postgresql" else None  # which makes a database of its own there
-        return settings.model_copy(update={"data_dir": folder / name, "database_url": url, "checkpoint_dir": None, "witness": ()})
+        return settings.model_copy(
+            update={"data_dir": folder / name, "database_url": url, "checkpoint_dir": None, "witness": ()}
+        )
 
     if any(rows.values()):
         yield from Race(scratch("race")).run(rows)
