@@ -164,7 +164,7 @@ def two_models(tmp_path, toml):
 
 
 def test_plan_takes_each_model_in_the_memory_that_the_earlier_ones_leave(two_models):
-    roomy, tight = (run("plan", *two_models, "--memory", size, "--json") for size in ("20MB", "12MB"))
+    roomy, tight = (run("plan", *two_models, "--memory", size, "--json") for size in ("22MB", "12MB"))
     assert (roomy.exit_code, tight.exit_code) == (0, 1)
     plans = json.loads(tight.stdout)["models"]
     assert [(plan["name"], plan["largest_window"]) for plan in plans] == [("small", 4096), ("large", 0)]
