@@ -131,16 +131,20 @@ class PrefixCache:
         """How many free pages a hit needs, for those that must come back from a tier."""
         return sum(group not in found[index].pages for index in _needed(self._pools[group], len(found)))
 
-    def make_room(self, group: int, pages: int, keep: Sequence[Prefix] = ()) -> None:
-        """Evicts up to `pages` pages, but none that a hit on `keep` needs. They are free once they are scrubbed."""
-        if self.tiers:
-            pages = min(pages, max(1, _MOST_OFFLOADED_BYTES // self._pools[group].group.page_bytes))
+    def make_room(self, group: int, pages: int, keep: Sequence[Prefix] = ()) -> int:
+        """Evicts up to `pages` pages, but none that a hit on `keep` needs. They are free once they are scrubbed.
+
+        Returns how many of them it has left for later steps, since one step offloads only so much.
+        """
         kept = {keep[index].pages.get(group) for index in _needed(self._pools[group], len(keep))}
-        leaving = list(itertools.islice((page for page in self._idle[group] if page not in kept), max(0, pages)))
-        if self.tiers and leaving:
+        chosen = list(itertools.islice((page for page in self._idle[group] if page not in kept), max(0, pages)))
+        leaving = chosen
+        if self.tiers and chosen:
+            leaving = chosen[: max(1, _MOST_OFFLOADED_BYTES // self._pools[group].group.page_bytes)]
             self._touch_offloaded(self.tiers, keep)
             self.tiers.take(leaving)
         self._evict(leaving)
+        return len(chosen) - len(leaving)
 
     def share(self, holder: Holder, prompt: CacheablePrompt, found: Sequence[Prefix]) -> PageTables:
         """Starts a prompt from what `find` gave. For a state, the table has the snapshot, which must be copied.

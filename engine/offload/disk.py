@@ -5,7 +5,9 @@ was swapped, cut or brought back from earlier fails its tag, and a page whose ke
 A file has a random name, and nothing in it but ciphertext. All pages of a cache group have one size.
 """
 
+import errno
 import logging
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -43,11 +45,11 @@ class _File:
 
 
 class DiskStore:
-    """Reads have a thread of their own, so a prompt does not wait behind the pages that it has pushed out."""
-
     def __init__(self, folder: OwnFolder) -> None:
+        self.capacity = math.inf  # each write measures it
         self._folder = folder
         self._files: dict[Place, _File] = {}
+        self._stored_bytes = 0
         self._undeleted: dict[Place, str] = {}  # the names of files, for another try
         self._is_failing = False
         self._reader = JobThread("offload-read")
@@ -69,17 +71,24 @@ class DiskStore:
     def _write(self, stored: StoredFrame) -> bool:
         payload = memoryview(bytes(stored.frame.payload))
         header = stored._replace(frame=replace(stored.frame, payload=b""))
-        file = self._files[stored.place] = _File(self._folder.new_name(), secrets.token_bytes(32), len(payload), header)
+        file = _File(self._folder.new_name(), secrets.token_bytes(32), len(payload), header)
         cipher, associated_data = AESGCM(file.key), file.associated_data
         try:
-            with self._folder.create(file.name, file.size) as out:
+            room = self._folder.room()
+            self.capacity = self._stored_bytes + room
+            if room < file.size:
+                raise OSError(errno.ENOSPC, "The disk is nearly full")
+            with self._folder.create(file.name) as out:
                 for nonce, start, end in file.chunks():
                     out.write(cipher.encrypt(nonce, payload[start:end], associated_data))
         except (OSError, MemoryError) as error:
             if not self._is_failing:
                 log.warning("Pages cannot be offloaded to %s, so they are dropped: %s", self._folder.path, error)
             self._is_failing = True
+            self._undeleted[stored.place] = file.name  # a part of it may have been written
             return False
+        self._files[stored.place] = file
+        self._stored_bytes += file.size
         self._is_failing = False
         return True
 
@@ -103,6 +112,7 @@ class DiskStore:
         """The key goes even if the file cannot."""
         if file := self._files.pop(place, None):
             self._undeleted[place] = file.name
+            self._stored_bytes -= file.size
         if name := self._undeleted.get(place):
             try:
                 self._folder.delete(name)

@@ -33,12 +33,14 @@ class OwnFolder:
     def new_name(self) -> str:
         return f"{secrets.token_hex(16)}.page"
 
-    def create(self, name: str, size: int) -> BinaryIO:
-        if not (self.path / _LOCK).exists():  # somebody has deleted the folder, or emptied it
+    def room(self) -> int:
+        """How many more bytes the disk can spare. It makes the folder again if somebody has deleted or emptied it."""
+        if not (self.path / _LOCK).exists():
             self._make()
         disk = shutil.disk_usage(self.path)
-        if disk.free - size < min(_MOST_SPARED_BYTES, disk.total // 20):
-            raise OSError(errno.ENOSPC, "The disk is nearly full")
+        return disk.free - min(_MOST_SPARED_BYTES, disk.total // 20)
+
+    def create(self, name: str) -> BinaryIO:
         return open(self.path / name, "xb", opener=_private)
 
     def open(self, name: str) -> BinaryIO:

@@ -1,6 +1,7 @@
 """The store in host memory."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -12,20 +13,23 @@ class HostStore:
     """Each payload is copied into a buffer that nothing else refers to, so that erasing it can zero it."""
 
     def __init__(self) -> None:
+        self.capacity = math.inf
         self._pages: dict[Place, tuple[StoredFrame, bytearray]] = {}
-        self._thread = JobThread("offload-host")
+        self._reader = JobThread("offload-host-read")
+        self._writer = JobThread("offload-host-write")
 
     def write(self, frames: Sequence[StoredFrame], done: Callable[[list[bool]], None]) -> None:
-        self._thread.map(self._write, frames, done)
+        self._writer.map(self._write, frames, done)
 
     def read(self, places: Sequence[Place], done: Callable[[list[StoredFrame | None]], None]) -> None:
-        self._thread.map(self._read, places, done)
+        self._reader.map(self._read, places, done)
 
     def erase(self, places: Sequence[Place], done: Callable[[list[bool]], None]) -> None:
-        self._thread.map(self._erase, places, done)
+        self._writer.map(self._erase, places, done)
 
     def close(self) -> None:
-        self._thread.stop()
+        self._reader.stop()
+        self._writer.stop()
 
     def _write(self, stored: StoredFrame) -> bool:
         try:

@@ -7,7 +7,7 @@ from tenure.engine.audit.records.facts import Kind
 from tenure.engine.kv.groups import CacheGroup
 from tenure.engine.kv.pages import Page, PagePool, PageState
 from tenure.engine.kv.recorder import Recorder, runs_of
-from tenure.engine.kv.tables import Access, Holding, PageRef, PageTable
+from tenure.engine.kv.tables import Access, Holding, PageRef
 
 
 class TierRecorder(Recorder):
@@ -56,9 +56,7 @@ class TierPool(PagePool):
             self._free.append(len(self.pages))  # the highest number goes last, so this is still a heap
             self.pages.append(Page())
             self.census[PageState.FREE] += 1
-        self.extend(holder, tenant, PageTable(), count)
-        holding = self.take_all(holder)
-        self._move(holding, PageState.CACHED, PageState.HELD)
+        holding = self.allocate_cached(holder, tenant, count)
         self.recorder.allocated_for(transfer, holder, holding.pages)
         return holding.pages
 

@@ -22,8 +22,11 @@ class StoredFrame(NamedTuple):
 class Store(Protocol):
     """No method waits or raises. Each calls `done` later, on the event loop, with a result for each page.
 
-    Writes and erasures are done in the order in which they were asked for, so a tier never outgrows its size.
+    Writes and erasures are done in the order in which they were asked for, so a tier never outgrows its size. Reads
+    have a thread of their own, so a prompt does not wait behind the pages that it has pushed out.
     """
+
+    capacity: float  # the most bytes that it can hold now, which a disk that fills up makes less than the tier's size
 
     def write(self, frames: Sequence[StoredFrame], done: Callable[[list[bool]], None]) -> None: ...
 

@@ -47,13 +47,15 @@ class Tier:
     def admit(self, pages: Sequence[TierPage]) -> list[TierPage]:
         """Returns those that it has made room for. The last come first, since a prompt's first page is the last."""
         admitted, leaving = list[TierPage](), dict[Callable[[Sequence[TierPage]], None], list[TierPage]]()
+        capacity = min(self.size, self.store.capacity)
         for page in reversed(pages):
             if page.size > self.size or (self.unwritten and self.unwritten + page.size > _MOST_UNWRITTEN_BYTES):
                 continue
-            while self.used + page.size > self.size and (victim := self._victim(page)):
+            while self.used + page.size > capacity and (victim := self._victim(page)):
                 self.remove(victim)
                 leaving.setdefault(victim.push_out, []).append(victim)
-            if self.used + page.size <= self.size:
+            # An idle store is tried with one page, because only a write shows that a full disk has room again.
+            if self.used + page.size <= (capacity if self.unwritten else self.size):
                 self.used += page.size
                 self.unwritten += page.size
                 self._used_by[page.manifest.tenant] += page.size

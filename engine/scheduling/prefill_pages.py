@@ -82,8 +82,8 @@ class PrefillPages:
         short = [pool for pool in self._pools if wanted[pool.index] > pool.free_outside(avoided[pool.index])]
         for pool in short:
             missing = wanted[pool.index] - pool.free_outside(avoided[pool.index])
-            self._cache.make_room(pool.index, missing - (pool.soon_free - pool.free), keep=found)
-            if wanted[pool.index] > pool.soon_free:
+            postponed = self._cache.make_room(pool.index, missing - (pool.soon_free - pool.free), keep=found)
+            if wanted[pool.index] > pool.soon_free + postponed:
                 on_full()
         if short:
             return None

@@ -21,8 +21,9 @@ class Enforcement:
     def enforce(self) -> None:
         """Runs after every poll, not once per change, because a request that was running may still add to the cache."""
         controls = self._controls
-        while controls.reused_names:  # a new tenant has an erased one's name, and owes nothing of its usage
-            self._meter.accounts.pop(name := controls.reused_names.pop(), None)
+        reused, controls.reused_names = controls.reused_names, []
+        for name in reused:  # a new tenant has an erased one's name, and owes nothing of its usage
+            self._meter.accounts.pop(name, None)
             self._metrics.forget([name])
         if erased := {name for name in self._metrics.tenants.labels if not controls.may_name(name)}:
             self._metrics.forget(erased)
@@ -32,10 +33,13 @@ class Enforcement:
         for model in self._models:
             if withdrawn:
                 model.engine.forget_adapters(withdrawn)
-            if controls.policies is not self._policies:
+            if reused or controls.policies is not self._policies:
                 # An erased tenant counts as suspended. With no policy at all, its pages would stay in the cache.
                 uncached = dict.fromkeys(controls.suspended, TenantPolicy(cache_tokens=0, is_suspended=True))
-                model.engine.set_policies(uncached | controls.policies)
+                policies = uncached | controls.policies
+                if reused:  # if no poll came between the two tenants, the erased one's pages are still cached
+                    model.engine.set_policies(policies | dict.fromkeys(reused, TenantPolicy(cache_tokens=0)))
+                model.engine.set_policies(policies)
             if model.switch.reason:
                 model.engine.interrupt("model_disabled", "by the kill switch")
                 model.engine.purge()

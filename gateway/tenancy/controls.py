@@ -111,7 +111,7 @@ class Controls:
         self._next_reload = asyncio.Event()
         self._has_just_reloaded = False
         self._identities: dict[str, Identity] = {}  # with those of erased tenants, whose requests may still be ending
-        self.reused_names: list[str] = []  # those that have passed to a new tenant, until the meter has been told
+        self.reused_names: list[str] = []  # those that have passed to a new tenant, until that is enforced
         self.readable = True
         self.suspended = frozenset[str]()
         self.user_caches: dict[str, UserCaches] = {}

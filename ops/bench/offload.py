@@ -12,15 +12,17 @@ from tenure.ops.settings import Settings
 _HISTORY_TOKENS = 2000
 _TURN_TOKENS = 40
 _DROPPED_TOKENS = 4  # at the end of a turn's prompt, which many chat templates leave out of the next
-_POOL_TOKENS = 2304  # room for one conversation
-_CONVERSATIONS = 9
+_WINDOW = 2048
+_POOL_TOKENS = 2 * _WINDOW  # room for two conversations, which is the least that starts without a warning
+_CONVERSATIONS = 18
 _TIERS = {"host memory": "--offload-memory", "disk": "--offload-disk"}
 
 
 def offload(settings: Settings) -> Iterator[Figure]:
     pools = "--prefill-pool-tokens", str(_POOL_TOKENS), "--decode-pool-tokens", str(_POOL_TOKENS)
+    limits = "--context-window", str(_WINDOW), "--prefix-cache-seconds", "1h"
     for tier, flag in _TIERS.items():
-        with server(settings, *pools, "--prefix-cache-seconds", "1h", flag, "3GB") as target:
+        with server(settings, *pools, *limits, flag, "3GB") as target:
             yield from target.drive(partial(_next_turns, tier))
 
 

@@ -16,6 +16,7 @@ from tenure.engine.offload import closing
 from tenure.gateway.tenancy import accounts, leaving
 from tenure.ops.loading.models import load
 from tenure.ops.settings import BadSettings, Settings
+from tenure.ops.storage.inquiries import open_keeper
 from tenure.ops.storage.opening import open_database
 from tests.support.archives import archive, problems, use_small_segments
 from tests.support.bodies import receipt_of
@@ -134,6 +135,18 @@ async def test_an_operators_decision_reaches_every_tier(serve, tmp_path, end):
     else:
         assert len(files(tmp_path)) <= 6
         assert (await turn(server, CHATS[0], key=other))[1] == 96
+
+
+async def test_erasure_reaches_the_tiers_even_if_the_name_is_taken_again_before_the_server_looks(serve):
+    server = await serve(**POOL, offload_memory="400B", offload_disk="1MB")
+    await fill(server, CHATS[:4])
+    await all_clean(server)
+    assert all(tier.used for tier in server.parts.tiers)
+    with open_keeper(server.parts.settings, "test") as keeper:
+        leaving.erase_tenant(keeper, "acme")
+    key = server.tenant("acme")
+    await eventually(lambda: server.sql(UNSCRUBBED) == [(0,)])
+    assert [(await turn(server, CHATS[0], key=key))[1] for _ in range(2)] == [0, 96]
 
 
 async def test_a_trip_changes_no_receipt_and_the_questions_show_it(serve):

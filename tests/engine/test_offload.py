@@ -6,9 +6,11 @@ import pytest
 
 from tenure.engine.api import Output, Sampling, Submission, TenantPolicy
 from tenure.engine.audit.records.facts import Kind, PageFact
+from tenure.engine.kv import prefix_cache
 from tenure.engine.offload import loader
 from tenure.engine.offload import tier as tier_module
 from tenure.engine.offload.tier import Tier
+from tenure.engine.scheduling.recomputing import Recomputer
 from tests.support.rig import Rig, expected_output, groups_of
 from tests.support.stepping import SteppedStore
 
@@ -94,6 +96,34 @@ def test_a_tenant_may_use_idle_room_but_pushes_out_nobody_who_is_within_their_sh
         rig.hit(chat(number), "heavy")
     assert rig.held("host") == {"heavy": 8, "light": 8}
     assert rig.hit(chat(0), "light") == 16
+
+
+def test_a_disk_that_fills_before_its_tier_is_shared_fairly_and_is_still_tried_when_it_has_no_room():
+    rig = Tiered(disk=400)
+    store = rig.tiers["disk"].store
+    store.capacity = 16 * PAGE_BYTES
+    for tenant, number in [*(("heavy", number) for number in range(8)), ("light", 0), ("light", 1)]:
+        rig.hit(chat(number), tenant)
+    rig.push_out()
+    assert rig.held("disk") == {"heavy": 8, "light": 8}
+    store.capacity = -1
+    rig.hit(chat(20))
+    rig.push_out()
+    assert rig.held("disk")["acme"] == 1
+
+
+@pytest.mark.parametrize(("is_crowded", "gives_way"), [(False, False), (True, True)])
+def test_a_recheck_does_not_give_way_while_the_cache_can_make_room_over_several_steps(
+    monkeypatch, is_crowded, gives_way
+):
+    calls = []
+    monkeypatch.setattr(prefix_cache, "_MOST_OFFLOADED_BYTES", PAGE_BYTES)
+    monkeypatch.setattr(Recomputer, "give_way", lambda recomputer: calls.append(recomputer))
+    rig = Tiered(host=40)
+    rig.hit(chat(1))
+    if is_crowded:
+        rig.submit(chat(3), 1)
+    assert (rig.hit(chat(2)), bool(calls)) == (0, gives_way)
 
 
 def test_shares_follow_the_tenants_weights():

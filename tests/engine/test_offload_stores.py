@@ -118,6 +118,14 @@ async def test_the_last_of_a_disk_is_left_to_the_audit_log(disk, tmp_path, monke
     assert await ask(disk.erase, page(0).place) == [True]
 
 
+async def test_a_disks_capacity_is_what_it_holds_and_what_it_can_spare(disk, tmp_path, monkeypatch):
+    room = 2 * len(SECRET) + 5
+    monkeypatch.setattr(OwnFolder, "room", lambda folder: room - len(SECRET) * len(files(tmp_path)))
+    assert (await ask(disk.write, page(0), page(1), page(2)), disk.capacity) == ([True, True, False], room)
+    assert await ask(disk.erase, page(0).place, page(2).place) == [True, True]
+    assert (await ask(disk.write, page(3)), disk.capacity) == ([True], room)
+
+
 async def test_a_file_that_cannot_be_deleted_loses_its_key_but_does_not_count_as_erased(disk, tmp_path, monkeypatch):
     def refuse(path):
         raise OSError(errno.EROFS, "Read-only file system")
@@ -139,11 +147,26 @@ async def test_a_read_does_not_wait_for_a_write(disk, monkeypatch):
     assert await writing == [True]
 
 
+async def test_a_read_of_host_memory_does_not_wait_for_a_write():
+    allowed = threading.Event()
+
+    class SlowPayload:
+        def __bytes__(self):
+            allowed.wait(10)
+            return SECRET
+
+    with closing(HostStore()) as store:
+        await ask(store.write, page(0))
+        store.write([page(1, payload=SlowPayload())], lambda results: None)
+        assert await ask(store.read, page(0).place, page(1).place) == [page(0), None]
+        allowed.set()
+
+
 async def test_only_what_a_dead_server_left_is_cleaned_up(disk, tmp_path):
     await ask(disk.write, page(0))
     dead, visited = OwnFolder(tmp_path), OwnFolder(tmp_path)
     for folder in (dead, visited):
-        folder.create(folder.new_name(), 1).close()
+        folder.create(folder.new_name()).close()
         folder._locks.close()
     lookalike = tmp_path / f"tenure-offload-{'0' * 32}"
     lookalike.mkdir()

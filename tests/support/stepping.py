@@ -46,6 +46,7 @@ class SteppedStore:
         self.jobs, self.reads = deque(), deque()
         self.meddle = lambda stored: stored  # what a read gives
         self.can_write = self.can_erase = True
+        self.capacity = float("inf")
 
     def write(self, frames, done):
         self.jobs.append(lambda: done(list(map(self._write, frames))))
