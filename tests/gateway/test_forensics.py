@@ -95,7 +95,7 @@ async def test_each_role_may_do_its_part_and_no_more(server):
         )
         for route in admin_app(server.service, None, None).router.routes()
     }
-    changes = ("/enable", "/disable", "/tenants", "/keys", "/admins", "/defaults", "/roster")
+    changes = ("/enable", "/disable", "/tenants", "/keys", "/admins", "/defaults", "/roster", "/adapters")
     changes += ("POST /admin/audit/holds",)
     for role, forbidden in {"monitor": ("/audit/", "/usage", *changes), "auditor": changes, "operator": ()}.items():
         key, refused = server.admin(role), set()
