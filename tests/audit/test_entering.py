@@ -91,6 +91,7 @@ def test_no_query_of_a_round_reads_a_whole_table_that_grows_with_traffic(inciden
     views = r"anon_\d", "doubted_boots", r"\(subquery-\d+\)", r"\(join-\d+\)", "s$", "w$"
     harmless = "|".join([f"^SCAN ({'|'.join(small + views)})", *partial_indexes])
     assert len(steps) > 100
+    assert not [step for step in steps if re.match(r"SEARCH audit_(notes|outcomes|links) .*\(chain=\?\)", step)]
     assert {step for step in steps if re.match("SCAN|.*AUTOMATIC", step) and not re.search(harmless, step)} == set()
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 
-from sqlalchemy import Connection, and_, exists, func, literal_column, or_, select, union
+from sqlalchemy import BigInteger, Connection, bindparam, and_, exists, func, literal_column, or_, select, union
 
 from tenure.engine.audit.log.faults import differences, doubted_boots
 from tenure.engine.audit.log.tables import as_integer, links, outcomes, requests, stored_requests, tenants
@@ -62,7 +62,8 @@ _MAY_HAVE_CHANGED = union(
     select(entries.c.request).where(entries.c.verdict != literal_column("'clean'")),
     select(exposures.c.source),
     select(stored_requests.c.request).where(stored_requests.c.request_id.in_(select(differences.c.request_id))),
-    select(stored_requests.c.request).where(stored_requests.c.chain.in_(select(doubted_boots.c.boot))),
+    # Given as a subquery, these boots would make PostgreSQL read every request even if there are none.
+    select(stored_requests.c.request).where(stored_requests.c.chain.in_(bindparam("doubted", type_=BigInteger))),
 )
 _CHANGED = (
     select(requests.c.request)
@@ -71,9 +72,10 @@ _CHANGED = (
     .where(_DIFFERS_FROM_ENTRY)
     .order_by(sql.VERDICT.in_(["clean", "unknown"]), requests.c.started)  # a finding does not wait for a doubted boot
 )
+_DOUBTED = select(doubted_boots.c.boot).distinct().order_by(doubted_boots.c.boot)
 _SIGNS_OF_CHANGE = (
     select(cursors.c.chain, cursors.c.tally).where(cursors.c.chain != CONTROL_CHAIN).order_by(cursors.c.chain),
-    select(doubted_boots.c.boot).distinct().order_by(doubted_boots.c.boot),
+    _DOUBTED,
     select(func.count()).select_from(differences),
 )
 
@@ -104,7 +106,7 @@ def signs_of_change(connection: Connection) -> str:
 
 def changed(connection: Connection) -> list[int]:
     """The keys of the responses of which the log says something other than their last entries do."""
-    return list(connection.scalars(_CHANGED))
+    return list(connection.scalars(_CHANGED, {"doubted": connection.scalars(_DOUBTED).all()}))
 
 
 def unentered_adapters(connection: Connection) -> list[tuple[str, AdapterEntry]]:
@@ -135,7 +137,7 @@ def omissions(connection: Connection) -> Iterator[str]:
         return  # no server has looked since the last finding
     is_finding = or_(and_(sql.VERDICT.in_(FINDINGS), entries.c.verdict != sql.VERDICT), _LACKS_A_MARK)
     hidden = _CHANGED.with_only_columns(requests.c.request_id).where(is_finding)
-    for name in connection.scalars(hidden.limit(_MOST_NAMED)):
+    for name in connection.scalars(hidden.limit(_MOST_NAMED), {"doubted": []}):
         yield f"The log's Merkle tree leaves out a finding about the response {name}."
     for digest in sorted({entry.adapter for _, entry in unentered_adapters(connection)}):
         yield f"The log's Merkle tree leaves out that the adapter {digest} reached another tenant."

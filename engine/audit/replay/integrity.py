@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from sqlalchemy import Connection, Select, and_, case, func, or_, select, union
+from sqlalchemy import Connection, Select, and_, case, func, or_, select, tuple_, union
 
 from tenure.engine.audit.errors import BadKey
 from tenure.engine.audit.log.faults import FAULT_KINDS
@@ -54,7 +54,9 @@ def _tally_queries(lead: int, chains: tuple[int, ...]) -> _TallyQueries:
     )
     involved = union(bad.with_only_columns(verdicts.c.request), reads.with_only_columns(exposures.c.source))
     records = [select(facts).where(facts.c.request.in_(involved)) for facts in _ABOUT_A_REQUEST]
-    coverage = [select(notes).where(notes.c.chain.in_(chains), notes.c.kind.in_(FAULT_KINDS))]
+    # SQLite takes the index of kinds only if it needs no other column. Otherwise it reads every response's binding.
+    faults = select(notes.c.chain, notes.c.seq).where(notes.c.chain.in_(chains), notes.c.kind.in_(FAULT_KINDS))
+    coverage = [select(notes).where(tuple_(notes.c.chain, notes.c.seq).in_(faults.correlate(None)))]
     if lead == CONTROL_CHAIN:
         coverage.append(select(notes).where(notes.c.chain == lead, or_(notes.c.seq == 1, notes.c.kind.in_(_BOUNDS))))
     return _TallyQueries(counts.group_by(verdicts.c.verdict), [bad, reads, of_adapters], records, coverage)
