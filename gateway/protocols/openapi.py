@@ -75,6 +75,8 @@ def _operation(path: str, handler: Any, references: dict[Any, Json]) -> Json:
         content["text/event-stream"] = {}
     if path.endswith("keys"):
         content = {"application/x-pem-file": {}}
+    if path.endswith(("/checkpoint", "/proof")):
+        content = {"text/plain": {}}
 
     statuses = list(_FAILURES) if body else [503] if is_open else [401, 403, *[404] * bool(parameters), 503]
     query = handler.query.model_json_schema()["properties"] if hasattr(handler, "query") else {}

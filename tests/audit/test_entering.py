@@ -95,7 +95,8 @@ def test_no_query_of_a_round_reads_a_whole_table_that_grows_with_traffic(inciden
     assert {step for step in steps if re.match("SCAN|.*AUTOMATIC", step) and not re.search(harmless, step)} == set()
 
 
-@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgresql", marks=pytest.mark.long)])
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+@pytest.mark.long
 def test_a_difference_and_the_doubt_that_it_casts_are_new_entries(deploy, database):
     tenure = deploy(database)
     tenure.serve("bank", "clinic")
@@ -142,6 +143,7 @@ def test_a_response_whose_records_cannot_be_read_keeps_no_other_out(incident, ed
     assert len(every_entry(incident.settings)) == len(incident.replies) - 1
 
 
+@pytest.mark.long
 def test_neither_a_forged_outcome_nor_one_tenants_damaged_tree_stops_the_entries_of_others(deploy):
     tenure = deploy()
     server = tenure.start()
@@ -159,6 +161,7 @@ def test_neither_a_forged_outcome_nor_one_tenants_damaged_tree_stops_the_entries
     assert verdicts(tenure, "bank") == ["clean"] * 3
 
 
+@pytest.mark.long
 def test_the_tree_outlives_archiving_expiry_rotation_erasure_and_copies(deploy):
     tenure = deploy()
     tenure.leak("clinic", "bank")
@@ -195,6 +198,7 @@ def test_the_tree_outlives_archiving_expiry_rotation_erasure_and_copies(deploy):
     assert problems(settings) == []
 
 
+@pytest.mark.long
 def test_a_tenant_that_is_erased_during_a_round_leaves_the_tree_whole(deploy, monkeypatch):
     def erase_first(growth, database):
         monkeypatch.undo()
@@ -251,7 +255,7 @@ def test_verify_names_a_leak_that_a_server_kept_out_of_the_tree(deploy, monkeypa
     assert tenure.json("audit", "verify", status=1)["problems"] == [f"The log's Merkle tree leaves out {what} {leak}."]
 
 
-@pytest.mark.parametrize("is_archived", [False, True])
+@pytest.mark.parametrize("is_archived", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_verify_names_a_chain_that_was_rewritten_and_signed_anew(deploy, is_archived):
     tenure = deploy()
     tenure.serve("clinic")
@@ -271,6 +275,7 @@ def test_verify_names_a_chain_that_was_rewritten_and_signed_anew(deploy, is_arch
     assert problems(settings) == []  # nothing but the tree gave it away
 
 
+@pytest.mark.long
 def test_a_response_that_a_crash_cut_short_is_entered_by_the_next_server(deploy, monkeypatch):
     tenure = deploy()
     server = tenure.start()

@@ -85,8 +85,8 @@ def test_every_root_and_proof_is_rfc_6962s(database):
                 assert is_consistent(proof, old_size=old, old_root=roots[old], size=size, root=roots[size])
 
 
-def test_an_excerpt_proves_exactly_a_tenants_entries_of_any_period_at_any_size(any_database):
-    database, chance, listed = any_database, random.Random(1), 0
+def test_an_excerpt_proves_exactly_a_tenants_entries_of_any_period_at_any_size(database):
+    chance, listed = random.Random(1), 0
     entered = grow(database)
     with database.read() as connection:
         for _ in range(60):

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from tenure.engine.audit.receipts.case import find_cases, record_difference
+from tenure.gateway.watchdog.canaries import Canaries
 from tenure.verify.checkpoints import InclusionProof, Policy
 from tenure.verify.entries import receipt_hash
 from tenure.verify.excerpts import Excerpt, proven, sampled
@@ -83,13 +84,18 @@ async def test_a_response_has_one_entry_however_it_ended(serve):
         "POST", "/v1/completions", json={"prompt": "Hi", "max_tokens": 900, "stream": True}
     ) as reply:
         await reply.content.readany()
+    await Canaries(server.service, server.service.models.find()).round()
     await server.settle()
     for _ in range(2):
         await grow(server)
     entries = entered(server.parts.settings, "acme").entries
     assert [entry.outcome for entry in entries] == ["completed", "rejected", "cancelled"]
-    logged = server.sql("SELECT request_id, verdict, delivered_tokens FROM responses ORDER BY started_at")
+    logged = server.sql(
+        "SELECT request_id, verdict, delivered_tokens FROM responses WHERE tenant = 'acme' ORDER BY started_at"
+    )
     assert [(entry.request_id, entry.verdict, entry.delivered_tokens) for entry in entries] == logged
+    counted = "SELECT (SELECT count(*) FROM tree_entries), (SELECT count(*) FROM tree_waiting), count(*) FROM responses"
+    assert server.sql(counted) == [(3, 0, 5)]  # the canaries have none
 
 
 async def test_embeddings_have_entries(serve):

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 
-from sqlalchemy import BigInteger, Connection, bindparam, and_, exists, func, literal_column, or_, select, union
+from sqlalchemy import BigInteger, Connection, and_, bindparam, exists, func, literal_column, or_, select, union
 
 from tenure.engine.audit.log.faults import differences, doubted_boots
 from tenure.engine.audit.log.tables import as_integer, links, outcomes, requests, stored_requests, tenants
