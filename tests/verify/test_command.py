@@ -25,7 +25,9 @@ from tenure.verify.statements import check_statement
 from tests.gateway.test_receipts import DOCUMENTED
 from tests.support.bodies import receipt_of, served
 
-WITNESS = NoteKey("witness@example.com", Algorithm.ED25519_COSIGNATURE, Ed25519PrivateKey.generate()).verifier
+WITNESS = NoteKey(
+    "witness@example.com", Algorithm.ED25519_COSIGNATURE, Ed25519PrivateKey.from_private_bytes(bytes(32))
+).verifier
 
 
 def log_of(server):
