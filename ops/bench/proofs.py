@@ -1,9 +1,13 @@
 """What the log's Merkle tree costs: in processor time, in the time of one proof, and on the disk."""
 
+import asyncio
 import random
+import socket
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from typing import cast
 from unittest.mock import patch
 
 import msgspec
@@ -23,6 +27,7 @@ from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.writing import Database
 from tenure.gateway.watchdog.tree_keeper import TreeKeeper
+from tenure.gateway.watchdog.witnessing import Witnessing
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.in_process import serving
 from tenure.ops.bench.overhead import Timers
@@ -32,11 +37,15 @@ from tenure.ops.bench.workloads import CROWD
 from tenure.ops.loading.models import load
 from tenure.ops.settings import Settings
 from tenure.ops.storage.data_dir import home_of
-from tenure.ops.storage.opening import open_database
+from tenure.ops.storage.opening import open_database, open_home
+from tenure.ops.witness.cosigner import Cosigner
+from tenure.ops.witness.folder import WitnessFolder
+from tenure.ops.witness.port import witness_site
 from tenure.verify.checkpoints import InclusionProof, Policy
 from tenure.verify.excerpts import Excerpt, proven
 
 _CROWD_SECONDS = 45
+_EXCHANGES = 40
 _RESPONSES = 10_000_000
 _PROOFS = 200
 _TENANTS = 10_000
@@ -50,22 +59,48 @@ def proofs(settings: Settings) -> Iterator[Figure]:
 
     timers = Timers()
     with patch.object(TreeKeeper, "grow", timers.around("the tree", TreeKeeper.grow)):
-        share = uvloop.run(_share_of_crowd(part("crowd"), timers))
-    yield Figure("the tree, in crowd", 100 * share, "% of processor time", at_most=1)
+        tree, witness = uvloop.run(_shares_of_crowd(part("crowd"), timers))
+    yield Figure("the tree, in crowd", 100 * tree, "% of processor time")
+    yield Figure("the tree and a witness, in crowd", 100 * (tree + witness), "% of processor time", at_most=1)
     yield from _long_log(part("long"))
     with open_database(part("space"), create=True) as database:
         yield from _space(database)
 
 
-async def _share_of_crowd(settings: Settings, timers: Timers) -> float:
-    async with serving(settings, load(settings)) as (service, client):
+async def _shares_of_crowd(settings: Settings, timers: Timers) -> tuple[float, float]:
+    """Those of the tree, and of both ends of the exchange with one witness."""
+    async with _with_witness(settings) as witnessed, serving(witnessed, load(witnessed)) as (service, client):
         timers.nanoseconds.clear()
-        start, end = time.process_time_ns(), time.monotonic() + _CROWD_SECONDS
-        while time.monotonic() < end:
+        start, began = time.process_time_ns(), time.monotonic()
+        while time.monotonic() < began + _CROWD_SECONDS:
             await random_lap(CROWD, client)
         await service.audit.auditor.next_round()
         await service.audit.tree.next_checkpoint()  # so that the last responses are counted too
-        return timers.nanoseconds.total() / (time.process_time_ns() - start)
+        tree, total = timers.nanoseconds.total(), time.process_time_ns() - start
+        leaves = 1000 * (time.monotonic() - began) / LEAF_MS
+
+        # The exchange is spread over the event loop and threads, so it is timed while the server does nothing else.
+        keeper, witnessing = cast(TreeKeeper, service.audit.tree), cast(Witnessing, service.audit.witnessing)
+        timers.nanoseconds.clear()
+        start = time.process_time_ns()
+        for _ in range(_EXCHANGES):
+            await asyncio.to_thread(keeper.grow, even_if_early=True)
+            await witnessing.offer()
+        exchange = (time.process_time_ns() - start - timers.nanoseconds.total()) / _EXCHANGES
+        if problem := witnessing.status()[0]["problem"]:
+            raise OSError(f"The witness failed. {problem}")
+        return tree / total, leaves * exchange / total
+
+
+@asynccontextmanager
+async def _with_witness(settings: Settings) -> AsyncIterator[Settings]:
+    with open_home(settings, create=True) as home, home.database.read() as connection:
+        home.create_first_keys()
+        log_key = current_log_key(connection, home.keys.digests()).verifier
+    folder, listener = WitnessFolder(settings.data_dir.with_name("witness")), socket.create_server(("127.0.0.1", 0))
+    address = f"{folder.key().verifier}@http://127.0.0.1:{listener.getsockname()[1]}"
+    async with witness_site(Cosigner(folder, folder.key(), [log_key]), listener):
+        yield settings.model_copy(update={"witness": [address]})
 
 
 def _long_log(settings: Settings) -> Iterator[Figure]:

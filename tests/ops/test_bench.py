@@ -50,7 +50,7 @@ def test_the_proofs_that_are_timed_verify(tiny_model, tmp_path, monkeypatch):
     for name, value in {"_CROWD_SECONDS": 0.1, "_RESPONSES": 48_000, "_LEAVES": 16_000, "_TENANTS": 300}.items():
         monkeypatch.setattr(proofs, name, value)
     figures = proofs.proofs(Settings(model=str(tiny_model), data_dir=tmp_path))
-    assert [figure.value > 0 for figure in figures] == [True] * 6
+    assert [figure.value > 0 for figure in figures] == [True] * 7
 
 
 @pytest.mark.long
