@@ -195,6 +195,11 @@ def after_parting(found: Survey, parted_after: tuple[int, int] | None, until: in
     return Period(min([time, *(life(found, boot.chain).since or 0 for boot in running)]), until)
 
 
+def admitted_losses(found: Survey) -> list[Period]:
+    """The periods whose records a recorded restore or loss has given up."""
+    return [gap.period for gap in (*_restores(found), *_losses(found))]
+
+
 def faults_in(found: Survey, period: Period) -> list[Fault]:
     """The faults that may have been at work in the period."""
     return [fault for fault in found.faults if any(life(found, chain).within(period) for chain in fault.boots)]

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from sqlalchemy import Connection, TableClause, select, text, union
 
 from tenure.engine.audit.archive.reader import LogReader
+from tenure.engine.audit.evidence.coverage import admitted_losses
 from tenure.engine.audit.evidence.survey import Survey
 from tenure.engine.audit.log.store import removals
 from tenure.engine.audit.log.tables import expired, requests, stored_requests, tenants
@@ -53,7 +54,7 @@ def verify(source: Source, found: Survey) -> tuple[int, dict[int, list[str]]]:
                 damaged.add(group.lead)  # its verdicts may differ too, which would say nothing new
 
         has_head = functools.partial(LogReader(source.archive).has_head, stored)
-        for chain, problem in contradicted_chains(stored, has_head).items():
+        for chain, problem in contradicted_chains(stored, has_head, admitted_losses(found)).items():
             lead = group_of(stored, chain).lead if chain in found.chains else CONTROL_CHAIN
             problems[lead] = problems[lead] or [problem]  # in a chain that is known to be damaged, it is no news
 

@@ -4,7 +4,7 @@ An operator with every key can make all of this fit again, but only by changing 
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -13,9 +13,10 @@ from sqlalchemy import Connection, Row, Select, func, select
 from tenure.engine.audit.errors import DamagedTree, hashing_stored_rows
 from tenure.engine.audit.log.tables import tenants
 from tenure.engine.audit.records.facts import Head
+from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.tree.directory import Blinds, Directory, flipped_bits, members_at, name_salt
 from tenure.engine.audit.tree.entry_tree import entry_of
-from tenure.engine.audit.tree.growing import chains_hash
+from tenure.engine.audit.tree.growing import LEAF_MS, chains_hash
 from tenure.engine.audit.tree.log_tree import LogTree
 from tenure.engine.audit.tree.tables import LEAST_STORED, chains, entries, leaves, members, nodes, roots, subtrees
 from tenure.verify.entries import Frontier, Subtree
@@ -28,10 +29,18 @@ _NO_HEADS = "[]"
 _HEADS = msgspec.json.Decoder(list[Head])
 
 
-def contradicted_chains(connection: Connection, has_head: Callable[[Head], bool]) -> dict[int, str]:
-    """The chains that no longer pass through a head that a leaf committed to, each with its problem."""
+def contradicted_chains(
+    connection: Connection, has_head: Callable[[Head], bool], lost: Sequence[Period]
+) -> dict[int, str]:
+    """The chains that no longer pass through a head that a leaf committed to, each with its problem.
+
+    The log admits that it has lost the periods in `lost`, and clears nobody for them, so their leaves are left out.
+    """
     found: dict[int, str] = {}
-    rows = _in_order(connection, select(leaves.c.number, leaves.c.heads).where(leaves.c.heads != _NO_HEADS))
+    query = select(leaves.c.number, leaves.c.heads).where(leaves.c.heads != _NO_HEADS)
+    for since, until in lost:  # a leaf's time is rounded down
+        query = query.where(~leaves.c.time.between((since or 0) - LEAF_MS, until))
+    rows = _in_order(connection, query)
     while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
         # In the order of the chains, so that each file of the archive is read once.
         for head, leaf in sorted((head, row.number) for row in batch for head in _readable_heads(row.heads)):
