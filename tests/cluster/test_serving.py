@@ -369,7 +369,7 @@ async def test_a_refused_worker_does_not_shrink_the_window_at_the_next_start(clu
     await cluster.stop_gateways()
     server = await cluster.gateway()
     assert server.engine.window == 1024
-    assert (await server.ask("POST", "/admin/roster/prefill-0-drain")).status == 409
+    assert (await server.ask("POST", "/admin/roster/prefill-0/drain")).status == 409
 
 
 async def test_a_grammar_is_compiled_once_on_each_worker_however_many_choices_there_are(cluster, monkeypatch):

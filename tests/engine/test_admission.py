@@ -9,6 +9,7 @@ from tenure.engine.assembly import Guards
 from tenure.engine.guards import GuardTripped
 from tenure.engine.guards.admission import Admission
 from tenure.engine.guards.launch import LaunchGate, LaunchRefused
+from tenure.engine.scheduling.backlog import Queued
 from tenure.engine.scheduling.lifecycle import IllegalTransition, Lifecycle
 from tenure.ops.drill.broken import OpenGate
 from tests.support.rig import Rig, expected_output
@@ -80,7 +81,7 @@ def test_an_admitted_prompt_cannot_be_changed():
 
 def test_the_queue_takes_only_what_was_admitted():
     with pytest.raises(GuardTripped, match="without admission"):
-        Rig().dispatcher._enqueue([Submission(1, "acme", (1,), 1, Sampling())], print, None)
+        Rig().dispatcher._enqueue([Queued(Submission(1, "acme", (1,), 1, Sampling()), print, None)])
 
 
 @pytest.mark.parametrize("final", [State.FINISHED, State.CANCELLED, State.FAILED])

@@ -34,10 +34,10 @@ class Engine(Stepper):
         return 1 + self.events[key][-1].holder.attempt
 
     def raise_after_running(self, is_bad):
-        def run(spans, pools, real=self.model.program.run):
+        def run(spans, pools, adapters, real=self.model.program.run):
             if any(span.tentative > MOST_DRAFTS for span in spans):  # a GPU has no room to set a whole prompt aside
                 raise ValueError
-            logits = real(spans, pools)
+            logits = real(spans, pools, adapters)
             if is_bad(spans):
                 raise RuntimeError
             return logits

@@ -138,7 +138,7 @@ def test_prometheus_has_data_for_every_panel_and_alert(tenure, launch, tiny_mode
             with suppress(AssertionError):
                 wait_for(all_answered, seconds=60)
             assert not queries
-            assert ask("ALERTS") == []
+            assert ask('ALERTS{alertname!="TenureWitnessFailing"}') == []  # the witness is absent, so that one is due
             assert 'a "b" \\c' in {series["metric"]["tenant"] for series in ask("tenure_tokens_total")}
         finally:
             prometheus.kill()
