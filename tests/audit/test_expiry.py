@@ -71,7 +71,10 @@ def test_what_expired_is_never_cleared_and_its_taint_is_remembered(tmp_path, dat
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
-        ("UPDATE audit_requests SET started = 0 WHERE seq = (SELECT min(seq) FROM audit_requests);", "kept from the expired segment"),
+        (
+            "UPDATE audit_requests SET started = 0 WHERE seq = (SELECT min(seq) FROM audit_requests);",
+            "kept from the expired segment",
+        ),
         ("DELETE FROM audit_notes WHERE kind = 'expiry_remainder';", "what was kept of the expired segment"),
         ("DELETE FROM audit_notes WHERE kind = 'segment_expired'; DELETE FROM audit_expired;", "is missing from"),
         ("DELETE FROM audit_expired;", "marked as expired"),
