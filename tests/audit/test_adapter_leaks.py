@@ -56,6 +56,7 @@ def leak(original, tmp_path):
     return SimpleNamespace(**vars(original) | {"settings": settings})
 
 
+@pytest.mark.parametrize("database_url", ["sqlite", pytest.param("postgresql", marks=pytest.mark.long)], indirect=True)
 def test_the_owner_of_a_leaked_adapter_is_its_source_and_is_told(tmp_path, database_url):
     leak = stage_leak(tmp_path, database_url)
     settings, digest = leak.settings, leak.digests["clinic"]
@@ -103,6 +104,7 @@ def test_a_request_and_a_page_show_the_adapter_that_was_really_used(leak, capsys
     assert ("adapter of clinic" in shown, "bank, school" in shown) == (True, True)
 
 
+@pytest.mark.long
 def test_an_adapter_is_followed_after_the_records_of_its_loading_are_archived_and_have_expired(leak, monkeypatch):
     use_small_segments(monkeypatch, records=100)
     settings = leak.settings

@@ -51,6 +51,7 @@ def size_of_pages(settings):
         return query(database, "SELECT pg_total_relation_size('audit_pages')")[0][0]
 
 
+@pytest.mark.parametrize("database_url", [pytest.param("sqlite", marks=pytest.mark.long), "postgresql"], indirect=True)
 def test_every_answer_is_the_same_before_and_after_and_the_space_comes_back(tmp_path, database_url, monkeypatch):
     incident = stage_incident(tmp_path, database_url)
     settings, about = incident.settings, ([*list(incident.leaks)[:2], incident.replies[-1].request_id], TENANTS[::2])

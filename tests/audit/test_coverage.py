@@ -145,6 +145,7 @@ async def test_a_live_log_and_its_fresh_snapshot_are_clear_through_the_latest_re
     assert table.headers["x-tenure-covers-through"] >= asked
 
 
+@pytest.mark.parametrize("database_url", [pytest.param("sqlite", marks=pytest.mark.long), "postgresql"], indirect=True)
 async def test_verdicts_stay_right_and_signed_when_rebuilds_run_beside_traffic(serve, database_url):
     parts = {"guards": broken.only(), "auditor": Unalarmed}
     server = await serve(parts, context_window=256, prefill_pool_tokens=64, database_url=database_url)

@@ -103,7 +103,7 @@ def serve_as_format_2(tenure):
         tenure.serve("clinic", weights=None, fingerprint="of format 2")
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgresql", marks=pytest.mark.long)])
 def test_a_fault_from_format_2_reaches_the_new_fingerprints_even_after_a_restore(deploy, database):
     tenure = deploy(database, outside=["checkpoints"])
     tenure.serve("clinic")

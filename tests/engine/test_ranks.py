@@ -71,7 +71,7 @@ def test_so_does_every_instruction_set(checkpoint, kernels, dtype):
 
 
 @pytest.mark.parametrize("quantize", [pytest.param("int8", marks=pytest.mark.long), "int4"])
-@pytest.mark.parametrize("name", ["qwen2", "granitemoe", "glm_moe_dsa in FP8"])
+@pytest.mark.parametrize("name", ["qwen2", "granitemoe", pytest.param("glm_moe_dsa in FP8", marks=pytest.mark.long)])
 def test_each_rank_rounds_its_part_to_the_integers_that_a_lone_rank_gets(checkpoint, name, quantize):
     assert_same(checkpoint(name), FASTEST, (2, 8), quantize=quantize)
 

@@ -69,7 +69,12 @@ def test_native_kernels_agree_with_the_reference_over_several_blocks_of_keys(mod
 @pytest.mark.parametrize(
     ("shape", "kernels", "dtype"),
     [
-        *itertools.product(["odd", *KINDS], NATIVE_NAMES, DTYPES),
+        *itertools.product(["odd"], NATIVE_NAMES, DTYPES),
+        *itertools.product(KINDS, NATIVE_NAMES, [torch.bfloat16]),
+        *(
+            pytest.param(shape, name, torch.float32, marks=[pytest.mark.long] * (name != FASTEST))
+            for shape, name in itertools.product(KINDS, NATIVE_NAMES)
+        ),
         *itertools.product(["odd", *KINDS], ["reference"], [torch.bfloat16]),
         *(pytest.param(shape, "reference", torch.float32, marks=pytest.mark.long) for shape in ["odd", *KINDS]),
         *itertools.product(ROUNDED, [*NATIVE_NAMES, "reference"], [torch.bfloat16]),

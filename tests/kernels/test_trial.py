@@ -46,8 +46,14 @@ def sound(dtype):
         yield Needs(dtype, storage).attention(Heads(1, 1, 2)).products().experts(Routing(8, 2)), 32
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("kernels", NATIVE_NAMES)
+@pytest.mark.parametrize(
+    ("kernels", "dtype"),
+    [
+        *((name, torch.bfloat16) for name in NATIVE_NAMES),
+        (NATIVE_NAMES[0], torch.float32),
+        *(pytest.param(name, torch.float32, marks=pytest.mark.long) for name in NATIVE_NAMES[1:]),
+    ],
+)
 def test_sound_kernels_pass(kernels, dtype):
     for needs, page_size in sound(dtype):
         needs.try_on(kernels_named(kernels), page_size)
