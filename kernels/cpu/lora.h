@@ -10,6 +10,7 @@ enum {
     LORA_SUMS = 4, /* running sums along A's depth, so that a lone row keeps the multipliers busy */
     LORA_ROWS = 8, /* of one span, that LORA takes together */
     LONG_SPAN = 16,
+    LORA_FETCH_AHEAD = 2048, /* bytes. A lone row's A and B are too short for the processor's own fetching to get going. */
     SHRUNK_AT_ONCE = ACCUMULATORS < 4 * LORA_SUMS ? 2 : 4,
 };
 
@@ -60,6 +61,7 @@ INLINE floats add_cell(const bool paired, cells weights, const cell *x, int64_t 
 INLINE void shrink_cell(const bool paired, const int rows, const cell *a, const char *x, int64_t row_bytes, int64_t k,
                         floats sums[SHRUNK_AT_ONCE]) {
     const cells weights = (cells)load(a + k * LORA_RANK);
+    if (rows == 1) __builtin_prefetch((const char *)(a + k * LORA_RANK) + LORA_FETCH_AHEAD);
     UNROLLED for (int r = 0; r < rows; r++) sums[r] = add_cell(paired, weights, (const cell *)(x + r * row_bytes), k, sums[r]);
 }
 
@@ -88,6 +90,8 @@ INLINE void expand(const bool paired, const char *page, struct lora_run run, int
         const bool is_whole = first >= run.vector && first + LANES <= end;
         cells weights[LORA_RANK];
         UNROLLED for (int k = 0; k < depth; k++) weights[k] = (cells)load(b + k * LORA_RANK);
+        if (rows == 1)
+            UNROLLED for (int k = 0; k < depth; k++) __builtin_prefetch((const char *)(b + k * LORA_RANK) + LORA_FETCH_AHEAD);
         for (int64_t row = 0; row < rows; row++) {
             const cell *x = (const cell *)(shrunk + row * shrunk_bytes);
             floats sum = splat(0);

@@ -18,7 +18,7 @@ from tenure.ops.settings import BadSettings, Settings
 from tenure.ops.storage.opening import open_database
 
 _RANK = 16
-_ROUNDS = 5
+_ROUNDS = 7
 # The second is the worst case: nearly every step reads all sixteen adapters, and uses each of their numbers once.
 _WORKLOADS = {"crowd": (CROWD, 0.8), "decoding": (CROWD._replace(prompt=8, output=128), None)}
 

@@ -27,7 +27,6 @@ from tenure.engine.audit.times.clock import now_ms
 from tenure.engine.audit.times.period import Period
 from tenure.engine.audit.writing import Database
 from tenure.gateway.watchdog.tree_keeper import TreeKeeper
-from tenure.gateway.watchdog.witnessing import Witnessing
 from tenure.ops.bench.figure import Figure
 from tenure.ops.bench.in_process import serving
 from tenure.ops.bench.overhead import Timers
@@ -58,7 +57,10 @@ def proofs(settings: Settings) -> Iterator[Figure]:
         return settings.model_copy(update={"data_dir": settings.data_dir / name})
 
     timers = Timers()
-    with patch.object(TreeKeeper, "grow", timers.around("the tree", TreeKeeper.grow)):
+    with (
+        patch.object(TreeKeeper, "grow", timers.around("the tree", TreeKeeper.grow)),
+        patch.object(Cosigner, "add_checkpoint", timers.around("the witness", Cosigner.add_checkpoint)),
+    ):
         tree, witness = uvloop.run(_shares_of_crowd(part("crowd"), timers))
     yield Figure("the tree, in crowd", 100 * tree, "% of processor time")
     yield Figure("the tree and a witness, in crowd", 100 * (tree + witness), "% of processor time", at_most=1)
@@ -68,7 +70,7 @@ def proofs(settings: Settings) -> Iterator[Figure]:
 
 
 async def _shares_of_crowd(settings: Settings, timers: Timers) -> tuple[float, float]:
-    """Those of the tree, and of both ends of the exchange with one witness."""
+    """Those of the tree, and of the exchange with one witness. The witness's own checking and storing are left out."""
     async with _with_witness(settings) as witnessed, serving(witnessed, load(witnessed)) as (service, client):
         timers.nanoseconds.clear()
         start, began = time.process_time_ns(), time.monotonic()
@@ -76,18 +78,18 @@ async def _shares_of_crowd(settings: Settings, timers: Timers) -> tuple[float, f
             await random_lap(CROWD, client)
         await service.audit.auditor.next_round()
         await service.audit.tree.next_checkpoint()  # so that the last responses are counted too
-        tree, total = timers.nanoseconds.total(), time.process_time_ns() - start
+        tree, total = timers.nanoseconds["the tree"], time.process_time_ns() - start
         leaves = 1000 * (time.monotonic() - began) / LEAF_MS
 
         # The exchange is spread over the event loop and threads, so it is timed while the server does nothing else.
-        keeper, witnessing = cast(TreeKeeper, service.audit.tree), cast(Witnessing, service.audit.witnessing)
+        keeper = cast(TreeKeeper, service.audit.tree)
         timers.nanoseconds.clear()
         start = time.process_time_ns()
         for _ in range(_EXCHANGES):
             await asyncio.to_thread(keeper.grow, even_if_early=True)
-            await witnessing.offer()
+            await keeper.next_checkpoint()  # which is published once the witness has answered
         exchange = (time.process_time_ns() - start - timers.nanoseconds.total()) / _EXCHANGES
-        if problem := witnessing.status()[0]["problem"]:
+        if problem := service.audit.witnessing.status()[0]["problem"]:
             raise OSError(f"The witness failed. {problem}")
         return tree / total, leaves * exchange / total
 
@@ -100,7 +102,7 @@ async def _with_witness(settings: Settings) -> AsyncIterator[Settings]:
     folder, listener = WitnessFolder(settings.data_dir.with_name("witness")), socket.create_server(("127.0.0.1", 0))
     address = f"{folder.key().verifier}@http://127.0.0.1:{listener.getsockname()[1]}"
     async with witness_site(Cosigner(folder, folder.key(), [log_key]), listener):
-        yield settings.model_copy(update={"witness": [address]})
+        yield settings.model_copy(update={"witness": (address,)})
 
 
 def _long_log(settings: Settings) -> Iterator[Figure]:
