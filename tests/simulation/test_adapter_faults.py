@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from tenure.engine.api import Output, Rejected
-from tenure.engine.audit.records.facts import DeliveryFact, OutcomeFact, Record, RequestFact, note
+from tenure.engine.api import Rejected
+from tenure.engine.audit.records.facts import RequestFact, note
 from tenure.engine.audit.records.notes import AdapterRequested
-from tenure.engine.audit.replay.provenance import Provenance
-from tenure.engine.audit.replay.state import ReplayState
 from tenure.ops.drill.broken import OneAdapterName
 from tests.simulation.adapters import forget_its_use
 from tests.simulation.faults import NoAdapter, guards_without
+from tests.support.replaying import replayed
 from tests.support.rig import Rig, expected_output
 
 PROMPT = tuple(range(200, 218))
@@ -53,14 +52,7 @@ class AdapterScene(Rig):
         return self.tokens(key) == expected_output(PROMPT, len(self.tokens(key)), None, *own)
 
     def findings(self):
-        facts = list(self.journal)
-        for key in self.requests:
-            outputs = [event for event in self.events[key] if isinstance(event, Output)]
-            facts += [DeliveryFact(key, key, 0, output.holder.attempt) for output in outputs[:1]]
-            facts.append(OutcomeFact(key, "completed", None, len(outputs), len(outputs)))
-        replay = Provenance(ReplayState(), lambda request: None)
-        replay.apply(1, [Record(seq, 0, fact) for seq, fact in enumerate(facts, 1)])
-        return dict(replay.take_findings())
+        return replayed(self.journal, {key: self.events[key] for key in self.requests})
 
 
 def one_after_another(broken, first, second):

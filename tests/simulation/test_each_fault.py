@@ -6,15 +6,14 @@ from functools import partial
 
 import pytest
 
-from tenure.engine.api import Output, Progress, State
-from tenure.engine.audit.records.facts import DeliveryFact, OutcomeFact, Record, RequestFact
-from tenure.engine.audit.replay.provenance import Provenance
-from tenure.engine.audit.replay.state import ReplayState
+from tenure.engine.api import Progress, State
+from tenure.engine.audit.records.facts import RequestFact
 from tenure.engine.kv.tables import PageTable
 from tenure.engine.kv.transfer import PageFrame
 from tenure.engine.scheduling.speculation import StepCosts
 from tenure.ops.loading.weightless import weightless_runtime
 from tests.simulation.faults import NoTenant, guards_without, zero_all_but_the_tail
+from tests.support.replaying import replayed
 from tests.support.rig import VOCABULARY, expected_output, groups_of
 from tests.support.stepping import Stepper
 
@@ -86,14 +85,8 @@ class Scene(Stepper):
         return memory
 
     def verdicts(self):
-        facts = list(self.journal)
-        for key in self.requests:
-            outputs = [event for event in self.events[key] if isinstance(event, Output)]
-            facts += [DeliveryFact(key, key, 0, output.holder.attempt) for output in outputs[:1]]
-            facts.append(OutcomeFact(key, "completed", None, len(outputs), len(outputs)))
-        replay = Provenance(ReplayState(), lambda request: None)
-        replay.apply(1, [Record(seq, 0, fact) for seq, fact in enumerate(facts, 1)])
-        return {key: response.verdict for key, response in replay.take_findings()}
+        responses = replayed(self.journal, {key: self.events[key] for key in self.requests})
+        return {key: response.verdict for key, response in responses.items()}
 
 
 def a_rejected_request_keeps_running(rule, broken):

@@ -22,8 +22,8 @@ from tenure.engine.audit.records.stored import Stored
 D = TypeVar("D", bound=Stored, covariant=True)
 
 # Naming every chain lets the database use its index of the notes.
-_EVERY_CHAIN = (
-    select(notes.c.seq)
+EVERY_CHAIN = (
+    select(notes.c.seq.label("chain"))
     .where(notes.c.chain == CONTROL_CHAIN, notes.c.kind == ChainOpened.kind)
     .union_all(select(literal(CONTROL_CHAIN)))
 )
@@ -114,7 +114,7 @@ def _rows(
 def _select_kinds(kinds: tuple[str, ...], in_any_chain: bool) -> Select[*tuple[Any, ...]]:
     numbers = (as_integer(notes.c[name]).label(name) for name in ("seq", "time"))
     query = select(*numbers, *notes.c["chain", "kind", "actor", "detail"]).where(notes.c.kind.in_(kinds))
-    return query.where(notes.c.chain.in_(_EVERY_CHAIN if in_any_chain else [CONTROL_CHAIN])).order_by(notes.c.seq)
+    return query.where(notes.c.chain.in_(EVERY_CHAIN if in_any_chain else [CONTROL_CHAIN])).order_by(notes.c.seq)
 
 
 class Registration(NamedTuple):

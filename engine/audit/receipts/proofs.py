@@ -10,11 +10,11 @@ from tenure.verify.checkpoints import InclusionProof, TreeHead
 from tenure.verify.documents import StatementProof
 from tenure.verify.entries import Entry
 from tenure.verify.errors import Refused
-from tenure.verify.excerpts import proven, sampled
+from tenure.verify.excerpts import ALL_TIME, proven, sampled
 from tenure.verify.notes import SignedNote
 
 MOST_RESPONSES = 20_000  # in a statement's proof. Signing it holds the GIL, for which every tenant's tokens wait.
-END_OF_TIME = 2**53
+END_OF_TIME = ALL_TIME.stop
 
 
 class NoProof(Exception):

@@ -11,13 +11,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from sqlalchemy import Connection, TableClause, Text, cast, delete, exists, func, insert, literal, select, update
+from sqlalchemy import Connection, TableClause, Text, cast, delete, exists, func, insert, select, update
 
+from tenure.engine.audit.log.control import EVERY_CHAIN
 from tenure.engine.audit.log.database import Database
 from tenure.engine.audit.log.store import insert_rows
-from tenure.engine.audit.log.tables import as_integer, links, notes, tenants
-from tenure.engine.audit.records.actions import ChainOpened
-from tenure.engine.audit.records.chain import CONTROL_CHAIN
+from tenure.engine.audit.log.tables import as_integer, links, tenants
 from tenure.engine.audit.records.facts import Head
 from tenure.engine.audit.tree import tables
 from tenure.engine.audit.tree.directory import (
@@ -38,12 +37,7 @@ from tenure.verify.leaves import LEAF_SECONDS, Leaf, name_hash
 LEAF_MS = 1000 * LEAF_SECONDS
 _ATTEMPTS = 3
 
-_EVERY_CHAIN = (
-    select(notes.c.seq.label("chain"))
-    .where(notes.c.chain == CONTROL_CHAIN, notes.c.kind == ChainOpened.kind)
-    .union_all(select(literal(CONTROL_CHAIN)))
-    .subquery()
-)
+_EVERY_CHAIN = EVERY_CHAIN.subquery()
 _earlier = links.alias("earlier")
 _LAST_LINK = select(func.max(_earlier.c.first_seq)).where(_earlier.c.chain == _EVERY_CHAIN.c.chain)
 HEADS = (  # each chain's last link, with its row of `chains`
